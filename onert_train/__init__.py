@@ -1,0 +1,1 @@
+"""Fine-tune the model file you deploy, on the device that runs it."""

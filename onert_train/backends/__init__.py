@@ -1,0 +1,1 @@
+"""The backend contract, and the backends that ship with the package."""

@@ -1,0 +1,97 @@
+"""What a backend gives the compiler, and what it is given."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, TypeAlias
+
+from onert_train.backends.memory import Memory
+from onert_train.ir import Graph, Op, Operand, Operation, Stage, TensorType
+
+# Runs an op sequence on these slices of the batch: one slice, unless the backend `runs_slices`.
+Kernel: TypeAlias = Callable[[range], None]
+
+
+@dataclass(frozen=True)
+class Team:
+    """How the threads are shared out.
+
+    Slice `s` runs in lane `s % lanes`, and the lanes run at once, each on its own activations and accumulators.
+    """
+
+    threads: int = 1
+    lanes: int = 1  # Divides `threads`.
+
+    def threads_for(self, stage: Stage) -> int:
+        """How many threads share the work of one operation."""
+        return self.threads // self.lanes if stage is Stage.BODY else self.threads
+
+
+class PartialGraph:
+    """One backend's share of a graph, open to rewriting."""
+
+    def __init__(self, graph: Graph, backend: str) -> None:
+        self.graph = graph
+        self.operands = list(graph.operands)
+        self.positions = [at for at, operation in enumerate(graph.operations) if operation.backend == backend]
+        self._replacements: dict[int, Sequence[Operation]] = {}
+        # The caller or another backend reads these, so they must still be defined after a rewrite.
+        self.external_operands = set(graph.outputs).union(
+            *(operation.inputs for operation in graph.operations if operation.backend != backend)
+        )
+
+    def sole_user(self, operand: int) -> int | None:
+        """The position of the only reader of `operand`, if it is this backend's. Ignores rewrites."""
+        users = self.graph.users[operand]
+        return users[0] if len(users) == 1 and operand not in self.external_operands else None
+
+    def add_operand(self, type: TensorType, name: str = "") -> int:
+        self.operands.append(Operand(type, name=name))
+        return len(self.operands) - 1
+
+    def replace(self, position: int, *operations: Operation) -> None:
+        """Puts `operations`, or nothing, in the place of one. Their stages are worked out afterwards."""
+        self._replacements[position] = operations
+
+    def finish(self) -> Graph:
+        graph = self.graph
+        operations = [
+            new for at, old in enumerate(graph.operations) for new in self._replacements.get(at, (old,))
+        ]
+        return Graph(tuple(self.operands), tuple(operations), graph.inputs, graph.outputs)
+
+
+class BackendContext(ABC):
+    """A backend's part in one compilation: it optimizes its share, then generates the kernels."""
+
+    def __init__(self, team: Team) -> None:
+        self.team = team
+
+    def optimize(self, part: PartialGraph) -> None:  # noqa: B027 (optional)
+        """Fuses operations and adds packing. What depends on weights alone is then hoisted out of the body."""
+
+    def scratch_bytes(self, graph: Graph, operation: Operation) -> int:
+        """The working memory to plan for one operation, for all the threads that share it."""
+        return 0
+
+    @abstractmethod
+    def generate(self, graph: Graph, sequence: Sequence[Operation], memory: Memory) -> Kernel:
+        """Binds an op sequence to its tensors. Views are left out of the sequence."""
+
+
+class Backend(ABC):
+    name: ClassVar[str]
+    # True if a sequence may hold the whole body and the stages around it. Its kernel then runs the operations
+    # before the body once, the body for every slice in all the lanes, and the rest once.
+    runs_slices: ClassVar[bool] = False
+    # True if the kernels allocate nothing beyond their declared scratch, so that the plan is the truth.
+    allocates_nothing: ClassVar[bool] = False
+
+    @abstractmethod
+    def refusal(self, op: Op, inputs: tuple[TensorType, ...]) -> str | None:
+        """Why this backend cannot run `op` on these types, or None if it can."""
+
+    @abstractmethod
+    def context(self, team: Team) -> BackendContext: ...

@@ -1,0 +1,54 @@
+"""The tensor registry of host memory: where each operand lies, for any lane and slice."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from onert_train.ir import Array, DType, Graph, Shape
+
+# A cache line, and the widest vector.
+ALIGNMENT = 64
+
+
+class Place(NamedTuple):
+    region: int
+    offset: int  # In bytes.
+
+
+def aligned_zeros(shape: Shape, dtype: DType) -> Array:
+    """Zeros that start on a cache line. Pages become resident only once they are written."""
+    nbytes = int(np.prod(shape, dtype=np.int64)) * dtype.itemsize
+    raw = np.zeros(nbytes + ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % ALIGNMENT
+    return raw[start : start + nbytes].view(dtype).reshape(shape)
+
+
+class Memory:
+    """Regions of memory, and a place in one of them for each operand.
+
+    An operand's address is `base + lane * lane_stride + slice * slice_stride + offset`, and `table` holds
+    the first three for each region. Kernels read it on every call, since the caller's arrays change.
+    Constants, inputs and outputs are aligned to their element only, and nothing may be read beyond them.
+    """
+
+    def __init__(self, graph: Graph, places: Mapping[int, Place], region_count: int) -> None:
+        self.places = places
+        self.table = np.zeros((region_count, 3), np.int64)
+        self._operands = graph.operands
+        self._arrays: dict[int, Array] = {}
+
+    def bind(self, region: int, array: Array, *, lane_stride: int = 0, slice_stride: int = 0) -> None:
+        """Makes a C-contiguous array the region's memory, without a copy."""
+        self._arrays[region] = array
+        self.table[region] = array.ctypes.data, lane_stride, slice_stride
+
+    def array(self, operand: int, slice_index: int = 0) -> Array:
+        """A view of an operand in the first lane."""
+        region, offset = self.places[operand]
+        dtype, shape = self._operands[operand].type
+        return np.ndarray(
+            shape, dtype, self._arrays[region], offset + slice_index * int(self.table[region, 2])
+        )

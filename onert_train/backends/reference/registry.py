@@ -1,0 +1,40 @@
+"""The table of reference kernels.
+
+A kernel is a pure function `(xp, op, *inputs)` of arrays, where `xp` is the array library.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from onert_train.ir import Array, Op, TensorType
+
+ArrayLibrary: TypeAlias = Any
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+KERNELS: dict[type[Op], Callable[..., Any]] = {}
+
+
+def kernel(*kinds: type[Op]) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        KERNELS.update(dict.fromkeys(kinds, function))
+        return function
+
+    return register
+
+
+def compute(op: Op, inputs: Sequence[Array]) -> tuple[Array, ...]:
+    # Overflow and NaN are values like any other here; the finite check decides what they mean.
+    with np.errstate(all="ignore"):
+        results = KERNELS[type(op)](np, op, *inputs)
+    return results if isinstance(results, tuple) else (results,)
+
+
+def evaluate(op: Op, inputs: Sequence[Array]) -> list[Array]:
+    """The outputs of one operation, as contiguous arrays of the types that its shape rule gives."""
+    types = op.output_types(*map(TensorType.of, inputs))
+    results = compute(op, inputs)
+    return [np.asarray(result, type.dtype, order="C") for result, type in zip(results, types, strict=True)]

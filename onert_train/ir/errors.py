@@ -1,0 +1,33 @@
+"""Every error that a user can cause. Each message names the cause and a way forward."""
+
+
+class Error(Exception):
+    """The base of all errors that a user can cause."""
+
+
+class FileError(Error):
+    """A file is missing, damaged, of the wrong kind, or cannot be written."""
+
+
+class GraphError(Error):
+    """A graph, or one operation in it, is not valid."""
+
+
+class ShapeError(GraphError):
+    """An operation does not accept the shapes or types of its inputs."""
+
+
+class UnsupportedError(Error):
+    """A valid model needs something that the selected backends or the target format lack."""
+
+
+class DataError(Error):
+    """Inputs or labels do not fit the model."""
+
+
+class OptionError(Error):
+    """An argument has a value that cannot be used."""
+
+
+class NonFiniteError(Error):
+    """A loss or gradient is infinite or NaN. The weights were left as they were."""

@@ -1,0 +1,114 @@
+"""The graph: operands and operations by index, with use-def links."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from enum import Enum
+from functools import cached_property
+from typing import NamedTuple
+
+from onert_train.ir.op import Op, Phase, Stage
+from onert_train.ir.types import Array, TensorType
+
+
+class Storage(Enum):
+    """Where an operand's value comes from."""
+
+    COMPUTED = "computed"  # An operation defines it.
+    INPUT = "input"  # The caller gives one for each slice of the batch.
+    CONSTANT = "constant"  # `data` holds it.
+    VARIABLE = "variable"  # It outlives the step, under its name: a weight, or optimizer state.
+    ACCUMULATOR = "accumulator"  # Each lane has its own, carried from one slice to the next.
+
+
+class Operand(NamedTuple):
+    type: TensorType
+    storage: Storage = Storage.COMPUTED
+    name: str = ""
+    data: Array | None = None
+
+
+class Origin(NamedTuple):
+    """The layer of the user's model that an operation computes, differentiates or updates."""
+
+    position: int  # Among the file's operators; -1 for what the compiler added.
+    kind: str  # As the file format spells it: "CONV_2D".
+    name: str
+
+    def __str__(self) -> str:
+        place = f" (operator {self.position})" if self.position >= 0 else ""
+        return f"{self.kind} {self.name!r}{place}" if self.name else f"{self.kind}{place}"
+
+
+NO_ORIGIN = Origin(-1, "graph", "")
+
+
+class Operation(NamedTuple):
+    op: Op
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    origin: Origin = NO_ORIGIN
+    phase: Phase = Phase.FORWARD
+    # Lowering fills in the rest.
+    stage: Stage = Stage.BODY
+    backend: str = ""
+    scratch: int | None = None  # An operand that lives only while this operation runs.
+
+    def __str__(self) -> str:
+        return f"{self.op.name} in {self.origin}"
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """An immutable graph whose operations stand in an order in which they can run.
+
+    Passes keep operand indices, so an operand that no operation mentions is simply unused.
+    """
+
+    operands: tuple[Operand, ...]
+    operations: tuple[Operation, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+    @cached_property
+    def producer(self) -> dict[int, int]:
+        """The position of the operation that defines each computed operand."""
+        return {out: at for at, operation in enumerate(self.operations) for out in operation.outputs}
+
+    @cached_property
+    def users(self) -> tuple[list[int], ...]:
+        """For each operand, the positions of the operations that read it, once per use."""
+        users: tuple[list[int], ...] = tuple([] for _ in self.operands)
+        for at, operation in enumerate(self.operations):
+            for operand in operation.inputs:
+                users[operand].append(at)
+        return users
+
+    def definition(self, operand: int) -> Operation | None:
+        at = self.producer.get(operand)
+        return None if at is None else self.operations[at]
+
+    def types(self, operands: Iterable[int]) -> tuple[TensorType, ...]:
+        return tuple([self.operands[operand].type for operand in operands])
+
+    def downstream(self, sources: Iterable[int]) -> set[int]:
+        """`sources` and every operand that depends on one of them."""
+        reached = set(sources)
+        for operation in self.operations:
+            if not reached.isdisjoint(operation.inputs):
+                reached.update(operation.outputs)
+        return reached
+
+    def with_operations(self, operations: Iterable[Operation]) -> Graph:
+        return replace(self, operations=tuple(operations))
+
+    def pruned(self) -> Graph:
+        """Without the operations that neither reach an output nor have an effect."""
+        needed, kept = set(self.outputs), []
+        for operation in reversed(self.operations):
+            has_effect = operation.op.overwrites or not operation.outputs
+            if has_effect or not needed.isdisjoint(operation.outputs):
+                needed.update(operation.inputs)
+                kept.append(operation)
+        return self.with_operations(reversed(kept))

@@ -1,0 +1,65 @@
+"""What the graph needs to know of any operation."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, IntEnum
+from typing import Any, ClassVar, TypeAlias
+
+from onert_train.ir.types import TensorType
+
+# For each input, the axis along which several runs lie one after another; None if all runs share it.
+BatchAxes: TypeAlias = tuple[int | None, ...]
+
+
+class Phase(Enum):
+    """What an operation is for."""
+
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    UPDATE = "update"
+
+
+class Stage(IntEnum):
+    """When, and how often, an operation runs."""
+
+    SETUP = 0  # Once: it depends on constants alone.
+    PROLOGUE = 1  # Once a step: it depends on variables, but not on the batch.
+    BODY = 2  # Once for each slice of the batch.
+    EPILOGUE = 3  # Once a step, on sums over the slices.
+    UPDATE = 4  # Once a step, unless the epilogue found a fault or only gradients are wanted.
+
+
+@dataclass(frozen=True)
+class Op:
+    """An operation's kind and attributes. Subclasses are frozen dataclasses."""
+
+    # The output is the first input's memory under another shape, so no kernel runs.
+    is_view: ClassVar[bool] = False
+    # The first so many outputs are written over the first so many inputs.
+    overwrites: ClassVar[int] = 0
+    # The operation runs no earlier than this, whatever its inputs allow.
+    earliest_stage: ClassVar[Stage] = Stage.SETUP
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def infer(self, *inputs: Any, **unused: Any) -> TensorType | tuple[TensorType, ...]:
+        """The type of each output, given one `TensorType` per input. Raises `ShapeError`."""
+        raise NotImplementedError
+
+    def rebatch(self, copies: int, axes: BatchAxes, inputs: tuple[TensorType, ...]) -> tuple[Op, int] | None:
+        """The operation that does `copies` independent runs of this one, and its output's batch axis.
+
+        `inputs` are the types of one run. None means that no such operation is known, which is always safe.
+        """
+        return None
+
+    def multiply_adds(self, inputs: tuple[TensorType, ...], output: TensorType) -> int:
+        """The arithmetic in one run, for cost models."""
+        return 0
+
+    def output_types(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        inferred = self.infer(*inputs)
+        return (inferred,) if isinstance(inferred, TensorType) else inferred

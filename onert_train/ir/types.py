@@ -1,0 +1,67 @@
+"""Tensor types."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from math import prod
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from onert_train.ir.errors import ShapeError
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+DType: TypeAlias = np.dtype[Any]
+Shape: TypeAlias = tuple[int, ...]
+
+BOOL: DType = np.dtype(np.bool_)
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
+INT32: DType = np.dtype(np.int32)
+INT64: DType = np.dtype(np.int64)
+
+MAX_RANK = 8
+# Kernels index one tensor with 32-bit integers.
+MAX_ELEMENTS = 2**31 - 1
+
+
+class TensorType(NamedTuple):
+    """An element type and a shape. Tensors are dense and in row-major order."""
+
+    dtype: DType
+    shape: Shape
+
+    @staticmethod
+    def of(array: Array) -> TensorType:
+        return TensorType(array.dtype, array.shape)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.kind == "f"
+
+    def with_shape(self, shape: Iterable[int]) -> TensorType:
+        return TensorType(self.dtype, tuple(shape))
+
+    def check(self) -> None:
+        """Refuses a type that no kernel could be given."""
+        if self.shape and min(self.shape) < 0:
+            raise ShapeError(f"{self} has a negative dimension")
+        if len(self.shape) > MAX_RANK:
+            raise ShapeError(f"{self} has rank {self.rank}; the limit is {MAX_RANK}")
+        if prod(filter(None, self.shape)) > MAX_ELEMENTS:
+            raise ShapeError(f"{self} has more than the {MAX_ELEMENTS:,} elements that one tensor may hold")
+
+    def __str__(self) -> str:
+        return f"{self.dtype.name}{list(self.shape)}"

@@ -1,0 +1,1 @@
+"""The operations, a module per family: attributes, shape rule and gradient rule together."""
