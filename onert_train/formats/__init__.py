@@ -1,1 +1,29 @@
-"""Reads and writes model files."""
+"""Reads and writes model files. A format's modules are imported only when a file needs them."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from onert_train.formats.files import map_file
+from onert_train.ir.errors import FileError, UnsupportedError
+from onert_train.ir.model import Evaluator, Model
+
+_OTHER_FORMATS = {".onnx": "an ONNX", ".h5": "a Keras", ".keras": "a Keras", ".pt": "a PyTorch"}
+
+
+def read_model(path: Path, evaluate: Evaluator) -> Model:
+    """The file's content decides its format; its suffix counts only where the content does not say."""
+    data = map_file(path)
+    start = data[:32].tobytes()
+    if start[4:8] in (b"TFL3", b"CIR0"):
+        from onert_train.formats.tflite.reader import read
+
+        return read(data, path, evaluate)
+    if start.startswith(b"version https://git-lfs"):
+        raise FileError(f"{path} is a Git LFS pointer, not a model. Fetch the model with `git lfs pull`.")
+    if kind := _OTHER_FORMATS.get(path.suffix.lower()):
+        raise UnsupportedError(f"{path} is {kind} file, which cannot be read. Convert it to .tflite.")
+    raise FileError(
+        f"{path} is not a .tflite or .circle model: bytes 4 to 7 are {start[4:8]!r}, not TFL3 or CIR0. "
+        "Check the path, or copy the model again."
+    )

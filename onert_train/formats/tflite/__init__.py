@@ -1,0 +1,1 @@
+"""The .tflite and .circle formats: two dialects of one FlatBuffer schema."""

@@ -1,0 +1,131 @@
+"""A file's buffers and tensors, checked and named."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from onert_train.formats.tflite.flatbuffer import Document, Table
+from onert_train.formats.tflite.schema import CIRCLE, DTYPES, TFLITE
+from onert_train.formats.tracing import unique_names
+from onert_train.ir import Array, TensorType
+from onert_train.ir.errors import FileError, GraphError
+from onert_train.ir.types import MAX_RANK
+
+Item = TypeVar("Item")
+
+
+class Tensor(NamedTuple):
+    table: Table
+    name: str  # For a constant, unique in the whole file.
+    type: TensorType  # As declared, with 1 for an unknown size and uint8 for elements that the IR lacks.
+    span: range  # A constant's bytes in the file.
+    obstacle: str  # Completes "the tensor is ...", if the importer cannot express it.
+
+
+class File:
+    def __init__(self, data: Array) -> None:
+        self.data = data
+        self.dialect = CIRCLE if data[4:8].tobytes() == CIRCLE.identifier else TFLITE
+        self.model = Document(data).root(self.dialect.model)
+        self.buffers: list[Table] = self.model["buffers"]
+        self.spans = [_buffer_span(buffer) for buffer in self.buffers]
+        self.subgraphs: list[Table] = self.model["subgraphs"]
+        self.tensors = [
+            [self._tensor(table, index) for index, table in enumerate(subgraph["tensors"])]
+            for subgraph in self.subgraphs
+        ]
+        places = [
+            (subgraph, index)
+            for subgraph, tensors in enumerate(self.tensors)
+            for index, tensor in enumerate(tensors)
+            if tensor.span
+        ]
+        names = unique_names([self.tensors[subgraph][index].name for subgraph, index in places], "constant")
+        # Each constant's subgraph, and its index there.
+        self.constants = dict(zip(names, places, strict=True))
+        for name, (subgraph, index) in self.constants.items():
+            self.tensors[subgraph][index] = self.tensors[subgraph][index]._replace(name=name)
+
+    def array(self, tensor: Tensor) -> Array:
+        """A constant's content: a read-only view of the file, or a copy if that would be misaligned."""
+        array = self.data[tensor.span.start : tensor.span.stop].view(tensor.type.dtype)
+        if not array.flags.aligned:
+            array = array.copy()
+            array.flags.writeable = False
+        return array.reshape(tensor.type.shape)
+
+    def _tensor(self, table: Table, index: int) -> Tensor:
+        name, shape, buffer, code = table["name"], table["shape"], table["buffer"], table["type"]
+        try:
+            if len(shape) > 8 * MAX_RANK:
+                raise FileError(f"its shape has {len(shape):,} axes")
+            span = item(self.spans, buffer, "buffer") if buffer else range(0)
+            if min(shape, default=0) < (0 if span else -1):
+                raise FileError(f"its shape {list(shape)} has a negative size")
+            declared = TensorType(DTYPES.get(code, np.dtype(np.uint8)), tuple(map(abs, shape)))
+            obstacle = self._packing(table)
+            if span and not obstacle and len(span) != declared.nbytes:
+                raise FileError(
+                    f"{declared} takes {declared.nbytes:,} bytes, but its buffer has {len(span):,}"
+                )
+            if span:
+                declared.check()
+            return Tensor(table, name, declared, span, obstacle or _meaning(table, declared))
+        except (FileError, GraphError) as error:
+            raise FileError(f"tensor {index} ({name!r}): {error}") from None
+
+    def _packing(self, table: Table) -> str:
+        """How the tensor is stored, if not as a plain array."""
+        if (code := table["type"]) not in DTYPES:
+            return f"of type {self.dialect.types.get(code, f'{code}, which is unknown')}"
+        if table["sparsity"] is not None:
+            return "sparse"
+        if self.dialect is CIRCLE:
+            return "compressed" if table["compression_type"] else ""
+        return "stored in another file" if table["external_buffer"] else ""
+
+
+def _meaning(table: Table, declared: TensorType) -> str:
+    """What the tensor is, if not simply its numbers."""
+    if table["is_variable"]:
+        return "a variable that keeps state between runs"
+    # Converters leave ranges on float tensors too, where they mean nothing.
+    quantization = None if declared.is_float else table["quantization"]
+    if quantization is not None and (any(quantization["scale"]) or quantization["details_type"]):
+        return f"quantized to {declared.dtype.name}"
+    return ""
+
+
+def is_extended(offset: int) -> bool:
+    """Whether data lies behind the FlatBuffer, at `offset`. Converters write 1 as a placeholder."""
+    return offset > 1
+
+
+def _buffer_span(buffer: Table) -> range:
+    if is_extended(buffer["offset"]):
+        return buffer.document.span(buffer["offset"], buffer["size"], "a buffer")
+    span: range = buffer["data"]
+    return span
+
+
+def item(items: Sequence[Item], index: int, kind: str) -> Item:
+    """`items[index]`, for an index that comes from the file."""
+    if not 0 <= index < len(items):
+        raise FileError(f"there is no {kind} {index}, as the file has {len(items)}")
+    return items[index]
+
+
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Reports whatever is wrong inside the block as a fault of the file."""
+    try:
+        yield
+    except (FileError, GraphError) as error:
+        raise FileError(
+            f"{path} is damaged or not valid: {error}. Copy or convert the model again."
+        ) from None

@@ -1,0 +1,134 @@
+"""Reads FlatBuffer tables lazily, checking every offset and length against the file."""
+
+from __future__ import annotations
+
+from struct import Struct, unpack_from
+from typing import Any, NamedTuple, TypeAlias
+
+from onert_train.ir import Array
+from onert_train.ir.errors import FileError
+
+SCALARS = {code: Struct("<" + code) for code in "?bBHiIqQf"}
+
+# A scalar's `struct` code ("i"), a vector of scalars ("[i]"), "string", "bytes", "opaque" (any other
+# offset, such as a union's value), a table's layout, or a list holding the layout of a vector's tables.
+Kind: TypeAlias = "str | Layout | list[Layout]"
+
+
+class Field(NamedTuple):
+    slot: int
+    kind: Kind
+    default: float = 0
+
+    @property
+    def scalar(self) -> Struct | None:
+        return SCALARS.get(self.kind) if isinstance(self.kind, str) else None
+
+
+class Layout:
+    """A table's fields in the order of their slots: each a kind, or a scalar's kind and its default."""
+
+    def __init__(self, name: str, /, **fields: Kind | tuple[str, float]) -> None:
+        self.name = name
+        self.fields = {
+            field: Field(slot, *spec) if isinstance(spec, tuple) else Field(slot, spec)
+            for slot, (field, spec) in enumerate(fields.items())
+        }
+
+
+class Document:
+    """One pass over a file."""
+
+    def __init__(self, data: Array) -> None:
+        self.memory = data.data
+        # Any number of offsets may point at one long vector, which would make reading quadratic.
+        self._allowance = 16 * len(data) + 2**20
+
+    def root(self, layout: Layout) -> Table:
+        return Table(self, layout, self.follow(0, layout.name))
+
+    def span(self, start: int, size: int, what: str) -> range:
+        if start < 0 or start + size > len(self.memory):
+            raise FileError(
+                f"{what} lies at bytes {start:,} to {start + size:,}, outside the file's {len(self.memory):,}"
+            )
+        return range(start, start + size)
+
+    def number(self, code: str, position: int, what: str) -> Any:
+        scalar = SCALARS[code]
+        self.span(position, scalar.size, what)
+        return scalar.unpack_from(self.memory, position)[0]
+
+    def follow(self, position: int, what: str) -> int:
+        distance: int = self.number("I", position, what)
+        if distance == 0:
+            raise FileError(f"{what} points at itself")
+        return position + distance
+
+    def vector(self, position: int, item_size: int, what: str) -> range:
+        return self.span(position + 4, self.number("I", position, what) * item_size, what)
+
+    def spend(self, size: int) -> None:
+        self._allowance -= size
+        if self._allowance < 0:
+            raise FileError("its tables refer to far more data than it holds")
+
+
+class Table:
+    """Fields are read as `table["name"]`. An absent one is its default, empty, or None for a table.
+
+    A "bytes" field gives the range of its bytes in the file, so that nothing large is copied.
+    """
+
+    __slots__ = ("_offsets", "document", "layout", "position")
+
+    def __init__(self, document: Document, layout: Layout, position: int | None = None) -> None:
+        """Without a position, every field is absent."""
+        self.document = document
+        self.layout = layout
+        self.position = position or 0
+        self._offsets: tuple[int, ...] = ()
+        if position is not None:
+            vtable = position - document.number("i", position, layout.name)
+            size = document.number("H", vtable, layout.name)
+            if size < 4 or size % 2:
+                raise FileError(f"the {layout.name} at byte {position:,} has no valid list of fields")
+            document.span(vtable, size, layout.name)
+            document.spend(size)
+            self._offsets = unpack_from(f"<{size // 2 - 2}H", document.memory, vtable + 4)
+
+    def locate(self, name: str) -> int | None:
+        """Where in the file the field is stored, if it is."""
+        slot = self.layout.fields[name].slot
+        offset = self._offsets[slot] if slot < len(self._offsets) else 0
+        return self.position + offset if offset else None
+
+    @property
+    def has_unknown_fields(self) -> bool:
+        return any(self._offsets[len(self.layout.fields) :])
+
+    def union(self, name: str, layout: Layout) -> Table:
+        position = self[name]
+        return Table(self.document, layout, position)
+
+    def __getitem__(self, name: str) -> Any:
+        field, position, document = self.layout.fields[name], self.locate(name), self.document
+        kind, what = field.kind, f"{self.layout.name}.{name}"
+        if isinstance(kind, str) and kind in SCALARS:
+            return field.default if position is None else document.number(kind, position, what)
+        target = None if position is None else document.follow(position, what)
+        if isinstance(kind, Layout):
+            return None if target is None else Table(document, kind, target)
+        if kind == "opaque":
+            return target
+        code = "I" if isinstance(kind, list) else "B" if kind in ("string", "bytes") else kind[1]
+        size = SCALARS[code].size
+        span = range(0) if target is None else document.vector(target, size, what)
+        if kind == "bytes":
+            return span
+        document.spend(len(span))
+        if isinstance(kind, list):
+            return [Table(document, kind[0], document.follow(item, what)) for item in span[::size]]
+        if kind == "string":
+            return str(document.memory[span.start : span.stop], "utf-8", "replace")
+        return unpack_from(f"<{len(span) // size}{code}", document.memory, span.start)

@@ -1,0 +1,112 @@
+"""Convolutions, pools and dense layers."""
+
+from __future__ import annotations
+
+from onert_train.formats.tflite.flatbuffer import Table
+from onert_train.formats.tflite.operators.registry import activate, operator
+from onert_train.formats.tflite.schema import SAME, VALID, Options
+from onert_train.ir.errors import FileError, ShapeError, UnsupportedError
+from onert_train.ops import matmul
+from onert_train.ops.base import require_rank
+from onert_train.ops.convolution import Conv2D, DepthwiseConv2D
+from onert_train.ops.elementwise import BiasAdd
+from onert_train.ops.pooling import AveragePool2D, MaxPool2D
+from onert_train.ops.value import Value
+from onert_train.ops.window import Pair, Window, image_size
+
+CONV = Options(
+    "Conv2DOptions",
+    1,
+    padding="b",
+    stride_w="i",
+    stride_h="i",
+    fused_activation_function="b",
+    dilation_w_factor=("i", 1),
+    dilation_h_factor=("i", 1),
+)
+DEPTHWISE = Options(
+    "DepthwiseConv2DOptions",
+    2,
+    padding="b",
+    stride_w="i",
+    stride_h="i",
+    depth_multiplier="i",
+    fused_activation_function="b",
+    dilation_w_factor=("i", 1),
+    dilation_h_factor=("i", 1),
+)
+POOL = Options(
+    "Pool2DOptions",
+    5,
+    padding="b",
+    stride_w="i",
+    stride_h="i",
+    filter_width="i",
+    filter_height="i",
+    fused_activation_function="b",
+)
+FULLY_CONNECTED = Options(
+    "FullyConnectedOptions",
+    8,
+    fused_activation_function="b",
+    weights_format="b",
+    keep_num_dims="?",
+    asymmetric_quantize_inputs="?",
+    quantized_bias_type="b",
+    quant_spec="opaque",
+)
+
+
+@operator("CONV_2D", CONV)
+def conv_2d(options: Table, x: Value, w: Value, bias: Value | None = None) -> Value:
+    window = _filter_window(options, x, w)
+    return _finish(options, x.apply(Conv2D(window, groups=x.shape[3] // max(w.shape[3], 1)), w), bias)
+
+
+@operator("DEPTHWISE_CONV_2D", DEPTHWISE)
+def depthwise_conv_2d(options: Table, x: Value, w: Value, bias: Value | None = None) -> Value:
+    # The shapes give the multiplier. LiteRT ignores the option too, as converters have got it wrong.
+    return _finish(options, x.apply(DepthwiseConv2D(_filter_window(options, x, w)), w), bias)
+
+
+@operator("FULLY_CONNECTED", FULLY_CONNECTED)
+def fully_connected(options: Table, x: Value, w: Value, bias: Value | None = None) -> Value:
+    if options["weights_format"]:
+        raise UnsupportedError(f"its weights are shuffled (format {options['weights_format']})")
+    require_rank(w.type, 2, "weights")
+    depth = w.shape[1]
+    if depth == 0 or x.type.size % depth:
+        raise ShapeError(f"{x.type} does not divide into rows that fit the weights {w.type}")
+    rows = x if options["keep_num_dims"] else x.reshape((-1, depth))
+    return _finish(options, matmul.fully_connected(rows, w), bias)
+
+
+@operator("MAX_POOL_2D", POOL)
+def max_pool_2d(options: Table, x: Value) -> Value:
+    return activate(options, x.apply(MaxPool2D(_pool_window(options, x))))
+
+
+@operator("AVERAGE_POOL_2D", POOL)
+def average_pool_2d(options: Table, x: Value) -> Value:
+    return activate(options, x.apply(AveragePool2D(_pool_window(options, x))))
+
+
+def _finish(options: Table, y: Value, bias: Value | None) -> Value:
+    return activate(options, y if bias is None else y.apply(BiasAdd(), bias.reshape((-1,))))
+
+
+def _filter_window(options: Table, x: Value, w: Value) -> Window:
+    require_rank(w.type, 4, "filter")
+    dilation = options["dilation_h_factor"], options["dilation_w_factor"]
+    return _window(options, x, (w.shape[1], w.shape[2]), dilation)
+
+
+def _pool_window(options: Table, x: Value) -> Window:
+    return _window(options, x, (options["filter_height"], options["filter_width"]), (1, 1))
+
+
+def _window(options: Table, x: Value, size: Pair, dilation: Pair) -> Window:
+    image, window = image_size(x.type), Window(size, (options["stride_h"], options["stride_w"]), dilation)
+    if options["padding"] not in (SAME, VALID):
+        raise FileError(f"there is no padding {options['padding']}")
+    return window.same(image) if options["padding"] == SAME else window

@@ -1,0 +1,63 @@
+"""The table of operators that can be imported.
+
+An importer is a function `(options, *inputs)` that returns its output, or several. Its signature says
+how many inputs the operator takes, and which may be absent: those with a default. It raises
+`UnsupportedError` for a valid operator that it cannot express.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from inspect import CO_VARARGS
+from typing import NamedTuple, TypeAlias, TypeVar
+
+from onert_train.formats.tflite.flatbuffer import Table
+from onert_train.formats.tflite.schema import CLIPS, OTHER_ACTIVATIONS, Options
+from onert_train.ir.errors import FileError, UnsupportedError
+from onert_train.ops.value import Value
+
+Importer: TypeAlias = Callable[..., Value | Sequence[Value]]
+Function = TypeVar("Function", bound=Importer)
+
+NO_OPTIONS = Options("NONE", 0)
+
+
+class Operator(NamedTuple):
+    options: Options
+    importer: Importer
+
+    def trace(self, operator: Table, inputs: Sequence[Value | None]) -> Sequence[Value]:
+        code = self.importer.__code__
+        named = code.co_argcount - 1
+        required = named - len(self.importer.__defaults__ or ())
+        if len(inputs) < required or (len(inputs) > named and not code.co_flags & CO_VARARGS):
+            expected = required if len(inputs) < required else named
+            raise FileError(f"it has {len(inputs)} input(s), where {expected} are expected")
+        for position, value in enumerate(inputs):
+            if value is None and not required <= position < named:
+                raise FileError(f"its input {position} is absent")
+        outputs = self.importer(self.options.of(operator), *inputs)
+        return (outputs,) if isinstance(outputs, Value) else outputs
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def operator(kind: str, options: Options = NO_OPTIONS) -> Callable[[Function], Function]:
+    def register(importer: Function) -> Function:
+        OPERATORS[kind] = Operator(options, importer)
+        return importer
+
+    return register
+
+
+def activate(options: Table, y: Value) -> Value:
+    """Applies the operator's fused activation."""
+    code = options["fused_activation_function"]
+    if code in CLIPS:
+        return y.clip(*CLIPS[code][1:])
+    if code in OTHER_ACTIVATIONS:
+        raise UnsupportedError(f"the fused activation {OTHER_ACTIVATIONS[code]} is not supported")
+    if code:
+        raise FileError(f"there is no fused activation {code}")
+    return y

@@ -1,0 +1,171 @@
+"""The tables of both dialects. Each operator's options are declared beside its importer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from onert_train.formats.tflite.flatbuffer import Kind, Layout, Table
+from onert_train.formats.tflite.opcodes import CIRCLE_OPERATORS, SHARED_OPERATORS
+from onert_train.ir import DType
+from onert_train.ir.errors import OptionError
+
+_TYPE_NAMES = """
+FLOAT32 FLOAT16 INT32 UINT8 INT64 STRING BOOL INT16 COMPLEX64 INT8 FLOAT64 COMPLEX128 UINT64 RESOURCE VARIANT
+UINT32 UINT16 INT4 BFLOAT16
+"""
+_CIRCLE_TYPE_NAMES = "UINT4 GGML_Q4_0 GGML_Q4_1 GGML_Q8_0 GGML_Q8_1 MXFP4 MXINT8"
+SHARED_TYPES = dict(enumerate(_TYPE_NAMES.split()))
+# The element types that the IR can hold, by their code.
+DTYPES: dict[int, DType] = {
+    code: np.dtype(SHARED_TYPES[code].lower()) for code in (0, 1, 2, 3, 4, 6, 7, 9, 10, 12, 15, 16)
+}
+
+SAME, VALID = 0, 1
+# The fused activations that clip, by their code: the operator that does the same, and its bounds.
+CLIPS = {1: ("RELU", 0.0, np.inf), 2: ("RELU_N1_TO_1", -1.0, 1.0), 3: ("RELU6", 0.0, 6.0)}
+OTHER_ACTIVATIONS = {4: "TANH", 5: "SIGN_BIT"}
+
+BUFFER = Layout("Buffer", data="bytes", offset="Q", size="Q")
+METADATA = Layout("Metadata", name="string", buffer="I")
+OPERATOR_CODE = Layout(
+    "OperatorCode", deprecated_builtin_code="b", custom_code="string", version=("i", 1), builtin_code="i"
+)
+QUANTIZATION = Layout(
+    "QuantizationParameters",
+    min="[f]",
+    max="[f]",
+    scale="[f]",
+    zero_point="[q]",
+    details_type="B",
+    details="opaque",
+    quantized_dimension="i",
+)
+OPERATOR = Layout(
+    "Operator",
+    opcode_index="I",
+    inputs="[i]",
+    outputs="[i]",
+    builtin_options_type="B",
+    builtin_options="opaque",
+    custom_options="bytes",
+    custom_options_format="b",
+    mutating_variable_inputs="[?]",
+    intermediates="[i]",
+    large_custom_options_offset="Q",
+    large_custom_options_size="Q",
+    builtin_options_2_type="B",
+    builtin_options_2="opaque",
+    debug_metadata_index=("i", -1),
+)
+
+
+class Options(Layout):
+    """An operator's options, which `tag` selects in the BuiltinOptions union."""
+
+    def __init__(self, name: str, tag: int, /, **fields: Kind | tuple[str, float]) -> None:
+        super().__init__(name, **fields)
+        self.tag = tag
+
+    def of(self, operator: Table) -> Table:
+        """As in LiteRT, options of another kind count as none."""
+        if self.tag and operator["builtin_options_type"] == self.tag:
+            return operator.union("builtin_options", self)
+        return Table(operator.document, self)
+
+
+class Dialect(NamedTuple):
+    suffix: str
+    identifier: bytes
+    version: int
+    operators: Mapping[int, str]
+    types: Mapping[int, str]
+    model: Layout
+    subgraph: Layout
+    tensor: Layout
+
+
+def _layouts(
+    model_tail: dict[str, str], subgraph_tail: dict[str, str], tensor_tail: dict[str, str]
+) -> tuple[Layout, Layout, Layout]:
+    """The three tables whose last slots differ between the dialects."""
+    tensor = Layout(
+        "Tensor",
+        shape="[i]",
+        type="b",
+        buffer="I",
+        name="string",
+        quantization=QUANTIZATION,
+        is_variable="?",
+        sparsity="opaque",
+        shape_signature="[i]",
+        has_rank="?",
+        variant_tensors="opaque",
+        **tensor_tail,
+    )
+    subgraph = Layout(
+        "SubGraph",
+        tensors=[tensor],
+        inputs="[i]",
+        outputs="[i]",
+        operators=[OPERATOR],
+        name="string",
+        **subgraph_tail,
+        debug_metadata_index=("i", -1),
+    )
+    model = Layout(
+        "Model",
+        version="I",
+        operator_codes=[OPERATOR_CODE],
+        subgraphs=[subgraph],
+        description="string",
+        buffers=[BUFFER],
+        metadata_buffer="[i]",
+        metadata=[METADATA],
+        signature_defs="opaque",
+        **model_tail,
+    )
+    return model, subgraph, tensor
+
+
+TFLITE = Dialect(
+    ".tflite",
+    b"TFL3",
+    3,
+    SHARED_OPERATORS,
+    SHARED_TYPES | {19: "INT2", 20: "UINT4", 21: "FLOAT8_E4M3FN", 22: "FLOAT8_E5M2"},
+    *_layouts(
+        {"external_buffer_groups": "opaque", "external_buffers": "opaque"}, {}, {"external_buffer": "I"}
+    ),
+)
+CIRCLE = Dialect(
+    ".circle",
+    b"CIR0",
+    0,
+    CIRCLE_OPERATORS,
+    SHARED_TYPES | {-1 - at: name for at, name in enumerate(_CIRCLE_TYPE_NAMES.split())},
+    *_layouts({}, {"data_format": "b"}, {"compression_type": "b"}),
+)
+
+
+def dialect_for(path: Path) -> Dialect:
+    """The dialect in which to write `path`."""
+    for dialect in (TFLITE, CIRCLE):
+        if path.suffix.lower() == dialect.suffix:
+            return dialect
+    raise OptionError(f"cannot tell in which format to write {path}. End its name with .tflite or .circle.")
+
+
+def builtin_code(operator_code: Table) -> int:
+    """Old files fill only the narrow field, and some new ones only the wide one."""
+    narrow: int = operator_code["deprecated_builtin_code"]
+    wide: int = operator_code["builtin_code"]
+    return min(narrow, wide) if min(narrow, wide) < 0 else max(narrow, wide)
+
+
+def code_fields(code: int) -> dict[str, int]:
+    """The fields of an OperatorCode that every runtime reads as `code`."""
+    return {"deprecated_builtin_code": min(code, 127), "builtin_code": code}
