@@ -1,0 +1,73 @@
+"""Matches stored arrays to a model's inputs and outputs, where that can be done in only one way."""
+
+from __future__ import annotations
+
+from math import prod
+
+import numpy as np
+
+from onert_train.data.samples import Samples
+from onert_train.ir import FLOAT32, FLOAT64, INT32, Array, Operand, Shape
+from onert_train.ir.errors import DataError
+
+
+def as_input(stored: Array, origin: str, tensor: Operand) -> Samples:
+    """Floats for a float input. Values for any other input keep their type, for the trainer to judge."""
+    wanted = tensor.type.shape[1:]
+    if not _has_same_order(stored.shape[1:], wanted):
+        raise DataError(
+            f"{origin} has samples of shape {list(stored.shape[1:])}, but the model's input {tensor.name!r} "
+            f"takes {list(wanted)}. {_shape_advice(stored.shape, wanted)}"
+        )
+    dtype = tensor.type.dtype if tensor.type.is_float else stored.dtype.newbyteorder("=")
+    return Samples(stored, origin, dtype, wanted)
+
+
+def as_labels(stored: Array, origin: str, tensor: Operand) -> Samples:
+    """Floats in the output's shape, or integers for class numbers, which lack the output's last axis."""
+    given, wanted = stored.shape[1:], tensor.type.shape[1:]
+    if _has_same_order(given, wanted):
+        return Samples(stored, origin, FLOAT32, wanted)
+    if _without_ones(given) != _without_ones(wanted[:-1]):
+        raise DataError(
+            f"{origin} has labels of shape {list(given)}, but the model's output {tensor.name!r} needs "
+            f"values of shape {list(wanted)} or class numbers of shape {list(wanted[:-1])}. "
+            f"{_shape_advice(stored.shape, wanted)}"
+        )
+    _check_class_numbers(Samples(stored, origin, FLOAT64, (prod(given),)), classes=wanted[-1])
+    return Samples(stored, origin, INT32, wanted[:-1])
+
+
+def _without_ones(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)
+
+
+def _has_same_order(given: Shape, wanted: Shape) -> bool:
+    """Whether the shapes differ only by axes of length one, or `wanted` is `given` flattened."""
+    return _without_ones(wanted) in (_without_ones(given), (prod(given),))
+
+
+def _shape_advice(stored: Shape, wanted: Shape) -> str:
+    given, needed = _without_ones(stored[1:]), _without_ones(wanted)
+    if _without_ones(stored) == needed:
+        return "It looks like a single sample; samples go along a first axis."
+    if sorted(given) == sorted(needed):
+        return "The axes are in another order, such as channels first; reorder them with numpy.transpose."
+    if prod(given) == prod(needed):
+        return "The sizes agree, but the order of the values is unknown; reshape the array and save it again."
+    return "Use data of the model's shape, with samples along the first axis."
+
+
+def _check_class_numbers(labels: Samples, classes: int) -> None:
+    start = 0
+    for chunk in labels.chunks():
+        wrong = (chunk != np.floor(chunk)) | (chunk < 0) | (chunk >= classes)
+        if wrong.any():
+            row, column = np.argwhere(wrong)[0]
+            counts_from_one = (labels.stored.min(), labels.stored.max()) == (1, classes)
+            raise DataError(
+                f"{labels.origin}: sample {start + row} has label {chunk[row, column]:g}, but the model has "
+                f"{classes} classes, numbered 0 to {classes - 1}."
+                + (" These labels seem to count from 1; subtract 1." if counts_from_one else "")
+            )
+        start += len(chunk)

@@ -1,0 +1,131 @@
+"""Tells inputs from labels, and training data from test data, by the names that people give them.
+
+The keys of an .npz and the files of a folder are read alike: `x_train`, `Y_test.npy`, `labels`, `x1` and
+`t10k-images-idx3-ubyte.gz` each say what they hold, and may say which part of the data it is.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+from onert_train.ir.errors import DataError
+
+Role: TypeAlias = Literal["x", "y"]
+Part: TypeAlias = Literal["train", "validation", "test", ""]
+
+_ROLES: dict[str, Role] = {
+    **dict.fromkeys(("x", "image", "images", "imgs", "input", "inputs", "features"), "x"),
+    **dict.fromkeys(("y", "label", "labels", "target", "targets", "output", "outputs"), "y"),
+}
+_PARTS: dict[str, Part] = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "validation"),
+    **dict.fromkeys(("test", "testing", "t10k"), "test"),
+}
+_FORMAT_WORDS = re.compile(r"npy|gz|ubyte|idx\d*")
+
+
+class Meaning(NamedTuple):
+    role: Role
+    position: int  # Among the model's inputs or outputs.
+    part: Part
+    family: str = ""  # The name's other words, which keep `digits-labels` away from `letters-images`.
+
+
+class Catalogue:
+    """What each of a set of names holds, for a model with the given input and output tensors."""
+
+    def __init__(self, names: Iterable[str], inputs: Sequence[str], outputs: Sequence[str]) -> None:
+        self.names = sorted(names)
+        self._counts: dict[Role, int] = {"x": len(inputs), "y": len(outputs)}
+        explicit = _by_order(self.names, len(inputs), len(outputs)) or _by_tensor(self.names, inputs, outputs)
+        self.meanings = {
+            name: meaning for name in self.names if (meaning := explicit.get(name) or _by_words(name))
+        }
+
+    def first_input(self, parts: Sequence[Part]) -> Meaning | None:
+        """The model's first input, in the first of `parts` that has one."""
+        for part in parts:
+            found = {
+                name: meaning for name, meaning in self.meanings.items() if meaning[:3] == ("x", 0, part)
+            }
+            plain = [name for name, meaning in found.items() if not meaning.family]
+            if found:
+                return found[_only(plain or list(found))]
+        return None
+
+    def find(self, role: Role, part: Part, family: str) -> list[str] | None:
+        """A name for each of the model's inputs or outputs, or None if one is missing."""
+        candidates = [
+            [name for name, meaning in self.meanings.items() if meaning == (role, position, part, family)]
+            for position in range(self._counts[role])
+        ]
+        if not all(candidates):
+            return None
+        surplus = Meaning(role, self._counts[role], part, family)
+        for name, meaning in self.meanings.items():
+            if meaning == surplus:
+                side = "input" if role == "x" else "output"
+                raise DataError(
+                    f"the data holds {name!r}, but the model has only {self._counts[role]} {side}(s), "
+                    "numbered from 0. Remove or rename that array."
+                )
+        return [_only(names) for names in candidates]
+
+
+def _only(names: list[str]) -> str:
+    # Downloaders often leave a file beside its gzipped original; the plain one can be mapped.
+    distinct = [name for name in names if not (name.endswith(".gz") and name[:-3] in names)]
+    if len(distinct) > 1:
+        raise DataError(
+            f"cannot tell which to use of {', '.join(map(repr, distinct))}. Keep one, or rename the others."
+        )
+    return distinct[0]
+
+
+def _by_order(names: list[str], inputs: int, outputs: int) -> dict[str, Meaning]:
+    """`numpy.savez(path, x, y)` names its arrays arr_0 and arr_1."""
+    meanings = [Meaning("x", at, "") for at in range(inputs)] + [
+        Meaning("y", at, "") for at in range(outputs)
+    ]
+    numbered = {f"arr_{at}": meaning for at, meaning in enumerate(meanings)}
+    return numbered if set(names) == set(numbered) else {}
+
+
+def _by_tensor(names: list[str], inputs: Sequence[str], outputs: Sequence[str]) -> dict[str, Meaning]:
+    """The model's own tensor names, which count only if every input is named so."""
+    spellings: dict[str, Meaning] = {}
+    sides: dict[Role, Sequence[str]] = {"y": outputs, "x": inputs}
+    for role, tensors in sides.items():
+        for position, tensor in enumerate(tensors):
+            # The converter turns Keras's "pixels" into "serving_default_pixels:0".
+            for stem in (tensor, tensor.removeprefix("serving_default_").removesuffix(":0")):
+                spellings[stem] = Meaning(role, position, "")
+                for word, part in _PARTS.items():
+                    spellings[f"{stem}_{word}"] = spellings[f"{word}_{stem}"] = Meaning(role, position, part)
+    found = {name: spellings[stem] for name in names if (stem := name.removesuffix(".npy")) in spellings}
+    named_inputs = {meaning.position for meaning in found.values() if meaning.role == "x"}
+    return found if len(named_inputs) == len(inputs) else {}
+
+
+def _by_words(name: str) -> Meaning | None:
+    roles: list[tuple[Role, int]] = []
+    parts: list[Part] = []
+    others: list[str] = []
+    words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
+    for word in words:
+        stem = word.rstrip("0123456789")
+        if stem in _ROLES:
+            roles.append((_ROLES[stem], int(word[len(stem) :][:9] or 0)))
+        elif word in _PARTS:
+            parts.append(_PARTS[word])
+        elif word != "data" and not _FORMAT_WORDS.fullmatch(word):
+            others.append(word)
+    # "data" means inputs in `train_data`, and nothing in `y_data`.
+    if not roles and "data" in words:
+        roles.append(("x", 0))
+    if len(roles) != 1 or len(parts) > 1:
+        return None
+    return Meaning(*roles[0], parts[0] if parts else "", "-".join(others))
