@@ -19,14 +19,14 @@ from onert_train.ir.errors import FileError
 def map_file(path: Path) -> Array:
     """The file's bytes as a read-only uint8 array. It stays valid if the file is deleted or renamed over."""
     try:
-        status = os.stat(path)
+        status = path.stat()
         if stat.S_ISDIR(status.st_mode):
             raise FileError(f"{path} is a folder. Name a file.")
         if not stat.S_ISREG(status.st_mode):
             raise FileError(f"{path} is not a regular file. Save its content to one first.")
         if status.st_size == 0:
             raise FileError(f"{path} is empty. Copy or download it again.")
-        with open(path, "rb") as file:
+        with path.open("rb") as file:
             return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
     except FileNotFoundError:
         raise FileError(f"{path} does not exist. Check the path.") from None
@@ -42,13 +42,13 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     try:
         if target.exists() and not target.is_file():
             raise FileError(f"cannot write {path}: it is a folder or a device. Name a file.")
-        with open(temporary, "xb") as file:
+        with temporary.open("xb") as file:
             with suppress(OSError):  # A new file has no mode to keep, and some file systems have none.
-                os.chmod(temporary, stat.S_IMODE(target.stat().st_mode))
+                temporary.chmod(stat.S_IMODE(target.stat().st_mode))
             yield file
             file.flush()
             os.fsync(file.fileno())
-        os.replace(temporary, target)
+        temporary.replace(target)
     except OSError as error:
         raise FileError(
             f"cannot write {path}: {_cause(error)}. Check that its folder exists, is writable and has room."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
-from onert_train.ir import Array, Op, Operation, Storage, TensorType
+from onert_train.ir import Array, Op, Operation, Shape, Storage, TensorType
 from onert_train.ir.errors import ShapeError, UnsupportedError
 from onert_train.ir.model import Evaluator
 from onert_train.ops.base import Unsupported
@@ -14,6 +14,8 @@ from onert_train.ops.window import Sliding
 # Attributes are a few numbers each. These limits keep a damaged file from making the load slow or large.
 MAX_STATIC_WORK = 2**24
 MAX_ATTRIBUTE_LENGTH = 2**16
+
+_UNKNOWN_SHAPE = "its input follows an unsupported operator, so its shape is not known"
 
 
 class FileTracer(Tracer):
@@ -29,7 +31,7 @@ class FileTracer(Tracer):
 
     def add_operation(self, op: Op, inputs: Sequence[int]) -> tuple[int, ...]:
         outputs = super().add_operation(op, inputs)
-        if isinstance(op, Unsupported):
+        if isinstance(op, Unsupported) or not self._guessed.isdisjoint(inputs):
             self._guessed.update(outputs)
         elif not isinstance(op, Sliding) and all(map(self._is_static, inputs)):
             self._definitions.update(dict.fromkeys(outputs, self.operations[-1]))
@@ -48,19 +50,14 @@ class FileTracer(Tracer):
         """The outputs of `convert`. If it raises UnsupportedError, a placeholder stands for the operator."""
         start = len(self.operations)
         try:
-            outputs = convert()
+            return convert()
         except UnsupportedError as error:
             reason = str(error)
         except ShapeError:
             # Declared shapes may be stale, so a misfit behind a placeholder proves no damage.
             if not any(map(self.is_guessed, inputs)):
                 raise
-            reason = "its input comes from an unsupported operator, and has no known shape"
-        else:
-            # Also where no operation links them, as with the constant that stands for an input's shape.
-            if any(map(self.is_guessed, inputs)):
-                self._guessed.update(output.index for output in outputs)
-            return outputs
+            reason = _UNKNOWN_SHAPE
         del self.operations[start:]
         return self.emit(Unsupported(reason, declared), *inputs)
 
@@ -107,6 +104,14 @@ def static(value: Value, role: str = "attribute") -> Array:
     """The content of a value that depends on constants alone. The graph keeps the operations behind it."""
     assert isinstance(value.tracer, FileTracer)
     return value.tracer.static(value.index, role)
+
+
+def known_shape(value: Value) -> Shape:
+    """The shape, where it is to become data. A guess would outlive the placeholder that it came from."""
+    assert isinstance(value.tracer, FileTracer)
+    if value.tracer.is_guessed(value):
+        raise UnsupportedError(_UNKNOWN_SHAPE)
+    return value.shape
 
 
 def integers(value: Value, role: str) -> list[int]:

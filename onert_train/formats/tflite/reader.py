@@ -8,7 +8,7 @@ from pathlib import Path
 from onert_train.formats.tflite.file import File, Tensor, blaming, item
 from onert_train.formats.tflite.flatbuffer import Table
 from onert_train.formats.tflite.operators import OPERATORS
-from onert_train.formats.tflite.schema import CIRCLE, builtin_code
+from onert_train.formats.tflite.schema import ABSENT, CIRCLE, builtin_code
 from onert_train.formats.tflite.source import FileSource
 from onert_train.formats.tracing import FileTracer
 from onert_train.ir import Array, Origin, Storage
@@ -16,8 +16,6 @@ from onert_train.ir.errors import FileError, GraphError, UnsupportedError
 from onert_train.ir.model import Evaluator, Model
 from onert_train.ops.base import Unsupported
 from onert_train.ops.value import Value
-
-ABSENT = -1  # In place of an optional input.
 
 
 def read(data: Array, path: Path, evaluate: Evaluator) -> Model:
@@ -77,7 +75,7 @@ class SubgraphTracer:
             agrees = tensor.type.shape[1:] == output.shape[1:] or tensor.type.size == output.type.size
             if not (is_open or agrees or self.tracer.is_guessed(output)):
                 raise FileError(
-                    f"output {tensor.name!r} is declared as {tensor.type}, but its operators give {output.type}"
+                    f"output {tensor.name!r} is declared as {tensor.type}, but comes out as {output.type}"
                 )
 
     def _trace_operator(self, operator: Table, kind: str, outputs: Sequence[int]) -> None:

@@ -24,6 +24,7 @@ DTYPES: dict[int, DType] = {
     code: np.dtype(SHARED_TYPES[code].lower()) for code in (0, 1, 2, 3, 4, 6, 7, 9, 10, 12, 15, 16)
 }
 
+ABSENT = -1  # In place of an optional input.
 SAME, VALID = 0, 1
 # The fused activations that clip, by their code: the operator that does the same, and its bounds.
 CLIPS = {1: ("RELU", 0.0, np.inf), 2: ("RELU_N1_TO_1", -1.0, 1.0), 3: ("RELU6", 0.0, 6.0)}

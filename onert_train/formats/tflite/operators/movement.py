@@ -6,8 +6,8 @@ import numpy as np
 
 from onert_train.formats.tflite.flatbuffer import Table
 from onert_train.formats.tflite.operators.registry import activate, operator
-from onert_train.formats.tflite.schema import DTYPES, Options
-from onert_train.formats.tracing import integers, scalar
+from onert_train.formats.tflite.schema import SHARED_TYPES, Options
+from onert_train.formats.tracing import integers, known_shape, scalar
 from onert_train.ir import INT32, INT64
 from onert_train.ir.errors import FileError, ShapeError
 from onert_train.ops.movement import Concat, Pad, Slice
@@ -16,8 +16,8 @@ from onert_train.ops.value import Value
 
 @operator("SHAPE", Options("ShapeOptions", 55, out_type="b"))
 def shape(options: Table, x: Value) -> Value:
-    dtype = DTYPES.get(options["out_type"], INT32)
-    return x.tracer.constant(np.array(x.shape, INT64 if dtype == INT64 else INT32))
+    dtype = INT64 if SHARED_TYPES.get(options["out_type"]) == "INT64" else INT32
+    return x.tracer.constant(np.array(known_shape(x), dtype))
 
 
 @operator("RESHAPE", Options("ReshapeOptions", 17, new_shape="[i]"))

@@ -1,0 +1,127 @@
+"""Writes a file again with new weights, keeping everything else."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onert_train.formats.files import replacing
+from onert_train.formats.tflite.conversion import converted_codes, require_convertible
+from onert_train.formats.tflite.file import File, blaming, is_extended, item
+from onert_train.formats.tflite.flatbuffer import SCALARS
+from onert_train.formats.tflite.records import Record, edited, serialize
+from onert_train.formats.tflite.schema import BUFFER, Dialect, dialect_for
+from onert_train.ir import Array, TensorType
+from onert_train.ir.errors import OptionError
+
+
+def export(data: Array, source: Path, weights: Mapping[str, Array], path: Path) -> None:
+    dialect = dialect_for(path)
+    with blaming(source):
+        edit = Edit(File(data))
+        if dialect is not edit.file.dialect:
+            require_convertible(edit.file, dialect)
+        types = {name: edit.file.tensors[at][index].type for name, (at, index) in edit.file.constants.items()}
+        for name, array in checked_weights(weights, types).items():
+            edit.replace_constant(name, array)
+        prefix = edit.prefix(dialect)
+        shifted = list(_shifted_offsets(edit.file, len(prefix))) if prefix else []
+    with replacing(path) as file:
+        file.write(prefix)
+        file.write(data.data)
+        for position, content in (*edit.patches, *shifted):
+            file.seek(len(prefix) + position)
+            file.write(content)
+
+
+def checked_weights(weights: Mapping[str, Array], types: Mapping[str, TensorType]) -> dict[str, Array]:
+    """Each weight as a dense array of the type that the model has for it."""
+    checked = {}
+    for name, weight in weights.items():
+        if name not in types:
+            raise OptionError(f"the model has no constant named {name!r}. Use the names of its weights.")
+        array, expected = np.asarray(weight), types[name]
+        if array.shape != expected.shape or not np.can_cast(array.dtype, expected.dtype, "same_kind"):
+            raise OptionError(f"{name!r} is {expected} in the model, but was given as {TensorType.of(array)}")
+        checked[name] = np.asarray(array, expected.dtype, order="C")
+    return checked
+
+
+class Edit:
+    """Changes to a file: patches over its bytes, and tables to be rebuilt in front of them."""
+
+    def __init__(self, file: File) -> None:
+        self.file = file
+        self.patches: list[tuple[int, bytes | memoryview]] = []
+        self._new_buffers: list[Record] = []
+        self._tensor_fields: dict[tuple[int, int], dict[str, Any]] = {}
+        used = _used_spans(file)
+        self._region = _regions(used)
+        self._users = Counter(self._region[span] for span in used)
+
+    def replace_constant(self, name: str, array: Array) -> None:
+        subgraph, index = self.file.constants[name]
+        span = self.file.tensors[subgraph][index].span
+        region = self._region[span]
+        if self._users[region] == 1 and array.nbytes == len(span):
+            self.patches.append((span.start, array.reshape(-1).view(np.uint8).data))
+            return
+        self._users[region] -= 1
+        self.change_tensor(subgraph, index, buffer=len(self.file.buffers) + len(self._new_buffers))
+        self._new_buffers.append(Record(BUFFER, data=array.tobytes()))
+
+    def change_tensor(self, subgraph: int, index: int, **fields: Any) -> None:
+        self._tensor_fields.setdefault((subgraph, index), {}).update(fields)
+
+    def prefix(self, dialect: Dialect) -> bytes:
+        """The rebuilt tables, if any."""
+        file, changes = self.file, dict[str, Any]()
+        subgraphs = []
+        for at, subgraph in enumerate(file.subgraphs):
+            old = [tensor.table for tensor in file.tensors[at]]
+            new = [
+                edited(table, dialect.tensor, **self._tensor_fields.get((at, index), {}))
+                for index, table in enumerate(old)
+            ]
+            subgraphs.append(edited(subgraph, dialect.subgraph, **({} if new == old else {"tensors": new})))
+        if subgraphs != file.subgraphs:
+            changes["subgraphs"] = subgraphs
+        if self._new_buffers:
+            changes["buffers"] = [*file.buffers, *self._new_buffers]
+        if dialect is not file.dialect:
+            changes.update(version=dialect.version, operator_codes=converted_codes(file))
+        return serialize(Record(dialect.model, file.model, **changes), dialect.identifier) if changes else b""
+
+
+def _used_spans(file: File) -> list[range]:
+    """The bytes of every buffer, once for each tensor or metadata entry that uses it."""
+    metadata = [*file.model["metadata_buffer"], *(entry["buffer"] for entry in file.model["metadata"])]
+    spans = [tensor.span for tensors in file.tensors for tensor in tensors]
+    return [span for span in (*spans, *(item(file.spans, at, "buffer") for at in metadata)) if span]
+
+
+def _regions(spans: list[range]) -> dict[range, int]:
+    """Numbers spans so that those which overlap get one number: distinct buffers can share bytes too."""
+    regions, start, end = {}, 0, 0
+    for span in sorted(spans, key=lambda span: span.start):
+        if span.start >= end:
+            start = span.start
+        end = max(end, span.stop)
+        regions[span] = start
+    return regions
+
+
+def _shifted_offsets(file: File, shift: int) -> Iterator[tuple[int, bytes]]:
+    """Patches for the fields that count from the start of the file."""
+    fields = [(buffer, "offset") for buffer in file.buffers]
+    for subgraph in file.subgraphs:
+        fields += [(operator, "large_custom_options_offset") for operator in subgraph["operators"]]
+    for table, name in fields:
+        position = table.locate(name)
+        if position is not None and is_extended(table[name]):
+            table.document.span(table[name], 0, name)
+            yield position, SCALARS["Q"].pack(table[name] + shift)

@@ -1,0 +1,121 @@
+"""Writes a complete file from a graph that has no file behind it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from onert_train.formats.files import replacing
+from onert_train.formats.tflite import schema
+from onert_train.formats.tflite.export import checked_weights
+from onert_train.formats.tflite.fusion import Layer, fuse
+from onert_train.formats.tflite.operators import OPERATORS
+from onert_train.formats.tflite.records import Record, serialize
+from onert_train.ir import Array, Graph, Origin, TensorType
+from onert_train.ir.errors import UnsupportedError
+from onert_train.ir.model import Model
+
+
+def model_of(graph: Graph, name: str) -> Model:
+    """The graph as a model whose layers are the operators that it is exported as."""
+    layers, origins, operations = fuse(graph), [], list(graph.operations)
+    for position, layer in enumerate(layers):
+        output_name = graph.operands[layer.output].name or f"{layer.kind.lower()}:{position}"
+        origins.append(Origin(position, layer.kind, output_name))
+        for at in layer.operations:
+            operations[at] = operations[at]._replace(origin=origins[-1])
+    graph = graph.with_operations(operations)
+    return Model(name, graph, tuple(origins), GraphSource(graph, layers, name))
+
+
+class GraphSource(NamedTuple):
+    graph: Graph
+    layers: list[Layer]
+    name: str
+
+    def export(self, weights: Mapping[str, Array], path: Path) -> None:
+        dialect = schema.dialect_for(path)
+        refused = [self.graph.operations[x.operations[0]] for x in self.layers if not x.is_writable]
+        if refused:
+            listed = ", ".join(
+                f"{operation.op!r} (operator {operation.origin.position})" for operation in refused
+            )
+            raise UnsupportedError(
+                f"there is no {dialect.suffix} form of {listed}. Build the model from other operations."
+            )
+        types = {x.name: x.type for x in self.graph.operands if x.name and x.data is not None}
+        writer = _Writer(self.graph, checked_weights(weights, types), dialect)
+        content = serialize(writer.model(self.layers, self.name), dialect.identifier)
+        with replacing(path) as file:
+            file.write(content)
+
+
+class _Writer:
+    def __init__(self, graph: Graph, weights: Mapping[str, Array], dialect: schema.Dialect) -> None:
+        self.graph = graph
+        self.weights = weights
+        self.dialect = dialect
+        self.buffers = [Record(schema.BUFFER)]  # Buffer 0 stands for no data.
+        self.tensors: list[Record] = []
+        self.tensor_of: dict[int, int] = {}
+        self.kinds: dict[str, int] = {}
+
+    def model(self, layers: list[Layer], name: str) -> Record:
+        subgraph = Record(
+            self.dialect.subgraph,
+            inputs=[self._operand(operand, "input") for operand in self.graph.inputs],
+            operators=[self._operator(layer) for layer in layers],
+            outputs=[self._operand(operand, "output") for operand in self.graph.outputs],
+            tensors=self.tensors,
+            name=name,
+        )
+        codes = {kind: code for code, kind in self.dialect.operators.items()}
+        return Record(
+            self.dialect.model,
+            version=self.dialect.version,
+            operator_codes=[Record(schema.OPERATOR_CODE, **schema.code_fields(codes[x])) for x in self.kinds],
+            subgraphs=[subgraph],
+            description="onert-train",
+            buffers=self.buffers,
+        )
+
+    def _operator(self, layer: Layer) -> Record:
+        name = self.graph.operations[layer.operations[0]].origin.name
+        options, fields = OPERATORS[layer.kind].options, dict[str, Any]()
+        if options.tag:
+            fields.update(builtin_options_type=options.tag, builtin_options=Record(options, **layer.options))
+        return Record(
+            schema.OPERATOR,
+            opcode_index=self.kinds.setdefault(layer.kind, len(self.kinds)),
+            inputs=[self._input(source, f"{name}/input:{at}") for at, source in enumerate(layer.inputs)],
+            outputs=[self._operand(layer.output, name)],
+            **fields,
+        )
+
+    def _input(self, source: int | Array | None, name: str) -> int:
+        if source is None:
+            return schema.ABSENT
+        if isinstance(source, int):
+            return self._operand(source, name)
+        return self._tensor(TensorType.of(source), name, source)
+
+    def _operand(self, index: int, default_name: str) -> int:
+        if index not in self.tensor_of:
+            operand = self.graph.operands[index]
+            data = None if operand.data is None else self.weights.get(operand.name, operand.data)
+            self.tensor_of[index] = self._tensor(operand.type, operand.name or default_name, data)
+        return self.tensor_of[index]
+
+    def _tensor(self, type: TensorType, name: str, data: Array | None) -> int:
+        code = next((code for code, dtype in schema.DTYPES.items() if dtype == type.dtype), None)
+        if code is None:
+            raise UnsupportedError(f"a {self.dialect.suffix} file cannot hold {name!r}, which is {type}")
+        buffer = 0
+        if data is not None:
+            buffer = len(self.buffers)
+            self.buffers.append(Record(schema.BUFFER, data=data.tobytes()))
+        self.tensors.append(
+            Record(self.dialect.tensor, shape=type.shape, type=code, buffer=buffer, name=name, has_rank=True)
+        )
+        return len(self.tensors) - 1
