@@ -1,1 +1,32 @@
-"""Fine-tune the model file you deploy, on the device that runs it."""
+"""Fine-tune the model file you deploy, on the device that runs it.
+
+The names below are the whole public interface; docs/reference.md describes them.
+"""
+
+from onert_train import losses, optimizers
+from onert_train.compiler.weights import Weight
+from onert_train.ir.errors import Error, NonFiniteError
+from onert_train.ir.model import Model
+from onert_train.ops.value import Value
+from onert_train.training.builder import Builder
+from onert_train.training.gradcheck import gradcheck
+from onert_train.training.loading import load
+from onert_train.training.selection import list_weights
+from onert_train.training.session import Session
+from onert_train.training.trainer import Trainer
+
+__all__ = [
+    "Builder",
+    "Error",
+    "Model",
+    "NonFiniteError",
+    "Session",
+    "Trainer",
+    "Value",
+    "Weight",
+    "gradcheck",
+    "list_weights",
+    "load",
+    "losses",
+    "optimizers",
+]

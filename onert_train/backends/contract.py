@@ -18,7 +18,7 @@ Kernel: TypeAlias = Callable[[range], None]
 class Team:
     """How the threads are shared out.
 
-    Slice `s` runs in lane `s % lanes`, and the lanes run at once, each on its own activations and accumulators.
+    Slice `s` runs in lane `s % lanes`, and lanes run at once, each with its own activations and accumulators.
     """
 
     threads: int = 1
@@ -27,6 +27,9 @@ class Team:
     def threads_for(self, stage: Stage) -> int:
         """How many threads share the work of one operation."""
         return self.threads // self.lanes if stage is Stage.BODY else self.threads
+
+    def with_one_lane(self) -> Team:
+        return Team(self.threads)
 
 
 class PartialGraph:
@@ -70,7 +73,7 @@ class BackendContext(ABC):
         self.team = team
 
     def optimize(self, part: PartialGraph) -> None:  # noqa: B027 (optional)
-        """Fuses operations and adds packing. What depends on weights alone is then hoisted out of the body."""
+        """Fuses operations and adds packing. What depends on weights alone then leaves the body."""
 
     def scratch_bytes(self, graph: Graph, operation: Operation) -> int:
         """The working memory to plan for one operation, for all the threads that share it."""

@@ -8,9 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from onert_train.ir import Array, DType, Graph, Shape
+from onert_train.ir.errors import OptionError
 
 # A cache line, and the widest vector.
 ALIGNMENT = 64
+
+# The two regions of the arena.
+SHARED = 0
+LANE = 1
 
 
 class Place(NamedTuple):
@@ -21,9 +26,18 @@ class Place(NamedTuple):
 def aligned_zeros(shape: Shape, dtype: DType) -> Array:
     """Zeros that start on a cache line. Pages become resident only once they are written."""
     nbytes = int(np.prod(shape, dtype=np.int64)) * dtype.itemsize
-    raw = np.zeros(nbytes + ALIGNMENT, np.uint8)
+    try:
+        raw = np.zeros(nbytes + ALIGNMENT, np.uint8)
+    except MemoryError:
+        raise OptionError(
+            f"{nbytes / 2**20:,.0f} MiB of memory are needed and cannot be had; use a smaller batch or fewer threads"
+        ) from None
     start = -raw.ctypes.data % ALIGNMENT
     return raw[start : start + nbytes].view(dtype).reshape(shape)
+
+
+def aligned_bytes(count: int) -> Array:
+    return aligned_zeros((count,), np.dtype(np.uint8))
 
 
 class Memory:
@@ -45,6 +59,10 @@ class Memory:
         self._arrays[region] = array
         self.table[region] = array.ctypes.data, lane_stride, slice_stride
 
+    def release(self, region: int) -> None:
+        """Lets go of the region's array, which must be bound again before a kernel runs."""
+        self._arrays.pop(region, None)
+
     def array(self, operand: int, slice_index: int = 0) -> Array:
         """A view of an operand in the first lane."""
         region, offset = self.places[operand]
@@ -52,3 +70,22 @@ class Memory:
         return np.ndarray(
             shape, dtype, self._arrays[region], offset + slice_index * int(self.table[region, 2])
         )
+
+
+class Workspace:
+    """Memory for lanes. Nothing in it outlives a run, so programs that take turns share one."""
+
+    def __init__(self) -> None:
+        self._bytes = aligned_bytes(0)
+        self._borrower: Memory | None = None
+
+    def lend(self, memory: Memory, region: int, lane_bytes: int, lanes: int) -> None:
+        if memory is self._borrower:
+            return
+        if self._borrower is not None:
+            self._borrower.release(region)
+            self._borrower = None
+        if self._bytes.size < lane_bytes * lanes:
+            self._bytes = aligned_bytes(lane_bytes * lanes)
+        memory.bind(region, self._bytes, lane_stride=lane_bytes)
+        self._borrower = memory

@@ -19,7 +19,7 @@ class Source(Protocol):
     """The file behind a model."""
 
     def export(self, weights: Mapping[str, Array], path: Path) -> None:
-        """Writes the file to `path`, in the format that its suffix names, with the named constants replaced."""
+        """Writes the file, with the named constants replaced, in the format that `path`'s suffix names."""
 
 
 @dataclass(frozen=True, eq=False)

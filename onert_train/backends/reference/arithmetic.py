@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from onert_train.backends.reference.registry import KERNELS, ArrayLibrary, kernel
+from onert_train.backends.reference.registry import ArrayLibrary, kernel, kernels
 from onert_train.ir import Array
 from onert_train.ops import elementwise, labels, matmul, reduction
 
-KERNELS.update(
+kernels(
     {
         elementwise.Add: lambda xp, op, a, b: a + b,
         elementwise.BiasAdd: lambda xp, op, a, b: a + b,

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from onert_train.backends.reference.registry import KERNELS, ArrayLibrary, kernel
+from typing import Any
+
+from onert_train.backends.reference.registry import ArrayLibrary, kernel, kernels
 from onert_train.ir import Array
 from onert_train.ops import movement
 
@@ -12,7 +14,7 @@ def as_slices(ranges: tuple[range, ...]) -> tuple[slice, ...]:
     return tuple(slice(r.start, r.stop if r.stop >= 0 else None, r.step) if r else slice(0) for r in ranges)
 
 
-KERNELS.update(
+kernels(
     {
         movement.Copy: lambda xp, op, x: x,
         movement.Reshape: lambda xp, op, x: x.reshape(op.shape),
@@ -20,7 +22,6 @@ KERNELS.update(
         movement.BroadcastTo: lambda xp, op, x: xp.broadcast_to(x, op.shape),
         movement.Pad: lambda xp, op, x: xp.pad(x, op.widths, constant_values=op.fill) if op.widths else x,
         movement.Slice: lambda xp, op, x: x[as_slices(op.ranges)],
-        movement.Concat: lambda xp, op, *parts: xp.concatenate(parts, op.axis),
     }
 )
 
@@ -30,3 +31,8 @@ def slice_gradient(xp: ArrayLibrary, op: movement.SliceGradient, dy: Array) -> A
     dx: Array = xp.zeros(op.shape, dy.dtype)
     dx[as_slices(op.ranges)] = dy
     return dx
+
+
+@kernel(movement.Concat)
+def concat(xp: ArrayLibrary, op: movement.Concat, *parts: Array) -> Any:
+    return xp.concatenate(parts, op.axis)

@@ -5,7 +5,7 @@ A kernel is a pure function `(xp, op, *inputs)` of arrays, where `xp` is the arr
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -24,6 +24,10 @@ def kernel(*kinds: type[Op]) -> Callable[[Function], Function]:
         return function
 
     return register
+
+
+def kernels(table: Mapping[type[Op], Callable[..., Any]]) -> None:
+    KERNELS.update(table)
 
 
 def compute(op: Op, inputs: Sequence[Array]) -> tuple[Array, ...]:

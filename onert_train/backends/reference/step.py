@@ -5,18 +5,18 @@ from __future__ import annotations
 from math import log
 from typing import Any
 
-from onert_train.backends.reference.registry import KERNELS, ArrayLibrary, kernel
+from onert_train.backends.reference.registry import ArrayLibrary, kernel, kernels
 from onert_train.ir import Array
 from onert_train.ir.errors import NonFiniteError
 from onert_train.ops import step
 
-KERNELS.update(
+kernels(
     {
         step.Accumulate: lambda xp, op, total, x, keep: xp.where(keep.reshape(()) != 0, total + x, x),
         # Only a backend that runs the slices itself is ever given more than one lane.
         step.SumLanes: lambda xp, op, total: total,
         step.Assign: lambda xp, op, variable, value: value,
-        step.SgdUpdate: lambda xp, op, w, g, rate: w - rate * g,
+        step.SgdUpdate: lambda xp, op, w, g, rate: w - rate.reshape(()) * g,
     }
 )
 
@@ -31,7 +31,7 @@ def check_finite(xp: ArrayLibrary, op: step.CheckFinite, x: Array) -> tuple[()]:
 @kernel(step.MomentumUpdate)
 def momentum(xp: ArrayLibrary, op: step.MomentumUpdate, w: Array, v: Array, g: Array, rate: Array) -> Any:
     v = op.momentum * v + g
-    return w - rate * (g + op.momentum * v if op.nesterov else v), v
+    return w - rate.reshape(()) * (g + op.momentum * v if op.nesterov else v), v
 
 
 @kernel(step.AdamUpdate)
@@ -42,6 +42,7 @@ def adam(
         # 1 - beta^t, without the cancellation that float32 would suffer in the first steps.
         return -xp.expm1(t * log(beta)) if beta else 1
 
+    rate, t = rate.reshape(()), t.reshape(())
     m = m + (1 - op.beta1) * (g - m)
     v = v + (1 - op.beta2) * (g * g - v)
     step_size = rate * xp.sqrt(correction(op.beta2)) / correction(op.beta1)

@@ -1,0 +1,1 @@
+"""Memory planning: lifetimes, the planners that turn them into offsets, and an independent verifier."""

@@ -1,0 +1,39 @@
+"""Planners: each gives every block an offset, so that blocks that are live together do not overlap."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+
+class Block(NamedTuple):
+    size: int
+    first: int  # Positions in the linear order, both included.
+    last: int
+
+
+Planner: TypeAlias = Callable[[Sequence[Block]], list[int]]
+
+
+def weighted_interval_colouring(blocks: Sequence[Block]) -> list[int]:
+    """Places the largest blocks first, each as low as its placed neighbours allow."""
+    return _lowest_fit(blocks, sorted(range(len(blocks)), key=lambda index: -blocks[index].size))
+
+
+def _lowest_fit(blocks: Sequence[Block], order: Iterable[int]) -> list[int]:
+    offsets = [0] * len(blocks)
+    # The placed blocks by rising offset, as rows of start, end, first and last.
+    placed = np.empty((4, len(blocks)), np.int64)
+    for count, index in enumerate(order):
+        size, first, last = blocks[index]
+        starts, ends, firsts, lasts = placed[:, :count]
+        neighbours = ((firsts <= last) & (lasts >= first)).nonzero()[0]
+        floors = np.concatenate(([0], np.maximum.accumulate(ends[neighbours])))
+        gaps = (starts[neighbours] - floors[:-1] >= size).nonzero()[0]
+        offset = offsets[index] = int(floors[gaps[0] if len(gaps) else -1])
+        at = starts.searchsorted(offset)
+        placed[:, at + 1 : count + 1] = placed[:, at:count]
+        placed[:, at] = offset, offset + size, first, last
+    return offsets

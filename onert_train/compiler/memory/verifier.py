@@ -1,0 +1,86 @@
+"""Checks a memory plan by acting out a step. It shares no code with the planner, and knows no lifetimes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from onert_train.backends.memory import ALIGNMENT, LANE, SHARED, Place
+from onert_train.ir import Graph, Operation, Stage, Storage
+
+
+class PlanError(AssertionError):
+    """The memory plan is unsafe: a defect in the compiler, not in the user's input."""
+
+
+def verify_plan(graph: Graph, places: Mapping[int, Place], arena_bytes: Mapping[int, int]) -> None:
+    arena = _Arena(graph, places, arena_bytes)
+    stages: dict[Stage, list[Operation]] = {stage: [] for stage in Stage}
+    for operation in graph.operations:
+        stages[operation.stage].append(operation)
+    for operation in stages[Stage.SETUP] + stages[Stage.PROLOGUE]:
+        arena.run(operation)
+    # Other lanes, and other plans between steps, write all over a lane.
+    arena.forget(LANE)
+    for operand in places:
+        if graph.operands[operand].storage is Storage.ACCUMULATOR:
+            arena.write(operand)
+    # The second slice finds whatever the first one damaged.
+    for operation in stages[Stage.BODY] * 2 + stages[Stage.EPILOGUE] + stages[Stage.UPDATE]:
+        arena.run(operation)
+    made_once = {output for operation in stages[Stage.SETUP] for output in operation.outputs}
+    next_step = [operation for operation in graph.operations if operation.stage is not Stage.SETUP]
+    for operand in (*graph.outputs, *made_once.intersection(x for each in next_step for x in each.inputs)):
+        arena.read(operand, "the end of the step")
+
+
+class _Arena:
+    """Remembers, for each stretch of bytes, which value was written there last."""
+
+    def __init__(self, graph: Graph, places: Mapping[int, Place], arena_bytes: Mapping[int, int]) -> None:
+        self._places = places
+        self._value: dict[int, int] = {}
+        spans = {}
+        for operand, (region, offset) in places.items():
+            if region in arena_bytes:
+                end = offset + graph.operands[operand].type.nbytes
+                if offset < 0 or end > arena_bytes[region]:
+                    raise PlanError(f"operand {operand} lies outside its region")
+                if offset % ALIGNMENT:
+                    raise PlanError(f"operand {operand} is not aligned")
+                spans[operand] = (region, offset), (region, end)
+        self._edges = sorted({edge for span in spans.values() for edge in span})
+        numbers = {edge: number for number, edge in enumerate(self._edges)}
+        self._stretches = {operand: (numbers[start], numbers[end]) for operand, (start, end) in spans.items()}
+        self._contents = [-1] * len(self._edges)
+
+    def forget(self, region: int) -> None:
+        self._contents = [
+            -1 if edge[0] == region else v for edge, v in zip(self._edges, self._contents, strict=True)
+        ]
+
+    def write(self, operand: int) -> None:
+        start, end = self._stretches.get(operand, (0, 0))
+        self._contents[start:end] = [self._value.get(operand, operand)] * (end - start)
+
+    def read(self, operand: int, reader: object) -> None:
+        start, end = self._stretches.get(operand, (0, 0))
+        if self._contents[start:end].count(self._value.get(operand, operand)) != end - start:
+            raise PlanError(f"operand {operand} was overwritten before {reader} could read it")
+
+    def run(self, operation: Operation) -> None:
+        borrowed = 1 if operation.op.is_view else operation.op.overwrites
+        for source, output in zip(operation.inputs[:borrowed], operation.outputs, strict=False):
+            if self._places[source] != self._places[output]:
+                raise PlanError(f"{operation} must leave its result where its input is")
+            self._value[output] = self._value.get(source, source)
+        written = (
+            *operation.outputs[borrowed:],
+            *(() if operation.scratch is None else (operation.scratch,)),
+        )
+        for operand in written:
+            if operation.stage is Stage.BODY and self._places[operand].region == SHARED:
+                raise PlanError(f"{operation} writes to memory that the lanes share")
+            self.write(operand)
+        # Reading after writing also catches an output that lies over an input or over the scratch.
+        for operand in (*operation.inputs, *written):
+            self.read(operand, operation)

@@ -1,0 +1,19 @@
+"""Lets every output be written straight into the caller's array."""
+
+from __future__ import annotations
+
+from onert_train.ir import Graph, GraphBuilder
+from onert_train.ops.movement import Copy
+
+
+def separate_outputs(graph: Graph) -> Graph:
+    """Copies each output that shares memory with an input, a constant or another output."""
+    builder, outputs = GraphBuilder(graph), []
+    per_slice = graph.downstream(graph.inputs).difference(graph.inputs)
+    for output in graph.outputs:
+        owner = output
+        while (operation := graph.definition(owner)) is not None and operation.op.is_view:
+            owner = operation.inputs[0]
+        outputs.append(output if owner in per_slice else builder.add_operation(Copy(), [output])[0])
+        per_slice.discard(owner)
+    return builder.finish(outputs)

@@ -1,0 +1,27 @@
+"""Widens a graph to float64, for gradient checks."""
+
+from __future__ import annotations
+
+from dataclasses import fields, replace
+
+import numpy as np
+
+from onert_train.ir import FLOAT32, FLOAT64, Graph, Op, Operand, TensorType
+
+
+def widen(graph: Graph) -> Graph:
+    operations = (operation._replace(op=_widen_op(operation.op)) for operation in graph.operations)
+    return replace(graph, operands=tuple(map(_widen_operand, graph.operands)), operations=tuple(operations))
+
+
+def _widen_operand(operand: Operand) -> Operand:
+    if operand.type.dtype != FLOAT32:
+        return operand
+    data = None if operand.data is None else operand.data.astype(FLOAT64)
+    return operand._replace(type=TensorType(FLOAT64, operand.type.shape), data=data)
+
+
+def _widen_op(op: Op) -> Op:
+    attributes = {field.name: getattr(op, field.name) for field in fields(op)}
+    narrow = [name for name, value in attributes.items() if isinstance(value, np.dtype) and value == FLOAT32]
+    return replace(op, **dict.fromkeys(narrow, FLOAT64)) if narrow else op

@@ -1,0 +1,187 @@
+"""Adds the loss, the backward pass and the update to an inference graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+
+import numpy as np
+
+from onert_train.compiler.autodiff import Backward, active_operands
+from onert_train.compiler.logits import find_logits
+from onert_train.compiler.passes.constants import fold_constants
+from onert_train.executors.trainable import StepInterface
+from onert_train.ir import Graph, Origin, Phase, Shape, Storage, TensorType
+from onert_train.losses import Loss, Prediction
+from onert_train.ops.step import Accumulate, Assign, CheckFinite, SumLanes
+from onert_train.ops.value import Tracer, Value
+from onert_train.optimizers.base import RATE, STEP, Optimizer, Step, slot_variable
+
+
+@dataclass(frozen=True)
+class Objective:
+    """What a step computes. With no weights it only evaluates; with no optimizer it returns the gradients."""
+
+    losses: Sequence[Loss]  # One for each output.
+    sample_shapes: Sequence[Shape]  # Of each output.
+    weights: Sequence[int] = ()
+    optimizer: Optimizer | None = None
+    # The type of each slot of the optimizer's state, by weight.
+    slots: Mapping[str, Mapping[str, TensorType]] | None = None
+
+
+@dataclass(frozen=True)
+class TrainableGraph:
+    """The inference graph, with its indices kept, and all that a training step adds to it."""
+
+    graph: Graph
+    # For each operand between a trainable weight and the loss, and for no other, the loss's derivative.
+    derivatives: Mapping[int, int]
+    interface: StepInterface
+
+
+def build_trainable_graph(inference: Graph, objective: Objective, samples: int) -> TrainableGraph:
+    """`inference` takes `samples` samples at once, and its trainable weights are variables already."""
+    step = _StepBuilder(inference, objective, samples)
+    losses, hits = step.insert_losses()
+    forward_end = len(step.tracer.operations)
+    loss_totals = [step.total(loss, checked=objective.optimizer is not None) for loss in losses]
+    hit_totals = {output: step.total(count) for output, count in hits.items()}
+    derivatives = step.differentiate(losses, forward_end) if objective.weights else {}
+    gradients = {weight: derivatives[weight] for weight in objective.weights if weight in derivatives}
+    if objective.optimizer is not None:
+        step.update(objective.optimizer, gradients)
+    returned = gradients if objective.optimizer is None else {}
+
+    interface = StepInterface(
+        samples_per_slice=samples,
+        reductions=tuple(step.sample_weights),
+        losses=tuple(total.index for total in loss_totals),
+        hits={output: total.index for output, total in hit_totals.items()},
+        gradients={inference.operands[weight].name: value.index for weight, value in returned.items()},
+    )
+    # The order in which the executor supplies them.
+    inputs = [*step.targets, *step.sample_weights.values(), step.keep]
+    graph = Graph(
+        tuple(step.tracer.operands),
+        tuple(step.tracer.operations),
+        (*inference.inputs, *(value.index for value in inputs)),
+        (*interface.losses, *interface.hits.values(), *interface.gradients.values()),
+    )
+    indices = {operand: derivative.index for operand, derivative in derivatives.items()}
+    return TrainableGraph(fold_constants(graph), indices, interface)
+
+
+class _StepBuilder:
+    def __init__(self, inference: Graph, objective: Objective, samples: int) -> None:
+        self.inference, self.objective, self.samples = inference, objective, samples
+        self.tracer = Tracer(inference)
+        self.dtype = inference.operands[inference.outputs[0]].type.dtype
+        self.keep = self.tracer.declare(Storage.INPUT, TensorType(self.dtype, (1,)), "keep")
+        self.targets: list[Value] = []
+        self.sample_weights: dict[str, Value] = {}
+
+    def insert_losses(self) -> tuple[list[Value], dict[int, Value]]:
+        """This slice's share of each output's loss, and its count of right answers where that has a meaning."""
+        losses, hits = [], {}
+        for position, loss in enumerate(self.objective.losses):
+            self.tracer.origin = Origin(-1, "loss", loss.name)
+            prediction = self._prediction(position)
+            target = self.tracer.declare(Storage.INPUT, loss.target_type(prediction.value.type), "target")
+            self.targets.append(target)
+            rows, right = loss.emit(prediction, target)
+            losses.append(self._over_samples(rows, loss.reduction, mean_of_rows=loss.reduction == "mean"))
+            if right is not None:
+                hits[position] = self._over_samples(right, "sum", mean_of_rows=True)
+        return losses, hits
+
+    def _prediction(self, position: int) -> Prediction:
+        output, sample_shape = self.inference.outputs[position], self.objective.sample_shapes[position]
+        shape = (self.samples, prod(sample_shape[:-1]), sample_shape[-1] if sample_shape else 1)
+        value = self.tracer.value(output).reshape(shape).astype(self.dtype)
+        logits = find_logits(self.inference, output)
+        if logits is None:
+            return Prediction(value)
+        behind = self.tracer.value(logits.operand).reshape(shape).astype(self.dtype)
+        fits = logits.activation == "sigmoid" or logits.classes == shape[-1]
+        return Prediction(value, logits.activation, behind if fits else None)
+
+    def _over_samples(self, rows: Value, reduction: str, mean_of_rows: bool) -> Value:
+        if reduction not in self.sample_weights:
+            type = TensorType(self.dtype, (self.samples, 1, 1))
+            self.sample_weights[reduction] = self.tracer.declare(Storage.INPUT, type, f"{reduction} weights")
+        total = (rows * self.sample_weights[reduction]).sum(keepdims=True)
+        return total / rows.shape[1] if mean_of_rows and rows.shape[1] > 1 else total
+
+    def total(self, value: Value, checked: bool = False) -> Value:
+        """The sum of `value` over all slices."""
+        accumulator = self.tracer.declare(Storage.ACCUMULATOR, value.type)
+        total = accumulator.apply(Accumulate(), value, self.keep).apply(SumLanes())
+        if checked:
+            self.tracer.emit(CheckFinite(), total)
+        return total
+
+    def differentiate(self, losses: Sequence[Value], forward_end: int) -> dict[int, Value]:
+        tracer = self.tracer
+        tracer.phase = Phase.BACKWARD
+        forward = replace(self.inference, operations=tuple(tracer.operations[:forward_end]))
+        backward = Backward(tracer, active_operands(forward.operations, tracer, self.objective.weights))
+        for loss in losses:
+            backward.contribute(loss.index, loss.lift(np.ones(loss.shape)))
+
+        per_slice = forward.downstream(tracer.inputs)
+        body = [operation for operation in forward.operations if operation.outputs[0] in per_slice]
+        first_user = {operand: operation for operation in reversed(body) for operand in operation.inputs}
+        for operation in reversed(body):
+            backward.through(operation)
+            # What all slices share is summed the moment that its derivative is complete, so it never piles up.
+            for operand in dict.fromkeys(operation.inputs):
+                if (
+                    operand not in per_slice
+                    and first_user[operand] is operation
+                    and operand in backward.derivatives
+                ):
+                    checked = self.objective.optimizer is not None
+                    backward.derivatives[operand] = self.total(backward.derivatives[operand], checked)
+        # Chains from a weight to a layer are differentiated once, on those sums.
+        for operation in reversed(forward.operations):
+            if operation.outputs[0] not in per_slice:
+                backward.through(operation)
+        return backward.derivatives
+
+    def update(self, optimizer: Optimizer, gradients: Mapping[int, Value]) -> None:
+        tracer = self.tracer
+        tracer.phase = Phase.UPDATE
+        scalar = TensorType(self.dtype, ())
+        step = Step(
+            tracer.declare(Storage.VARIABLE, scalar, RATE), tracer.declare(Storage.VARIABLE, scalar, STEP)
+        )
+        for operand, gradient in gradients.items():
+            weight, name = tracer.value(operand), tracer.operands[operand].name
+            tracer.origin = self.inference.operations[self.inference.users[operand][0]].origin
+            state = {
+                slot: tracer.declare(Storage.VARIABLE, type, slot_variable(slot, name))
+                for slot, type in (self.objective.slots or {})[name].items()
+            }
+            start = len(tracer.operations)
+            new_weight, new_state = optimizer.checked_update(weight, gradient, state, step)
+            self._store([(weight, new_weight), *((state[slot], new_state[slot]) for slot in state)], start)
+
+    def _store(self, updates: Sequence[tuple[Value, Value]], start: int) -> None:
+        """Assigns new values to variables, unless an operation from `start` on wrote them in place."""
+        emitted = self.tracer.operations[start:]
+        in_place = {
+            pair
+            for operation in emitted
+            for pair in zip(operation.inputs[: operation.op.overwrites], operation.outputs, strict=False)
+        }
+        computed = {operation.outputs[0] for operation in emitted if not operation.op.is_view}
+        pending = [
+            # A value that is another variable's memory is copied before any variable changes.
+            (old, new if new.index in computed else new * 1)
+            for old, new in updates
+            if old.index != new.index and (old.index, new.index) not in in_place
+        ]
+        for old, new in pending:
+            old.apply(Assign(), new)

@@ -1,0 +1,163 @@
+"""Checks the user's arrays against a model's inputs and targets, and cuts them into batches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from math import gcd
+from typing import Any
+
+import numpy as np
+
+from onert_train.ir import Array, DType, Graph, Shape, TensorType
+from onert_train.ir.errors import DataError
+
+
+@dataclass(frozen=True)
+class Port:
+    """One input, output or target of a model, as the user's arrays must have it: samples along axis 0."""
+
+    role: str  # "input" or "target".
+    name: str
+    dtype: DType
+    sample_shape: Shape
+    # The file gives each sample several rows of axis 0; they are the first axis of `sample_shape`.
+    has_rows: bool = False
+    bounds: tuple[int, int] | None = None
+
+    def __str__(self) -> str:
+        return f"{self.role} {self.name!r}" if self.name else f"the {self.role}"
+
+    def samples(self, data: Any) -> Any:
+        """`data`, array or lazy, as [samples, ...], once its shape and type have been checked."""
+        shape = tuple(data.shape)
+        if not self._holds_samples(shape):
+            rows = self.sample_shape[0] if self.has_rows else 0
+            is_stacked = rows and shape and shape[0] % rows == 0 and shape[1:] == self.sample_shape[1:]
+            if not (is_stacked or shape == self.sample_shape == ()):
+                raise DataError(self._shape_message(shape))
+            data = np.reshape(data[:] if shape else data, (-1, *self.sample_shape))
+        self._check_dtype(np.dtype(data.dtype))
+        return data
+
+    def _holds_samples(self, shape: Shape) -> bool:
+        if not shape:
+            return False
+        # A target of one number per row may come with a last axis of 1, or without.
+        spare_one = shape[1:] == (*self.sample_shape, 1) or (*shape[1:], 1) == self.sample_shape
+        return shape[1:] == self.sample_shape or (self.role == "target" and spare_one)
+
+    def _shape_message(self, shape: Shape) -> str:
+        expected = ", ".join(["samples", *map(str, self.sample_shape)])
+        message = f"{self} must have the shape [{expected}], but has {list(shape)}"
+        if self.bounds and self.dtype.kind == "i" and shape[1:] == (*self.sample_shape, self.bounds[1] + 1):
+            return f"{message}; for one-hot labels, use categorical_crossentropy"
+        if self.bounds and self.dtype.kind == "f" and shape[1:] == self.sample_shape[:-1]:
+            return f"{message}; for class numbers, use sparse_categorical_crossentropy"
+        if shape == self.sample_shape:
+            return f"{message}; for a single sample, add the batch axis with x[None]"
+        if len(shape) == 4 and (*shape[2:], shape[1]) == self.sample_shape:
+            return f"{message}; the model wants channels last: x.transpose(0, 2, 3, 1)"
+        return message
+
+    def _check_dtype(self, dtype: DType) -> None:
+        if dtype.kind not in "fiub":
+            raise DataError(f"{self} must be {self.dtype.name}, but is {dtype.name}; convert it to numbers")
+        if self.role == "input" and (dtype.kind == "f") != (self.dtype.kind == "f"):
+            # Integers given for floats are usually pixels that nobody has scaled yet.
+            advice = ", scaled as the model expects" if self.dtype.kind == "f" else ""
+            raise DataError(
+                f"{self} must be {self.dtype.name}, but is {dtype.name}; convert it with astype{advice}"
+            )
+
+    def conform(self, batch: Any) -> Array:
+        """Some of the samples, as a contiguous array of the port's type. Copies only if it must."""
+        given = np.asarray(batch)
+        bounds = self.bounds
+        if bounds is None and self.dtype.kind in "iu" and given.dtype != self.dtype:
+            bounds = np.iinfo(self.dtype).min, np.iinfo(self.dtype).max
+        if bounds is not None and given.size and not bounds[0] <= given.min() <= given.max() <= bounds[1]:
+            bad = given[~((given >= bounds[0]) & (given <= bounds[1]))][0]
+            raise DataError(f"{self} must be from {bounds[0]} to {bounds[1]}, but holds {bad}")
+        array = np.asarray(given, self.dtype, order="C")
+        if given.dtype.kind == "f" and self.dtype.kind != "f" and (array != given).any():
+            raise DataError(f"{self} must be whole numbers, but holds {given[array != given][0]}")
+        return array if array.flags.aligned else array.copy()
+
+    def stacked(self, samples: Array) -> Array:
+        """[samples, elements] in the file's own form, with the samples joined along axis 0."""
+        rows = len(samples) * (self.sample_shape[0] if self.has_rows else 1)
+        return samples.reshape(rows, *self.sample_shape[self.has_rows :])
+
+
+def samples_per_run(graph: Graph) -> int:
+    """The file's batch size: the most samples into which axis 0 of every input and output divides."""
+    return (
+        gcd(*(type.shape[0] if type.shape else 1 for type in graph.types((*graph.inputs, *graph.outputs))))
+        or 1
+    )
+
+
+def port(role: str, name: str, type: TensorType, samples: int) -> Port:
+    """The port for a tensor of the file that holds this many samples."""
+    if not type.shape or type.shape[0] == samples:
+        return Port(role, name, type.dtype, type.shape[1:])
+    return Port(role, name, type.dtype, (type.shape[0] // samples, *type.shape[1:]), has_rows=True)
+
+
+class Samples:
+    """The user's data for some ports, checked, and read a batch at a time."""
+
+    def __init__(self, *sides: tuple[Sequence[Port], Any]) -> None:
+        self._columns = [
+            (each, each.samples(data))
+            for ports, given in sides
+            for each, data in zip(ports, _one_per_port(ports, given), strict=True)
+        ]
+        counts = {int(data.shape[0]) for _, data in self._columns} or {1}
+        if len(counts) > 1:
+            sizes = ", ".join(f"{each} has {data.shape[0]}" for each, data in self._columns)
+            raise DataError(f"all arrays must have the same number of samples, but {sizes}")
+        self.count = counts.pop()
+        if not self.count:
+            raise DataError("the data has no samples")
+
+    def take(self, indices: Array | slice = slice(None)) -> list[Array]:
+        return [each.conform(data[indices]) for each, data in self._columns]
+
+    def batches(self, size: int, order: Array | None = None) -> Iterator[tuple[list[Array], int]]:
+        """Each batch, the short last one included, with its number of samples."""
+        for start in range(0, self.count, size):
+            stop = min(start + size, self.count)
+            yield self.take(slice(start, stop) if order is None else order[start:stop]), stop - start
+
+    def check_targets(self, chunk: int = 4096) -> None:
+        """Reads all bounded targets once, so that a bad label stops a run before it starts."""
+        for each, data in self._columns:
+            for start in range(0, self.count if each.bounds else 0, chunk):
+                each.conform(data[start : start + chunk])
+
+
+def _one_per_port(ports: Sequence[Port], given: Any) -> list[Any]:
+    names = [each.name for each in ports]
+    if isinstance(given, Mapping):
+        if sorted(given) != sorted(names):
+            raise DataError(f"expected arrays named {names}, but was given {list(given)}")
+        return [_array_like(given[name]) for name in names]
+    is_list = isinstance(given, (list, tuple))
+    if len(ports) == 1 and not (is_list and len(given) == 1 and getattr(given[0], "shape", None) is not None):
+        # A list of numbers, or of samples, is one array.
+        return [_array_like(given)]
+    if not is_list or len(given) != len(ports):
+        count = len(given) if is_list else 1
+        raise DataError(f"expected a list of {len(ports)} arrays, for {names}, but was given {count}")
+    return [_array_like(data) for data in given]
+
+
+def _array_like(data: Any) -> Any:
+    if isinstance(getattr(data, "dtype", None), np.dtype) and not isinstance(data, np.generic):
+        return data
+    try:
+        return np.asarray(data)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise DataError(f"a {type(data).__name__} could not be read as an array: {error}") from None

@@ -1,0 +1,1 @@
+"""Executors run the kernels of a compiled program."""

@@ -1,0 +1,1 @@
+"""What users call: loading, sessions, trainers and gradient checks."""

@@ -1,0 +1,166 @@
+"""Holds the gradients that training uses against float64 finite differences."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onert_train.compiler.executor_factory import ExecutorFactory
+from onert_train.compiler.options import Options, whole_number
+from onert_train.compiler.passes.precision import widen
+from onert_train.data.batching import Port, Samples
+from onert_train.ir import FLOAT64, Array, Shape
+from onert_train.ir.model import Model
+from onert_train.losses import Loss
+from onert_train.training.problem import Problem
+from onert_train.training.selection import Trainable
+
+_RANDOM_SAMPLES = 2
+# float32 can put an activation on the other side of a ReLU than float64 does, which moves a gradient this much.
+TOLERANCE = 1e-2
+# The first step is small enough to cross few kinks; the others are tried only if it disagrees.
+_STEPS = (1e-6, 1e-8, 1e-4)
+# A gradient this much smaller than the largest one is float32 rounding noise, on a true gradient of zero.
+_NOISE = 1e-5
+
+
+class WeightCheck(NamedTuple):
+    name: str
+    shape: Shape
+    norm: float  # Of our gradient.
+    error: float  # The worst over the directions tried, relative to the gradient's size.
+
+    @property
+    def ok(self) -> bool:
+        return self.error <= TOLERANCE
+
+
+@dataclass(frozen=True)
+class GradientReport:
+    weights: tuple[WeightCheck, ...]
+
+    @property
+    def ok(self) -> bool:
+        return all(weight.ok for weight in self.weights)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        rows = [("weight", "shape", "gradient norm", "relative error", "")]
+        rows += [
+            (
+                _short(each.name),
+                str(list(each.shape)),
+                f"{each.norm:.2e}",
+                f"{each.error:.1e}",
+                _verdict(each),
+            )
+            for each in self.weights
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        passed = sum(weight.ok for weight in self.weights)
+        summary = (
+            f"{passed} of {len(self.weights)} gradients agree with finite differences within {TOLERANCE:g}"
+        )
+        return "\n".join([*lines, summary])
+
+
+def _short(name: str, width: int = 48) -> str:
+    text = "".join(letter if letter.isprintable() else "?" for letter in name)
+    return text if len(text) <= width else "..." + text[3 - width :]
+
+
+def _verdict(check: WeightCheck) -> str:
+    return "WRONG" if not check.ok else "ok" if check.norm else "ok (zero)"
+
+
+def gradcheck(
+    model: Model,
+    x: Any = None,
+    y: Any = None,
+    *,
+    loss: str | Loss | Sequence[str | Loss] = "mse",
+    trainable: Trainable = "all",
+    backends: Sequence[str] | None = None,
+    seed: int = 0,
+) -> GradientReport:
+    """Checks the gradients that `backends` compute for one batch, which is random where it is not given.
+
+    Each weight is moved along its gradient and along a random direction, so every element takes part.
+    """
+    options = Options.parse(backends)
+    problem = Problem(model, loss, trainable, options)
+    random = np.random.default_rng(whole_number("seed", seed, 0))
+    count = _RANDOM_SAMPLES if x is None else Samples((problem.inputs, x)).count
+    x = [_random_data(port, count, random) for port in problem.inputs] if x is None else x
+    y = [_random_data(port, count, random) for port in problem.targets] if y is None else y
+    arrays = problem.samples(x, y).take()
+
+    factory = ExecutorFactory(options, problem.initial_weights)
+    ours, _ = factory.trainable(problem.graph, problem.objective, problem.samples_per_run, count)
+    gradients = ours.step(arrays, count).gradients
+
+    weights = {name: data.astype(FLOAT64) for name, data in problem.initial_weights.items()}
+    factory = ExecutorFactory(Options.parse(["reference"]), weights)
+    objective = replace(problem.objective, weights=())
+    exact, _ = factory.trainable(widen(problem.graph), objective, problem.samples_per_run, count)
+    wide = [array.astype(FLOAT64) if array.dtype.kind == "f" else array for array in arrays]
+
+    def exact_loss() -> float:
+        return sum(exact.step(wide, count).losses)
+
+    found = {
+        name: gradients.get(name, np.zeros(data.shape)).astype(FLOAT64) for name, data in weights.items()
+    }
+    norms = {name: float(np.linalg.norm(gradient)) for name, gradient in found.items()}
+    floor = _NOISE * max((norm for norm in norms.values() if np.isfinite(norm)), default=0.0)
+    return GradientReport(
+        tuple(
+            WeightCheck(
+                name, weight.shape, norms[name], _error(weight, found[name], exact_loss, floor, random)
+            )
+            for name, weight in weights.items()
+        )
+    )
+
+
+def _random_data(port: Port, count: int, random: np.random.Generator) -> Array:
+    shape = (count, *port.sample_shape)
+    if port.dtype.kind == "f":
+        return random.random(shape).astype(port.dtype)
+    return random.integers(0, port.bounds[1] if port.bounds else 1, shape, endpoint=True).astype(port.dtype)
+
+
+def _error(
+    weight: Array, gradient: Array, loss: Callable[[], float], floor: float, random: np.random.Generator
+) -> float:
+    norm = float(np.linalg.norm(gradient))
+    if not np.isfinite(norm):
+        return np.inf
+    # Both directions are scaled so that the slope along them is of the order of the gradient's norm.
+    directions: list[Array] = [random.standard_normal(weight.shape), *([gradient / norm] if norm else [])]
+    worst = 0.0
+    for direction in directions:
+        claimed, best = float(np.vdot(gradient, direction)), np.inf
+        for slope in _slopes(weight, direction, loss):
+            best = min(best, abs(slope - claimed) / max(norm, abs(slope), floor / TOLERANCE, 1e-300))
+            if best <= TOLERANCE / 10:
+                break
+        worst = max(worst, best)
+    return worst
+
+
+def _slopes(weight: Array, direction: Array, loss: Callable[[], float]) -> Iterator[float]:
+    original = weight.copy()
+    for step in _STEPS:
+        weight[...] = original + step * direction
+        above = loss()
+        weight[...] = original - step * direction
+        below = loss()
+        weight[...] = original
+        yield (above - below) / (2 * step)

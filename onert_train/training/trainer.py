@@ -1,0 +1,199 @@
+"""The trainer."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from threading import RLock
+from time import perf_counter
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from onert_train.compiler.executor_factory import ExecutorFactory
+from onert_train.compiler.options import Options, whole_number
+from onert_train.compiler.summary import Plan
+from onert_train.compiler.trainable_graph import Objective
+from onert_train.data.batching import Samples
+from onert_train.executors.trainable import StepResult, TrainableExecutor
+from onert_train.ir import Array
+from onert_train.ir.errors import DataError, NonFiniteError, OptionError
+from onert_train.ir.model import Model
+from onert_train.losses import Loss
+from onert_train.optimizers import Optimizer
+from onert_train.training.loading import as_path
+from onert_train.training.problem import Problem
+from onert_train.training.progress import EpochProgress, Scores
+from onert_train.training.selection import Trainable
+from onert_train.training.session import Predictor
+from onert_train.training.state import State
+
+
+class Trainer:
+    """Trains its own copy of a model's weights. Threads that share a trainer take turns.
+
+    `x` and `y` are arrays with the samples along axis 0, or lists of them for several inputs or outputs.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        loss: str | Loss | Sequence[str | Loss],
+        optimizer: Optimizer,
+        batch_size: int = 32,
+        trainable: Trainable = "all",
+        backends: Sequence[str] | None = None,
+        executor: str = "linear",
+        threads: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise OptionError(
+                f"{optimizer!r} is not an optimizer; make one, such as ot.optimizers.Adam(1e-3)"
+            )
+        self._model, self._optimizer = model, optimizer
+        self._batch_size = whole_number("batch_size", batch_size, 1)
+        self._seed = whole_number("seed", seed, 0)
+        options = Options.parse(backends, executor, threads)
+        self._problem = Problem(model, loss, trainable, options)
+        self._state = State(self._problem.initial_weights, optimizer)
+        self._factory = ExecutorFactory(options, self._state.variables)
+        self._lock = RLock()
+        objective = replace(self._problem.objective, optimizer=optimizer, slots=self._state.slot_types)
+        self._stepper, self._plan = self._compile(objective)
+
+    @property
+    def plan(self) -> Plan:
+        return self._plan
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return self._optimizer
+
+    @property
+    def weights(self) -> Mapping[str, Array]:
+        """A copy of the trainable weights, by name and in the file's own layout."""
+        with self._lock:
+            return MappingProxyType({name: array.copy() for name, array in self._state.weights.items()})
+
+    def step(self, x: Any, y: Any) -> float:
+        """Trains on one batch, of any size, and returns its loss from before the update."""
+        samples = self._problem.samples(x, y)
+        return sum(self._step(samples.take(), samples.count).losses)
+
+    def fit(
+        self,
+        x: Any,
+        y: Any,
+        *,
+        epochs: int = 1,
+        validation: tuple[Any, Any] | None = None,
+        shuffle: bool = True,
+        progress: bool = True,
+    ) -> dict[str, list[float]]:
+        """Trains for `epochs` more epochs, and returns each one's scores and seconds."""
+        whole_number("epochs", epochs, 0)
+        if validation is not None and not (isinstance(validation, (tuple, list)) and len(validation) == 2):
+            raise DataError("validation must be a pair: validation=(x, y)")
+        samples = self._problem.samples(x, y)
+        held_out = None if validation is None else self._problem.samples(*validation)
+        for each in filter(None, (samples, held_out)):
+            each.check_targets()
+        history: dict[str, list[float]] = {}
+        last_epoch = self._state.epochs + epochs
+        for epoch in range(self._state.epochs, last_epoch):
+            with EpochProgress(epoch + 1, last_epoch, samples.count, shown=progress) as bar:
+                started = perf_counter()
+                # Keyed by the epoch, so that a resumed run sees the order that an unbroken one would.
+                order = (
+                    np.random.default_rng([self._seed, epoch]).permutation(samples.count) if shuffle else None
+                )
+                scores = Scores()
+                for arrays, count in samples.batches(self._batch_size, order):
+                    scores.add(self._step(arrays, count), count)
+                    bar.advance(count, scores)
+                self._state.epochs = epoch + 1
+                record = scores.means()
+                if held_out is not None:
+                    record.update({f"val_{name}": value for name, value in self._evaluate(held_out).items()})
+                record["seconds"] = perf_counter() - started
+                bar.finish(record)
+            for name, value in record.items():
+                history.setdefault(name, []).append(value)
+        return history
+
+    def evaluate(self, x: Any, y: Any) -> dict[str, float]:
+        """The loss and, for a cross-entropy, the accuracy."""
+        return self._evaluate(self._problem.samples(x, y))
+
+    def predict(self, x: Any) -> Any:
+        """The model's output with the present weights: an array, or a list if there are several."""
+        samples = Samples((self._problem.inputs, x))
+        with self._lock:
+            outputs = self._predictor.run(samples, self._batch_size)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def gradients(self, x: Any, y: Any) -> dict[str, Array]:
+        """The gradient of one batch's loss for each trainable weight. Changes nothing."""
+        samples = self._problem.samples(x, y)
+        with self._lock:
+            found = self._differentiator.step(samples.take(), samples.count).gradients
+        return {name: found.get(name, np.zeros_like(array)) for name, array in self._state.weights.items()}
+
+    def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        with self._lock:
+            self._state.save(as_path(path))
+
+    def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        with self._lock:
+            self._state.load(as_path(path))
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Writes the model with the present weights, in the format that the suffix names."""
+        with self._lock:
+            self._model.source.export(self._state.weights, as_path(path))
+
+    def _compile(self, objective: Objective) -> tuple[TrainableExecutor, Plan]:
+        problem = self._problem
+        return self._factory.trainable(problem.graph, objective, problem.samples_per_run, self._batch_size)
+
+    @cached_property
+    def _evaluator(self) -> TrainableExecutor:
+        return self._compile(replace(self._problem.objective, weights=()))[0]
+
+    @cached_property
+    def _differentiator(self) -> TrainableExecutor:
+        return self._compile(self._problem.objective)[0]
+
+    @cached_property
+    def _predictor(self) -> Predictor:
+        return Predictor(self._problem.graph, self._factory)
+
+    def _step(self, arrays: Sequence[Array], count: int) -> StepResult:
+        with self._lock:
+            self._state.prepare_update()
+            try:
+                result = self._stepper.step(arrays, count)
+            except NonFiniteError:
+                raise NonFiniteError(self._explain_non_finite(arrays)) from None
+            self._state.steps += 1
+        return result
+
+    def _evaluate(self, samples: Samples) -> dict[str, float]:
+        scores = Scores()
+        with self._lock:
+            for arrays, count in samples.batches(self._batch_size):
+                scores.add(self._evaluator.step(arrays, count), count)
+        return scores.means()
+
+    def _explain_non_finite(self, arrays: Sequence[Array]) -> str:
+        what = f"step {self._state.steps + 1} gave an infinite or NaN loss or gradient, and was not applied"
+        for port, array in zip((*self._problem.inputs, *self._problem.targets), arrays, strict=True):
+            if not (finite := np.isfinite(array)).all():
+                sample = int(np.argwhere(~finite)[0][0])
+                return f"{what}: {port} holds {array[~finite][0]} in sample {sample} of the batch. Clean the data"
+        return f"{what}. Lower the learning rate, or check that the inputs are scaled as the model expects"
