@@ -10,13 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from onert_train.data.array_files import StoredArray, list_arrays, stored_array
+from onert_train.data.batching import Port, port, samples_per_run
 from onert_train.data.matching import as_input, as_labels
 from onert_train.data.naming import Catalogue, Part, Role
-from onert_train.data.samples import Samples
+from onert_train.data.view import SampleView
 from onert_train.ir import Array
 from onert_train.ir.errors import DataError, FileError, OptionError
 from onert_train.ir.model import Model
 
+_ROLES: tuple[Role, ...] = ("x", "y")
 _FOR_TRAINING: tuple[Part, ...] = ("train", "", "validation", "test")
 _HELD_OUT: tuple[Part, ...] = ("validation", "test")
 _NAMES_SHOWN = 12
@@ -25,8 +27,8 @@ _NAMES_SHOWN = 12
 class Dataset(NamedTuple):
     """Samples for each of a model's inputs, and labels for each of its outputs."""
 
-    x: list[Samples]
-    y: list[Samples]
+    x: list[SampleView]
+    y: list[SampleView]
 
     @property
     def size(self) -> int:
@@ -41,9 +43,9 @@ class Dataset(NamedTuple):
                 "Choose a smaller fraction, above 0, or give more samples."
             )
         order = np.random.default_rng(seed).permutation(self.size)
-        return self._subset(np.sort(order[held:])), self._subset(np.sort(order[:held]))
+        return self.subset(np.sort(order[held:])), self.subset(np.sort(order[:held]))
 
-    def _subset(self, rows: Array) -> Dataset:
+    def subset(self, rows: Array) -> Dataset:
         return Dataset([x.subset(rows) for x in self.x], [y.subset(rows) for y in self.y])
 
 
@@ -90,12 +92,8 @@ class _Source:
     """The arrays of an .npz, of a folder, or of one file and the files beside it."""
 
     def __init__(self, path: Path, model: Model) -> None:
-        graph = model.graph
         self._path = path
-        self._tensors: dict[Role, list[str]] = {
-            "x": [graph.operands[operand].name for operand in graph.inputs],
-            "y": [graph.operands[operand].name for operand in graph.outputs],
-        }
+        self._tensors = {role: [each.name for each in _ports(model, role)] for role in _ROLES}
         self._arrays = _list_folder(path) if path.is_dir() else list_arrays(path)
         # An array that the user singles out is taken whatever its name.
         self._chosen = next(iter(self._arrays)) if len(self._arrays) == 1 and not path.is_dir() else None
@@ -148,6 +146,13 @@ class _Source:
         raise self.missing(role)
 
 
+def _ports(model: Model, role: Role) -> list[Port]:
+    graph = model.graph
+    side, operands = ("input", graph.inputs) if role == "x" else ("output", graph.outputs)
+    tensors = [graph.operands[operand] for operand in operands]
+    return [port(side, tensor.name, tensor.type, samples_per_run(graph)) for tensor in tensors]
+
+
 def _list_folder(folder: Path) -> dict[str, StoredArray]:
     try:
         files = [path for path in folder.iterdir() if not path.name.startswith(".") and path.is_file()]
@@ -159,15 +164,8 @@ def _list_folder(folder: Path) -> dict[str, StoredArray]:
 def _assemble(
     model: Model, inputs: list[StoredArray], labels: list[StoredArray], scale: float, offset: float
 ) -> Dataset:
-    graph = model.graph
-    x = [
-        as_input(array.read(), array.origin, graph.operands[operand])
-        for array, operand in zip(inputs, graph.inputs, strict=True)
-    ]
-    y = [
-        as_labels(array.read(), array.origin, graph.operands[operand])
-        for array, operand in zip(labels, graph.outputs, strict=True)
-    ]
+    x = [as_input(a.read(), a.origin, each) for a, each in zip(inputs, _ports(model, "x"), strict=True)]
+    y = [as_labels(a.read(), a.origin, each) for a, each in zip(labels, _ports(model, "y"), strict=True)]
     for samples in x + y:
         if len(samples) != len(x[0]):
             raise DataError(

@@ -6,36 +6,37 @@ from math import prod
 
 import numpy as np
 
-from onert_train.data.samples import Samples
-from onert_train.ir import FLOAT32, FLOAT64, INT32, Array, Operand, Shape
+from onert_train.data.batching import Port
+from onert_train.data.view import SampleView
+from onert_train.ir import FLOAT32, FLOAT64, INT32, Array, Shape
 from onert_train.ir.errors import DataError
 
 
-def as_input(stored: Array, origin: str, tensor: Operand) -> Samples:
+def as_input(stored: Array, origin: str, tensor: Port) -> SampleView:
     """Floats for a float input. Values for any other input keep their type, for the trainer to judge."""
-    wanted = tensor.type.shape[1:]
+    wanted = tensor.sample_shape
     if not _has_same_order(stored.shape[1:], wanted):
         raise DataError(
             f"{origin} has samples of shape {list(stored.shape[1:])}, but the model's input {tensor.name!r} "
             f"takes {list(wanted)}. {_shape_advice(stored.shape, wanted)}"
         )
-    dtype = tensor.type.dtype if tensor.type.is_float else stored.dtype.newbyteorder("=")
-    return Samples(stored, origin, dtype, wanted)
+    dtype = tensor.dtype if tensor.dtype.kind == "f" else stored.dtype.newbyteorder("=")
+    return SampleView(stored, origin, dtype, wanted)
 
 
-def as_labels(stored: Array, origin: str, tensor: Operand) -> Samples:
+def as_labels(stored: Array, origin: str, tensor: Port) -> SampleView:
     """Floats in the output's shape, or integers for class numbers, which lack the output's last axis."""
-    given, wanted = stored.shape[1:], tensor.type.shape[1:]
+    given, wanted = stored.shape[1:], tensor.sample_shape
     if _has_same_order(given, wanted):
-        return Samples(stored, origin, FLOAT32, wanted)
+        return SampleView(stored, origin, FLOAT32, wanted)
     if _without_ones(given) != _without_ones(wanted[:-1]):
         raise DataError(
             f"{origin} has labels of shape {list(given)}, but the model's output {tensor.name!r} needs "
             f"values of shape {list(wanted)} or class numbers of shape {list(wanted[:-1])}. "
             f"{_shape_advice(stored.shape, wanted)}"
         )
-    _check_class_numbers(Samples(stored, origin, FLOAT64, (prod(given),)), classes=wanted[-1])
-    return Samples(stored, origin, INT32, wanted[:-1])
+    _check_class_numbers(SampleView(stored, origin, FLOAT64, (prod(given),)), classes=wanted[-1])
+    return SampleView(stored, origin, INT32, wanted[:-1])
 
 
 def _without_ones(shape: Shape) -> Shape:
@@ -58,7 +59,7 @@ def _shape_advice(stored: Shape, wanted: Shape) -> str:
     return "Use data of the model's shape, with samples along the first axis."
 
 
-def _check_class_numbers(labels: Samples, classes: int) -> None:
+def _check_class_numbers(labels: SampleView, classes: int) -> None:
     start = 0
     for chunk in labels.chunks():
         wrong = (chunk != np.floor(chunk)) | (chunk < 0) | (chunk >= classes)

@@ -12,7 +12,7 @@ _CHUNK_ELEMENTS = 1 << 18
 
 
 @dataclass(frozen=True, eq=False)
-class Samples:
+class SampleView:
     """Converts only the samples asked for, so that bytes on disk never become floats all at once."""
 
     stored: Array = field(repr=False)
@@ -38,7 +38,7 @@ class Samples:
             batch += self.offset
         return batch.reshape(len(batch), *self.sample_shape)
 
-    def subset(self, rows: Array) -> Samples:
+    def subset(self, rows: Array) -> SampleView:
         return replace(self, rows=rows if self.rows is None else self.rows[rows])
 
     def chunks(self) -> Iterator[Array]:

@@ -1,0 +1,70 @@
+"""The `onert-train` command.
+
+A subcommand is a module with a docstring, `add_arguments(parser)` and `run(arguments)`, which returns the
+exit status.
+"""
+
+from __future__ import annotations
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from onert_train.cli import demo, gradcheck, inspect, train
+from onert_train.cli.display import complain
+from onert_train.ir.errors import Error
+
+_COMMANDS = {"train": train, "inspect": inspect, "gradcheck": gradcheck, "demo": demo}
+# A shell's statuses for a process ended by SIGINT and by SIGPIPE.
+_INTERRUPTED, _PIPE_CLOSED = 130, 141
+
+_USAGE = """\
+onert-train MODEL --data FILE [--epochs N] [--export OUT] [options]
+       onert-train COMMAND [arguments]"""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command and returns its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Progress must reach a log file as it happens, and an unencodable name is no error.
+        sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
+    try:
+        arguments = _parse(list(sys.argv[1:] if argv is None else argv))
+        return int(arguments.run(arguments))
+    except Error as error:
+        complain(str(error))
+        return 1
+    except MemoryError:
+        complain("out of memory. Try a smaller --batch-size, or fewer layers with --trainable.")
+        return 1
+    except KeyboardInterrupt:
+        print("\nInterrupted.", file=sys.stderr)
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # Otherwise Python reports the closed pipe again as it flushes on the way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="onert-train",
+        usage=_USAGE,
+        description="Fine-tune the model file you deploy, on the device that runs it.",
+        epilog="New here? Try `onert-train demo`. For the training options, see `onert-train train --help`.",
+    )
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", prog="onert-train", required=True)
+    for name, command in _COMMANDS.items():
+        # Abbreviated flags would stop working whenever a new flag shared their start.
+        subparser = subparsers.add_parser(
+            name, help=command.__doc__, description=command.__doc__, allow_abbrev=False
+        )
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run)
+    if not words:
+        words = ["--help"]
+    elif words[0] not in (*_COMMANDS, "-h", "--help"):
+        words = ["train", *words]
+    return parser.parse_args(words)

@@ -1,0 +1,30 @@
+"""Checks, before any training, that the results can be written."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from onert_train.ir.errors import Error, FileError, OptionError
+
+
+def check_destination(
+    flag: str, path: Path, write: Callable[[Path], object], keep: Iterable[Path | None]
+) -> None:
+    """Rehearses `write` beside `path`, which tests the suffix, the permissions and the free space."""
+    try:
+        if any(other is not None and other.resolve() == path.resolve() for other in keep):
+            raise OptionError(f"{flag} {path} would overwrite another file of this run. Choose another name.")
+        if path.is_dir():
+            raise FileError(f"{flag} {path} is a folder. Name a file in it.")
+        if not path.parent.is_dir():
+            raise FileError(f"{flag} {path}: the folder {path.parent} does not exist. Make it first.")
+        with tempfile.TemporaryDirectory(prefix=".onert-train-", dir=path.parent) as folder:
+            rehearsal = Path(folder, path.name)
+            try:
+                write(rehearsal)
+            except Error as error:
+                raise type(error)(str(error).replace(str(rehearsal), str(path))) from None
+    except OSError as error:
+        raise FileError(f"{flag}: cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,71 @@
+"""Writes to the terminal. All text passes through `printable`, since names come from users' files."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Collection, Sequence
+from typing import TextIO
+
+_BOLD, _DIM, _RED, _YELLOW = "1", "2", "1;31", "33"
+_LABEL_WIDTH = 12
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelt out, so that it cannot steer the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def say(text: str = "") -> None:
+    print(_printable_lines(text))
+
+
+def heading(text: str) -> None:
+    print(_styled(printable(text), _BOLD, sys.stdout))
+
+
+def field(label: str, value: str, reason: str = "") -> None:
+    """One line of a summary: what is so, and why."""
+    line = _styled(f"{label:<{_LABEL_WIDTH}}", _BOLD, sys.stdout) + printable(value)
+    print(line + ("  " + _styled(f"({printable(reason)})", _DIM, sys.stdout) if reason else ""))
+
+
+def caution(text: str) -> None:
+    """A line under a field that the reader should not skip."""
+    print(" " * _LABEL_WIDTH + _styled(printable(text), _YELLOW, sys.stdout))
+
+
+def complain(message: str) -> None:
+    print(_styled("error:", _RED, sys.stderr), _printable_lines(message), file=sys.stderr)
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> None:
+    """Aligned columns; those at the positions in `right` are flush right."""
+    cells = [[printable(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for number, row in enumerate(cells):
+        padded = [
+            cell.rjust(widths[at]) if at in right else cell.ljust(widths[at]) for at, cell in enumerate(row)
+        ]
+        line = "  ".join(padded).rstrip()
+        print(line if number else _styled(line, _BOLD, sys.stdout))
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size(nbytes: float) -> str:
+    for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if nbytes >= scale:
+            return f"{nbytes / scale:.1f} {unit}"
+    return f"{nbytes:.0f} B"
+
+
+def _printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def _styled(text: str, code: str, stream: TextIO) -> str:
+    plain = not stream.isatty() or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    return text if plain else f"\x1b[{code}m{text}\x1b[0m"

@@ -1,0 +1,107 @@
+"""List a model's layers, what trains, and the memory that training needs."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Collection, Mapping, Sequence
+
+import onert_train as ot
+from onert_train.cli import options, summary
+from onert_train.cli.defaults import Choice, infer_losses
+from onert_train.cli.display import field, say, size, table
+
+_LONGEST_NAME = 48
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser)
+    options.add_objective(parser, default_loss="chosen from the model")
+    options.add_step(parser)
+    options.add_backends(parser)
+    options.add_threads(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+
+    model = ot.load(arguments.model)
+    summary.show_model(model)
+    for label, operands in (("Input", model.graph.inputs), ("Output", model.graph.outputs)):
+        for operand in operands:
+            tensor = model.graph.operands[operand]
+            field(label, f"{tensor.name}: {tensor.type}")
+
+    weights = ot.list_weights(model)
+    losses = [Choice(name, "") for name in arguments.loss] if arguments.loss else infer_losses(model)
+    try:
+        rate = options.LEARNING_RATES[arguments.optimizer]
+        trainer = options.make_trainer(model, arguments, [loss.name for loss in losses], rate)
+    except ot.Error:
+        # The layers are what the user needs to make sense of the obstacles.
+        _show_layers(model, {})
+        _show_weights(weights, None)
+        raise
+
+    plan = trainer.plan
+    _show_layers(model, plan.backends_by_layer)
+    _show_weights(weights, trainer.weights)
+    summary.show_losses(losses)
+    field(
+        "Step",
+        f"{arguments.optimizer}, batches of {arguments.batch_size} "
+        f"in slices of {plan.slice_size}, {plan.lanes} at a time",
+    )
+    summary.show_plan(trainer, weights)
+    say()
+    table(
+        ("Memory for", "Size"),
+        [(kind, size(nbytes)) for kind, nbytes in plan.bytes_by_kind.items() if nbytes],
+        right=(1,),
+    )
+    return 0
+
+
+def _show_layers(model: ot.Model, backends: Mapping[int, Collection[str]]) -> None:
+    graph = model.graph
+    # A layer may become several operations; its result is that of the last.
+    results = {operation.origin.position: operation.outputs for operation in graph.operations}
+    rows = [
+        (
+            str(layer.position),
+            layer.kind,
+            ", ".join(map(str, graph.types(results.get(layer.position, ())))) or "-",
+            "+".join(backends.get(layer.position, ())) or "-",
+            _shortened(layer.name),
+        )
+        for layer in model.layers
+    ]
+    say()
+    table(("#", "Operator", "Output", "Backend", "Name"), rows, right=(0,))
+    say()
+
+
+def _show_weights(weights: Sequence[ot.Weight], trained: Collection[str] | None) -> None:
+    def status(weight: ot.Weight) -> str:
+        if trained is not None and weight.name in trained:
+            return "yes"
+        if weight.frozen_because:
+            return f"no: {weight.frozen_because}"
+        return "-" if trained is None else "no: not selected"
+
+    rows = [
+        (
+            ",".join(str(layer.position) for layer in weight.layers),
+            weight.kind,
+            str(list(weight.shape)),
+            _shortened(weight.name),
+            status(weight),
+        )
+        for weight in weights
+    ]
+    if rows:
+        table(("#", "Weight", "Shape", "Name", "Trains"), rows, right=(0,))
+        say()
+
+
+def _shortened(name: str) -> str:
+    """The converter joins the names of all the operations that it fused, which can fill several lines."""
+    return name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 3] + "..."

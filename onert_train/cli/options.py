@@ -1,0 +1,125 @@
+"""The flags that several subcommands share, and the trainer that they describe."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import onert_train as ot
+
+_OPTIMIZERS = {"adam": ot.optimizers.Adam, "adamw": ot.optimizers.AdamW, "sgd": ot.optimizers.SGD}
+LEARNING_RATES = {"adam": 1e-3, "adamw": 1e-3, "sgd": 1e-2}  # Keras's defaults.
+
+
+def number(text: str) -> float:
+    """A decimal, or a ratio such as 1/255."""
+    numerator, slash, denominator = text.partition("/")
+    try:
+        value = float(numerator) / (float(denominator) if slash else 1)
+    except (ValueError, ZeroDivisionError):
+        value = math.nan
+    if not math.isfinite(value):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number such as 0.5, 1e-3 or 1/255")
+    return value
+
+
+def positive(text: str) -> float:
+    if (value := number(text)) <= 0:
+        raise argparse.ArgumentTypeError(f"{text} is not above 0")
+    return value
+
+
+def fraction(text: str) -> float:
+    if not 0 <= (value := number(text)) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not a fraction from 0 to below 1, such as 0.2")
+    return value
+
+
+def at_least(lowest: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not text.isdecimal() or int(text) < lowest:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {lowest} or more")
+        return int(text)
+
+    return whole_number
+
+
+def names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
+def selectors(text: str) -> list[str | int]:
+    return [int(name) if name.isdecimal() else name for name in names(text)]
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL", help="a .tflite or .circle file")
+
+
+def add_objective(group: argparse._ActionsContainer, default_loss: str) -> None:
+    group.add_argument(
+        "--loss",
+        type=names,
+        metavar="NAME",
+        help="mse, mae, huber, categorical_crossentropy, sparse_categorical_crossentropy or "
+        f"binary_crossentropy; or one for each output, with commas (default: {default_loss})",
+    )
+    group.add_argument(
+        "--trainable",
+        type=selectors,
+        default=["all"],
+        metavar="WHICH",
+        help="all, biases, last:N operators, an operator's number or a pattern of names; "
+        "or several, with commas (default: all)",
+    )
+
+
+def add_step(group: argparse._ActionsContainer) -> None:
+    group.add_argument(
+        "--optimizer", type=str.lower, choices=list(_OPTIMIZERS), default="adam", help="(default: adam)"
+    )
+    group.add_argument(
+        "--batch-size", type=at_least(1), default=32, metavar="N", help="samples in a step (default: 32)"
+    )
+
+
+def add_backends(group: argparse._ActionsContainer) -> None:
+    group.add_argument(
+        "--backends",
+        type=names,
+        metavar="NAMES",
+        help="in order of preference, with commas (default: native,reference)",
+    )
+
+
+def add_threads(group: argparse._ActionsContainer) -> None:
+    group.add_argument("--threads", type=at_least(1), metavar="N", help="(default: one for each core)")
+
+
+def add_seed(group: argparse._ActionsContainer) -> None:
+    group.add_argument(
+        "--seed", type=at_least(0), default=0, metavar="N", help="seeds every random choice (default: 0)"
+    )
+
+
+def one_or_each(losses: Sequence[str]) -> str | list[str]:
+    """A single loss serves every output."""
+    return losses[0] if len(losses) == 1 else list(losses)
+
+
+def make_trainer(
+    model: ot.Model, arguments: argparse.Namespace, losses: Sequence[str], learning_rate: float, seed: int = 0
+) -> ot.Trainer:
+
+    return ot.Trainer(
+        model,
+        loss=one_or_each(losses),
+        optimizer=_OPTIMIZERS[arguments.optimizer](learning_rate),
+        batch_size=arguments.batch_size,
+        trainable=arguments.trainable,
+        backends=arguments.backends,
+        threads=arguments.threads,
+        seed=seed,
+    )
