@@ -1,0 +1,82 @@
+"""The backend and its context."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onert_train.backends.contract import Backend, BackendContext, Kernel, PartialGraph, Team
+from onert_train.backends.memory import Memory
+from onert_train.backends.native.commands import ELEMENT_BYTES, LOWERINGS, Command, Site, reals
+from onert_train.backends.native.convolution import bordered_size
+from onert_train.backends.native.fused import UNFUSED, Fused
+from onert_train.backends.native.fusion import Rewriter
+from onert_train.backends.native.library import chosen_isa
+from onert_train.backends.native.program import SECTIONS, Program
+from onert_train.ir import FLOAT32, INT32, Graph, Op, Operation, Stage, TensorType
+from onert_train.ops.labels import OneHot
+from onert_train.ops.movement import BroadcastTo, Movement, Slice
+from onert_train.ops.step import Assign
+
+
+class NativeContext(BackendContext):
+    def __init__(self, team: Team) -> None:
+        super().__init__(team)
+        self.isa = chosen_isa()
+
+    def optimize(self, part: PartialGraph) -> None:
+        Rewriter(part, self.isa).rewrite()
+
+    def scratch_bytes(self, graph: Graph, operation: Operation) -> int:
+        return bordered_size(graph, operation) * ELEMENT_BYTES
+
+    def generate(self, graph: Graph, sequence: Sequence[Operation], memory: Memory) -> Kernel:
+        sections: dict[Stage, list[Command]] = {stage: [] for stage in SECTIONS}
+        for operation in sequence:
+            op, site = self._site(graph, operation)
+            sections[max(operation.stage, Stage.PROLOGUE)] += LOWERINGS[type(op)](op, site)
+        return Program(sections, graph, memory, self.team, self.isa)
+
+    def _site(self, graph: Graph, operation: Operation) -> tuple[Op, Site]:
+        op, out = operation.op, operation.outputs[0] if operation.outputs else -1
+        if isinstance(op, Fused):
+            inputs, bias, addend, mask, keep = op.split(operation.inputs)
+            shapes, out_shape = [x.shape for x in op.inputs], op.natural.shape
+            fused = (op.packed, bias, addend, mask, keep, reals(*op.clip, *(op.mask or UNFUSED)))
+            op = op.head
+        else:
+            inputs = operation.inputs
+            shapes = [graph.operands[x].type.shape for x in inputs]
+            out_shape = graph.operands[out].type.shape if operation.outputs else ()
+            fused = (False, None, None, None, None, reals(*UNFUSED, *UNFUSED))
+        dtype, threads = graph.operands[inputs[0]].type.dtype, self.team.threads_for(operation.stage)
+        return op, Site(inputs, shapes, out, out_shape, dtype, operation.scratch, self.isa, threads, *fused)
+
+
+class NativeBackend(Backend):
+    name = "native"
+    runs_slices = True
+    allocates_nothing = True
+
+    def refusal(self, op: Op, inputs: tuple[TensorType, ...]) -> str | None:
+        if op.is_view:
+            return None
+        if type(op) not in LOWERINGS:
+            return "has no kernel for it"
+        if any(0 in x.shape for x in inputs) or _gives_nothing(op, inputs):
+            return "does not take empty tensors"
+        dtype = inputs[0].dtype
+        if isinstance(op, OneHot):
+            return (
+                None if (dtype, op.dtype) == (INT32, FLOAT32) else "needs int32 indices and a float32 result"
+            )
+        if isinstance(op, Movement | Assign):
+            return None if dtype.itemsize == ELEMENT_BYTES else f"moves only 4-byte elements, not {dtype}"
+        return None if dtype == FLOAT32 else f"computes only in float32, not {dtype}"
+
+    def context(self, team: Team) -> BackendContext:
+        return NativeContext(team)
+
+
+def _gives_nothing(op: Op, inputs: tuple[TensorType, ...]) -> bool:
+    # Only these can make an empty tensor from full ones.
+    return isinstance(op, Slice | BroadcastTo | OneHot) and op.output_types(*inputs)[0].size == 0

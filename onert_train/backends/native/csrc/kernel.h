@@ -1,0 +1,36 @@
+/* What a kernel is given, and the table of kernels that each instruction set fills. */
+#ifndef OT_KERNEL_H
+#define OT_KERNEL_H
+
+#include <stdatomic.h>
+#include <stddef.h>
+
+#include "runtime.h"
+
+/* clang-format off */
+#define OT_KERNELS(X) \
+  X(product) X(pack) X(pad_image) X(depthwise) X(depthwise_filter_gradient) \
+  X(max_pool) X(max_pool_gradient) X(average_pool) X(average_pool_gradient) \
+  X(fill) X(copy) X(add) X(subtract) X(multiply) X(divide) X(negate) X(absolute) X(sign) X(square_root) \
+  X(exponential) X(logarithm) X(sigmoid) X(softplus) X(clip) X(clip_gradient) \
+  X(sum_columns) X(sum_rows) X(softmax) X(one_hot) X(same_argmax) \
+  X(accumulate) X(sum_lanes) X(sgd) X(momentum) X(adam)
+/* clang-format on */
+
+/* One thread's part in one command. Kernels neither allocate nor wait for other threads. */
+struct call {
+  float *tensors[OT_MAX_TENSORS]; /* Those written come first; NULL where absent. */
+  const void *parameters;
+  ptrdiff_t thread, threads;
+  ptrdiff_t lanes, lane_stride; /* Of the first tensor, in floats. */
+  atomic_bool *not_finite;
+};
+
+struct ot_kernels {
+  struct ot_isa_info info;
+  void (*const *table)(const struct call *);
+};
+
+extern const struct ot_kernels ot_baseline, ot_avx2, ot_avx512, ot_neon;
+
+#endif

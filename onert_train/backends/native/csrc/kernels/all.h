@@ -1,0 +1,35 @@
+/* Every kernel, for the instruction set that the including file describes. */
+#include <math.h>
+#include <stdbool.h>
+#include <string.h>
+
+#include "../kernel.h"
+
+#define PRAGMA_TEXT(text) _Pragma(#text)
+#define PRAGMA(text) PRAGMA_TEXT(text)
+
+/* Pragmas rather than flags, so that one command line compiles every file. */
+#if defined(TARGET) && defined(__clang__)
+PRAGMA(clang attribute push(__attribute__((target(TARGET))), apply_to = function))
+#elif defined(TARGET)
+PRAGMA(GCC target(TARGET))
+#endif
+
+#include "depthwise.h"
+#include "elementwise.h"
+#include "labels.h"
+#include "pooling.h"
+#include "product.h"
+#include "reduction.h"
+#include "step.h"
+
+#if defined(TARGET) && defined(__clang__)
+#pragma clang attribute pop
+#endif
+
+#define ENTRY(kernel) kernel##_kernel,
+static void (*const table[])(const struct call *) = {OT_KERNELS(ENTRY)};
+
+#define DEFINE_NAMED(isa) const struct ot_kernels ot_##isa = {{#isa, LANES, TILE_VECTORS}, table}
+#define DEFINE(isa) DEFINE_NAMED(isa)
+DEFINE(ISA);

@@ -1,0 +1,74 @@
+/* Functions of each element, over one strided loop. With `copy` and `fill`, this is all data movement too. */
+#pragma once
+#include "loop.h"
+
+enum { CHUNK = 512 };
+
+struct map_parameters {
+  double low, high;
+  int64_t bits; /* Of the element that `fill` writes. */
+  int64_t loop[];
+};
+
+typedef void dense_function(const struct map_parameters *p, float *out, const float *a, const float *b,
+                            isize count);
+
+/* `count` elements `stride` apart as a dense run, which is in `buffer` unless they are one already. */
+INLINE const float *dense(const float *from, isize stride, isize count, float *buffer) {
+  if (stride == 1) return from;
+  if (stride == 0) {
+    for (isize i = 0; i < count; i += LANES) store(buffer + i, splat(*from));
+  } else {
+    for (isize i = 0; i < count; i++) buffer[i] = from[i * stride];
+  }
+  return buffer;
+}
+
+NOINLINE void map(const struct call *call, dense_function *function) {
+  const struct map_parameters *p = call->parameters;
+  const struct loop *loop = (const void *)p->loop;
+  const struct level *inner = innermost(loop);
+  _Alignas(64) float buffers[OPERANDS][CHUNK];
+  struct range own = share(call, loop->count, CACHE_LINE);
+  for (isize at = own.first, count; at < own.end; at += count) {
+    count = lesser(lesser(CHUNK, own.end - at), inner->size - at % inner->size);
+    const float *in[OPERANDS] = {NULL};
+    for (int i = A; i < OPERANDS && call->tensors[i]; i++) {
+      in[i] = dense(call->tensors[i] + offset_at(loop, at, i), inner->stride[i], count, buffers[i]);
+    }
+    float *out = call->tensors[OUT] + offset_at(loop, at, OUT);
+    isize stride = inner->stride[OUT];
+    function(p, stride == 1 ? out : buffers[OUT], in[A], in[B], count);
+    for (isize i = 0; stride != 1 && i < count; i++) out[i * stride] = buffers[OUT][i];
+  }
+}
+
+/* Defines a kernel from an expression in the vectors `a` and `b`. */
+#define ELEMENTWISE(name, arity, expression)                                                       \
+  static void name##_dense(const struct map_parameters *parameters, float *out, const float *as,   \
+                           const float *bs, isize count) {                                         \
+    __attribute__((unused)) const struct map_parameters p = *parameters;                           \
+    FOR_VECTORS(i, n, 0, count, {                                                                  \
+      __attribute__((unused)) vf32 a = arity > 0 ? load_first(as + i, n) : splat(0);               \
+      __attribute__((unused)) vf32 b = arity > 1 ? load_first(bs + i, n) : splat(0);               \
+      store_first(out + i, expression, n);                                                         \
+    });                                                                                            \
+  }                                                                                                \
+  static void name##_kernel(const struct call *call) { map(call, name##_dense); }
+
+ELEMENTWISE(fill, 0, (vf32)((vi32){0} + (int32_t)p.bits))
+ELEMENTWISE(copy, 1, a)
+ELEMENTWISE(add, 2, a + b)
+ELEMENTWISE(subtract, 2, a - b)
+ELEMENTWISE(multiply, 2, a * b)
+ELEMENTWISE(divide, 2, a / b)
+ELEMENTWISE(negate, 1, -a)
+ELEMENTWISE(absolute, 1, magnitude(a))
+ELEMENTWISE(sign, 1, where(a > 0, splat(1), where(a < 0, splat(-1), a)))
+ELEMENTWISE(square_root, 1, VECTOR_SQRT(a))
+ELEMENTWISE(exponential, 1, vector_exp(a))
+ELEMENTWISE(logarithm, 1, each_lane(logf, a))
+ELEMENTWISE(sigmoid, 1, 1 / (1 + vector_exp(-a)))
+ELEMENTWISE(softplus, 1, at_least(a, splat(0)) + each_lane(log1pf, vector_exp(-magnitude(a))))
+ELEMENTWISE(clip, 1, clamp(a, (float)p.low, (float)p.high))
+ELEMENTWISE(clip_gradient, 2, only(between(b, (float)p.low, (float)p.high), a))

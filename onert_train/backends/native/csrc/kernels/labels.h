@@ -1,0 +1,37 @@
+/* Kernels on class labels. */
+#pragma once
+#include "loop.h"
+
+struct label_parameters {
+  int64_t rows, classes;
+};
+
+static void one_hot_kernel(const struct call *call) {
+  const struct label_parameters *p = call->parameters;
+  struct range own = share(call, p->rows, 1);
+  for (isize row = own.first; row < own.end; row++) {
+    float *out = call->tensors[OUT] + row * p->classes;
+    int32_t label;
+    memcpy(&label, call->tensors[A] + row, sizeof label);
+    memset(out, 0, (size_t)p->classes * sizeof(float));
+    if (0 <= label && label < p->classes) out[label] = 1;
+  }
+}
+
+/* As in NumPy, NaN counts as the greatest. */
+static isize argmax(const float *row, isize count) {
+  isize best = 0;
+  for (isize i = 1; i < count && !isnan(row[best]); i++) {
+    if (!(row[i] <= row[best])) best = i;
+  }
+  return best;
+}
+
+static void same_argmax_kernel(const struct call *call) {
+  const struct label_parameters *p = call->parameters;
+  struct range own = share(call, p->rows, 1);
+  for (isize row = own.first; row < own.end; row++) {
+    const float *scores = call->tensors[A] + row * p->classes, *targets = call->tensors[B] + row * p->classes;
+    call->tensors[OUT][row] = argmax(scores, p->classes) == argmax(targets, p->classes);
+  }
+}

@@ -1,0 +1,93 @@
+/* Pooling and its gradients, in vectors of channels. */
+#pragma once
+#include "window.h"
+
+#define EACH_TAP_OF(patch) \
+  for (isize i = 0; i < (patch).rows; i++) for (isize j = 0; j < (patch).columns; j++)
+
+INLINE vf32 patch_maximum(const struct window_parameters *p, const float *in, struct patch patch, isize n) {
+  vf32 best = splat(-INFINITY);
+  EACH_TAP_OF(patch) {
+    vf32 v = load_first(in + tap_offset(p, i, j), n);
+    best = (vf32)((vi32)at_least(best, v) | (v != v)); /* All ones is a NaN. */
+  }
+  return best;
+}
+
+INLINE vf32 patch_average(const struct window_parameters *p, const float *in, struct patch patch, isize n) {
+  vf32 sum = {0};
+  EACH_TAP_OF(patch) sum += load_first(in + tap_offset(p, i, j), n);
+  return sum / (float)(patch.rows * patch.columns);
+}
+
+INLINE void pool(const struct call *call, const bool maximum) {
+  const struct window_parameters *p = call->parameters;
+  struct range own = share(call, p->images * p->y.count, 1);
+  for (isize row = own.first; row < own.end; row++) {
+    isize image = row / p->y.count, y = row % p->y.count;
+    for (isize x = 0; x < p->x.count; x++) {
+      struct patch patch = patch_at(p, image, y, x);
+      const float *in = call->tensors[A] + patch.pixel;
+      float *out = call->tensors[OUT] + patch.position;
+      FOR_VECTORS(c, n, 0, p->channels, {
+        store_first(out + c, maximum ? patch_maximum(p, in + c, patch, n) : patch_average(p, in + c, patch, n), n);
+      });
+    }
+  }
+}
+
+static void max_pool_kernel(const struct call *call) { pool(call, true); }
+static void average_pool_kernel(const struct call *call) { pool(call, false); }
+
+/* Adds one position's gradient to its patch: all to the first maximum of `x`, or evenly if there is no `x`. */
+INLINE void spread(const struct window_parameters *p, const struct finish *f, const float *dy, const float *x,
+                   struct patch patch, isize c, isize n) {
+  vf32 gradient = load_first(dy + patch.position + c, n), best = {0};
+  if (x) {
+    best = patch_maximum(p, x + patch.pixel + c, patch, n);
+  } else {
+    gradient /= (float)(patch.rows * patch.columns);
+  }
+  EACH_TAP_OF(patch) {
+    isize at = patch.pixel + c + tap_offset(p, i, j);
+    vf32 part = gradient;
+    if (x) {
+      vf32 v = load_first(x + at, n);
+      vi32 wins = (v == best) | (v != v);
+      part = only(wins, gradient);
+      gradient = only(~wins, gradient);
+    }
+    if (f->mask) part = masked(f, part, at, n);
+    store_first(f->out + at, load_first(f->out + at, n) + part, n);
+  }
+}
+
+/* Patches may overlap, so threads take whole images, or else channels. Only a mask can be fused into it. */
+INLINE void pool_gradient(const struct call *call, const float *x) {
+  const struct window_parameters *p = call->parameters;
+  const struct finish f = finish_of(call);
+  bool by_image = p->images >= call->threads;
+  struct range images = by_image ? share(call, p->images, 1) : (struct range){0, p->images};
+  struct range own = by_image ? (struct range){0, p->channels} : share(call, p->channels, CACHE_LINE);
+  for (isize image = images.first; image < images.end; image++) {
+    isize cleared = 0;
+    for (isize y = 0; y < p->y.count; y++) {
+      /* Rows are cleared just before their first use, while they can stay in the cache. */
+      isize reach = p->y.origin + y * p->y.step + (p->y.taps - 1) * p->y.tap_step + 1;
+      for (reach = y == p->y.count - 1 ? p->y.size : lesser(reach, p->y.size); cleared < reach; cleared++) {
+        float *out = f.out + image * p->image_stride + cleared * p->y.pixel_stride;
+        if (by_image) memset(out, 0, (size_t)p->y.pixel_stride * sizeof(float));
+        for (isize i = 0; !by_image && i < p->x.size; i++) {
+          memset(out + i * p->channels + own.first, 0, (size_t)(own.end - own.first) * sizeof(float));
+        }
+      }
+      for (isize column = 0; column < p->x.count; column++) {
+        struct patch patch = patch_at(p, image, y, column);
+        FOR_VECTORS(c, n, own.first, own.end, spread(p, &f, call->tensors[A], x, patch, c, n));
+      }
+    }
+  }
+}
+
+static void max_pool_gradient_kernel(const struct call *call) { pool_gradient(call, call->tensors[B]); }
+static void average_pool_gradient_kernel(const struct call *call) { pool_gradient(call, NULL); }

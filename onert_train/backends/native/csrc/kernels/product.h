@@ -1,0 +1,259 @@
+/* out[batch, row, column] = the sum over depth of a[batch, row, depth] * b[batch, depth, column].
+ *
+ * Each of the four indices is a strided loop, so this is every matrix product and all three passes of a
+ * convolution. Elements of a are broadcast from where they lie; b is read a panel of columns at a time. */
+#pragma once
+#include "finish.h"
+
+/* The accumulators, one row of b and one broadcast must fit in the registers. */
+#define TILE_VECTORS (REGISTERS == 32 ? 4 : 3)
+#define TILE_ROWS(vectors) (REGISTERS == 32 ? ((vectors) < 4 ? 8 : 6) : (vectors) == 1 ? 8 : 12 / (vectors))
+
+enum { MAX_TILE_ROWS = 8, MAX_WIDTH = TILE_VECTORS * LANES, MAX_BLOCK_ROWS = 384, MAX_BLOCK_DEPTH = 256 };
+enum { SPILL_ROWS = 48 }; /* A multiple of every tile's rows, and of LANES. */
+enum source { IN_PLACE, STAGED, PACKED };
+enum split { BY_BATCH, BY_ROWS, BY_COLUMNS };
+
+struct product_parameters {
+  struct finish_parameters finish;
+  int64_t width, block_rows, block_depth, source, split;
+  int64_t transposed; /* The output, and the bias, are contiguous along the rows and not the columns. */
+  int64_t bias_step;  /* From one batch index to the next. */
+  int64_t loops[];    /* Batch, rows, columns, depth. */
+};
+
+/* A block of rows against one panel of b, over a block of the depth. */
+struct block {
+  const float *a, *b;
+  const isize *a_rows, *out_rows, *a_depth, *b_depth;
+  isize rows, depth, origin, channel;
+  struct finish finish;
+};
+
+#define EACH_ACCUMULATOR \
+  UNROLL for (int i = 0; i < rows; i++) UNROLL for (int j = 0; j < vectors; j++)
+
+/* Rows beyond the block repeat its last row. They store the same values again, since all loads come first. */
+INLINE void tile(const struct block *block, isize row, const int rows, const int vectors) {
+  const struct finish *f = &block->finish;
+  const float *a[MAX_TILE_ROWS];
+  vf32 sums[MAX_TILE_ROWS][TILE_VECTORS];
+  UNROLL for (int i = 0; i < rows; i++) {
+    a[i] = block->a + block->a_rows[row + i];
+    /* Hides the common base, or the compiler adds it again for every broadcast. */
+    __asm__("" : "+r"(a[i]));
+  }
+  UNROLL for (int j = 0; j < vectors; j++) {
+    vf32 bias = f->bias ? load(f->bias + block->channel + j * LANES) : splat(0);
+    UNROLL for (int i = 0; i < rows; i++) sums[i][j] = bias;
+  }
+  const isize *a_depth = block->a_depth + block->depth, *b_depth = block->b_depth + block->depth;
+  const float *panel = block->b;
+  for (isize k = -block->depth; k != 0; k++) {
+    vf32 b[TILE_VECTORS];
+    UNROLL for (int j = 0; j < vectors; j++) b[j] = load(panel + b_depth[k] + j * LANES);
+    EACH_ACCUMULATOR sums[i][j] += a[i][a_depth[k]] * b[j];
+  }
+  isize at[MAX_TILE_ROWS];
+  UNROLL for (int i = 0; i < rows; i++) at[i] = block->origin + block->out_rows[row + i];
+  if (f->addend) EACH_ACCUMULATOR sums[i][j] += load(f->addend + at[i] + j * LANES);
+  if (f->clips) EACH_ACCUMULATOR sums[i][j] = clamp(sums[i][j], f->low, f->high);
+  if (f->mask) EACH_ACCUMULATOR sums[i][j] = masked(f, sums[i][j], at[i] + j * LANES, LANES);
+  float *out = f->out;
+  EACH_ACCUMULATOR store(out + at[i] + j * LANES, sums[i][j]);
+}
+
+INLINE void tiles(const struct block *block, const int vectors) {
+  isize row = 0;
+  for (; block->rows - row > 4; row += TILE_ROWS(vectors)) tile(block, row, TILE_ROWS(vectors), vectors);
+  if (block->rows - row > 2) {
+    tile(block, row, 4, vectors);
+  } else if (block->rows > row) {
+    tile(block, row, 2, vectors);
+  }
+}
+
+NOINLINE void multiply_block(const struct block *block, isize columns) {
+  switch (divide_up(columns, LANES)) {
+    case 1: tiles(block, 1); break;
+    case 2: tiles(block, 2); break;
+    case 3: tiles(block, 3); break;
+    default: tiles(block, TILE_VECTORS);
+  }
+}
+
+/* For outputs that are not rows of whole vectors. `column_step` is 0 unless the output is transposed. */
+NOINLINE void multiply_through_spill(const struct block *block, isize columns, isize column_step) {
+  _Alignas(64) float spill[SPILL_ROWS * MAX_WIDTH];
+  isize spill_rows[SPILL_ROWS];
+  for (isize i = 0; i < SPILL_ROWS; i++) spill_rows[i] = i * MAX_WIDTH;
+  const struct finish f = block->finish;
+  struct block part = *block;
+  part.finish = (struct finish){.out = spill};
+  part.out_rows = spill_rows;
+  part.origin = 0;
+  for (isize row = 0; row < block->rows; row += SPILL_ROWS) {
+    part.a_rows = block->a_rows + row;
+    part.rows = lesser(SPILL_ROWS, block->rows - row);
+    multiply_block(&part, columns);
+    for (isize j = 0; column_step && j < columns; j++) {
+      isize at = block->origin + block->out_rows[row] + j * column_step;
+      FOR_VECTORS(i, n, 0, part.rows, {
+        vf32 v = {0};
+        UNROLL for (int lane = 0; lane < LANES; lane++) v[lane] = spill[(i + lesser(lane, n - 1)) * MAX_WIDTH + j];
+        finish_vector(&f, v, at + i, block->channel + row + i, n);
+      });
+    }
+    for (isize i = 0; !column_step && i < part.rows; i++) {
+      isize at = block->origin + block->out_rows[row + i];
+      FOR_VECTORS(j, n, 0, columns, finish_vector(&f, load(spill + i * MAX_WIDTH + j), at + j, block->channel + j, n));
+    }
+  }
+}
+
+INLINE bool consecutive(const isize *offsets, isize count) {
+  isize differences = 0;
+  for (isize i = 1; i < count; i++) differences |= offsets[i] - offsets[0] - i;
+  return differences == 0;
+}
+
+/* Copies a panel of b into rows `width` apart, filling the last vector of each with zeros. */
+NOINLINE void stage(float *panel, isize width, const float *b, const isize *b_depth, isize depth,
+                    const isize *b_columns, isize columns) {
+  FOR_VECTORS(j, n, 0, columns, {
+    if (consecutive(b_columns + j, n)) {
+      const float *from = b + b_columns[j];
+      for (isize k = 0; k < depth; k++) store(panel + k * width + j, load_first(from + b_depth[k], n));
+    } else {
+      for (isize k = 0; k < depth; k++) {
+        const float *from = b + b_depth[k];
+        vf32 v = {0};
+        UNROLL for (int lane = 0; lane < LANES; lane++) v[lane] = lane < n ? from[b_columns[j + lane]] : 0;
+        store(panel + k * width + j, v);
+      }
+    }
+  });
+}
+
+/* One thread's view of a product. */
+struct product {
+  const struct product_parameters *p;
+  const struct loop *batch, *rows, *columns, *depth;
+  struct range own_rows, own_columns;
+  isize a_rows[MAX_BLOCK_ROWS + MAX_TILE_ROWS], out_rows[MAX_BLOCK_ROWS + MAX_TILE_ROWS];
+  isize a_depth[MAX_BLOCK_DEPTH], b_depth[MAX_BLOCK_DEPTH], panel_depth[MAX_BLOCK_DEPTH];
+  _Alignas(64) float panel[MAX_BLOCK_DEPTH * MAX_WIDTH];
+};
+
+/* Points the block at `columns` columns of b, from depth `k` on. */
+INLINE void find_panel(struct product *s, struct block *block, const float *b, isize k, isize column,
+                       isize columns) {
+  block->b_depth = s->panel_depth;
+  if (s->p->source == PACKED) {
+    block->b = b + column * s->depth->count + k * s->p->width;
+    return;
+  }
+  isize b_columns[MAX_WIDTH];
+  list_offsets(s->columns, column, columns, B, b_columns);
+  if (s->p->source == IN_PLACE && columns % LANES == 0 && consecutive(b_columns, columns)) {
+    block->b = b + b_columns[0];
+    block->b_depth = s->b_depth;
+  } else {
+    stage(s->panel, s->p->width, b, s->b_depth, block->depth, b_columns, columns);
+    block->b = s->panel;
+  }
+}
+
+static void multiply_depth_block(struct product *s, struct block *block, const float *b, isize batch, isize k) {
+  const struct product_parameters *p = s->p;
+  isize origin = offset_at(s->batch, batch, OUT), column_step = innermost(s->columns)->stride[OUT];
+  list_offsets(s->depth, k, block->depth, A, s->a_depth);
+  if (p->source != PACKED) list_offsets(s->depth, k, block->depth, B, s->b_depth);
+  for (isize row = s->own_rows.first; row < s->own_rows.end; row += p->block_rows) {
+    isize rows = block->rows = lesser(p->block_rows, s->own_rows.end - row);
+    list_offsets(s->rows, row, rows, A, s->a_rows);
+    list_offsets(s->rows, row, rows, OUT, s->out_rows);
+    for (isize i = rows; i < rows + MAX_TILE_ROWS; i++) {
+      s->a_rows[i] = s->a_rows[rows - 1];
+      s->out_rows[i] = s->out_rows[rows - 1];
+    }
+    for (isize column = s->own_columns.first; column < s->own_columns.end; column += p->width) {
+      isize columns = lesser(p->width, s->own_columns.end - column);
+      find_panel(s, block, b, k, column, columns);
+      block->origin = origin + column * column_step;
+      block->channel = batch * p->bias_step + (p->transposed ? row : column);
+      if (p->transposed || columns % LANES) {
+        multiply_through_spill(block, columns, p->transposed ? column_step : 0);
+      } else {
+        multiply_block(block, columns);
+      }
+    }
+  }
+}
+
+static void product_kernel(const struct call *call) {
+  struct product s;
+  const struct product_parameters *p = s.p = call->parameters;
+  s.batch = (const void *)p->loops;
+  s.rows = next_loop(s.batch);
+  s.columns = next_loop(s.rows);
+  s.depth = next_loop(s.columns);
+  struct range batches = p->split == BY_BATCH ? share(call, s.batch->count, 1) : (struct range){0, s.batch->count};
+  s.own_rows = p->split == BY_ROWS ? share(call, s.rows->count, 4) : (struct range){0, s.rows->count};
+  s.own_columns =
+      p->split == BY_COLUMNS ? share(call, s.columns->count, p->width) : (struct range){0, s.columns->count};
+  for (isize k = 0; k < p->block_depth; k++) s.panel_depth[k] = k * p->width;
+  const struct finish whole = finish_of(call);
+  struct block block = {.a_rows = s.a_rows, .out_rows = s.out_rows, .a_depth = s.a_depth};
+  for (isize batch = batches.first; batch < batches.end; batch++) {
+    block.a = call->tensors[A] + offset_at(s.batch, batch, A);
+    const float *b = call->tensors[B] + offset_at(s.batch, batch, B);
+    /* A depth of zero still writes the output. */
+    for (isize k = 0; k == 0 || k < s.depth->count; k += p->block_depth) {
+      block.depth = lesser(p->block_depth, s.depth->count - k);
+      block.finish = whole;
+      if (k > 0) block.finish.bias = NULL, block.finish.addend = whole.out;
+      if (k + block.depth < s.depth->count) block.finish.clips = false, block.finish.mask = NULL;
+      multiply_depth_block(&s, &block, b, batch, k);
+    }
+  }
+}
+
+/* [groups, columns, depth] to [groups, panels, depth, width]. */
+static void pack_kernel(const struct call *call) {
+  const struct {
+    int64_t groups, columns, depth, width;
+  } *p = call->parameters;
+  isize panels = divide_up(p->columns, p->width), b_depth[MAX_BLOCK_DEPTH], b_columns[MAX_WIDTH];
+  for (isize k = 0; k < MAX_BLOCK_DEPTH; k++) b_depth[k] = k;
+  for (isize j = 0; j < p->width; j++) b_columns[j] = j * p->depth;
+  struct range own = share(call, p->groups * panels, 1);
+  for (isize panel = own.first; panel < own.end; panel++) {
+    isize column = panel % panels * p->width;
+    const float *b = call->tensors[A] + (panel / panels * p->columns + column) * p->depth;
+    for (isize k = 0; k < p->depth; k += MAX_BLOCK_DEPTH) {
+      stage(call->tensors[OUT] + (panel * p->depth + k) * p->width, p->width, b + k, b_depth,
+            lesser(MAX_BLOCK_DEPTH, p->depth - k), b_columns, lesser(p->width, p->columns - column));
+    }
+  }
+}
+
+/* Copies images into a border of zeros, so that every tap of a convolution can be read. */
+static void pad_image_kernel(const struct call *call) {
+  const struct {
+    int64_t images, height, top, padded_height;
+    int64_t length, left, padded_length; /* Along a row, in floats. */
+  } *p = call->parameters;
+  struct range own = share(call, p->images * p->padded_height, 1);
+  for (isize row = own.first; row < own.end; row++) {
+    float *out = call->tensors[OUT] + row * p->padded_length;
+    isize y = row % p->padded_height - p->top, filled = 0;
+    if (0 <= y && y < p->height) {
+      const float *in = call->tensors[A] + (row / p->padded_height * p->height + y) * p->length;
+      memset(out, 0, (size_t)p->left * sizeof(float));
+      memcpy(out + p->left, in, (size_t)p->length * sizeof(float));
+      filled = p->left + p->length;
+    }
+    memset(out + filled, 0, (size_t)(p->padded_length - filled) * sizeof(float));
+  }
+}

@@ -1,0 +1,76 @@
+/* Accumulation, the finite check and the optimizers' updates. Tensors come in the order of the operations'. */
+#pragma once
+#include "loop.h"
+
+static void accumulate_kernel(const struct call *call) {
+  struct range own = share(call, *(const int64_t *)call->parameters, CACHE_LINE);
+  float *total = call->tensors[0];
+  const float *x = call->tensors[1];
+  bool keep = *call->tensors[2] != 0;
+  FOR_VECTORS(i, n, own.first, own.end, {
+    store_first(total + i, keep ? load_first(total + i, n) + load_first(x + i, n) : load_first(x + i, n), n);
+  });
+}
+
+/* Sums the lanes, checks that the result is finite, or both in one pass. */
+static void sum_lanes_kernel(const struct call *call) {
+  const struct {
+    int64_t count, sums, checks;
+  } *p = call->parameters;
+  struct range own = share(call, p->count, CACHE_LINE);
+  float *total = call->tensors[0];
+  isize lanes = p->sums ? call->lanes : 1, stride = call->lane_stride;
+  vi32 faults = {0};
+  FOR_VECTORS(i, n, own.first, own.end, {
+    vf32 sum = load_first(total + i, n);
+    for (isize lane = 1; lane < lanes; lane++) sum += load_first(total + lane * stride + i, n);
+    if (lanes > 1) store_first(total + i, sum, n);
+    faults |= ~(magnitude(sum) < INFINITY);
+  });
+  if (p->checks && lane_sum(only(faults, splat(1))) > 0) atomic_store(call->not_finite, true);
+}
+
+static void sgd_kernel(const struct call *call) {
+  struct range own = share(call, *(const int64_t *)call->parameters, CACHE_LINE);
+  float *w = call->tensors[0], rate = *call->tensors[2];
+  const float *g = call->tensors[1];
+  FOR_VECTORS(i, n, own.first, own.end, store_first(w + i, load_first(w + i, n) - rate * load_first(g + i, n), n));
+}
+
+static void momentum_kernel(const struct call *call) {
+  const struct {
+    int64_t count, nesterov;
+    double momentum;
+  } *p = call->parameters;
+  struct range own = share(call, p->count, CACHE_LINE);
+  float *w = call->tensors[0], *v = call->tensors[1], rate = *call->tensors[3], momentum = (float)p->momentum;
+  const float *g = call->tensors[2];
+  FOR_VECTORS(i, n, own.first, own.end, {
+    vf32 gradient = load_first(g + i, n), velocity = momentum * load_first(v + i, n) + gradient;
+    store_first(v + i, velocity, n);
+    store_first(w + i, load_first(w + i, n) - rate * (p->nesterov ? gradient + momentum * velocity : velocity), n);
+  });
+}
+
+static void adam_kernel(const struct call *call) {
+  const struct {
+    int64_t count;
+    double beta1, beta2, epsilon, decay;
+  } *p = call->parameters;
+  struct range own = share(call, p->count, CACHE_LINE);
+  float *w = call->tensors[0], *m = call->tensors[1], *v = call->tensors[2];
+  const float *g = call->tensors[3];
+  double rate = *call->tensors[4], t = *call->tensors[5];
+  float step = (float)(rate * sqrt(1 - pow(p->beta2, t)) / (1 - pow(p->beta1, t)));
+  float gain1 = (float)(1 - p->beta1), gain2 = (float)(1 - p->beta2);
+  float epsilon = (float)p->epsilon, shrink = (float)(rate * p->decay);
+  FOR_VECTORS(i, n, own.first, own.end, {
+    vf32 gradient = load_first(g + i, n), weight = load_first(w + i, n);
+    vf32 mean = load_first(m + i, n), square = load_first(v + i, n);
+    mean += gain1 * (gradient - mean);
+    square += gain2 * (gradient * gradient - square);
+    store_first(m + i, mean, n);
+    store_first(v + i, square, n);
+    store_first(w + i, weight - shrink * weight - step * mean / (VECTOR_SQRT(square) + epsilon), n);
+  });
+}

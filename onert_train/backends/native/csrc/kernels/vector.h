@@ -1,0 +1,97 @@
+/* The vector type. An instruction set gives LANES and REGISTERS, and may override the portable forms. */
+#pragma once
+
+#define INLINE static inline __attribute__((always_inline))
+#define NOINLINE static __attribute__((noinline))
+#if defined(__clang__)
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
+#define UNROLL _Pragma("GCC unroll 16")
+#endif
+
+typedef ptrdiff_t isize;
+typedef float vf32 __attribute__((vector_size(LANES * sizeof(float))));
+typedef int32_t vi32 __attribute__((vector_size(LANES * sizeof(float))));
+typedef float unaligned_vf32 __attribute__((vector_size(LANES * sizeof(float)), aligned(sizeof(float))));
+
+INLINE isize lesser(isize a, isize b) { return a < b ? a : b; }
+INLINE isize greater(isize a, isize b) { return a > b ? a : b; }
+INLINE isize divide_up(isize a, isize b) { return (a + b - 1) / b; }
+
+INLINE vf32 splat(float x) { return x - (vf32){0}; }
+INLINE vf32 load(const float *p) { return *(const unaligned_vf32 *)p; }
+INLINE void store(float *p, vf32 v) { *(unaligned_vf32 *)p = v; }
+INLINE vf32 where(vi32 mask, vf32 a, vf32 b) { return (vf32)((mask & (vi32)a) | (~mask & (vi32)b)); }
+INLINE vf32 only(vi32 mask, vf32 a) { return (vf32)(mask & (vi32)a); }
+
+INLINE vi32 first_lanes(isize n) {
+  vi32 lane = {0};
+  UNROLL for (int i = 0; i < LANES; i++) lane[i] = i;
+  return lane < (int32_t)n;
+}
+
+/* The first n floats, then zeros. Touches no memory beyond them. */
+INLINE vf32 load_first(const float *p, isize n) {
+  if (__builtin_expect(n >= LANES, 1)) return load(p);
+#ifdef LOAD_FIRST
+  return LOAD_FIRST(p, n);
+#else
+  vf32 v = {0};
+  UNROLL for (int i = 0; i < LANES - 1; i++) v[i] = i < n ? p[i] : 0;
+  return v;
+#endif
+}
+
+INLINE void store_first(float *p, vf32 v, isize n) {
+  if (__builtin_expect(n >= LANES, 1)) {
+    store(p, v);
+    return;
+  }
+#ifdef STORE_FIRST
+  STORE_FIRST(p, v, n);
+#else
+  UNROLL for (int i = 0; i < LANES - 1; i++) {
+    if (i < n) p[i] = v[i];
+  }
+#endif
+}
+
+#ifndef VECTOR_MAX
+#define VECTOR_MAX(a, b) where((a) > (b), a, b)
+#define VECTOR_MIN(a, b) where((a) < (b), a, b)
+#endif
+
+/* NaN in x stays NaN. */
+INLINE vf32 at_least(vf32 x, vf32 low) { return VECTOR_MAX(low, x); }
+INLINE vf32 at_most(vf32 x, vf32 high) { return VECTOR_MIN(high, x); }
+INLINE vf32 clamp(vf32 x, float low, float high) { return at_most(at_least(x, splat(low)), splat(high)); }
+INLINE vi32 between(vf32 x, float low, float high) { return (x > low) & (x < high); }
+INLINE vf32 magnitude(vf32 x) { return (vf32)((vi32)x & INT32_MAX); }
+
+INLINE float lane_sum(vf32 v) {
+  float sum = 0;
+  UNROLL for (int i = 0; i < LANES; i++) sum += v[i];
+  return sum;
+}
+
+INLINE vf32 each_lane(float function(float), vf32 v) {
+  for (int i = 0; i < LANES; i++) v[i] = function(v[i]);
+  return v;
+}
+
+#ifndef VECTOR_SQRT
+#define VECTOR_SQRT(x) each_lane(sqrtf, x)
+#endif
+
+/* exp(x) = 2^n exp(r) with |r| <= ln(2) / 2, where the Taylor series to r^7 is exact in float32. */
+INLINE vf32 vector_exp(vf32 x) {
+  const float rounder = 0x1.8p23f, ln2_high = 0x1.63p-1f, ln2_low = -2.12194440e-4f;
+  x = clamp(x, -104, 89);
+  vf32 shifted = x * 1.44269504f + rounder, n = shifted - rounder;
+  vf32 r = x - n * ln2_high - n * ln2_low;
+  vf32 tail = ((r * (1.f / 5040) + 1.f / 720) * r + 1.f / 120) * r + 1.f / 24;
+  vf32 series = (((tail * r + 1.f / 6) * r + 0.5f) * r + 1) * r + 1;
+  /* 2^n as two factors, since it may be out of range where the result is not. */
+  vi32 power = (vi32)only(x == x, shifted) - (vi32)only(x == x, splat(rounder)), half = power >> 1;
+  return series * (vf32)((half + 127) << 23) * (vf32)((power - half + 127) << 23);
+}

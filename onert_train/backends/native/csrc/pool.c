@@ -1,0 +1,154 @@
+#ifndef _POSIX_C_SOURCE
+#define _POSIX_C_SOURCE 200809L
+#endif
+#include "pool.h"
+
+#include <sched.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* Waking a sleeper takes longer than most waits, so a waiter first spins for a few microseconds. It then
+ * yields for a few hundred, which hands its core to the awaited thread if cores are short. */
+enum { SPINS = 200, YIELDS = 1000 };
+
+static void relax(void) {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  __asm__ volatile("isb");
+#endif
+}
+
+void ot_barrier_wait(struct ot_barrier *barrier, int threads) {
+  unsigned generation = atomic_load(&barrier->generation);
+  if (atomic_fetch_add(&barrier->arrived, 1) == threads - 1) {
+    atomic_store_explicit(&barrier->arrived, 0, memory_order_relaxed);
+    atomic_fetch_add(&barrier->generation, 1);
+    if (atomic_load(&barrier->sleepers) == 0) return;
+    pthread_mutex_lock(&barrier->mutex);
+    pthread_cond_broadcast(&barrier->opened);
+    pthread_mutex_unlock(&barrier->mutex);
+    return;
+  }
+  for (int attempt = 0; attempt < SPINS + YIELDS; attempt++) {
+    if (atomic_load(&barrier->generation) != generation) return;
+    if (attempt < SPINS) {
+      relax();
+    } else {
+      sched_yield();
+    }
+  }
+  pthread_mutex_lock(&barrier->mutex);
+  atomic_fetch_add(&barrier->sleepers, 1);
+  while (atomic_load(&barrier->generation) == generation) pthread_cond_wait(&barrier->opened, &barrier->mutex);
+  atomic_fetch_sub(&barrier->sleepers, 1);
+  pthread_mutex_unlock(&barrier->mutex);
+}
+
+/* Serves one caller at a time; concurrent callers get a pool each. Pools last as long as the process. */
+struct pool {
+  struct pool *next_idle;
+  int threads, numbered;
+  bool complete;
+  ot_job *job;
+  void *argument;
+  struct ot_barrier gate, barriers[];
+};
+
+static pthread_mutex_t registry = PTHREAD_MUTEX_INITIALIZER;
+static struct pool *idle_pools;
+
+static void lock_registry(void) { pthread_mutex_lock(&registry); }
+static void unlock_registry(void) { pthread_mutex_unlock(&registry); }
+
+/* A forked child has none of its parent's workers. */
+static void forget_pools(void) {
+  idle_pools = NULL;
+  unlock_registry();
+}
+
+static void watch_forks(void) { pthread_atfork(lock_registry, unlock_registry, forget_pools); }
+
+static void take_part(struct pool *pool, int thread) {
+  ot_barrier_wait(&pool->gate, pool->threads);
+  pool->job(pool->argument, thread, pool->barriers);
+  ot_barrier_wait(&pool->gate, pool->threads);
+}
+
+static void *work(void *argument) {
+  struct pool *pool = argument;
+  /* The creator holds this mutex until it knows whether every worker has started. */
+  pthread_mutex_lock(&pool->gate.mutex);
+  int thread = ++pool->numbered;
+  pthread_mutex_unlock(&pool->gate.mutex);
+  while (pool->complete) take_part(pool, thread);
+  return NULL;
+}
+
+static bool start_workers(struct pool *pool) {
+  pthread_t *workers = calloc((size_t)pool->threads, sizeof *workers);
+  if (!workers) return false;
+  /* Workers inherit the mask, which leaves signals to the application's threads. */
+  sigset_t all, previous;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &previous);
+  pthread_mutex_lock(&pool->gate.mutex);
+  int started = 0;
+  while (started < pool->threads - 1 && pthread_create(&workers[started], NULL, work, pool) == 0) started++;
+  pool->complete = started == pool->threads - 1;
+  pthread_mutex_unlock(&pool->gate.mutex);
+  pthread_sigmask(SIG_SETMASK, &previous, NULL);
+  for (int i = 0; i < started; i++) {
+    if (pool->complete) {
+      pthread_detach(workers[i]);
+    } else {
+      pthread_join(workers[i], NULL);
+    }
+  }
+  free(workers);
+  return pool->complete;
+}
+
+static void init_barrier(struct ot_barrier *barrier) {
+  pthread_mutex_init(&barrier->mutex, NULL);
+  pthread_cond_init(&barrier->opened, NULL);
+}
+
+static struct pool *new_pool(int threads) {
+  size_t size = sizeof(struct pool) + (size_t)threads * sizeof(struct ot_barrier);
+  struct pool *pool = aligned_alloc(_Alignof(struct pool), size);
+  if (!pool) return NULL;
+  memset(pool, 0, size);
+  pool->threads = threads;
+  init_barrier(&pool->gate);
+  for (int i = 0; i < threads; i++) init_barrier(&pool->barriers[i]);
+  if (start_workers(pool)) return pool;
+  free(pool);
+  return NULL;
+}
+
+static struct pool *acquire(int threads) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, watch_forks);
+  lock_registry();
+  struct pool **link = &idle_pools;
+  while (*link && (*link)->threads != threads) link = &(*link)->next_idle;
+  struct pool *pool = *link;
+  if (pool) *link = pool->next_idle;
+  unlock_registry();
+  return pool ? pool : new_pool(threads);
+}
+
+bool ot_parallel(int threads, ot_job *job, void *argument) {
+  struct pool *pool = acquire(threads);
+  if (!pool) return false;
+  pool->job = job;
+  pool->argument = argument;
+  take_part(pool, 0);
+  lock_registry();
+  pool->next_idle = idle_pools;
+  idle_pools = pool;
+  unlock_registry();
+  return true;
+}

@@ -1,0 +1,64 @@
+"""Loads the C library, and chooses among its instruction sets."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from onert_train.ir.errors import Error, OptionError
+
+PATH = Path(__file__).with_name("_kernels.abi3.so")
+ISA_VARIABLE = "ONERT_TRAIN_ISA"
+
+
+class Isa(NamedTuple):
+    number: int
+    lanes: int  # Floats in a vector.
+    tile_vectors: int  # The widest tile of a matrix product.
+
+
+class Library(NamedTuple):
+    run: Callable[[int, int, int, int], int]  # `ot_run` in runtime.h.
+    kernels: dict[str, int]
+    isas: dict[str, Isa]  # Slowest first.
+
+
+class _IsaInfo(ctypes.Structure):
+    _fields_ = (("name", ctypes.c_char_p), ("lanes", ctypes.c_int), ("tile_vectors", ctypes.c_int))
+
+
+@cache
+def load() -> Library:
+    try:
+        c = ctypes.CDLL(str(PATH))
+    except OSError as error:
+        raise Error(
+            f"the native kernels cannot be loaded: {error}\n"
+            'Build them with `pip install .`, which needs gcc or clang, or use backends=["reference"].'
+        ) from None
+    c.ot_run.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+    c.ot_kernel_names.restype = ctypes.c_char_p
+    c.ot_isa.argtypes, c.ot_isa.restype = (ctypes.c_int64,), ctypes.POINTER(_IsaInfo)
+    isas: dict[str, Isa] = {}
+    while found := c.ot_isa(len(isas)):
+        info = found.contents
+        isas[info.name.decode()] = Isa(len(isas), info.lanes, info.tile_vectors)
+    names = c.ot_kernel_names().decode().split()
+    return Library(c.ot_run, {name: number for number, name in enumerate(names)}, isas)
+
+
+def available_isas() -> tuple[str, ...]:
+    """The instruction sets that this CPU runs, slowest first."""
+    return tuple(load().isas)
+
+
+def chosen_isa() -> Isa:
+    isas = load().isas
+    name = os.environ.get(ISA_VARIABLE) or next(reversed(isas))
+    if name not in isas:
+        raise OptionError(f"{ISA_VARIABLE} is {name!r}, but this CPU runs only {', '.join(isas)}")
+    return isas[name]

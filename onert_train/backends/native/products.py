@@ -1,0 +1,160 @@
+"""Plans the product kernel's tiles and blocks, and lowers matrix products to it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from math import prod
+
+from onert_train.backends.native.commands import (
+    Command,
+    Level,
+    Site,
+    Tensor,
+    integers,
+    loop,
+    lowers,
+    merged,
+    strides,
+)
+from onert_train.backends.native.fused import Pack
+from onert_train.backends.native.library import Isa
+from onert_train.ir import Op, TensorType
+from onert_train.ops.convolution import Conv2D
+from onert_train.ops.matmul import MatMul
+
+# These follow product.h.
+IN_PLACE, STAGED, PACKED = range(3)
+BY_BATCH, BY_ROWS, BY_COLUMNS = range(3)
+MAX_BLOCK_ROWS, MAX_BLOCK_DEPTH, SPILL_ROWS = 384, 256, 48
+
+# In floats: a panel of b takes half of a small L1 cache, and a block of a and the output a part of L2.
+PANEL_SIZE = 4096
+BLOCK_SIZE = 32768
+# With fewer rows, rearranging b costs more than it saves.
+MANY_ROWS = 64
+MULTIPLY_ADDS_PER_MOVE = 8
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _count(levels: Sequence[Level]) -> int:
+    return prod([level[0] for level in levels])
+
+
+def panel_width(columns: int, isa: Isa) -> int:
+    """The widest tile but one has the most rows. The widest is for when that would leave a lone vector."""
+    vectors, usual = _ceil_div(columns, isa.lanes), isa.tile_vectors - 1
+    if vectors % isa.tile_vectors == 0 and vectors % usual:
+        return isa.tile_vectors * isa.lanes
+    return min(vectors, usual) * isa.lanes
+
+
+def packing(op: Op, inputs: tuple[TensorType, ...], isa: Isa) -> Pack | None:
+    """How to pack the second input of `op`, if its columns lie apart and it is worth it."""
+    if type(op) is Conv2D:
+        return Pack(op.groups, panel_width(inputs[1].shape[0] // op.groups, isa))
+    if type(op) is MatMul and op.transpose_b and inputs[1].rank == 2:
+        columns, depth = inputs[1].shape
+        if inputs[0].size // depth >= MANY_ROWS:
+            return Pack(1, panel_width(columns, isa))
+    return None
+
+
+@lowers(Pack)
+def pack(op: Pack, site: Site) -> Iterator[Command]:
+    parameters = integers(op.groups, site.shapes[0][0] // op.groups, site.out_shape[2], op.width)
+    yield Command("pack", [(site.out, 0), *site.whole_inputs()], parameters, 4 * prod(site.out_shape))
+
+
+def _cost(rows: Sequence[Level], columns: Sequence[Level], depth: int, operand: int, isa: Isa) -> float:
+    """Roughly, the cycles for a product whose columns come from this operand: 2 for a, 3 for b."""
+    height, width = _count(rows), _count(columns)
+    vectors = _ceil_div(width, isa.lanes)
+    cycles = depth * vectors * max(height, 8 / min(vectors, 2)) * (0.5 if vectors > 1 else 0.6)
+    inner = merged((level[0], 0, 0, level[operand]) for level in columns)[-1]
+    if inner[3] != 1 or (inner[0] < width and inner[0] % isa.lanes):
+        cycles += depth * vectors * isa.lanes
+    if merged((level[0], level[1], 0, 0) for level in columns)[-1][1] != 1:
+        cycles += 1.5 * height * width * _ceil_div(depth, MAX_BLOCK_DEPTH)
+    return cycles
+
+
+def _exchanged(levels: Sequence[Level]) -> list[Level]:
+    return [(size, out, b, a) for size, out, a, b in levels]
+
+
+def product(
+    site: Site,
+    a: Tensor,
+    b: Tensor,
+    loops: tuple[Sequence[Level], Sequence[Level], Sequence[Level], Sequence[Level]],
+    *,
+    at: int = 0,
+    bias_step: int = 0,
+    reversible: bool = False,
+) -> Command:
+    """`loops` are the batch, rows, columns and depth; the output is dense along the columns.
+
+    If `reversible`, the rows have one stride in the output, so that a and b may change places.
+    """
+    batch, rows, columns, depth = loops
+    length, isa = _count(depth), site.isa
+    transposed = reversible and _cost(columns, rows, length, 2, isa) < _cost(rows, columns, length, 3, isa)
+    if transposed:
+        a, b = b, a
+        batch, columns, rows, depth = map(_exchanged, loops)
+    batches, height, breadth = _count(batch), _count(rows), _count(columns)
+    width = panel_width(breadth, isa)
+    block_depth = max(
+        1, _ceil_div(length, _ceil_div(length, min(MAX_BLOCK_DEPTH, PANEL_SIZE * 3 // 2 // width)) or 1)
+    )
+    # Rows of b that lie far apart fall into few sets of the cache, and evict each other.
+    source = PACKED if site.packed else IN_PLACE
+    if not site.packed and height >= MANY_ROWS and abs(merged(depth)[-1][3]) > 4 * width:
+        source = STAGED
+    block_rows = MAX_BLOCK_ROWS
+    if source != STAGED:
+        block_rows = min(max(BLOCK_SIZE // (block_depth + breadth) // SPILL_ROWS, 1) * SPILL_ROWS, block_rows)
+    split = _split(site.threads, batches, height, breadth, width)
+    parameters = integers(width, block_rows, block_depth, source, split, transposed, bias_step)
+    return Command(
+        "product",
+        site.finishing(a, b, at),
+        b"".join([site.finish, parameters, loop(batch), loop(rows), loop(columns), loop(depth)]),
+        batches * height * breadth * (1 + length // MULTIPLY_ADDS_PER_MOVE),
+    )
+
+
+def _split(threads: int, batches: int, height: int, breadth: int, width: int) -> int:
+    """The loop to share: the one that leaves the busiest thread least to compute and to read."""
+    if threads == 1:
+        return BY_BATCH
+
+    def load(batches: int, rows: int, columns: int) -> int:
+        return batches * (rows * columns + 4 * (rows + columns))
+
+    loads = [
+        load(_ceil_div(batches, threads), height, breadth),
+        load(batches, min(height, _ceil_div(height, 4 * threads) * 4), breadth),
+        load(batches, height, min(breadth, _ceil_div(breadth, width * threads) * width)),
+    ]
+    return loads.index(min(loads))
+
+
+@lowers(MatMul)
+def multiply(op: MatMul, site: Site) -> Iterator[Command]:
+    shape, rank = site.out_shape, len(site.out_shape)
+    out, a, b = strides(shape), strides(site.shapes[0], rank), strides(site.shapes[1], rank)
+    a_row, a_depth = a[:-3:-1] if op.transpose_a else a[-2:]
+    b_depth, b_column = b[:-3:-1] if op.transpose_b else b[-2:]
+    batch = list(zip(shape, out, a, b, strict=True))[:-2]
+    rows: list[Level] = [(shape[-2], shape[-1], a_row, 0)]
+    shared_b = len(site.shapes[1]) == 2 and len(batch) > 0
+    if shared_b:
+        batch, rows = [], batch + rows
+    columns = [(shape[-1], 1, 0, b_column)]
+    depth = [(site.shapes[0][-2 if op.transpose_a else -1], 0, a_depth, b_depth)]
+    left, right = site.whole_inputs()
+    yield product(site, left, right, (batch, rows, columns, depth), reversible=not site.packed)

@@ -1,0 +1,119 @@
+"""Assembles commands into a program: gives each its threads, and puts barriers where memory needs them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from onert_train.backends.contract import Team
+from onert_train.backends.memory import Memory
+from onert_train.backends.native import library
+from onert_train.backends.native.commands import ELEMENT_BYTES, Command, integers
+from onert_train.ir import Graph, Stage
+from onert_train.ir.errors import NonFiniteError, OptionError
+
+# These follow runtime.h.
+SECTIONS = (Stage.PROLOGUE, Stage.BODY, Stage.EPILOGUE, Stage.UPDATE)
+ALL_THREADS, NO_REGION = -1, -1
+NOT_FINITE, NO_THREADS = 1, 2
+
+# Below this, a barrier and moving the data between cores cost more than sharing saves.
+SHARED_WORK = 8192
+# A needless barrier now and then keeps the search for hazards short.
+MAX_PENDING = 48
+
+
+class Access(NamedTuple):
+    region: int
+    start: int
+    end: int
+    writes: bool
+
+
+class Scheduler:
+    """Tracks what the threads may still be doing since the last barrier."""
+
+    def __init__(self, threads: int) -> None:
+        self._pending: list[tuple[int, Access]] = []
+        self._loads = [0] * threads
+
+    def place(self, accesses: list[Access], work: int) -> tuple[int, bool]:
+        """The thread for the next command, and whether a barrier must precede it."""
+        rivals = {
+            thread
+            for region, start, end, writes in accesses
+            for thread, other in self._pending
+            if other.region == region and (writes or other.writes) and start < other.end and other.start < end
+        }
+        shared = work >= SHARED_WORK
+        # A small command needs no barrier if it can follow, on the same thread, all that it depends on.
+        follows = not shared and len(rivals) == 1 and ALL_THREADS not in rivals
+        barrier = (bool(rivals) and not follows) or len(self._pending) > MAX_PENDING
+        if barrier:
+            self._pending.clear()
+            self._loads = [0] * len(self._loads)
+        thread = ALL_THREADS
+        if not shared:
+            thread = rivals.pop() if follows else self._loads.index(min(self._loads))
+            self._loads[thread] += work
+        self._pending += [(thread, access) for access in accesses]
+        return thread, barrier
+
+
+def _accesses(command: Command, graph: Graph, memory: Memory) -> list[Access]:
+    accesses = []
+    for position, tensor in enumerate(command.tensors):
+        if tensor is not None:
+            region, start = memory.places[tensor[0]]
+            end = start + graph.operands[tensor[0]].type.nbytes
+            accesses.append(Access(region, start, end, position < command.writes))
+    return accesses
+
+
+def _encode(commands: Sequence[Command], threads: int, graph: Graph, memory: Memory) -> bytes:
+    kernels, scheduler, parts = library.load().kernels, Scheduler(threads), []
+    for command in commands:
+        thread, barrier = 0, False
+        if threads > 1:
+            thread, barrier = scheduler.place(_accesses(command, graph, memory), command.work)
+        words = [0, kernels[command.kernel], thread, barrier, len(command.tensors)]
+        for tensor in command.tensors:
+            if tensor is None:
+                words += NO_REGION, 0
+            else:
+                region, offset = memory.places[tensor[0]]
+                words += region, offset + tensor[1] * ELEMENT_BYTES
+        words[0] = len(words) + len(command.parameters) // 8
+        parts += [integers(*words), command.parameters]
+    return b"".join(parts)
+
+
+class Program:
+    """A `struct ot_program`, bound to the table of regions that it runs on."""
+
+    def __init__(
+        self,
+        sections: Mapping[Stage, Sequence[Command]],
+        graph: Graph,
+        memory: Memory,
+        team: Team,
+        isa: library.Isa,
+    ) -> None:
+        encoded = [_encode(sections[stage], team.threads_for(stage), graph, memory) for stage in SECTIONS]
+        starts = accumulate((len(section) // 8 for section in encoded), initial=0)
+        self._threads = team.threads
+        header = integers(isa.number, team.threads, team.lanes, *starts)
+        self.words = np.frombuffer(b"".join([header, *encoded]), np.int64)
+        self._memory = memory  # Keeps the table and the regions alive.
+        self._addresses = self.words.ctypes.data, memory.table.ctypes.data
+        self._run = library.load().run
+
+    def __call__(self, slices: range) -> None:
+        status = self._run(*self._addresses, slices.start, slices.stop)
+        if status == NOT_FINITE:
+            raise NonFiniteError
+        if status == NO_THREADS:
+            raise OptionError(f"the system refused to start {self._threads} threads; ask for fewer")

@@ -1,0 +1,66 @@
+"""Lowers depthwise convolution and pooling."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import prod
+
+from onert_train.backends.native.commands import Command, Site, integers, lowers
+from onert_train.backends.native.sweeps import Sweep, backward, forward
+from onert_train.ir import Shape
+from onert_train.ops import convolution, pooling
+from onert_train.ops.window import Window
+
+
+def _command(
+    kernel: str, site: Site, window: Window, image: Shape, result: Shape, sweeps: tuple[Sweep, Sweep]
+) -> Command:
+    """A kernel of window.h, whose taps lie on `image` and whose positions lie on `result`."""
+    (y, x), (images, _, _, channels), filter_width = sweeps, image, window.size[1]
+    parameters = integers(
+        *(images, channels, prod(image[1:]), prod(result[1:])),
+        *y[:6],
+        *(image[2] * channels, y.spacing * result[2] * channels, y.weight_step * filter_width * channels),
+        *x[:6],
+        *(channels, x.spacing * channels, x.weight_step * channels),
+    )
+    weights = (y.first_weight * filter_width + x.first_weight) * channels
+    b = (site.inputs[1], weights) if len(site.inputs) > 1 else None
+    tensors = site.finishing((site.inputs[0], 0), b, (y.first * result[2] + x.first) * channels)
+    work = images * y.positions * x.positions * channels * (1 + y.taps * x.taps // 2)
+    return Command(kernel, tensors, site.finish + parameters, work)
+
+
+FORWARD = {
+    convolution.DepthwiseConv2D: "depthwise",
+    pooling.MaxPool2D: "max_pool",
+    pooling.AveragePool2D: "average_pool",
+}
+
+
+@lowers(*FORWARD)
+def slide(op: convolution.DepthwiseConv2D | pooling.Pool2D, site: Site) -> Iterator[Command]:
+    x, y = site.shapes[0], site.out_shape
+    yield _command(FORWARD[type(op)], site, op.window, x, y, forward(op.window, x, y))
+
+
+@lowers(convolution.DepthwiseConv2DInputGradient)
+def input_gradient(op: convolution.DepthwiseConv2DInputGradient, site: Site) -> Iterator[Command]:
+    dy, dx = site.shapes[0], site.out_shape
+    ys, xs = map(backward, forward(op.window, dx, dy))
+    return (_command("depthwise", site, op.window, dy, dx, (y, x)) for y in ys for x in xs)
+
+
+@lowers(convolution.DepthwiseConv2DFilterGradient)
+def filter_gradient(op: convolution.DepthwiseConv2DFilterGradient, site: Site) -> Iterator[Command]:
+    x, dy = site.shapes
+    yield _command("depthwise_filter_gradient", site, op.window, x, dy, forward(op.window, x, dy))
+
+
+@lowers(pooling.MaxPool2DGradient, pooling.AveragePool2DGradient)
+def pool_gradient(
+    op: pooling.MaxPool2DGradient | pooling.AveragePool2DGradient, site: Site
+) -> Iterator[Command]:
+    kernel = "max_pool_gradient" if isinstance(op, pooling.MaxPool2DGradient) else "average_pool_gradient"
+    dy, dx = site.shapes[0], site.out_shape
+    yield _command(kernel, site, op.window, dx, dy, forward(op.window, dx, dy))
