@@ -65,6 +65,11 @@ class BiasAdd(Add):
             raise ShapeError(f"the bias {bias} must have one element for each channel of {x}")
         return result
 
+    def rebatch(self, copies: int, axes: BatchAxes, inputs: tuple[TensorType, ...]) -> tuple[Op, int] | None:
+        # Runs that lie along the channels would leave the bias and the channels with different sizes.
+        along_channels = axes[0] == inputs[0].rank - 1 or axes[1] is not None
+        return None if along_channels else super().rebatch(copies, axes, inputs)
+
 
 class Sub(Binary):
     weight_kinds: ClassVar[Mapping[int, str]] = {0: "offset", 1: "offset"}

@@ -32,4 +32,6 @@ class SameArgMax(Op):
         require_axis(scores, 0)
         require_float(scores)
         require_type(targets, scores, "targets")
+        if scores.shape[-1] == 0:
+            raise ShapeError(f"the last axis of {scores} is empty")
         return scores.with_shape((*scores.shape[:-1], 1))

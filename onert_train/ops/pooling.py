@@ -19,8 +19,10 @@ class Pool2D(Sliding):
         require_rank(x, 4, "image")
         require_float(x)
         y = self.window.output(x, x.shape[3])
-        if any(max(self.window.padding[axis]) >= self.window.span(axis) for axis in (0, 1)):
-            raise ShapeError(f"a window would hold nothing but padding: {self.window}")
+        for axis in (0, 1):
+            steps_over_image = self.window.size[axis] > 1 and self.window.dilation[axis] > x.shape[1 + axis]
+            if steps_over_image or max(self.window.padding[axis]) >= self.window.span(axis):
+                raise ShapeError(f"a window could hold nothing but padding: {self.window}")
         return y
 
 
