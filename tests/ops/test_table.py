@@ -1,0 +1,41 @@
+"""The table covers every operation, and each row is about its own operation."""
+
+import pkgutil
+from importlib import import_module
+
+import onert_train.ops
+from onert_train.backends.reference.registry import KERNELS
+from onert_train.ir import Op
+from onert_train.ops.base import Unsupported
+from tests.ops.table import ROWS, each_row, has_gradient
+
+
+def concrete_operations():
+    """Those in `onert_train.ops` that have a kernel, or that nothing derives from."""
+    modules = pkgutil.walk_packages(onert_train.ops.__path__, "onert_train.ops.")
+    kinds = {
+        kind
+        for module in modules
+        for kind in vars(import_module(module.name)).values()
+        if isinstance(kind, type) and issubclass(kind, Op) and kind.__module__ == module.name
+    }
+    bases = {base for kind in kinds for base in kind.__mro__[1:]}
+    # `Unsupported` only marks a place, and never runs.
+    return {kind for kind in kinds if kind in KERNELS or kind not in bases} - {Unsupported}
+
+
+def test_every_operation_has_exactly_one_row():
+    assert sorted(row.kind.__name__ for row in ROWS) == sorted(
+        kind.__name__ for kind in concrete_operations()
+    )
+
+
+@each_row()
+def test_samples_are_of_the_rows_operation(row):
+    assert {type(sample.op) for sample in row.samples} == {row.kind}
+    assert all(type(sample.op) is row.kind for sample, _ in row.rejects)
+
+
+@each_row(lambda row: any(map(has_gradient, row.samples)))
+def test_a_gradient_rule_has_a_sample_for_finite_differences(row):
+    assert any(sample.smooth and has_gradient(sample) for sample in row.samples)
