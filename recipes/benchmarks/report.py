@@ -1,0 +1,107 @@
+"""Compares the measurements: whether the losses agree, and by what ratios the costs differ."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from math import isclose, isfinite
+from statistics import geometric_mean
+from typing import Any, NamedTuple
+
+from .frameworks import OURS
+from .job import Measurement
+from .workloads import Workload
+
+# The first loss differs by rounding alone. Adam then moves a weight whose gradient is mere rounding by a
+# whole step, in either direction, so later losses drift; a wrong update would move them by far more.
+FIRST_LOSS_TOLERANCE = 1e-4
+LATER_LOSS_TOLERANCE = 2e-3
+
+METRICS = {
+    "step_ms": "Median step, ms",
+    "peak_mib": "Peak resident memory, MiB",
+    "first_step_s": "From process start to the end of the first step, s",
+}
+
+
+class Result(NamedTuple):
+    workload: Workload
+    gflop: float
+    measurements: Mapping[str, Measurement]  # By framework.
+
+    def disagreements(self) -> list[str]:
+        ours = self.measurements[OURS].losses
+        if not all(map(isfinite, ours)):
+            return [f"{self.workload.name}: the losses of {OURS} are {ours}"]
+        tolerances = [FIRST_LOSS_TOLERANCE] + [LATER_LOSS_TOLERANCE] * (len(ours) - 1)
+        return [
+            f"{self.workload.name}: the losses of {name} are {theirs.losses}, but those of {OURS} are {ours}"
+            for name, theirs in self.measurements.items()
+            if not all(
+                isclose(a, b, rel_tol=tolerance, abs_tol=1e-6)
+                for a, b, tolerance in zip(ours, theirs.losses, tolerances, strict=True)
+            )
+        ]
+
+    def ratios(self, metric: str) -> dict[str, float]:
+        """Each peer's cost over ours, and the lowest of these where there are several."""
+        costs = {name: getattr(measurement, metric) for name, measurement in self.measurements.items()}
+        ratios = {name: cost / costs[OURS] for name, cost in costs.items() if name != OURS}
+        return ratios | {"best peer": min(ratios.values())} if len(ratios) > 1 else ratios
+
+
+def mean_ratios(results: Sequence[Result], metric: str) -> dict[str, float]:
+    ratios = [result.ratios(metric) for result in results]
+    return {name: geometric_mean(row[name] for row in ratios) for name in ratios[0]}
+
+
+def markdown(results: Sequence[Result]) -> str:
+    legend = f"In brackets: the peer's figure over that of {OURS}, so above 1 favours {OURS}."
+    tables = (f"### {title}\n\n{_table(results, metric)}" for metric, title in METRICS.items())
+    return "\n\n".join([legend, *tables] if len(results[0].measurements) > 1 else tables)
+
+
+def as_json(results: Sequence[Result]) -> dict[str, Any]:
+    workloads = [
+        {
+            **result.workload._asdict(),
+            "gflop": result.gflop,
+            "losses_agree": not result.disagreements(),
+            "measurements": {name: figures._asdict() for name, figures in result.measurements.items()},
+            "ratios": {metric: result.ratios(metric) for metric in METRICS},
+        }
+        for result in results
+    ]
+    return {"workloads": workloads, "geometric_means": {m: mean_ratios(results, m) for m in METRICS}}
+
+
+def _table(results: Sequence[Result], metric: str) -> str:
+    means = mean_ratios(results, metric)
+    rows = [_cells(result, metric) for result in results]
+    columns = list(rows[0])
+    if means:
+        rows.append({"Workload": "Geometric mean"} | {name: f"({mean:.2f}x)" for name, mean in means.items()})
+    widths = {column: max(len(column), *(len(row.get(column, "")) for row in rows)) for column in columns}
+
+    def line(cells: Iterable[str]) -> str:
+        first, *rest = zip(cells, widths.values(), strict=True)
+        return f"| {' | '.join([first[0].ljust(first[1]), *(cell.rjust(width) for cell, width in rest)])} |"
+
+    rule = ["-" * (width - 1) + ("-" if column == "Workload" else ":") for column, width in widths.items()]
+    return "\n".join(
+        map(line, [columns, rule, *([row.get(column, "") for column in columns] for row in rows)])
+    )
+
+
+def _cells(result: Result, metric: str) -> dict[str, str]:
+    cells = {"Workload": f"`{result.workload.name}`", "Batch": str(result.workload.batch)}
+    if metric == "step_ms":
+        cells["GFLOP"] = _figure(result.gflop)
+        cells["Our GFLOP/s"] = _figure(1e3 * result.gflop / result.measurements[OURS].step_ms)
+    cells |= {name: _figure(getattr(figures, metric)) for name, figures in result.measurements.items()}
+    for name, ratio in result.ratios(metric).items():
+        cells[name] = f"{cells.get(name, '')} ({ratio:.2f}x)".lstrip()
+    return cells
+
+
+def _figure(value: float) -> str:
+    return f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}"

@@ -1,0 +1,1 @@
+"""One module for each framework, whose `build(job)` returns its training step."""
