@@ -49,21 +49,20 @@ class Document:
 
     def span(self, start: int, size: int, what: str) -> range:
         if start < 0 or start + size > len(self.memory):
-            raise FileError(
-                f"{what} lies at bytes {start:,} to {start + size:,}, outside the file's {len(self.memory):,}"
-            )
+            raise self._outside(start + size, what)
         return range(start, start + size)
 
     def number(self, code: str, position: int, what: str) -> Any:
         scalar = SCALARS[code]
-        self.span(position, scalar.size, what)
+        if not 0 <= position <= len(self.memory) - scalar.size:
+            raise self._outside(position, what)
         return scalar.unpack_from(self.memory, position)[0]
 
     def follow(self, position: int, what: str) -> int:
         distance: int = self.number("I", position, what)
         if distance == 0:
             raise FileError(f"{what} points at itself")
-        return position + distance
+        return self.span(position + distance, 4, what).start
 
     def vector(self, position: int, item_size: int, what: str) -> range:
         return self.span(position + 4, self.number("I", position, what) * item_size, what)
@@ -72,6 +71,9 @@ class Document:
         self._allowance -= size
         if self._allowance < 0:
             raise FileError("its tables refer to far more data than it holds")
+
+    def _outside(self, position: int, what: str) -> FileError:
+        return FileError(f"{what} reaches byte {position:,}, outside the file's {len(self.memory):,}")
 
 
 class Table:
@@ -108,12 +110,11 @@ class Table:
         return any(self._offsets[len(self.layout.fields) :])
 
     def union(self, name: str, layout: Layout) -> Table:
-        position = self[name]
-        return Table(self.document, layout, position)
+        return Table(self.document, layout, self[name])
 
     def __getitem__(self, name: str) -> Any:
         field, position, document = self.layout.fields[name], self.locate(name), self.document
-        kind, what = field.kind, f"{self.layout.name}.{name}"
+        kind, what = field.kind, self.layout.name
         if isinstance(kind, str) and kind in SCALARS:
             return field.default if position is None else document.number(kind, position, what)
         target = None if position is None else document.follow(position, what)
