@@ -143,7 +143,7 @@ def _error(
     if not np.isfinite(norm):
         return np.inf
     # Both directions are scaled so that the slope along them is of the order of the gradient's norm.
-    directions: list[Array] = [random.standard_normal(weight.shape), *([gradient / norm] if norm else [])]
+    directions: list[Any] = [random.standard_normal(weight.shape), *([gradient / norm] if norm else [])]
     worst = 0.0
     for direction in directions:
         claimed, best = float(np.vdot(gradient, direction)), np.inf

@@ -70,13 +70,7 @@ def _select(selector: object, weights: Sequence[Weight], layer_count: int) -> li
         if not (count.isdecimal() and len(count) < 10 and int(count) <= layer_count):
             raise OptionError(f"{selector!r} needs a number of operators from 1 to {layer_count}")
         return in_layers(range(layer_count - int(count), layer_count))
-    matches = [
-        weight
-        for weight in usual
-        if any(
-            n == selector or fnmatchcase(n, selector) for n in (weight.name, *(x.name for x in weight.layers))
-        )
-    ]
+    matches = [weight for weight in usual if _is_named_like(weight, selector)]
     if not matches and usual:
         names = ", ".join(repr(weight.name) for weight in usual[:_NAMES_LISTED])
         raise OptionError(
@@ -84,3 +78,11 @@ def _select(selector: object, weights: Sequence[Weight], layer_count: int) -> li
             "`onert-train inspect` lists them all"
         )
     return matches
+
+
+def _is_named_like(weight: Weight, pattern: str) -> bool:
+    """By its own name or a layer's, whole or up to a slash."""
+    names = (weight.name, *(layer.name for layer in weight.layers))
+    return any(
+        name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}/*") for name in names
+    )

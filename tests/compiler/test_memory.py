@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+
+from onert_train.backends.contract import Team
+from onert_train.backends.memory import LANE, SHARED
+from onert_train.compiler.lowering import lower
+from onert_train.compiler.memory.plan import plan_memory
+from onert_train.compiler.memory.planners import Block, weighted_interval_colouring
+from onert_train.compiler.memory.verifier import PlanError, verify_plan
+from onert_train.compiler.options import Options
+from onert_train.compiler.placement import place
+from onert_train.compiler.trainable_graph import build_trainable_graph
+from onert_train.training.problem import Problem
+from tests.support import small_classifier
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_blocks_that_are_live_together_never_overlap(seed):
+    random = np.random.default_rng(seed)
+    blocks = [Block(int(random.integers(0, 9)) * 64, *sorted(random.integers(0, 30, 2))) for _ in range(40)]
+    offsets = weighted_interval_colouring(blocks)
+    for moment in range(30):
+        live = [(at, b.size) for at, b in zip(offsets, blocks, strict=True) if b.first <= moment <= b.last]
+        cells = [cell for at, size in live for cell in range(at, at + size, 64)]
+        assert len(cells) == len(set(cells))
+
+
+def test_a_chain_needs_two_blocks():
+    assert set(weighted_interval_colouring([Block(64, at, at + 1) for at in range(9)])) == {0, 64}
+
+
+def planned(planner):
+    options = Options.parse(["reference"])
+    problem = Problem(small_classifier(), "mse", "all", options)
+    graph = lower(
+        place(build_trainable_graph(problem.graph, problem.objective, 1).graph, options), options, Team()
+    ).graph
+    plan = plan_memory(graph, planner)
+    return graph, plan.places, {SHARED: plan.shared_bytes, LANE: plan.lane_bytes}
+
+
+@pytest.mark.parametrize(
+    "careless",
+    [
+        lambda block: block._replace(last=max(block.first, block.last - 1)),
+        # Forgets that accumulators are carried from slice to slice.
+        lambda block: block._replace(first=block.last - 20) if block.first == 0 and block.last > 30 else block,
+    ],
+)
+def test_the_verifier_catches_lifetimes_that_are_too_short(careless):
+    verify_plan(*planned(weighted_interval_colouring))
+    with pytest.raises(PlanError, match="overwritten"):
+        verify_plan(*planned(lambda blocks: weighted_interval_colouring(list(map(careless, blocks)))))
+
+
+def test_the_verifier_catches_an_arena_that_is_too_small():
+    graph, places, sizes = planned(weighted_interval_colouring)
+    with pytest.raises(PlanError, match="outside"):
+        verify_plan(graph, places, {**sizes, LANE: sizes[LANE] - 64})

@@ -1,0 +1,68 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import onert_train as ot
+from onert_train.formats.checkpoint import VERSION
+from tests.support import assert_identical, classifier_data, classifier_trainer
+
+SAMPLES = Path(__file__).parent / "samples"
+
+
+def test_a_resumed_run_matches_an_unbroken_one(tmp_path):
+    data, (unbroken, first, second) = classifier_data(30), (classifier_trainer() for _ in range(3))
+    unbroken.fit(*data, epochs=3, progress=False)
+    first.fit(*data, epochs=1, progress=False)
+    first.save_checkpoint(tmp_path / "run.ckpt")
+    second.load_checkpoint(tmp_path / "run.ckpt")
+    second.fit(*data, epochs=2, progress=False)
+    assert_identical(second.weights, unbroken.weights)
+
+
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_every_format_version_opens_whole(version, tmp_path):
+    """Each sample is `classifier_trainer()` after one epoch of `classifier_data(30)`."""
+    sample = SAMPLES / f"checkpoint-v{version}.safetensors"
+    trainer = classifier_trainer()
+    trainer.load_checkpoint(sample)
+    trainer.save_checkpoint(tmp_path / "again")
+    assert_identical(load_file(tmp_path / "again"), load_file(sample))
+    fresh = classifier_trainer()
+    fresh.fit(*classifier_data(30), progress=False)
+    resumed, unbroken = (each.fit(*classifier_data(30), progress=False)["loss"] for each in (trainer, fresh))
+    assert resumed == pytest.approx(unbroken, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"optimizer": ot.optimizers.SGD()}, "saved with 'SGD'"),
+        ({"trainable": "last:2"}, "lacks 'weights/conv"),
+    ],
+)
+def test_another_runs_checkpoint_changes_nothing(options, message, tmp_path):
+    other, trainer = classifier_trainer(**options), classifier_trainer()
+    other.step(*classifier_data(8))
+    other.save_checkpoint(tmp_path / "other")
+    before = trainer.weights
+    with pytest.raises(ot.Error, match=message):
+        trainer.load_checkpoint(tmp_path / "other")
+    assert_identical(trainer.weights, before)
+
+
+def test_files_that_are_not_checkpoints_are_refused(tmp_path):
+    trainer, path = classifier_trainer(), tmp_path / "file"
+    with pytest.raises(ot.Error, match="file"):
+        trainer.load_checkpoint(path)
+    save_file({"a": np.zeros(1)}, path)
+    with pytest.raises(ot.Error, match="not one that save_checkpoint wrote"):
+        trainer.load_checkpoint(path)
+    save_file({}, path, {"format": "onert_train.checkpoint", "version": "99"})
+    with pytest.raises(ot.Error, match="upgrade"):
+        trainer.load_checkpoint(path)
+    trainer.save_checkpoint(path)
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(ot.Error, match="damaged"):
+        trainer.load_checkpoint(path)
