@@ -156,7 +156,7 @@ def _load_data(model: ot.Model, arguments: argparse.Namespace) -> tuple[Dataset,
     elif split is None and validation is None:
         split, reason = _DEFAULT_SPLIT, "the data has no test set; --validation-split changes it"
     elif split is None:
-        reason = "it came with the data; --validation changes it"
+        reason = "found with the data; --validation changes it"
 
     if split:
         train, validation = train.split(split, arguments.seed)

@@ -1,0 +1,71 @@
+import re
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+
+import onert_train as ot
+from onert_train import demo
+
+
+def test_help(cli):
+    for words in ((), ("--help",)):
+        outcome = cli(*words)
+        assert outcome.status == 0
+        assert all(command in outcome.out for command in ("inspect", "gradcheck", "demo"))
+    assert "--learning-rate" in cli("model.tflite", "--help").out
+
+
+def test_the_module_runs_and_reports_an_error_in_one_line(tmp_path):
+    command = [sys.executable, "-m", "onert_train", "inspect", tmp_path / "absent.tflite"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert re.fullmatch(r"error: .*absent\.tflite.*\n", done.stderr)
+
+
+def test_inspect(cli, model):
+    outcome = cli("inspect", model, "--trainable", "head/*")
+    assert (outcome.status, outcome.err) == (0, "")
+    assert re.search(r"0 +FULLY_CONNECTED +float32\[1, 16\]", outcome.out)
+    assert re.search(r"\[16, 12\] +body/kernel +no: not selected", outcome.out)
+    assert re.search(r"\[3, 16\] +head/kernel +yes", outcome.out)
+    assert "2 of 4 weights, 51 values" in outcome.field("Trains")
+    assert "planned" in outcome.field("Memory")
+
+
+def test_inspect_lists_the_layers_of_a_model_that_cannot_train(cli, tmp_path):
+    net = ot.Builder()
+    net.finish(net.softmax(net.input([1, 4]))).source.export({}, tmp_path / "bare.tflite")
+    outcome = cli("inspect", tmp_path / "bare.tflite")
+    assert outcome.status == 1
+    assert "SOFTMAX" in outcome.out and outcome.err.startswith("error: ")
+
+
+def test_gradcheck(cli, model, monkeypatch):
+    outcome = cli("gradcheck", model)
+    assert outcome.status == 0
+    assert "body/kernel" in outcome.out
+    monkeypatch.setattr(ot, "gradcheck", lambda *_, **__: SimpleNamespace(ok=False))
+    assert cli("gradcheck", model).status == 1
+
+
+def test_names_from_files_cannot_steer_the_terminal(cli, save_model, tmp_path):
+    name = "a\x1b[2J\x9b\r\u202eb"
+    model = save_model(name=name)
+    np.savez(tmp_path / "data.npz", **{name: np.zeros(1), "other": np.zeros(1)})
+    for words in (("inspect", model), ("gradcheck", model), (model, "--data", tmp_path / "data.npz")):
+        outcome = cli(*words)
+        text = outcome.out + outcome.err
+        assert "[2J" in text
+        assert text.replace("\n", "").isprintable()
+
+
+def test_the_demo_improves_on_held_out_pictures(cli):
+    outcome = cli("demo", "--epochs", 1)
+    before, after = map(float, re.findall(r"([\d.]+)%", outcome.field("accuracy")))
+    assert after > max(before + 15, 75)
+
+
+def test_the_demo_is_small():
+    assert sum(path.stat().st_size for path in demo.MODEL.parent.iterdir() if path.is_file()) < 2_000_000
