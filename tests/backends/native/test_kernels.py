@@ -1,0 +1,188 @@
+"""Kernels on random geometry, fused and not, against the reference backend in float64."""
+
+import numpy as np
+import pytest
+
+from onert_train.backends.native import program
+from onert_train.ops import convolution, elementwise, movement, pooling, reduction, step
+from onert_train.ops.matmul import MatMul
+from onert_train.ops.window import Window
+from tests.backends.native.fenced import Case
+
+pytestmark = pytest.mark.usefixtures("isa")
+seeds = pytest.mark.parametrize("seed", range(40))
+CHANNELS = (1, 3, 8, 13, 16, 24, 40, 67)
+
+
+@pytest.fixture(autouse=True)
+def share_small_commands(monkeypatch):
+    monkeypatch.setattr(program, "SHARED_WORK", 64)
+
+
+def random_window(case, max_dilation=3):
+    """A window, and an image size that it fits."""
+    if case.pick(True, False, False):
+        size, image = case.pick(1, 3, 3), (case.integer(1, 9), case.integer(1, 22))
+        return Window((size, size), case.pick((1, 1), (2, 2))).same(image), image
+    size, stride, dilation = ((case.integer(1, top), case.integer(1, top)) for top in (5, 3, max_dilation))
+    window = Window(size, stride, dilation)
+    padding = tuple(tuple(case.integer(0, window.span(axis) - 1) for _ in "ab") for axis in (0, 1))
+    image = tuple(max(window.span(axis) - sum(padding[axis]), 1) + case.integer(0, 12) for axis in (0, 1))
+    return window._replace(padding=padding), image
+
+
+def accumulated(case, x):
+    if case.pick(True, False):
+        return x
+    keep = case.pick(0, 1)
+    total = case.normal(x.type.size) if keep else case.given(np.full(x.type.size, np.nan))
+    return total.apply(step.Accumulate(), x.reshape([-1]), case.given(keep))
+
+
+def finished(case, y):
+    """`y` through some of what can be fused into its kernel."""
+    if case.pick(True, False, False, False):
+        return accumulated(case, y)
+    if case.pick(True, False):
+        y = y.apply(elementwise.BiasAdd(), case.normal(y.shape[-1]))
+    if case.pick(True, False):
+        y = y.reshape([-1])
+    if case.pick(True, False):
+        y = case.normal(*y.shape) + y
+    if case.pick(True, False):
+        y = y.clip(0, case.pick(6, np.inf))
+    if case.pick(True, False):
+        y = y.apply(elementwise.ClipGradient(0, 1), case.normal(*y.shape))
+    return y
+
+
+def three_passes(case, op, x, w):
+    y = x.apply(op, w)
+    dx, dw = op.gradient(case.normal(*y.shape), y, x, w)
+    return finished(case, y), finished(case, dx), accumulated(case, dw)
+
+
+@seeds
+def test_convolution(seed):
+    case = Case(seed)
+    (window, image), groups = random_window(case), case.pick(1, 1, 1, 2, 3)
+    inputs, outputs = case.pick(*CHANNELS), case.pick(*CHANNELS)
+    x = case.normal(case.integer(1, 3), *image, inputs * groups)
+    w = case.normal(outputs * groups, *window.size, inputs)
+    operations = case.check(*three_passes(case, convolution.Conv2D(window, groups), x, w))
+    assert len(operations) == 4, "the three passes and the packing"
+
+
+@seeds
+def test_depthwise_convolution(seed):
+    case = Case(seed)
+    (window, image), channels = random_window(case), case.pick(*CHANNELS)
+    x = case.normal(case.integer(1, 3), *image, channels)
+    w = case.normal(1, *window.size, channels * case.pick(1, 1, 1, 2, 3))
+    case.check(*three_passes(case, convolution.DepthwiseConv2D(window), x, w))
+
+
+@seeds
+def test_matrix_product(seed):
+    case = Case(seed)
+    rows, depth, columns = (case.pick(1, 2, 5, 16, 33, 72, 130, 401) for _ in range(3))
+    op = MatMul(case.pick(True, False), case.pick(True, False))
+    a_batch, b_batch = case.pick(((), ()), ((), ()), ((3,), ()), ((), (2,)), ((2, 1), (1, 3)))
+    a = case.normal(*a_batch, *((depth, rows) if op.transpose_a else (rows, depth)))
+    b = case.normal(*b_batch, *((columns, depth) if op.transpose_b else (depth, columns)))
+    case.check(finished(case, a.apply(op, b)))
+
+
+@seeds
+def test_pooling(seed):
+    case = Case(seed)
+    window, image = random_window(case, max_dilation=1)
+    # Whole numbers, for ties.
+    x = case.given(case.random.integers(-2, 3, (case.integer(1, 3), *image, case.pick(*CHANNELS))))
+    op = case.pick(pooling.MaxPool2D, pooling.AveragePool2D)(window)
+    y = x.apply(op)
+    (dx,) = op.gradient(case.normal(*y.shape), y, x)
+    case.check(y, case.pick(dx, dx.apply(elementwise.ClipGradient(0, 2), x)))
+
+
+def random_shape(case):
+    shape = [case.pick(1, 2, 3) for _ in range(case.integer(1, 8))]
+    shape[case.integer(0, len(shape) - 1)] = case.pick(7, 17, 70, 600)
+    return shape
+
+
+@seeds
+def test_broadcasting_and_movement(seed):
+    case = Case(seed)
+    shape = random_shape(case)
+    a, b = (case.normal(*[case.pick(size, size, 1) for size in shape]) for _ in "ab")
+    y = a * b - a
+    ranges = tuple(range(size)[case.integer(0, size - 1) :: case.pick(1, 1, 2, -1)] for size in y.shape)
+    part = y.apply(movement.Slice(ranges))
+    case.check(
+        y.transpose(case.random.permutation(y.rank)),
+        a.broadcast_to(tuple(shape)),
+        part.apply(movement.SliceGradient(ranges, y.shape)),
+        part.apply(movement.Pad(tuple((case.pick(0, 0, 1), case.pick(0, 0, 2)) for _ in shape), 1.5)),
+        y.apply(movement.Concat(case.integer(0, y.rank - 1)), -y),
+    )
+
+
+@seeds
+def test_reductions(seed):
+    case = Case(seed)
+    x = case.normal(*random_shape(case))
+    axes, axis = (
+        [axis for axis in range(x.rank) if case.pick(True, False)] or [0],
+        case.integer(0, x.rank - 1),
+    )
+    softmaxes = [x.apply(kind(axis)) for kind in (reduction.Softmax, reduction.LogSoftmax)]
+    case.check(accumulated(case, x.sum(axes)), x.mean(axes), *softmaxes)
+
+
+def test_exp_is_accurate_over_its_whole_range():
+    case = Case(0)
+    x = case.given([*np.linspace(-87, 88.7, 5001)])
+    case.check(x.exp() / case.given(np.exp(case.arrays[x.index].astype(np.float64))), tolerance=3e-7)
+    case.check(case.given([-np.inf, -200, np.inf, np.nan]).exp())
+
+
+def test_nan_survives_clipping_and_max_pooling():
+    case = Case(0)
+    image = case.random.normal(size=(1, 4, 4, 19))
+    image[0, 0, 0, 0] = image[0, 3, 3, 18] = image[0, 1, 2, 5] = np.nan
+    x, window = case.given(image), Window((1, 1))
+    case.check(
+        x.clip(0, 6),
+        x.apply(pooling.MaxPool2D(Window((2, 2), (2, 2)))),
+        x.apply(convolution.Conv2D(window), case.normal(19, 1, 1, 19)).clip(0, 6),
+        x.apply(convolution.DepthwiseConv2D(window), case.normal(1, 1, 1, 19)).clip(0),
+    )
+
+
+@pytest.mark.parametrize("size", [1, 13, 1003])
+def test_updates(size):
+    case = Case(size)
+    g, rate, t = case.normal(size), case.given(0.1), case.given(3)
+    emit, squares = case.tracer.emit, case.given(case.random.random(size))
+    case.check(
+        *emit(step.SgdUpdate(), case.normal(size), g, rate),
+        *emit(step.MomentumUpdate(0.9, True), case.normal(size), case.normal(size), g, rate),
+        *emit(
+            step.AdamUpdate(0.9, 0.999, 1e-7, 0.1), case.normal(size), case.normal(size), squares, g, rate, t
+        ),
+    )
+
+
+def test_a_result_with_another_reader_is_not_fused_away():
+    case = Case(0)
+    y = case.normal(5, 7).apply(MatMul(), case.normal(7, 9))
+    case.check(y.clip(0), y + y, y)
+
+
+def test_fusion_does_not_move_a_read_past_an_overwrite():
+    case = Case(0)
+    w = case.normal(7, 9)
+    y = case.normal(5, 7).apply(MatMul(), w)
+    updated = w.apply(step.Assign(), case.normal(7, 9))
+    case.check(y.clip(0), updated)
