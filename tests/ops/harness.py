@@ -22,6 +22,8 @@ def assert_close(actual, expected, tolerance=None):
     tolerance = tolerance or TOLERANCE.get(actual.dtype) or np.finfo(actual.dtype).eps
     with np.errstate(over="ignore"):
         expected = expected.astype(actual.dtype)
+    if actual.tobytes() == expected.tobytes():
+        return
     # A sum's error follows the size of its terms. The median, so that one huge result excuses no others.
     finite = np.abs(expected[np.isfinite(expected)])
     typical = max(1.0, float(np.median(finite))) if finite.size else 1.0
