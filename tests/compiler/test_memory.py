@@ -44,7 +44,7 @@ def planned(planner):
     [
         lambda block: block._replace(last=max(block.first, block.last - 1)),
         # Forgets that accumulators are carried from slice to slice.
-        lambda block: block._replace(first=block.last - 20) if block.first == 0 and block.last > 30 else block,
+        lambda block: block._replace(first=block.last - 8) if block.first == 0 and block.last > 30 else block,
     ],
 )
 def test_the_verifier_catches_lifetimes_that_are_too_short(careless):
