@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import product
 from math import prod
 
 from onert_train.backends.native.commands import Command, Site, integers, lowers
@@ -13,22 +14,24 @@ from onert_train.ops.window import Window
 
 
 def _command(
-    kernel: str, site: Site, window: Window, image: Shape, result: Shape, sweeps: tuple[Sweep, Sweep]
+    kernel: str, site: Site, window: Window, image: Shape, result: Shape, *phases: tuple[Sweep, Sweep]
 ) -> Command:
     """A kernel of window.h, whose taps lie on `image` and whose positions lie on `result`."""
-    (y, x), (images, _, _, channels), filter_width = sweeps, image, window.size[1]
-    parameters = integers(
-        *(images, channels, prod(image[1:]), prod(result[1:])),
-        *y[:6],
-        *(image[2] * channels, y.spacing * result[2] * channels, y.weight_step * filter_width * channels),
-        *x[:6],
-        *(channels, x.spacing * channels, x.weight_step * channels),
-    )
-    weights = (y.first_weight * filter_width + x.first_weight) * channels
-    b = (site.inputs[1], weights) if len(site.inputs) > 1 else None
-    tensors = site.finishing((site.inputs[0], 0), b, (y.first * result[2] + x.first) * channels)
-    work = images * y.positions * x.positions * channels * (1 + y.taps * x.taps // 2)
-    return Command(kernel, tensors, site.finish + parameters, work)
+    (images, _, _, channels), filter_width = image, window.size[1]
+    parameters, work = b"", 0
+    for y, x in phases:
+        parameters += site.finish + integers(
+            *(len(phases), images, channels, prod(image[1:]), prod(result[1:])),
+            (y.first * result[2] + x.first) * channels,
+            (y.first_weight * filter_width + x.first_weight) * channels,
+            *y[:6],
+            *(image[2] * channels, y.spacing * result[2] * channels, y.weight_step * filter_width * channels),
+            *x[:6],
+            *(channels, x.spacing * channels, x.weight_step * channels),
+        )
+        work += images * y.positions * x.positions * channels * (1 + y.taps * x.taps // 2)
+    a, *b = site.whole_inputs()
+    return Command(kernel, site.finishing(a, b[0] if b else None), parameters, work)
 
 
 FORWARD = {
@@ -48,7 +51,7 @@ def slide(op: convolution.DepthwiseConv2D | pooling.Pool2D, site: Site) -> Itera
 def input_gradient(op: convolution.DepthwiseConv2DInputGradient, site: Site) -> Iterator[Command]:
     dy, dx = site.shapes[0], site.out_shape
     ys, xs = map(backward, forward(op.window, dx, dy))
-    return (_command("depthwise", site, op.window, dy, dx, (y, x)) for y in ys for x in xs)
+    yield _command("depthwise", site, op.window, dy, dx, *product(ys, xs))
 
 
 @lowers(convolution.DepthwiseConv2DFilterGradient)

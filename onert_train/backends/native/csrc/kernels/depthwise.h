@@ -28,34 +28,42 @@ INLINE void depthwise_positions(const struct window_parameters *p, const struct 
   EACH_POSITION store_first(out + i * stride, sums[i], n);
 }
 
-INLINE void depthwise_run(const struct call *call, const struct finish *f, struct patch patch, const int count) {
-  const struct window_parameters *p = call->parameters;
+INLINE void depthwise_run(const struct call *call, const struct window_parameters *p, const struct finish *f,
+                          struct patch patch, const int count) {
   const float *image = call->tensors[A], *filter = call->tensors[B];
   FOR_VECTORS(c, n, 0, p->channels, depthwise_positions(p, f, image, filter, patch, c, n, count));
 }
 
-/* The forward pass, and one stride phase of the input gradient. */
-static void depthwise_kernel(const struct call *call) {
-  const struct window_parameters *p = call->parameters;
-  const struct finish f = finish_of(call);
-  struct range own = share(call, p->images * p->y.count, 1);
+INLINE void depthwise_row(const struct call *call, const struct window_parameters *p, const struct finish *f,
+                          isize image, isize y) {
   struct range whole = positions_inside(&p->x, (struct range){0, p->x.taps});
+  for (isize x = 0; x < p->x.count;) {
+    struct patch patch = patch_at(p, image, y, x);
+    isize alike = x >= whole.first ? whole.end - x : 1;
+    if (alike >= MAX_RUN) {
+      depthwise_run(call, p, f, patch, MAX_RUN), x += MAX_RUN;
+    } else if (alike >= 4) {
+      depthwise_run(call, p, f, patch, 4), x += 4;
+    } else if (alike == 3) {
+      depthwise_run(call, p, f, patch, 3), x += 3;
+    } else if (alike == 2) {
+      depthwise_run(call, p, f, patch, 2), x += 2;
+    } else {
+      depthwise_run(call, p, f, patch, 1), x += 1;
+    }
+  }
+}
+
+/* The forward pass, and the input gradient, which has a set of parameters for each stride phase.
+ * The phases take turns row by row, so that together they pass over memory once. The first has most rows. */
+static void depthwise_kernel(const struct call *call) {
+  const struct window_parameters *phases = call->parameters;
+  const struct finish f = finish_of(call);
+  struct range own = share(call, phases->images * phases->y.count, 1);
   for (isize row = own.first; row < own.end; row++) {
-    isize image = row / p->y.count, y = row % p->y.count;
-    for (isize x = 0; x < p->x.count;) {
-      struct patch patch = patch_at(p, image, y, x);
-      isize alike = x >= whole.first ? whole.end - x : 1;
-      if (alike >= MAX_RUN) {
-        depthwise_run(call, &f, patch, MAX_RUN), x += MAX_RUN;
-      } else if (alike >= 4) {
-        depthwise_run(call, &f, patch, 4), x += 4;
-      } else if (alike == 3) {
-        depthwise_run(call, &f, patch, 3), x += 3;
-      } else if (alike == 2) {
-        depthwise_run(call, &f, patch, 2), x += 2;
-      } else {
-        depthwise_run(call, &f, patch, 1), x += 1;
-      }
+    isize image = row / phases->y.count, y = row % phases->y.count;
+    for (const struct window_parameters *p = phases; p < phases + phases->phases; p++) {
+      if (y < p->y.count) depthwise_row(call, p, &f, image, y);
     }
   }
 }

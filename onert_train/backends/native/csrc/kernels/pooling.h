@@ -2,8 +2,9 @@
 #pragma once
 #include "window.h"
 
+#define PAIRED _Pragma("GCC unroll 2")
 #define EACH_TAP_OF(patch) \
-  for (isize i = 0; i < (patch).rows; i++) for (isize j = 0; j < (patch).columns; j++)
+  PAIRED for (isize i = 0; i < (patch).rows; i++) PAIRED for (isize j = 0; j < (patch).columns; j++)
 
 INLINE vf32 patch_maximum(const struct window_parameters *p, const float *in, struct patch patch, isize n) {
   vf32 best = splat(-INFINITY);
@@ -20,6 +21,15 @@ INLINE vf32 patch_average(const struct window_parameters *p, const float *in, st
   return sum / (float)(patch.rows * patch.columns);
 }
 
+/* Runs the statements with the commonest patch's size as a constant, which unrolls the loops over taps. */
+#define WITH_PATCH(patch, ...)                     \
+  if ((patch).rows == 2 && (patch).columns == 2) { \
+    (patch).rows = (patch).columns = 2;            \
+    __VA_ARGS__;                                   \
+  } else {                                         \
+    __VA_ARGS__;                                   \
+  }
+
 INLINE void pool(const struct call *call, const bool maximum) {
   const struct window_parameters *p = call->parameters;
   struct range own = share(call, p->images * p->y.count, 1);
@@ -29,9 +39,9 @@ INLINE void pool(const struct call *call, const bool maximum) {
       struct patch patch = patch_at(p, image, y, x);
       const float *in = call->tensors[A] + patch.pixel;
       float *out = call->tensors[OUT] + patch.position;
-      FOR_VECTORS(c, n, 0, p->channels, {
+      WITH_PATCH(patch, FOR_VECTORS(c, n, 0, p->channels, {
         store_first(out + c, maximum ? patch_maximum(p, in + c, patch, n) : patch_average(p, in + c, patch, n), n);
-      });
+      }))
     }
   }
 }
@@ -66,6 +76,7 @@ INLINE void spread(const struct window_parameters *p, const struct finish *f, co
 INLINE void pool_gradient(const struct call *call, const float *x) {
   const struct window_parameters *p = call->parameters;
   const struct finish f = finish_of(call);
+  const float *dy = call->tensors[A];
   bool by_image = p->images >= call->threads;
   struct range images = by_image ? share(call, p->images, 1) : (struct range){0, p->images};
   struct range own = by_image ? (struct range){0, p->channels} : share(call, p->channels, CACHE_LINE);
@@ -83,7 +94,7 @@ INLINE void pool_gradient(const struct call *call, const float *x) {
       }
       for (isize column = 0; column < p->x.count; column++) {
         struct patch patch = patch_at(p, image, y, column);
-        FOR_VECTORS(c, n, own.first, own.end, spread(p, &f, call->tensors[A], x, patch, c, n));
+        WITH_PATCH(patch, FOR_VECTORS(c, n, own.first, own.end, spread(p, &f, dy, x, patch, c, n)))
       }
     }
   }

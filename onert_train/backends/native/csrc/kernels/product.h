@@ -96,13 +96,13 @@ NOINLINE void multiply_through_spill(const struct block *block, isize columns, i
     part.a_rows = block->a_rows + row;
     part.rows = lesser(SPILL_ROWS, block->rows - row);
     multiply_block(&part, columns);
-    for (isize j = 0; column_step && j < columns; j++) {
-      isize at = block->origin + block->out_rows[row] + j * column_step;
-      FOR_VECTORS(i, n, 0, part.rows, {
-        vf32 v = {0};
-        UNROLL for (int lane = 0; lane < LANES; lane++) v[lane] = spill[(i + lesser(lane, n - 1)) * MAX_WIDTH + j];
-        finish_vector(&f, v, at + i, block->channel + row + i, n);
-      });
+    for (isize first = 0; column_step && first < columns; first += 4) {
+      _Alignas(64) float turned[4][SPILL_ROWS];
+      for (isize i = 0; i < part.rows; i += 4) transpose_quads(&turned[0][i], SPILL_ROWS, spill + first, spill_rows + i);
+      for (isize j = first; j < lesser(first + 4, columns); j++) {
+        isize at = block->origin + block->out_rows[row] + j * column_step, channel = block->channel + row;
+        FOR_VECTORS(i, n, 0, part.rows, finish_vector(&f, load_first(turned[j - first] + i, n), at + i, channel + i, n));
+      }
     }
     for (isize i = 0; !column_step && i < part.rows; i++) {
       isize at = block->origin + block->out_rows[row + i];
@@ -120,12 +120,19 @@ INLINE bool consecutive(const isize *offsets, isize count) {
 /* Copies a panel of b into rows `width` apart, filling the last vector of each with zeros. */
 NOINLINE void stage(float *panel, isize width, const float *b, const isize *b_depth, isize depth,
                     const isize *b_columns, isize columns) {
+  isize quads = consecutive(b_depth, depth) ? depth / 4 * 4 : 0;
   FOR_VECTORS(j, n, 0, columns, {
     if (consecutive(b_columns + j, n)) {
       const float *from = b + b_columns[j];
       for (isize k = 0; k < depth; k++) store(panel + k * width + j, load_first(from + b_depth[k], n));
     } else {
-      for (isize k = 0; k < depth; k++) {
+      isize k = 0;
+      for (; n == LANES && k < quads; k += 4) {
+        UNROLL for (int i = 0; i < LANES; i += 4) {
+          transpose_quads(panel + k * width + j + i, width, b + b_depth[k], b_columns + j + i);
+        }
+      }
+      for (; k < depth; k++) {
         const float *from = b + b_depth[k];
         vf32 v = {0};
         UNROLL for (int lane = 0; lane < LANES; lane++) v[lane] = lane < n ? from[b_columns[j + lane]] : 0;

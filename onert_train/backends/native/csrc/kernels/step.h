@@ -12,6 +12,18 @@ static void accumulate_kernel(const struct call *call) {
   });
 }
 
+/* Returns NaN if an element of the sum is not finite, and otherwise zero. */
+INLINE float add_lanes(float *total, struct range own, isize lanes, isize stride) {
+  vi32 faults = {0};
+  FOR_VECTORS(i, n, own.first, own.end, {
+    vf32 sum = load_first(total + i, n);
+    for (isize lane = 1; lane < lanes; lane++) sum += load_first(total + lane * stride + i, n);
+    if (lanes > 1) store_first(total + i, sum, n);
+    faults |= (vi32)(sum * 0);
+  });
+  return lane_sum((vf32)faults);
+}
+
 /* Sums the lanes, checks that the result is finite, or both in one pass. */
 static void sum_lanes_kernel(const struct call *call) {
   const struct {
@@ -20,14 +32,10 @@ static void sum_lanes_kernel(const struct call *call) {
   struct range own = share(call, p->count, CACHE_LINE);
   float *total = call->tensors[0];
   isize lanes = p->sums ? call->lanes : 1, stride = call->lane_stride;
-  vi32 faults = {0};
-  FOR_VECTORS(i, n, own.first, own.end, {
-    vf32 sum = load_first(total + i, n);
-    for (isize lane = 1; lane < lanes; lane++) sum += load_first(total + lane * stride + i, n);
-    if (lanes > 1) store_first(total + i, sum, n);
-    faults |= ~(magnitude(sum) < INFINITY);
-  });
-  if (p->checks && lane_sum(only(faults, splat(1))) > 0) atomic_store(call->not_finite, true);
+  float fault = lanes == 1   ? add_lanes(total, own, 1, stride)
+                : lanes == 2 ? add_lanes(total, own, 2, stride)
+                             : add_lanes(total, own, lanes, stride);
+  if (p->checks && isnan(fault)) atomic_store(call->not_finite, true);
 }
 
 static void sgd_kernel(const struct call *call) {

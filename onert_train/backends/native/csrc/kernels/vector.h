@@ -95,3 +95,20 @@ INLINE vf32 vector_exp(vf32 x) {
   vi32 power = (vi32)only(x == x, shifted) - (vi32)only(x == x, splat(rounder)), half = power >> 1;
   return series * (vf32)((half + 127) << 23) * (vf32)((power - half + 127) << 23);
 }
+
+/* Four floats make a vector on every instruction set, and its shuffles are cheap on all of them. */
+typedef float quad __attribute__((vector_size(4 * sizeof(float)), aligned(sizeof(float))));
+
+INLINE quad interleave(quad a, quad b, const int half) {
+  return (quad){a[2 * half], b[2 * half], a[2 * half + 1], b[2 * half + 1]};
+}
+
+/* to[j * to_stride + i] = from[from_rows[i] + j], for i and j below four. */
+INLINE void transpose_quads(float *to, isize to_stride, const float *from, const isize *from_rows) {
+  quad rows[4];
+  UNROLL for (int i = 0; i < 4; i++) rows[i] = *(const quad *)(from + from_rows[i]);
+  UNROLL for (int j = 0; j < 4; j++) {
+    quad even = interleave(rows[0], rows[2], j / 2), odd = interleave(rows[1], rows[3], j / 2);
+    *(quad *)(to + j * to_stride) = interleave(even, odd, j % 2);
+  }
+}

@@ -10,8 +10,9 @@ struct sweep {
 
 struct window_parameters {
   struct finish_parameters finish;
-  int64_t images, channels;
+  int64_t phases, images, channels;
   int64_t image_stride, positions_stride; /* From one image to the next. */
+  int64_t first_position, first_weight;
   struct sweep y, x;
 };
 
@@ -48,8 +49,8 @@ INLINE struct patch patch_at(const struct window_parameters *p, isize image, isi
       .rows = ys.end - ys.first,
       .columns = xs.end - xs.first,
       .pixel = image * p->image_stride + pixel_offset(&p->y, y, ys.first) + pixel_offset(&p->x, x, xs.first),
-      .filter = ys.first * p->y.filter_stride + xs.first * p->x.filter_stride,
-      .position = image * p->positions_stride + y * p->y.position_stride + x * p->x.position_stride,
+      .filter = p->first_weight + ys.first * p->y.filter_stride + xs.first * p->x.filter_stride,
+      .position = p->first_position + image * p->positions_stride + y * p->y.position_stride + x * p->x.position_stride,
   };
 }
 
