@@ -41,7 +41,8 @@ void ot_barrier_wait(struct ot_barrier *barrier, int threads) {
   }
   pthread_mutex_lock(&barrier->mutex);
   atomic_fetch_add(&barrier->sleepers, 1);
-  while (atomic_load(&barrier->generation) == generation) pthread_cond_wait(&barrier->opened, &barrier->mutex);
+  while (atomic_load(&barrier->generation) == generation)
+    pthread_cond_wait(&barrier->opened, &barrier->mutex);
   atomic_fetch_sub(&barrier->sleepers, 1);
   pthread_mutex_unlock(&barrier->mutex);
 }

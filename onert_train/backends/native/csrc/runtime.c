@@ -115,7 +115,9 @@ static void run_thread(void *argument, int thread, struct ot_barrier *barriers) 
   }
   if (lanes > 1) synchronize(all);
   run_section(run, OT_EPILOGUE, all, 0);
-  if (!atomic_load(&run->not_finite)) run_section(run, OT_UPDATE, all, 0);
+  bool updates = !atomic_load(&run->not_finite);
+  synchronize(all); /* All must decide alike, even if the update holds a check of its own. */
+  if (updates) run_section(run, OT_UPDATE, all, 0);
   set_float_mode(mode);
 }
 

@@ -44,23 +44,23 @@ NOINLINE void map(const struct call *call, dense_function *function) {
 }
 
 /* Defines a kernel from an expression in the vectors `a` and `b`. */
-#define ELEMENTWISE(name, arity, expression)                                                       \
-  static void name##_dense(const struct map_parameters *parameters, float *out, const float *as,   \
-                           const float *bs, isize count) {                                         \
-    __attribute__((unused)) const struct map_parameters p = *parameters;                           \
-    FOR_VECTORS(i, n, 0, count, {                                                                  \
-      __attribute__((unused)) vf32 a = arity > 0 ? load_first(as + i, n) : splat(0);               \
-      __attribute__((unused)) vf32 b = arity > 1 ? load_first(bs + i, n) : splat(0);               \
-      store_first(out + i, expression, n);                                                         \
-    });                                                                                            \
-  }                                                                                                \
+#define ELEMENTWISE(name, arity, expression)                                                     \
+  static void name##_dense(const struct map_parameters *parameters, float *out, const float *as, \
+                           const float *bs, isize count) {                                       \
+    __attribute__((unused)) const struct map_parameters p = *parameters;                         \
+    FOR_VECTORS(i, n, 0, count, {                                                                \
+      __attribute__((unused)) vf32 a = arity > 0 ? load_first(as + i, n) : splat(0);             \
+      __attribute__((unused)) vf32 b = arity > 1 ? load_first(bs + i, n) : splat(0);             \
+      store_first(out + i, expression, n);                                                       \
+    });                                                                                          \
+  }                                                                                              \
   static void name##_kernel(const struct call *call) { map(call, name##_dense); }
 
 ELEMENTWISE(fill, 0, (vf32)((vi32){0} + (int32_t)p.bits))
 ELEMENTWISE(copy, 1, a)
 ELEMENTWISE(add, 2, a + b)
 ELEMENTWISE(subtract, 2, a - b)
-ELEMENTWISE(multiply, 2, a * b)
+ELEMENTWISE(multiply, 2, (a * b))
 ELEMENTWISE(divide, 2, a / b)
 ELEMENTWISE(negate, 1, -a)
 ELEMENTWISE(absolute, 1, magnitude(a))

@@ -22,8 +22,9 @@ INLINE struct finish finish_of(const struct call *call) {
   float *const *tensors = call->tensors;
   const float *addend = tensors[KEEP] && *tensors[KEEP] != 0 ? tensors[OUT] : tensors[ADDEND];
   bool clips = p->low > -INFINITY || p->high < INFINITY;
-  return (struct finish){tensors[OUT],  tensors[BIAS],  addend,             tensors[MASK],      clips,
-                         (float)p->low, (float)p->high, (float)p->mask_low, (float)p->mask_high};
+  return (struct finish){
+      tensors[OUT],       tensors[BIAS],      addend, tensors[MASK], clips, (float)p->low, (float)p->high,
+      (float)p->mask_low, (float)p->mask_high};
 }
 
 INLINE vf32 masked(const struct finish *f, vf32 v, isize at, isize n) {

@@ -16,7 +16,9 @@ struct loop {
 INLINE const struct level *innermost(const struct loop *loop) { return &loop->levels[loop->rank - 1]; }
 
 /* The loops among a command's parameters lie one after another. */
-INLINE const struct loop *next_loop(const struct loop *loop) { return (const void *)(loop->levels + loop->rank); }
+INLINE const struct loop *next_loop(const struct loop *loop) {
+  return (const void *)(loop->levels + loop->rank);
+}
 
 INLINE isize offset_at(const struct loop *loop, isize index, int operand) {
   isize offset = 0;

@@ -40,8 +40,10 @@ INLINE void pool(const struct call *call, const bool maximum) {
       const float *in = call->tensors[A] + patch.pixel;
       float *out = call->tensors[OUT] + patch.position;
       WITH_PATCH(patch, FOR_VECTORS(c, n, 0, p->channels, {
-        store_first(out + c, maximum ? patch_maximum(p, in + c, patch, n) : patch_average(p, in + c, patch, n), n);
-      }))
+                   store_first(
+                       out + c,
+                       maximum ? patch_maximum(p, in + c, patch, n) : patch_average(p, in + c, patch, n), n);
+                 }))
     }
   }
 }
@@ -49,7 +51,8 @@ INLINE void pool(const struct call *call, const bool maximum) {
 static void max_pool_kernel(const struct call *call) { pool(call, true); }
 static void average_pool_kernel(const struct call *call) { pool(call, false); }
 
-/* Adds one position's gradient to its patch: all to the first maximum of `x`, or evenly if there is no `x`. */
+/* Adds one position's gradient to its patch: all to the first maximum of `x`, or evenly if there is no `x`.
+ */
 INLINE void spread(const struct window_parameters *p, const struct finish *f, const float *dy, const float *x,
                    struct patch patch, isize c, isize n) {
   vf32 gradient = load_first(dy + patch.position + c, n), best = {0};

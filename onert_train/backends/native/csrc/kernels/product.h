@@ -30,8 +30,7 @@ struct block {
   struct finish finish;
 };
 
-#define EACH_ACCUMULATOR \
-  UNROLL for (int i = 0; i < rows; i++) UNROLL for (int j = 0; j < vectors; j++)
+#define EACH_ACCUMULATOR UNROLL for (int i = 0; i < rows; i++) UNROLL for (int j = 0; j < vectors; j++)
 
 /* Rows beyond the block repeat its last row. They store the same values again, since all loads come first. */
 INLINE void tile(const struct block *block, isize row, const int rows, const int vectors) {
@@ -46,6 +45,10 @@ INLINE void tile(const struct block *block, isize row, const int rows, const int
   UNROLL for (int j = 0; j < vectors; j++) {
     vf32 bias = f->bias ? load(f->bias + block->channel + j * LANES) : splat(0);
     UNROLL for (int i = 0; i < rows; i++) sums[i][j] = bias;
+  }
+  /* Accumulators are seldom in the cache, and the loop below has time to fetch them. */
+  if (f->addend) {
+    UNROLL for (int i = 0; i < rows; i++) prefetch(f->addend, block->origin + block->out_rows[row + i]);
   }
   const isize *a_depth = block->a_depth + block->depth, *b_depth = block->b_depth + block->depth;
   const float *panel = block->b;
@@ -98,15 +101,18 @@ NOINLINE void multiply_through_spill(const struct block *block, isize columns, i
     multiply_block(&part, columns);
     for (isize first = 0; column_step && first < columns; first += 4) {
       _Alignas(64) float turned[4][SPILL_ROWS];
-      for (isize i = 0; i < part.rows; i += 4) transpose_quads(&turned[0][i], SPILL_ROWS, spill + first, spill_rows + i);
+      for (isize i = 0; i < part.rows; i += 4)
+        transpose_quads(&turned[0][i], SPILL_ROWS, spill + first, spill_rows + i);
       for (isize j = first; j < lesser(first + 4, columns); j++) {
         isize at = block->origin + block->out_rows[row] + j * column_step, channel = block->channel + row;
-        FOR_VECTORS(i, n, 0, part.rows, finish_vector(&f, load_first(turned[j - first] + i, n), at + i, channel + i, n));
+        FOR_VECTORS(i, n, 0, part.rows,
+                    finish_vector(&f, load_first(turned[j - first] + i, n), at + i, channel + i, n));
       }
     }
     for (isize i = 0; !column_step && i < part.rows; i++) {
       isize at = block->origin + block->out_rows[row + i];
-      FOR_VECTORS(j, n, 0, columns, finish_vector(&f, load(spill + i * MAX_WIDTH + j), at + j, block->channel + j, n));
+      FOR_VECTORS(j, n, 0, columns,
+                  finish_vector(&f, load(spill + i * MAX_WIDTH + j), at + j, block->channel + j, n));
     }
   }
 }
@@ -171,7 +177,8 @@ INLINE void find_panel(struct product *s, struct block *block, const float *b, i
   }
 }
 
-static void multiply_depth_block(struct product *s, struct block *block, const float *b, isize batch, isize k) {
+static void multiply_depth_block(struct product *s, struct block *block, const float *b, isize batch,
+                                 isize k) {
   const struct product_parameters *p = s->p;
   isize origin = offset_at(s->batch, batch, OUT), column_step = innermost(s->columns)->stride[OUT];
   list_offsets(s->depth, k, block->depth, A, s->a_depth);
@@ -205,7 +212,8 @@ static void product_kernel(const struct call *call) {
   s.rows = next_loop(s.batch);
   s.columns = next_loop(s.rows);
   s.depth = next_loop(s.columns);
-  struct range batches = p->split == BY_BATCH ? share(call, s.batch->count, 1) : (struct range){0, s.batch->count};
+  struct range batches =
+      p->split == BY_BATCH ? share(call, s.batch->count, 1) : (struct range){0, s.batch->count};
   s.own_rows = p->split == BY_ROWS ? share(call, s.rows->count, 4) : (struct range){0, s.rows->count};
   s.own_columns =
       p->split == BY_COLUMNS ? share(call, s.columns->count, p->width) : (struct range){0, s.columns->count};

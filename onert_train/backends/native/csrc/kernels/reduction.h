@@ -27,7 +27,8 @@ INLINE void sum_vectors(const struct call *call, const struct finish *f, const f
     }
     UNROLL for (int j = 0; j < vectors; j++) totals[j] += sums[j];
   }
-  UNROLL for (int j = 0; j < vectors; j++) finish_vector(f, totals[j] / (float)p->divisor, at + j * LANES, 0, n);
+  UNROLL for (int j = 0; j < vectors; j++)
+      finish_vector(f, totals[j] / (float)p->divisor, at + j * LANES, 0, n);
 }
 
 /* The innermost axis is kept. */

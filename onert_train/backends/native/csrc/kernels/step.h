@@ -1,4 +1,5 @@
-/* Accumulation, the finite check and the optimizers' updates. Tensors come in the order of the operations'. */
+/* Accumulation, the finite check and the optimizers' updates. Tensors come in the order of the operations'.
+ */
 #pragma once
 #include "loop.h"
 
@@ -42,7 +43,8 @@ static void sgd_kernel(const struct call *call) {
   struct range own = share(call, *(const int64_t *)call->parameters, CACHE_LINE);
   float *w = call->tensors[0], rate = *call->tensors[2];
   const float *g = call->tensors[1];
-  FOR_VECTORS(i, n, own.first, own.end, store_first(w + i, load_first(w + i, n) - rate * load_first(g + i, n), n));
+  FOR_VECTORS(i, n, own.first, own.end,
+              store_first(w + i, load_first(w + i, n) - rate * load_first(g + i, n), n));
 }
 
 static void momentum_kernel(const struct call *call) {
@@ -56,7 +58,8 @@ static void momentum_kernel(const struct call *call) {
   FOR_VECTORS(i, n, own.first, own.end, {
     vf32 gradient = load_first(g + i, n), velocity = momentum * load_first(v + i, n) + gradient;
     store_first(v + i, velocity, n);
-    store_first(w + i, load_first(w + i, n) - rate * (p->nesterov ? gradient + momentum * velocity : velocity), n);
+    store_first(w + i,
+                load_first(w + i, n) - rate * (p->nesterov ? gradient + momentum * velocity : velocity), n);
   });
 }
 

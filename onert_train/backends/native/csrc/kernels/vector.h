@@ -24,6 +24,11 @@ INLINE void store(float *p, vf32 v) { *(unaligned_vf32 *)p = v; }
 INLINE vf32 where(vi32 mask, vf32 a, vf32 b) { return (vf32)((mask & (vi32)a) | (~mask & (vi32)b)); }
 INLINE vf32 only(vi32 mask, vf32 a) { return (vf32)(mask & (vi32)a); }
 
+/* The address need not be inside the tensor. */
+INLINE void prefetch(const float *p, isize at) {
+  __builtin_prefetch((void *)((uintptr_t)p + (uintptr_t)at * sizeof *p));
+}
+
 INLINE vi32 first_lanes(isize n) {
   vi32 lane = {0};
   UNROLL for (int i = 0; i < LANES; i++) lane[i] = i;

@@ -2,7 +2,8 @@
 #pragma once
 #include "finish.h"
 
-/* Along one axis, tap t of position i lies on pixel origin + i * step + t * tap_step of an image of `size`. */
+/* Along one axis, tap t of position i lies on pixel origin + i * step + t * tap_step of an image of `size`.
+ */
 struct sweep {
   int64_t count, size, origin, step, taps, tap_step;
   int64_t pixel_stride, position_stride, filter_stride; /* In floats. */
@@ -50,7 +51,8 @@ INLINE struct patch patch_at(const struct window_parameters *p, isize image, isi
       .columns = xs.end - xs.first,
       .pixel = image * p->image_stride + pixel_offset(&p->y, y, ys.first) + pixel_offset(&p->x, x, xs.first),
       .filter = p->first_weight + ys.first * p->y.filter_stride + xs.first * p->x.filter_stride,
-      .position = p->first_position + image * p->positions_stride + y * p->y.position_stride + x * p->x.position_stride,
+      .position = p->first_position + image * p->positions_stride + y * p->y.position_stride +
+                  x * p->x.position_stride,
   };
 }
 
