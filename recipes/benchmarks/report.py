@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from math import isclose, isfinite
+from math import isfinite
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
@@ -12,9 +12,9 @@ from .job import Measurement
 from .workloads import Workload
 
 # The first loss differs by rounding alone. Adam then moves a weight whose gradient is mere rounding by a
-# whole step, in either direction, so later losses drift; a wrong update would move them by far more.
-FIRST_LOSS_TOLERANCE = 1e-4
-LATER_LOSS_TOLERANCE = 2e-3
+# whole step, in either direction, so later losses may also differ by a share of how far they have moved.
+ROUNDING = 5e-5
+DRIFT = 0.01
 
 METRICS = {
     "step_ms": "Median step, ms",
@@ -32,13 +32,12 @@ class Result(NamedTuple):
         ours = self.measurements[OURS].losses
         if not all(map(isfinite, ours)):
             return [f"{self.workload.name}: the losses of {OURS} are {ours}"]
-        tolerances = [FIRST_LOSS_TOLERANCE] + [LATER_LOSS_TOLERANCE] * (len(ours) - 1)
         return [
             f"{self.workload.name}: the losses of {name} are {theirs.losses}, but those of {OURS} are {ours}"
             for name, theirs in self.measurements.items()
             if not all(
-                isclose(a, b, rel_tol=tolerance, abs_tol=1e-6)
-                for a, b, tolerance in zip(ours, theirs.losses, tolerances, strict=True)
+                abs(a - b) <= ROUNDING * max(ours[0], 1) + DRIFT * abs(a - ours[0])
+                for a, b in zip(ours, theirs.losses, strict=True)
             )
         ]
 

@@ -76,10 +76,9 @@ def test_a_peer_takes_the_same_steps(models, peer):
     outcome = run.run_workload(
         Workload("small", "small", 4, last=11), [FRAMEWORKS[OURS], FRAMEWORKS[peer]], options
     )
-    ours, theirs = (outcome.measurements[name].losses for name in (OURS, peer))
+    ours = outcome.measurements[OURS].losses
     assert outcome.disagreements() == []
-    assert np.diff(theirs) == pytest.approx(np.diff(ours), rel=0.01)
-    assert ours[-1] < ours[0]
+    assert ours[-1] < ours[0] - 1e-3, "a step this small would agree with anything"
 
 
 def test_a_run_reports_in_markdown_and_json_and_skips_a_missing_peer(tmp_path, capsys, monkeypatch):
@@ -119,6 +118,14 @@ def test_unequal_losses_fail_the_run(capsys, monkeypatch, ours, theirs):
     )
     assert run.main(["--workloads", "mlp", "--peers", "jax"]) == 1
     assert "error: mlp: the losses of" in capsys.readouterr().err
+
+
+def test_losses_may_drift_by_a_share_of_their_progress():
+    def agree(ours, theirs):
+        return not result(onert_train=measured(losses=ours), jax=measured(losses=theirs)).disagreements()
+
+    assert agree([2.5, 1.5, 1.0], [2.5, 1.5, 1.002])
+    assert not agree([2.5, 2.499, 2.498], [2.5, 2.5, 2.5])
 
 
 def test_ratios_are_the_peers_costs_over_ours():
