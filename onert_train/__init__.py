@@ -1,6 +1,6 @@
 """Fine-tune the model file you deploy, on the device that runs it.
 
-The names below are the whole public interface; docs/reference.md describes them.
+docs/reference.md lists the whole public interface.
 """
 
 from onert_train import losses, optimizers
@@ -9,6 +9,7 @@ from onert_train.ir.errors import Error, NonFiniteError
 from onert_train.ir.model import Model
 from onert_train.ops.value import Value
 from onert_train.training.builder import Builder
+from onert_train.training.defaults import infer_losses
 from onert_train.training.gradcheck import gradcheck
 from onert_train.training.loading import load
 from onert_train.training.selection import list_weights
@@ -25,6 +26,7 @@ __all__ = [
     "Value",
     "Weight",
     "gradcheck",
+    "infer_losses",
     "list_weights",
     "load",
     "losses",

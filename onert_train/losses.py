@@ -87,7 +87,7 @@ class Huber(_Regression):
 
     def __init__(self, delta: float = 1.0, *, reduction: str = "mean") -> None:
         super().__init__(reduction=reduction)
-        if not delta > 0:
+        if not isinstance(delta, int | float) or not delta > 0:
             raise OptionError(f"delta must be above 0, but is {delta!r}")
         self.delta = delta
 
@@ -102,6 +102,8 @@ class _Crossentropy(Loss):
     def __init__(self, *, from_logits: bool | None = None, reduction: str = "mean") -> None:
         """`from_logits` says whether the output holds logits; by default it does unless an activation made it."""
         super().__init__(reduction=reduction)
+        if from_logits not in (None, True, False):
+            raise OptionError(f"from_logits must be True, False or None, but is {from_logits!r}")
         self.from_logits = from_logits
 
     def target_range(self, classes: int) -> tuple[int, int]:

@@ -10,7 +10,6 @@ from fractions import Fraction
 
 import onert_train as ot
 from onert_train import demo
-from onert_train.cli.defaults import infer_losses
 from onert_train.data import load_data
 
 
@@ -42,7 +41,7 @@ def main() -> None:
     train, test = load_data(arguments.data, model, labels=arguments.labels, scale=float(arguments.scale))
     if test is None:
         train, test = train.split(0.1)
-    losses = [choice.name for choice in infer_losses(model, train.y)]
+    losses = [choice.name for choice in ot.infer_losses(model, train.y)]
     print(f"{train.size:,} samples to train on and {test.size:,} held out; inputs times {arguments.scale}")
     print(f"Minimising {' + '.join(losses)} with Adam\n")
 

@@ -7,8 +7,8 @@ from collections.abc import Collection, Mapping, Sequence
 
 import onert_train as ot
 from onert_train.cli import options, summary
-from onert_train.cli.defaults import Choice, infer_losses
 from onert_train.cli.display import field, say, size, table
+from onert_train.training.defaults import Choice, infer_losses
 
 _LONGEST_NAME = 48
 

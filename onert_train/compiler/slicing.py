@@ -21,6 +21,8 @@ _OPERATION_COST = 20_000
 _LANE_USES_PER_WEIGHT = 24
 # Lanes are not used if they would stand idle for more than this share of the step.
 _MAX_IDLE = 0.15
+# With this many bytes of activations in a slice, the cost of each call from Python no longer shows.
+_LARGE_SLICE_BYTES = 64 * 2**20
 
 
 class Slicing(NamedTuple):
@@ -37,7 +39,8 @@ def slicings(graph: Graph, runs: int, options: Options) -> Iterator[Slicing]:
         wanted = (_USES_PER_WEIGHT * weights + _OPERATION_COST * len(graph.operations)) // max(work, 1)
         yield _slicing(graph, _even_slice(-(-runs // lanes), wanted), Team(options.threads, lanes))
     # Where Python loops over the slices, fewer are faster.
-    yield _slicing(graph, runs, Team(options.threads))
+    run_bytes = sum(graph.operands[operand].type.nbytes for operand in graph.downstream(graph.inputs))
+    yield _slicing(graph, _even_slice(runs, _LARGE_SLICE_BYTES // max(run_bytes, 1)), Team(options.threads))
 
 
 def _slicing(graph: Graph, runs: int, team: Team) -> Slicing:

@@ -11,10 +11,11 @@ import numpy as np
 from onert_train.compiler.autodiff import Backward, active_operands
 from onert_train.compiler.logits import find_logits
 from onert_train.compiler.passes.constants import fold_constants
+from onert_train.compiler.updates import store_updates
 from onert_train.executors.trainable import StepInterface
-from onert_train.ir import Graph, Origin, Phase, Shape, Storage, TensorType
+from onert_train.ir import FLOAT32, Graph, Origin, Phase, Shape, Storage, TensorType
 from onert_train.losses import Loss, Prediction
-from onert_train.ops.step import Accumulate, Assign, CheckFinite, SumLanes
+from onert_train.ops.step import Accumulate, CheckFinite, SumLanes
 from onert_train.ops.value import Tracer, Value
 from onert_train.optimizers.base import RATE, STEP, Optimizer, Step, slot_variable
 
@@ -153,7 +154,7 @@ class _StepBuilder:
     def update(self, optimizer: Optimizer, gradients: Mapping[int, Value]) -> None:
         tracer = self.tracer
         tracer.phase = Phase.UPDATE
-        scalar = TensorType(self.dtype, ())
+        scalar = TensorType(FLOAT32, ())
         step = Step(
             tracer.declare(Storage.VARIABLE, scalar, RATE), tracer.declare(Storage.VARIABLE, scalar, STEP)
         )
@@ -166,22 +167,6 @@ class _StepBuilder:
             }
             start = len(tracer.operations)
             new_weight, new_state = optimizer.checked_update(weight, gradient, state, step)
-            self._store([(weight, new_weight), *((state[slot], new_state[slot]) for slot in state)], start)
-
-    def _store(self, updates: Sequence[tuple[Value, Value]], start: int) -> None:
-        """Assigns new values to variables, unless an operation from `start` on wrote them in place."""
-        emitted = self.tracer.operations[start:]
-        in_place = {
-            pair
-            for operation in emitted
-            for pair in zip(operation.inputs[: operation.op.overwrites], operation.outputs, strict=False)
-        }
-        computed = {operation.outputs[0] for operation in emitted if not operation.op.is_view}
-        pending = [
-            # A value that is another variable's memory is copied before any variable changes.
-            (old, new if new.index in computed else new * 1)
-            for old, new in updates
-            if old.index != new.index and (old.index, new.index) not in in_place
-        ]
-        for old, new in pending:
-            old.apply(Assign(), new)
+            store_updates(
+                tracer, [(weight, new_weight), *((state[slot], new_state[slot]) for slot in state)], start
+            )

@@ -27,6 +27,7 @@ class Weight:
 class _Use(NamedTuple):
     kind: str
     operation: Operation
+    is_direct: bool  # Nothing but rearrangements lie between the constant and its layer.
 
 
 def find_weights(graph: Graph) -> list[Weight]:
@@ -42,6 +43,8 @@ def find_weights(graph: Graph) -> list[Weight]:
 
     def frozen_because(constant: int) -> str | None:
         operand, kinds = graph.operands[constant], {use.kind for use in uses[constant]}
+        if not any(use.is_direct for use in uses[constant]):
+            return "arithmetic lies between it and its layer, as with a mask or running statistics"
         if kinds <= set(_AFFINE) and operand.type.size == 1:
             return "a scalar"
         if all(use.operation.outputs[0] in normalised for use in uses[constant]):
@@ -65,8 +68,9 @@ def find_weights(graph: Graph) -> list[Weight]:
 
 
 def _weight_uses(graph: Graph, activations: set[int]) -> Iterator[tuple[int, _Use]]:
+    # For each operand that depends on constants alone: those constants, and whether it only rearranges them.
     made_of = {
-        index: [index]
+        index: {index: True}
         for index, operand in enumerate(graph.operands)
         if operand.storage is Storage.CONSTANT
         and operand.name
@@ -77,15 +81,17 @@ def _weight_uses(graph: Graph, activations: set[int]) -> Iterator[tuple[int, _Us
         op = operation.op
         if not isinstance(op, Differentiable):
             continue
-        if not activations.isdisjoint(operation.inputs):
-            for position, operand in enumerate(operation.inputs):
-                if position in op.weight_kinds:
-                    yield from (
-                        (c, _Use(op.weight_kinds[position], operation)) for c in made_of.get(operand, ())
-                    )
-        elif op.rearranges:
-            constants = (constant for operand in operation.inputs for constant in made_of.get(operand, ()))
-            made_of[operation.outputs[0]] = list(dict.fromkeys(constants))
+        if activations.isdisjoint(operation.inputs):
+            made_of[operation.outputs[0]] = {
+                constant: is_direct and op.rearranges
+                for operand in operation.inputs
+                for constant, is_direct in made_of.get(operand, {}).items()
+            }
+            continue
+        for position, operand in enumerate(operation.inputs):
+            if position in op.weight_kinds:
+                for constant, is_direct in made_of.get(operand, {}).items():
+                    yield constant, _Use(op.weight_kinds[position], operation, is_direct)
 
 
 def _normalised_inputs(graph: Graph, activations: set[int]) -> set[int]:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from math import gcd
 from typing import Any
 
 import numpy as np
 
-from onert_train.ir import Array, DType, Graph, Shape, TensorType
+from onert_train.ir import Array, DType, Shape, TensorType
 from onert_train.ir.errors import DataError
 
 
@@ -90,14 +89,6 @@ class Port:
         return samples.reshape(rows, *self.sample_shape[self.has_rows :])
 
 
-def samples_per_run(graph: Graph) -> int:
-    """The file's batch size: the most samples into which axis 0 of every input and output divides."""
-    return (
-        gcd(*(type.shape[0] if type.shape else 1 for type in graph.types((*graph.inputs, *graph.outputs))))
-        or 1
-    )
-
-
 def port(role: str, name: str, type: TensorType, samples: int) -> Port:
     """The port for a tensor of the file that holds this many samples."""
     if not type.shape or type.shape[0] == samples:
@@ -123,7 +114,7 @@ class Samples:
             raise DataError("the data has no samples")
 
     def take(self, indices: Array | slice = slice(None)) -> list[Array]:
-        return [each.conform(data[indices]) for each, data in self._columns]
+        return [each.conform(_read(data, indices)) for each, data in self._columns]
 
     def batches(self, size: int, order: Array | None = None) -> Iterator[tuple[list[Array], int]]:
         """Each batch, the short last one included, with its number of samples."""
@@ -135,13 +126,13 @@ class Samples:
         """Reads all bounded targets once, so that a bad label stops a run before it starts."""
         for each, data in self._columns:
             for start in range(0, self.count if each.bounds else 0, chunk):
-                each.conform(data[start : start + chunk])
+                each.conform(_read(data, slice(start, start + chunk)))
 
 
 def _one_per_port(ports: Sequence[Port], given: Any) -> list[Any]:
     names = [each.name for each in ports]
     if isinstance(given, Mapping):
-        if sorted(given) != sorted(names):
+        if given.keys() != set(names) or len(given) != len(names):
             raise DataError(f"expected arrays named {names}, but was given {list(given)}")
         return [_array_like(given[name]) for name in names]
     is_list = isinstance(given, (list, tuple))
@@ -155,9 +146,29 @@ def _one_per_port(ports: Sequence[Port], given: Any) -> list[Any]:
 
 
 def _array_like(data: Any) -> Any:
-    if isinstance(getattr(data, "dtype", None), np.dtype) and not isinstance(data, np.generic):
+    if type(data).__name__ == "MaskedArray" and data.mask.any():
+        raise DataError("a masked array has hidden values; fill them with .filled(), or drop those samples")
+    # pandas indexes by label and not by position, so it is never left lazy.
+    is_lazy = isinstance(getattr(data, "dtype", None), np.dtype) and not hasattr(data, "iloc")
+    if is_lazy and not isinstance(data, np.generic):
         return data
     try:
         return np.asarray(data)
     except (ValueError, TypeError, RuntimeError) as error:
         raise DataError(f"a {type(data).__name__} could not be read as an array: {error}") from None
+
+
+def _read(data: Any, indices: Array | slice) -> Any:
+    if isinstance(data, np.ndarray):
+        return data[indices]
+    if isinstance(indices, slice):
+        batch, count = np.asarray(data[indices]), len(range(data.shape[0])[indices])
+    else:
+        # Files are read fastest in rising order, and HDF5 reads no other.
+        rising = np.sort(indices)
+        batch, count = np.asarray(data[rising]), len(indices)
+    if batch.shape != (count, *data.shape[1:]):
+        raise DataError(
+            f"indexing a {type(data).__name__} gave no array of its samples; make it a NumPy array"
+        )
+    return batch if isinstance(indices, slice) else batch[rising.searchsorted(indices)]

@@ -10,13 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from onert_train.data.array_files import StoredArray, list_arrays, stored_array
-from onert_train.data.batching import Port, port, samples_per_run
+from onert_train.data.batching import Port, port
 from onert_train.data.matching import as_input, as_labels
 from onert_train.data.naming import Catalogue, Part, Role
 from onert_train.data.view import SampleView
 from onert_train.ir import Array
 from onert_train.ir.errors import DataError, FileError, OptionError
 from onert_train.ir.model import Model
+from onert_train.ops.batching import samples_per_run
 
 _ROLES: tuple[Role, ...] = ("x", "y")
 _FOR_TRAINING: tuple[Part, ...] = ("train", "", "validation", "test")

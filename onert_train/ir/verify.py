@@ -12,19 +12,22 @@ def verify(graph: Graph) -> None:
         index for index, operand in enumerate(graph.operands) if operand.storage is not Storage.COMPUTED
     }
     overwritten: set[int] = set()
+    viewed: dict[int, int] = {}
     for operation in graph.operations:
         # An order in which every operand is defined before it is read proves that there is no cycle.
         for operand in operation.inputs:
             if operand not in defined:
                 raise GraphError(f"{operation} reads operand {operand}, which nothing has defined yet")
-            if operand in overwritten:
+            if viewed.get(operand, operand) in overwritten:
                 raise GraphError(f"{operation} reads operand {operand} after it was overwritten")
         for operand in operation.outputs:
             if operand in defined or not 0 <= operand < len(graph.operands):
                 raise GraphError(f"{operation} defines operand {operand}, which is defined already or absent")
             defined.add(operand)
-        overwritten.update(operation.inputs[: operation.op.overwrites])
+        overwritten.update([viewed.get(x, x) for x in operation.inputs[: operation.op.overwrites]])
         _verify_types(graph, operation)
+        if operation.op.is_view:
+            viewed[operation.outputs[0]] = viewed.get(operation.inputs[0], operation.inputs[0])
     for operand in graph.outputs:
         if operand not in defined:
             raise GraphError(f"nothing defines operand {operand}, which is an output of the graph")

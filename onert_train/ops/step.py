@@ -47,7 +47,10 @@ class SumLanes(Op):
 
 
 class CheckFinite(Op):
-    """Raises `NonFiniteError`, before the update stage starts, if an element is infinite or NaN."""
+    """Raises `NonFiniteError`, before the update stage starts, if an element's square is infinite or NaN.
+
+    The square, because an optimizer that kept it would turn the next, sound gradient into NaN.
+    """
 
     earliest_stage = Stage.EPILOGUE
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from math import prod
+from math import log, prod
 from typing import Any
 
 import numpy as np
@@ -70,7 +70,14 @@ class Value:
 
     def lift(self, other: Value | float | Array) -> Value:
         """`other` as a value; a number or array becomes a constant of this value's element type."""
-        return other if isinstance(other, Value) else self.tracer.constant(np.array(other, self.dtype))
+        if isinstance(other, Value):
+            return other
+        try:
+            if other is not None:
+                return self.tracer.constant(np.array(other, self.dtype))
+        except (TypeError, ValueError, OverflowError):
+            pass
+        raise GraphError(f"expected a value, or numbers that fit {self.dtype.name}, but was given {other!r}")
 
     def axis(self, axis: int) -> int:
         """`axis` counted from the front."""
@@ -102,6 +109,11 @@ class Value:
     def __rtruediv__(self, other: float | Array) -> Value:
         return self.lift(other) / self
 
+    def __rpow__(self, base: float) -> Value:
+        if not base > 0:
+            raise GraphError(f"only a positive number can be raised to a value's power, not {base}")
+        return (self * log(base)).exp()
+
     def __neg__(self) -> Value:
         return self.apply(elementwise.Neg())
 
@@ -126,9 +138,9 @@ class Value:
     def astype(self, dtype: Any) -> Value:
         return self if self.dtype == dtype else self.apply(elementwise.Cast(np.dtype(dtype)))
 
-    def reshape(self, shape: Iterable[int]) -> Value:
+    def reshape(self, shape: int | Iterable[int]) -> Value:
         """One dimension may be -1."""
-        sizes = tuple(map(int, shape))
+        sizes = tuple(map(int, _several(shape)))
         known = prod(size for size in sizes if size != -1)
         if sizes.count(-1) == 1 and known > 0 and self.type.size % known == 0:
             sizes = tuple(self.type.size // known if size == -1 else size for size in sizes)
@@ -141,16 +153,22 @@ class Value:
     def broadcast_to(self, shape: Shape) -> Value:
         return self if shape == self.shape else self.apply(movement.BroadcastTo(shape))
 
-    def sum(self, axes: Sequence[int] | None = None, keepdims: bool = False) -> Value:
+    def sum(self, axes: int | Sequence[int] | None = None, keepdims: bool = False) -> Value:
         return self.reduce(reduction.Sum, axes, keepdims)
 
-    def mean(self, axes: Sequence[int] | None = None, keepdims: bool = False) -> Value:
+    def mean(self, axes: int | Sequence[int] | None = None, keepdims: bool = False) -> Value:
         return self.reduce(reduction.Mean, axes, keepdims)
 
-    def reduce(self, kind: reduction.Kind, axes: Sequence[int] | None, keepdims: bool) -> Value:
+    def reduce(self, kind: reduction.Kind, axes: int | Sequence[int] | None, keepdims: bool) -> Value:
         """Reduces over `axes`, or over all of them."""
-        chosen = tuple(range(self.rank) if axes is None else sorted({self.axis(int(axis)) for axis in axes}))
+        chosen = tuple(
+            range(self.rank) if axes is None else sorted({self.axis(int(axis)) for axis in _several(axes)})
+        )
         reduced = self.apply(kind(chosen)) if chosen else self
         if keepdims:
             return reduced
         return reduced.reshape(size for axis, size in enumerate(self.shape) if axis not in chosen)
+
+
+def _several(given: int | Iterable[int]) -> Iterable[int]:
+    return given if isinstance(given, Iterable) else (given,)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from math import inf
 from numbers import Real
 from typing import NamedTuple
 
@@ -15,6 +14,8 @@ from onert_train.ops.value import Value
 # The names of variables that are not weights. No file gives a tensor a name with a NUL in it.
 RATE = "\0learning rate"
 STEP = "\0step"
+
+_HUGE = 1e30  # Well inside float32.
 
 
 def slot_variable(slot: str, weight: str) -> str:
@@ -60,8 +61,8 @@ class Optimizer(ABC):
         return weight.lift(result[0]), {slot: state[slot].lift(value) for slot, value in result[1].items()}
 
 
-def number(name: str, value: object, below: float = inf) -> float:
+def number(name: str, value: object, below: float = _HUGE) -> float:
     if not isinstance(value, Real) or not 0 <= float(value) < below:
-        limit = "" if below == inf else f" and below {below:g}"
+        limit = "" if below == _HUGE else f" and below {below:g}"
         raise OptionError(f"{name} must be a number of at least 0{limit}, but is {value!r}")
     return float(value)

@@ -11,12 +11,13 @@ from onert_train.compiler.options import Options
 from onert_train.compiler.passes.constants import make_variables
 from onert_train.compiler.placement import refuse, unrunnable
 from onert_train.compiler.trainable_graph import Objective
-from onert_train.data.batching import Port, Samples, samples_per_run
+from onert_train.data.batching import Port, Samples
 from onert_train.ir import Array, Graph, Origin, TensorType
 from onert_train.ir.errors import OptionError
 from onert_train.ir.model import Model
 from onert_train.losses import Loss, resolve_loss
 from onert_train.ops.base import Unsupported
+from onert_train.ops.batching import samples_per_run
 from onert_train.training.loading import require_model
 from onert_train.training.selection import Trainable, refuse_empty, select_weights
 from onert_train.training.session import ports

@@ -3,32 +3,41 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from math import isnan, nan
 from time import monotonic
 from typing import Any
 
 from onert_train.executors.trainable import StepResult
+from onert_train.losses import Loss
 
 _REFRESH_SECONDS = 0.1
 
 
 class Scores:
-    """Means over samples, so that a short batch counts for its size."""
+    """The scores that all the samples so far would have had as one batch."""
 
-    def __init__(self) -> None:
-        self._sums: dict[str, float] = {}
+    def __init__(self, losses: Sequence[Loss]) -> None:
+        self._is_mean = [loss.reduction == "mean" for loss in losses]
+        self._losses = [0.0] * len(losses)
+        self._hits: dict[int, float] = {}
         self._samples = 0
 
     def add(self, result: StepResult, samples: int) -> None:
-        scores = {"loss": sum(result.losses)}
+        for output, loss in enumerate(result.losses):
+            self._losses[output] += loss * samples if self._is_mean[output] else loss
         for output, accuracy in result.accuracies.items():
-            scores["accuracy" if len(result.accuracies) == 1 else f"accuracy_{output}"] = accuracy
-        for name, score in scores.items():
-            self._sums[name] = self._sums.get(name, 0.0) + score * samples
+            # The arg-max of NaNs is class 0, which would pass for a right answer.
+            hits = nan if isnan(result.losses[output]) else accuracy * samples
+            self._hits[output] = self._hits.get(output, 0.0) + hits
         self._samples += samples
 
     def means(self) -> dict[str, float]:
-        return {name: total / self._samples for name, total in self._sums.items()}
+        losses = zip(self._losses, self._is_mean, strict=True)
+        scores = {"loss": sum(loss / self._samples if is_mean else loss for loss, is_mean in losses)}
+        for output, hits in self._hits.items():
+            scores["accuracy" if len(self._hits) == 1 else f"accuracy_{output}"] = hits / self._samples
+        return scores
 
 
 def describe(scores: Mapping[str, float]) -> str:

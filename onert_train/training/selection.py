@@ -7,6 +7,8 @@ from fnmatch import fnmatchcase
 from numbers import Integral
 from typing import TypeAlias
 
+import numpy as np
+
 from onert_train.compiler.weights import Weight, find_weights
 from onert_train.ir.errors import OptionError
 from onert_train.ir.model import Model
@@ -25,6 +27,7 @@ def list_weights(model: Model) -> list[Weight]:
 def select_weights(model: Model, trainable: Trainable) -> list[Weight]:
     """What any of the selectors picks, in the model's order. May be empty."""
     weights = list_weights(model)
+    trainable = trainable.tolist() if isinstance(trainable, np.ndarray) else trainable
     selectors = (
         list(trainable) if isinstance(trainable, Iterable) and not isinstance(trainable, str) else [trainable]
     )

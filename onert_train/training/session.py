@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import cache, partial
 from threading import Lock
 from typing import Any
 
@@ -12,13 +12,14 @@ import numpy as np
 from onert_train.compiler.executor_factory import ExecutorFactory
 from onert_train.compiler.options import Options
 from onert_train.compiler.placement import refuse, unrunnable
-from onert_train.data.batching import Port, Samples, port, samples_per_run
+from onert_train.data.batching import Port, Samples, port
 from onert_train.executors.linear import repeated
 from onert_train.ir import Array, Graph
 from onert_train.ir.model import Model
+from onert_train.ops.batching import samples_per_run
 from onert_train.training.loading import require_model
 
-_CACHED_PLANS = 8
+_LARGEST_BATCH = 128
 
 
 def ports(graph: Graph, role: str, operands: Sequence[int]) -> list[Port]:
@@ -34,17 +35,22 @@ class Predictor:
         self._outputs = ports(graph, "output", graph.outputs)
         self._is_scalar = [type.rank == 0 for type in graph.types(graph.outputs)]
         self._samples_per_run = samples_per_run(graph)
-        self._executor = lru_cache(_CACHED_PLANS)(partial(factory.inference, graph))
+        self._executor = cache(partial(factory.inference, graph))
 
     def run(self, samples: Samples, batch_size: int) -> list[Array]:
         per_run = self._samples_per_run
-        runs_per_batch = -(-min(batch_size, samples.count) // per_run)
-        executor = self._executor(runs_per_batch)
-        batches = []
-        for arrays, count in samples.batches(runs_per_batch * per_run):
-            runs = -(-count // per_run)
-            outputs = executor.run([repeated(array, count, runs * per_run) for array in arrays], runs)
+        most_runs = -(-min(batch_size, _LARGEST_BATCH) // per_run)
+        batches, start = [], 0
+        while start < samples.count:
+            # Batches of a power of two: any number of samples then needs few plans, and no padding.
+            runs = 1 << min(-(-(samples.count - start) // per_run), most_runs).bit_length() - 1
+            count = min(runs * per_run, samples.count - start)
+            arrays = [
+                repeated(array, count, runs * per_run) for array in samples.take(slice(start, start + count))
+            ]
+            outputs = self._executor(runs).run(arrays, runs)
             batches.append([out.reshape(runs * per_run, out.shape[1] // per_run)[:count] for out in outputs])
+            start += count
         joined = batches[0] if len(batches) == 1 else map(np.concatenate, zip(*batches, strict=True))
         return [
             output.reshape(()) if is_scalar and samples.count == 1 else each.stacked(output)

@@ -9,8 +9,8 @@ import numpy as np
 
 from onert_train.backends.memory import aligned_zeros
 from onert_train.formats.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
-from onert_train.ir import Array, TensorType
-from onert_train.ir.errors import FileError
+from onert_train.ir import FLOAT32, Array, TensorType
+from onert_train.ir.errors import FileError, NonFiniteError
 from onert_train.optimizers.base import RATE, STEP, Optimizer, number, slot_variable
 
 
@@ -34,7 +34,6 @@ class State:
             }
             for name, data in weights.items()
         }
-        dtype = next(iter(weights.values())).dtype
         self.variables = {
             **self.weights,
             **{
@@ -42,8 +41,8 @@ class State:
                 for name in weights
                 for slot, array in self._slots[name].items()
             },
-            RATE: aligned_zeros((), dtype),
-            STEP: aligned_zeros((), dtype),
+            RATE: aligned_zeros((), FLOAT32),
+            STEP: aligned_zeros((), FLOAT32),
         }
 
     @property
@@ -54,7 +53,7 @@ class State:
         }
 
     def prepare_update(self) -> None:
-        self.variables[RATE][...] = number("learning_rate", self._optimizer.learning_rate)
+        self.variables[RATE][...] = number("learning_rate", getattr(self._optimizer, "learning_rate", None))
         self.variables[STEP][...] = self.steps + 1
 
     def _tensors(self) -> dict[str, Array]:
@@ -63,31 +62,49 @@ class State:
             tensors.update({f"optimizer/{slot}/{name}": array for slot, array in slots.items()})
         return tensors
 
+    def require_finite(self, action: str) -> None:
+        """Gradients are checked at each step, but an update can still overflow or divide by zero."""
+        for key, array in self._tensors().items():
+            if not np.isfinite(array).all():
+                raise NonFiniteError(
+                    f"nothing was {action}: an update made {key!r} infinite or NaN. Load the last checkpoint, "
+                    "and lower the learning rate or mend the optimizer"
+                )
+
     def save(self, path: Path) -> None:
+        self.require_finite("saved")
         write_checkpoint(
             Checkpoint(self._tensors(), type(self._optimizer).__name__, self.steps, self.epochs), path
         )
 
-    def load(self, path: Path) -> None:
+    def load(self, path: Path, weights_only: bool) -> None:
         """Changes nothing unless the whole checkpoint fits."""
-        checkpoint, tensors = read_checkpoint(path), self._tensors()
-        if problem := self._mismatch(checkpoint, tensors):
+        checkpoint, optimizer = read_checkpoint(path), type(self._optimizer).__name__
+        ours, saved = (
+            {key: array for key, array in tensors.items() if key.startswith("weights/") or not weights_only}
+            for tensors in (self._tensors(), checkpoint.tensors)
+        )
+        problem = _mismatch(saved, ours)
+        if checkpoint.optimizer != optimizer and not weights_only:
+            problem = f"it was saved with {checkpoint.optimizer!r}, and the trainer uses {optimizer!r}"
+        if problem:
             raise FileError(
                 f"{path} does not fit this trainer: {problem}. Make the trainer with the model, optimizer and "
-                "`trainable` of the run that saved it"
+                "`trainable` of the run that saved it; with weights_only=True the optimizer may differ"
             )
-        for key, array in tensors.items():
-            array[...] = checkpoint.tensors[key]
-        self.steps, self.epochs = checkpoint.steps, checkpoint.epochs
+        for key, array in ours.items():
+            array[...] = saved[key]
+        if not weights_only:
+            self.steps, self.epochs = checkpoint.steps, checkpoint.epochs
 
-    def _mismatch(self, checkpoint: Checkpoint, tensors: Mapping[str, Array]) -> str | None:
-        optimizer = type(self._optimizer).__name__
-        if checkpoint.optimizer != optimizer:
-            return f"it was saved with {checkpoint.optimizer!r}, and the trainer uses {optimizer!r}"
-        for key, array in tensors.items():
-            if key not in checkpoint.tensors:
-                return f"it lacks {key!r}"
-            if (saved := TensorType.of(checkpoint.tensors[key])) != TensorType.of(array):
-                return f"its {key!r} is {saved}, and the trainer's is {TensorType.of(array)}"
-        extra = [key for key in checkpoint.tensors if key not in tensors]
-        return f"it holds {extra[0]!r}, which the trainer does not train" if extra else None
+
+def _mismatch(saved: Mapping[str, Array], ours: Mapping[str, Array]) -> str | None:
+    for key, array in ours.items():
+        if key not in saved:
+            return f"it lacks {key!r}"
+        if TensorType.of(saved[key]) != TensorType.of(array):
+            return f"its {key!r} is {TensorType.of(saved[key])}, and the trainer's is {TensorType.of(array)}"
+        if not np.isfinite(saved[key]).all():
+            return f"its {key!r} is infinite or NaN"
+    extra = [key for key in saved if key not in ours]
+    return f"it holds {extra[0]!r}, which the trainer does not train" if extra else None

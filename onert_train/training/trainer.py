@@ -112,7 +112,7 @@ class Trainer:
                 order = (
                     np.random.default_rng([self._seed, epoch]).permutation(samples.count) if shuffle else None
                 )
-                scores = Scores()
+                scores = Scores(self._problem.objective.losses)
                 for arrays, count in samples.batches(self._batch_size, order):
                     scores.add(self._step(arrays, count), count)
                     bar.advance(count, scores)
@@ -148,13 +148,15 @@ class Trainer:
         with self._lock:
             self._state.save(as_path(path))
 
-    def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
+    def load_checkpoint(self, path: str | os.PathLike[str], *, weights_only: bool = False) -> None:
+        """Restores state, not settings: the seed, learning rate and the like stay as they were given."""
         with self._lock:
-            self._state.load(as_path(path))
+            self._state.load(as_path(path), weights_only)
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Writes the model with the present weights, in the format that the suffix names."""
         with self._lock:
+            self._state.require_finite("exported")
             self._model.source.export(self._state.weights, as_path(path))
 
     def _compile(self, objective: Objective) -> tuple[TrainableExecutor, Plan]:
@@ -184,14 +186,14 @@ class Trainer:
         return result
 
     def _evaluate(self, samples: Samples) -> dict[str, float]:
-        scores = Scores()
+        scores = Scores(self._problem.objective.losses)
         with self._lock:
             for arrays, count in samples.batches(self._batch_size):
                 scores.add(self._evaluator.step(arrays, count), count)
         return scores.means()
 
     def _explain_non_finite(self, arrays: Sequence[Array]) -> str:
-        what = f"step {self._state.steps + 1} gave an infinite or NaN loss or gradient, and was not applied"
+        what = f"step {self._state.steps + 1} gave a NaN or overflowing loss or gradient, and was not applied"
         for port, array in zip((*self._problem.inputs, *self._problem.targets), arrays, strict=True):
             if not (finite := np.isfinite(array)).all():
                 sample = int(np.argwhere(~finite)[0][0])

@@ -66,3 +66,11 @@ def test_files_that_are_not_checkpoints_are_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(ot.Error, match="damaged"):
         trainer.load_checkpoint(path)
+
+
+def test_weights_alone_load_under_another_optimizer(tmp_path):
+    other, trainer = classifier_trainer(optimizer=ot.optimizers.SGD()), classifier_trainer()
+    other.step(*classifier_data(8))
+    other.save_checkpoint(tmp_path / "other")
+    trainer.load_checkpoint(tmp_path / "other", weights_only=True)
+    assert_identical(trainer.weights, other.weights)

@@ -92,3 +92,32 @@ def test_state_may_hold_the_old_weight():
 def test_bad_settings_are_refused(make):
     with pytest.raises(ot.Error):
         make()
+
+
+def test_a_subclass_may_use_the_old_weight_and_change_the_new_one():
+    class Remembering(SGD):
+        def init(self, weight):
+            return {"previous": np.zeros(weight.size)}
+
+        def update(self, weight, gradient, state, step):
+            previous = weight.reshape(-1)
+            stepped = super().update(weight, gradient, {}, step)[0]
+            return stepped + 0 * state["previous"].sum() + 0.5**step.number, {"previous": previous}
+
+    trainer, (x, y) = classifier_trainer(optimizer=Remembering(0.1)), classifier_data(8)
+    before, gradients = trainer.weights, trainer.gradients(x, y)
+    trainer.step(x, y)
+    assert_close(trainer.weights, {name: before[name] - 0.1 * gradients[name] + 0.5 for name in before})
+
+
+def test_weights_that_an_optimizer_ruined_are_not_written(tmp_path):
+    class Ruinous(ot.optimizers.Optimizer):
+        def update(self, weight, gradient, state, step):
+            return weight / (gradient * 0), {}
+
+    trainer = classifier_trainer(optimizer=Ruinous(1))
+    trainer.step(*classifier_data(8))
+    for write in (trainer.export, trainer.save_checkpoint):
+        with pytest.raises(ot.NonFiniteError, match="conv/kernel"):
+            write(tmp_path / "model.tflite")
+    assert not list(tmp_path.iterdir())

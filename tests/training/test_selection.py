@@ -73,3 +73,11 @@ def test_freezing_saves_memory():
     head, whole = (classifier_trainer(model, trainable=each).plan for each in ("last:2", "all"))
     for kind in ("gradients", "optimizer state", "activations and scratch"):
         assert head.bytes_by_kind[kind] < whole.bytes_by_kind[kind]
+
+
+def test_a_weight_behind_arithmetic_is_listed_and_trains_when_named():
+    b = ot.Builder()
+    kernel = b.weight(np.ones((3, 4)), "w") * b.constant(np.tril(np.ones((3, 4))))
+    model = b.finish(b.dense(b.input([1, 4]), 3, kernel=kernel))
+    assert "arithmetic" in ot.list_weights(model)[0].frozen_because
+    assert ot.gradcheck(model, trainable="w").ok

@@ -145,3 +145,63 @@ def test_training_imports_no_framework():
         "sys.exit(' '.join({'jax', 'optax', 'torch', 'onnx'} & set(sys.modules)) or 0)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+class RisingOnly:
+    """Indexed as an HDF5 data set is."""
+
+    def __init__(self, array):
+        self.array, self.shape, self.dtype = array, array.shape, array.dtype
+
+    def __getitem__(self, indices):
+        assert isinstance(indices, slice) or (np.diff(indices) > 0).all()
+        return self.array[indices]
+
+
+class ByLabel(RisingOnly):
+    """Indexed as a shuffled pandas Series is."""
+
+    iloc = None
+
+    def __getitem__(self, indices):
+        return self.array[::-1][indices]
+
+    def __array__(self, dtype=None, copy=None):
+        return self.array
+
+
+def test_other_libraries_arrays_keep_samples_and_labels_together():
+    (x, y), plain, foreign = classifier_data(30), classifier_trainer(), classifier_trainer()
+    plain.fit(x, y, progress=False)
+    foreign.fit(RisingOnly(x), ByLabel(y), progress=False)
+    assert_identical(foreign.weights, plain.weights)
+
+
+def test_axis_0_is_not_taken_for_samples_without_proof():
+    b = ot.Builder()
+    trainer = classifier_trainer(
+        b.finish(b.dense(b.input([8]), 4)), loss="mse", optimizer=ot.optimizers.SGD(0)
+    )
+    x, y = np.random.default_rng(0).random((5, 8)), np.zeros((5, 4))
+    assert trainer.fit(x, y, progress=False)["loss"] == [pytest.approx(trainer.evaluate(x, y)["loss"])]
+    with pytest.raises(ot.Error, match=r"\[samples, 8\]"):
+        trainer.predict(x[0, :2])
+
+
+@pytest.mark.parametrize("batch_size", [1, 3, 8])
+def test_a_summed_loss_does_not_depend_on_the_batch_size(batch_size):
+    trainer = classifier_trainer(
+        loss=ot.losses.SparseCategoricalCrossentropy(reduction="sum"), batch_size=batch_size
+    )
+    assert trainer.evaluate(X, Y)["loss"] == pytest.approx(8 * classifier_trainer().evaluate(X, Y)["loss"])
+
+
+def test_nan_outputs_are_not_right_answers():
+    assert np.isnan(classifier_trainer().evaluate(X * np.nan, Y * 0)["accuracy"])
+
+
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_a_gradient_that_would_overflow_the_optimizers_state_is_refused(backend):
+    trainer = classifier_trainer(small_classifier(activation=None), loss="mae", backends=[backend])
+    with pytest.raises(ot.NonFiniteError):
+        trainer.step(X * 1e22, np.zeros((8, 3)))

@@ -23,7 +23,7 @@ kernels(
 
 @kernel(step.CheckFinite)
 def check_finite(xp: ArrayLibrary, op: step.CheckFinite, x: Array) -> tuple[()]:
-    if not xp.isfinite(x).all():
+    if not xp.isfinite(x * x).all():
         raise NonFiniteError
     return ()
 

@@ -6,30 +6,16 @@ from dataclasses import replace
 
 from onert_train.ir import Graph
 from onert_train.ops.base import scaled
+from onert_train.ops.batching import follow_batch
 
 
 def rebatch(graph: Graph, copies: int) -> Graph | None:
-    """The graph that maps `copies` inputs, joined along axis 0, to their outputs, joined likewise.
-
-    Follows the batch axis through each operation's own rule. None if one of them might mix the runs.
-    """
+    """The graph that maps `copies` inputs, joined along axis 0, to their outputs, joined likewise."""
     if copies == 1:
         return graph
-    if any(graph.operands[operand].type.rank == 0 for operand in graph.inputs):
+    if (followed := follow_batch(graph, copies)) is None:
         return None
-    batch_axis = dict.fromkeys(graph.inputs, 0)
-    operations = []
-    for operation in graph.operations:
-        axes = tuple([batch_axis.get(operand) for operand in operation.inputs])
-        if any(axis is not None for axis in axes):
-            rule = operation.op.rebatch(copies, axes, graph.types(operation.inputs))
-            if rule is None:
-                return None
-            operation = operation._replace(op=rule[0])
-            batch_axis.update(dict.fromkeys(operation.outputs, rule[1]))
-        operations.append(operation)
-    if any(batch_axis.get(output) != 0 for output in graph.outputs):
-        return None
+    operations, batch_axis = followed
     operands = list(graph.operands)
     for index, axis in batch_axis.items():
         type = operands[index].type

@@ -13,14 +13,14 @@ static void accumulate_kernel(const struct call *call) {
   });
 }
 
-/* Returns NaN if an element of the sum is not finite, and otherwise zero. */
+/* Returns NaN if the square of an element of the sum is not finite, and otherwise zero. */
 INLINE float add_lanes(float *total, struct range own, isize lanes, isize stride) {
   vi32 faults = {0};
   FOR_VECTORS(i, n, own.first, own.end, {
     vf32 sum = load_first(total + i, n);
     for (isize lane = 1; lane < lanes; lane++) sum += load_first(total + lane * stride + i, n);
     if (lanes > 1) store_first(total + i, sum, n);
-    faults |= (vi32)(sum * 0);
+    faults |= (vi32)(sum * sum * 0);
   });
   return lane_sum((vf32)faults);
 }
