@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, TypeAlias
 
-from onert_train.backends.memory import Memory
+from onert_train.backends.memory import Memory, Space
 from onert_train.ir import Graph, Op, Operand, Operation, Stage, TensorType
+from onert_train.ir.errors import OptionError
 
 # Runs an op sequence on these slices of the batch: one slice, unless the backend `runs_slices`.
 Kernel: TypeAlias = Callable[[range], None]
@@ -35,14 +36,14 @@ class Team:
 class PartialGraph:
     """One backend's share of a graph, open to rewriting."""
 
-    def __init__(self, graph: Graph, backend: str) -> None:
+    def __init__(self, graph: Graph, backend: str, watched: Iterable[int] = ()) -> None:
         self.graph = graph
         self.operands = list(graph.operands)
         self.positions = [at for at, operation in enumerate(graph.operations) if operation.backend == backend]
         self._replacements: dict[int, Sequence[Operation]] = {}
-        # The caller or another backend reads these, so they must still be defined after a rewrite.
+        # The caller, an observer or another backend reads these, so they must still be defined after a rewrite.
         self.external_operands = set(graph.outputs).union(
-            *(operation.inputs for operation in graph.operations if operation.backend != backend)
+            watched, *(operation.inputs for operation in graph.operations if operation.backend != backend)
         )
 
     def sole_user(self, operand: int) -> int | None:
@@ -83,14 +84,28 @@ class BackendContext(ABC):
     def generate(self, graph: Graph, sequence: Sequence[Operation], memory: Memory) -> Kernel:
         """Binds an op sequence to its tensors. Views are left out of the sequence."""
 
+    def wait(self, kernel: Kernel) -> None:  # noqa: B027 (optional)
+        """Returns once the last call of one of its kernels has ended, if kernels run asynchronously."""
+
 
 class Backend(ABC):
     name: ClassVar[str]
+    # False if it only runs inference.
+    trains: ClassVar[bool] = True
+    # Where its tensors lie. None is the host's planned memory, which backends share without copies.
+    space: Space | None = None
+    # True if its convolutions and pools take [batch, channels, height, width], wrapped in `ChannelsFirst`.
+    channels_first = False
     # True if a sequence may hold the whole body and the stages around it. Its kernel then runs the operations
     # before the body once, the body for every slice in all the lanes, and the rest once.
     runs_slices: ClassVar[bool] = False
     # True if the kernels allocate nothing beyond their declared scratch, so that the plan is the truth.
     allocates_nothing: ClassVar[bool] = False
+
+    def __init__(self, option: str = "") -> None:
+        """`option` is what follows a colon in the name that the user gave."""
+        if option:
+            raise OptionError(f"the backend {self.name} takes no options, but was given {option!r}")
 
     @abstractmethod
     def refusal(self, op: Op, inputs: tuple[TensorType, ...]) -> str | None:

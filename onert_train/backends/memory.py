@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -40,6 +41,57 @@ def aligned_bytes(count: int) -> Array:
     return aligned_zeros((count,), np.dtype(np.uint8))
 
 
+class Space(ABC):
+    """Memory that host kernels cannot address, such as an accelerator's. Its tensors are opaque objects."""
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def upload(self, array: Array) -> Any:
+        """A tensor that stays as it is, whatever then happens to `array`."""
+
+    @abstractmethod
+    def download(self, tensor: Any) -> Array: ...
+
+    def wait(self, tensors: Iterable[Any]) -> None:  # noqa: B027 (optional)
+        """Returns once the tensors have been computed, if kernels run asynchronously."""
+
+
+class Variables:
+    """Weights and optimizer state by name. Other spaces keep copies, and a value moves only when it must.
+
+    Kernels hold the addresses of the `host` arrays, so those are written in place and never replaced.
+    """
+
+    def __init__(self, host: Mapping[str, Array]) -> None:
+        self.host = host
+        self._copies: dict[str, dict[str, Any]] = {}
+        self._newer_in: dict[str, Space] = {}
+
+    def read(self, name: str, space: Space) -> Any:
+        if space.name not in self._copies.get(name, ()):
+            self.update_host([name])
+            self._copies.setdefault(name, {})[space.name] = space.upload(self.host[name])
+        return self._copies[name][space.name]
+
+    def write(self, name: str, space: Space, tensor: Any) -> None:
+        self._copies[name] = {space.name: tensor}
+        self._newer_in[name] = space
+
+    def update_host(self, names: Iterable[str]) -> None:
+        """To be called before these host arrays are read."""
+        for name in names if self._newer_in else ():
+            if (space := self._newer_in.get(name)) is not None:
+                self.host[name][...] = space.download(self._copies[name][space.name])
+                self._newer_in.pop(name, None)
+
+    def host_changed(self, names: Iterable[str]) -> None:
+        """To be called after these host arrays were written."""
+        for name in names if self._copies else ():
+            self._copies.pop(name, None)
+            self._newer_in.pop(name, None)
+
+
 class Memory:
     """Regions of memory, and a place in one of them for each operand.
 
@@ -48,8 +100,13 @@ class Memory:
     Constants, inputs and outputs are aligned to their element only, and nothing may be read beyond them.
     """
 
-    def __init__(self, graph: Graph, places: Mapping[int, Place], region_count: int) -> None:
+    def __init__(
+        self, graph: Graph, places: Mapping[int, Place], region_count: int, variables: Variables
+    ) -> None:
         self.places = places
+        self.variables = variables
+        # The tensors without a place: those in other spaces, and those whose shape is found as they are made.
+        self.loose: dict[int, Any] = {}
         self.table = np.zeros((region_count, 3), np.int64)
         self._operands = graph.operands
         self._arrays: dict[int, Array] = {}
@@ -62,6 +119,15 @@ class Memory:
     def release(self, region: int) -> None:
         """Lets go of the region's array, which must be bound again before a kernel runs."""
         self._arrays.pop(region, None)
+
+    def read(self, operand: int, slice_index: int = 0) -> Any:
+        return self.array(operand, slice_index) if operand in self.places else self.loose[operand]
+
+    def write(self, operand: int, value: Any, slice_index: int = 0) -> None:
+        if operand in self.places:
+            self.array(operand, slice_index)[...] = value
+        else:
+            self.loose[operand] = value
 
     def array(self, operand: int, slice_index: int = 0) -> Array:
         """A view of an operand in the first lane."""

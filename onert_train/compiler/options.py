@@ -3,30 +3,89 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
+from typing import Any, TypedDict
 
 from onert_train.backends.contract import Backend
-from onert_train.backends.registry import load_backends
+from onert_train.backends.registry import canonical_name, load_backend, load_backends
+from onert_train.compiler.memory.planners import PLANNERS
+from onert_train.executors.observer import Observer
+from onert_train.ir import Graph
 from onert_train.ir.errors import OptionError
 
 MAX_THREADS = 256
+EXECUTORS = ("linear", "dataflow", "parallel")
+
+
+class RuntimeArguments(TypedDict, total=False):
+    """The keywords that sessions and trainers share."""
+
+    backends: str | Sequence[str | Backend] | None
+    executor: str
+    threads: int | None
+    placement: Mapping[Any, str] | None
+    planner: str
+    sequence_limit: int | None
+    observers: Sequence[Observer]
 
 
 @dataclass(frozen=True)
 class Options:
     backends: Mapping[str, Backend]  # In order of preference.
+    executor: str
     threads: int
+    placement: Mapping[int | str, str]  # Backends by operator position, operator kind or operation name.
+    planner: str
+    sequence_limit: int | None
+    observers: tuple[Observer, ...]
 
     @staticmethod
     def parse(
-        backends: str | Sequence[str] | None = None, executor: str = "linear", threads: int | None = None
+        backends: str | Sequence[str | Backend] | None = None,
+        executor: str = "linear",
+        threads: int | None = None,
+        placement: Mapping[Any, str] | None = None,
+        planner: str = "wic",
+        sequence_limit: int | None = None,
+        observers: Sequence[Observer] = (),
+        **unknown: object,
     ) -> Options:
-        if executor != "linear":
-            raise OptionError(f"there is no executor {executor!r}; choose linear")
-        count = _usable_cores() if threads is None else whole_number("threads", threads, 1, MAX_THREADS)
-        return Options(load_backends(backends), count)
+        if unknown:
+            raise OptionError(f"there is no argument {next(iter(unknown))!r}; docs/reference.md lists them")
+        if not isinstance(observers, Iterable) or not all(isinstance(each, Observer) for each in observers):
+            raise OptionError(f"observers must be a list of ot.observers.Observer, but is {observers!r}")
+        loaded = load_backends(backends)
+        return Options(
+            placement=_placement(placement, loaded),
+            backends=loaded,
+            executor=_one_of("executor", executor, EXECUTORS),
+            threads=_usable_cores() if threads is None else whole_number("threads", threads, 1, MAX_THREADS),
+            planner=_one_of("planner", planner, PLANNERS),
+            sequence_limit=None
+            if sequence_limit is None
+            else whole_number("sequence_limit", sequence_limit, 1),
+            observers=tuple(observers),
+        )
+
+    @property
+    def is_watched(self) -> bool:
+        return any(observer.watches_layers for observer in self.observers)
+
+    @property
+    def allows_whole_steps(self) -> bool:
+        """Whether a backend may be handed the whole body as one kernel."""
+        return self.executor == "linear" and self.sequence_limit is None and not self.is_watched
+
+    def space_of(self, backend: str) -> str:
+        space = self.backends[backend].space
+        return "" if space is None else space.name
+
+    def show(self, stage: str, graph: Graph) -> Graph:
+        for observer in self.observers:
+            observer.on_compile(stage, graph)
+        return graph
 
 
 def whole_number(name: str, value: object, low: int, high: int | None = None) -> int:
@@ -34,6 +93,28 @@ def whole_number(name: str, value: object, low: int, high: int | None = None) ->
         return int(value)
     bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
     raise OptionError(f"{name} must be a whole number {bounds}, but is {value!r}")
+
+
+def _one_of(role: str, name: object, choices: Collection[str]) -> str:
+    if not isinstance(name, str) or name.lower() not in choices:
+        raise OptionError(f"there is no {role} {name!r}; choose from {', '.join(choices)}")
+    return name.lower()
+
+
+def _placement(given: Mapping[Any, str] | None, backends: dict[str, Backend]) -> dict[int | str, str]:
+    """Adds the backends that only the placement names to `backends`, last."""
+    if not isinstance(given, Mapping | None):
+        raise OptionError(
+            f"placement must be a dictionary such as {{'CONV_2D': 'xla', 3: 'native'}}, not {given!r}"
+        )
+    placement: dict[int | str, str] = {}
+    for key, spec in (given or {}).items():
+        name = canonical_name(spec) if isinstance(spec, str) else ""
+        if name not in backends:
+            backend = load_backend(spec)
+            name = backends.setdefault(backend.name, backend).name
+        placement[int(key) if isinstance(key, Integral) else key] = name
+    return placement
 
 
 def _usable_cores() -> int:

@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from onert_train.compiler.options import Options
-from onert_train.ir import Graph, Operation, Origin
-from onert_train.ir.errors import UnsupportedError
+from onert_train.ir import Graph, Operation, Origin, Phase
+from onert_train.ir.errors import OptionError, UnsupportedError
 from onert_train.ops.base import Unsupported
 
 _LAYERS_LISTED = 4
 
 
 def place(graph: Graph, options: Options) -> Graph:
-    """Gives each operation the first backend that can run it."""
+    """Gives each operation the backend that it has, or that the user chose for its layer, or the first that can."""
     operations: list[Operation] = []
     backend_of: dict[int, str] = {}
+    chosen = _chosen_backends(graph, options)
     for operation in graph.operations:
-        if operation.op.is_view:
+        op, wanted = operation.op, operation.backend or chosen.get(operation.origin)
+        candidates = [wanted, *options.backends] if wanted else list(options.backends)
+        if op.is_view:
             # No kernel runs; staying with its input keeps the view from splitting a sequence or a fusion.
-            backend = backend_of.get(operation.inputs[0]) or next(iter(options.backends))
+            backend = backend_of.get(operation.inputs[0], candidates[0])
         else:
-            backend = _first_able(graph, operation, options) or ""
+            if op.overwrites and (earlier := backend_of.get(operation.inputs[0])):
+                # A copy must not be overwritten in the original's stead.
+                space = options.space_of(earlier)
+                candidates = [earlier, *(name for name in candidates if options.space_of(name) == space)]
+            backend = _first_able(graph, operation, candidates, options) or ""
         backend_of.update(dict.fromkeys(operation.outputs, backend))
         operations.append(operation._replace(backend=backend))
     if not all(operation.backend for operation in operations):
@@ -29,23 +36,57 @@ def place(graph: Graph, options: Options) -> Graph:
     return graph.with_operations(operations)
 
 
-def _first_able(graph: Graph, operation: Operation, options: Options) -> str | None:
+def _first_able(graph: Graph, operation: Operation, names: Iterable[str], options: Options) -> str | None:
     types = graph.types(operation.inputs)
-    for name, backend in options.backends.items():
-        if backend.refusal(operation.op, types) is None:
+    for name in names:
+        if options.backends[name].refusal(operation.op, types) is None:
             return name
     return None
+
+
+def _chosen_backends(graph: Graph, options: Options) -> dict[Origin, str]:
+    """A layer's position beats its kind, which beats the name of one of its operations."""
+    chosen: dict[Origin, str] = {}
+    for operation in graph.operations if options.placement else ():
+        origin = operation.origin
+        keys: tuple[int | str, ...] = (
+            origin.position,
+            origin.kind,
+            operation.op.name if operation.phase is Phase.FORWARD else "",
+        )
+        if backend := next(filter(None, map(options.placement.get, keys)), None):
+            chosen.setdefault(origin, backend)
+    return chosen
+
+
+def check_placement(graph: Graph, layers: Sequence[Origin], options: Options) -> None:
+    """Refuses a placement that names nothing in the model, or a backend that cannot do what it is given."""
+    kinds = dict.fromkeys(layer.kind for layer in layers)
+    known = {*range(len(layers)), *kinds, "loss", *(operation.op.name for operation in graph.operations)}
+    for key in options.placement.keys() - known:
+        raise OptionError(
+            f"the placement names {key!r}, but the model's operators are 0 to {len(layers) - 1}, "
+            f"of the kinds {', '.join(kinds)}"
+        )
+    chosen, activations = _chosen_backends(graph, options), graph.downstream(graph.inputs)
+    for operation in graph.operations:
+        name = chosen.get(operation.origin)
+        if name and operation.op.has_kernel and not activations.isdisjoint(operation.inputs):
+            refusal = options.backends[name].refusal(operation.op, graph.types(operation.inputs))
+            if refusal:
+                raise OptionError(f"{operation} is placed on {name}, which {refusal}; place it elsewhere")
 
 
 def unrunnable(graph: Graph, options: Options) -> list[tuple[Origin, str]]:
     """Each layer that no selected backend can run, and why."""
     obstacles = []
+    selected = {name: backend for name, backend in options.backends.items() if name != "builtin"}
     for operation in graph.operations:
         op, types = operation.op, graph.types(operation.inputs)
         if isinstance(op, Unsupported):
             obstacles.append((operation.origin, op.reason))
-        elif not op.is_view and _first_able(graph, operation, options) is None:
-            refusals = "; ".join(f"{name} {b.refusal(op, types)}" for name, b in options.backends.items())
+        elif not op.is_view and _first_able(graph, operation, options.backends, options) is None:
+            refusals = "; ".join(f"{name} {b.refusal(op, types)}" for name, b in selected.items())
             hint = (
                 "" if "reference" in options.backends else " (add 'reference' to the backends as a fallback)"
             )

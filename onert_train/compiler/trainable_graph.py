@@ -11,25 +11,26 @@ import numpy as np
 from onert_train.compiler.autodiff import Backward, active_operands
 from onert_train.compiler.logits import find_logits
 from onert_train.compiler.passes.constants import fold_constants
-from onert_train.compiler.updates import store_updates
+from onert_train.compiler.updates import Update
 from onert_train.executors.trainable import StepInterface
-from onert_train.ir import FLOAT32, Graph, Origin, Phase, Shape, Storage, TensorType
+from onert_train.ir import Graph, Origin, Phase, Shape, Storage, TensorType
 from onert_train.losses import Loss, Prediction
 from onert_train.ops.step import Accumulate, CheckFinite, SumLanes
 from onert_train.ops.value import Tracer, Value
-from onert_train.optimizers.base import RATE, STEP, Optimizer, Step, slot_variable
 
 
 @dataclass(frozen=True)
 class Objective:
-    """What a step computes. With no weights it only evaluates; with no optimizer it returns the gradients."""
+    """What a step computes. With no weights it only evaluates; with no update it returns the gradients."""
 
     losses: Sequence[Loss]  # One for each output.
     sample_shapes: Sequence[Shape]  # Of each output.
     weights: Sequence[int] = ()
-    optimizer: Optimizer | None = None
-    # The type of each slot of the optimizer's state, by weight.
-    slots: Mapping[str, Mapping[str, TensorType]] | None = None
+    update: Update | None = None
+
+    @property
+    def kind(self) -> str:
+        return "training" if self.update else "gradients" if self.weights else "evaluation"
 
 
 @dataclass(frozen=True)
@@ -47,20 +48,20 @@ def build_trainable_graph(inference: Graph, objective: Objective, samples: int) 
     step = _StepBuilder(inference, objective, samples)
     losses, hits = step.insert_losses()
     forward_end = len(step.tracer.operations)
-    loss_totals = [step.total(loss, checked=objective.optimizer is not None) for loss in losses]
+    loss_totals = [step.total(loss, checked=objective.update is not None) for loss in losses]
     hit_totals = {output: step.total(count) for output, count in hits.items()}
     derivatives = step.differentiate(losses, forward_end) if objective.weights else {}
     gradients = {weight: derivatives[weight] for weight in objective.weights if weight in derivatives}
-    if objective.optimizer is not None:
-        step.update(objective.optimizer, gradients)
-    returned = gradients if objective.optimizer is None else {}
+    if objective.update is not None:
+        objective.update.emit(step.tracer, inference, gradients, loss_totals)
+    returned = gradients if objective.update is None else {}
 
     interface = StepInterface(
         samples_per_slice=samples,
         reductions=tuple(step.sample_weights),
-        losses=tuple(total.index for total in loss_totals),
-        hits={output: total.index for output, total in hit_totals.items()},
-        gradients={inference.operands[weight].name: value.index for weight, value in returned.items()},
+        losses=len(loss_totals),
+        hits=tuple(hit_totals),
+        gradients=tuple(inference.operands[weight].name for weight in returned),
     )
     # The order in which the executor supplies them.
     inputs = [*step.targets, *step.sample_weights.values(), step.keep]
@@ -68,7 +69,7 @@ def build_trainable_graph(inference: Graph, objective: Objective, samples: int) 
         tuple(step.tracer.operands),
         tuple(step.tracer.operations),
         (*inference.inputs, *(value.index for value in inputs)),
-        (*interface.losses, *interface.hits.values(), *interface.gradients.values()),
+        tuple(value.index for value in (*loss_totals, *hit_totals.values(), *returned.values())),
     )
     indices = {operand: derivative.index for operand, derivative in derivatives.items()}
     return TrainableGraph(fold_constants(graph), indices, interface)
@@ -143,30 +144,10 @@ class _StepBuilder:
                     and first_user[operand] is operation
                     and operand in backward.derivatives
                 ):
-                    checked = self.objective.optimizer is not None
+                    checked = self.objective.update is not None
                     backward.derivatives[operand] = self.total(backward.derivatives[operand], checked)
         # Chains from a weight to a layer are differentiated once, on those sums.
         for operation in reversed(forward.operations):
             if operation.outputs[0] not in per_slice:
                 backward.through(operation)
         return backward.derivatives
-
-    def update(self, optimizer: Optimizer, gradients: Mapping[int, Value]) -> None:
-        tracer = self.tracer
-        tracer.phase = Phase.UPDATE
-        scalar = TensorType(FLOAT32, ())
-        step = Step(
-            tracer.declare(Storage.VARIABLE, scalar, RATE), tracer.declare(Storage.VARIABLE, scalar, STEP)
-        )
-        for operand, gradient in gradients.items():
-            weight, name = tracer.value(operand), tracer.operands[operand].name
-            tracer.origin = self.inference.operations[self.inference.users[operand][0]].origin
-            state = {
-                slot: tracer.declare(Storage.VARIABLE, type, slot_variable(slot, name))
-                for slot, type in (self.objective.slots or {})[name].items()
-            }
-            start = len(tracer.operations)
-            new_weight, new_state = optimizer.checked_update(weight, gradient, state, step)
-            store_updates(
-                tracer, [(weight, new_weight), *((state[slot], new_state[slot]) for slot in state)], start
-            )

@@ -1,11 +1,43 @@
-"""Stores an optimizer's results in their variables, without a copy wherever that is safe."""
+"""The update stage: has the optimizer emit its operations, and stores the results in their variables."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
+from onert_train.ir import FLOAT32, Graph, Phase, Storage, TensorType
 from onert_train.ops.step import Assign
 from onert_train.ops.value import Tracer, Value
+from onert_train.optimizers.base import RATE, STEP, Optimizer, Step, slot_variable
+
+
+@dataclass(frozen=True, eq=False)
+class Update:
+    """What a step does with its gradients. A step is compiled once for each of these objects."""
+
+    optimizer: Optimizer
+    slots: Mapping[str, Mapping[str, TensorType]]  # The optimizer's state, by weight and slot.
+
+    def emit(
+        self, tracer: Tracer, inference: Graph, gradients: Mapping[int, Value], losses: Sequence[Value]
+    ) -> None:
+        tracer.phase = Phase.UPDATE
+        scalar = TensorType(FLOAT32, ())
+        step = Step(
+            tracer.declare(Storage.VARIABLE, scalar, RATE), tracer.declare(Storage.VARIABLE, scalar, STEP)
+        )
+        for operand, gradient in gradients.items():
+            weight, name = tracer.value(operand), tracer.operands[operand].name
+            tracer.origin = inference.operations[inference.users[operand][0]].origin
+            state = {
+                slot: tracer.declare(Storage.VARIABLE, type, slot_variable(slot, name))
+                for slot, type in self.slots[name].items()
+            }
+            start = len(tracer.operations)
+            new_weight, new_state = self.optimizer.checked_update(weight, gradient, state, step)
+            store_updates(
+                tracer, [(weight, new_weight), *((state[slot], new_state[slot]) for slot in state)], start
+            )
 
 
 def store_updates(tracer: Tracer, updates: Sequence[tuple[Value, Value]], start: int) -> None:

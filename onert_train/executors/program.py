@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from onert_train.backends.contract import Kernel
 from onert_train.backends.memory import Memory, Workspace
+from onert_train.executors.observer import Observer
 from onert_train.ir import Graph, Stage
 
 
@@ -14,12 +15,18 @@ class Job(NamedTuple):
     """The kernel of one op sequence."""
 
     stage: Stage
+    backend: str
     kernel: Kernel
-    runs_slices: bool  # It is the whole body, and is called once for all slices.
+    runs_slices: bool = False  # It is the whole body, and is called once for all slices.
+    after: frozenset[int] = (
+        frozenset()
+    )  # The jobs of its stage that must end first, by position in the program.
+    rank: float = 0.0  # Of the jobs that are ready, the highest goes first.
 
 
 @dataclass(frozen=True)
 class Program:
+    kind: str  # What observers are told that a run is.
     graph: Graph
     jobs: tuple[Job, ...]  # In linear order.
     memory: Memory
@@ -27,3 +34,7 @@ class Program:
     lane_bytes: int
     lanes: int
     runs_per_slice: int  # Of the model at the file's own batch size.
+    model_inputs: int  # How many of the graph's inputs are the model's.
+    host_reads: tuple[str, ...]  # The variables that kernels read in host memory,
+    host_writes: tuple[str, ...]  # and those that they overwrite there.
+    observers: tuple[Observer, ...]

@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from onert_train.executors.linear import LinearExecutor, repeated
+from onert_train.executors.base import Executor, repeated
 from onert_train.ir import Array, DType
 
 
 @dataclass(frozen=True)
 class StepInterface:
-    """The operands through which a trainable graph is used.
+    """What a trainable graph's inputs and outputs mean.
 
     Its inputs are the model's, the targets, one weight per sample for each of `reductions`, and `keep`.
+    Its outputs are the losses, the counts of right answers, and the gradients.
     """
 
     samples_per_slice: int
     reductions: tuple[str, ...]
-    losses: tuple[int, ...]
-    hits: Mapping[int, int]  # By the position of the model's output.
-    gradients: Mapping[str, int]
+    losses: int  # How many.
+    hits: tuple[int, ...]  # The positions of the model's outputs that have a count.
+    gradients: tuple[str, ...]  # The weights' names.
 
 
 class StepResult(NamedTuple):
@@ -34,7 +35,7 @@ class StepResult(NamedTuple):
 
 
 class TrainableExecutor:
-    def __init__(self, executor: LinearExecutor, interface: StepInterface) -> None:
+    def __init__(self, executor: Executor, interface: StepInterface) -> None:
         self._executor = executor
         self._interface = interface
 
@@ -50,11 +51,11 @@ class TrainableExecutor:
             _keep(slices, program.lanes, dtype),
         ]
         self._executor.run_slices(inputs, slices)
-        read = program.memory.array
+        results = map(program.memory.array, program.graph.outputs)
         return StepResult(
-            [read(operand).item() for operand in interface.losses],
-            {output: read(operand).item() / samples for output, operand in interface.hits.items()},
-            {name: read(operand).copy() for name, operand in interface.gradients.items()},
+            [next(results).item() for _ in range(interface.losses)],
+            {output: next(results).item() / samples for output in interface.hits},
+            {name: next(results).copy() for name in interface.gradients},
         )
 
 

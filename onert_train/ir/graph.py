@@ -27,6 +27,12 @@ class Operand(NamedTuple):
     storage: Storage = Storage.COMPUTED
     name: str = ""
     data: Array | None = None
+    space: str = ""  # The memory that lowering put it in, unless that is the host's.
+
+    @property
+    def is_planned(self) -> bool:
+        """False if a backend allocates it while the model runs."""
+        return not self.space and not self.type.is_dynamic
 
 
 class Origin(NamedTuple):
@@ -88,6 +94,19 @@ class Graph:
     def definition(self, operand: int) -> Operation | None:
         at = self.producer.get(operand)
         return None if at is None else self.operations[at]
+
+    def viewed(self, operand: int) -> int:
+        """The operand that this one is a view of, or itself."""
+        while (operation := self.definition(operand)) is not None and operation.op.is_view:
+            operand = operation.inputs[0]
+        return operand
+
+    def work(self, operation: Operation) -> int:
+        """For cost models: an operation's multiply-adds or, if it has none, the elements that it writes."""
+        if not operation.outputs:
+            return 0
+        output = self.operands[operation.outputs[0]].type
+        return operation.op.multiply_adds(self.types(operation.inputs), output) or abs(output.size)
 
     def types(self, operands: Iterable[int]) -> tuple[TensorType, ...]:
         return tuple([self.operands[operand].type for operand in operands])

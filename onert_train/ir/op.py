@@ -36,14 +36,20 @@ class Op:
 
     # The output is the first input's memory under another shape, so no kernel runs.
     is_view: ClassVar[bool] = False
-    # The first so many outputs are written over the first so many inputs.
-    overwrites: ClassVar[int] = 0
+    # The inputs were written side by side into the output's memory, so no kernel runs.
+    is_join: ClassVar[bool] = False
+    # The first so many outputs are written over the first so many inputs. A subclass may make it a field.
+    overwrites = 0
     # The operation runs no earlier than this, whatever its inputs allow.
     earliest_stage: ClassVar[Stage] = Stage.SETUP
 
     @property
     def name(self) -> str:
         return type(self).__name__
+
+    @property
+    def has_kernel(self) -> bool:
+        return not (self.is_view or self.is_join)
 
     def infer(self, *inputs: Any, **unused: Any) -> TensorType | tuple[TensorType, ...]:
         """The type of each output, given one `TensorType` per input. Raises `ShapeError`."""
@@ -54,6 +60,10 @@ class Op:
 
         `inputs` are the types of one run. None means that no such operation is known, which is always safe.
         """
+        return None
+
+    def permuted(self, order: tuple[int, ...]) -> Op | None:
+        """The operation that maps the inputs, each transposed by `order`, to the output transposed likewise."""
         return None
 
     def multiply_adds(self, inputs: tuple[TensorType, ...], output: TensorType) -> int:

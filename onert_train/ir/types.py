@@ -20,6 +20,8 @@ FLOAT64: DType = np.dtype(np.float64)
 INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
 
+UNKNOWN = -1  # A size that is known only at run time.
+
 MAX_RANK = 8
 # Kernels index one tensor with 32-bit integers.
 MAX_ELEMENTS = 2**31 - 1
@@ -50,6 +52,11 @@ class TensorType(NamedTuple):
     @property
     def is_float(self) -> bool:
         return self.dtype.kind == "f"
+
+    @property
+    def is_dynamic(self) -> bool:
+        """True if the shape is known only at run time."""
+        return UNKNOWN in self.shape
 
     def with_shape(self, shape: Iterable[int]) -> TensorType:
         return TensorType(self.dtype, tuple(shape))

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from onert_train.ir import BatchAxes, Op, Shape, TensorType
 from onert_train.ir.errors import ShapeError
 
 if TYPE_CHECKING:
     from onert_train.ops.value import Value
+
+Item = TypeVar("Item")
 
 
 class Differentiable(Op):
@@ -94,3 +96,11 @@ def broadcast_batch_axis(axes: BatchAxes, shapes: Sequence[Shape]) -> int | None
 
 def scaled(shape: Shape, axis: int, factor: int) -> Shape:
     return (*shape[:axis], shape[axis] * factor, *shape[axis + 1 :])
+
+
+def reordered(items: Sequence[Item], order: Sequence[int]) -> tuple[Item, ...]:
+    return tuple([items[axis] for axis in order])
+
+
+def inverse(order: Sequence[int]) -> tuple[int, ...]:
+    return tuple([order.index(axis) for axis in range(len(order))])

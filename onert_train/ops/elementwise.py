@@ -37,6 +37,9 @@ class Elementwise(Differentiable):
         axis = broadcast_batch_axis(axes, [x.shape for x in inputs])
         return None if axis is None else (self, axis)
 
+    def permuted(self, order: tuple[int, ...]) -> Op:
+        return self
+
 
 class FloatFunction(Elementwise):
     floats_only = True

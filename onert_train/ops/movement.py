@@ -13,6 +13,8 @@ from onert_train.ops.base import (
     Differentiable,
     broadcast_batch_axis,
     broadcast_shape,
+    inverse,
+    reordered,
     require_axis,
     require_rank,
     require_same_dtype,
@@ -71,7 +73,7 @@ class Transpose(Movement):
         return x.with_shape(x.shape[axis] for axis in self.order)
 
     def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value]:
-        return (dy.transpose(self.order.index(axis) for axis in range(x.rank)),)
+        return (dy.transpose(inverse(self.order)),)
 
     def rebatch(self, copies: int, axes: BatchAxes, inputs: tuple[TensorType, ...]) -> tuple[Op, int] | None:
         return self, self.order.index(axes[0])
@@ -98,6 +100,9 @@ class BroadcastTo(Movement):
     def _aligned(self, axis: int | None, x: TensorType) -> int | None:
         return None if axis is None else axis + len(self.shape) - x.rank
 
+    def permuted(self, order: tuple[int, ...]) -> Op:
+        return BroadcastTo(reordered(self.shape, order))
+
 
 @dataclass(frozen=True)
 class Pad(Movement):
@@ -119,6 +124,9 @@ class Pad(Movement):
     def rebatch(self, copies: int, axes: BatchAxes, inputs: tuple[TensorType, ...]) -> tuple[Op, int] | None:
         (axis,) = axes
         return (self, axis) if axis is not None and self.widths[axis] == (0, 0) else None
+
+    def permuted(self, order: tuple[int, ...]) -> Op:
+        return replace(self, widths=reordered(self.widths, order))
 
 
 def _require_inside(ranges: tuple[range, ...], x: TensorType) -> None:
@@ -146,6 +154,9 @@ class Slice(Movement):
         whole = range(len(self.ranges[axis]) * copies)
         return replace(self, ranges=(*self.ranges[:axis], whole, *self.ranges[axis + 1 :])), axis
 
+    def permuted(self, order: tuple[int, ...]) -> Op:
+        return Slice(reordered(self.ranges, order))
+
 
 @dataclass(frozen=True)
 class SliceGradient(Movement):
@@ -162,6 +173,9 @@ class SliceGradient(Movement):
 
     def gradient(self, ddx: Value, dx: Value, dy: Value) -> tuple[Value]:
         return (ddx.apply(Slice(self.ranges)),)
+
+    def permuted(self, order: tuple[int, ...]) -> Op:
+        return SliceGradient(reordered(self.ranges, order), reordered(self.shape, order))
 
 
 @dataclass(frozen=True)
@@ -188,3 +202,6 @@ class Concat(Movement):
     def rebatch(self, copies: int, axes: BatchAxes, inputs: tuple[TensorType, ...]) -> tuple[Op, int] | None:
         axis = axes[0]
         return (self, axis) if axis is not None and axis != self.axis and len(set(axes)) == 1 else None
+
+    def permuted(self, order: tuple[int, ...]) -> Op:
+        return Concat(order.index(self.axis))

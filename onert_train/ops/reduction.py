@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -30,6 +30,9 @@ class Reduction(Differentiable):
     def rebatch(self, copies: int, axes: BatchAxes, inputs: tuple[TensorType, ...]) -> tuple[Op, int] | None:
         (axis,) = axes
         return None if axis is None or axis in self.axes else (self, axis)
+
+    def permuted(self, order: tuple[int, ...]) -> Op:
+        return replace(self, axes=tuple(sorted(map(order.index, self.axes))))
 
 
 Kind: TypeAlias = type[Reduction]
@@ -61,6 +64,9 @@ class AlongAxis(Differentiable):
     def rebatch(self, copies: int, axes: BatchAxes, inputs: tuple[TensorType, ...]) -> tuple[Op, int] | None:
         (axis,) = axes
         return None if axis is None or axis == self.axis else (self, axis)
+
+    def permuted(self, order: tuple[int, ...]) -> Op:
+        return replace(self, axis=order.index(self.axis))
 
 
 class Softmax(AlongAxis):

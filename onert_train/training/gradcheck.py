@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from onert_train.backends.memory import Variables
 from onert_train.compiler.executor_factory import ExecutorFactory
 from onert_train.compiler.options import Options, whole_number
 from onert_train.compiler.passes.precision import widen
@@ -101,12 +102,12 @@ def gradcheck(
     y = [_random_data(port, count, random) for port in problem.targets] if y is None else y
     arrays = problem.samples(x, y).take()
 
-    factory = ExecutorFactory(options, problem.initial_weights)
+    factory = ExecutorFactory(options, Variables(problem.initial_weights))
     ours, _ = factory.trainable(problem.graph, problem.objective, problem.samples_per_run, count)
     gradients = ours.step(arrays, count).gradients
 
     weights = {name: data.astype(FLOAT64) for name, data in problem.initial_weights.items()}
-    factory = ExecutorFactory(Options.parse(["reference"]), weights)
+    factory = ExecutorFactory(Options.parse(["reference"]), Variables(weights))
     objective = replace(problem.objective, weights=())
     exact, _ = factory.trainable(widen(problem.graph), objective, problem.samples_per_run, count)
     wide = [array.astype(FLOAT64) if array.dtype.kind == "f" else array for array in arrays]

@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from onert_train.compiler.autodiff import without_gradient
+from onert_train.compiler.executor_factory import with_builtin
 from onert_train.compiler.options import Options
 from onert_train.compiler.passes.constants import make_variables
-from onert_train.compiler.placement import refuse, unrunnable
+from onert_train.compiler.placement import check_placement, refuse, unrunnable
 from onert_train.compiler.trainable_graph import Objective
 from onert_train.data.batching import Port, Samples
 from onert_train.ir import Array, Graph, Origin, TensorType
@@ -30,7 +31,13 @@ class Problem:
         graph = require_model(model).graph.pruned()
         losses = _one_loss_per_output(loss, len(graph.outputs))
         weights = [weight.operand for weight in select_weights(model, trainable)]
-        refuse(_obstacles(graph, weights, options), "trained")
+        for backend in options.backends.values():
+            if not backend.trains:
+                raise OptionError(
+                    f"the backend {backend.name!r} only runs inference; leave it out of `backends`"
+                )
+        refuse(_obstacles(graph, weights, with_builtin(options)), "trained")
+        check_placement(graph, model.layers, options)
         if not weights:
             raise refuse_empty(model, trainable)
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cache, partial
 from threading import Lock
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from onert_train.compiler.executor_factory import ExecutorFactory
-from onert_train.compiler.options import Options
-from onert_train.compiler.placement import refuse, unrunnable
+from onert_train.compiler.options import Options, RuntimeArguments
+from onert_train.compiler.placement import check_placement, refuse, unrunnable
 from onert_train.data.batching import Port, Samples, port
-from onert_train.executors.linear import repeated
+from onert_train.executors.base import repeated
 from onert_train.ir import Array, Graph
 from onert_train.ir.model import Model
 from onert_train.ops.batching import samples_per_run
@@ -61,18 +61,12 @@ class Predictor:
 class Session:
     """Runs a model. Threads that share a session take turns."""
 
-    def __init__(
-        self,
-        model: Model,
-        *,
-        backends: Sequence[str] | None = None,
-        executor: str = "linear",
-        threads: int | None = None,
-    ) -> None:
-        graph = require_model(model).graph
-        options = Options.parse(backends, executor, threads)
-        refuse(unrunnable(graph.pruned(), options), "run")
-        self._predictor = Predictor(graph, ExecutorFactory(options))
+    def __init__(self, model: Model, **runtime: Unpack[RuntimeArguments]) -> None:
+        graph = require_model(model).graph.pruned()
+        factory = ExecutorFactory(Options.parse(**runtime))
+        refuse(unrunnable(graph, factory.options), "run")
+        check_placement(graph, model.layers, factory.options)
+        self._predictor = Predictor(graph, factory)
         self._lock = Lock()
 
     def run(self, inputs: Any) -> list[Array]:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from onert_train.backends.memory import aligned_zeros
+from onert_train.backends.memory import Variables, aligned_zeros
+from onert_train.compiler.updates import Update
 from onert_train.formats.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from onert_train.ir import FLOAT32, Array, TensorType
 from onert_train.ir.errors import FileError, NonFiniteError
@@ -34,7 +35,7 @@ class State:
             }
             for name, data in weights.items()
         }
-        self.variables = {
+        host = {
             **self.weights,
             **{
                 slot_variable(slot, name): array
@@ -44,19 +45,31 @@ class State:
             RATE: aligned_zeros((), FLOAT32),
             STEP: aligned_zeros((), FLOAT32),
         }
-
-    @property
-    def slot_types(self) -> dict[str, dict[str, TensorType]]:
-        return {
+        self.variables = Variables(host)
+        slot_types = {
             name: {slot: TensorType.of(array) for slot, array in slots.items()}
             for name, slots in self._slots.items()
         }
+        self.full_update = Update(optimizer, slot_types)  # The one that needs most memory.
 
-    def prepare_update(self) -> None:
-        self.variables[RATE][...] = number("learning_rate", getattr(self._optimizer, "learning_rate", None))
-        self.variables[STEP][...] = self.steps + 1
+    def begin_step(self) -> Update:
+        """Sets the variables that the next step reads, and says which update it makes."""
+        self.variables.host[RATE][...] = number(
+            "learning_rate", getattr(self._optimizer, "learning_rate", None)
+        )
+        self.variables.host[STEP][...] = self.steps + 1
+        self.variables.host_changed((RATE, STEP))
+        return self.full_update
+
+    def end_step(self) -> None:
+        self.steps += 1
+
+    def current_weights(self) -> Mapping[str, Array]:
+        self.variables.update_host(self.weights)
+        return self.weights
 
     def _tensors(self) -> dict[str, Array]:
+        self.variables.update_host(self.variables.host)
         tensors = {f"weights/{name}": array for name, array in self.weights.items()}
         for name, slots in self._slots.items():
             tensors.update({f"optimizer/{slot}/{name}": array for slot, array in slots.items()})
@@ -94,6 +107,7 @@ class State:
             )
         for key, array in ours.items():
             array[...] = saved[key]
+        self.variables.host_changed(self.variables.host)
         if not weights_only:
             self.steps, self.epochs = checkpoint.steps, checkpoint.epochs
 

@@ -5,25 +5,25 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from threading import RLock
 from time import perf_counter
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from onert_train.compiler.executor_factory import ExecutorFactory
-from onert_train.compiler.options import Options, whole_number
+from onert_train.compiler.options import Options, RuntimeArguments, whole_number
 from onert_train.compiler.summary import Plan
 from onert_train.compiler.trainable_graph import Objective
 from onert_train.data.batching import Samples
 from onert_train.executors.trainable import StepResult, TrainableExecutor
 from onert_train.ir import Array
-from onert_train.ir.errors import DataError, NonFiniteError, OptionError
+from onert_train.ir.errors import DataError, NonFiniteError
 from onert_train.ir.model import Model
 from onert_train.losses import Loss
-from onert_train.optimizers import Optimizer
+from onert_train.optimizers import Optimizer, as_optimizer
 from onert_train.training.loading import as_path
 from onert_train.training.problem import Problem
 from onert_train.training.progress import EpochProgress, Scores
@@ -43,28 +43,22 @@ class Trainer:
         model: Model,
         *,
         loss: str | Loss | Sequence[str | Loss],
-        optimizer: Optimizer,
+        optimizer: Optimizer | Any,
         batch_size: int = 32,
         trainable: Trainable = "all",
-        backends: Sequence[str] | None = None,
-        executor: str = "linear",
-        threads: int | None = None,
         seed: int = 0,
+        **runtime: Unpack[RuntimeArguments],
     ) -> None:
-        if not isinstance(optimizer, Optimizer):
-            raise OptionError(
-                f"{optimizer!r} is not an optimizer; make one, such as ot.optimizers.Adam(1e-3)"
-            )
-        self._model, self._optimizer = model, optimizer
+        self._model, self._optimizer = model, as_optimizer(optimizer)
         self._batch_size = whole_number("batch_size", batch_size, 1)
         self._seed = whole_number("seed", seed, 0)
-        options = Options.parse(backends, executor, threads)
+        options = Options.parse(**runtime)
         self._problem = Problem(model, loss, trainable, options)
-        self._state = State(self._problem.initial_weights, optimizer)
+        self._state = State(self._problem.initial_weights, self._optimizer)
         self._factory = ExecutorFactory(options, self._state.variables)
         self._lock = RLock()
-        objective = replace(self._problem.objective, optimizer=optimizer, slots=self._state.slot_types)
-        self._stepper, self._plan = self._compile(objective)
+        self._stepper = cache(lambda update: self._compile(replace(self._problem.objective, update=update)))
+        self._plan = self._stepper(self._state.full_update)[1]
 
     @property
     def plan(self) -> Plan:
@@ -78,7 +72,9 @@ class Trainer:
     def weights(self) -> Mapping[str, Array]:
         """A copy of the trainable weights, by name and in the file's own layout."""
         with self._lock:
-            return MappingProxyType({name: array.copy() for name, array in self._state.weights.items()})
+            return MappingProxyType(
+                {name: array.copy() for name, array in self._state.current_weights().items()}
+            )
 
     def step(self, x: Any, y: Any) -> float:
         """Trains on one batch, of any size, and returns its loss from before the update."""
@@ -157,7 +153,7 @@ class Trainer:
         """Writes the model with the present weights, in the format that the suffix names."""
         with self._lock:
             self._state.require_finite("exported")
-            self._model.source.export(self._state.weights, as_path(path))
+            self._model.source.export(self._state.current_weights(), as_path(path))
 
     def _compile(self, objective: Objective) -> tuple[TrainableExecutor, Plan]:
         problem = self._problem
@@ -177,12 +173,12 @@ class Trainer:
 
     def _step(self, arrays: Sequence[Array], count: int) -> StepResult:
         with self._lock:
-            self._state.prepare_update()
+            stepper, _ = self._stepper(self._state.begin_step())
             try:
-                result = self._stepper.step(arrays, count)
+                result = stepper.step(arrays, count)
             except NonFiniteError:
                 raise NonFiniteError(self._explain_non_finite(arrays)) from None
-            self._state.steps += 1
+            self._state.end_step()
         return result
 
     def _evaluate(self, samples: Samples) -> dict[str, float]:

@@ -5,7 +5,7 @@ from onert_train.backends.contract import Team
 from onert_train.backends.memory import LANE, SHARED
 from onert_train.compiler.lowering import lower
 from onert_train.compiler.memory.plan import plan_memory
-from onert_train.compiler.memory.planners import Block, weighted_interval_colouring
+from onert_train.compiler.memory.planners import PLANNERS, Block, weighted_interval_colouring
 from onert_train.compiler.memory.verifier import PlanError, verify_plan
 from onert_train.compiler.options import Options
 from onert_train.compiler.placement import place
@@ -14,15 +14,25 @@ from onert_train.training.problem import Problem
 from tests.support import small_classifier
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_blocks_that_are_live_together_never_overlap(seed):
+@pytest.mark.parametrize("planner", PLANNERS)
+@pytest.mark.parametrize("seed", range(10))
+def test_blocks_that_are_live_together_never_overlap(seed, planner):
     random = np.random.default_rng(seed)
     blocks = [Block(int(random.integers(0, 9)) * 64, *sorted(random.integers(0, 30, 2))) for _ in range(40)]
-    offsets = weighted_interval_colouring(blocks)
+    offsets = PLANNERS[planner](blocks)
     for moment in range(30):
         live = [(at, b.size) for at, b in zip(offsets, blocks, strict=True) if b.first <= moment <= b.last]
         cells = [cell for at, size in live for cell in range(at, at + size, 64)]
         assert len(cells) == len(set(cells))
+
+
+def test_each_planner_has_its_own_rule():
+    blocks = [Block(64, 0, 1), Block(64, 1, 2), Block(128, 2, 3)]
+    assert [PLANNERS[name](blocks) for name in ("bump", "firstfit", "wic")] == [
+        [0, 64, 128],
+        [0, 64, 128],
+        [0, 128, 0],
+    ]
 
 
 def test_a_chain_needs_two_blocks():

@@ -18,7 +18,7 @@ from tests.support import run_graph
 THREADS = (1, 3)
 
 
-@pytest.fixture(params=["reference", *(f"native-{isa}" for isa in available_isas())])
+@pytest.fixture(params=["reference", "xla", *(f"native-{isa}" for isa in available_isas())])
 def backend(request, monkeypatch):
     name, _, isa = request.param.partition("-")
     if isa:

@@ -26,7 +26,7 @@ kernels(
 )
 
 
-@kernel(movement.SliceGradient)
+@kernel(movement.SliceGradient, numpy_only=True)
 def slice_gradient(xp: ArrayLibrary, op: movement.SliceGradient, dy: Array) -> Array:
     dx: Array = xp.zeros(op.shape, dy.dtype)
     dx[as_slices(op.ranges)] = dy

@@ -16,11 +16,14 @@ ArrayLibrary: TypeAlias = Any
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 KERNELS: dict[type[Op], Callable[..., Any]] = {}
+# Kernels that work on NumPy arrays alone. All others can also be traced with `jax.numpy` as `xp`.
+NUMPY_ONLY: set[type[Op]] = set()
 
 
-def kernel(*kinds: type[Op]) -> Callable[[Function], Function]:
+def kernel(*kinds: type[Op], numpy_only: bool = False) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         KERNELS.update(dict.fromkeys(kinds, function))
+        NUMPY_ONLY.update(kinds if numpy_only else ())
         return function
 
     return register

@@ -21,7 +21,7 @@ kernels(
 )
 
 
-@kernel(step.CheckFinite)
+@kernel(step.CheckFinite, numpy_only=True)
 def check_finite(xp: ArrayLibrary, op: step.CheckFinite, x: Array) -> tuple[()]:
     if not xp.isfinite(x * x).all():
         raise NonFiniteError

@@ -47,14 +47,14 @@ def _group_filters(w: Array, groups: int) -> Array:
     return np.ascontiguousarray(w.reshape(groups, -1, *w.shape[1:]).transpose(2, 3, 0, 1, 4))
 
 
-@kernel(convolution.Conv2D)
+@kernel(convolution.Conv2D, numpy_only=True)
 def convolve(xp: ArrayLibrary, op: convolution.Conv2D, x: Array, w: Array) -> Any:
     filters, taps = _group_filters(w, op.groups), list(_taps(op.window, _pad(op.window, x)))
     y = reduce(np.add, (_by_group(pixels, op.groups) @ filters[i, j].swapaxes(1, 2) for i, j, pixels in taps))
     return y.swapaxes(0, 1).reshape(*taps[0][2].shape[:3], w.shape[0])
 
 
-@kernel(convolution.Conv2DInputGradient)
+@kernel(convolution.Conv2DInputGradient, numpy_only=True)
 def convolve_input_gradient(
     xp: ArrayLibrary, op: convolution.Conv2DInputGradient, dy: Array, w: Array
 ) -> Array:
@@ -67,7 +67,7 @@ def convolve_input_gradient(
     return _scatter(op.window, (dy.shape[0], *op.image, channels), dy, share)
 
 
-@kernel(convolution.Conv2DFilterGradient)
+@kernel(convolution.Conv2DFilterGradient, numpy_only=True)
 def convolve_filter_gradient(
     xp: ArrayLibrary, op: convolution.Conv2DFilterGradient, x: Array, dy: Array
 ) -> Array:
@@ -82,13 +82,13 @@ def _multiplied(x: Array, channels: int) -> Array:
     return x if x.shape[3] == channels else x.repeat(channels // x.shape[3], axis=3)
 
 
-@kernel(convolution.DepthwiseConv2D)
+@kernel(convolution.DepthwiseConv2D, numpy_only=True)
 def depthwise(xp: ArrayLibrary, op: convolution.DepthwiseConv2D, x: Array, w: Array) -> Any:
     padded = _pad(op.window, _multiplied(x, w.shape[3]))
     return reduce(np.add, (pixels * w[0, i, j] for i, j, pixels in _taps(op.window, padded)))
 
 
-@kernel(convolution.DepthwiseConv2DInputGradient)
+@kernel(convolution.DepthwiseConv2DInputGradient, numpy_only=True)
 def depthwise_input_gradient(
     xp: ArrayLibrary, op: convolution.DepthwiseConv2DInputGradient, dy: Array, w: Array
 ) -> Any:
@@ -96,7 +96,7 @@ def depthwise_input_gradient(
     return spread.reshape(*op.shape, w.shape[3] // op.shape[3]).sum(-1)
 
 
-@kernel(convolution.DepthwiseConv2DFilterGradient)
+@kernel(convolution.DepthwiseConv2DFilterGradient, numpy_only=True)
 def depthwise_filter_gradient(
     xp: ArrayLibrary, op: convolution.DepthwiseConv2DFilterGradient, x: Array, dy: Array
 ) -> Array:
@@ -105,12 +105,12 @@ def depthwise_filter_gradient(
     return np.reshape(sums, (1, *op.window.size, dy.shape[3]))
 
 
-@kernel(pooling.MaxPool2D)
+@kernel(pooling.MaxPool2D, numpy_only=True)
 def max_pool(xp: ArrayLibrary, op: pooling.MaxPool2D, x: Array) -> Any:
     return reduce(np.maximum, (pixels for _, _, pixels in _taps(op.window, _pad(op.window, x, -np.inf))))
 
 
-@kernel(pooling.MaxPool2DGradient)
+@kernel(pooling.MaxPool2DGradient, numpy_only=True)
 def max_pool_gradient(xp: ArrayLibrary, op: pooling.MaxPool2DGradient, dy: Array, x: Array) -> Array:
     winner = np.argmax([pixels for _, _, pixels in _taps(op.window, _pad(op.window, x, -np.inf))], axis=0)
     return _scatter(op.window, x.shape, dy, lambda i, j: np.where(winner == i * op.window.size[1] + j, dy, 0))
@@ -120,12 +120,12 @@ def _window_sums(window: Window, x: Array) -> Any:
     return reduce(np.add, (pixels for _, _, pixels in _taps(window, _pad(window, x))))
 
 
-@kernel(pooling.AveragePool2D)
+@kernel(pooling.AveragePool2D, numpy_only=True)
 def average_pool(xp: ArrayLibrary, op: pooling.AveragePool2D, x: Array) -> Any:
     return _window_sums(op.window, x) / _window_sums(op.window, np.ones((1, *x.shape[1:3], 1), x.dtype))
 
 
-@kernel(pooling.AveragePool2DGradient)
+@kernel(pooling.AveragePool2DGradient, numpy_only=True)
 def average_pool_gradient(xp: ArrayLibrary, op: pooling.AveragePool2DGradient, dy: Array) -> Array:
     share = dy / _window_sums(op.window, np.ones((1, *op.shape[1:3], 1), dy.dtype))
     return _scatter(op.window, op.shape, dy, lambda i, j: share)

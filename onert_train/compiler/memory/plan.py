@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from onert_train.backends.memory import ALIGNMENT, LANE, SHARED, Place
 from onert_train.compiler.memory.planners import Block, Planner
+from onert_train.compiler.sequences import OpSequence
 from onert_train.ir import Graph, Stage, Storage
 
 
@@ -23,39 +24,54 @@ class MemoryPlan:
         return LANE + 1 + len(self.regions)
 
 
-def plan_memory(graph: Graph, planner: Planner) -> MemoryPlan:
-    owners = _owners(graph)
+def plan_memory(graph: Graph, planner: Planner, unordered: Sequence[OpSequence] = ()) -> MemoryPlan:
+    """`unordered` are the jobs, if only their dependencies will decide the order in which they run."""
+    homes = _homes(graph)
+    owners = {operand: owner for operand, (owner, _) in homes.items()}
     regions: dict[int, int] = {}
     places: dict[int, Place] = {}
     for operand in _outside_arena(graph, owners):
         regions[operand] = LANE + 1 + len(regions)
         places[owners[operand]] = Place(regions[operand], 0)
     arena_bytes = {}
-    for region, blocks in _lifetimes(graph, owners).items():
+    for region, blocks in _lifetimes(graph, owners, _horizon(unordered) if unordered else max).items():
         planned = {owner: block for owner, block in blocks.items() if owner not in places}
         offsets = dict(zip(planned, planner(list(planned.values())), strict=True))
         places.update({owner: Place(region, offset) for owner, offset in offsets.items()})
         arena_bytes[region] = max(
             (offsets[owner] + block.size for owner, block in planned.items()), default=0
         )
-    every_place = {operand: places[owner] for operand, owner in owners.items()}
+    every_place = {
+        operand: Place(places[owner].region, places[owner].offset + inside)
+        for operand, (owner, inside) in homes.items()
+    }
     return MemoryPlan(every_place, regions, arena_bytes[SHARED], arena_bytes[LANE])
 
 
-def _owners(graph: Graph) -> dict[int, int]:
-    """For each operand in use, the operand whose memory it is: itself, unless it is a view or an overwrite."""
-    owners = {operand: operand for operand in graph.inputs}
+def _homes(graph: Graph) -> dict[int, tuple[int, int]]:
+    """For each planned operand in use: the operand that owns its memory, and its offset in that."""
+    inside: dict[int, tuple[int, int]] = {}
+    used = dict.fromkeys(graph.inputs)
     for operation in graph.operations:
-        for operand in operation.inputs:
-            owners.setdefault(operand, operand)
-        borrowed = 1 if operation.op.is_view else operation.op.overwrites
-        for position, output in enumerate(operation.outputs):
-            owners[output] = owners[operation.inputs[position]] if position < borrowed else output
+        op, offset = operation.op, 0
+        for operand in (*operation.inputs, *operation.outputs):
+            used[operand] = None
         if operation.scratch is not None:
-            owners[operation.scratch] = operation.scratch
-    for output in graph.outputs:
-        owners.setdefault(output, output)
-    return owners
+            used[operation.scratch] = None
+        for position in range(1 if op.is_view else op.overwrites):
+            inside[operation.outputs[position]] = operation.inputs[position], 0
+        for part in operation.inputs if op.is_join else ():
+            inside[graph.viewed(part)] = operation.outputs[0], offset
+            offset += graph.operands[part].type.nbytes
+    homes = {}
+    for operand in (*used, *graph.outputs):
+        if graph.operands[operand].is_planned:
+            owner, offset = operand, 0
+            while owner in inside:
+                owner, further = inside[owner]
+                offset += further
+            homes[operand] = owner, offset
+    return homes
 
 
 def _outside_arena(graph: Graph, owners: Mapping[int, int]) -> list[int]:
@@ -63,27 +79,28 @@ def _outside_arena(graph: Graph, owners: Mapping[int, int]) -> list[int]:
     per_slice_outputs = [
         output
         for output in graph.outputs
-        if (definition := graph.definition(output)) is not None and definition.stage is Stage.BODY
+        if output in owners and (definition := graph.definition(output)) and definition.stage is Stage.BODY
     ]
     return [operand for operand in owners if graph.operands[operand].storage in given] + per_slice_outputs
 
 
-def _lifetimes(graph: Graph, owners: Mapping[int, int]) -> dict[int, dict[int, Block]]:
+def _lifetimes(
+    graph: Graph, owners: Mapping[int, int], last_of: Callable[[Iterable[int]], int]
+) -> dict[int, dict[int, Block]]:
     """The blocks of each region of the arena, by owner."""
     operations, end = graph.operations, len(graph.operations)
     body = [at for at, operation in enumerate(operations) if operation.stage is Stage.BODY] or [0]
-    first: dict[int, int] = {}
-    last: dict[int, int] = {}
+    uses: dict[int, list[int]] = {}
     for at, operation in enumerate(operations):
-        scratch = () if operation.scratch is None else (operation.scratch,)
-        for operand in (*operation.inputs, *operation.outputs, *scratch):
-            first.setdefault(owners[operand], at)
-            last[owners[operand]] = at
-    last.update({owners[output]: end for output in graph.outputs})
+        for index in (*operation.inputs, *operation.outputs, operation.scratch):
+            if index is not None and index in owners:
+                uses.setdefault(owners[index], []).append(at)
+    results = {owners.get(output) for output in graph.outputs}
 
     regions: dict[int, dict[int, Block]] = {SHARED: {}, LANE: {}}
-    for owner, start in first.items():
-        operand, stop, made_in = graph.operands[owner], last[owner], operations[start].stage
+    for owner, positions in uses.items():
+        operand, start, made_in = graph.operands[owner], positions[0], operations[positions[0]].stage
+        stop = end if owner in results else last_of(positions)
         outlives_stage = stop == end or operations[stop].stage is not made_in
         if operand.storage is Storage.ACCUMULATOR:
             start, stop = body[0], max(stop, body[-1])
@@ -94,3 +111,28 @@ def _lifetimes(graph: Graph, owners: Mapping[int, int]) -> dict[int, dict[int, B
         size = -(-operand.type.nbytes // ALIGNMENT) * ALIGNMENT
         regions[SHARED if made_in < Stage.BODY and outlives_stage else LANE][owner] = Block(size, start, stop)
     return regions
+
+
+def _horizon(jobs: Sequence[OpSequence]) -> Callable[[Iterable[int]], int]:
+    """Gives the position beyond which every job is sure to start only after all the given ones have ended."""
+    job_at = {at: index for index, job in enumerate(jobs) for at in job.positions}
+    stage_end = {job.stage: index + 1 for index, job in enumerate(jobs)}
+    everything = (1 << len(jobs)) - 1
+    # Sets of jobs are bit masks: each job itself, and all that must follow it.
+    followers = [
+        1 << index | everything >> stage_end[job.stage] << stage_end[job.stage]
+        for index, job in enumerate(jobs)
+    ]
+    for index in reversed(range(len(jobs))):
+        for earlier in jobs[index].after:
+            followers[earlier] |= followers[index]
+
+    def horizon(positions: Iterable[int]) -> int:
+        safe, last = everything, 0
+        for at in positions:
+            safe &= followers[job_at[at]] if at in job_at else everything
+            last = max(last, at)
+        unsafe = (everything & ~safe).bit_length()
+        return max(last, jobs[unsafe - 1].positions[-1]) if unsafe else last
+
+    return horizon

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,6 +16,16 @@ class Block(NamedTuple):
 
 
 Planner: TypeAlias = Callable[[Sequence[Block]], list[int]]
+
+
+def bump(blocks: Sequence[Block]) -> list[int]:
+    """Never reuses memory: the plan to compare others with."""
+    return list(accumulate((block.size for block in blocks), initial=0))[:-1]
+
+
+def first_fit(blocks: Sequence[Block]) -> list[int]:
+    """Places the blocks in the order of their first use, each in the lowest gap among the live ones."""
+    return _lowest_fit(blocks, sorted(range(len(blocks)), key=lambda index: blocks[index].first))
 
 
 def weighted_interval_colouring(blocks: Sequence[Block]) -> list[int]:
@@ -37,3 +48,6 @@ def _lowest_fit(blocks: Sequence[Block], order: Iterable[int]) -> list[int]:
         placed[:, at + 1 : count + 1] = placed[:, at:count]
         placed[:, at] = offset, offset + size, first, last
     return offsets
+
+
+PLANNERS: dict[str, Planner] = {"wic": weighted_interval_colouring, "firstfit": first_fit, "bump": bump}

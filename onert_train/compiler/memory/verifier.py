@@ -39,13 +39,16 @@ class _Arena:
     def __init__(self, graph: Graph, places: Mapping[int, Place], arena_bytes: Mapping[int, int]) -> None:
         self._places = places
         self._value: dict[int, int] = {}
+        self._parts: dict[int, tuple[int, ...]] = {}
+        self._sizes = [operand.type.nbytes for operand in graph.operands]
+        has_joins = any(operation.op.is_join for operation in graph.operations)
         spans = {}
         for operand, (region, offset) in places.items():
             if region in arena_bytes:
                 end = offset + graph.operands[operand].type.nbytes
                 if offset < 0 or end > arena_bytes[region]:
                     raise PlanError(f"operand {operand} lies outside its region")
-                if offset % ALIGNMENT:
+                if offset % (graph.operands[operand].type.dtype.itemsize if has_joins else ALIGNMENT):
                     raise PlanError(f"operand {operand} is not aligned")
                 spans[operand] = (region, offset), (region, end)
         self._edges = sorted({edge for span in spans.values() for edge in span})
@@ -63,24 +66,38 @@ class _Arena:
         self._contents[start:end] = [self._value.get(operand, operand)] * (end - start)
 
     def read(self, operand: int, reader: object) -> None:
-        start, end = self._stretches.get(operand, (0, 0))
-        if self._contents[start:end].count(self._value.get(operand, operand)) != end - start:
+        value, (start, end) = self._value.get(operand, operand), self._stretches.get(operand, (0, 0))
+        if value in self._parts:
+            for part in self._parts[value]:
+                self.read(part, reader)
+        elif self._contents[start:end].count(value) != end - start:
             raise PlanError(f"operand {operand} was overwritten before {reader} could read it")
 
     def run(self, operation: Operation) -> None:
         borrowed = 1 if operation.op.is_view else operation.op.overwrites
         for source, output in zip(operation.inputs[:borrowed], operation.outputs, strict=False):
-            if self._places[source] != self._places[output]:
+            if output in self._places and self._places[source] != self._places[output]:
                 raise PlanError(f"{operation} must leave its result where its input is")
             self._value[output] = self._value.get(source, source)
+        if operation.op.is_join:
+            self._join(operation)
+            return
         written = (
             *operation.outputs[borrowed:],
             *(() if operation.scratch is None else (operation.scratch,)),
         )
-        for operand in written:
+        for operand in self._places.keys() & written:
             if operation.stage is Stage.BODY and self._places[operand].region == SHARED:
                 raise PlanError(f"{operation} writes to memory that the lanes share")
             self.write(operand)
         # Reading after writing also catches an output that lies over an input or over the scratch.
         for operand in (*operation.inputs, *written):
             self.read(operand, operation)
+
+    def _join(self, operation: Operation) -> None:
+        region, offset = self._places[operation.outputs[0]]
+        for part in operation.inputs:
+            if self._places[part] != (region, offset):
+                raise PlanError(f"operand {part} does not lie where {operation} expects it")
+            offset += self._sizes[part]
+        self._parts[operation.outputs[0]] = operation.inputs

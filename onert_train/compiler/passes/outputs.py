@@ -11,9 +11,7 @@ def separate_outputs(graph: Graph) -> Graph:
     builder, outputs = GraphBuilder(graph), []
     per_slice = graph.downstream(graph.inputs).difference(graph.inputs)
     for output in graph.outputs:
-        owner = output
-        while (operation := graph.definition(owner)) is not None and operation.op.is_view:
-            owner = operation.inputs[0]
+        owner = graph.viewed(output)
         outputs.append(output if owner in per_slice else builder.add_operation(Copy(), [output])[0])
         per_slice.discard(owner)
     return builder.finish(outputs)

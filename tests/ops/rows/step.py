@@ -73,7 +73,9 @@ ROWS = [
         lambda op, x: (),
         [
             *(Sample(ops.CheckFinite(), normal(*shape)) for shape in SHAPES),
-            Sample(ops.CheckFinite(), given([1.8e19] * 37)),  # The squares are finite, though their sum is not.
+            Sample(
+                ops.CheckFinite(), given([1.8e19] * 37)
+            ),  # The squares are finite, though their sum is not.
         ],
         rejects=[(Sample(ops.CheckFinite(), integers(2)), "needs floating-point numbers")],
     ),

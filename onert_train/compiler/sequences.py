@@ -1,0 +1,103 @@
+"""Groups a lowered graph's operations into op sequences, and finds what each must wait for."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from onert_train.compiler.options import Options
+from onert_train.ir import Graph, Stage
+
+
+@dataclass(frozen=True)
+class OpSequence:
+    """Consecutive operations of one backend, which become one kernel."""
+
+    backend: str
+    stage: Stage
+    positions: tuple[int, ...]
+    runs_slices: bool = False  # It holds the whole body, and loops over the slices itself.
+    # The earlier sequences of its stage that must end first. The Linear executor needs none.
+    after: frozenset[int] = frozenset()
+
+
+def find_sequences(graph: Graph, options: Options) -> tuple[OpSequence, ...]:
+    operations = graph.operations
+    # An observer is also told of the layers that need no kernel.
+    running = [at for at, operation in enumerate(operations) if operation.op.has_kernel or options.is_watched]
+    waits_for = {} if options.executor == "linear" else _dependencies(graph, running)
+    waiting = Counter(earlier for each in waits_for.values() for earlier in each)
+
+    def continues(run: list[int], at: int) -> bool:
+        last, next = operations[run[-1]], operations[at]
+        if (last.backend, last.stage) != (next.backend, next.stage) or len(run) == options.sequence_limit:
+            return False
+        if options.is_watched and (last.origin, last.phase) != (next.origin, next.phase):
+            return False
+        if waits_for and next.stage is Stage.BODY:
+            # Only unbranched chains, so that no job waits for what it does not need.
+            return (
+                run[-1] in waits_for[at]
+                and waiting[run[-1]] == 1
+                and waits_for[at] <= {*run, *waits_for[run[0]]}
+            )
+        return True
+
+    runs: list[list[int]] = []
+    for at in running:
+        if runs and continues(runs[-1], at):
+            runs[-1].append(at)
+        else:
+            runs.append([at])
+    number = {at: index for index, run in enumerate(runs) for at in run}
+    sequences = [
+        OpSequence(
+            operations[run[0]].backend,
+            operations[run[0]].stage,
+            tuple(run),
+            after=frozenset(number[earlier] for at in run for earlier in waits_for.get(at, ())) - {index},
+        )
+        for index, run in enumerate(runs)
+    ]
+    return tuple(_merge_whole_step(sequences, options) if options.allows_whole_steps else sequences)
+
+
+def _merge_whole_step(sequences: list[OpSequence], options: Options) -> list[OpSequence]:
+    """Joins the body and its neighbours into one call, if a backend that runs slices holds all of it."""
+    body = [index for index, sequence in enumerate(sequences) if sequence.stage is Stage.BODY]
+    if len(body) != 1 or not options.backends[backend := sequences[body[0]].backend].runs_slices:
+        return sequences
+
+    def joins(index: int) -> bool:
+        is_inside = 0 <= index < len(sequences)
+        return is_inside and sequences[index].backend == backend and sequences[index].stage is not Stage.SETUP
+
+    start, stop = body[0], body[0] + 1
+    while joins(start - 1):
+        start -= 1
+    while joins(stop):
+        stop += 1
+    positions = tuple(at for sequence in sequences[start:stop] for at in sequence.positions)
+    return [
+        *sequences[:start],
+        OpSequence(backend, Stage.BODY, positions, runs_slices=True),
+        *sequences[stop:],
+    ]
+
+
+def _dependencies(graph: Graph, running: Sequence[int]) -> dict[int, set[int]]:
+    """What each operation waits for in its own stage: its inputs' writers, and the readers of what it overwrites."""
+    writers: dict[int, set[int]] = defaultdict(set)
+    readers: dict[int, set[int]] = defaultdict(set)
+    waits_for: dict[int, set[int]] = {at: set() for at in running}
+    for at, operation in enumerate(graph.operations):
+        earlier = set[int]().union(*(writers[operand] for operand in operation.inputs))
+        if at in waits_for:
+            earlier.update(*(readers[graph.viewed(x)] for x in operation.inputs[: operation.op.overwrites]))
+            waits_for[at] = {other for other in earlier if graph.operations[other].stage is operation.stage}
+            for operand in operation.inputs:
+                readers[graph.viewed(operand)].add(at)
+        for output in operation.outputs:
+            writers[output] = {at} if at in waits_for else earlier
+    return waits_for

@@ -1,0 +1,92 @@
+"""What all executors share: binding the caller's arrays, and the order of the stages."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from onert_train.backends.memory import LANE
+from onert_train.executors.program import Program
+from onert_train.ir import Array, Stage
+
+_ONCE = range(1)
+
+
+class Executor(ABC):
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        graph, places = program.graph, program.memory.places
+        self._inputs = [(places[each].region, graph.operands[each].type) for each in graph.inputs]
+        self._outputs = [
+            (places[each].region, graph.operands[each].type)
+            for each in graph.outputs
+            if (definition := graph.definition(each)) is not None and definition.stage is Stage.BODY
+        ]
+        stages = list(dict.fromkeys(job.stage for job in program.jobs))
+        self._before = [stage for stage in stages if stage < Stage.BODY]
+        self._after = [stage for stage in stages if stage > Stage.BODY]
+        self._body_runs_slices = any(job.runs_slices for job in program.jobs)
+
+    @abstractmethod
+    def run_stage(self, stage: Stage, slices: range) -> None:
+        """Runs each job of a stage once, and returns or raises only when none is running."""
+
+    def slice_count(self, runs: int) -> int:
+        """Every lane gets a slice, so that none holds sums from an earlier step."""
+        return max(-(-runs // self.program.runs_per_slice), self.program.lanes)
+
+    def run(self, inputs: Sequence[Array], runs: int) -> list[Array]:
+        """Runs on contiguous arrays that hold `runs` runs each, and returns the outputs as [runs, elements]."""
+        slices = self.slice_count(runs)
+        padded_runs = slices * self.program.runs_per_slice
+        outputs = self.run_slices([repeated(array, runs, padded_runs) for array in inputs], slices)
+        return [output.reshape(padded_runs, output.size // padded_runs)[:runs] for output in outputs]
+
+    def run_slices(self, inputs: Sequence[Array], slices: int) -> list[Array]:
+        """Runs on the caller's own arrays, each of exactly `slices` slices, and returns the per-slice outputs."""
+        program, memory = self.program, self.program.memory
+        outputs = [np.empty((slices, *type.shape), type.dtype) for _, type in self._outputs]
+        bound = list(zip((*self._inputs, *self._outputs), (*inputs, *outputs), strict=True))
+        for (region, type), array in bound:
+            # Kernels trust these, so they are checked here, whatever the caller has checked.
+            if array.dtype != type.dtype or array.size != slices * type.size or not array.flags.c_contiguous:
+                raise ValueError(f"{slices} contiguous slices of {type} were expected")
+            memory.bind(region, array, slice_stride=type.nbytes)
+        program.workspace.lend(memory, LANE, program.lane_bytes, program.lanes)
+        memory.variables.update_host(program.host_reads)
+        for observer in program.observers:
+            observer.before_run(program.kind, list(inputs[: program.model_inputs]))
+        try:
+            self._run_stages(slices)
+        finally:
+            memory.variables.host_changed(program.host_writes)
+            for (region, _), _array in bound:
+                memory.release(region)
+            for observer in program.observers:
+                observer.after_run()
+        return outputs
+
+    def _run_stages(self, slices: int) -> None:
+        for stage in self._before:
+            self.run_stage(stage, _ONCE)
+        if Stage.SETUP in self._before:
+            self._before.remove(Stage.SETUP)
+        if self._body_runs_slices:
+            self.run_stage(Stage.BODY, range(slices))
+        else:
+            for index in range(slices):
+                self.run_stage(Stage.BODY, range(index, index + 1))
+        for stage in self._after:
+            self.run_stage(stage, _ONCE)
+
+
+def repeated(array: Array, count: int, wanted: int) -> Array:
+    """`array`, which holds `count` items, filled up to `wanted` items by repeating them.
+
+    Real items, unlike zeros, cannot lead the model to a NaN that a weight of zero would not cancel.
+    """
+    if count == wanted:
+        return array
+    return array.reshape(count, array.size // count).take(range(wanted), axis=0, mode="wrap")

@@ -1,0 +1,50 @@
+"""The interface through which observers watch compilation and runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from onert_train.ir import Array, Graph, Origin, TensorType
+
+
+@dataclass(frozen=True)
+class Event:
+    """One kernel call: consecutive operations of one layer, phase and backend, on one slice of the batch."""
+
+    layer: Origin
+    phase: str  # "forward", "backward" or "update".
+    backend: str
+    operations: tuple[str, ...]  # Their names.
+    inputs: tuple[TensorType, ...]  # What they take from other kernels, weights included.
+    outputs: tuple[TensorType, ...]  # What they give to other kernels.
+    # The arrays of `outputs`. Call it in `after_layer` only, and copy what you keep.
+    values: Callable[[], list[Array]] = field(repr=False, compare=False)
+
+
+class Observer:
+    """Override what you need. The Parallel executor calls the layer methods from several threads at once."""
+
+    # True keeps backends from fusing one layer into the next, so that each layer's result can be seen.
+    needs_values = False
+
+    @property
+    def watches_layers(self) -> bool:
+        """If no observer does, the step runs exactly as it would with none."""
+        kind = type(self)
+        return kind.before_layer is not Observer.before_layer or kind.after_layer is not Observer.after_layer
+
+    def on_compile(self, stage: str, graph: Graph) -> None:
+        """Is shown the graph after each stage of each compilation, of which "model" is the first."""
+
+    def before_run(self, kind: str, inputs: list[Array]) -> None:
+        """A batch starts. `kind` is "inference", "training", "evaluation" or "gradients"."""
+
+    def after_run(self) -> None:
+        """The batch has ended, even if by an error."""
+
+    def before_layer(self, event: Event) -> None:
+        """A kernel is about to start."""
+
+    def after_layer(self, event: Event) -> None:
+        """The kernel's results are complete, on an asynchronous backend too."""
