@@ -1,0 +1,114 @@
+"""Profiling mode's clocks. All times are medians, in microseconds, taken after a warm-up."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import permutations
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from onert_train.backends.memory import Space
+from onert_train.executors.observer import Event, Observer
+from onert_train.formats.exec_time import Key, transfer_key
+from onert_train.ir import Array
+from onert_train.training.scheduling.workload import Workload
+
+HOST = "native"
+
+_ROUNDS = 7
+_TURN_SECONDS = 0.015
+_MOST_CALLS_A_TURN = 20
+
+
+class _LayerClock(Observer):
+    # A layer that was fused into its neighbour would seem to cost nothing.
+    needs_values = True
+
+    def __init__(self) -> None:
+        self.runs: list[dict[int, float]] = []
+        self._started = 0.0
+
+    def before_run(self, kind: str, inputs: list[Array]) -> None:
+        self.runs.append(defaultdict(float))
+
+    def before_layer(self, event: Event) -> None:
+        self._started = perf_counter()
+
+    def after_layer(self, event: Event) -> None:
+        elapsed = perf_counter() - self._started
+        # Permutes are timed as transfers.
+        if event.backend != "builtin":
+            self.runs[-1][event.layer.position] += elapsed * 1e6
+
+
+def time_layers(workload: Workload, backend: str) -> dict[int, float]:
+    """The time that a batch spends in each layer, by position, with all that it can run on `backend`."""
+    clock, batches = _LayerClock(), []
+    runner = workload.runner(workload.all_on(backend), "linear", [clock])
+
+    def run() -> None:
+        clock.runs.clear()
+        runner()
+        # A session runs a large or odd batch in parts.
+        batches.append({at: sum(part.get(at, 0.0) for part in clock.runs) for at in clock.runs[0]})
+
+    time_side_by_side([run])
+    return {at: median(batch.get(at, 0.0) for batch in batches[1:]) for at in batches[-1]}
+
+
+def time_transfers(workload: Workload) -> Iterator[tuple[Key, int, float]]:
+    """Each size that the layers exchange, between each two backends that share no memory."""
+    spaces = {HOST: None} | {name: backend.space for name, backend in workload.options.backends.items()}
+    sizes = {edge.nbytes for layer in workload.layers for edge in layer.inputs}
+    sizes.update(size for layer in workload.layers for size in layer.results)
+    for source, destination in permutations(spaces, 2):
+        if space_name(workload, source) != space_name(workload, destination):
+            for size in sorted(sizes):
+                move = partial(_time_transfer, spaces[source], spaces[destination], np.ones(size, np.uint8))
+                # As in onert, the size counts the input and the output.
+                yield (
+                    transfer_key(source, destination),
+                    2 * size,
+                    median([move() for _ in range(_ROUNDS + 1)][1:]),
+                )
+
+
+def space_name(workload: Workload, backend: str) -> str:
+    return "" if backend == HOST else workload.options.space_of(backend)
+
+
+def _time_transfer(source: Space | None, destination: Space | None, array: Array) -> float:
+    # A new tensor each time, since a space may remember one that it has downloaded.
+    tensor: Any = array
+    if source is not None:
+        tensor = source.upload(array)
+        source.wait([tensor])
+    started = perf_counter()
+    on_host = tensor if source is None else source.download(tensor)
+    if destination is None:
+        array[...] = on_host
+    else:
+        destination.wait([destination.upload(on_host)])
+    return (perf_counter() - started) * 1e6
+
+
+def time_side_by_side(functions: Sequence[Callable[[], object]], rounds: int = _ROUNDS) -> list[float]:
+    """The time of one call of each. They take turns, so that a change in the machine's load meets them all."""
+    for function in functions:
+        function()
+    turns = [[_time_turn(function) for function in functions] for _ in range(rounds)]
+    return [median(each) for each in zip(*turns, strict=True)]
+
+
+def _time_turn(function: Callable[[], object]) -> float:
+    times: list[float] = []
+    while sum(times) < _TURN_SECONDS and len(times) < _MOST_CALLS_A_TURN:
+        started = perf_counter()
+        function()
+        times.append(perf_counter() - started)
+    return median(times) * 1e6

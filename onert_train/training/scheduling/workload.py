@@ -1,0 +1,154 @@
+"""A model with the settings under which it runs, seen as layers that can be placed."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onert_train.compiler.executor_factory import with_builtin
+from onert_train.compiler.options import Options, RuntimeArguments, whole_number
+from onert_train.compiler.placement import refuse, unrunnable
+from onert_train.compiler.scheduler import Edge
+from onert_train.data.batching import Port
+from onert_train.executors.observer import Observer
+from onert_train.formats.exec_time import Key, layer_key, operator_name
+from onert_train.ir import Array, Graph, Operation, Origin
+from onert_train.ir.model import Model
+from onert_train.losses import Loss
+from onert_train.ops.batching import samples_per_run
+from onert_train.optimizers import Adam
+from onert_train.training.loading import require_model
+from onert_train.training.problem import Problem
+from onert_train.training.selection import Trainable
+from onert_train.training.session import Session, ports
+from onert_train.training.trainer import Trainer
+
+# So low that hundreds of steps on random data cannot drive the weights to an overflow.
+_LEARNING_RATE = 1e-12
+
+
+class Layer(NamedTuple):
+    origin: Origin
+    operator: str  # Its name in exec_time.json.
+    quantized: bool
+    nbytes: int  # Of all its inputs and outputs, weights included, for the whole batch.
+    backends: tuple[str, ...]  # Those that can run all of it.
+    inputs: tuple[Edge, ...]  # Producers by index among the layers.
+    results: tuple[int, ...]  # The bytes of each of the model's outputs that it makes.
+
+
+class Workload:
+    def __init__(
+        self,
+        model: Model,
+        options: Options,
+        loss: str | Loss | Sequence[str | Loss] | None,
+        trainable: Trainable,
+        batch_size: int,
+    ) -> None:
+        graph = require_model(model).graph.pruned()
+        self.options, self.backends, self.is_training = options, tuple(options.backends), loss is not None
+        self._model, self._loss, self._trainable = model, loss, trainable
+        self._batch_size = whole_number("batch_size", batch_size, 1)
+        problem = None if loss is None else Problem(model, loss, trainable, options)
+        refuse(unrunnable(graph, with_builtin(options)), "run")
+        self._inputs = ports(graph, "input", graph.inputs)
+        self._targets = problem.targets if problem else []
+        weights = list(problem.objective.weights) if problem else []
+        runs = -(-self._batch_size // samples_per_run(graph))
+        self.layers = _layers(graph, options, runs, graph.downstream(weights) if problem else None)
+        # Stored files hold this digest, so what goes into it must stay as it is.
+        facts = (
+            [
+                (each.origin.position, each.operator, each.nbytes, *map(tuple, each.inputs))
+                for each in self.layers
+            ],
+            [(name, backend.channels_first) for name, backend in options.backends.items()],
+            [each.name for each in problem.objective.losses] if problem else [],
+            sorted(graph.operands[weight].name for weight in weights),
+            (options.executor, options.threads, self._batch_size),
+        )
+        self.setting = sha256(ascii(facts).encode()).hexdigest()[:16]
+
+    def key(self, layer: Layer, backend: str) -> Key:
+        return layer_key(backend, layer.operator, layer.quantized, self.is_training)
+
+    def all_on(self, backend: str) -> dict[int, str]:
+        """Each layer that `backend` can run. The others go where they would with no placement."""
+        return {layer.origin.position: backend for layer in self.layers if backend in layer.backends}
+
+    def runner(
+        self, placement: Mapping[int, str], executor: str, observers: Sequence[Observer] = ()
+    ) -> Callable[[], object]:
+        """A function that runs one batch of random data."""
+        runtime: RuntimeArguments = {
+            "backends": list(self.options.backends.values()),
+            "executor": executor,
+            "threads": self.options.threads,
+            "placement": placement,
+            "observers": observers,
+        }
+        random = np.random.default_rng(0)
+        x = [_random_batch(each, self._batch_size, random) for each in self._inputs]
+        y = [_random_batch(each, self._batch_size, random) for each in self._targets]
+        if self._loss is None:
+            return partial(Session(self._model, **runtime).run, x)
+        settings: dict[str, Any] = {"batch_size": self._batch_size, "trainable": self._trainable, **runtime}
+        trainer = Trainer(self._model, loss=self._loss, optimizer=Adam(_LEARNING_RATE), **settings)
+        return partial(trainer.step, x, y)
+
+
+def _random_batch(port: Port, count: int, random: np.random.Generator) -> Array:
+    """Numbers from 0 to 1. Integers become 0, which is valid as any index or class."""
+    return random.random((count, *port.sample_shape)).astype(port.dtype)
+
+
+def _layers(graph: Graph, options: Options, runs: int, trained: set[int] | None) -> list[Layer]:
+    """The layers that depend on the model's inputs. `trained` holds the operands that have a gradient."""
+    activations = graph.downstream(graph.inputs)
+    groups: dict[Origin, list[Operation]] = defaultdict(list)
+    for operation in graph.operations:
+        if operation.origin.position >= 0 and not activations.isdisjoint(operation.inputs):
+            # A layer takes its place in the order at its last operation, when all that it reads exists.
+            groups[operation.origin] = [*groups.pop(operation.origin, ()), operation]
+
+    def nbytes(operand: int) -> int:
+        return abs(graph.operands[operand].type.nbytes) * (runs if operand in activations else 1)
+
+    layers: list[Layer] = []
+    producer: dict[int, int] = {}
+    for origin, operations in groups.items():
+        made = [x for operation in operations for x in operation.outputs]
+        read = list(dict.fromkeys(x for operation in operations for x in operation.inputs if x not in made))
+        given = [
+            x
+            for x in made
+            if x in graph.outputs or any(graph.operations[user].origin != origin for user in graph.users[x])
+        ]
+        able = [
+            name
+            for name, backend in options.backends.items()
+            if not any(
+                each.op.has_kernel and backend.refusal(each.op, graph.types(each.inputs))
+                for each in operations
+            )
+        ]
+        is_frozen = trained is not None and trained.isdisjoint(made)
+        layers.append(
+            Layer(
+                origin,
+                operator_name(origin.kind) + ("/frozen" if is_frozen else ""),
+                quantized=any(graph.operands[x].type.dtype == np.uint8 for x in read if x in activations),
+                nbytes=sum(map(nbytes, read + given)),
+                backends=tuple(able),
+                inputs=tuple(Edge(producer.get(x), nbytes(x)) for x in read if x in activations),
+                results=tuple(nbytes(x) for x in given if x in graph.outputs),
+            )
+        )
+        producer.update(dict.fromkeys(given, len(layers) - 1))
+    return layers
