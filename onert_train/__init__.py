@@ -3,7 +3,7 @@
 docs/reference.md lists the whole public interface.
 """
 
-from onert_train import losses, optimizers
+from onert_train import losses, observers, optimizers
 from onert_train.compiler.weights import Weight
 from onert_train.ir.errors import Error, NonFiniteError
 from onert_train.ir.model import Model
@@ -30,5 +30,6 @@ __all__ = [
     "list_weights",
     "load",
     "losses",
+    "observers",
     "optimizers",
 ]

@@ -7,13 +7,10 @@ import sys
 from collections.abc import Collection, Sequence
 from typing import TextIO
 
+from onert_train.observers.text import aligned, printable
+
 _BOLD, _DIM, _RED, _YELLOW = "1", "2", "1;31", "33"
 _LABEL_WIDTH = 12
-
-
-def printable(text: str) -> str:
-    """`text` with control characters spelt out, so that it cannot steer the terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def say(text: str = "") -> None:
@@ -41,25 +38,8 @@ def complain(message: str) -> None:
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> None:
     """Aligned columns; those at the positions in `right` are flush right."""
-    cells = [[printable(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for number, row in enumerate(cells):
-        padded = [
-            cell.rjust(widths[at]) if at in right else cell.ljust(widths[at]) for at, cell in enumerate(row)
-        ]
-        line = "  ".join(padded).rstrip()
+    for number, line in enumerate(aligned([header, *rows], right)):
         print(line if number else _styled(line, _BOLD, sys.stdout))
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def size(nbytes: float) -> str:
-    for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
-        if nbytes >= scale:
-            return f"{nbytes / scale:.1f} {unit}"
-    return f"{nbytes:.0f} B"
 
 
 def _printable_lines(text: str) -> str:

@@ -7,10 +7,9 @@ from collections.abc import Collection, Mapping, Sequence
 
 import onert_train as ot
 from onert_train.cli import options, summary
-from onert_train.cli.display import field, say, size, table
+from onert_train.cli.display import field, say, table
+from onert_train.observers.text import shortened, size
 from onert_train.training.defaults import Choice, infer_losses
-
-_LONGEST_NAME = 48
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -70,7 +69,7 @@ def _show_layers(model: ot.Model, backends: Mapping[int, Collection[str]]) -> No
             layer.kind,
             ", ".join(map(str, graph.types(results.get(layer.position, ())))) or "-",
             "+".join(backends.get(layer.position, ())) or "-",
-            _shortened(layer.name),
+            shortened(layer.name),
         )
         for layer in model.layers
     ]
@@ -92,7 +91,7 @@ def _show_weights(weights: Sequence[ot.Weight], trained: Collection[str] | None)
             ",".join(str(layer.position) for layer in weight.layers),
             weight.kind,
             str(list(weight.shape)),
-            _shortened(weight.name),
+            shortened(weight.name),
             status(weight),
         )
         for weight in weights
@@ -100,8 +99,3 @@ def _show_weights(weights: Sequence[ot.Weight], trained: Collection[str] | None)
     if rows:
         table(("#", "Weight", "Shape", "Name", "Trains"), rows, right=(0,))
         say()
-
-
-def _shortened(name: str) -> str:
-    """The converter joins the names of all the operations that it fused, which can fill several lines."""
-    return name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 3] + "..."

@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from math import prod
 
 import onert_train as ot
-from onert_train.cli.display import caution, count, field, size, table
+from onert_train.cli.display import caution, field, table
 from onert_train.data import Dataset, SampleView
 from onert_train.ir import TensorType
+from onert_train.observers.text import count, size
 from onert_train.training.defaults import Choice
 
 

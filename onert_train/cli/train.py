@@ -8,8 +8,9 @@ from pathlib import Path
 import onert_train as ot
 from onert_train.cli import options, summary
 from onert_train.cli.destinations import check_destination
-from onert_train.cli.display import count, field, say, size
+from onert_train.cli.display import field, say
 from onert_train.data import Dataset, load_data, load_validation
+from onert_train.observers.text import count, size
 from onert_train.training.defaults import Choice, infer_losses
 
 _DEFAULT_SPLIT = 0.1

@@ -9,7 +9,7 @@ import numpy as np
 
 from onert_train.backends.builtin.backend import BuiltinBackend, Services
 from onert_train.backends.memory import LANE, SHARED, Memory, Variables, Workspace, aligned_bytes
-from onert_train.compiler.jobs import generate_jobs
+from onert_train.compiler.jobs import generate_jobs, show_compiled
 from onert_train.compiler.lowering import LoweredGraph, can_run_lanes, lower
 from onert_train.compiler.memory.plan import MemoryPlan, plan_memory
 from onert_train.compiler.memory.planners import PLANNERS
@@ -95,6 +95,7 @@ class ExecutorFactory:
     def _executor(
         self, kind: str, lowered: LoweredGraph, plan: MemoryPlan, runs_per_slice: int, model_inputs: int
     ) -> Executor:
+        show_compiled(kind, lowered, plan, self.options)
         graph = lowered.graph
         memory = Memory(graph, plan.places, plan.region_count, self._variables)
         memory.bind(SHARED, aligned_bytes(plan.shared_bytes))

@@ -8,13 +8,14 @@ from math import inf
 from threading import Lock
 
 from onert_train.backends.contract import Kernel
-from onert_train.backends.memory import Memory
+from onert_train.backends.memory import LANE, SHARED, Memory
 from onert_train.compiler.lowering import LoweredGraph
+from onert_train.compiler.memory.plan import MemoryPlan
 from onert_train.compiler.options import Options
 from onert_train.compiler.sequences import OpSequence
-from onert_train.executors.observer import Event, Observer
+from onert_train.executors.observer import Compiled, Event, Observer
 from onert_train.executors.program import Job
-from onert_train.ir import Array, Graph
+from onert_train.ir import Array, Graph, Phase, Stage
 from onert_train.ops.layout import Permute
 
 
@@ -34,6 +35,25 @@ def generate_jobs(lowered: LoweredGraph, memory: Memory, options: Options) -> tu
         kernel = releaser.wrap(kernel, sequence)
         jobs.append(Job(sequence.stage, sequence.backend, kernel, sequence.runs_slices, sequence.after, rank))
     return tuple(jobs)
+
+
+def show_compiled(kind: str, lowered: LoweredGraph, plan: MemoryPlan, options: Options) -> None:
+    if not options.observers:
+        return
+    arenas = {SHARED: "shared", LANE: "lane"}
+    compiled = Compiled(
+        kind=kind,
+        graph=lowered.graph,
+        sequences=tuple(sequence.positions for sequence in lowered.sequences),
+        offsets={
+            x: (arenas[region], offset) for x, (region, offset) in plan.places.items() if region in arenas
+        },
+        shared_bytes=plan.shared_bytes,
+        lane_bytes=plan.lane_bytes,
+        lanes=lowered.team.lanes,
+    )
+    for observer in options.observers:
+        observer.after_compile(compiled)
 
 
 def _nothing(slices: range) -> None:
@@ -82,6 +102,12 @@ def _observed(kernel: Kernel, graph: Graph, sequence: OpSequence, memory: Memory
         inputs=graph.types(inputs),
         outputs=graph.types(outputs),
         values=lambda: list(map(value, outputs)),
+        results=tuple(at for at, operand in enumerate(outputs) if _is_layer_result(graph, operand)),
+        multiply_adds=sum(
+            each.op.multiply_adds(graph.types(each.inputs), graph.operands[each.outputs[0]].type)
+            for each in operations
+            if each.outputs
+        ),
     )
     observers: list[Observer] = [observer for observer in options.observers if observer.watches_layers]
 
@@ -91,10 +117,26 @@ def _observed(kernel: Kernel, graph: Graph, sequence: OpSequence, memory: Memory
         for observer in observers:
             observer.before_layer(event)
         kernel(slices)
-        for observer in observers:
+        # Nested, so that the last observer's clock sees none of the others' work.
+        for observer in reversed(observers):
             observer.after_layer(event)
 
     return run
+
+
+def _is_layer_result(graph: Graph, operand: int) -> bool:
+    """A layer's forward operations read all else that they make, copies of its inputs included."""
+    producer = graph.operations[graph.producer[operand]]
+    role = producer.origin, Phase.FORWARD
+    if (
+        producer.origin.position < 0
+        or producer.phase is not Phase.FORWARD
+        or producer.stage is not Stage.BODY
+    ):
+        return False
+    return all(
+        (graph.operations[at].origin, graph.operations[at].phase) != role for at in graph.users[operand]
+    )
 
 
 class _Releaser:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from onert_train.ir import Array, Graph, Origin, TensorType
@@ -20,6 +20,22 @@ class Event:
     outputs: tuple[TensorType, ...]  # What they give to other kernels.
     # The arrays of `outputs`. Call it in `after_layer` only, and copy what you keep.
     values: Callable[[], list[Array]] = field(repr=False, compare=False)
+    # The positions among `outputs` of what the model's layer itself gives. Complete only with `needs_values`.
+    results: tuple[int, ...] = ()
+    multiply_adds: int = 0  # Of its convolutions and matrix products.
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """The outcome of one compilation."""
+
+    kind: str  # As in `before_run`.
+    graph: Graph
+    sequences: tuple[tuple[int, ...], ...]  # For each kernel, the positions of its operations.
+    offsets: Mapping[int, tuple[str, int]]  # For each operand in the arena: "shared" or "lane", and bytes.
+    shared_bytes: int
+    lane_bytes: int
+    lanes: int
 
 
 class Observer:
@@ -36,6 +52,9 @@ class Observer:
 
     def on_compile(self, stage: str, graph: Graph) -> None:
         """Is shown the graph after each stage of each compilation, of which "model" is the first."""
+
+    def after_compile(self, compiled: Compiled) -> None:
+        """A compilation has ended, with these op sequences and this memory plan."""
 
     def before_run(self, kind: str, inputs: list[Array]) -> None:
         """A batch starts. `kind` is "inference", "training", "evaluation" or "gradients"."""

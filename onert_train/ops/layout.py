@@ -37,10 +37,16 @@ class ChannelsFirst(Op):
         return f"{self.op.name}[NCHW]"
 
     def infer(self, *inputs: TensorType) -> TensorType:
-        images, gives_image = IMAGES[type(self.op)]
-        plain = [_transposed(x, TO_CHANNELS_LAST) if at in images else x for at, x in enumerate(inputs)]
-        (output,) = self.op.output_types(*plain)
-        return _transposed(output, TO_CHANNELS_FIRST) if gives_image else output
+        (output,) = self.op.output_types(*self._channels_last(inputs))
+        return _transposed(output, TO_CHANNELS_FIRST) if IMAGES[type(self.op)][1] else output
+
+    def multiply_adds(self, inputs: tuple[TensorType, ...], output: TensorType) -> int:
+        plain = self._channels_last(inputs)
+        return self.op.multiply_adds(plain, *self.op.output_types(*plain))
+
+    def _channels_last(self, inputs: tuple[TensorType, ...]) -> tuple[TensorType, ...]:
+        images, _ = IMAGES[type(self.op)]
+        return tuple(_transposed(x, TO_CHANNELS_LAST) if at in images else x for at, x in enumerate(inputs))
 
 
 def _transposed(x: TensorType, order: tuple[int, ...]) -> TensorType:
