@@ -73,6 +73,10 @@ class BiasAdd(Add):
         along_channels = axes[0] == inputs[0].rank - 1 or axes[1] is not None
         return None if along_channels else super().rebatch(copies, axes, inputs)
 
+    def permuted(self, order: tuple[int, ...]) -> Op:
+        # The bias no longer lies along the last axis.
+        return Add()
+
 
 class Sub(Binary):
     weight_kinds: ClassVar[Mapping[int, str]] = {0: "offset", 1: "offset"}
