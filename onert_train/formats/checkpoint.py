@@ -12,14 +12,17 @@ from onert_train.ir.errors import FileError
 
 _FORMAT = "onert_train.checkpoint"
 VERSION = 1
+_COUNTS = ("steps", "epochs", "updates", "pending")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    tensors: Mapping[str, Array]  # "weights/<name>" and "optimizer/<slot>/<name>".
+    tensors: Mapping[str, Array]  # "weights/<name>", "optimizer/<key>" and "pending/<name>".
     optimizer: str
-    steps: int
+    steps: int  # Batches.
     epochs: int
+    updates: int
+    pending: int  # The batches whose gradients are summed in "pending/<name>".
 
 
 def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
@@ -29,8 +32,7 @@ def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         "format": _FORMAT,
         "version": str(VERSION),
         "optimizer": checkpoint.optimizer,
-        "steps": str(checkpoint.steps),
-        "epochs": str(checkpoint.epochs),
+        **{name: str(getattr(checkpoint, name)) for name in _COUNTS},
     }
     with replacing(path) as file:
         file.write(save(dict(checkpoint.tensors), metadata))
@@ -51,9 +53,9 @@ def read_checkpoint(path: Path) -> Checkpoint:
                     f"{VERSION}; upgrade onert_train"
                 )
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-        steps, epochs = int(metadata["steps"]), int(metadata["epochs"])
-        if not (0 <= steps < 2**63 and 0 <= epochs < 2**63):
+        counts = {name: int(metadata[name]) for name in _COUNTS}
+        if not all(0 <= count < 2**63 for count in counts.values()):
             raise ValueError("a count is out of range")
-        return Checkpoint(tensors, metadata["optimizer"], steps, epochs)
+        return Checkpoint(tensors, metadata["optimizer"], **counts)
     except (SafetensorError, OSError, KeyError, TypeError, ValueError, AttributeError) as error:
         raise FileError(f"{path} is damaged or not a checkpoint ({error}); use an earlier one") from None

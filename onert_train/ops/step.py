@@ -115,3 +115,32 @@ class AdamUpdate(Op):
         _require_alike(w, m, v, g)
         _require_scalars(rate, t)
         return w, m, v
+
+
+@dataclass(frozen=True)
+class RmsPropUpdate(Op):
+    """(w, v, g, rate): v += (1 - rho) (g g - v), then w -= rate g / sqrt(v + epsilon)."""
+
+    rho: float
+    epsilon: float
+    overwrites = 2
+
+    def infer(self, w: TensorType, v: TensorType, g: TensorType, rate: TensorType) -> tuple[TensorType, ...]:
+        _require_alike(w, v, g)
+        _require_scalars(rate)
+        return w, v
+
+
+@dataclass(frozen=True)
+class LionUpdate(Op):
+    """(w, m, g, rate): w -= rate (decay w + sign(beta1 m + (1 - beta1) g)), then m += (1 - beta2) (g - m)."""
+
+    beta1: float
+    beta2: float
+    decay: float = 0.0
+    overwrites = 2
+
+    def infer(self, w: TensorType, m: TensorType, g: TensorType, rate: TensorType) -> tuple[TensorType, ...]:
+        _require_alike(w, m, g)
+        _require_scalars(rate)
+        return w, m

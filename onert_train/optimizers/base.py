@@ -2,67 +2,130 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from numbers import Real
-from typing import NamedTuple
+from functools import reduce
+from operator import add
+from typing import NamedTuple, TypeAlias, TypedDict
+
+import numpy as np
 
 from onert_train.ir import Array
 from onert_train.ir.errors import OptionError
 from onert_train.ops.value import Value
+from onert_train.optimizers.schedules import Schedule
+from onert_train.optimizers.settings import count, number, positive
 
-# The names of variables that are not weights. No file gives a tensor a name with a NUL in it.
-RATE = "\0learning rate"
-STEP = "\0step"
-
-_HUGE = 1e30  # Well inside float32.
-
-
-def slot_variable(slot: str, weight: str) -> str:
-    return f"\0{slot}\0{weight}"
+Values: TypeAlias = Mapping[str, Value]
 
 
 class Step(NamedTuple):
-    """Scalar tensors, so that a change of either recompiles nothing."""
+    """Scalar tensors, so that a change of one recompiles nothing."""
 
     learning_rate: Value
     number: Value  # 1 on the first update.
+    loss: Value  # Of the latest batch.
 
 
-class Optimizer(ABC):
+class Common(TypedDict, total=False):
+    """The keywords that every optimizer takes."""
+
+    clip_value: float | None
+    clip_norm: float | None
+    accumulate: int
+
+
+class Optimizer:
     """An optimizer holds settings only; the trainer holds its state, so one may serve several trainers.
 
+    A subclass defines `init` and `update` for one weight, or `init_all` and `update_all` for all at once.
     `learning_rate` may be changed between steps. Other settings are read once, when a trainer is made.
     """
 
-    def __init__(self, learning_rate: float) -> None:
-        self.learning_rate = number("learning_rate", learning_rate)
+    clip_value: float | None = None
+    clip_norm: float | None = None
+    accumulate = 1
+
+    def __init__(
+        self,
+        learning_rate: float | Schedule,
+        *,
+        clip_value: float | None = None,
+        clip_norm: float | None = None,
+        accumulate: int = 1,
+    ) -> None:
+        self.learning_rate = (
+            learning_rate if callable(learning_rate) else number("learning_rate", learning_rate)
+        )
+        self.clip_value = None if clip_value is None else positive("clip_value", clip_value)
+        self.clip_norm = None if clip_norm is None else positive("clip_norm", clip_norm)
+        self.accumulate = count("accumulate", accumulate, 1)
 
     def init(self, weight: Array) -> Mapping[str, Array]:
         """The starting state for one weight, by slot."""
         return {}
 
-    @abstractmethod
-    def update(
-        self, weight: Value, gradient: Value, state: Mapping[str, Value], step: Step
-    ) -> tuple[Value, Mapping[str, Value]]:
+    def update(self, weight: Value, gradient: Value, state: Values, step: Step) -> tuple[Value, Values]:
         """Emits one weight's update, and returns its new value and state. Called once, to compile the step."""
+        raise OptionError(f"{type(self).__name__} must define `update` or `update_all`")
 
-    def checked_update(
-        self, weight: Value, gradient: Value, state: Mapping[str, Value], step: Step
-    ) -> tuple[Value, Mapping[str, Value]]:
-        result = self.update(weight, gradient, dict(state), step)
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
-            raise OptionError(f"{type(self).__name__}.update must return the new weight and the new state")
-        if result[1].keys() != state.keys():
-            raise OptionError(
-                f"{type(self).__name__}.update returned the slots {list(result[1])}, but init made {list(state)}"
-            )
-        return weight.lift(result[0]), {slot: state[slot].lift(value) for slot, value in result[1].items()}
+    def init_all(self, weights: Mapping[str, Array]) -> Mapping[str, Array]:
+        """The whole starting state, by the keys that it has in a checkpoint."""
+        state = {}
+        for name, weight in weights.items():
+            for slot, start in self.init(weight).items():
+                if not isinstance(slot, str) or "/" in slot:
+                    raise OptionError(f"{type(self).__name__}.init made the slot {slot!r}; use a plain name")
+                state[f"{slot}/{name}"] = np.asarray(start, weight.dtype)
+        return state
+
+    def update_all(
+        self, weights: Values, gradients: Values, state: Values, step: Step
+    ) -> tuple[Values, Values]:
+        """Emits the whole update, and returns the weights and state that change.
+
+        `gradients` lacks the weights on which the loss does not depend.
+        """
+        slots: dict[str, dict[str, Value]] = {name: {} for name in weights}
+        for key, value in state.items():
+            slot, _, name = key.partition("/")
+            slots[name][slot] = value
+        tracer = step.number.tracer
+        layers = {x: operation.origin for operation in reversed(tracer.operations) for x in operation.inputs}
+        new_weights, new_state = {}, {}
+        for name, gradient in gradients.items():
+            # So that the update is placed, and timed, with the weight's first layer.
+            tracer.origin = layers[weights[name].index]
+            result = self.update(weights[name], gradient, dict(slots[name]), step)
+            if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+                raise OptionError(
+                    f"{type(self).__name__}.update must return the new weight and the new state"
+                )
+            if result[1].keys() != slots[name].keys():
+                raise OptionError(
+                    f"{type(self).__name__}.update returned the slots {list(result[1])}, "
+                    f"but init made {list(slots[name])}"
+                )
+            new_weights[name] = result[0]
+            new_state.update({f"{slot}/{name}": value for slot, value in result[1].items()})
+        return new_weights, new_state
+
+    def _rate(self, updates_done: int) -> float:
+        given = getattr(self, "learning_rate", None)
+        if callable(given):
+            return number(f"the schedule's learning rate after {updates_done} updates", given(updates_done))
+        return number("learning_rate", given)
+
+    def _identity(self, weights: Mapping[str, Array]) -> str:
+        """A checkpoint's state is given only to an optimizer with the same identity."""
+        return type(self).__name__
 
 
-def number(name: str, value: object, below: float = _HUGE) -> float:
-    if not isinstance(value, Real) or not 0 <= float(value) < below:
-        limit = "" if below == _HUGE else f" and below {below:g}"
-        raise OptionError(f"{name} must be a number of at least 0{limit}, but is {value!r}")
-    return float(value)
+def clipped(gradients: Values, by_value: float | None, by_norm: float | None) -> Values:
+    """Limits each element, and then the length of all gradients together: Pascanu et al. (2013)."""
+    if by_value is not None:
+        gradients = {name: gradient.clip(-by_value, by_value) for name, gradient in gradients.items()}
+    if by_norm is not None and gradients:
+        norm = reduce(add, [(gradient * gradient).sum() for gradient in gradients.values()]).sqrt()
+        scale = by_norm / norm.clip(low=by_norm)
+        gradients = {name: gradient * scale for name, gradient in gradients.items()}
+    return gradients

@@ -3,21 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Unpack
 
 import numpy as np
 
 from onert_train.ir import Array
 from onert_train.ir.errors import OptionError
-from onert_train.ops.step import AdamUpdate, MomentumUpdate, SgdUpdate
+from onert_train.ops.step import AdamUpdate, LionUpdate, MomentumUpdate, RmsPropUpdate, SgdUpdate
 from onert_train.ops.value import Value
-from onert_train.optimizers.base import Optimizer, Step, number
+from onert_train.optimizers.base import Common, Optimizer, Step, Values
+from onert_train.optimizers.schedules import Schedule
+from onert_train.optimizers.settings import number
 
 
 class SGD(Optimizer):
     """Gradient descent, with momentum as in PyTorch and optax."""
 
-    def __init__(self, learning_rate: float = 0.01, *, momentum: float = 0.0, nesterov: bool = False) -> None:
-        super().__init__(learning_rate)
+    def __init__(
+        self,
+        learning_rate: float | Schedule = 0.01,
+        *,
+        momentum: float = 0.0,
+        nesterov: bool = False,
+        **common: Unpack[Common],
+    ) -> None:
+        super().__init__(learning_rate, **common)
         self.momentum = number("momentum", momentum, below=1)
         self.nesterov = nesterov
         if nesterov and not momentum:
@@ -26,9 +36,7 @@ class SGD(Optimizer):
     def init(self, weight: Array) -> Mapping[str, Array]:
         return {"velocity": np.zeros_like(weight)} if self.momentum else {}
 
-    def update(
-        self, weight: Value, gradient: Value, state: Mapping[str, Value], step: Step
-    ) -> tuple[Value, Mapping[str, Value]]:
+    def update(self, weight: Value, gradient: Value, state: Values, step: Step) -> tuple[Value, Values]:
         if not state:
             return weight.apply(SgdUpdate(), gradient, step.learning_rate), {}
         op = MomentumUpdate(self.momentum, self.nesterov)
@@ -42,23 +50,27 @@ class Adam(Optimizer):
     weight_decay = 0.0
 
     def __init__(
-        self, learning_rate: float = 1e-3, *, beta1: float = 0.9, beta2: float = 0.999, epsilon: float = 1e-7
+        self,
+        learning_rate: float | Schedule = 1e-3,
+        *,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-7,
+        **common: Unpack[Common],
     ) -> None:
-        super().__init__(learning_rate)
+        super().__init__(learning_rate, **common)
         self.beta1 = number("beta1", beta1, below=1)
         self.beta2 = number("beta2", beta2, below=1)
-        self.epsilon = number("epsilon", epsilon)
-        if self.epsilon < np.finfo(np.float32).tiny:
-            raise OptionError(f"epsilon {epsilon!r} would make a zero gradient 0/0; the default is 1e-7")
+        self.epsilon = _epsilon(epsilon)
 
     def init(self, weight: Array) -> Mapping[str, Array]:
         return {"m": np.zeros_like(weight), "v": np.zeros_like(weight)}
 
-    def update(
-        self, weight: Value, gradient: Value, state: Mapping[str, Value], step: Step
-    ) -> tuple[Value, Mapping[str, Value]]:
+    def update(self, weight: Value, gradient: Value, state: Values, step: Step) -> tuple[Value, Values]:
         op = AdamUpdate(self.beta1, self.beta2, self.epsilon, self.weight_decay)
-        weight, m, v = weight.tracer.emit(op, weight, state["m"], state["v"], gradient, *step)
+        weight, m, v = weight.tracer.emit(
+            op, weight, state["m"], state["v"], gradient, step.learning_rate, step.number
+        )
         return weight, {"m": m, "v": v}
 
 
@@ -67,12 +79,70 @@ class AdamW(Adam):
 
     def __init__(
         self,
-        learning_rate: float = 1e-3,
+        learning_rate: float | Schedule = 1e-3,
         *,
         weight_decay: float = 0.01,
         beta1: float = 0.9,
         beta2: float = 0.999,
         epsilon: float = 1e-7,
+        **common: Unpack[Common],
     ) -> None:
-        super().__init__(learning_rate, beta1=beta1, beta2=beta2, epsilon=epsilon)
+        super().__init__(learning_rate, beta1=beta1, beta2=beta2, epsilon=epsilon, **common)
         self.weight_decay = number("weight_decay", weight_decay)
+
+
+class RMSprop(Optimizer):
+    """Tieleman and Hinton (2012), with epsilon under the root, as in Keras and optax."""
+
+    def __init__(
+        self,
+        learning_rate: float | Schedule = 1e-3,
+        *,
+        rho: float = 0.9,
+        epsilon: float = 1e-7,
+        **common: Unpack[Common],
+    ) -> None:
+        super().__init__(learning_rate, **common)
+        self.rho = number("rho", rho, below=1)
+        self.epsilon = _epsilon(epsilon)
+
+    def init(self, weight: Array) -> Mapping[str, Array]:
+        return {"v": np.zeros_like(weight)}
+
+    def update(self, weight: Value, gradient: Value, state: Values, step: Step) -> tuple[Value, Values]:
+        op = RmsPropUpdate(self.rho, self.epsilon)
+        weight, v = weight.tracer.emit(op, weight, state["v"], gradient, step.learning_rate)
+        return weight, {"v": v}
+
+
+class Lion(Optimizer):
+    """Chen et al. (2023). Every element moves by the whole learning rate, so it wants a smaller one than Adam."""
+
+    def __init__(
+        self,
+        learning_rate: float | Schedule = 1e-4,
+        *,
+        beta1: float = 0.9,
+        beta2: float = 0.99,
+        weight_decay: float = 0.0,
+        **common: Unpack[Common],
+    ) -> None:
+        super().__init__(learning_rate, **common)
+        self.beta1 = number("beta1", beta1, below=1)
+        self.beta2 = number("beta2", beta2, below=1)
+        self.weight_decay = number("weight_decay", weight_decay)
+
+    def init(self, weight: Array) -> Mapping[str, Array]:
+        return {"m": np.zeros_like(weight)}
+
+    def update(self, weight: Value, gradient: Value, state: Values, step: Step) -> tuple[Value, Values]:
+        op = LionUpdate(self.beta1, self.beta2, self.weight_decay)
+        weight, m = weight.tracer.emit(op, weight, state["m"], gradient, step.learning_rate)
+        return weight, {"m": m}
+
+
+def _epsilon(given: float) -> float:
+    epsilon = number("epsilon", given)
+    if epsilon < np.finfo(np.float32).tiny:
+        raise OptionError(f"epsilon {given!r} would make a zero gradient 0/0; the default is 1e-7")
+    return epsilon

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from onert_train.backends.memory import Variables, aligned_zeros
-from onert_train.compiler.updates import Update
+from onert_train.compiler.updates import PENDING, RATE, STEP, Update, pending_variable, state_variable
 from onert_train.formats.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from onert_train.ir import FLOAT32, Array, TensorType
 from onert_train.ir.errors import FileError, NonFiniteError
-from onert_train.optimizers.base import RATE, STEP, Optimizer, number, slot_variable
+from onert_train.optimizers.base import Optimizer
 
 
 def _own_copy(array: Array) -> Array:
@@ -25,60 +26,71 @@ class State:
     """Kernels hold the addresses of these arrays, so they are written in place and never replaced."""
 
     def __init__(self, weights: Mapping[str, Array], optimizer: Optimizer) -> None:
-        self.steps = 0
+        self.steps = 0  # Batches.
         self.epochs = 0
+        self.updates = 0
+        self.pending = 0  # The batches whose gradients wait for the next update.
         self.weights = {name: _own_copy(data) for name, data in weights.items()}
-        self._optimizer = optimizer
-        self._slots = {
-            name: {
-                slot: _own_copy(np.asarray(start, data.dtype)) for slot, start in optimizer.init(data).items()
+        self._optimizer, self._accumulate = optimizer, optimizer.accumulate
+        self._state = {
+            key: _own_copy(np.asarray(start)) for key, start in optimizer.init_all(weights).items()
+        }
+        # Such as the best loss so far, which starts infinite.
+        self._unbounded = {f"optimizer/{key}" for key, array in self._state.items() if np.isinf(array).any()}
+        accumulates = self._accumulate > 1
+        self._sums = {
+            name: aligned_zeros(data.shape, data.dtype) for name, data in weights.items() if accumulates
+        }
+        self.variables = Variables(
+            {
+                **self.weights,
+                **{state_variable(key): array for key, array in self._state.items()},
+                **{pending_variable(name): array for name, array in self._sums.items()},
+                **{name: aligned_zeros((), FLOAT32) for name in (RATE, STEP, PENDING)},
             }
-            for name, data in weights.items()
-        }
-        host = {
-            **self.weights,
-            **{
-                slot_variable(slot, name): array
-                for name in weights
-                for slot, array in self._slots[name].items()
-            },
-            RATE: aligned_zeros((), FLOAT32),
-            STEP: aligned_zeros((), FLOAT32),
-        }
-        self.variables = Variables(host)
-        slot_types = {
-            name: {slot: TensorType.of(array) for slot, array in slots.items()}
-            for name, slots in self._slots.items()
-        }
-        self.full_update = Update(optimizer, slot_types)  # The one that needs most memory.
+        )
+        types = {key: TensorType.of(array) for key, array in self._state.items()}
+        self.full_update = Update(optimizer, tuple(weights), types, accumulates)  # It needs most memory.
+        self._only_accumulate = replace(self.full_update, applies=False)
+
+    @property
+    def _update_is_due(self) -> bool:
+        return self.pending + 1 >= self._accumulate
 
     def begin_step(self) -> Update:
         """Sets the variables that the next step reads, and says which update it makes."""
-        self.variables.host[RATE][...] = number(
-            "learning_rate", getattr(self._optimizer, "learning_rate", None)
-        )
-        self.variables.host[STEP][...] = self.steps + 1
-        self.variables.host_changed((RATE, STEP))
-        return self.full_update
+        host = self.variables.host
+        if self._update_is_due:
+            host[RATE][...] = self._optimizer._rate(self.updates)
+        host[STEP][...] = self.updates + 1
+        host[PENDING][...] = self.pending
+        self.variables.host_changed((RATE, STEP, PENDING))
+        return self.full_update if self._update_is_due else self._only_accumulate
 
     def end_step(self) -> None:
         self.steps += 1
+        if self._update_is_due:
+            self.updates, self.pending = self.updates + 1, 0
+        else:
+            self.pending += 1
 
     def current_weights(self) -> Mapping[str, Array]:
         self.variables.update_host(self.weights)
         return self.weights
 
-    def _tensors(self) -> dict[str, Array]:
+    def _tensors(self, pending: int) -> dict[str, Array]:
+        """By their names in a checkpoint. With no batch pending, the sums mean nothing."""
         self.variables.update_host(self.variables.host)
-        tensors = {f"weights/{name}": array for name, array in self.weights.items()}
-        for name, slots in self._slots.items():
-            tensors.update({f"optimizer/{slot}/{name}": array for slot, array in slots.items()})
-        return tensors
+        groups = {"weights": self.weights, "optimizer": self._state, "pending": self._sums if pending else {}}
+        return {f"{group}/{key}": array for group, arrays in groups.items() for key, array in arrays.items()}
+
+    def _is_sound(self, key: str, array: Array) -> bool:
+        return bool((~np.isnan(array) if key in self._unbounded else np.isfinite(array)).all())
 
     def require_finite(self, action: str) -> None:
         """Gradients are checked at each step, but an update can still overflow or divide by zero."""
-        for key, array in self._tensors().items():
-            if not np.isfinite(array).all():
+        for key, array in self._tensors(self.pending).items():
+            if not self._is_sound(key, array):
                 raise NonFiniteError(
                     f"nothing was {action}: an update made {key!r} infinite or NaN. Load the last checkpoint, "
                     "and lower the learning rate or mend the optimizer"
@@ -86,39 +98,50 @@ class State:
 
     def save(self, path: Path) -> None:
         self.require_finite("saved")
+        tensors, optimizer = self._tensors(self.pending), self._optimizer._identity(self.weights)
         write_checkpoint(
-            Checkpoint(self._tensors(), type(self._optimizer).__name__, self.steps, self.epochs), path
+            Checkpoint(tensors, optimizer, self.steps, self.epochs, self.updates, self.pending), path
         )
 
     def load(self, path: Path, weights_only: bool) -> None:
         """Changes nothing unless the whole checkpoint fits."""
-        checkpoint, optimizer = read_checkpoint(path), type(self._optimizer).__name__
+        checkpoint = read_checkpoint(path)
         ours, saved = (
             {key: array for key, array in tensors.items() if key.startswith("weights/") or not weights_only}
-            for tensors in (self._tensors(), checkpoint.tensors)
+            for tensors in (self._tensors(checkpoint.pending), checkpoint.tensors)
         )
-        problem = _mismatch(saved, ours)
-        if checkpoint.optimizer != optimizer and not weights_only:
-            problem = f"it was saved with {checkpoint.optimizer!r}, and the trainer uses {optimizer!r}"
-        if problem:
+        if problem := (not weights_only and self._other_optimizer(checkpoint)) or self._mismatch(saved, ours):
             raise FileError(
                 f"{path} does not fit this trainer: {problem}. Make the trainer with the model, optimizer and "
                 "`trainable` of the run that saved it; with weights_only=True the optimizer may differ"
             )
+        if weights_only:
+            # State may hold a copy of the weights, which would drag them back.
+            fresh = self._optimizer.init_all({name: saved[f"weights/{name}"] for name in self.weights})
+            for key, array in self._state.items():
+                array[...] = fresh[key]
+            self.updates = self.pending = 0
+        else:
+            self.steps, self.epochs = checkpoint.steps, checkpoint.epochs
+            self.updates, self.pending = checkpoint.updates, checkpoint.pending
         for key, array in ours.items():
             array[...] = saved[key]
         self.variables.host_changed(self.variables.host)
-        if not weights_only:
-            self.steps, self.epochs = checkpoint.steps, checkpoint.epochs
 
+    def _other_optimizer(self, checkpoint: Checkpoint) -> str | None:
+        if checkpoint.optimizer != (ours := self._optimizer._identity(self.weights)):
+            return f"it was saved with {checkpoint.optimizer!r}, and the trainer uses {ours!r}"
+        if checkpoint.pending and not self._sums:
+            return "it holds gradients that wait for an update, and the optimizer has no `accumulate`"
+        return None
 
-def _mismatch(saved: Mapping[str, Array], ours: Mapping[str, Array]) -> str | None:
-    for key, array in ours.items():
-        if key not in saved:
-            return f"it lacks {key!r}"
-        if TensorType.of(saved[key]) != TensorType.of(array):
-            return f"its {key!r} is {TensorType.of(saved[key])}, and the trainer's is {TensorType.of(array)}"
-        if not np.isfinite(saved[key]).all():
-            return f"its {key!r} is infinite or NaN"
-    extra = [key for key in saved if key not in ours]
-    return f"it holds {extra[0]!r}, which the trainer does not train" if extra else None
+    def _mismatch(self, saved: Mapping[str, Array], ours: Mapping[str, Array]) -> str | None:
+        for key, array in ours.items():
+            if key not in saved:
+                return f"it lacks {key!r}"
+            if (theirs := TensorType.of(saved[key])) != TensorType.of(array):
+                return f"its {key!r} is {theirs}, and the trainer's is {TensorType.of(array)}"
+            if not self._is_sound(key, saved[key]):
+                return f"its {key!r} is infinite or NaN"
+        extra = [key for key in saved if key not in ours]
+        return f"it holds {extra[0]!r}, which the trainer does not train" if extra else None

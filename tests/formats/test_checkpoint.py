@@ -74,3 +74,30 @@ def test_weights_alone_load_under_another_optimizer(tmp_path):
     other.save_checkpoint(tmp_path / "other")
     trainer.load_checkpoint(tmp_path / "other", weights_only=True)
     assert_identical(trainer.weights, other.weights)
+
+
+def accumulating(batches, **options):
+    optimizer = ot.optimizers.Adam(ot.optimizers.cosine_decay(0.01, 5, warmup=1), accumulate=batches)
+    return classifier_trainer(optimizer=optimizer, **options)
+
+
+def test_a_run_resumes_between_two_updates(tmp_path):
+    data, (unbroken, first, second) = classifier_data(40), (accumulating(3) for _ in range(3))
+    unbroken.fit(*data, epochs=3, progress=False)
+    first.fit(*data, progress=False)  # Five batches, so two are pending.
+    first.save_checkpoint(tmp_path / "run.ckpt")
+    second.load_checkpoint(tmp_path / "run.ckpt")
+    second.fit(*data, epochs=2, progress=False)
+    assert_identical(second.weights, unbroken.weights)
+
+
+def test_pending_gradients_are_never_dropped(tmp_path):
+    first, shorter, batch = accumulating(3), accumulating(2), classifier_data(8)
+    first.fit(*classifier_data(40), progress=False)
+    first.save_checkpoint(tmp_path / "run.ckpt")
+    with pytest.raises(ot.Error, match="gradients that wait for an update"):
+        accumulating(1).load_checkpoint(tmp_path / "run.ckpt")
+    shorter.load_checkpoint(tmp_path / "run.ckpt")
+    for trainer in (first, shorter):
+        trainer.step(*batch)
+    assert_identical(shorter.weights, first.weights)

@@ -47,3 +47,13 @@ def momentum(op: step.MomentumUpdate, site: Site) -> list[Command]:
 @lowers(step.AdamUpdate)
 def adam(op: step.AdamUpdate, site: Site) -> list[Command]:
     return _in_place("adam", op, site, reals(op.beta1, op.beta2, op.epsilon, op.decay))
+
+
+@lowers(step.RmsPropUpdate)
+def rmsprop(op: step.RmsPropUpdate, site: Site) -> list[Command]:
+    return _in_place("rmsprop", op, site, reals(op.rho, op.epsilon))
+
+
+@lowers(step.LionUpdate)
+def lion(op: step.LionUpdate, site: Site) -> list[Command]:
+    return _in_place("lion", op, site, reals(op.beta1, op.beta2, op.decay))

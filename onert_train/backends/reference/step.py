@@ -47,3 +47,15 @@ def adam(
     v = v + (1 - op.beta2) * (g * g - v)
     step_size = rate * xp.sqrt(correction(op.beta2)) / correction(op.beta1)
     return w - rate * op.decay * w - step_size * m / (xp.sqrt(v) + op.epsilon), m, v
+
+
+@kernel(step.RmsPropUpdate)
+def rmsprop(xp: ArrayLibrary, op: step.RmsPropUpdate, w: Array, v: Array, g: Array, rate: Array) -> Any:
+    v = v + (1 - op.rho) * (g * g - v)
+    return w - rate.reshape(()) * g / xp.sqrt(v + op.epsilon), v
+
+
+@kernel(step.LionUpdate)
+def lion(xp: ArrayLibrary, op: step.LionUpdate, w: Array, m: Array, g: Array, rate: Array) -> Any:
+    direction = xp.sign(op.beta1 * m + (1 - op.beta1) * g)
+    return w - rate.reshape(()) * (direction + op.decay * w), m + (1 - op.beta2) * (g - m)

@@ -169,6 +169,10 @@ def test_updates(size):
         *emit(step.SgdUpdate(), case.normal(size), g, rate),
         *emit(step.MomentumUpdate(0.9, True), case.normal(size), case.normal(size), g, rate),
         *emit(
+            step.RmsPropUpdate(0.9, 1e-7), case.normal(size), case.given(case.random.random(size)), g, rate
+        ),
+        *emit(step.LionUpdate(0.9, 0.99, 0.1), case.normal(size), case.normal(size), g, rate),
+        *emit(
             step.AdamUpdate(0.9, 0.999, 1e-7, 0.1), case.normal(size), case.normal(size), squares, g, rate, t
         ),
     )

@@ -36,11 +36,25 @@ def adam(op, w, m, v, g, rate, t):
     return optax.apply_updates(w, update), state[0].mu, state[0].nu
 
 
+def rmsprop(op, w, v, g, rate):
+    optimizer = optax.rmsprop(rate.reshape(()), op.rho, op.epsilon)
+    update, state = optimizer.update(g, optax.tree_utils.tree_set(optimizer.init(w), nu=v))
+    return optax.apply_updates(w, update), state[0].nu
+
+
+def lion(op, w, m, g, rate):
+    optimizer = optax.lion(rate.reshape(()), op.beta1, op.beta2, weight_decay=op.decay)
+    update, state = optimizer.update(g, optax.tree_utils.tree_set(optimizer.init(w), mu=m), w)
+    return optax.apply_updates(w, update), state[0].mu
+
+
 def adam_sample(op, shape, t, rate=RATE):
     return Sample(op, normal(*shape), normal(*shape), positive(*shape), normal(*shape), rate, given(t))
 
 
 ADAM = ops.AdamUpdate(0.9, 0.999, 1e-7)
+RMSPROP = ops.RmsPropUpdate(0.9, 1e-7)
+LION = ops.LionUpdate(0.9, 0.99)
 ZEROS = given([0.0] * 19)
 
 ROWS = [
@@ -129,6 +143,34 @@ ROWS = [
         rejects=[
             (Sample(ADAM, normal(2), normal(2), normal(3), normal(2), RATE, RATE), NOT_ALIKE),
             (Sample(ADAM, *[normal(2)] * 4, RATE, integers()), NOT_SCALAR),
+        ],
+    ),
+    OpCase(
+        ops.RmsPropUpdate,
+        rmsprop,
+        [
+            *(Sample(RMSPROP, normal(*shape), positive(*shape), normal(*shape), RATE) for shape in SHAPES),
+            Sample(ops.RmsPropUpdate(0.0, 0.1), normal(37), positive(37), normal(37), given([0.5])),
+            # Gradients so small that the place of epsilon decides the step's size.
+            Sample(RMSPROP, normal(19), ZEROS, normal(19, scale=1e-4), RATE),
+            Sample(RMSPROP, normal(19), ZEROS, ZEROS, RATE),
+        ],
+        rejects=[
+            (Sample(RMSPROP, normal(2), normal(3), normal(2), RATE), NOT_ALIKE),
+            (Sample(RMSPROP, *[normal(2)] * 4), NOT_SCALAR),
+        ],
+    ),
+    OpCase(
+        ops.LionUpdate,
+        lion,
+        [
+            *(Sample(LION, *[normal(*shape)] * 3, RATE) for shape in SHAPES),
+            Sample(ops.LionUpdate(0.5, 0.7, decay=0.3), *[normal(37)] * 3, given([0.5])),
+            Sample(LION, normal(19), ZEROS, ZEROS, RATE),  # The sign of zero is zero.
+        ],
+        rejects=[
+            (Sample(LION, normal(2), normal(3), normal(2), RATE), NOT_ALIKE),
+            (Sample(LION, *[normal(2)] * 4), NOT_SCALAR),
         ],
     ),
 ]

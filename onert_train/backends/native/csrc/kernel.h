@@ -14,7 +14,7 @@
   X(fill) X(copy) X(add) X(subtract) X(multiply) X(divide) X(negate) X(absolute) X(sign) X(square_root) \
   X(exponential) X(logarithm) X(sigmoid) X(softplus) X(clip) X(clip_gradient) \
   X(sum_columns) X(sum_rows) X(softmax) X(one_hot) X(same_argmax) \
-  X(accumulate) X(sum_lanes) X(sgd) X(momentum) X(adam)
+  X(accumulate) X(sum_lanes) X(sgd) X(momentum) X(adam) X(rmsprop) X(lion)
 /* clang-format on */
 
 /* One thread's part in one command. Kernels neither allocate nor wait for other threads. */

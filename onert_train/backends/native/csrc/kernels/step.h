@@ -85,3 +85,39 @@ static void adam_kernel(const struct call *call) {
     store_first(w + i, weight - shrink * weight - step * mean / (VECTOR_SQRT(square) + epsilon), n);
   });
 }
+
+static void rmsprop_kernel(const struct call *call) {
+  const struct {
+    int64_t count;
+    double rho, epsilon;
+  } *p = call->parameters;
+  struct range own = share(call, p->count, CACHE_LINE);
+  float *w = call->tensors[0], *v = call->tensors[1], rate = *call->tensors[3];
+  const float *g = call->tensors[2];
+  float gain = (float)(1 - p->rho), epsilon = (float)p->epsilon;
+  FOR_VECTORS(i, n, own.first, own.end, {
+    vf32 gradient = load_first(g + i, n), square = load_first(v + i, n);
+    square += gain * (gradient * gradient - square);
+    store_first(v + i, square, n);
+    store_first(w + i, load_first(w + i, n) - rate * gradient / VECTOR_SQRT(square + epsilon), n);
+  });
+}
+
+static void lion_kernel(const struct call *call) {
+  const struct {
+    int64_t count;
+    double beta1, beta2, decay;
+  } *p = call->parameters;
+  struct range own = share(call, p->count, CACHE_LINE);
+  float *w = call->tensors[0], *m = call->tensors[1], rate = *call->tensors[3];
+  const float *g = call->tensors[2];
+  float beta1 = (float)p->beta1, gain1 = (float)(1 - p->beta1), gain2 = (float)(1 - p->beta2);
+  float decay = (float)p->decay;
+  FOR_VECTORS(i, n, own.first, own.end, {
+    vf32 gradient = load_first(g + i, n), weight = load_first(w + i, n), mean = load_first(m + i, n);
+    vf32 blend = beta1 * mean + gain1 * gradient;
+    vf32 direction = where(blend > 0, splat(1), where(blend < 0, splat(-1), blend));
+    store_first(m + i, mean + gain2 * (gradient - mean), n);
+    store_first(w + i, weight - rate * (direction + decay * weight), n);
+  });
+}
