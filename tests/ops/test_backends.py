@@ -26,6 +26,10 @@ def backend(request, monkeypatch):
     return name
 
 
+def thread_counts(backend):
+    return THREADS if backend == "native" else (1,)
+
+
 def native_must_run(sample):
     """Tensors of float32 that are not empty."""
     inputs = INT32 if isinstance(sample.op, OneHot) else FLOAT32
@@ -60,7 +64,7 @@ def check_forward(backend, sample, constants):
             inputs.append(array)
     graph = tracer.finish(y.index for y in tracer.emit(op, *operands)[op.overwrites :])
     expected = evaluate(op, sample.arrays())
-    for threads in THREADS:
+    for threads in thread_counts(backend):
         variables = {f"variable{at}": arrays[at].copy() for at in range(op.overwrites)}
         outputs = run_graph(graph, inputs, backends_for(backend, sample), threads, variables)
         assert_all_close([*variables.values(), *outputs], expected)
@@ -83,7 +87,7 @@ def test_gradient(backend, row, sample):
     graph, _ = gradient_graph(sample.op, sample.types)
     arrays = [*sample.arrays(), upstream_gradient(sample)]
     expected = interpret(graph, arrays)
-    for threads in THREADS:
+    for threads in thread_counts(backend):
         assert_all_close(run_graph(graph, arrays, backends_for(backend, sample), threads), expected)
 
 

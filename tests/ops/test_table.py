@@ -7,7 +7,12 @@ import onert_train.ops
 from onert_train.backends.reference.registry import KERNELS
 from onert_train.ir import Op
 from onert_train.ops.base import Unsupported
+from onert_train.ops.external import JaxCall
+from onert_train.ops.layout import ChannelsFirst, Permute, Reshaped
 from tests.ops.table import ROWS, each_row, has_gradient
+
+# These mark a place, or wrap or move what others compute. The tests of lowering and of optax run them.
+NO_ARITHMETIC = {Unsupported, ChannelsFirst, Permute, Reshaped, JaxCall}
 
 
 def concrete_operations():
@@ -20,8 +25,7 @@ def concrete_operations():
         if isinstance(kind, type) and issubclass(kind, Op) and kind.__module__ == module.name
     }
     bases = {base for kind in kinds for base in kind.__mro__[1:]}
-    # `Unsupported` only marks a place, and never runs.
-    return {kind for kind in kinds if kind in KERNELS or kind not in bases} - {Unsupported}
+    return {kind for kind in kinds if kind in KERNELS or kind not in bases} - NO_ARITHMETIC
 
 
 def test_every_operation_has_exactly_one_row():
