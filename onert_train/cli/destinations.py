@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -28,3 +29,8 @@ def check_destination(
                 raise type(error)(str(error).replace(str(rehearsal), str(path))) from None
     except OSError as error:
         raise FileError(f"{flag}: cannot write {path}: {error.strerror}") from None
+
+
+def other_files(arguments: argparse.Namespace, *but: str) -> list[Path]:
+    """The paths that the command was given, apart from those of these flags."""
+    return [path for name, path in vars(arguments).items() if isinstance(path, Path) and name not in but]

@@ -6,23 +6,32 @@ import argparse
 from collections.abc import Collection, Mapping, Sequence
 
 import onert_train as ot
-from onert_train.cli import options, summary
+from onert_train.cli import optimizer, options, runtime, summary, watching
 from onert_train.cli.display import field, say, table
+from onert_train.cli.trial import Trial
 from onert_train.observers.text import shortened, size
-from onert_train.training.defaults import Choice, infer_losses
+from onert_train.training.defaults import infer_losses
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "onert-train inspect MODEL [options]"
     options.add_model(parser)
-    options.add_objective(parser, default_loss="chosen from the model")
-    options.add_step(parser)
-    options.add_backends(parser)
-    options.add_threads(parser)
+    training = parser.add_argument_group("training")
+    options.add_objective(training, default_loss="chosen from the model")
+    options.add_batch_size(training)
+    optimizer.add_arguments(parser)
+    runtime.add_arguments(parser)
+    watching.add_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    model = options.load_model(arguments)
+    with watching.watchers(arguments) as watchers:
+        _inspect(model, arguments, watchers)
+    return 0
 
-    model = ot.load(arguments.model)
+
+def _inspect(model: ot.Model, arguments: argparse.Namespace, watchers: watching.Watchers) -> None:
     summary.show_model(model)
     for label, operands in (("Input", model.graph.inputs), ("Output", model.graph.outputs)):
         for operand in operands:
@@ -30,10 +39,10 @@ def run(arguments: argparse.Namespace) -> int:
             field(label, f"{tensor.name}: {tensor.type}")
 
     weights = ot.list_weights(model)
-    losses = [Choice(name, "") for name in arguments.loss] if arguments.loss else infer_losses(model)
+    losses = options.given_losses(arguments) or infer_losses(model)
     try:
-        rate = options.LEARNING_RATES[arguments.optimizer]
-        trainer = options.make_trainer(model, arguments, [loss.name for loss in losses], rate)
+        trial = Trial(model, arguments, [loss.name for loss in losses])
+        trainer = trial.trainer(watchers.compiling)
     except ot.Error:
         # The layers are what the user needs to make sense of the obstacles.
         _show_layers(model, {})
@@ -56,7 +65,10 @@ def run(arguments: argparse.Namespace) -> int:
         [(kind, size(nbytes)) for kind, nbytes in plan.bytes_by_kind.items() if nbytes],
         right=(1,),
     )
-    return 0
+    if running := [*watchers.ranges, *watchers.timing]:
+        trial.runner(running)()
+        say()
+        field("Watched", "one step on random data")
 
 
 def _show_layers(model: ot.Model, backends: Mapping[int, Collection[str]]) -> None:

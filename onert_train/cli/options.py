@@ -1,4 +1,4 @@
-"""The flags that several subcommands share, and the trainer that they describe."""
+"""The flags that several subcommands share."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import onert_train as ot
+from onert_train.training.defaults import Choice
 
-_OPTIMIZERS = {"adam": ot.optimizers.Adam, "adamw": ot.optimizers.AdamW, "sgd": ot.optimizers.SGD}
-LEARNING_RATES = {"adam": 1e-3, "adamw": 1e-3, "sgd": 1e-2}  # Keras's defaults.
+BATCH_SIZE = 32
 
 
 def number(text: str) -> float:
@@ -58,6 +58,10 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL", help="a .tflite or .circle file")
 
 
+def load_model(arguments: argparse.Namespace) -> ot.Model:
+    return ot.load(arguments.model)
+
+
 def add_objective(group: argparse._ActionsContainer, default_loss: str) -> None:
     group.add_argument(
         "--loss",
@@ -76,26 +80,18 @@ def add_objective(group: argparse._ActionsContainer, default_loss: str) -> None:
     )
 
 
-def add_step(group: argparse._ActionsContainer) -> None:
+def given_losses(arguments: argparse.Namespace) -> list[Choice]:
+    return [Choice(name, "") for name in arguments.loss or ()]
+
+
+def add_batch_size(group: argparse._ActionsContainer, default: str = str(BATCH_SIZE)) -> None:
     group.add_argument(
-        "--optimizer", type=str.lower, choices=list(_OPTIMIZERS), default="adam", help="(default: adam)"
+        "--batch-size",
+        type=at_least(1),
+        default=BATCH_SIZE,
+        metavar="N",
+        help=f"samples in a step (default: {default})",
     )
-    group.add_argument(
-        "--batch-size", type=at_least(1), default=32, metavar="N", help="samples in a step (default: 32)"
-    )
-
-
-def add_backends(group: argparse._ActionsContainer) -> None:
-    group.add_argument(
-        "--backends",
-        type=names,
-        metavar="NAMES",
-        help="in order of preference, with commas (default: native,reference)",
-    )
-
-
-def add_threads(group: argparse._ActionsContainer) -> None:
-    group.add_argument("--threads", type=at_least(1), metavar="N", help="(default: one for each core)")
 
 
 def add_seed(group: argparse._ActionsContainer) -> None:
@@ -107,19 +103,3 @@ def add_seed(group: argparse._ActionsContainer) -> None:
 def one_or_each(losses: Sequence[str]) -> str | list[str]:
     """A single loss serves every output."""
     return losses[0] if len(losses) == 1 else list(losses)
-
-
-def make_trainer(
-    model: ot.Model, arguments: argparse.Namespace, losses: Sequence[str], learning_rate: float, seed: int = 0
-) -> ot.Trainer:
-
-    return ot.Trainer(
-        model,
-        loss=one_or_each(losses),
-        optimizer=_OPTIMIZERS[arguments.optimizer](learning_rate),
-        batch_size=arguments.batch_size,
-        trainable=arguments.trainable,
-        backends=arguments.backends,
-        threads=arguments.threads,
-        seed=seed,
-    )

@@ -6,12 +6,12 @@ import argparse
 from pathlib import Path
 
 import onert_train as ot
-from onert_train.cli import options, summary
+from onert_train.cli import optimizer, options, runtime, summary, watching
 from onert_train.cli.destinations import check_destination
 from onert_train.cli.display import field, say
 from onert_train.data import Dataset, load_data, load_validation
 from onert_train.observers.text import count, size
-from onert_train.training.defaults import Choice, infer_losses
+from onert_train.training.defaults import infer_losses
 
 _DEFAULT_SPLIT = 0.1
 
@@ -57,10 +57,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     training = parser.add_argument_group("training")
     add_run_arguments(training, epochs=1)
     options.add_objective(training, default_loss="chosen from the model and the labels")
-    options.add_step(training)
-    training.add_argument(
-        "--learning-rate", type=options.positive, metavar="X", help="(default: 0.001, or 0.01 for sgd)"
-    )
+    options.add_batch_size(training)
+    options.add_seed(training)
     training.add_argument(
         "--checkpoint",
         type=Path,
@@ -69,10 +67,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     training.add_argument("--resume", type=Path, metavar="FILE", help="start from this checkpoint")
 
-    runtime = parser.add_argument_group("runtime")
-    options.add_backends(runtime)
-    options.add_threads(runtime)
-    options.add_seed(runtime)
+    optimizer.add_rate_arguments(optimizer.add_arguments(parser))
+    runtime.add_arguments(parser)
+    watching.add_arguments(parser)
 
 
 def add_run_arguments(group: argparse._ActionsContainer, epochs: int) -> None:
@@ -89,17 +86,32 @@ def add_run_arguments(group: argparse._ActionsContainer, epochs: int) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-
-    model = ot.load(arguments.model)
+    model = options.load_model(arguments)
     _check_destinations(model, arguments)
+    with watching.watchers(arguments) as watchers:
+        _train(model, arguments, watchers)
+    return 0
+
+
+def _train(model: ot.Model, arguments: argparse.Namespace, watchers: watching.Watchers) -> None:
     summary.show_model(model)
     train, validation = _load_data(model, arguments)
 
-    losses = [Choice(name, "") for name in arguments.loss] if arguments.loss else infer_losses(model, train.y)
+    losses = options.given_losses(arguments) or infer_losses(model, train.y)
     summary.show_losses(losses)
-    rate = arguments.learning_rate or options.LEARNING_RATES[arguments.optimizer]
-    field("Optimizer", f"{arguments.optimizer}, learning rate {rate:g}, batches of {arguments.batch_size}")
-    trainer = options.make_trainer(model, arguments, [loss.name for loss in losses], rate, arguments.seed)
+    rule, description = optimizer.for_training(arguments, train.size)
+    field("Optimizer", description)
+    names = [loss.name for loss in losses]
+    trainer = ot.Trainer(
+        model,
+        loss=options.one_or_each(names),
+        optimizer=rule,
+        batch_size=arguments.batch_size,
+        trainable=arguments.trainable,
+        seed=arguments.seed,
+        observers=watchers.all,
+        **runtime.keywords(model, arguments, names),
+    )
     summary.show_plan(trainer, ot.list_weights(model))
     if arguments.resume:
         trainer.load_checkpoint(arguments.resume)
@@ -126,12 +138,10 @@ def run(arguments: argparse.Namespace) -> int:
     say()
     subject = "On training data" if validation is None else "On held-out data"
     summary.show_comparison(subject, before, trainer.evaluate(*measured))
-    return 0
 
 
 def _check_destinations(model: ot.Model, arguments: argparse.Namespace) -> None:
-
-    keep = [arguments.data, arguments.labels, arguments.validation]
+    keep = [arguments.data, arguments.labels, arguments.validation, arguments.schedule]
     if arguments.export:
         check_destination(
             "--export",
@@ -146,7 +156,6 @@ def _check_destinations(model: ot.Model, arguments: argparse.Namespace) -> None:
 
 
 def _load_data(model: ot.Model, arguments: argparse.Namespace) -> tuple[Dataset, Dataset | None]:
-
     scale, offset = arguments.scale or 1.0, arguments.offset
     train, validation = load_data(arguments.data, model, labels=arguments.labels, scale=scale, offset=offset)
     summary.show_data(train, scale_is_chosen=arguments.scale is not None)

@@ -1,0 +1,58 @@
+"""A model with the flags' settings, run on random data."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+import onert_train as ot
+from onert_train.cli import optimizer, options, runtime
+from onert_train.compiler.options import Options
+from onert_train.data.batching import Port
+from onert_train.ir import Array
+from onert_train.observers import Observer
+from onert_train.training.problem import Problem
+from onert_train.training.session import ports
+
+# So low that no number of steps on random data drives the weights to an overflow.
+_LEARNING_RATE = 1e-12
+
+
+class Trial:
+    """Inference if there are no losses, and otherwise a training step."""
+
+    def __init__(self, model: ot.Model, arguments: argparse.Namespace, losses: Sequence[str]) -> None:
+        self._model, self._arguments, self._losses = model, arguments, losses
+        self._runtime = runtime.keywords(model, arguments, losses)
+
+    def trainer(self, observers: Sequence[Observer]) -> ot.Trainer:
+        return ot.Trainer(
+            self._model,
+            loss=options.one_or_each(self._losses),
+            optimizer=optimizer.make(self._arguments, _LEARNING_RATE),
+            batch_size=self._arguments.batch_size,
+            trainable=self._arguments.trainable,
+            observers=observers,
+            **self._runtime,
+        )
+
+    def runner(self, observers: Sequence[Observer]) -> Callable[[], object]:
+        """A function that runs one batch."""
+        model, arguments = self._model, self._arguments
+        if not self._losses:
+            session = ot.Session(model, observers=observers, **self._runtime)
+            return partial(session.run, self._batch(ports(model.graph, "input", model.graph.inputs)))
+        trainer = self.trainer(observers)
+        backends = Options.parse(**self._runtime)
+        problem = Problem(model, options.one_or_each(self._losses), arguments.trainable, backends)
+        return partial(trainer.step, self._batch(problem.inputs), self._batch(problem.targets))
+
+    def _batch(self, wanted: Sequence[Port]) -> list[Array]:
+        """Numbers from 0 to 1. Integers become 0, which is valid as any index or class."""
+        random, samples = np.random.default_rng(0), self._arguments.batch_size
+        return [
+            random.random((samples, *port.sample_shape), np.float32).astype(port.dtype) for port in wanted
+        ]

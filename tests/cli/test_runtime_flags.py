@@ -1,0 +1,132 @@
+import json
+import re
+
+import numpy as np
+import pytest
+
+import onert_train as ot
+
+
+@pytest.fixture
+def train(cli, model, data, tmp_path):
+    """Trains for an epoch of five batches, and gives the tuned model's outputs."""
+
+    def train(*flags):
+        outcome = cli(model, "--data", data, "--scale", "1/255", "--export", tmp_path / "out.tflite", *flags)
+        assert outcome.status == 0, outcome.err
+        return outputs(tmp_path / "out.tflite")
+
+    return train
+
+
+def outputs(path):
+    return ot.Session(ot.load(path)).run([np.eye(12, dtype=np.float32)])[0]
+
+
+def test_the_runtime_flags_reach_the_compiler(cli, model, data, monkeypatch):
+    seen, trainer = [], ot.Trainer
+    monkeypatch.setattr(ot, "Trainer", lambda *model, **given: seen.append(given) or trainer(*model, **given))
+    flags = "--executor parallel --planner bump --sequence-limit 2 --place 0=reference --place SOFTMAX=native"
+    wanted = {"executor": "parallel", "planner": "bump", "sequence_limit": 2}
+    wanted["placement"] = {0: "reference", "SOFTMAX": "native"}
+    for words in ((model, "--data", data), ("inspect", model), ("profile", model, "--runs", 1)):
+        assert cli(*words, *flags.split()).status == 0
+        assert {name: seen[-1][name] for name in wanted} == wanted
+        seen.clear()
+
+
+def test_training_on_xla_matches_native(train, cli, model):
+    np.testing.assert_allclose(train("--backends", "xla:nchw", "--executor", "dataflow"), train(), atol=1e-4)
+    assert re.search(r"FULLY_CONNECTED .* xla ", cli("inspect", model, "--place", "FULLY_CONNECTED=xla").out)
+
+
+@pytest.mark.parametrize("command", ["train", "inspect", "profile"])
+def test_the_observer_flags(command, cli, model, data, tmp_path):
+    files = ("--trace", tmp_path / "t.json", "--minmax", tmp_path / "m.bin", "--dump", tmp_path / "dumps")
+    outcome = cli(command, model, *files, "--verbose", *(("--data", data) if command == "train" else ()))
+    assert outcome.status == 0
+    assert "training plan" in outcome.err and "training plan" not in outcome.out
+    events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+    assert {"run", "forward", "backward", "update"} <= {event.get("cat") for event in events}
+    assert (tmp_path / "m.bin").read_bytes().startswith(b"DMMO") and (tmp_path / "m.bin").stat().st_size > 60
+    assert list((tmp_path / "dumps/compilation-1").glob("*-training-plan.dot"))
+
+
+def test_outputs_overwrite_no_input(cli, model, data):
+    before = model.read_bytes(), data.read_bytes()
+    for flag, path in (("--trace", model), ("--minmax", data)):
+        assert "would overwrite" in cli(model, "--data", data, flag, path).err
+    assert "would overwrite" in cli("profile", model, "--exec-time", model).err
+    assert (model.read_bytes(), data.read_bytes()) == before
+
+
+def test_profile(cli, model):
+    outcome = cli("profile", model, "--runs", 3)
+    assert (outcome.status, outcome.err) == (0, "")
+    assert "3 training runs" in outcome.out
+    assert re.search(r"0 +FULLY_CONNECTED +native +\d+( +[\d.]+){3} +[\d.]+% +[\d.]+ +body", outcome.out)
+    assert "training step on 32 samples" in outcome.field("Unwatched")
+    assert "one at a time" in outcome.field("Watched")
+    outcome = cli("profile", model, "--inference")
+    assert (
+        "inference on 1 sample" in outcome.out and "SOFTMAX" in outcome.out and "Backward" not in outcome.out
+    )
+
+
+def test_measuring_then_scheduling(cli, model, data, tmp_path):
+    times = tmp_path / "exec_time.json"
+    assert "--exec-time" in cli(model, "--data", data, "--schedule", times).err
+    assert cli("profile", model, "--exec-time", times, "--runs", 1).status == 0
+    stored = json.loads(times.read_text())
+    assert {"cpu/training", "reference/training"} <= stored.keys()
+    outcome = cli(model, "--data", data, "--schedule", times)
+    assert outcome.status == 0
+    assert re.search(r"operators? on (native|reference)", outcome.field("Schedule"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "make"),
+    [
+        ("--optimizer rmsprop --clip-value 0.01", lambda: ot.optimizers.RMSprop(1e-3, clip_value=0.01)),
+        ("--optimizer lion --accumulate 2", lambda: ot.optimizers.Lion(1e-4, accumulate=2)),
+        (
+            "--optimizer sgd --learning-rate 1 --lr-schedule cosine --warmup 2 --clip-norm 0.1",
+            lambda: ot.optimizers.SGD(ot.optimizers.cosine_decay(1, 5, warmup=2), clip_norm=0.1),
+        ),
+        (
+            "--optimizer optax.sgd --learning-rate 1 --lr-schedule cosine --warmup 2 --clip-norm 0.1",
+            lambda: ot.optimizers.SGD(ot.optimizers.cosine_decay(1, 5, warmup=2), clip_norm=0.1),
+        ),
+        (
+            "--optimizer optax.sgd --learning-rate 1 --lr-schedule linear --accumulate 2 --clip-value 0.01",
+            lambda: ot.optimizers.SGD(ot.optimizers.linear_decay(1, 2), accumulate=2, clip_value=0.01),
+        ),
+    ],
+)
+def test_the_optimizer_flags_match_python(flags, make, train, model, samples, tmp_path):
+    x, y = samples
+    trainer = ot.Trainer(ot.load(model), loss="sparse_categorical_crossentropy", optimizer=make())
+    trainer.fit(x[:160].reshape(-1, 12) / np.float32(255), y[:160], progress=False)
+    trainer.export(tmp_path / "python.tflite")
+    wanted, start = outputs(tmp_path / "python.tflite"), outputs(model)
+    np.testing.assert_allclose(train(*flags.split()), wanted, atol=np.abs(wanted - start).max() / 100)
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "message"),
+    [
+        ("--place xla", 2, "CONV_2D=xla"),
+        ("--place 9=native", 1, "operators are 0 to 2"),
+        ("--place 0=gpu", 1, "no backend 'gpu'"),
+        ("--place 0=native --schedule t.json", 2, "not allowed with"),
+        ("--optimizer lamb", 2, "optax.NAME"),
+        ("--optimizer optax.chain", 1, "lamb"),
+        ("--warmup 2", 1, "Add --lr-schedule"),
+        ("--lr-schedule cosine --warmup 5", 1, "schedule's 5 updates"),
+        ("--lr-schedule cosine --resume c.ckpt", 1, "--lr-steps"),
+        ("--accumulate 6", 1, "never update"),
+    ],
+)
+def test_wrong_flags(flags, status, message, cli, model, data):
+    outcome = cli(model, "--data", data, *flags.split())
+    assert outcome.status == status and message in outcome.err
