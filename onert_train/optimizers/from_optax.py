@@ -91,7 +91,7 @@ class Optax(Optimizer):
         parameters = inspect.signature(update).parameters.values()
         takes_loss = any(each.name == "value" or each.kind is each.VAR_KEYWORD for each in parameters)
         changes, state = update(gradients, state, weights, **({"value": loss} if takes_loss else {}))
-        return jax.tree.map(lambda weight, change: _conform(weight + change, weight), weights, changes), state
+        return jax.tree.map(_changed, weights, changes), state
 
     def _template(self, weights: Tree) -> Any:
         """The state's types after an update, which may have widened a leaf that started as a plain 0."""
@@ -111,10 +111,10 @@ def _tracing(weights: Tree) -> Iterator[None]:
         with jax.enable_x64(wide), jax.default_matmul_precision("highest"):
             yield
     except (TypeError, ValueError, LookupError, AttributeError, AssertionError, RuntimeError) as error:
-        if "value_fn" in str(error) or "grad_fn" in str(error):
+        if any(callback in str(error) for callback in ("value_fn", "grad_fn", "obj_fn")):
             advice = (
                 "It evaluates the model at points of its own choice, which a compiled step cannot do; "
-                "leave out the line search, as in optax.lbfgs(0.1, linesearch=None)"
+                "choose another, or leave out the line search, as in optax.lbfgs(0.1, linesearch=None)"
             )
         else:
             advice = (
@@ -125,6 +125,15 @@ def _tracing(weights: Tree) -> Iterator[None]:
         raise OptionError(
             f"the optax transformation cannot be used ({type(error).__name__}: {cause}). {advice}"
         ) from error
+
+
+def _changed(weight: Any, change: Any) -> Any:
+    # Broadcasting would hide a transformation that takes axis 0 for a batch of per-example gradients.
+    if jnp.shape(change) != weight.shape:
+        raise ValueError(
+            f"it gave an update of shape {jnp.shape(change)} for a weight of shape {weight.shape}"
+        )
+    return (weight + change).astype(weight.dtype)
 
 
 def _types(weights: Tree) -> Tree:

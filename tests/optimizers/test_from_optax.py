@@ -118,6 +118,7 @@ def test_a_non_finite_batch_never_reaches_the_transformation():
     [
         (optax.lbfgs(), "leave out the line search"),
         (optax.masked(optax.sgd(0.1), {"absent": True}), "by weight name, such as 'head/kernel'"),
+        (optax.contrib.dpsgd(0.1, 1.0, 1.0, 0), "an update of shape"),
         (optax.adam, "not an optimizer"),
     ],
 )
