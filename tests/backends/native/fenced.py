@@ -6,7 +6,7 @@ import mmap
 import numpy as np
 
 from onert_train.backends.contract import PartialGraph, Team
-from onert_train.backends.memory import Memory, Place
+from onert_train.backends.memory import Memory, Place, Variables
 from onert_train.backends.native import NativeBackend
 from onert_train.backends.reference import evaluate
 from onert_train.ir import FLOAT32, Graph, Operand, Storage, TensorType, verify
@@ -84,7 +84,7 @@ def run(graph, arrays, threads):
     for operation in graph.operations:
         for at in range(operation.op.overwrites or operation.op.is_view):
             places[operation.outputs[at]] = places[operation.inputs[at]]
-    memory, margins = Memory(graph, places, len(places)), []
+    memory, margins = Memory(graph, places, len(places), Variables({})), []
     for region in {place.region for place in places.values()}:
         margin, buffer = fenced(graph.operands[region].type.nbytes)
         margins.append(margin)
