@@ -28,6 +28,7 @@ def find_sequences(graph: Graph, options: Options) -> tuple[OpSequence, ...]:
     running = [at for at, operation in enumerate(operations) if operation.op.has_kernel or options.is_watched]
     waits_for = {} if options.executor == "linear" else _dependencies(graph, running)
     waiting = Counter(earlier for each in waits_for.values() for earlier in each)
+    ties = _ties_to_other_backends(graph, waits_for) if options.executor == "parallel" else {}
 
     def continues(run: list[int], at: int) -> bool:
         last, next = operations[run[-1]], operations[at]
@@ -35,6 +36,9 @@ def find_sequences(graph: Graph, options: Options) -> tuple[OpSequence, ...]:
             return False
         if options.is_watched and (last.origin, last.phase) != (next.origin, next.phase):
             return False
+        if ties and next.stage is Stage.BODY:
+            # One worker runs both anyway, so a cut helps only if it frees one of them from another backend.
+            return ties[run[-1]] == ties[at]
         if waits_for and next.stage is Stage.BODY:
             # Only unbranched chains, so that no job waits for what it does not need.
             return (
@@ -84,6 +88,20 @@ def _merge_whole_step(sequences: list[OpSequence], options: Options) -> list[OpS
         OpSequence(backend, Stage.BODY, positions, runs_slices=True),
         *sequences[stop:],
     ]
+
+
+def _ties_to_other_backends(graph: Graph, waits_for: dict[int, set[int]]) -> dict[int, int]:
+    """For each operation, a bit for every operation of another backend that must run before it or after it."""
+    before, after = dict.fromkeys(waits_for, 0), dict.fromkeys(waits_for, 0)
+    own: dict[str, int] = defaultdict(int)
+    for at, earlier in waits_for.items():
+        own[graph.operations[at].backend] |= 1 << at
+        for other in earlier:
+            before[at] |= before[other] | 1 << other
+    for at, earlier in reversed(waits_for.items()):
+        for other in earlier:
+            after[other] |= after[at] | 1 << at
+    return {at: (before[at] | after[at]) & ~own[graph.operations[at].backend] for at in waits_for}
 
 
 def _dependencies(graph: Graph, running: Sequence[int]) -> dict[int, set[int]]:

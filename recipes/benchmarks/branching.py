@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -25,7 +25,7 @@ class Row(NamedTuple):
     backends: Sequence[str]
     executor: str
     threads: int
-    placement: dict[int, str]
+    placement: Mapping[Any, str]
 
 
 def inception(size: int, width: int, blocks: int) -> ot.Model:
@@ -91,7 +91,7 @@ def table(model: ot.Model, args: argparse.Namespace, training: bool) -> str:
         "| --- | --- | --- | ---: | ---: | ---: |",
     ]
     for row, time in zip(listed, times, strict=True):
-        counts = Counter(row.placement.values() or [row.backends[0]] * len(model.layers))
+        counts = Counter(row.placement.get(layer.position, row.backends[0]) for layer in model.layers)
         layers = ", ".join(f"{count} on {name}" for name, count in sorted(counts.items()))
         cells = row.title, layers, row.executor, row.threads, f"{time / 1000:.2f}", f"{time / best:.2f}x"
         lines.append(f"| {' | '.join(map(str, cells))} |")
@@ -110,9 +110,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("--threads", type=int, default=2, help="of the native backend")
     parser.add_argument("--batch-size", type=int, default=4, help="samples in a call")
-    parser.add_argument("--size", type=int, default=28, help="of the image")
-    parser.add_argument("--width", type=int, default=32, help="channels of a branch")
-    parser.add_argument("--blocks", type=int, default=2, help="of four branches each")
+    parser.add_argument("--size", type=int, default=20, help="of the image")
+    parser.add_argument("--width", type=int, default=48, help="channels of a branch")
+    parser.add_argument("--blocks", type=int, default=1, help="of four branches each")
     parser.add_argument("--rounds", type=int, default=15, help="turns that each row gets")
     args = parser.parse_args(argv)
     model = inception(args.size, args.width, args.blocks)

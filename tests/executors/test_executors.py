@@ -105,7 +105,7 @@ def test_a_plan_for_the_linear_order_is_caught_as_a_race(monkeypatch):
         executor_factory, "plan_memory", lambda graph, planner, unordered: plan(graph, planner)
     )
     with pytest.raises(PlanError, match="while another job does"):
-        ot.Trainer(RandomModel(0).model, loss="mse", optimizer=ot.optimizers.SGD(), executor="parallel")
+        ot.Trainer(RandomModel(0).model, loss="mse", optimizer=ot.optimizers.SGD(), executor="dataflow")
 
 
 def test_a_missing_dependency_is_caught_as_a_race(monkeypatch):

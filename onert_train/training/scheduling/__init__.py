@@ -73,13 +73,13 @@ def schedule(
     batch_size: int = 1,
     executor: str = "linear",
     threads: int | None = None,
-) -> dict[int, str]:
+) -> dict[int | str, str]:
     """A backend for each layer, by the times in `path`: the `placement` for these same settings."""
     file = as_path(path)
     workload = Workload(model, Options.parse(backends, executor, threads), loss, trainable, batch_size)
     if not os.path.lexists(file):
         raise FileError(f"{file} does not exist. {HOW_TO_MEASURE}")
-    return Costs(workload, ExecTimes.read(file), file).choose()
+    return workload.with_loss(Costs(workload, ExecTimes.read(file), file).choose())
 
 
 def _stored(file: Path) -> ExecTimes:

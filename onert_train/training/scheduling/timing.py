@@ -1,4 +1,4 @@
-"""Profiling mode's clocks. All times are medians, in microseconds, taken after a warm-up."""
+"""Profiling mode's clocks. All times are in microseconds, taken after a warm-up."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import permutations
+from math import inf
+from random import Random
 from statistics import median
 from time import perf_counter
 from typing import Any
@@ -20,9 +22,11 @@ from onert_train.training.scheduling.workload import Workload
 
 HOST = "native"
 
-_ROUNDS = 7
+_MOST_CALLS = 15
+_LAYERS_SECONDS = 0.3
 _TURN_SECONDS = 0.015
-_MOST_CALLS_A_TURN = 20
+# What is this many times slower than the fastest, and has had this long to show otherwise, gets no more turns.
+_HOPELESS_RATIO, _HOPELESS_SECONDS = 5, 0.3
 
 
 class _LayerClock(Observer):
@@ -57,7 +61,8 @@ def time_layers(workload: Workload, backend: str) -> dict[int, float]:
         # A session runs a large or odd batch in parts.
         batches.append({at: sum(part.get(at, 0.0) for part in clock.runs) for at in clock.runs[0]})
 
-    time_side_by_side([run])
+    run()
+    _time_calls(run, _LAYERS_SECONDS)
     return {at: median(batch.get(at, 0.0) for batch in batches[1:]) for at in batches[-1]}
 
 
@@ -74,7 +79,7 @@ def time_transfers(workload: Workload) -> Iterator[tuple[Key, int, float]]:
                 yield (
                     transfer_key(source, destination),
                     2 * size,
-                    median([move() for _ in range(_ROUNDS + 1)][1:]),
+                    median([move() for _ in range(_MOST_CALLS)][1:]),
                 )
 
 
@@ -97,18 +102,27 @@ def _time_transfer(source: Space | None, destination: Space | None, array: Array
     return (perf_counter() - started) * 1e6
 
 
-def time_side_by_side(functions: Sequence[Callable[[], object]], rounds: int = _ROUNDS) -> list[float]:
-    """The time of one call of each. They take turns, so that a change in the machine's load meets them all."""
+def time_side_by_side(functions: Sequence[Callable[[], object]], rounds: int = 9) -> list[float]:
+    """The time of one call of each: the median of its best turn, since other load can only add to a time.
+
+    They take turns in a changing order, because one's threads may still spin while the next one runs.
+    """
     for function in functions:
         function()
-    turns = [[_time_turn(function) for function in functions] for _ in range(rounds)]
-    return [median(each) for each in zip(*turns, strict=True)]
+    best, spent, random = [inf] * len(functions), [0.0] * len(functions), Random(0)
+    for _ in range(rounds):
+        for index in random.sample(range(len(functions)), len(functions)):
+            if spent[index] < _HOPELESS_SECONDS or best[index] <= _HOPELESS_RATIO * min(best):
+                times = _time_calls(functions[index], _TURN_SECONDS)
+                best[index] = min(best[index], median(times))
+                spent[index] += sum(times)
+    return [seconds * 1e6 for seconds in best]
 
 
-def _time_turn(function: Callable[[], object]) -> float:
+def _time_calls(function: Callable[[], object], seconds: float) -> list[float]:
     times: list[float] = []
-    while sum(times) < _TURN_SECONDS and len(times) < _MOST_CALLS_A_TURN:
+    while sum(times) < seconds and len(times) < _MOST_CALLS:
         started = perf_counter()
         function()
         times.append(perf_counter() - started)
-    return median(times) * 1e6
+    return times

@@ -82,6 +82,14 @@ class Workload:
         """Each layer that `backend` can run. The others go where they would with no placement."""
         return {layer.origin.position: backend for layer in self.layers if backend in layer.backends}
 
+    def with_loss(self, placement: Mapping[int, str]) -> dict[int | str, str]:
+        """Keeps the loss beside the last layer. On the first backend, it would cut another's step in two."""
+        last = placement.get(self.layers[-1].origin.position) if self.is_training and self.layers else None
+        complete: dict[int | str, str] = dict(placement.items())
+        if last and last != self.backends[0]:
+            complete["loss"] = last
+        return complete
+
     def runner(
         self, placement: Mapping[int, str], executor: str, observers: Sequence[Observer] = ()
     ) -> Callable[[], object]:
@@ -90,7 +98,7 @@ class Workload:
             "backends": list(self.options.backends.values()),
             "executor": executor,
             "threads": self.options.threads,
-            "placement": placement,
+            "placement": self.with_loss(placement),
             "observers": observers,
         }
         random = np.random.default_rng(0)
