@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import onert_train as ot
+from onert_train.backends.native import NativeBackend
 from onert_train.training.scheduling import measure, schedule
 from onert_train.training.scheduling.timing import time_side_by_side
 
@@ -20,9 +21,15 @@ CLASSES = 10
 LOSS = "sparse_categorical_crossentropy"
 
 
+class Twin(NativeBackend):
+    """The native kernels under another name, and so with a worker of their own."""
+
+    name = "twin"
+
+
 class Row(NamedTuple):
     title: str
-    backends: Sequence[str]
+    backends: Sequence[Any]
     executor: str
     threads: int
     placement: Mapping[Any, str]
@@ -45,21 +52,26 @@ def inception(size: int, width: int, blocks: int) -> ot.Model:
 def rows(
     model: ot.Model, backends: Sequence[str], threads: int, task: dict[str, Any], folder: Path
 ) -> Iterator[Row]:
+    def scheduled(among: Sequence[Any], executor: str, threads: int) -> Row:
+        path = folder / f"exec_time-{threads}.json"
+        settings = {"backends": among, "executor": executor, "threads": threads, **task}
+        measure(model, path, **settings)
+        return Row("Scheduler", among, executor, threads, schedule(model, path, **settings))
+
+    def split(first: str, second: str) -> dict[int, str]:
+        return {layer.position: second if layer.name.startswith("side") else first for layer in model.layers}
+
     for backend in backends:
         yield Row("Single backend", [backend], "linear", threads, {})
-    for executor in ("linear", "parallel"):
-        settings = {"backends": backends, "executor": executor, "threads": threads, **task}
-        measure(model, folder / "exec_time.json", **settings)
-        yield Row(
-            "Scheduler", backends, executor, threads, schedule(model, folder / "exec_time.json", **settings)
-        )
-    first, last = backends[0], backends[-1]
-    split = {layer.position: last if layer.name.startswith("side") else first for layer in model.layers}
+    yield scheduled(backends, "linear", threads)
+    ends = backends[0], backends[-1]
     for executor in ("linear", "dataflow", "parallel"):
-        yield Row("Split by branch", [first, last], executor, threads, split)
-    # With a thread each, the backends leave each other a core.
-    for executor in ("linear", "parallel") if threads > 1 else ():
-        yield Row("Split by branch", [first, last], executor, 1, split)
+        yield Row("Split by branch", ends, executor, threads, split(*ends))
+    # Parallel can win only if no backend takes all the cores, and xla cannot be held to one.
+    twins = "native", Twin()
+    for executor in ("linear", "parallel"):
+        yield Row("Split by branch", twins, executor, 1, split("native", Twin.name))
+    yield scheduled(twins, "parallel", 1)
 
 
 def prepare(model: ot.Model, row: Row, batch_size: int, training: bool) -> Callable[[], Any]:
@@ -113,7 +125,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--size", type=int, default=20, help="of the image")
     parser.add_argument("--width", type=int, default=48, help="channels of a branch")
     parser.add_argument("--blocks", type=int, default=1, help="of four branches each")
-    parser.add_argument("--rounds", type=int, default=15, help="turns that each row gets")
+    parser.add_argument("--rounds", type=int, default=30, help="turns that each row gets")
     args = parser.parse_args(argv)
     model = inception(args.size, args.width, args.blocks)
     for training in (False, True):

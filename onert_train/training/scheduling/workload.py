@@ -14,7 +14,7 @@ from onert_train.compiler.executor_factory import with_builtin
 from onert_train.compiler.options import Options, RuntimeArguments, whole_number
 from onert_train.compiler.placement import refuse, unrunnable
 from onert_train.compiler.scheduler import Edge
-from onert_train.data.batching import Port
+from onert_train.data.batching import Port, port
 from onert_train.executors.observer import Observer
 from onert_train.formats.exec_time import Key, layer_key, operator_name
 from onert_train.ir import Array, Graph, Operation, Origin
@@ -25,7 +25,7 @@ from onert_train.optimizers import Adam
 from onert_train.training.loading import require_model
 from onert_train.training.problem import Problem
 from onert_train.training.selection import Trainable
-from onert_train.training.session import Session, ports
+from onert_train.training.session import Session
 from onert_train.training.trainer import Trainer
 
 # So low that hundreds of steps on random data cannot drive the weights to an overflow.
@@ -57,10 +57,13 @@ class Workload:
         self._batch_size = whole_number("batch_size", batch_size, 1)
         problem = None if loss is None else Problem(model, loss, trainable, options)
         refuse(unrunnable(graph, with_builtin(options)), "run")
-        self._inputs = ports(graph, "input", graph.inputs)
+        samples = samples_per_run(graph)
+        self._inputs = [
+            port("input", graph.operands[x].name, graph.operands[x].type, samples) for x in graph.inputs
+        ]
         self._targets = problem.targets if problem else []
         weights = list(problem.objective.weights) if problem else []
-        runs = -(-self._batch_size // samples_per_run(graph))
+        runs = -(-self._batch_size // samples)
         self.layers = _layers(graph, options, runs, graph.downstream(weights) if problem else None)
         # Stored files hold this digest, so what goes into it must stay as it is.
         facts = (
