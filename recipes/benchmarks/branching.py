@@ -69,6 +69,7 @@ def rows(
         yield Row("Split by branch", ends, executor, threads, split(*ends))
     # Parallel can win only if no backend takes all the cores, and xla cannot be held to one.
     twins = "native", Twin()
+    yield Row("Single backend", ["native"], "linear", 1, {})
     for executor in ("linear", "parallel"):
         yield Row("Split by branch", twins, executor, 1, split("native", Twin.name))
     yield scheduled(twins, "parallel", 1)
@@ -96,13 +97,14 @@ def table(model: ot.Model, args: argparse.Namespace, training: bool) -> str:
     for row, result in zip(listed, results, strict=True):
         np.testing.assert_allclose(result, results[0], rtol=1e-3, atol=1e-5, err_msg=str(row))
     times = time_side_by_side(runners, args.rounds)
-    best = min(times[: len(args.backends)])
+    singles = [(row.threads, time) for row, time in zip(listed, times, strict=True) if not row.placement]
     lines = [
         f"{'A training step' if training else 'Inference'}, batch {args.batch_size}:\n",
-        "| Placement | Layers | Executor | Threads | ms | Against the best single backend |",
+        "| Placement | Layers | Executor | Threads | ms | Against the best single backend with those threads |",
         "| --- | --- | --- | ---: | ---: | ---: |",
     ]
     for row, time in zip(listed, times, strict=True):
+        best = min(single for threads, single in singles if threads == row.threads)
         counts = Counter(row.placement.get(layer.position, row.backends[0]) for layer in model.layers)
         layers = ", ".join(f"{count} on {name}" for name, count in sorted(counts.items()))
         cells = row.title, layers, row.executor, row.threads, f"{time / 1000:.2f}", f"{time / best:.2f}x"

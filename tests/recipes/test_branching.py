@@ -11,7 +11,7 @@ def test_every_row_is_printed_for_inference_and_training(capsys):
     branching.main(["--backends", "native", "reference", "--size", "4", "--width", "2", "--rounds", "1"])
     lines = capsys.readouterr().out.splitlines()
     for start, count in [
-        ("| Single backend", 2),
+        ("| Single backend", 3),
         ("| Scheduler", 2),
         ("| Split by branch | 9 on native, 3 on", 5),
     ]:
