@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
-
-from onert_train.backends.builtin.backend import BuiltinBackend, Services
+from onert_train.backends.builtin.backend import BuiltinBackend
+from onert_train.backends.builtin.services import Services
 from onert_train.backends.memory import LANE, SHARED, Memory, Variables, Workspace, aligned_bytes
 from onert_train.compiler.jobs import generate_jobs, show_compiled
 from onert_train.compiler.lowering import LoweredGraph, can_run_lanes, lower
@@ -36,13 +35,7 @@ def with_builtin(options: Options) -> Options:
     def compile_subgraph(graph: Graph) -> Callable[..., list[Array]]:
         # A subgraph runs inside one of its parent's jobs, so it has its own workspace and no observers.
         executor = ExecutorFactory(replace(options, executor="linear", observers=())).inference(graph)
-        shapes = [type.shape for type in graph.types(graph.outputs)]
-
-        def run(*inputs: Array) -> list[Array]:
-            outputs = executor.run([np.asarray(array, order="C") for array in inputs], 1)
-            return [output.reshape(shape) for output, shape in zip(outputs, shapes, strict=True)]
-
-        return run
+        return executor.run_once
 
     spaces = {backend.space.name: backend.space for backend in options.backends.values() if backend.space}
     return replace(

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from onert_train.ir import Graph, Operation, Origin, Shape, Storage
 from onert_train.ops.base import Differentiable
+from onert_train.ops.subgraphs import flattened
 
 # A constant of these kinds is a weight only by its use: any number might be added or multiplied.
 _AFFINE = ("offset", "scale")
@@ -32,6 +33,7 @@ class _Use(NamedTuple):
 
 def find_weights(graph: Graph) -> list[Weight]:
     """Every named constant that a layer applies to an activation, in the order of first use."""
+    graph = flattened(graph)
     activations = graph.downstream(graph.inputs)
     uses: dict[int, list[_Use]] = defaultdict(list)
     kernels_at: dict[Origin, set[int]] = defaultdict(set)
@@ -57,7 +59,7 @@ def find_weights(graph: Graph) -> list[Weight]:
     return [
         Weight(
             name=graph.operands[constant].name,
-            kind=its_uses[0].kind,
+            kind=max(its_uses, key=lambda use: use.is_direct).kind,
             shape=graph.operands[constant].type.shape,
             layers=tuple(dict.fromkeys(use.operation.origin for use in its_uses)),
             frozen_because=frozen_because(constant),

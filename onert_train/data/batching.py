@@ -103,7 +103,7 @@ class Samples:
         self._columns = [
             (each, each.samples(data))
             for ports, given in sides
-            for each, data in zip(ports, _one_per_port(ports, given), strict=True)
+            for each, data in zip(ports, one_array_each([each.name for each in ports], given), strict=True)
         ]
         counts = {int(data.shape[0]) for _, data in self._columns} or {1}
         if len(counts) > 1:
@@ -129,19 +129,19 @@ class Samples:
                 each.conform(_read(data, slice(start, start + chunk)))
 
 
-def _one_per_port(ports: Sequence[Port], given: Any) -> list[Any]:
-    names = [each.name for each in ports]
+def one_array_each(names: list[str], given: Any) -> list[Any]:
+    """The user's data for each of these tensors, as something with a shape and an element type."""
     if isinstance(given, Mapping):
         if given.keys() != set(names) or len(given) != len(names):
             raise DataError(f"expected arrays named {names}, but was given {list(given)}")
         return [_array_like(given[name]) for name in names]
     is_list = isinstance(given, (list, tuple))
-    if len(ports) == 1 and not (is_list and len(given) == 1 and getattr(given[0], "shape", None) is not None):
+    if len(names) == 1 and not (is_list and len(given) == 1 and getattr(given[0], "shape", None) is not None):
         # A list of numbers, or of samples, is one array.
         return [_array_like(given)]
-    if not is_list or len(given) != len(ports):
+    if not is_list or len(given) != len(names):
         count = len(given) if is_list else 1
-        raise DataError(f"expected a list of {len(ports)} arrays, for {names}, but was given {count}")
+        raise DataError(f"expected a list of {len(names)} arrays, for {names}, but was given {count}")
     return [_array_like(data) for data in given]
 
 

@@ -18,11 +18,18 @@ class Executor(ABC):
     def __init__(self, program: Program) -> None:
         self.program = program
         graph, places = program.graph, program.memory.places
-        self._inputs = [(places[each].region, graph.operands[each].type) for each in graph.inputs]
+        per_slice = {
+            *graph.inputs,
+            *(x for op in graph.operations if op.stage is Stage.BODY for x in op.outputs),
+        }
+        self._inputs = [(places[x].region, graph.operands[x].type) for x in graph.inputs if x in places]
         self._outputs = [
             (places[each].region, graph.operands[each].type)
             for each in graph.outputs
-            if (definition := graph.definition(each)) is not None and definition.stage is Stage.BODY
+            if each in places and each in per_slice and each not in graph.inputs
+        ]
+        self._dynamic_ends = [
+            x for x in (*graph.inputs, *graph.outputs) if x in per_slice and x not in places
         ]
         stages = list(dict.fromkeys(job.stage for job in program.jobs))
         self._before = [stage for stage in stages if stage < Stage.BODY]
@@ -43,6 +50,24 @@ class Executor(ABC):
         padded_runs = slices * self.program.runs_per_slice
         outputs = self.run_slices([repeated(array, runs, padded_runs) for array in inputs], slices)
         return [output.reshape(padded_runs, output.size // padded_runs)[:runs] for output in outputs]
+
+    def run_once(self, *inputs: Array) -> list[Array]:
+        """One run of a plan made for one, in the tensors' own shapes, which may be known only now."""
+        graph, memory, planned = self.program.graph, self.program.memory, []
+        for operand, array in zip(graph.inputs, inputs, strict=True):
+            if operand in memory.places:
+                planned.append(np.asarray(array, order="C"))
+            else:
+                memory.loose[operand] = array
+        try:
+            outputs = iter(self.run_slices(planned, 1))
+            return [
+                next(outputs)[0, ...] if x in memory.places else np.array(memory.loose[x], order="C")
+                for x in graph.outputs
+            ]
+        finally:
+            for operand in self._dynamic_ends:
+                memory.loose.pop(operand, None)
 
     def run_slices(self, inputs: Sequence[Array], slices: int) -> list[Array]:
         """Runs on the caller's own arrays, each of exactly `slices` slices, and returns the per-slice outputs."""

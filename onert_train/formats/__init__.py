@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
 from onert_train.formats.files import map_file
@@ -12,6 +13,15 @@ _OTHER_FORMATS = {".onnx": "an ONNX", ".h5": "a Keras", ".keras": "a Keras", ".p
 
 
 def read_model(path: Path, evaluate: Evaluator) -> Model:
+    """A model file, or the folder of an nnpackage."""
+    if os.path.isdir(path):  # noqa: PTH112 (it raises nothing, and `map_file` explains a bad path)
+        from onert_train.formats.nnpackage import read_package
+
+        return read_package(path, lambda file: _read_file(file, evaluate))
+    return _read_file(path, evaluate)
+
+
+def _read_file(path: Path, evaluate: Evaluator) -> Model:
     """The file's content decides its format; its suffix counts only where the content does not say."""
     data = map_file(path)
     start = data[:32].tobytes()

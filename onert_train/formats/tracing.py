@@ -2,20 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import TypeAlias
 
-from onert_train.ir import Array, Op, Operation, Shape, Storage, TensorType
+from onert_train.ir import Array, Graph, Op, Operand, Operation, Origin, Shape, Storage, TensorType
 from onert_train.ir.errors import ShapeError, UnsupportedError
 from onert_train.ir.model import Evaluator
 from onert_train.ops.base import Unsupported
+from onert_train.ops.control import Deferred, Specialized
+from onert_train.ops.subgraphs import relabelled, without_dead_results
 from onert_train.ops.value import Tracer, Value
 from onert_train.ops.window import Sliding
+
+# Emits one operator of a file, into the tracer of the inputs that it is given.
+Converter: TypeAlias = Callable[[Sequence[Value]], Sequence[Value]]
 
 # Attributes are a few numbers each. These limits keep a damaged file from making the load slow or large.
 MAX_STATIC_WORK = 2**24
 MAX_ATTRIBUTE_LENGTH = 2**16
+MAX_NESTING = 8  # Of subgraphs inside the main graph.
+# Operators and their inputs, over all walks of subgraphs. Unrolling stops at a quarter of it.
+MAX_SUBGRAPH_WORK = 400_000
 
 _UNKNOWN_SHAPE = "its input follows an unsupported operator, so its shape is not known"
+
+
+class _NotStatic(UnsupportedError):
+    """An importer needs the content of a value that is computed while the model runs."""
 
 
 class FileTracer(Tracer):
@@ -27,30 +42,87 @@ class FileTracer(Tracer):
         self._definitions: dict[int, Operation] = {}  # Of the operands that depend on constants alone.
         self._computed: dict[int, Array] = {}
         self._guessed: set[int] = set()
+        self._named: dict[str, Value] = {}
+        self._scopes: list[str] = []
         self._work = 0
+        self._subgraph_work = 0
+
+    def input(self, type: TensorType, name: str = "") -> Value:
+        return self.value(self.add_operand(Operand(type, Storage.INPUT, name), allow_dynamic=True))
+
+    def parameter(self, type: TensorType, like: Value) -> Value:
+        """Stands for a value that a loop carries, starting as `like`, until its body is cut out."""
+        value = self.value(self.add_operand(Operand(type), allow_dynamic=True))
+        self.mark_guessed([value] if self.is_guessed(like) else [])
+        return value
+
+    def named_constant(self, name: str, read: Callable[[], Array]) -> Value:
+        """One operand for each name, however often its subgraph is traced."""
+        if name not in self._named:
+            self._named[name] = self.constant(read(), name)
+        return self._named[name]
 
     def add_operation(self, op: Op, inputs: Sequence[int]) -> tuple[int, ...]:
         outputs = super().add_operation(op, inputs)
         if isinstance(op, Unsupported) or not self._guessed.isdisjoint(inputs):
             self._guessed.update(outputs)
-        elif not isinstance(op, Sliding) and all(map(self._is_static, inputs)):
+        elif not (isinstance(op, Sliding) or op.allows_dynamic) and all(map(self._is_static, inputs)):
             self._definitions.update(dict.fromkeys(outputs, self.operations[-1]))
         return outputs
+
+    def finish(self, outputs: Iterable[int]) -> Graph:
+        return without_dead_results(super().finish(outputs))
 
     def is_guessed(self, value: Value) -> bool:
         """True if the value's shape rests on what the file declares for an unsupported operator."""
         return value.index in self._guessed
 
+    def mark_guessed(self, values: Iterable[Value]) -> None:
+        self._guessed.update(value.index for value in values)
+
+    @contextmanager
+    def inside(self, scope: str, work: int) -> Iterator[None]:
+        """To be entered for each walk of a graph of the file, the main one included."""
+        if scope in self._scopes:
+            raise UnsupportedError(f"{scope} calls itself, and recursion is not supported")
+        if len(self._scopes) > MAX_NESTING:
+            raise UnsupportedError(f"its subgraphs are nested more than {MAX_NESTING} deep")
+        self._subgraph_work += 1 + work if self._scopes else 0
+        if self._subgraph_work > MAX_SUBGRAPH_WORK:
+            raise UnsupportedError(f"its subgraphs take over {MAX_SUBGRAPH_WORK:,} steps to trace")
+        self._scopes.append(scope)
+        try:
+            yield
+        finally:
+            self._scopes.pop()
+
+    @property
+    def may_unroll(self) -> bool:
+        return self._subgraph_work < MAX_SUBGRAPH_WORK // 4
+
+    def begin(self, origin: Origin) -> str:
+        """Starts an operator. One inside a subgraph counts as the outer one, and its own place is returned."""
+        if len(self._scopes) > 1:
+            return f"{origin} of {self._scopes[-1]}"
+        self.origin = origin
+        return ""
+
     def attempt(
         self,
-        convert: Callable[[], Sequence[Value]],
+        convert: Converter,
         inputs: Sequence[Value],
         declared: tuple[TensorType, ...],
+        place: str = "",
+        allows_dynamic: bool = False,
     ) -> Sequence[Value]:
-        """The outputs of `convert`. If it raises UnsupportedError, a placeholder stands for the operator."""
+        """The outputs of `convert`, or of what stands for it if it is unsupported or has to wait for its inputs."""
         start = len(self.operations)
         try:
-            return convert()
+            if allows_dynamic or not any(value.type.is_dynamic for value in inputs):
+                return convert(inputs)
+            reason = None
+        except _NotStatic:
+            reason = None
         except UnsupportedError as error:
             reason = str(error)
         except ShapeError:
@@ -59,13 +131,28 @@ class FileTracer(Tracer):
                 raise
             reason = _UNKNOWN_SHAPE
         del self.operations[start:]
-        return self.emit(Unsupported(reason, declared), *inputs)
+        if reason is not None:
+            return self.placeholder(reason, inputs, declared, place)
+        specialize = partial(_specialize, self._evaluate, convert, self.origin)
+        return self.emit(Deferred(specialize, tuple([type.made_dynamic() for type in declared])), *inputs)
+
+    def placeholder(
+        self, reason: str, inputs: Sequence[Value], declared: tuple[TensorType, ...], place: str = ""
+    ) -> Sequence[Value]:
+        return self.emit(Unsupported(f"{place}: {reason}" if place else reason, declared), *inputs)
+
+    def known(self, value: Value) -> Array | None:
+        """The value's content, if that can be had now."""
+        try:
+            return self.static(value.index, "value")
+        except UnsupportedError:
+            return None
 
     def static(self, operand: int, role: str) -> Array:
         if not self._is_static(operand):
             if operand in self._guessed:
                 raise UnsupportedError(f"an unsupported operator computes its {role}")
-            raise UnsupportedError(f"its {role} must be constant, not computed while the model runs")
+            raise _NotStatic(f"its {role} must be constant, not computed while the model runs")
         pending = [operand]  # Not recursion, which a long chain would overflow.
         while pending:
             if self._data(pending[-1]) is not None:
@@ -100,16 +187,45 @@ class FileTracer(Tracer):
         return data
 
 
-def static(value: Value, role: str = "attribute") -> Array:
-    """The content of a value that depends on constants alone. The graph keeps the operations behind it."""
+class _RunTimeTracer(FileTracer):
+    """Its inputs have arrived, so their content is static too. It notes which ones were looked at."""
+
+    def __init__(self, evaluate: Evaluator, arrays: Sequence[Array]) -> None:
+        super().__init__(evaluate)
+        self._arrays = {self.input(TensorType.of(array)).index: array for array in arrays}
+        self.read: set[int] = set()
+
+    def _is_static(self, operand: int) -> bool:
+        return operand in self._arrays or super()._is_static(operand)
+
+    def _data(self, operand: int) -> Array | None:
+        if operand not in self._arrays:
+            return super()._data(operand)
+        self.read.add(self.inputs.index(operand))
+        return self._arrays[operand]
+
+
+def _specialize(
+    evaluate: Evaluator, convert: Converter, origin: Origin, arrays: Sequence[Array]
+) -> Specialized:
+    tracer = _RunTimeTracer(evaluate, arrays)
+    graph = tracer.finish([output.index for output in convert(list(map(tracer.value, tracer.inputs)))])
+    return Specialized(relabelled(graph, lambda _: origin), frozenset(tracer.read))
+
+
+def tracer_of(value: Value) -> FileTracer:
     assert isinstance(value.tracer, FileTracer)
-    return value.tracer.static(value.index, role)
+    return value.tracer
+
+
+def static(value: Value, role: str = "attribute") -> Array:
+    """The content of a value. If that depends on the model's inputs, the operator is deferred until they come."""
+    return tracer_of(value).static(value.index, role)
 
 
 def known_shape(value: Value) -> Shape:
     """The shape, where it is to become data. A guess would outlive the placeholder that it came from."""
-    assert isinstance(value.tracer, FileTracer)
-    if value.tracer.is_guessed(value):
+    if tracer_of(value).is_guessed(value):
         raise UnsupportedError(_UNKNOWN_SHAPE)
     return value.shape
 

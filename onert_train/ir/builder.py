@@ -22,8 +22,9 @@ class GraphBuilder:
         self.origin = NO_ORIGIN
         self.phase = Phase.FORWARD
 
-    def add_operand(self, operand: Operand) -> int:
-        operand.type.check()
+    def add_operand(self, operand: Operand, allow_dynamic: bool = False) -> int:
+        if not (allow_dynamic and operand.type.is_dynamic):
+            operand.type.check()
         self.operands.append(operand)
         if operand.storage is Storage.INPUT:
             self.inputs.append(len(self.operands) - 1)
@@ -33,7 +34,9 @@ class GraphBuilder:
         """Appends an operation and returns its outputs."""
         types: list[TensorType] = [self.operands[operand].type for operand in inputs]
         try:
-            outputs = tuple([self.add_operand(Operand(output)) for output in op.output_types(*types)])
+            outputs = tuple(
+                [self.add_operand(Operand(y), op.allows_dynamic) for y in op.output_types(*types)]
+            )
         except ShapeError as error:
             place = "" if self.origin is NO_ORIGIN else f" in {self.origin}"
             raise ShapeError(f"{op.name}{place}: {error}") from None

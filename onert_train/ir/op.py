@@ -40,6 +40,8 @@ class Op:
     is_join: ClassVar[bool] = False
     # The first so many outputs are written over the first so many inputs. A subclass may make it a field.
     overwrites = 0
+    # Its inputs and outputs may have shapes that are known only at run time.
+    allows_dynamic: ClassVar[bool] = False
     # The operation runs no earlier than this, whatever its inputs allow.
     earliest_stage: ClassVar[Stage] = Stage.SETUP
 

@@ -61,14 +61,29 @@ class TensorType(NamedTuple):
     def with_shape(self, shape: Iterable[int]) -> TensorType:
         return TensorType(self.dtype, tuple(shape))
 
+    def made_dynamic(self) -> TensorType:
+        """The same elements in any shape. Even the rank of a dynamic type is no more than a hint."""
+        return self.with_shape((UNKNOWN,) * max(self.rank, 1))
+
     def check(self) -> None:
         """Refuses a type that no kernel could be given."""
         if self.shape and min(self.shape) < 0:
-            raise ShapeError(f"{self} has a negative dimension")
+            raise ShapeError(f"{self.dtype.name}{list(self.shape)} has a negative dimension")
         if len(self.shape) > MAX_RANK:
             raise ShapeError(f"{self} has rank {self.rank}; the limit is {MAX_RANK}")
         if prod(filter(None, self.shape)) > MAX_ELEMENTS:
             raise ShapeError(f"{self} has more than the {MAX_ELEMENTS:,} elements that one tensor may hold")
 
     def __str__(self) -> str:
-        return f"{self.dtype.name}{list(self.shape)}"
+        return f"{self.dtype.name}{shown(self.shape)}"
+
+
+def fits(shape: Shape, pattern: Shape) -> bool:
+    """Whether the shapes agree wherever both sizes are known."""
+    return len(shape) == len(pattern) and all(
+        a == b or UNKNOWN in (a, b) for a, b in zip(shape, pattern, strict=True)
+    )
+
+
+def shown(shape: Shape) -> str:
+    return f"[{', '.join('?' if size == UNKNOWN else str(size) for size in shape)}]"

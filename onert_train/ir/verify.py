@@ -46,8 +46,11 @@ def _verify_operands(graph: Graph) -> None:
 
 
 def _verify_types(graph: Graph, operation: Operation) -> None:
+    inputs = graph.types(operation.inputs)
+    if not operation.op.allows_dynamic and any(x.is_dynamic for x in inputs):
+        raise ShapeError(f"{operation} needs shapes that are known before the model runs")
     try:
-        inferred = operation.op.output_types(*graph.types(operation.inputs))
+        inferred = operation.op.output_types(*inputs)
     except ShapeError as error:
         raise ShapeError(f"{operation}: {error}") from None
     if inferred != graph.types(operation.outputs):

@@ -37,6 +37,7 @@ class Unsupported(Op):
 
     reason: str
     outputs: tuple[TensorType, ...]
+    allows_dynamic = True
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         return self.outputs

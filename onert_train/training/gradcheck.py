@@ -18,6 +18,7 @@ from onert_train.ir.model import Model
 from onert_train.losses import Loss
 from onert_train.training.problem import Problem
 from onert_train.training.selection import Trainable
+from onert_train.training.variants import Variants
 
 _RANDOM_SAMPLES = 2
 # float32 can put an activation on the other side of a ReLU than float64 does, which moves a gradient this much.
@@ -96,6 +97,8 @@ def gradcheck(
     """
     options = Options.parse(backends)
     problem = Problem(model, loss, trainable, options)
+    if x is not None:
+        problem = Variants(model, problem.at).for_inputs(x)
     random = np.random.default_rng(whole_number("seed", seed, 0))
     count = _RANDOM_SAMPLES if x is None else Samples((problem.inputs, x)).count
     x = [_random_data(port, count, random) for port in problem.inputs] if x is None else x

@@ -3,17 +3,39 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from operator import index
 from pathlib import Path
 
 from onert_train.backends.reference import evaluate
 from onert_train.formats import read_model
+from onert_train.ir import Shape
 from onert_train.ir.errors import OptionError
 from onert_train.ir.model import Model
+from onert_train.ir.types import fits, shown
 
 
-def load(path: str | os.PathLike[str]) -> Model:
-    """Reads a .tflite or .circle file. Its weights are mapped, not copied."""
-    return read_model(as_path(path), evaluate)
+def load(path: str | os.PathLike[str], *, shapes: Sequence[Sequence[int]] | None = None) -> Model:
+    """Reads a .tflite or .circle file, or an nnpackage folder. Its weights are mapped, not copied.
+
+    `shapes`, one for each input, are those at which a model with open sizes is described and its weights found.
+    """
+    model = read_model(as_path(path), evaluate)
+    return model if shapes is None else replace(model, graph=model.graph_at(_input_shapes(model, shapes)))
+
+
+def _input_shapes(model: Model, given: Sequence[Sequence[int]]) -> list[Shape]:
+    patterns = [type.shape for type in model.input_types]
+    with suppress(TypeError):
+        shapes = [tuple(map(index, shape)) for shape in given]
+        is_concrete = all(size >= 0 for shape in shapes for size in shape)
+        if is_concrete and len(shapes) == len(patterns) and all(map(fits, shapes, patterns)):
+            return shapes
+    raise OptionError(
+        f"shapes must be [{', '.join(map(shown, patterns))}], with any size for ?, but is {given!r}"
+    )
 
 
 def as_path(path: object) -> Path:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -12,52 +13,86 @@ from onert_train.compiler.options import Options
 from onert_train.compiler.passes.constants import make_variables
 from onert_train.compiler.placement import check_placement, refuse, unrunnable
 from onert_train.compiler.trainable_graph import Objective
+from onert_train.compiler.weights import find_weights
 from onert_train.data.batching import Port, Samples
-from onert_train.ir import Array, Graph, Origin, TensorType
-from onert_train.ir.errors import OptionError
+from onert_train.ir import Array, Graph, Op, Origin, TensorType
+from onert_train.ir.errors import OptionError, UnsupportedError
 from onert_train.ir.model import Model
 from onert_train.losses import Loss, resolve_loss
 from onert_train.ops.base import Unsupported
-from onert_train.ops.batching import samples_per_run
+from onert_train.ops.control import Deferred
+from onert_train.ops.subgraphs import flattened
 from onert_train.training.loading import require_model
 from onert_train.training.selection import Trainable, refuse_empty, select_weights
-from onert_train.training.session import ports
+from onert_train.training.variants import Variant
+
+_NAME_SHAPES = "Load it with ot.load(path, shapes=[...]), giving the shapes of a batch"
 
 
 class Problem:
     def __init__(
         self, model: Model, loss: str | Loss | Sequence[str | Loss], trainable: Trainable, options: Options
     ) -> None:
-        graph = require_model(model).graph.pruned()
-        losses = _one_loss_per_output(loss, len(graph.outputs))
+        if require_model(model).inference_only:
+            raise UnsupportedError(f"{model.name} cannot be trained: {model.inference_only}")
+        graph = model.graph.pruned()
+        if any(type.is_dynamic for type in graph.types(graph.inputs)):
+            raise OptionError(f"no input size that was tried fits {model.name}. {_NAME_SHAPES}")
+        self._losses = _one_loss_per_output(loss, len(graph.outputs))
         weights = [weight.operand for weight in select_weights(model, trainable)]
         for backend in options.backends.values():
             if not backend.trains:
                 raise OptionError(
                     f"the backend {backend.name!r} only runs inference; leave it out of `backends`"
                 )
-        refuse(_obstacles(graph, weights, with_builtin(options)), "trained")
-        check_placement(graph, model.layers, options)
+        self._options = with_builtin(options)
+        self._trains_all = isinstance(trainable, str) and trainable == "all"
+        refuse(_obstacles(graph, weights, self._options), "trained")
+        check_placement(flattened(graph), model.layers, options)
         if not weights:
             raise refuse_empty(model, trainable)
-
-        self.graph = make_variables(graph, weights)
         self.initial_weights: dict[str, Array] = {
             operand.name: operand.data
             for each in weights
             if (operand := graph.operands[each]).data is not None
         }
-        self.samples_per_run = samples_per_run(graph)
-        self.inputs = ports(graph, "input", graph.inputs)
-        outputs = ports(graph, "output", graph.outputs)
+        self._pose(Variant.of(graph), weights)
+
+    def at(self, variant: Variant) -> Problem:
+        """The same losses and weights, by name, on the model's graph for other input shapes."""
+        graph = variant.graph
+        if graph.operands is self.variant.graph.operands and variant.is_whole == self.variant.is_whole:
+            return self
+        constants = {
+            x.name: at for at, x in enumerate(graph.operands) if x.data is not None and graph.users[at]
+        }
+        weights = [constants[name] for name in self.initial_weights if name in constants]
+        refuse(_obstacles(graph, weights, self._options), "trained")
+        # A branch that only these shapes take must not stay frozen unnoticed.
+        for weight in find_weights(graph) if self._trains_all else ():
+            if not weight.frozen_because and weight.name not in self.initial_weights:
+                raise UnsupportedError(
+                    f"at these input shapes the model uses the weight {weight.name!r}, which it did not when it "
+                    f"was loaded. {_NAME_SHAPES}, or list the weights to train in `trainable`"
+                )
+        problem = copy(self)
+        problem._pose(variant, weights)
+        return problem
+
+    def samples(self, x: Any, y: Any) -> Samples:
+        return Samples((self.inputs, x), (self.targets, y))
+
+    def _pose(self, variant: Variant, weights: Sequence[int]) -> None:
+        graph, losses = variant.graph, self._losses
+        self.variant, self.samples_per_run = variant, variant.samples_per_run
+        self.graph = make_variables(graph, weights)
+        self.inputs = variant.ports("input", graph.inputs)
+        outputs = variant.ports("output", graph.outputs)
         dtype = outputs[0].dtype
         self.targets = [
             _target(replace(out, dtype=dtype), each) for out, each in zip(outputs, losses, strict=True)
         ]
         self.objective = Objective(losses, [output.sample_shape for output in outputs], weights)
-
-    def samples(self, x: Any, y: Any) -> Samples:
-        return Samples((self.inputs, x), (self.targets, y))
 
 
 def _one_loss_per_output(loss: str | Loss | Sequence[str | Loss], outputs: int) -> list[Loss]:
@@ -68,17 +103,27 @@ def _one_loss_per_output(loss: str | Loss | Sequence[str | Loss], outputs: int) 
 
 
 def _obstacles(graph: Graph, weights: Sequence[int], options: Options) -> list[tuple[Origin, str]]:
-    obstacles = unrunnable(graph, options)
+    obstacles = unrunnable(flattened(graph), options)
     obstacles += [
-        (operation.origin, f"{operation.op.name} has no gradient; train only the layers after it")
+        (operation.origin, f"{_without_gradient(operation.op)}; train only the layers after it")
         for operation in without_gradient(graph, weights)
         if not isinstance(operation.op, Unsupported)
     ]
     for output in graph.outputs:
         type, name = graph.operands[output].type, graph.operands[output].name
-        if not type.is_float or not type.size:
+        if type.is_dynamic:
+            obstacles.append(
+                (Origin(-1, "output", name), "a loss needs a shape that is known before the run")
+            )
+        elif not type.is_float or not type.size:
             obstacles.append((Origin(-1, "output", name), f"a loss needs floating-point numbers, not {type}"))
     return obstacles
+
+
+def _without_gradient(op: Op) -> str:
+    if isinstance(op, Deferred):
+        return "its shapes are known only at run time, so it has no gradient"
+    return f"{op.name} has no gradient"
 
 
 def _target(output: Port, loss: Loss) -> Port:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import cache, partial
 from threading import Lock
 from typing import Any, Unpack
@@ -12,32 +11,34 @@ import numpy as np
 from onert_train.compiler.executor_factory import ExecutorFactory
 from onert_train.compiler.options import Options, RuntimeArguments
 from onert_train.compiler.placement import check_placement, refuse, unrunnable
-from onert_train.data.batching import Port, Samples, port
+from onert_train.data.batching import Samples
 from onert_train.executors.base import repeated
-from onert_train.ir import Array, Graph
+from onert_train.ir import Array
+from onert_train.ir.errors import DataError
 from onert_train.ir.model import Model
-from onert_train.ops.batching import samples_per_run
+from onert_train.ops.subgraphs import flattened
 from onert_train.training.loading import require_model
+from onert_train.training.variants import Variant, Variants
 
 _LARGEST_BATCH = 128
-
-
-def ports(graph: Graph, role: str, operands: Sequence[int]) -> list[Port]:
-    samples = samples_per_run(graph)
-    return [port(role, graph.operands[each].name, graph.operands[each].type, samples) for each in operands]
 
 
 class Predictor:
     """Runs a graph on any number of samples."""
 
-    def __init__(self, graph: Graph, factory: ExecutorFactory) -> None:
-        self.inputs = ports(graph, "input", graph.inputs)
-        self._outputs = ports(graph, "output", graph.outputs)
+    def __init__(self, variant: Variant, factory: ExecutorFactory) -> None:
+        graph = variant.graph
+        self.inputs = variant.ports("input", graph.inputs)
+        self._outputs = variant.ports("output", graph.outputs)
+        self._input_types = graph.types(graph.inputs)
         self._is_scalar = [type.rank == 0 for type in graph.types(graph.outputs)]
-        self._samples_per_run = samples_per_run(graph)
+        self._is_dynamic = any(type.is_dynamic for type in graph.types(graph.outputs))
+        self._samples_per_run = variant.samples_per_run
         self._executor = cache(partial(factory.inference, graph))
 
     def run(self, samples: Samples, batch_size: int) -> list[Array]:
+        if self._is_dynamic:
+            return self._run_once(samples)
         per_run = self._samples_per_run
         most_runs = -(-min(batch_size, _LARGEST_BATCH) // per_run)
         batches, start = [], 0
@@ -57,20 +58,30 @@ class Predictor:
             for each, output, is_scalar in zip(self._outputs, joined, self._is_scalar, strict=True)
         ]
 
+    def _run_once(self, samples: Samples) -> list[Array]:
+        if samples.count != self._samples_per_run:
+            raise DataError(
+                f"the shapes of the model's outputs depend on its data, so {samples.count} runs cannot be joined. "
+                f"Call it for each, with {', '.join(map(str, self._input_types))}"
+            )
+        pairs = zip(samples.take(), self._input_types, strict=True)
+        return self._executor(1).run_once(*[array.reshape(type.shape) for array, type in pairs])
+
 
 class Session:
     """Runs a model. Threads that share a session take turns."""
 
     def __init__(self, model: Model, **runtime: Unpack[RuntimeArguments]) -> None:
-        graph = require_model(model).graph.pruned()
+        graph = flattened(require_model(model).graph.pruned())
         factory = ExecutorFactory(Options.parse(**runtime))
         refuse(unrunnable(graph, factory.options), "run")
         check_placement(graph, model.layers, factory.options)
-        self._predictor = Predictor(graph, factory)
+        self._predictors = Variants(model, lambda variant: Predictor(variant, factory))
         self._lock = Lock()
 
     def run(self, inputs: Any) -> list[Array]:
         """The model's outputs for a list of arrays, one for each input, with any number of samples."""
-        samples = Samples((self._predictor.inputs, inputs))
         with self._lock:
-            return self._predictor.run(samples, samples.count)
+            predictor = self._predictors.for_inputs(inputs)
+            samples = Samples((predictor.inputs, inputs))
+            return predictor.run(samples, samples.count)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import cache, cached_property
 from threading import RLock
 from time import perf_counter
 from types import MappingProxyType
@@ -16,9 +14,8 @@ import numpy as np
 from onert_train.compiler.executor_factory import ExecutorFactory
 from onert_train.compiler.options import Options, RuntimeArguments, whole_number
 from onert_train.compiler.summary import Plan
-from onert_train.compiler.trainable_graph import Objective
 from onert_train.data.batching import Samples
-from onert_train.executors.trainable import StepResult, TrainableExecutor
+from onert_train.executors.trainable import StepResult
 from onert_train.ir import Array
 from onert_train.ir.errors import DataError, NonFiniteError
 from onert_train.ir.model import Model
@@ -28,8 +25,9 @@ from onert_train.training.loading import as_path
 from onert_train.training.problem import Problem
 from onert_train.training.progress import EpochProgress, Scores
 from onert_train.training.selection import Trainable
-from onert_train.training.session import Predictor
 from onert_train.training.state import State
+from onert_train.training.steps import Batches, Steps
+from onert_train.training.variants import Variants
 
 
 class Trainer:
@@ -53,16 +51,22 @@ class Trainer:
         self._batch_size = whole_number("batch_size", batch_size, 1)
         self._seed = whole_number("seed", seed, 0)
         options = Options.parse(**runtime)
-        self._problem = Problem(model, loss, trainable, options)
-        self._state = State(self._problem.initial_weights, self._optimizer)
-        self._factory = ExecutorFactory(options, self._state.variables)
+        problem = Problem(model, loss, trainable, options)
+        self._losses = problem.objective.losses
+        self._state = State(problem.initial_weights, self._optimizer)
+        factory, size = ExecutorFactory(options, self._state.variables), self._batch_size
+        self._variants = Variants(model, lambda variant: Steps(problem.at(variant), factory, size))
         self._lock = RLock()
-        self._stepper = cache(lambda update: self._compile(replace(self._problem.objective, update=update)))
-        self._plan = self._stepper(self._state.full_update)[1]
+        self._latest: Steps | None = None
+        if not model.open_shapes:
+            _ = self.plan  # Where no data is needed to compile, faults show at once.
 
     @property
     def plan(self) -> Plan:
-        return self._plan
+        """For a model with open sizes, the plan for those of the last step."""
+        with self._lock:
+            steps = self._latest or self._variants.for_own_shapes(self._batch_size)
+            return steps.stepper(self._state.full_update)[1]
 
     @property
     def optimizer(self) -> Optimizer:
@@ -78,8 +82,9 @@ class Trainer:
 
     def step(self, x: Any, y: Any) -> float:
         """Trains on one batch, of any size, and returns its loss from before the update."""
-        samples = self._problem.samples(x, y)
-        return sum(self._step(samples.take(), samples.count).losses)
+        steps = self._variants.for_inputs(x)
+        samples = steps.problem.samples(x, y)
+        return sum(self._step(steps, samples.take(), samples.count).losses)
 
     def fit(
         self,
@@ -95,10 +100,11 @@ class Trainer:
         whole_number("epochs", epochs, 0)
         if validation is not None and not (isinstance(validation, (tuple, list)) and len(validation) == 2):
             raise DataError("validation must be a pair: validation=(x, y)")
-        samples = self._problem.samples(x, y)
-        held_out = None if validation is None else self._problem.samples(*validation)
-        for each in filter(None, (samples, held_out)):
-            each.check_targets()
+        batches = self._batches(x, y)
+        held_out = None if validation is None else self._batches(*validation)
+        for each in filter(None, (batches, held_out)):
+            each.samples.check_targets()
+        samples = batches.samples
         history: dict[str, list[float]] = {}
         last_epoch = self._state.epochs + epochs
         for epoch in range(self._state.epochs, last_epoch):
@@ -108,9 +114,9 @@ class Trainer:
                 order = (
                     np.random.default_rng([self._seed, epoch]).permutation(samples.count) if shuffle else None
                 )
-                scores = Scores(self._problem.objective.losses)
-                for arrays, count in samples.batches(self._batch_size, order):
-                    scores.add(self._step(arrays, count), count)
+                scores = Scores(self._losses)
+                for steps, arrays, count in batches.read(order):
+                    scores.add(self._step(steps, arrays, count), count)
                     bar.advance(count, scores)
                 self._state.epochs = epoch + 1
                 record = scores.means()
@@ -124,20 +130,22 @@ class Trainer:
 
     def evaluate(self, x: Any, y: Any) -> dict[str, float]:
         """The loss and, for a cross-entropy, the accuracy."""
-        return self._evaluate(self._problem.samples(x, y))
+        return self._evaluate(self._batches(x, y))
 
     def predict(self, x: Any) -> Any:
         """The model's output with the present weights: an array, or a list if there are several."""
-        samples = Samples((self._problem.inputs, x))
+        steps = self._variants.for_inputs(x)
+        samples = Samples((steps.problem.inputs, x))
         with self._lock:
-            outputs = self._predictor.run(samples, self._batch_size)
+            outputs = steps.predictor.run(samples, self._batch_size)
         return outputs[0] if len(outputs) == 1 else outputs
 
     def gradients(self, x: Any, y: Any) -> dict[str, Array]:
         """The gradient of one batch's loss for each trainable weight. Changes nothing."""
-        samples = self._problem.samples(x, y)
+        steps = self._variants.for_inputs(x)
+        samples = steps.problem.samples(x, y)
         with self._lock:
-            found = self._differentiator.step(samples.take(), samples.count).gradients
+            found = steps.differentiator.step(samples.take(), samples.count).gradients
         return {name: found.get(name, np.zeros_like(array)) for name, array in self._state.weights.items()}
 
     def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
@@ -155,42 +163,30 @@ class Trainer:
             self._state.require_finite("exported")
             self._model.source.export(self._state.current_weights(), as_path(path))
 
-    def _compile(self, objective: Objective) -> tuple[TrainableExecutor, Plan]:
-        problem = self._problem
-        return self._factory.trainable(problem.graph, objective, problem.samples_per_run, self._batch_size)
-
-    @cached_property
-    def _evaluator(self) -> TrainableExecutor:
-        return self._compile(replace(self._problem.objective, weights=()))[0]
-
-    @cached_property
-    def _differentiator(self) -> TrainableExecutor:
-        return self._compile(self._problem.objective)[0]
-
-    @cached_property
-    def _predictor(self) -> Predictor:
-        return Predictor(self._problem.graph, self._factory)
-
-    def _step(self, arrays: Sequence[Array], count: int) -> StepResult:
+    def _step(self, steps: Steps, arrays: Sequence[Array], count: int) -> StepResult:
         with self._lock:
-            stepper, _ = self._stepper(self._state.begin_step())
+            stepper, _ = steps.stepper(self._state.begin_step())
+            self._latest = steps
             try:
                 result = stepper.step(arrays, count)
             except NonFiniteError:
-                raise NonFiniteError(self._explain_non_finite(arrays)) from None
+                raise NonFiniteError(self._explain_non_finite(steps.problem, arrays)) from None
             self._state.end_step()
         return result
 
-    def _evaluate(self, samples: Samples) -> dict[str, float]:
-        scores = Scores(self._problem.objective.losses)
+    def _evaluate(self, batches: Batches) -> dict[str, float]:
+        scores = Scores(self._losses)
         with self._lock:
-            for arrays, count in samples.batches(self._batch_size):
-                scores.add(self._evaluator.step(arrays, count), count)
+            for steps, arrays, count in batches.read():
+                scores.add(steps.evaluator.step(arrays, count), count)
         return scores.means()
 
-    def _explain_non_finite(self, arrays: Sequence[Array]) -> str:
+    def _batches(self, x: Any, y: Any) -> Batches:
+        return Batches(self._variants, x, y, self._batch_size)
+
+    def _explain_non_finite(self, problem: Problem, arrays: Sequence[Array]) -> str:
         what = f"step {self._state.steps + 1} gave a NaN or overflowing loss or gradient, and was not applied"
-        for port, array in zip((*self._problem.inputs, *self._problem.targets), arrays, strict=True):
+        for port, array in zip((*problem.inputs, *problem.targets), arrays, strict=True):
             if not (finite := np.isfinite(array)).all():
                 sample = int(np.argwhere(~finite)[0][0])
                 return f"{what}: {port} holds {array[~finite][0]} in sample {sample} of the batch. Clean the data"

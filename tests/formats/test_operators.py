@@ -5,7 +5,16 @@ import pytest
 
 from onert_train.formats.tflite.operators import OPERATORS
 from onert_train.ir.errors import FileError
-from tests.formats.tflite_files import Sketch, assert_litert_agrees, ints, load, normal, options
+from tests.formats.tflite_files import (
+    Sketch,
+    assert_litert_agrees,
+    ints,
+    load,
+    normal,
+    options,
+    run_graph,
+    run_litert,
+)
 
 IMAGE, CUBE = (2, 7, 8, 4), (3, 4, 5)
 WINDOWS = [
@@ -62,6 +71,7 @@ ROWS = [
         for kind in ("MEAN", "SUM")
         for axes, keep in [(ints(1), True), (ints(-1, 0, 2), False), (np.array(1, np.int32), False)]
     ],
+    ("SLICE", [CUBE, ints(1, 0, 2), ints(2, -1, 1)], None),
     ("PAD", [CUBE, PADDING], None),
     ("PAD", [CUBE, PADDING.astype(np.int64)], None),
     ("PADV2", [CUBE, PADDING, normal(1)], None),
@@ -105,6 +115,8 @@ REFUSALS = [
     (("SQUEEZE", [CUBE], options("Squeeze", squeezeDims=[0])), "size 1"),
     (("PAD", [CUBE, PADDING * 2**20], None), "elements that one tensor may hold"),
     (("PACK", [CUBE], options("Pack", valuesCount=2)), "options say 2"),
+    (("SLICE", [CUBE, ints(1, 0, 2), ints(3, -1, 1)], None), "reaches outside"),
+    (("SELECT_V2", [CUBE, CUBE, CUBE], None), "must be boolean"),
     (sliced([0], [1], [0]), "include zero"),
     (sliced([3], [4], [1], shrinkAxisMask=1), "index 3 is outside"),
 ]
@@ -130,8 +142,35 @@ def test_shape_agrees_with_litert(tmp_path, dtype, code):
     assert_litert_agrees(path, load(path))
 
 
+TIED = np.array([[0, 1, np.nan], [2, 1, -np.inf]], np.float32), np.array([1, 1, -np.inf], np.float32)
+FLAGS = np.array([[True], [False]]), np.array([True, False, False])
+COMPARISONS = ("LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL", "EQUAL", "NOT_EQUAL")
+TYPED_ROWS = [
+    *[(kind, pair, "bool") for kind in COMPARISONS for pair in (TIED, (ints(1, 2, 3), ints(2)))],
+    ("LOGICAL_AND", FLAGS, "bool"),
+    ("LOGICAL_OR", FLAGS, "bool"),
+    ("LOGICAL_NOT", FLAGS[:1], "bool"),
+    *[(kind, (FLAGS[1], normal(3, 3), -normal(3, 3)), "float32") for kind in ("SELECT", "SELECT_V2")],
+    ("SELECT_V2", (FLAGS[0], ints(1, 2, 3), ints(7)), "int32"),
+    *[("CAST", [3 * normal(9)], dtype) for dtype in ("int32", "bool", "float32")],
+    ("CAST", FLAGS[1:], "float32"),
+]
+
+
+@pytest.mark.parametrize(("kind", "arrays", "dtype"), TYPED_ROWS, ids=[row[0] for row in TYPED_ROWS])
+def test_exact_operator_agrees_with_litert(tmp_path, kind, arrays, dtype):
+    s = Sketch()
+    s.operator(kind, [s.input(*x.shape, dtype=x.dtype) for x in arrays], dtype=dtype)
+    path = s.save(tmp_path / "model.tflite")
+    np.testing.assert_array_equal(
+        *run_graph(load(path).graph, arrays), *run_litert(path, arrays), strict=True
+    )
+
+
 def test_every_operator_is_tested():
-    assert {row[0] for row in ROWS} | {"SHAPE"} == set(OPERATORS)
+    elsewhere = {"SHAPE", "IF", "WHILE", "WHERE"}
+    builtin = {kind for kind in OPERATORS if not kind.startswith("CUSTOM:")}
+    assert {row[0] for row in (*ROWS, *TYPED_ROWS)} | elsewhere == builtin
 
 
 @pytest.mark.parametrize(("row", "message"), REFUSALS)

@@ -102,14 +102,15 @@ def test_all_unsupported_operators_load(path):
     s = Sketch()
     x = s.operator("CUSTOM", [s.input(1, 4)], shape=(1, 4))
     s.model.operatorCodes[-1].customCode = "Mine"
-    x = s.operator("RESHAPE", [x, s.input(2, dtype="int32")])  # Declares no shape, so the next cannot fit.
+    sizes = s.operator("CUSTOM", [x], shape=(2,), dtype="int32")
+    x = s.operator("RESHAPE", [x, sizes])  # Declares no shape, so the next cannot fit.
     x = s.operator("TRANSPOSE", [x, ints(1, 0)])
     s.operator("SHAPE", [s.operator("RELU", [x])], dtype="int32")
     s.operator("RELU", [x])
     s.model.operatorCodes[-1].builtinCode = 999
     model = load(s.save(path))
     assert [model.layers[at].kind for at in (0, -1)] == ["CUSTOM:Mine", "BUILTIN_999"]
-    expected = ["not supported", "must be constant", "not known", "not known", "not supported"]
+    expected = [*["not supported"] * 2, "computes its shape", "not known", "not known", "not supported"]
     assert all(part in reason for part, reason in zip(expected, obstacles(model), strict=True))
 
 

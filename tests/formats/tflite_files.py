@@ -30,13 +30,15 @@ def options(name, **fields):
 
 
 class Sketch:
-    """A model with one subgraph, whose tables a test may change before it saves them."""
+    """A subgraph of a model, whose tables a test may change before it saves them."""
 
-    def __init__(self):
+    def __init__(self, parent=None):
+        """With a parent, this is one more subgraph of the parent's model."""
         self.graph = filled(schema.SubGraphT(), tensors=[], inputs=[], outputs=[], operators=[])
-        self.model = filled(
-            schema.ModelT(), version=3, operatorCodes=[], subgraphs=[self.graph], buffers=[schema.BufferT()]
-        )
+        new = filled(schema.ModelT(), version=3, operatorCodes=[], subgraphs=[], buffers=[schema.BufferT()])
+        self.model = parent.model if parent else new
+        self.index = len(self.model.subgraphs)
+        self.model.subgraphs.append(self.graph)
 
     def tensor(self, shape=(), dtype="float32", **fields):
         code = getattr(schema.TensorType, np.dtype(dtype).name.upper())
@@ -73,6 +75,28 @@ class Sketch:
         self.graph.operators.append(operator)
         self.graph.outputs = list(operator.outputs)
         return operator.outputs[0]
+
+    def open_input(self, *signature, **fields):
+        return self.input(*map(abs, signature), shapeSignature=list(signature), **fields)
+
+    def giving(self, *outputs):
+        self.graph.outputs = list(outputs)
+        return self
+
+    def _call(self, kind, inputs, options, like):
+        self.operator(kind, inputs, options)
+        operator, tensors = self.graph.operators[-1], self.graph.tensors
+        like = like or [tensors[at] for at in operator.inputs]
+        operator.outputs = [self.tensor(x.shape, type=x.type) for x in like]
+        return self.giving(*operator.outputs).graph.outputs
+
+    def branch(self, inputs, then, otherwise):
+        chosen = options("If", thenSubgraphIndex=then.index, elseSubgraphIndex=otherwise.index)
+        return self._call("IF", inputs, chosen, [then.graph.tensors[at] for at in then.graph.outputs])
+
+    def loop(self, inputs, condition, body):
+        chosen = options("While", condSubgraphIndex=condition.index, bodySubgraphIndex=body.index)
+        return self._call("WHILE", inputs, chosen, None)
 
     def content(self, identifier=b"TFL3"):
         builder = flatbuffers.Builder()
@@ -135,11 +159,18 @@ def run_graph(graph, inputs, weights=None):
 def run_litert(path, inputs):
     resolver = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
     interpreter = Interpreter(str(path), experimental_op_resolver_type=resolver)
+    for detail, array in zip(interpreter.get_input_details(), inputs, strict=True):
+        interpreter.resize_tensor_input(detail["index"], array.shape, strict=True)
     interpreter.allocate_tensors()
     for detail, array in zip(interpreter.get_input_details(), inputs, strict=True):
         interpreter.set_tensor(detail["index"], array)
     interpreter.invoke()
     return [interpreter.get_tensor(detail["index"]) for detail in interpreter.get_output_details()]
+
+
+def assert_runs_like_litert(session, path, *inputs):
+    for ours, theirs in zip(session.run(list(inputs)), run_litert(path, inputs), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5, strict=True)
 
 
 def assert_litert_agrees(path, model, weights=None):

@@ -2,30 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
+from onert_train.backends.builtin import control
+from onert_train.backends.builtin.services import Function, Services, Site
 from onert_train.backends.contract import Backend, BackendContext, Kernel, Team
-from onert_train.backends.memory import Memory, Space
-from onert_train.ir import Array, Graph, Op, Operation, TensorType
+from onert_train.backends.memory import Memory
+from onert_train.ir import Graph, Op, Operation, TensorType
+from onert_train.ops.control import Deferred, If, NonZero, While
 from onert_train.ops.external import JaxCall
 from onert_train.ops.layout import Permute
 
-Function: TypeAlias = Callable[..., Sequence[Any]]
 
-
-class Services(NamedTuple):
-    """What the compiler lends to `builtin`, since no backend may import it."""
-
-    spaces: Mapping[str, Space]
-    # Compiles a graph into a function from its inputs to new arrays of its outputs.
-    compile: Callable[[Graph], Callable[..., list[Array]]]
-
-
-def _permute(op: Permute, services: Services) -> Function:
-    source, destination = services.spaces.get(op.source), services.spaces.get(op.destination)
+def _permute(op: Permute, site: Site) -> Function:
+    source, destination = map(site.services.spaces.get, (op.source, op.destination))
 
     def permute(tensor: Any) -> list[Any]:
         array = tensor if source is None else source.download(tensor)
@@ -34,13 +28,20 @@ def _permute(op: Permute, services: Services) -> Function:
     return permute
 
 
-def _jax_call(op: JaxCall, services: Services) -> Function:
+def _jax_call(op: JaxCall, site: Site) -> Function:
     # JAX may read its inputs in place, so all results are awaited before one of them is overwritten.
     return lambda *arrays: [np.array(result) for result in op.function(*arrays)]
 
 
 # Each makes the function that computes one operation.
-FUNCTIONS: dict[type[Op], Callable[[Any, Services], Function]] = {Permute: _permute, JaxCall: _jax_call}
+FUNCTIONS: dict[type[Op], Callable[[Any, Site], Function]] = {
+    Permute: _permute,
+    JaxCall: _jax_call,
+    If: control.branch,
+    While: control.loop,
+    NonZero: control.non_zero,
+    Deferred: control.deferred,
+}
 
 
 class BuiltinContext(BackendContext):
@@ -49,15 +50,36 @@ class BuiltinContext(BackendContext):
         self._services = services
 
     def generate(self, graph: Graph, sequence: Sequence[Operation], memory: Memory) -> Kernel:
-        steps = [(each, FUNCTIONS[type(each.op)](each.op, self._services)) for each in sequence]
+        functions = [self._function(graph, operation) for operation in sequence]
+        steps = list(zip(sequence, functions, _last_uses(graph, sequence), strict=True))
+
+        def compute(operation: Operation, function: Function, index: int) -> None:
+            results = function(*[memory.read(operand, index) for operand in operation.inputs])
+            for operand, result in zip(operation.outputs, results, strict=True):
+                memory.write(operand, result, index)
 
         def run(slices: range) -> None:
-            for operation, function in steps:
-                results = function(*[memory.read(operand, slices.start) for operand in operation.inputs])
-                for operand, result in zip(operation.outputs, results, strict=True):
-                    memory.write(operand, result, slices.start)
+            for operation, function, finished in steps:
+                compute(operation, function, slices.start)
+                for operand in finished:
+                    del memory.loose[operand]
 
         return run
+
+    def _function(self, graph: Graph, operation: Operation) -> Function:
+        constants = [graph.operands[operand].data for operand in operation.inputs]
+        return FUNCTIONS[type(operation.op)](operation.op, Site(self._services, operation.origin, constants))
+
+
+def _last_uses(graph: Graph, sequence: Sequence[Operation]) -> list[list[int]]:
+    """For each operation, the dynamic tensors that end with it. Those that leave the sequence are the job's to free."""
+    uses = Counter(operand for operation in sequence for operand in operation.inputs)
+    last = {x: at for at, operation in enumerate(sequence) for x in (*operation.inputs, *operation.outputs)}
+    finished: list[list[int]] = [[] for _ in sequence]
+    for x in (output for operation in sequence for output in operation.outputs):
+        if graph.operands[x].type.is_dynamic and x not in graph.outputs and uses[x] == len(graph.users[x]):
+            finished[last[x]].append(x)
+    return finished
 
 
 class BuiltinBackend(Backend):

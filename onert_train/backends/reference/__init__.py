@@ -1,6 +1,6 @@
 """The `reference` backend: every operation in readable NumPy, in any element type."""
 
-from onert_train.backends.reference import arithmetic, movement, step, windows  # noqa: F401 (they register)
+from onert_train.backends.reference import arithmetic, comparison, movement, step, windows  # noqa: F401
 from onert_train.backends.reference.backend import ReferenceBackend
 from onert_train.backends.reference.registry import evaluate
 

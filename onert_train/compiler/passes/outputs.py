@@ -12,6 +12,9 @@ def separate_outputs(graph: Graph) -> Graph:
     per_slice = graph.downstream(graph.inputs).difference(graph.inputs)
     for output in graph.outputs:
         owner = graph.viewed(output)
-        outputs.append(output if owner in per_slice else builder.add_operation(Copy(), [output])[0])
+        is_separate = (
+            owner in per_slice or graph.operands[output].type.is_dynamic
+        )  # The executor copies those.
+        outputs.append(output if is_separate else builder.add_operation(Copy(), [output])[0])
         per_slice.discard(owner)
     return builder.finish(outputs)

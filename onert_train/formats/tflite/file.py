@@ -121,11 +121,11 @@ def item(items: Sequence[Item], index: int, kind: str) -> Item:
 
 
 @contextmanager
-def blaming(path: Path) -> Iterator[None]:
+def blaming(path: Path, faults: tuple[type[Exception], ...] = (FileError, GraphError)) -> Iterator[None]:
     """Reports whatever is wrong inside the block as a fault of the file."""
     try:
         yield
-    except (FileError, GraphError) as error:
+    except faults as error:
         raise FileError(
             f"{path} is damaged or not valid: {error}. Copy or convert the model again."
         ) from None

@@ -82,7 +82,7 @@ class Table:
     A "bytes" field gives the range of its bytes in the file, so that nothing large is copied.
     """
 
-    __slots__ = ("_offsets", "document", "layout", "position")
+    __slots__ = ("_offsets", "_vectors", "document", "layout", "position")
 
     def __init__(self, document: Document, layout: Layout, position: int | None = None) -> None:
         """Without a position, every field is absent."""
@@ -90,6 +90,8 @@ class Table:
         self.layout = layout
         self.position = position or 0
         self._offsets: tuple[int, ...] = ()
+        # An operator's options are read for each trace of it, which must not use up the document's allowance.
+        self._vectors: dict[str, tuple[Any, ...]] = {}
         if position is not None:
             vtable = position - document.number("i", position, layout.name)
             size = document.number("H", vtable, layout.name)
@@ -127,9 +129,12 @@ class Table:
         span = range(0) if target is None else document.vector(target, size, what)
         if kind == "bytes":
             return span
+        if name in self._vectors:
+            return self._vectors[name]
         document.spend(len(span))
         if isinstance(kind, list):
             return [Table(document, kind[0], document.follow(item, what)) for item in span[::size]]
         if kind == "string":
             return str(document.memory[span.start : span.stop], "utf-8", "replace")
-        return unpack_from(f"<{len(span) // size}{code}", document.memory, span.start)
+        self._vectors[name] = unpack_from(f"<{len(span) // size}{code}", document.memory, span.start)
+        return self._vectors[name]

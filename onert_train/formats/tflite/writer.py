@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from onert_train.formats.tflite.export import checked_weights
 from onert_train.formats.tflite.fusion import Layer, fuse
 from onert_train.formats.tflite.operators import OPERATORS
 from onert_train.formats.tflite.records import Record, serialize
-from onert_train.ir import Array, Graph, Origin, TensorType
+from onert_train.ir import Array, Graph, Origin, Shape, TensorType
 from onert_train.ir.errors import UnsupportedError
 from onert_train.ir.model import Model
 
@@ -33,6 +33,9 @@ class GraphSource(NamedTuple):
     graph: Graph
     layers: list[Layer]
     name: str
+
+    def trace(self, shapes: Sequence[Shape]) -> Graph:
+        return self.graph  # It has no open sizes.
 
     def export(self, weights: Mapping[str, Array], path: Path) -> None:
         dialect = schema.dialect_for(path)

@@ -77,6 +77,17 @@ def pad(options: Table, x: Value, padding: Value, fill: Value | None = None) -> 
     return x.apply(Pad(pairs, 0.0 if fill is None else scalar(fill, "padding value")))
 
 
+@operator("SLICE")
+def slice_(options: Table, x: Value, begin: Value, size: Value) -> Value:
+    starts, sizes = integers(begin, "start"), integers(size, "size")
+    if not len(starts) == len(sizes) == x.rank or min(sizes, default=0) < -1:
+        raise ShapeError(f"the start {starts} and the size {sizes} do not fit {x.type}")
+    spans = zip(starts, sizes, x.shape, strict=True)
+    return x.apply(
+        Slice(tuple(range(at, whole if count == -1 else at + count) for at, count, whole in spans))
+    )
+
+
 STRIDED_SLICE = Options(
     "StridedSliceOptions",
     32,

@@ -2,7 +2,7 @@
 
 An importer is a function `(options, *inputs)` that returns its output, or several. Its signature says
 how many inputs the operator takes, and which may be absent: those with a default. It raises
-`UnsupportedError` for a valid operator that it cannot express.
+`UnsupportedError` for a valid operator that it cannot express. One with a keyword `site` is also given a `Site`.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 from onert_train.formats.tflite.flatbuffer import Table
 from onert_train.formats.tflite.schema import CLIPS, OTHER_ACTIVATIONS, Options
+from onert_train.ir import TensorType
 from onert_train.ir.errors import FileError, UnsupportedError
 from onert_train.ops.value import Value
 
@@ -22,11 +23,19 @@ Function = TypeVar("Function", bound=Importer)
 NO_OPTIONS = Options("NONE", 0)
 
 
+class Site(NamedTuple):
+    """What the file says around an operator."""
+
+    outputs: Sequence[TensorType]  # As declared.
+    call: Callable[[int, Sequence[Value]], Sequence[Value]]  # Traces a subgraph.
+
+
 class Operator(NamedTuple):
     options: Options
     importer: Importer
+    allows_dynamic: bool = False  # The importer copes with shapes that are known only at run time.
 
-    def trace(self, operator: Table, inputs: Sequence[Value | None]) -> Sequence[Value]:
+    def trace(self, options: Table, inputs: Sequence[Value | None], site: Site) -> Sequence[Value]:
         code = self.importer.__code__
         named = code.co_argcount - 1
         required = named - len(self.importer.__defaults__ or ())
@@ -36,16 +45,18 @@ class Operator(NamedTuple):
         for position, value in enumerate(inputs):
             if value is None and not required <= position < named:
                 raise FileError(f"its input {position} is absent")
-        outputs = self.importer(self.options.of(operator), *inputs)
+        outputs = self.importer(options, *inputs, **({"site": site} if code.co_kwonlyargcount else {}))
         return (outputs,) if isinstance(outputs, Value) else outputs
 
 
 OPERATORS: dict[str, Operator] = {}
 
 
-def operator(kind: str, options: Options = NO_OPTIONS) -> Callable[[Function], Function]:
+def operator(
+    kind: str, options: Options = NO_OPTIONS, allows_dynamic: bool = False
+) -> Callable[[Function], Function]:
     def register(importer: Function) -> Function:
-        OPERATORS[kind] = Operator(options, importer)
+        OPERATORS[kind] = Operator(options, importer, allows_dynamic)
         return importer
 
     return register

@@ -1,0 +1,103 @@
+"""Runs branches, loops and deferred operators, each subgraph compiled on the user's backends."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import replace
+from itertools import count
+
+import numpy as np
+
+from onert_train.backends.builtin.services import Function, Site
+from onert_train.ir import INT64, Array, Graph, Storage
+from onert_train.ir.errors import DataError, FileError, GraphError, UnsupportedError
+from onert_train.ops.control import Deferred, If, NonZero, While
+
+MAX_TRIPS = 100_000  # Of a loop and all the loops inside it together.
+MAX_SPECIALIZATIONS = 32  # Kept for each deferred operator.
+
+_trips: ContextVar[Iterator[int]] = ContextVar("trips")
+
+
+def branch(op: If, site: Site) -> Function:
+    then, otherwise = (_compile(graph, site.constants[1:], site) for graph in (op.then, op.otherwise))
+    return lambda condition, *arguments: (then if _holds(condition, site) else otherwise)(*arguments)
+
+
+def loop(op: While, site: Site) -> Function:
+    carried = len(op.body.outputs)
+    constants = [*[None] * carried, *site.constants[carried:]]
+    condition, body = (_compile(graph, constants, site) for graph in (op.condition, op.body))
+
+    def run(*inputs: Array) -> Sequence[Array]:
+        # A copy, since the results of a loop without trips must outlive its inputs' memory.
+        state, invariant = [np.array(array) for array in inputs[:carried]], inputs[carried:]
+        trips = _trips.get(count())
+        outer = _trips.set(trips)
+        try:
+            while _holds(condition(*state, *invariant)[0], site):
+                if next(trips) >= MAX_TRIPS:
+                    raise DataError(
+                        f"{site.origin} has not ended after {MAX_TRIPS:,} trips, which is the limit. "
+                        "Check the inputs that its condition depends on"
+                    )
+                state = body(*state, *invariant)
+        finally:
+            _trips.reset(outer)
+        return state
+
+    return run
+
+
+def non_zero(op: NonZero, site: Site) -> Function:
+    return lambda x: [np.argwhere(x).astype(INT64)]
+
+
+def deferred(op: Deferred, site: Site) -> Function:
+    compiled: OrderedDict[Hashable, Function] = OrderedDict()
+    read: set[int] = set()
+
+    def key(arrays: Sequence[Array]) -> Hashable:
+        return tuple([(x.shape, x.tobytes() if at in read else None) for at, x in enumerate(arrays)])
+
+    def run(*arrays: Array) -> Sequence[Array]:
+        if (known := key(arrays)) not in compiled:
+            try:
+                specialized = op.specialize(arrays)
+            except (GraphError, FileError) as error:
+                raise DataError(
+                    f"{site.origin} does not fit what it was given: {error}. Check the inputs"
+                ) from None
+            except UnsupportedError as error:
+                raise UnsupportedError(f"{site.origin} cannot be run: {error}") from None
+            read.update(specialized.read)
+            compiled[known := key(arrays)] = _compile(specialized.graph, site.constants, site)
+            if len(compiled) > MAX_SPECIALIZATIONS:
+                compiled.popitem(last=False)
+        compiled.move_to_end(known)
+        return compiled[known](*arrays)
+
+    return run
+
+
+def _holds(condition: Array, site: Site) -> bool:
+    if condition.size != 1:
+        raise DataError(
+            f"the condition of {site.origin} must have one element, but has {condition.size}. Check the inputs"
+        )
+    return bool(condition.item())
+
+
+def _compile(graph: Graph, constants: Sequence[Array | None], site: Site) -> Callable[..., list[Array]]:
+    """The inputs that are constants outside become constants inside, so that they are packed only once."""
+    operands, varying = list(graph.operands), []
+    for position, (operand, data) in enumerate(zip(graph.inputs, constants, strict=True)):
+        if data is None:
+            varying.append(position)
+        else:
+            operands[operand] = operands[operand]._replace(storage=Storage.CONSTANT, data=data)
+    inputs = tuple([graph.inputs[at] for at in varying])
+    run = site.services.compile(replace(graph, operands=tuple(operands), inputs=inputs))
+    return lambda *arrays: run(*[arrays[at] for at in varying])

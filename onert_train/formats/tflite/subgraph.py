@@ -1,0 +1,170 @@
+"""Walks a subgraph's operators, and through them the subgraphs that they call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from onert_train.formats.tflite.file import File, Tensor, item
+from onert_train.formats.tflite.flatbuffer import Table
+from onert_train.formats.tflite.operators import OPERATORS
+from onert_train.formats.tflite.operators.custom import is_supported
+from onert_train.formats.tflite.operators.registry import NO_OPTIONS, Site
+from onert_train.formats.tflite.schema import ABSENT, builtin_code
+from onert_train.formats.tracing import FileTracer, tracer_of
+from onert_train.ir import Origin, Storage
+from onert_train.ir.errors import FileError, GraphError, ShapeError, UnsupportedError
+from onert_train.ops.value import Value
+
+
+class Layer(NamedTuple):
+    origin: Origin  # Within its own subgraph.
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    options: Table
+    obstacle: str  # Why the operator cannot be imported, whatever its tensors.
+
+
+class Subgraph:
+    """Parsed once, however often it is traced."""
+
+    def __init__(self, file: File, index: int, kinds: Sequence[str]) -> None:
+        self.index = index
+        self.table = item(file.subgraphs, index, "subgraph")
+        self.tensors = file.tensors[index]
+        self.inputs: tuple[int, ...] = self.table["inputs"]
+        self.outputs: tuple[int, ...] = self.table["outputs"]
+        if len(set(self.inputs)) != len(self.inputs):
+            raise FileError("it lists one tensor as an input twice")
+        self.layers = [self._layer(at, each, kinds) for at, each in enumerate(self.table["operators"])]
+
+    def tensor(self, index: int) -> Tensor:
+        return item(self.tensors, index, "tensor")
+
+    def _layer(self, position: int, operator: Table, kinds: Sequence[str]) -> Layer:
+        origin = Origin(position, "an operator", "")
+        try:
+            origin = origin._replace(kind=item(kinds, operator["opcode_index"], "operator code"))
+            outputs = operator["outputs"]
+            origin = origin._replace(name=self.tensor(outputs[0]).name if outputs else "")
+            return Layer(origin, operator["inputs"], outputs, *_options(origin.kind, operator))
+        except FileError as error:
+            raise FileError(f"{origin}: {error}") from None
+
+
+def _options(kind: str, operator: Table) -> tuple[Table, str]:
+    try:
+        if not is_supported(kind):
+            raise UnsupportedError("this operator is not supported")
+        return OPERATORS[kind].options.of(operator), ""
+    except UnsupportedError as error:
+        return NO_OPTIONS.of(operator), str(error)
+
+
+class Subgraphs:
+    """A file's subgraphs, as one trace meets them."""
+
+    def __init__(self, file: File) -> None:
+        self.file = file
+        self._kinds = [self._kind(code) for code in file.model["operator_codes"]]
+        self._parsed: dict[int, Subgraph] = {}
+
+    def __getitem__(self, index: int) -> Subgraph:
+        if index not in self._parsed:
+            self._parsed[index] = Subgraph(self.file, index, self._kinds)
+        return self._parsed[index]
+
+    def trace(self, tracer: FileTracer, index: int, inputs: Sequence[Value]) -> list[Value]:
+        subgraph = self[index]
+        with tracer.inside(f"subgraph {index}", sum(1 + len(layer.inputs) for layer in subgraph.layers)):
+            return _Walk(self, subgraph, tracer).trace(inputs)
+
+    def _kind(self, operator_code: Table) -> str:
+        code = builtin_code(operator_code)
+        name = self.file.dialect.operators.get(code, f"BUILTIN_{code}")
+        return f"CUSTOM:{operator_code['custom_code']}" if name == "CUSTOM" else name
+
+
+class _Walk:
+    """One walk over one subgraph. Shapes follow from the inputs; declared ones may be stale."""
+
+    def __init__(self, subgraphs: Subgraphs, subgraph: Subgraph, tracer: FileTracer) -> None:
+        self.subgraphs, self.subgraph, self.tracer = subgraphs, subgraph, tracer
+        self.values: dict[int, Value] = {}
+
+    def trace(self, inputs: Sequence[Value]) -> list[Value]:
+        subgraph = self.subgraph
+        if len(inputs) != len(subgraph.inputs):
+            raise FileError(
+                f"subgraph {subgraph.index} takes {len(subgraph.inputs)} input(s), but is given {len(inputs)}"
+            )
+        self.values = dict(zip(subgraph.inputs, inputs, strict=True))
+        for layer in subgraph.layers:
+            place = self.tracer.begin(layer.origin)
+            try:
+                self._trace_layer(layer, place)
+            except (FileError, GraphError) as error:
+                cause = str(error).replace(f" in {self.tracer.origin}", "")
+                kind = ShapeError if isinstance(error, ShapeError) else FileError
+                raise kind(f"{place or layer.origin}: {cause}") from None
+        return [self._value(index) for index in subgraph.outputs]
+
+    def _trace_layer(self, layer: Layer, place: str) -> None:
+        tracer, tensor = self.tracer, self.subgraph.tensor
+        present = [index for index in layer.inputs if index != ABSENT]
+        declared = tuple([tensor(index).type for index in layer.outputs])
+        obstacle = next((each for each in map(tensor, (*present, *layer.outputs)) if each.obstacle), None)
+        # The operator's own placeholder speaks for the constants and variables that cannot be read.
+        known = [self._value(at) for at in present if at in self.values or not tensor(at).obstacle]
+        first_new = len(tracer.operands)
+        if layer.obstacle:
+            results = tracer.placeholder(layer.obstacle, known, declared, place)
+        elif obstacle is not None:
+            reason = f"its tensor {obstacle.name!r} is {obstacle.obstacle}"
+            results = tracer.placeholder(reason, known, declared, place)
+        else:
+            convert = partial(_convert, self.subgraphs, layer, self.subgraph)
+            results = tracer.attempt(
+                convert, known, declared, place, OPERATORS[layer.origin.kind].allows_dynamic
+            )
+        for index, result in zip(layer.outputs, results, strict=True):
+            if index in self.values or (tensor(index).span and not tensor(index).obstacle):
+                raise FileError(f"it writes tensor {index}, which has a value already")
+            # An operator may hand on its input, which has a name, or a constant, which must not get one.
+            if result.index >= first_new and tracer.operands[result.index].storage is Storage.COMPUTED:
+                tracer.rename(result.index, tensor(index).name)
+            self.values[index] = result
+
+    def _value(self, index: int) -> Value:
+        if index not in self.values:
+            tensor, tracer = self.subgraph.tensor(index), self.tracer
+            if tensor.obstacle:
+                reason = f"the tensor {tensor.name!r} is {tensor.obstacle}"
+                (self.values[index],) = tracer.placeholder(reason, (), (tensor.type,))
+            elif tensor.span:
+                self.values[index] = tracer.named_constant(
+                    tensor.name, lambda: self.subgraphs.file.array(tensor)
+                )
+            elif tensor.type.size == 0:
+                tensor.type.check()
+                self.values[index] = tracer.constant(self.subgraphs.file.array(tensor))
+            else:
+                raise FileError(f"tensor {index} ({tensor.name!r}) is read before anything gives it a value")
+        return self.values[index]
+
+
+def _convert(
+    subgraphs: Subgraphs, layer: Layer, subgraph: Subgraph, present: Sequence[Value]
+) -> Sequence[Value]:
+    """Uses only the tracer of `present`, since it may be called again while the model runs."""
+    declared, given = [subgraph.tensor(index).type for index in layer.outputs], iter(present)
+    site = Site(declared, lambda index, inputs: subgraphs.trace(tracer_of(present[0]), index, inputs))
+    inputs = [None if index == ABSENT else next(given) for index in layer.inputs]
+    results = OPERATORS[layer.origin.kind].trace(layer.options, inputs, site)
+    if len(results) != len(declared):
+        raise FileError(f"it gives {len(results)} output(s), but lists {len(declared)}")
+    for result, type in zip(results, declared, strict=True):
+        if result.dtype != type.dtype:
+            raise FileError(f"it gives {result.type}, but its output is declared as {type}")
+    return results
