@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     report = ot.gradcheck(
-        options.load_model(arguments),
+        ot.load(arguments.model),
         loss=options.one_or_each(arguments.loss or ["mse"]),
         trainable=arguments.trainable,
         backends=arguments.backends,

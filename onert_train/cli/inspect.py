@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Collection, Mapping, Sequence
 
 import onert_train as ot
-from onert_train.cli import optimizer, options, runtime, summary, watching
+from onert_train.cli import optimizer, options, runtime, shapes, summary, watching
 from onert_train.cli.display import field, say, table
 from onert_train.cli.trial import Trial
 from onert_train.observers.text import shortened, size
@@ -19,13 +19,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     training = parser.add_argument_group("training")
     options.add_objective(training, default_loss="chosen from the model")
     options.add_batch_size(training)
+    shapes.add_argument(training)
     optimizer.add_arguments(parser)
     runtime.add_arguments(parser)
     watching.add_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    model = options.load_model(arguments)
+    model = shapes.load_model(arguments)
     with watching.watchers(arguments) as watchers:
         _inspect(model, arguments, watchers)
     return 0
@@ -33,10 +34,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _inspect(model: ot.Model, arguments: argparse.Namespace, watchers: watching.Watchers) -> None:
     summary.show_model(model)
-    for label, operands in (("Input", model.graph.inputs), ("Output", model.graph.outputs)):
-        for operand in operands:
-            tensor = model.graph.operands[operand]
-            field(label, f"{tensor.name}: {tensor.type}")
+    shapes.show_assumed(model, arguments)
+    for operand, type in zip(model.graph.inputs, model.input_types, strict=True):
+        field("Input", f"{model.graph.operands[operand].name}: {type}")
+    for operand in model.graph.outputs:
+        field("Output", f"{model.graph.operands[operand].name}: {model.graph.operands[operand].type}")
 
     weights = ot.list_weights(model)
     losses = options.given_losses(arguments) or infer_losses(model)

@@ -129,7 +129,7 @@ def _schedule(arguments: argparse.Namespace, peak: float, steps: int) -> Any:
 
 def _from_optax(arguments: argparse.Namespace, rate: Any) -> Any:
     optax, name = _import_optax(), arguments.optimizer.removeprefix(_OPTAX)
-    known = {each: maker for each, maker in vars(optax).items() if _is_optimizer(maker)}
+    known = {each: maker for each, maker in vars(optax).items() if each[0] != "_" and _is_optimizer(maker)}
     if name not in known:
         raise OptionError(
             f"optax has no optimizer {name!r} to make from a rate; choose from {', '.join(known)}"

@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import onert_train as ot
 from onert_train.training.defaults import Choice
 
 BATCH_SIZE = 32
@@ -55,11 +54,9 @@ def selectors(text: str) -> list[str | int]:
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, metavar="MODEL", help="a .tflite or .circle file")
-
-
-def load_model(arguments: argparse.Namespace) -> ot.Model:
-    return ot.load(arguments.model)
+    parser.add_argument(
+        "model", type=Path, metavar="MODEL", help="a .tflite or .circle file, or an nnpackage folder"
+    )
 
 
 def add_objective(group: argparse._ActionsContainer, default_loss: str) -> None:

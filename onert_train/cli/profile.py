@@ -8,7 +8,7 @@ from pathlib import Path
 from time import perf_counter
 
 import onert_train as ot
-from onert_train.cli import optimizer, options, runtime, summary, watching
+from onert_train.cli import optimizer, options, runtime, shapes, summary, watching
 from onert_train.cli.destinations import check_destination, other_files
 from onert_train.cli.display import field, say
 from onert_train.cli.trial import Trial
@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--runs", type=options.at_least(1), default=10, metavar="N", help="after the warm-up (default: 10)"
     )
     options.add_batch_size(work, "32, or 1 for inference")
+    shapes.add_argument(work)
     options.add_objective(work, default_loss="chosen from the model")
     work.add_argument(
         "--exec-time",
@@ -44,9 +45,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     arguments.batch_size = arguments.batch_size or (1 if arguments.inference else options.BATCH_SIZE)
-    model = options.load_model(arguments)
+    model = shapes.load_model(arguments)
     with watching.watchers(arguments) as watchers:
         summary.show_model(model)
+        shapes.show_assumed(model, arguments)
         losses = [] if arguments.inference else options.given_losses(arguments) or infer_losses(model)
         summary.show_losses(losses)
         if arguments.exec_time:

@@ -86,7 +86,7 @@ def add_run_arguments(group: argparse._ActionsContainer, epochs: int) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    model = options.load_model(arguments)
+    model = ot.load(arguments.model)
     _check_destinations(model, arguments)
     with watching.watchers(arguments) as watchers:
         _train(model, arguments, watchers)

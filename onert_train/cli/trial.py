@@ -13,9 +13,10 @@ from onert_train.cli import optimizer, options, runtime
 from onert_train.compiler.options import Options
 from onert_train.data.batching import Port
 from onert_train.ir import Array
+from onert_train.ir.errors import OptionError
 from onert_train.observers import Observer
 from onert_train.training.problem import Problem
-from onert_train.training.session import ports
+from onert_train.training.variants import Variant
 
 # So low that no number of steps on random data drives the weights to an overflow.
 _LEARNING_RATE = 1e-12
@@ -25,6 +26,8 @@ class Trial:
     """Inference if there are no losses, and otherwise a training step."""
 
     def __init__(self, model: ot.Model, arguments: argparse.Namespace, losses: Sequence[str]) -> None:
+        if any(type.is_dynamic for type in model.graph.types(model.graph.inputs)):
+            raise OptionError(f"no input size that was tried fits {model.name}. Give one with --input-shape.")
         self._model, self._arguments, self._losses = model, arguments, losses
         self._runtime = runtime.keywords(model, arguments, losses)
 
@@ -44,7 +47,9 @@ class Trial:
         model, arguments = self._model, self._arguments
         if not self._losses:
             session = ot.Session(model, observers=observers, **self._runtime)
-            return partial(session.run, self._batch(ports(model.graph, "input", model.graph.inputs)))
+            return partial(
+                session.run, self._batch(Variant.of(model.graph).ports("input", model.graph.inputs))
+            )
         trainer = self.trainer(observers)
         backends = Options.parse(**self._runtime)
         problem = Problem(model, options.one_or_each(self._losses), arguments.trainable, backends)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import onert_train as ot
+from tests.formats.tflite_files import Sketch, normal
 
 
 @pytest.fixture
@@ -71,6 +72,21 @@ def test_profile(cli, model):
     assert (
         "inference on 1 sample" in outcome.out and "SOFTMAX" in outcome.out and "Backward" not in outcome.out
     )
+
+
+def test_input_shape(cli, tmp_path):
+    s = Sketch()
+    s.operator(
+        "MUL", [s.input(1, 1, 4, name="serving_default_audio:0", shapeSignature=[-1, -1, 4]), normal(4)]
+    )
+    model = s.save(tmp_path / "open.tflite")
+    assert "--input-shape sets them" in cli("inspect", model).out
+    for shape in ("1x7x4", "audio=1x7x4", "0=1x7x4"):
+        outcome = cli("profile", model, "--inference", "--input-shape", shape, "--trace", tmp_path / "t.json")
+        assert outcome.status == 0 and "--input-shape sets them" not in outcome.out
+        assert "float32[1, 7, 4]" in (tmp_path / "t.json").read_text()
+    for shape, message in (("1x7x5", "open sizes"), ("video=1x7x4", "audio"), ("1,7,4", "1x100x40")):
+        assert message in cli("profile", model, "--inference", "--input-shape", shape).err
 
 
 def test_measuring_then_scheduling(cli, model, data, tmp_path):
