@@ -12,6 +12,7 @@ from onert_train.training.builder import Builder
 from onert_train.training.defaults import infer_losses
 from onert_train.training.gradcheck import gradcheck
 from onert_train.training.loading import load
+from onert_train.training.scheduling import measure, schedule
 from onert_train.training.selection import list_weights
 from onert_train.training.session import Session
 from onert_train.training.trainer import Trainer
@@ -30,6 +31,8 @@ __all__ = [
     "list_weights",
     "load",
     "losses",
+    "measure",
     "observers",
     "optimizers",
+    "schedule",
 ]

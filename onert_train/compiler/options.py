@@ -110,9 +110,11 @@ def _placement(given: Mapping[Any, str] | None, backends: dict[str, Backend]) ->
     placement: dict[int | str, str] = {}
     for key, spec in (given or {}).items():
         name = canonical_name(spec) if isinstance(spec, str) else ""
-        if name not in backends:
+        if name not in backends or ":" in spec:
             backend = load_backend(spec)
-            name = backends.setdefault(backend.name, backend).name
+            name = backend.name
+            if vars(backends.setdefault(name, backend)) != vars(backend):
+                raise OptionError(f"{name} is named both as {spec!r} and with another option; choose one")
         placement[int(key) if isinstance(key, Integral) else key] = name
     return placement
 

@@ -77,9 +77,6 @@ class BiasAdd(Add):
         # The bias no longer lies along the last axis.
         return Add()
 
-    def permuted(self, order: tuple[int, ...]) -> Op:
-        return Add()
-
 
 class Sub(Binary):
     weight_kinds: ClassVar[Mapping[int, str]] = {0: "offset", 1: "offset"}

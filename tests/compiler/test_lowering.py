@@ -152,6 +152,7 @@ def test_position_beats_kind_which_beats_the_default():
         ({"placement": ["xla"]}, "dictionary"),
         ({"backends": ["xla:chwn"]}, "'nhwc' or 'nchw'"),
         ({"backends": ["native:fast"]}, "takes no options"),
+        ({"backends": ["xla"], "placement": {0: "xla:nchw"}}, "choose one"),
         ({"backends": 3}, "name of a backend"),
         ({"planner": "best"}, "wic, firstfit, bump"),
         ({"executor": "eager"}, "linear, dataflow, parallel"),

@@ -70,7 +70,9 @@ class JittedSequence:
             for operation in self._sequence:
                 arguments = [values[operand] for operand in operation.inputs]
                 if isinstance(operation.op, CheckFinite):
-                    finite = jax.numpy.isfinite(arguments[0] ** 2).all() & (True if finite is None else finite)
+                    finite = jax.numpy.isfinite(arguments[0] ** 2).all() & (
+                        True if finite is None else finite
+                    )
                     continue
                 results = kernels.compute(operation.op, arguments, self._graph.types(operation.outputs))
                 values.update(zip(operation.outputs, results, strict=True))
