@@ -34,8 +34,8 @@ class Prediction(NamedTuple):
     """An output of the model, as [samples, rows, last axis]."""
 
     value: Value
-    activation: str | None = None  # "softmax" or "sigmoid", if one of them made it.
-    logits: Value | None = None  # What that was applied to, unless it was a softmax along another axis.
+    activation: str | None = None  # "softmax", "softmax along another axis" or "sigmoid", if one made it.
+    logits: Value | None = None  # What that was applied to, if that is one tensor.
 
 
 class Loss(ABC):
@@ -113,14 +113,12 @@ class _Crossentropy(Loss):
         """None if there are only probabilities to go by."""
         if self.from_logits or (self.from_logits is None and prediction.activation is None):
             return prediction.value
-        if prediction.activation != self.activation:
-            return None
-        if prediction.logits is None:
+        if prediction.activation == f"{self.activation} along another axis":
             raise OptionError(
                 f"{self.name} takes classes along the output's last axis, but the model's softmax runs along "
                 "another; transpose the output, or use binary_crossentropy or mse"
             )
-        return prediction.logits
+        return prediction.logits if prediction.activation == self.activation else None
 
 
 class CategoricalCrossentropy(_Crossentropy):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from onert_train.backends.builtin.backend import BuiltinBackend
@@ -17,6 +17,7 @@ from onert_train.compiler.memory.verifier import verify_plan
 from onert_train.compiler.options import Options
 from onert_train.compiler.passes.constants import fold_constants
 from onert_train.compiler.passes.outputs import separate_outputs
+from onert_train.compiler.passes.simplify import simplify
 from onert_train.compiler.placement import place
 from onert_train.compiler.slicing import slicings
 from onert_train.compiler.summary import Plan, summarise
@@ -53,7 +54,7 @@ class ExecutorFactory:
 
     def inference(self, graph: Graph, runs: int = 1) -> Executor:
         """An executor for `graph`, at its fastest when given `runs` runs at a time."""
-        graph = fold_constants(self.options.show("model", graph))
+        graph = self._prepared(graph)
         slicing = next(slicings(graph, runs, self.options))
         placed = place(separate_outputs(slicing.graph), self.options)
         team = slicing.team if can_run_lanes(placed, self.options) else slicing.team.with_one_lane()
@@ -63,8 +64,8 @@ class ExecutorFactory:
     def trainable(
         self, graph: Graph, objective: Objective, samples_per_run: int, batch_size: int
     ) -> tuple[TrainableExecutor, Plan]:
-        runs = -(-batch_size // samples_per_run)
-        for slicing in slicings(fold_constants(self.options.show("model", graph)), runs, self.options):
+        runs, measured = -(-batch_size // samples_per_run), [each.measured for each in objective.statistics]
+        for slicing in slicings(self._prepared(graph, measured), runs, self.options):
             trainable = build_trainable_graph(slicing.graph, objective, slicing.runs * samples_per_run)
             placed = place(trainable.graph, self.options)
             if slicing.team.lanes == 1 or can_run_lanes(placed, self.options):
@@ -76,6 +77,10 @@ class ExecutorFactory:
         slice_size, slices = trainable.interface.samples_per_slice, executor.slice_count(runs)
         plan = summarise(placed, lowered, memory, objective.weights, slice_size, slices)
         return TrainableExecutor(executor, trainable.interface), plan
+
+    def _prepared(self, graph: Graph, also_needed: Sequence[int] = ()) -> Graph:
+        wider = replace(self.options.show("model", graph), outputs=(*graph.outputs, *also_needed))
+        return replace(fold_constants(simplify(wider)), outputs=graph.outputs)
 
     def _plan(self, lowered: LoweredGraph) -> MemoryPlan:
         # In any order but the linear one, memory may be reused only where dependencies order its users.

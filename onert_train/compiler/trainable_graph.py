@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 
 import numpy as np
@@ -11,11 +11,12 @@ import numpy as np
 from onert_train.compiler.autodiff import Backward, active_operands
 from onert_train.compiler.logits import find_logits
 from onert_train.compiler.passes.constants import fold_constants
+from onert_train.compiler.passes.modes import Statistic
 from onert_train.compiler.updates import Update
 from onert_train.executors.trainable import StepInterface
 from onert_train.ir import Graph, Origin, Phase, Shape, Storage, TensorType
 from onert_train.losses import Loss, Prediction
-from onert_train.ops.step import Accumulate, CheckFinite, SumLanes
+from onert_train.ops.step import Accumulate, Assign, CheckFinite, SumLanes
 from onert_train.ops.value import Tracer, Value
 
 
@@ -27,6 +28,7 @@ class Objective:
     sample_shapes: Sequence[Shape]  # Of each output.
     weights: Sequence[int] = ()
     update: Update | None = None
+    statistics: Sequence[Statistic] = ()  # Moved towards those of the batch with each update.
 
     @property
     def kind(self) -> str:
@@ -50,10 +52,14 @@ def build_trainable_graph(inference: Graph, objective: Objective, samples: int) 
     forward_end = len(step.tracer.operations)
     loss_totals = [step.total(loss, checked=objective.update is not None) for loss in losses]
     hit_totals = {output: step.total(count) for output, count in hits.items()}
+    measured = [step.total(step.tracer.value(each.measured), checked=True) for each in objective.statistics]
     derivatives = step.differentiate(losses, forward_end) if objective.weights else {}
     gradients = {weight: derivatives[weight] for weight in objective.weights if weight in derivatives}
     if objective.update is not None:
         objective.update.emit(step.tracer, inference, gradients, loss_totals)
+        for statistic, of_batch in zip(objective.statistics, measured, strict=True):
+            stored = step.tracer.value(statistic.variable)
+            stored.apply(Assign(), stored + (of_batch - stored) * (1 - statistic.momentum))
     returned = gradients if objective.update is None else {}
 
     interface = StepInterface(
@@ -105,9 +111,12 @@ class _StepBuilder:
         logits = find_logits(self.inference, output)
         if logits is None:
             return Prediction(value)
-        behind = self.tracer.value(logits.operand).reshape(shape).astype(self.dtype)
-        fits = logits.activation == "sigmoid" or logits.classes == shape[-1]
-        return Prediction(value, logits.activation, behind if fits else None)
+        if logits.operand is None:
+            return Prediction(value, logits.activation)
+        behind = logits.arranged(self.tracer.value(logits.operand), shape[-1])
+        if behind is None:
+            return Prediction(value, "softmax along another axis")
+        return Prediction(value, logits.activation, behind.reshape(shape).astype(self.dtype))
 
     def _over_samples(self, rows: Value, reduction: str, mean_of_rows: bool) -> Value:
         if reduction not in self.sample_weights:
@@ -127,8 +136,8 @@ class _StepBuilder:
     def differentiate(self, losses: Sequence[Value], forward_end: int) -> dict[int, Value]:
         tracer = self.tracer
         tracer.phase = Phase.BACKWARD
-        forward = replace(self.inference, operations=tuple(tracer.operations[:forward_end]))
-        backward = Backward(tracer, active_operands(forward.operations, tracer, self.objective.weights))
+        forward = Graph(tuple(tracer.operands), tuple(tracer.operations[:forward_end]), (), ())
+        backward = Backward(tracer, active_operands(forward, self.objective.weights))
         for loss in losses:
             backward.contribute(loss.index, loss.lift(np.ones(loss.shape)))
 
@@ -139,15 +148,13 @@ class _StepBuilder:
             backward.through(operation)
             # What all slices share is summed the moment that its derivative is complete, so it never piles up.
             for operand in dict.fromkeys(operation.inputs):
-                if (
-                    operand not in per_slice
-                    and first_user[operand] is operation
-                    and operand in backward.derivatives
-                ):
-                    checked = self.objective.update is not None
-                    backward.derivatives[operand] = self.total(backward.derivatives[operand], checked)
+                is_last = operand not in per_slice and first_user[operand] is operation
+                if is_last and (derivative := backward.complete(operand)) is not None:
+                    backward.derivatives[operand] = self.total(derivative, self.objective.update is not None)
         # Chains from a weight to a layer are differentiated once, on those sums.
         for operation in reversed(forward.operations):
             if operation.outputs[0] not in per_slice:
                 backward.through(operation)
+        for weight in self.objective.weights:
+            backward.complete(weight)
         return backward.derivatives

@@ -7,18 +7,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from onert_train.ir import Graph, Operation, Origin, Shape, Storage
+import numpy as np
+
+from onert_train.ir import Array, Graph, Operation, Origin, Shape, Storage
 from onert_train.ops.base import Differentiable
 from onert_train.ops.subgraphs import flattened
 
 # A constant of these kinds is a weight only by its use: any number might be added or multiplied.
-_AFFINE = ("offset", "scale")
+_AFFINE = ("offset", "scale", "statistic")
+_LAYERS = ("kernel", "embedding")
+_MASKED = -1e4  # Added to a logit, this or less takes it out of a softmax.
 
 
 @dataclass(frozen=True)
 class Weight:
     name: str
-    kind: str  # "kernel", "bias", "scale" or "offset".
+    kind: str  # "kernel", "embedding", "bias", "scale", "offset", "slope" or "statistic".
     shape: Shape
     layers: tuple[Origin, ...]
     frozen_because: str | None  # Why it trains only when asked for by its exact name.
@@ -39,7 +43,7 @@ def find_weights(graph: Graph) -> list[Weight]:
     kernels_at: dict[Origin, set[int]] = defaultdict(set)
     for constant, use in _weight_uses(graph, activations):
         uses[constant].append(use)
-        if use.kind == "kernel":
+        if use.kind in _LAYERS:
             kernels_at[use.operation.origin].add(constant)
     normalised = _normalised_inputs(graph, activations) if kernels_at else set()
 
@@ -51,6 +55,14 @@ def find_weights(graph: Graph) -> list[Weight]:
             return "a scalar"
         if all(use.operation.outputs[0] in normalised for use in uses[constant]):
             return "input normalisation"
+        if kinds == {"statistic"}:
+            return "subtracted or divided by, as running statistics are"
+        if (
+            kinds.isdisjoint(("kernel", "bias"))
+            and operand.data is not None
+            and (table := _fixed_table(operand.data))
+        ):
+            return table
         layers = {frozenset(kernels_at.get(use.operation.origin, ())) for use in uses[constant]}
         if "bias" in kinds and len(layers) > 1 and operand.data is not None and not operand.data.any():
             return "zeros that the converter shared among layers without a bias"
@@ -67,6 +79,31 @@ def find_weights(graph: Graph) -> list[Weight]:
         )
         for constant, its_uses in uses.items()
     ]
+
+
+def _is_mask(values: Array, kept: int) -> bool:
+    """Ones and zeros to multiply by, or zeros and huge negative numbers to add."""
+    return bool(((values == kept) | (values == 0 if kept else values <= _MASKED)).all())
+
+
+def _fixed_table(data: Array) -> str | None:
+    """Recognises what was computed and not learnt. The first elements rule out most weights without reading more."""
+    flat = data.ravel()
+    for kept in (0, 1):
+        if _is_mask(flat[:64], kept) and _is_mask(flat, kept) and 0 < (flat == kept).sum() < flat.size:
+            return "a mask"
+    rows = data.squeeze()
+    if rows.ndim == 2 and np.isin(rows[0], (0, 1)).all() and len(rows) > 2:
+        # A sampled sine or cosine f of step w has f(t - 1) + f(t + 1) = 2 cos(w) f(t) for all t.
+        middle, sides = rows[1:-1], rows[:-2] + rows[2:]
+        twice_cosine = (sides * middle).sum(0) / np.maximum((middle * middle).sum(0), 1e-30)
+        if (
+            0 < np.abs(middle).max() <= 1
+            and np.ptp(rows, 0).any()
+            and np.allclose(sides, twice_cosine * middle, atol=1e-2)
+        ):
+            return "a table of sines and cosines of positions"
+    return None
 
 
 def _weight_uses(graph: Graph, activations: set[int]) -> Iterator[tuple[int, _Use]]:
@@ -103,6 +140,7 @@ def _normalised_inputs(graph: Graph, activations: set[int]) -> set[int]:
         op, varying = operation.op, [operand for operand in operation.inputs if operand in activations]
         if isinstance(op, Differentiable) and varying and raw.issuperset(varying):
             is_affine = len(varying) == 1 and any(kind in _AFFINE for kind in op.weight_kinds.values())
-            if op.rearranges or is_affine:
+            is_lookup = op.weight_kinds.get(0) == "embedding" and operation.inputs[0] not in activations
+            if (op.rearranges and not is_lookup) or is_affine:
                 raw.update(operation.outputs)
     return raw

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
-from onert_train.ir.errors import DataError, ShapeError
+from onert_train.ir.errors import DataError, OptionError, ShapeError
 from onert_train.ir.graph import Graph, Origin
 from onert_train.ir.op import Op
 from onert_train.ir.types import Array, Shape, TensorType, shown
@@ -54,8 +54,45 @@ class Model:
             given = " and ".join(map(shown, shapes))
             raise DataError(f"the model cannot take {given}: {error}. Pad or cut the data to fit") from None
 
+    def with_outputs(self, outputs: Sequence[str | int]) -> Model:
+        """The model with other outputs, which is where a loss attaches. Export still writes the whole file.
+
+        Each is a tensor's name, the position of a present output, or "op:N" for the result of operator N.
+        """
+        chosen = tuple(outputs) if isinstance(outputs, list | tuple) else (outputs,)
+        if not chosen:
+            raise OptionError("a model needs at least one output")
+        source = _OtherOutputs(self.source, chosen)
+        return replace(self, graph=source.redirect(self.graph), source=source)
+
     def __repr__(self) -> str:
         inputs, outputs = (
             ", ".join(map(str, side)) for side in (self.input_types, self.graph.types(self.graph.outputs))
         )
         return f"<Model {self.name!r}: {inputs} -> {outputs}, {len(self.layers)} operators>"
+
+
+class _OtherOutputs(NamedTuple):
+    source: Source
+    outputs: tuple[object, ...]
+
+    def trace(self, shapes: Sequence[Shape]) -> Graph:
+        return self.redirect(self.source.trace(shapes))
+
+    def export(self, weights: Mapping[str, Array], path: Path) -> None:
+        self.source.export(weights, path)
+
+    def redirect(self, graph: Graph) -> Graph:
+        known: dict[object, int] = {}
+        for operation in graph.operations:
+            for output in operation.outputs:
+                known[graph.operands[output].name] = known[f"op:{operation.origin.position}"] = output
+        known.update(enumerate(graph.outputs))
+        for wanted in self.outputs:
+            if not isinstance(wanted, str | int) or wanted == "" or wanted not in known:
+                names = ", ".join(repr(graph.operands[output].name) for output in graph.outputs)
+                raise OptionError(
+                    f"the model computes no tensor {wanted!r}. Its outputs are {names}; `onert-train inspect` lists "
+                    "the operators, whose results are 'op:0', 'op:1' and so on"
+                )
+        return replace(graph, outputs=tuple([known[wanted] for wanted in self.outputs]))

@@ -74,6 +74,22 @@ class While(Op):
         return self.body.types(self.body.inputs[: len(results)])
 
 
+@dataclass(frozen=True)
+class WhileGradient(Op):
+    """(*the loop's inputs, *the derivatives of its `wanted` results): the derivatives of its `wanted` inputs.
+
+    Runs the loop again, keeping the carried values of each trip, and then `backward` once for each in reverse.
+    """
+
+    loop: While = field(repr=False)
+    backward: Graph = field(repr=False)  # The body's pullback, on the same inputs as this operation.
+    wanted: tuple[int, ...]
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        _require_takes(self.backward, inputs)
+        return tuple([inputs[at] for at in self.wanted])
+
+
 class NonZero(Op):
     """The indices of the elements that are not zero, a row for each."""
 

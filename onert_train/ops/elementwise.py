@@ -79,7 +79,7 @@ class BiasAdd(Add):
 
 
 class Sub(Binary):
-    weight_kinds: ClassVar[Mapping[int, str]] = {0: "offset", 1: "offset"}
+    weight_kinds: ClassVar[Mapping[int, str]] = {0: "offset", 1: "statistic"}
 
     def gradient(self, dy: Value, y: Value, a: Value, b: Value) -> tuple[Value, Value]:
         return dy, -dy
@@ -95,7 +95,7 @@ class Mul(Binary):
 class Div(Binary):
     """Integers are divided towards zero."""
 
-    weight_kinds: ClassVar[Mapping[int, str]] = {0: "scale", 1: "scale"}
+    weight_kinds: ClassVar[Mapping[int, str]] = {0: "scale", 1: "statistic"}
 
     def gradient(self, dy: Value, y: Value, a: Value, b: Value) -> tuple[Value, Value]:
         da = dy / b

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from onert_train.ir import BatchAxes, Op, TensorType
 from onert_train.ir.errors import ShapeError
 from onert_train.ops.base import Differentiable, require_axis, require_float
+from onert_train.ops.movement import Slice
 
 if TYPE_CHECKING:
     from onert_train.ops.value import Value
@@ -48,6 +49,29 @@ class Mean(Reduction):
         return ((dy / prod(x.shape[axis] for axis in self.axes)).broadcast_to(x.shape),)
 
 
+class Max(Reduction):
+    """NaN wins."""
+
+    def infer(self, x: TensorType) -> TensorType:
+        y = super().infer(x)
+        if any(x.shape[axis] == 0 for axis in self.axes):
+            raise ShapeError(f"{x} is empty along an axis of {list(self.axes)}, so it has no maximum")
+        return y
+
+    def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value]:
+        # Ties share the gradient evenly, as in TensorFlow and JAX.
+        winners = 1 + (x - y).sign()
+        return (winners * (dy / winners.sum(self.axes, keepdims=True)),)
+
+
+class Prod(Reduction):
+    def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value]:
+        # The product of the others, without dividing by zero.
+        is_zero = 1 - abs(x.sign())
+        nonzero, other_zeros = x + is_zero, is_zero.sum(self.axes, keepdims=True) - is_zero
+        return (dy * nonzero.apply(self) / nonzero * (1 - other_zeros.sign()),)
+
+
 @dataclass(frozen=True)
 class AlongAxis(Differentiable):
     """A function of each vector along `axis`, whose result has the same shape."""
@@ -79,3 +103,14 @@ class Softmax(AlongAxis):
 class LogSoftmax(AlongAxis):
     def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value]:
         return (dy - y.exp() * dy.sum([self.axis], keepdims=True),)
+
+
+class CumSum(AlongAxis):
+    def infer(self, x: TensorType) -> TensorType:
+        require_axis(x, self.axis)
+        return x
+
+    def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value]:
+        ranges = (range(size)[:: -1 if axis == self.axis else 1] for axis, size in enumerate(x.shape))
+        reverse = Slice(tuple(ranges))
+        return (dy.apply(reverse).apply(self).apply(reverse),)

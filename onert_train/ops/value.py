@@ -10,7 +10,7 @@ import numpy as np
 
 from onert_train.ir import Array, DType, GraphBuilder, Op, Operand, Shape, Storage, TensorType
 from onert_train.ir.errors import GraphError, ShapeError
-from onert_train.ops import elementwise, movement, reduction
+from onert_train.ops import elementwise, maths, movement, reduction
 
 
 class Tracer(GraphBuilder):
@@ -109,6 +109,9 @@ class Value:
     def __rtruediv__(self, other: float | Array) -> Value:
         return self.lift(other) / self
 
+    def __pow__(self, power: Value | float | Array) -> Value:
+        return self.apply(maths.Pow(), power)
+
     def __rpow__(self, base: float) -> Value:
         if not base > 0:
             raise GraphError(f"only a positive number can be raised to a value's power, not {base}")
@@ -125,6 +128,15 @@ class Value:
 
     def sqrt(self) -> Value:
         return self.apply(elementwise.Sqrt())
+
+    def tanh(self) -> Value:
+        return self.apply(maths.Tanh())
+
+    def maximum(self, other: Value | float | Array) -> Value:
+        return self.apply(maths.Maximum(), other)
+
+    def minimum(self, other: Value | float | Array) -> Value:
+        return self.apply(maths.Minimum(), other)
 
     def exp(self) -> Value:
         return self.apply(elementwise.Exp())

@@ -11,6 +11,7 @@ from onert_train.compiler.autodiff import without_gradient
 from onert_train.compiler.executor_factory import with_builtin
 from onert_train.compiler.options import Options
 from onert_train.compiler.passes.constants import make_variables
+from onert_train.compiler.passes.modes import stored_statistics
 from onert_train.compiler.placement import check_placement, refuse, unrunnable
 from onert_train.compiler.trainable_graph import Objective
 from onert_train.compiler.weights import find_weights
@@ -31,7 +32,12 @@ _NAME_SHAPES = "Load it with ot.load(path, shapes=[...]), giving the shapes of a
 
 class Problem:
     def __init__(
-        self, model: Model, loss: str | Loss | Sequence[str | Loss], trainable: Trainable, options: Options
+        self,
+        model: Model,
+        loss: str | Loss | Sequence[str | Loss],
+        trainable: Trainable,
+        options: Options,
+        updates_statistics: bool = False,
     ) -> None:
         if require_model(model).inference_only:
             raise UnsupportedError(f"{model.name} cannot be trained: {model.inference_only}")
@@ -51,11 +57,15 @@ class Problem:
         check_placement(flattened(graph), model.layers, options)
         if not weights:
             raise refuse_empty(model, trainable)
-        self.initial_weights: dict[str, Array] = {
-            operand.name: operand.data
-            for each in weights
-            if (operand := graph.operands[each]).data is not None
-        }
+        self.initial_weights = _contents(graph, weights)
+        self.initial_statistics = _contents(
+            graph, stored_statistics(graph, weights) if updates_statistics else ()
+        )
+        if updates_statistics and not self.initial_statistics:
+            raise OptionError(
+                "batch_norm='update' finds no batch normalisation among the trainable layers. Converters fold them "
+                "into convolutions; export to ONNX without constant folding to keep them"
+            )
         self._pose(Variant.of(graph), weights)
 
     def at(self, variant: Variant) -> Problem:
@@ -85,7 +95,12 @@ class Problem:
     def _pose(self, variant: Variant, weights: Sequence[int]) -> None:
         graph, losses = variant.graph, self._losses
         self.variant, self.samples_per_run = variant, variant.samples_per_run
-        self.graph = make_variables(graph, weights)
+        self.statistics = [
+            at
+            for at, x in enumerate(graph.operands)
+            if x.data is not None and x.name in self.initial_statistics
+        ]
+        self.graph = make_variables(graph, [*weights, *self.statistics])
         self.inputs = variant.ports("input", graph.inputs)
         outputs = variant.ports("output", graph.outputs)
         dtype = outputs[0].dtype
@@ -93,6 +108,10 @@ class Problem:
             _target(replace(out, dtype=dtype), each) for out, each in zip(outputs, losses, strict=True)
         ]
         self.objective = Objective(losses, [output.sample_shape for output in outputs], weights)
+
+
+def _contents(graph: Graph, constants: Sequence[int]) -> dict[str, Array]:
+    return {x.name: x.data for each in constants if (x := graph.operands[each]).data is not None}
 
 
 def _one_loss_per_output(loss: str | Loss | Sequence[str | Loss], outputs: int) -> list[Loss]:
@@ -116,8 +135,21 @@ def _obstacles(graph: Graph, weights: Sequence[int], options: Options) -> list[t
                 (Origin(-1, "output", name), "a loss needs a shape that is known before the run")
             )
         elif not type.is_float or not type.size:
-            obstacles.append((Origin(-1, "output", name), f"a loss needs floating-point numbers, not {type}"))
+            reason = f"a loss needs floating-point numbers, not {type}; {_attach_hint(graph, output)}"
+            obstacles.append((Origin(-1, "output", name), reason))
     return obstacles
+
+
+def _attach_hint(graph: Graph, output: int) -> str:
+    while (
+        (operation := graph.definition(output))
+        and operation.inputs
+        and not graph.operands[output].type.is_float
+    ):
+        output = operation.inputs[0]
+    producer = graph.definition(output)
+    example = f"op:{producer.origin.position}" if producer else "NAME"
+    return f"attach the loss to another tensor with model.with_outputs([{example!r}]), or --outputs {example}"
 
 
 def _without_gradient(op: Op) -> str:

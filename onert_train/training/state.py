@@ -25,12 +25,15 @@ def _own_copy(array: Array) -> Array:
 class State:
     """Kernels hold the addresses of these arrays, so they are written in place and never replaced."""
 
-    def __init__(self, weights: Mapping[str, Array], optimizer: Optimizer) -> None:
+    def __init__(
+        self, weights: Mapping[str, Array], optimizer: Optimizer, statistics: Mapping[str, Array]
+    ) -> None:
         self.steps = 0  # Batches.
         self.epochs = 0
         self.updates = 0
         self.pending = 0  # The batches whose gradients wait for the next update.
         self.weights = {name: _own_copy(data) for name, data in weights.items()}
+        self._statistics = {name: _own_copy(data) for name, data in statistics.items()}
         self._optimizer, self._accumulate = optimizer, optimizer.accumulate
         self._state = {
             key: _own_copy(np.asarray(start)) for key, start in optimizer.init_all(weights).items()
@@ -44,6 +47,7 @@ class State:
         self.variables = Variables(
             {
                 **self.weights,
+                **self._statistics,
                 **{state_variable(key): array for key, array in self._state.items()},
                 **{pending_variable(name): array for name, array in self._sums.items()},
                 **{name: aligned_zeros((), FLOAT32) for name in (RATE, STEP, PENDING)},
@@ -78,10 +82,19 @@ class State:
         self.variables.update_host(self.weights)
         return self.weights
 
+    def constants(self) -> Mapping[str, Array]:
+        """All that training changes in the model's file."""
+        self.variables.update_host(self._statistics)
+        return {**self.current_weights(), **self._statistics}
+
     def _tensors(self, pending: int) -> dict[str, Array]:
         """By their names in a checkpoint. With no batch pending, the sums mean nothing."""
         self.variables.update_host(self.variables.host)
-        groups = {"weights": self.weights, "optimizer": self._state, "pending": self._sums if pending else {}}
+        groups = {
+            "weights": self.constants(),
+            "optimizer": self._state,
+            "pending": self._sums if pending else {},
+        }
         return {f"{group}/{key}": array for group, arrays in groups.items() for key, array in arrays.items()}
 
     def _is_sound(self, key: str, array: Array) -> bool:

@@ -2,43 +2,74 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
+import numpy as np
+
 from onert_train.compiler.executor_factory import ExecutorFactory
+from onert_train.compiler.passes.modes import with_batch_statistics, with_dropout
+from onert_train.compiler.passes.rebatch import rebatch
 from onert_train.compiler.summary import Plan
-from onert_train.compiler.trainable_graph import Objective
-from onert_train.executors.trainable import TrainableExecutor
-from onert_train.ir import Array
+from onert_train.compiler.updates import Update
+from onert_train.executors.trainable import StepResult, TrainableExecutor
+from onert_train.ir import INT32, Array
 from onert_train.ir.errors import DataError
 from onert_train.training.problem import Problem
 from onert_train.training.session import Predictor
 from onert_train.training.variants import Variants, with_batch
 
+_CACHED_STEPS = 8
+
 
 class Steps:
-    def __init__(self, problem: Problem, factory: ExecutorFactory, batch_size: int) -> None:
+    def __init__(self, problem: Problem, factory: ExecutorFactory, batch_size: int, dropout: bool) -> None:
         self.problem, self._factory = problem, factory
         self._batch_size = problem.samples_per_run if problem.variant.is_whole else batch_size
-        self.stepper = cache(lambda update: self._compile(replace(problem.objective, update=update)))
+        self._training_graph = (
+            with_dropout(problem.graph, problem.samples_per_run) if dropout else problem.graph
+        )
+        self._trainer = lru_cache(_CACHED_STEPS)(self._compile_training)
+
+    def plan(self, update: Update) -> Plan:
+        return self._trainer(update, self._batch_size)[1]
+
+    def train(
+        self, update: Update | None, arrays: Sequence[Array], count: int, key: Sequence[int]
+    ) -> StepResult:
+        """Returns the gradients if there is no update. `key` seeds the dropout."""
+        # Statistics cover a batch as it is, so then each size has its own plan and nothing is padded.
+        executor, _ = self._trainer(update, count if self.problem.statistics else self._batch_size)
+        if len(self._training_graph.inputs) > (inputs := len(self.problem.inputs)):
+            keys = np.random.default_rng(key).integers(-(2**31), 2**31, count, INT32)
+            arrays = [*arrays[:inputs], keys, *arrays[inputs:]]
+        return executor.step(arrays, count)
 
     @cached_property
     def evaluator(self) -> TrainableExecutor:
-        return self._compile(replace(self.problem.objective, weights=()))[0]
-
-    @cached_property
-    def differentiator(self) -> TrainableExecutor:
-        return self._compile(self.problem.objective)[0]
+        problem, objective = self.problem, replace(self.problem.objective, weights=())
+        return self._factory.trainable(problem.graph, objective, problem.samples_per_run, self._batch_size)[0]
 
     @cached_property
     def predictor(self) -> Predictor:
         return Predictor(self.problem.variant._replace(graph=self.problem.graph), self._factory)
 
-    def _compile(self, objective: Objective) -> tuple[TrainableExecutor, Plan]:
-        problem = self.problem
-        return self._factory.trainable(problem.graph, objective, problem.samples_per_run, self._batch_size)
+    def _compile_training(self, update: Update | None, count: int) -> tuple[TrainableExecutor, Plan]:
+        problem, objective = self.problem, replace(self.problem.objective, update=update)
+        if not problem.statistics:
+            return self._factory.trainable(self._training_graph, objective, problem.samples_per_run, count)
+        runs, spare = divmod(count, problem.samples_per_run)
+        if spare or (whole := rebatch(self._training_graph, runs)) is None:
+            raise DataError(
+                f"batch statistics need all {count} samples in one run, and the model takes {problem.samples_per_run}. "
+                "Export it with an open batch size, or keep the stored statistics"
+            )
+        graph, statistics = with_batch_statistics(whole, problem.statistics)
+        return self._factory.trainable(
+            graph, replace(objective, statistics=statistics if update else ()), count, count
+        )
 
 
 class Batches:

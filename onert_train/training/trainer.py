@@ -17,7 +17,7 @@ from onert_train.compiler.summary import Plan
 from onert_train.data.batching import Samples
 from onert_train.executors.trainable import StepResult
 from onert_train.ir import Array
-from onert_train.ir.errors import DataError, NonFiniteError
+from onert_train.ir.errors import DataError, NonFiniteError, OptionError
 from onert_train.ir.model import Model
 from onert_train.losses import Loss
 from onert_train.optimizers import Optimizer, as_optimizer
@@ -45,17 +45,21 @@ class Trainer:
         batch_size: int = 32,
         trainable: Trainable = "all",
         seed: int = 0,
+        batch_norm: str = "stored",
+        dropout: bool = True,
         **runtime: Unpack[RuntimeArguments],
     ) -> None:
         self._model, self._optimizer = model, as_optimizer(optimizer)
         self._batch_size = whole_number("batch_size", batch_size, 1)
         self._seed = whole_number("seed", seed, 0)
         options = Options.parse(**runtime)
-        problem = Problem(model, loss, trainable, options)
+        if batch_norm not in ("stored", "update"):
+            raise OptionError(f"batch_norm must be 'stored' or 'update', but is {batch_norm!r}")
+        problem = Problem(model, loss, trainable, options, updates_statistics=batch_norm == "update")
         self._losses = problem.objective.losses
-        self._state = State(problem.initial_weights, self._optimizer)
+        self._state = State(problem.initial_weights, self._optimizer, problem.initial_statistics)
         factory, size = ExecutorFactory(options, self._state.variables), self._batch_size
-        self._variants = Variants(model, lambda variant: Steps(problem.at(variant), factory, size))
+        self._variants = Variants(model, lambda variant: Steps(problem.at(variant), factory, size, dropout))
         self._lock = RLock()
         self._latest: Steps | None = None
         if not model.open_shapes:
@@ -66,7 +70,7 @@ class Trainer:
         """For a model with open sizes, the plan for those of the last step."""
         with self._lock:
             steps = self._latest or self._variants.for_own_shapes(self._batch_size)
-            return steps.stepper(self._state.full_update)[1]
+            return steps.plan(self._state.full_update)
 
     @property
     def optimizer(self) -> Optimizer:
@@ -145,7 +149,7 @@ class Trainer:
         steps = self._variants.for_inputs(x)
         samples = steps.problem.samples(x, y)
         with self._lock:
-            found = steps.differentiator.step(samples.take(), samples.count).gradients
+            found = steps.train(None, samples.take(), samples.count, self._dropout_key).gradients
         return {name: found.get(name, np.zeros_like(array)) for name, array in self._state.weights.items()}
 
     def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
@@ -161,14 +165,18 @@ class Trainer:
         """Writes the model with the present weights, in the format that the suffix names."""
         with self._lock:
             self._state.require_finite("exported")
-            self._model.source.export(self._state.current_weights(), as_path(path))
+            self._model.source.export(self._state.constants(), as_path(path))
+
+    @property
+    def _dropout_key(self) -> tuple[int, int, int]:
+        # The 1 keeps these numbers apart from those that shuffle an epoch.
+        return self._seed, self._state.steps, 1
 
     def _step(self, steps: Steps, arrays: Sequence[Array], count: int) -> StepResult:
         with self._lock:
-            stepper, _ = steps.stepper(self._state.begin_step())
             self._latest = steps
             try:
-                result = stepper.step(arrays, count)
+                result = steps.train(self._state.begin_step(), arrays, count, self._dropout_key)
             except NonFiniteError:
                 raise NonFiniteError(self._explain_non_finite(steps.problem, arrays)) from None
             self._state.end_step()

@@ -7,13 +7,13 @@ import onert_train.ops
 from onert_train.backends.reference.registry import KERNELS
 from onert_train.ir import Op
 from onert_train.ops.base import Unsupported
-from onert_train.ops.control import Deferred, If, NonZero, While
+from onert_train.ops.control import Deferred, If, NonZero, While, WhileGradient
 from onert_train.ops.external import JaxCall
 from onert_train.ops.layout import ChannelsFirst, Permute, Reshaped
 from tests.ops.table import ROWS, each_row, has_gradient
 
 # These mark a place, or wrap or move what others compute. The tests of lowering and of optax run them.
-NO_ARITHMETIC = {Unsupported, ChannelsFirst, Permute, Reshaped, JaxCall}
+NO_ARITHMETIC = {WhileGradient, Unsupported, ChannelsFirst, Permute, Reshaped, JaxCall}
 # `builtin` runs these, and the tests of control flow and of dynamic shapes hold them against LiteRT.
 NO_ARITHMETIC |= {If, While, Deferred, NonZero}
 

@@ -13,7 +13,7 @@ from onert_train.backends.builtin.services import Function, Services, Site
 from onert_train.backends.contract import Backend, BackendContext, Kernel, Team
 from onert_train.backends.memory import Memory
 from onert_train.ir import Graph, Op, Operation, TensorType
-from onert_train.ops.control import Deferred, If, NonZero, While
+from onert_train.ops.control import Deferred, If, NonZero, While, WhileGradient
 from onert_train.ops.external import JaxCall
 from onert_train.ops.layout import Permute
 
@@ -39,6 +39,7 @@ FUNCTIONS: dict[type[Op], Callable[[Any, Site], Function]] = {
     JaxCall: _jax_call,
     If: control.branch,
     While: control.loop,
+    WhileGradient: control.loop_gradient,
     NonZero: control.non_zero,
     Deferred: control.deferred,
 }

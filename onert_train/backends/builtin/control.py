@@ -13,7 +13,7 @@ import numpy as np
 from onert_train.backends.builtin.services import Function, Site
 from onert_train.ir import INT64, Array, Graph, Storage
 from onert_train.ir.errors import DataError, FileError, GraphError, UnsupportedError
-from onert_train.ops.control import Deferred, If, NonZero, While
+from onert_train.ops.control import Deferred, If, NonZero, While, WhileGradient
 
 MAX_TRIPS = 100_000  # Of a loop and all the loops inside it together.
 MAX_SPECIALIZATIONS = 32  # Kept for each deferred operator.
@@ -26,12 +26,13 @@ def branch(op: If, site: Site) -> Function:
     return lambda condition, *arguments: (then if _holds(condition, site) else otherwise)(*arguments)
 
 
-def loop(op: While, site: Site) -> Function:
+def _runner(op: While, site: Site) -> Callable[[Sequence[Array], Callable[[list[Array]], None]], list[Array]]:
+    """A function that runs the loop on its inputs, and shows the carried values to a visitor before each trip."""
     carried = len(op.body.outputs)
-    constants = [*[None] * carried, *site.constants[carried:]]
+    constants = [*[None] * carried, *site.constants[carried : len(op.body.inputs)]]
     condition, body = (_compile(graph, constants, site) for graph in (op.condition, op.body))
 
-    def run(*inputs: Array) -> Sequence[Array]:
+    def run(inputs: Sequence[Array], visit: Callable[[list[Array]], None]) -> list[Array]:
         # A copy, since the results of a loop without trips must outlive its inputs' memory.
         state, invariant = [np.array(array) for array in inputs[:carried]], inputs[carried:]
         trips = _trips.get(count())
@@ -43,12 +44,38 @@ def loop(op: While, site: Site) -> Function:
                         f"{site.origin} has not ended after {MAX_TRIPS:,} trips, which is the limit. "
                         "Check the inputs that its condition depends on"
                     )
+                visit(state)
                 state = body(*state, *invariant)
         finally:
             _trips.reset(outer)
         return state
 
     return run
+
+
+def loop(op: While, site: Site) -> Function:
+    run = _runner(op, site)
+    return lambda *inputs: run(inputs, lambda state: None)
+
+
+def loop_gradient(op: WhileGradient, site: Site) -> Function:
+    carried, taken, run = len(op.loop.body.outputs), len(op.loop.body.inputs), _runner(op.loop, site)
+    constants = [data if carried <= at < taken else None for at, data in enumerate(site.constants)]
+    backward = _compile(op.backward, constants, site)
+
+    def differentiate(*inputs: Array) -> Sequence[Array]:
+        states: list[list[Array]] = []
+        run(inputs[:taken], states.append)
+        seeds = [np.array(seed) for seed in inputs[taken:]]
+        sums = [np.zeros_like(inputs[at]) for at in op.wanted[len(seeds) :]]
+        while states:
+            results = backward(*states.pop(), *inputs[carried:taken], *seeds)
+            seeds = results[: len(seeds)]
+            for total, share in zip(sums, results[len(seeds) :], strict=True):
+                total += share
+        return [*seeds, *sums]
+
+    return differentiate
 
 
 def non_zero(op: NonZero, site: Site) -> Function:

@@ -1,6 +1,15 @@
 """The `reference` backend: every operation in readable NumPy, in any element type."""
 
-from onert_train.backends.reference import arithmetic, comparison, movement, step, windows  # noqa: F401
+from onert_train.backends.reference import (  # noqa: F401
+    arithmetic,
+    comparison,
+    indexing,
+    maths,
+    movement,
+    normalization,
+    step,
+    windows,
+)
 from onert_train.backends.reference.backend import ReferenceBackend
 from onert_train.backends.reference.registry import evaluate
 

@@ -27,6 +27,9 @@ kernels(
         elementwise.Cast: lambda xp, op, x: x.astype(op.dtype),
         reduction.Sum: lambda xp, op, x: x.sum(op.axes, keepdims=True),
         reduction.Mean: lambda xp, op, x: x.mean(op.axes, keepdims=True),
+        reduction.Max: lambda xp, op, x: x.max(op.axes, keepdims=True),
+        reduction.Prod: lambda xp, op, x: x.prod(op.axes, keepdims=True),
+        reduction.CumSum: lambda xp, op, x: x.cumsum(op.axis),
         labels.OneHot: lambda xp, op, indices: indices[..., None] == xp.arange(op.depth),
         labels.SameArgMax: lambda xp, op, a, b: (a.argmax(-1) == b.argmax(-1))[..., None],
     }

@@ -11,8 +11,9 @@ import numpy as np
 from onert_train.backends.contract import Backend, BackendContext, Kernel, Team
 from onert_train.backends.memory import Memory, Space
 from onert_train.backends.xla import kernels
+from onert_train.backends.xla.faults import find_fault, raise_first
 from onert_train.ir import Array, Graph, Op, Operation, Storage, TensorType
-from onert_train.ir.errors import NonFiniteError, OptionError
+from onert_train.ir.errors import OptionError
 from onert_train.ops.step import CheckFinite
 
 
@@ -64,19 +65,17 @@ class JittedSequence:
         self._call = jax.jit(self._trace, donate_argnums=donated)
 
     def _trace(self, *inputs: Any) -> tuple[list[Any], Any]:
-        values, finite = dict(zip(self._inputs, inputs, strict=True)), None
+        values, faults = dict(zip(self._inputs, inputs, strict=True)), []
         # GPUs would otherwise round the factors of a float32 product to 10 bits.
         with jax.default_matmul_precision("highest"):
             for operation in self._sequence:
-                arguments = [values[operand] for operand in operation.inputs]
-                if isinstance(operation.op, CheckFinite):
-                    finite = jax.numpy.isfinite(arguments[0] ** 2).all() & (
-                        True if finite is None else finite
-                    )
-                    continue
-                results = kernels.compute(operation.op, arguments, self._graph.types(operation.outputs))
-                values.update(zip(operation.outputs, results, strict=True))
-        return [values[operand] for operand in self._outputs], finite
+                op, arguments = operation.op, [values[operand] for operand in operation.inputs]
+                if (fault := find_fault(op, arguments)) is not None:
+                    faults.append(fault)
+                if not isinstance(op, CheckFinite):
+                    results = kernels.compute(op, arguments, self._graph.types(operation.outputs))
+                    values.update(zip(operation.outputs, results, strict=True))
+        return [values[operand] for operand in self._outputs], jax.numpy.stack(faults) if faults else None
 
     def _read(self, operand: int) -> Any:
         type, storage, name = self._graph.operands[operand][:3]
@@ -89,7 +88,7 @@ class JittedSequence:
     def __call__(self, slices: range) -> None:
         # Without this JAX would silently narrow int64 and float64 tensors.
         with jax.enable_x64(True):
-            results, finite = self._call(*map(self._read, self._inputs))
+            results, faults = self._call(*map(self._read, self._inputs))
         for operand, tensor in zip(self._outputs, results, strict=True):
             if operand in self._exported:
                 self._memory.loose[operand] = tensor
@@ -98,8 +97,8 @@ class JittedSequence:
                     self._memory.variables.write(self._graph.operands[root].name, DEVICE, tensor)
                 else:
                     self._memory.loose[root] = tensor
-        if finite is not None and not finite:
-            raise NonFiniteError
+        if faults is not None:
+            raise_first(np.asarray(faults))
 
     def wait(self) -> None:
         variables, operands = self._memory.variables, self._graph.operands

@@ -11,11 +11,19 @@ from onert_train.backends.reference import registry as reference
 from onert_train.backends.reference.movement import as_slices
 from onert_train.backends.xla.windows import WINDOW_KERNELS, Layout
 from onert_train.ir import Op, TensorType
-from onert_train.ops import movement
+from onert_train.ops import indexing, movement
 from onert_train.ops.external import JaxCall
 from onert_train.ops.layout import ChannelsFirst, Reshaped
 
+
+def _scatter_add(op: indexing.ScatterAdd, updates: Any, indices: Any) -> Any:
+    shape = (*updates.shape[: op.axis], op.size, *updates.shape[op.axis + indices.ndim :])
+    return jnp.zeros(shape, updates.dtype).at[(*[slice(None)] * op.axis, indices)].add(updates)
+
+
 KERNELS: dict[type[Op], Callable[..., Any]] = {
+    indexing.Gather: lambda op, x, indices: jnp.take(x, indices, op.axis, mode="wrap"),
+    indexing.ScatterAdd: _scatter_add,
     Reshaped: lambda op, x: x.reshape(op.shape),
     movement.SliceGradient: lambda op, dy: jnp.zeros(op.shape, dy.dtype).at[as_slices(op.ranges)].set(dy),
 }

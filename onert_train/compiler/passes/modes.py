@@ -1,0 +1,121 @@
+"""Expands the layers that do one thing in inference and another in training."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from math import prod
+from typing import NamedTuple
+
+from onert_train.ir import INT32, Graph, Op, Operation, Storage, TensorType
+from onert_train.ir.errors import DataError
+from onert_train.ops.movement import Reshape
+from onert_train.ops.normalization import BatchNorm, Dropout, DropoutMask
+from onert_train.ops.value import Tracer, Value
+
+
+class Statistic(NamedTuple):
+    """A stored statistic, and the operand that measures it on the batch."""
+
+    variable: int
+    measured: int
+    momentum: float
+
+
+def expand(graph: Graph, kind: type[Op], emit: Callable[[Tracer, Operation], Value | None]) -> Graph:
+    """Replaces each operation of this kind for which `emit` returns a value. Its output keeps its index."""
+    if not any(isinstance(operation.op, kind) for operation in graph.operations):
+        return graph
+    tracer = Tracer(graph.with_operations(()))
+    for operation in graph.operations:
+        tracer.origin = operation.origin
+        result = emit(tracer, operation) if isinstance(operation.op, kind) else None
+        if result is not None:
+            operation = operation._replace(op=Reshape(result.shape), inputs=(result.index,))
+        tracer.operations.append(operation)
+    return _without_idle_views(tracer.finish(graph.outputs))
+
+
+def _without_idle_views(graph: Graph) -> Graph:
+    """A view that changes nothing would still hide one operation from the next."""
+    source: dict[int, int] = {}
+    operations = []
+    for operation in graph.operations:
+        inputs = tuple([source.get(operand, operand) for operand in operation.inputs])
+        if operation.op.is_view and graph.types(inputs) == graph.types(operation.outputs):
+            source[operation.outputs[0]] = inputs[0]
+        operations.append(operation._replace(inputs=inputs))
+    return graph.with_operations(operations)
+
+
+def inference_mode(graph: Graph) -> Graph:
+    """Dropout does nothing, and batch normalisation uses its stored statistics."""
+
+    def stored(tracer: Tracer, operation: Operation) -> Value:
+        assert isinstance(operation.op, BatchNorm)
+        return operation.op.expand(*map(tracer.value, operation.inputs))
+
+    return expand(
+        expand(graph, BatchNorm, stored), Dropout, lambda tracer, each: tracer.value(each.inputs[0])
+    )
+
+
+def with_dropout(graph: Graph, samples: int) -> Graph:
+    """If the graph has dropout, it gets one more input: an int32 key for each of its `samples` samples."""
+    keys: list[Value] = []
+
+    def drop(tracer: Tracer, operation: Operation) -> Value | None:
+        assert isinstance(operation.op, Dropout)
+        x, rate = tracer.value(operation.inputs[0]), operation.op.rate
+        if not rate or not x.type.size:
+            return None
+        if not keys:
+            keys.append(tracer.declare(Storage.INPUT, TensorType(INT32, (samples,)), "dropout keys"))
+        salt = graph.producer[operation.outputs[0]]
+        mask = keys[0].apply(DropoutMask(rate, salt, -(-x.type.size // samples), x.dtype))
+        if x.type.size % samples:
+            # What all samples share, such as a weight, has no mask of each one's own.
+            return None
+        return x * mask.reshape(x.shape)
+
+    return expand(graph, Dropout, drop)
+
+
+def stored_statistics(graph: Graph, weights: Collection[int]) -> list[int]:
+    """The means and variances of the batch normalisations whose scale or offset trains."""
+    trained = graph.downstream(weights)
+    return [
+        operand
+        for operation in graph.operations
+        if isinstance(operation.op, BatchNorm)
+        and not trained.isdisjoint(operation.inputs[1:3])
+        and all(
+            graph.operands[x].name and len(graph.users[x]) == 1 and x not in graph.producer
+            for x in operation.inputs[3:]
+        )
+        for operand in operation.inputs[3:]
+    ]
+
+
+def with_batch_statistics(graph: Graph, stored: Collection[int]) -> tuple[Graph, list[Statistic]]:
+    """The layers that own `stored` normalise by the statistics of the one batch that the graph takes."""
+    statistics: list[Statistic] = []
+
+    def measure(tracer: Tracer, operation: Operation) -> Value | None:
+        op, (x, scale, offset, mean, variance) = operation.op, map(tracer.value, operation.inputs)
+        if not isinstance(op, BatchNorm) or mean.index not in stored:
+            return None
+        count, others = prod(x.shape[:-1]), range(x.rank - 1)
+        if count < 2:
+            raise DataError(
+                f"{operation.origin} cannot measure a variance on one value per channel. Choose a batch size "
+                "that leaves no batch of one sample, or keep the stored statistics"
+            )
+        batch_mean = x.mean(others)
+        centred = x - batch_mean
+        spread = (centred * centred).mean(others)
+        # As in PyTorch, the layer uses the biased variance and stores the unbiased one.
+        statistics.append(Statistic(mean.index, batch_mean.index, op.momentum))
+        statistics.append(Statistic(variance.index, (spread * (count / (count - 1))).index, op.momentum))
+        return centred * (scale / (spread + op.epsilon).sqrt()) + offset
+
+    return expand(graph, BatchNorm, measure), statistics

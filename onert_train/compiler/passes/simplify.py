@@ -1,0 +1,17 @@
+"""Turns a graph as it was imported into the same function in the form that runs best."""
+
+from __future__ import annotations
+
+from onert_train.compiler.passes.modes import inference_mode
+from onert_train.compiler.passes.transposes import sink_transposes
+from onert_train.ir import Graph
+from onert_train.ops.layout import TO_CHANNELS_FIRST
+from onert_train.ops.movement import Transpose
+
+
+def simplify(graph: Graph) -> Graph:
+    graph = inference_mode(graph)
+    if any(operation.op == Transpose(TO_CHANNELS_FIRST) for operation in graph.operations):
+        # A channels-first file has each layer between two transposes.
+        graph = sink_transposes(graph, TO_CHANNELS_FIRST, lambda operation: True)
+    return graph

@@ -1,0 +1,1 @@
+"""What importers share: operators of the file formats, expressed through the IR's few operations."""
