@@ -65,16 +65,18 @@ OPERATOR = Layout(
 
 
 class Options(Layout):
-    """An operator's options, which `tag` selects in the BuiltinOptions union."""
+    """An operator's options, which `tag` selects in one of the two unions."""
 
-    def __init__(self, name: str, tag: int, /, **fields: Kind | tuple[str, float]) -> None:
+    def __init__(
+        self, name: str, tag: int, union: str = "builtin_options", /, **fields: Kind | tuple[str, float]
+    ) -> None:
         super().__init__(name, **fields)
-        self.tag = tag
+        self.tag, self.union = tag, union
 
     def of(self, operator: Table) -> Table:
         """As in LiteRT, options of another kind count as none."""
-        if self.tag and operator["builtin_options_type"] == self.tag:
-            return operator.union("builtin_options", self)
+        if self.tag and operator[f"{self.union}_type"] == self.tag:
+            return operator.union(self.union, self)
         return Table(operator.document, self)
 
 

@@ -7,18 +7,24 @@ from onert_train.formats.tflite.operators.registry import activate, operator
 from onert_train.formats.tflite.schema import CLIPS, Options
 from onert_train.formats.tracing import integers
 from onert_train.ir import Op
-from onert_train.ops import elementwise, reduction
+from onert_train.ops import elementwise, maths, reduction
 from onert_train.ops.value import Value
 
 # Operators that are exactly one operation of the IR. The writer reads these tables backwards.
 UNARY: dict[str, Op] = {
     "ABS": elementwise.Abs(),
+    "COS": maths.Cos(),
     "EXP": elementwise.Exp(),
+    "FLOOR": maths.Floor(),
     "LOG": elementwise.Log(),
     "LOGISTIC": elementwise.Sigmoid(),
     "NEG": elementwise.Neg(),
+    "RELU_0_TO_1": elementwise.Clip(0.0, 1.0),
+    "ROUND": maths.Round(),
     "SIGN": elementwise.Sign(),
+    "SIN": maths.Sin(),
     "SQRT": elementwise.Sqrt(),
+    "TANH": maths.Tanh(),
     **{kind: elementwise.Clip(low, high) for kind, low, high in CLIPS.values()},
 }
 BINARY: dict[str, tuple[Op, Options]] = {
@@ -27,6 +33,7 @@ BINARY: dict[str, tuple[Op, Options]] = {
     "MUL": (elementwise.Mul(), Options("MulOptions", 21, fused_activation_function="b")),
     "DIV": (elementwise.Div(), Options("DivOptions", 29, fused_activation_function="b")),
 }
+REDUCER = Options("ReducerOptions", 27, keep_dims="?")
 REDUCTIONS: dict[str, reduction.Kind] = {"MEAN": reduction.Mean, "SUM": reduction.Sum}
 
 
@@ -43,7 +50,7 @@ def _register_binary(kind: str, op: Op, layout: Options) -> None:
 
 
 def _register_reduction(kind: str, op: reduction.Kind) -> None:
-    @operator(kind, Options("ReducerOptions", 27, keep_dims="?"))
+    @operator(kind, REDUCER)
     def reduce(options: Table, x: Value, axes: Value) -> Value:
         return x.reduce(op, integers(axes, "axes") if x.rank else (), options["keep_dims"])
 

@@ -10,13 +10,15 @@ from onert_train.formats.tflite.flatbuffer import Table
 from onert_train.formats.tflite.operators.registry import Site, operator
 from onert_train.formats.tflite.schema import Options
 from onert_train.ir import Op
-from onert_train.ir.errors import FileError
 from onert_train.ops.comparison import And, Equal, Less, LessEqual, Not, Or, Select
 from onert_train.ops.control import NonZero
 from onert_train.ops.value import Value
 
 IF = Options("IfOptions", 92, then_subgraph_index="i", else_subgraph_index="i")
 WHILE = Options("WhileOptions", 93, cond_subgraph_index="i", body_subgraph_index="i")
+COMPOSITE = Options(
+    "StableHLOCompositeOptions", 21, "builtin_options_2", name="string", decomposition_subgraph_index="i"
+)
 
 
 @operator("IF", IF, allows_dynamic=True)
@@ -29,6 +31,11 @@ def branch(options: Table, condition: Value, *arguments: Value, site: Site) -> S
 def loop(options: Table, *carried: Value, site: Site) -> Sequence[Value]:
     condition, body = options["cond_subgraph_index"], options["body_subgraph_index"]
     return trace_while(partial(site.call, condition), partial(site.call, body), carried)
+
+
+@operator("STABLEHLO_COMPOSITE", COMPOSITE, allows_dynamic=True)
+def composite(options: Table, first: Value, *rest: Value, site: Site) -> Sequence[Value]:
+    return site.call(options["decomposition_subgraph_index"], (first, *rest))
 
 
 def _register_binary(kind: str, op: Op, swapped: bool = False) -> None:
@@ -77,6 +84,4 @@ def where(options: Table, x: Value) -> Value:
 @operator("CAST")
 def cast(options: Table, x: Value, *, site: Site) -> Value:
     # As in LiteRT, the output's type decides: converters often leave the options out.
-    if not site.outputs:
-        raise FileError("it lists no output")
-    return x.astype(site.outputs[0].dtype)
+    return x.astype(site.output(0).dtype)

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from struct import unpack_from
+
 from onert_train.formats.tflite.flatbuffer import Table
+from onert_train.formats.tflite.operators import custom
 from onert_train.formats.tflite.operators.registry import activate, operator
 from onert_train.formats.tflite.schema import SAME, VALID, Options
+from onert_train.formats.tracing import integers
 from onert_train.ir.errors import FileError, ShapeError, UnsupportedError
 from onert_train.ops import matmul
 from onert_train.ops.base import require_rank
-from onert_train.ops.convolution import Conv2D, DepthwiseConv2D
+from onert_train.ops.composites import products
+from onert_train.ops.convolution import Conv2D, Conv2DInputGradient, DepthwiseConv2D
 from onert_train.ops.elementwise import BiasAdd
 from onert_train.ops.pooling import AveragePool2D, MaxPool2D
 from onert_train.ops.value import Value
@@ -35,6 +40,10 @@ DEPTHWISE = Options(
     dilation_w_factor=("i", 1),
     dilation_h_factor=("i", 1),
 )
+TRANSPOSE_CONV = Options(
+    "TransposeConvOptions", 49, padding="b", stride_w="i", stride_h="i", fused_activation_function="b"
+)
+_C_SAME, _C_VALID = 1, 2  # Paddings as LiteRT's C interface numbers them.
 POOL = Options(
     "Pool2DOptions",
     5,
@@ -69,6 +78,46 @@ def depthwise_conv_2d(options: Table, x: Value, w: Value, bias: Value | None = N
     return _finish(options, x.apply(DepthwiseConv2D(_filter_window(options, x, w)), w), bias)
 
 
+@operator("TRANSPOSE_CONV", TRANSPOSE_CONV)
+def transpose_conv(options: Table, shape: Value, w: Value, x: Value, bias: Value | None = None) -> Value:
+    require_rank(w.type, 4, "filter")
+    sizes = integers(shape, "output shape")
+    if len(sizes) != 4:
+        raise ShapeError(f"the output shape {sizes} is not that of an image")
+    image = sizes[1], sizes[2]
+    window = _window(options, image, (w.shape[1], w.shape[2]), (1, 1))
+    return _finish(options, _transposed(x, w, window, image), bias)
+
+
+def transpose_conv_with_bias(options: bytes, x: Value, w: Value, bias: Value) -> Value:
+    """MediaPipe's. Its options are a C struct, and it works out the output's size itself."""
+    require_rank(w.type, 4, "filter")
+    padding, stride_w, stride_h = unpack_from("<3i", options.ljust(12, b"\0"))
+    if padding not in (_C_SAME, _C_VALID) or min(stride_h, stride_w) < 1:
+        raise FileError(f"its padding {padding} or its strides {stride_h}x{stride_w} are not valid")
+
+    def along(size: int, taps: int, stride: int) -> tuple[int, Pair]:
+        cut = max(taps - (size - 1) % stride - 1, 0) if padding == _C_SAME else 0
+        return stride * (size - 1) + taps - cut, (cut // 2, cut - cut // 2)
+
+    taps, strides = (w.shape[1], w.shape[2]), (stride_h, stride_w)
+    (height, rows), (width, columns) = map(along, image_size(x.type), taps, strides)
+    window = Window(taps, strides, padding=(rows, columns))
+    return _transposed(x, w, window, (height, width)).apply(BiasAdd(), bias.reshape((-1,)))
+
+
+custom.register("Convolution2DTransposeBias", transpose_conv_with_bias)
+
+
+def _transposed(x: Value, w: Value, window: Window, image: Pair) -> Value:
+    return x.apply(Conv2DInputGradient(window, image), w.transpose((3, 1, 2, 0)))
+
+
+@operator("BATCH_MATMUL", Options("BatchMatMulOptions", 101, adj_x="?", adj_y="?"))
+def batch_matmul(options: Table, a: Value, b: Value) -> Value:
+    return products.matmul(a, b, bool(options["adj_x"]), bool(options["adj_y"]))
+
+
 @operator("FULLY_CONNECTED", FULLY_CONNECTED)
 def fully_connected(options: Table, x: Value, w: Value, bias: Value | None = None) -> Value:
     if options["weights_format"]:
@@ -91,6 +140,12 @@ def average_pool_2d(options: Table, x: Value) -> Value:
     return activate(options, x.apply(AveragePool2D(_pool_window(options, x))))
 
 
+@operator("L2_POOL_2D", POOL)
+def l2_pool_2d(options: Table, x: Value) -> Value:
+    # Kept off zero, where the root's slope is infinite.
+    return activate(options, (x * x).apply(AveragePool2D(_pool_window(options, x))).clip(1e-30).sqrt())
+
+
 def _finish(options: Table, y: Value, bias: Value | None) -> Value:
     return activate(options, y if bias is None else y.apply(BiasAdd(), bias.reshape((-1,))))
 
@@ -98,15 +153,15 @@ def _finish(options: Table, y: Value, bias: Value | None) -> Value:
 def _filter_window(options: Table, x: Value, w: Value) -> Window:
     require_rank(w.type, 4, "filter")
     dilation = options["dilation_h_factor"], options["dilation_w_factor"]
-    return _window(options, x, (w.shape[1], w.shape[2]), dilation)
+    return _window(options, image_size(x.type), (w.shape[1], w.shape[2]), dilation)
 
 
 def _pool_window(options: Table, x: Value) -> Window:
-    return _window(options, x, (options["filter_height"], options["filter_width"]), (1, 1))
+    return _window(options, image_size(x.type), (options["filter_height"], options["filter_width"]), (1, 1))
 
 
-def _window(options: Table, x: Value, size: Pair, dilation: Pair) -> Window:
-    image, window = image_size(x.type), Window(size, (options["stride_h"], options["stride_w"]), dilation)
+def _window(options: Table, image: Pair, size: Pair, dilation: Pair) -> Window:
+    window = Window(size, (options["stride_h"], options["stride_w"]), dilation)
     if options["padding"] not in (SAME, VALID):
         raise FileError(f"there is no padding {options['padding']}")
     return window.same(image) if options["padding"] == SAME else window

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from onert_train.formats.tflite.flatbuffer import Table
-from onert_train.formats.tflite.operators.registry import activate, operator
+from onert_train.formats.tflite.operators.registry import activate, integer, operator
 from onert_train.formats.tflite.schema import SHARED_TYPES, Options
 from onert_train.formats.tracing import integers, known_shape, scalar
 from onert_train.ir import INT32, INT64
@@ -39,10 +39,7 @@ def squeeze(options: Table, x: Value) -> Value:
 
 @operator("EXPAND_DIMS")
 def expand_dims(options: Table, x: Value, axis: Value) -> Value:
-    axes = integers(axis, "axis")
-    if len(axes) != 1:
-        raise ShapeError(f"the axis must be one integer, not {axis.type}")
-    return _with_new_axis(x, axes[0])
+    return _with_new_axis(x, integer(axis, "axis"))
 
 
 @operator("TRANSPOSE")
@@ -68,13 +65,17 @@ def pack(options: Table, first: Value, *rest: Value) -> Value:
 @operator("PAD")
 @operator("PADV2")
 def pad(options: Table, x: Value, padding: Value, fill: Value | None = None) -> Value:
-    if padding.shape != (x.rank, 2):
-        raise ShapeError(f"the padding of {x.type} must have shape [{x.rank}, 2], but is {padding.type}")
     if fill is not None and fill.dtype != x.dtype:
         raise ShapeError(f"{x.type} cannot be padded with {fill.type}")
+    widths = padding_widths(padding, x.rank)
+    return x.apply(Pad(widths, 0.0 if fill is None else scalar(fill, "padding value")))
+
+
+def padding_widths(padding: Value, axes: int) -> tuple[tuple[int, int], ...]:
+    if padding.shape != (axes, 2):
+        raise ShapeError(f"the padding must have shape [{axes}, 2], but is {padding.type}")
     widths = integers(padding, "padding")
-    pairs = tuple(zip(widths[::2], widths[1::2], strict=True))
-    return x.apply(Pad(pairs, 0.0 if fill is None else scalar(fill, "padding value")))
+    return tuple(zip(widths[::2], widths[1::2], strict=True))
 
 
 @operator("SLICE")

@@ -13,8 +13,9 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 from onert_train.formats.tflite.flatbuffer import Table
 from onert_train.formats.tflite.schema import CLIPS, OTHER_ACTIVATIONS, Options
+from onert_train.formats.tracing import integers
 from onert_train.ir import TensorType
-from onert_train.ir.errors import FileError, UnsupportedError
+from onert_train.ir.errors import FileError, ShapeError, UnsupportedError
 from onert_train.ops.value import Value
 
 Importer: TypeAlias = Callable[..., Value | Sequence[Value]]
@@ -28,6 +29,11 @@ class Site(NamedTuple):
 
     outputs: Sequence[TensorType]  # As declared.
     call: Callable[[int, Sequence[Value]], Sequence[Value]]  # Traces a subgraph.
+
+    def output(self, position: int) -> TensorType:
+        if position >= len(self.outputs):
+            raise FileError(f"it lists no output {position}")
+        return self.outputs[position]
 
 
 class Operator(NamedTuple):
@@ -62,11 +68,19 @@ def operator(
     return register
 
 
+def integer(value: Value, role: str) -> int:
+    if value.type.size != 1:
+        raise ShapeError(f"the {role} must be one integer, not {value.type}")
+    return integers(value, role)[0]
+
+
 def activate(options: Table, y: Value) -> Value:
     """Applies the operator's fused activation."""
     code = options["fused_activation_function"]
     if code in CLIPS:
         return y.clip(*CLIPS[code][1:])
+    if OTHER_ACTIVATIONS.get(code) == "TANH":
+        return y.tanh()
     if code in OTHER_ACTIVATIONS:
         raise UnsupportedError(f"the fused activation {OTHER_ACTIVATIONS[code]} is not supported")
     if code:
