@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 
 from onert_train.formats.files import map_file
 from onert_train.ir.errors import FileError, UnsupportedError
 from onert_train.ir.model import Evaluator, Model
 
-_OTHER_FORMATS = {".onnx": "an ONNX", ".h5": "a Keras", ".keras": "a Keras", ".pt": "a PyTorch"}
+_OTHER_FORMATS = {".h5": "a Keras", ".keras": "a Keras", ".pt": "a PyTorch"}
 
 
 def read_model(path: Path, evaluate: Evaluator) -> Model:
@@ -31,9 +32,16 @@ def _read_file(path: Path, evaluate: Evaluator) -> Model:
         return read(data, path, evaluate)
     if start.startswith(b"version https://git-lfs"):
         raise FileError(f"{path} is a Git LFS pointer, not a model. Fetch the model with `git lfs pull`.")
+    # ONNX has no signature, but its files start with the IR version and go on with a known field.
+    if path.suffix.lower() == ".onnx" or re.match(rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]", start):
+        from onert_train.formats.onnx import reader
+
+        return reader.read(data, path, evaluate)
     if kind := _OTHER_FORMATS.get(path.suffix.lower()):
-        raise UnsupportedError(f"{path} is {kind} file, which cannot be read. Convert it to .tflite.")
+        raise UnsupportedError(
+            f"{path} is {kind} file, which cannot be read. Convert it to .tflite or .onnx."
+        )
     raise FileError(
-        f"{path} is not a .tflite or .circle model: bytes 4 to 7 are {start[4:8]!r}, not TFL3 or CIR0. "
+        f"{path} is not a .tflite, .circle or .onnx model: bytes 4 to 7 are {start[4:8]!r}, not TFL3 or CIR0. "
         "Check the path, or copy the model again."
     )

@@ -1,0 +1,1 @@
+"""The .onnx format. Files are read and written without the `onnx` package."""

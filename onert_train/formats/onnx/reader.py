@@ -1,0 +1,69 @@
+"""Traces a file into a graph, at its own input shapes or at others."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from onert_train.formats.onnx.file import Declaration, File, blaming
+from onert_train.formats.onnx.walk import Context, trace
+from onert_train.formats.open_shapes import trace_at_any_size
+from onert_train.formats.tracing import FileTracer
+from onert_train.ir import Array, Graph, Shape, TensorType
+from onert_train.ir.errors import FileError, UnsupportedError
+from onert_train.ir.model import Evaluator, Model
+from onert_train.ir.types import UNKNOWN
+
+
+class FileSource(NamedTuple):
+    file: File
+    evaluate: Evaluator
+
+    def trace(self, shapes: Sequence[Shape]) -> Graph:
+        with blaming(self.file.path, faults=(FileError,)):
+            return _trace(self.file, shapes, self.evaluate)
+
+    def export(self, weights: Mapping[str, Array], path: Path) -> None:
+        raise NotImplementedError
+
+
+def read(data: Array, path: Path, evaluate: Evaluator) -> Model:
+    with blaming(path):
+        file = File(data, path)
+        signatures = tuple(_input_type(file, each).shape for each in _inputs(file))
+        smallest = [tuple(1 if size == UNKNOWN else size for size in shape) for shape in signatures]
+        graph = trace_at_any_size(lambda shapes: _trace(file, shapes, evaluate), smallest, signatures)
+    layers = tuple(layer.origin for layer in file.main.layers)
+    open_shapes = () if list(signatures) == smallest else signatures
+    return Model(path.stem, graph, layers, FileSource(file, evaluate), open_shapes)
+
+
+def _inputs(file: File) -> list[Declaration]:
+    return [file.main.declarations[name] for name in file.main.inputs]
+
+
+def _input_type(file: File, declared: Declaration) -> TensorType:
+    """With UNKNOWN where the file leaves a size open."""
+    try:
+        dtype = declared.dtype
+        if declared.sizes is None:
+            raise UnsupportedError("the file must state how many axes it has")
+    except UnsupportedError as error:
+        raise UnsupportedError(
+            f"{file.path} cannot be given its input {declared.name!r}: {error}. Export it with another input."
+        ) from None
+    return TensorType(dtype, tuple(UNKNOWN if isinstance(size, str) else size for size in declared.sizes))
+
+
+def _trace(file: File, shapes: Sequence[Shape], evaluate: Evaluator) -> Graph:
+    tracer, symbols, inputs = FileTracer(evaluate), {}, []
+    for declared, shape in zip(_inputs(file), shapes, strict=True):
+        inputs.append(tracer.input(TensorType(declared.dtype, tuple(shape)), declared.name))
+        for symbol, size in zip(declared.sizes or (), shape, strict=False):
+            if isinstance(symbol, str) and symbol:
+                symbols[symbol] = size
+    outputs = trace(Context(file, file.opsets, symbols, {}), tracer, {}, file.main, inputs)
+    if not outputs:
+        raise FileError("it has no outputs")
+    return tracer.finish([output.index for output in outputs])

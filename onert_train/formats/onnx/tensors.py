@@ -1,0 +1,155 @@
+"""Stored tensors: in the model's own file, or in data files beside it."""
+
+from __future__ import annotations
+
+import os
+from enum import IntEnum
+from pathlib import Path
+
+import numpy as np
+
+from onert_train.formats.files import map_file
+from onert_train.formats.onnx.wire import Message
+from onert_train.ir import BOOL, FLOAT32, FLOAT64, Array, DType, TensorType
+from onert_train.ir.errors import FileError, UnsupportedError
+
+_TYPE_NAMES = (
+    "undefined float32 uint8 int8 uint16 int16 int32 int64 string bool float16 float64 uint32 uint64 complex64 "
+    "complex128 bfloat16 float8e4m3fn float8e4m3fnuz float8e5m2 float8e5m2fnuz uint4 int4 float4e2m1 float8e8m0 "
+    "uint2 int2"
+)
+_NAMES = dict(enumerate(_TYPE_NAMES.split()))
+DTYPES: dict[int, DType] = {code: np.dtype(_NAMES[code]) for code in (*range(1, 8), *range(9, 14))}
+
+
+class TensorProto(IntEnum):
+    DIMS = 1
+    DATA_TYPE = 2
+    FLOAT_DATA = 4
+    INT32_DATA = 5
+    INT64_DATA = 7
+    NAME = 8
+    RAW_DATA = 9
+    DOUBLE_DATA = 10
+    UINT64_DATA = 11
+    EXTERNAL_DATA = 13
+    DATA_LOCATION = 14
+
+
+def dtype_of(code: int) -> DType:
+    """The element type that ONNX numbers so."""
+    if code <= 0:
+        raise FileError(f"there is no element type {code}")
+    if code not in DTYPES:
+        raise UnsupportedError(f"the element type {_NAMES.get(code, code)} is not supported")
+    return DTYPES[code]
+
+
+class DataFileError(FileError):
+    """A data file cannot be had, which is no fault of the model's own file."""
+
+
+class DataFiles:
+    """The files of external data, each mapped once. The mappings outlive the paths."""
+
+    def __init__(self, model: Path) -> None:
+        self._model = model.absolute()
+        self._mapped: dict[str, Array] = {}
+
+    @property
+    def paths(self) -> list[Path]:
+        return [self._model.parent / location for location in self._mapped]
+
+    def read(self, tensor: Message, nbytes: int | None = None) -> memoryview:
+        """The bytes of a tensor that is stored outside. `nbytes` counts if the tensor states no length."""
+        entries = {entry.text(1): entry.text(2) for entry in tensor.children(TensorProto.EXTERNAL_DATA)}
+        location, name = entries.get("location", ""), tensor.text(TensorProto.NAME)
+        data = self._map(location)
+        start = _count(entries.get("offset") or "0")
+        rest = max(len(data) - start, 0) if nbytes is None else nbytes
+        stop = start + _count(entries.get("length") or str(rest))
+        if stop > len(data):
+            raise DataFileError(
+                f"{self._model} keeps {name!r} up to byte {stop:,} of {location!r}, which has only "
+                f"{len(data):,} bytes. Copy both files again."
+            )
+        return data[start:stop].data
+
+    def _map(self, location: str) -> Array:
+        if location not in self._mapped:
+            if not self._is_inside(location):
+                raise FileError(
+                    f"its data file {location!r} must be a relative path that stays, links included, in its folder"
+                )
+            try:
+                self._mapped[location] = map_file(self._model.parent / location)
+            except FileError as error:
+                raise DataFileError(
+                    f"{self._model.name} keeps weights in another file, but {error}"
+                ) from None
+        return self._mapped[location]
+
+    def _is_inside(self, location: str) -> bool:
+        if not location or "\0" in location or Path(location).is_absolute() or ".." in Path(location).parts:
+            return False
+        # In a download cache, the model and its data are both links into one other folder.
+        folders = Path(os.path.realpath(self._model.parent)), Path(os.path.realpath(self._model)).parent
+        return any(map(Path(os.path.realpath(self._model.parent / location)).is_relative_to, folders))
+
+
+def _count(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 20):
+        raise FileError(f"{text[:40]!r} is no offset or length in a data file")
+    return int(text)
+
+
+class Tensor:
+    """A TensorProto."""
+
+    def __init__(self, message: Message, files: DataFiles) -> None:
+        self.message = message
+        self.name = message.text(TensorProto.NAME)
+        self.is_external = message.integer(TensorProto.DATA_LOCATION) == 1
+        self._files = files
+        if self.is_external:
+            files.read(message, 0)  # Mapped now, while the file is sure to be the model's.
+
+    @property
+    def type(self) -> TensorType:
+        """Raises `UnsupportedError` for an element type that NumPy lacks."""
+        dtype = dtype_of(self.message.integer(TensorProto.DATA_TYPE))
+        type = TensorType(dtype, tuple(self.message.integers(TensorProto.DIMS)))
+        type.check()
+        return type
+
+    def external_bytes(self) -> memoryview:
+        is_sized = self.message.integer(TensorProto.DATA_TYPE) in DTYPES
+        return self._files.read(self.message, self.type.nbytes if is_sized else None)
+
+    def array(self) -> Array:
+        """Read-only, and a view of the file unless it stores integers one by one."""
+        type = self.type
+        flat = self._elements(type.dtype)
+        if flat.size != type.size:
+            raise FileError(f"the tensor {self.name!r} is {type}, but holds {flat.size:,} element(s)")
+        array = (flat.view(np.uint8) != 0 if type.dtype == BOOL else flat).reshape(type.shape)
+        array.flags.writeable = False
+        return array
+
+    def _elements(self, dtype: DType) -> Array:
+        message = self.message
+        if self.is_external or message.has(TensorProto.RAW_DATA):
+            content = self.external_bytes() if self.is_external else message.blob(TensorProto.RAW_DATA)
+            if len(content) % dtype.itemsize:
+                raise FileError(f"the tensor {self.name!r} holds {len(content):,} bytes of {dtype.name}")
+            return np.frombuffer(content, dtype)
+        if dtype in (FLOAT32, FLOAT64):
+            return message.reals(
+                TensorProto.FLOAT_DATA if dtype == FLOAT32 else TensorProto.DOUBLE_DATA, dtype
+            )
+        wide = {
+            "int64": TensorProto.INT64_DATA,
+            **dict.fromkeys(("uint32", "uint64"), TensorProto.UINT64_DATA),
+        }
+        bits = message.integer_array(wide.get(dtype.name, TensorProto.INT32_DATA))
+        return bits.astype(f"u{dtype.itemsize}").view(dtype)

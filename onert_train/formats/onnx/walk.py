@@ -1,0 +1,185 @@
+"""Walks a graph's nodes, and through them the subgraphs and functions that they call."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from onert_train.formats.onnx.file import Attribute, Body, File, Layer
+from onert_train.formats.onnx.node import Node
+from onert_train.formats.onnx.operators import OPERATORS
+from onert_train.formats.onnx.stand_ins import stand_in
+from onert_train.formats.tracing import FileTracer, tracer_of
+from onert_train.ir import FLOAT32, Storage, TensorType
+from onert_train.ir.errors import FileError, GraphError, ShapeError, UnsupportedError
+from onert_train.ir.types import UNKNOWN
+from onert_train.ops.value import Value
+
+OLDEST_OPSET = 7
+
+
+class Context(NamedTuple):
+    """What a graph's subgraphs inherit, apart from values."""
+
+    file: File
+    opsets: Mapping[str, int]
+    symbols: Mapping[str, int]  # The sizes that the model's inputs give to named dimensions.
+    arguments: Mapping[str, Attribute]  # The attributes of the function that is being called.
+
+
+def trace(
+    context: Context,
+    tracer: FileTracer,
+    outer: Mapping[str, Value | None],
+    body: Body,
+    inputs: Sequence[Value | None],
+) -> list[Value]:
+    if len(inputs) != len(body.inputs):
+        raise FileError(f"{body.label} takes {len(body.inputs)} input(s), but is given {len(inputs)}")
+    with tracer.inside(body.label, body.work):
+        walk = _Walk(context, tracer, body, dict(zip(body.inputs, inputs, strict=True)), outer)
+        return walk.trace()
+
+
+class _Walk:
+    """One walk over one graph. Shapes follow from the inputs; declared ones may be stale."""
+
+    def __init__(
+        self,
+        context: Context,
+        tracer: FileTracer,
+        body: Body,
+        values: dict[str, Value | None],  # None is an input that a function's caller left out.
+        outer: Mapping[str, Value | None],
+    ) -> None:
+        self.context, self.tracer, self.body, self.values, self.outer = context, tracer, body, values, outer
+
+    def trace(self) -> list[Value]:
+        aliases = {each.alias.origin for each in self.body.initializers.values() if each.alias}
+        for layer in self.body.layers:
+            if layer.origin in aliases:
+                continue
+            place = self.tracer.begin(layer.origin)
+            try:
+                self._trace_layer(layer, place)
+            except (FileError, GraphError) as error:
+                cause = str(error).replace(f" in {self.tracer.origin}", "")
+                kind = ShapeError if isinstance(error, ShapeError) else FileError
+                raise kind(f"{place or layer.origin}: {cause}") from None
+        outputs = [value for value in map(self._value, self.body.outputs) if value is not None]
+        if len(outputs) != len(self.body.outputs):
+            raise FileError(f"an output of {self.body.label} has no value")
+        return outputs
+
+    def _trace_layer(self, layer: Layer, place: str) -> None:
+        context, tracer = self.context, self.tracer
+        given = [self._value(name) for name in (*layer.inputs, *layer.captured)]
+        present = [value for value in given if value is not None]
+        wanted = tuple([name in self.body.read for name in layer.outputs])
+        # If nothing reads the node, a loss can still be attached to its result.
+        wanted = wanted if any(wanted) else tuple([at == 0 for at in range(len(wanted))])
+        call = _Call(context, layer, wanted, [value is not None for value in given], tracer)
+        node, names = call.node(tracer, {}), {at: name for at, name in enumerate(layer.outputs) if wanted[at]}
+        declared = tuple(
+            stand_in(node, at, given, self.body.declarations.get(name), context.symbols)
+            for at, name in names.items()
+        )
+        first_new = len(tracer.operands)
+        if obstacle := call.obstacle():
+            results = tracer.placeholder(obstacle, present, declared, place)
+        else:
+            results = tracer.attempt(call.convert, present, declared, place, call.allows_dynamic())
+        for name, result in zip(names.values(), results, strict=True):
+            if name in self.values or name in self.body.initializers:
+                raise FileError(f"it writes {name!r}, which has a value already")
+            # An operator may hand on its input, which has a name, or a constant, which must not get one.
+            if result.index >= first_new and tracer.operands[result.index].storage is Storage.COMPUTED:
+                tracer.rename(result.index, name)
+            if name:
+                self.values[name] = result
+
+    def _value(self, name: str) -> Value | None:
+        if not name or name in self.values:
+            return self.values.get(name)
+        if name in self.body.initializers:
+            self.values[name] = self._constant(name)
+            return self.values[name]
+        if name in self.outer:
+            return self.outer[name]
+        raise FileError(f"{name!r} is read before anything gives it a value")
+
+    def _constant(self, name: str) -> Value:
+        initializer = self.body.initializers[name]
+        try:
+            return self.tracer.named_constant(initializer.name, lambda: initializer.array)
+        except UnsupportedError as error:
+            type = TensorType(FLOAT32, (UNKNOWN,))
+            return self.tracer.placeholder(f"in the tensor {name!r}, {error}", (), (type,))[0]
+
+
+class _Call(NamedTuple):
+    """A node at one place of a trace."""
+
+    context: Context
+    layer: Layer
+    wanted: tuple[bool, ...]
+    is_present: Sequence[bool]  # For its inputs, and then the outer values that its graphs read.
+    # Needed only by a node without inputs, which is never put off until the model runs.
+    tracer: FileTracer
+
+    def obstacle(self) -> str:
+        """Why the node cannot be imported, whatever its inputs."""
+        layer, opsets = self.layer, self.context.opsets
+        if (layer.origin.kind, layer.overload) in self.context.file.functions:
+            return ""
+        if layer.origin.kind not in OPERATORS:
+            return "this operator is not supported"
+        if layer.domain not in opsets:
+            raise FileError("the file does not say which opset it follows")
+        if not layer.domain and opsets[""] < OLDEST_OPSET:
+            return f"the file follows opset {opsets['']}, and the oldest that is supported is {OLDEST_OPSET}"
+        return ""
+
+    def allows_dynamic(self) -> bool:
+        """True also of a function, whose nodes each decide for themselves."""
+        kind = self.layer.origin.kind
+        return (kind, self.layer.overload) in self.context.file.functions or OPERATORS[kind].allows_dynamic
+
+    def node(self, tracer: FileTracer, captured: Mapping[str, Value | None]) -> Node:
+        context, layer = self.context, self.layer
+        attributes = {
+            name: context.arguments[each.reference] if each.reference else each
+            for name, each in layer.attributes.items()
+            if not each.reference or each.reference in context.arguments
+        }
+        call = partial(trace, context, tracer, captured)
+        return Node(
+            layer.origin.kind, context.opsets.get(layer.domain, 0), self.wanted, attributes, tracer, call
+        )
+
+    def convert(self, present: Sequence[Value]) -> Sequence[Value]:
+        """The wanted outputs. Uses the tracer of `present`, since it may be called again while the model runs."""
+        layer, values = self.layer, iter(present)
+        given = [next(values) if is_present else None for is_present in self.is_present]
+        inputs, captured = given[: len(layer.inputs)], given[len(layer.inputs) :]
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        tracer = tracer_of(present[0]) if present else self.tracer
+        node = self.node(tracer, dict(zip(layer.captured, captured, strict=True)))
+        results: Sequence[Value | None]
+        if function := self.context.file.functions.get((node.kind, layer.overload)):
+            context = Context(
+                self.context.file, function.opsets, {}, {**function.defaults, **node.attributes}
+            )
+            inputs += [None] * (len(function.body.inputs) - len(inputs))
+            results = trace(context, tracer, {}, function.body, inputs)
+        else:
+            with np.errstate(all="ignore"):
+                results = OPERATORS[node.kind].trace(node, inputs)
+        outputs = [result for at, result in enumerate(results) if node.wants(at) and result is not None]
+        if len(outputs) != sum(self.wanted):
+            raise FileError(f"it lists {len(self.wanted)} output(s), which is more than it gives")
+        return outputs
