@@ -15,7 +15,6 @@ from onert_train.compiler.memory.planners import PLANNERS
 from onert_train.compiler.memory.races import verify_no_races
 from onert_train.compiler.memory.verifier import verify_plan
 from onert_train.compiler.options import Options
-from onert_train.compiler.passes.constants import fold_constants
 from onert_train.compiler.passes.outputs import separate_outputs
 from onert_train.compiler.passes.simplify import simplify
 from onert_train.compiler.placement import place
@@ -80,7 +79,7 @@ class ExecutorFactory:
 
     def _prepared(self, graph: Graph, also_needed: Sequence[int] = ()) -> Graph:
         wider = replace(self.options.show("model", graph), outputs=(*graph.outputs, *also_needed))
-        return replace(fold_constants(simplify(wider)), outputs=graph.outputs)
+        return replace(simplify(wider), outputs=graph.outputs)
 
     def _plan(self, lowered: LoweredGraph) -> MemoryPlan:
         # In any order but the linear one, memory may be reused only where dependencies order its users.

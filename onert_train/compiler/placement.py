@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from onert_train.compiler.options import Options
+from onert_train.compiler.passes.modes import inference_mode
 from onert_train.ir import Graph, Operation, Origin, Phase
 from onert_train.ir.errors import OptionError, UnsupportedError
 from onert_train.ops.base import Unsupported
@@ -68,6 +69,7 @@ def check_placement(graph: Graph, layers: Sequence[Origin], options: Options) ->
             f"the placement names {key!r}, but the model's operators are 0 to {len(layers) - 1}, "
             f"of the kinds {', '.join(kinds)}"
         )
+    graph = inference_mode(graph)
     chosen, activations = _chosen_backends(graph, options), graph.downstream(graph.inputs)
     for operation in graph.operations:
         name = chosen.get(operation.origin)
@@ -79,7 +81,7 @@ def check_placement(graph: Graph, layers: Sequence[Origin], options: Options) ->
 
 def unrunnable(graph: Graph, options: Options) -> list[tuple[Origin, str]]:
     """Each layer that no selected backend can run, and why."""
-    obstacles = []
+    obstacles, graph = [], inference_mode(graph)
     selected = {name: backend for name, backend in options.backends.items() if name != "builtin"}
     for operation in graph.operations:
         op, types = operation.op, graph.types(operation.inputs)

@@ -43,9 +43,12 @@ class Framework(NamedTuple):
         process = self._python("-c", _PROBE, self.distribution, f"{__package__}.runners.{self.runner}")
         return None if process.returncode == NOT_INSTALLED else self._output(process).split()[-1]
 
+    def convert(self, job: Job) -> Any:
+        return self._work("convert", job)
+
     def measure(self, job: Job) -> Measurement:
         if self.converts:
-            self._work("convert", job)
+            self.convert(job)
         return Measurement(*self._work("measure", job))
 
     def _work(self, action: str, job: Job) -> Any:

@@ -15,23 +15,30 @@ Step: TypeAlias = Callable[[], float]
 
 
 class Job(NamedTuple):
-    model: str  # The .tflite file.
+    model: str  # The .tflite or .onnx file.
     scratch: str  # A folder with the model's description and the batch.
     last: int | None  # Only so many of the file's last operators train.
     threads: int
     seconds: float
+    batch: int = 0
+    loss: str = "categorical_crossentropy"
+    checked_steps: int = 3
 
     @property
     def folder(self) -> Path:
         return Path(self.scratch)
 
-    def save_batch(self, x: Array, one_hot: Array) -> None:
-        np.save(self.folder / "x.npy", x)
-        np.save(self.folder / "y.npy", one_hot)
+    @property
+    def name(self) -> str:
+        return Path(self.model).stem
 
-    def load_batch(self) -> tuple[Array, Array]:
-        """The inputs and their one-hot labels."""
-        return np.load(self.folder / "x.npy"), np.load(self.folder / "y.npy")
+    def save_arrays(self, *arrays: Array) -> None:
+        for position, array in enumerate(arrays):
+            np.save(self.folder / f"batch{position}.npy", array)
+
+    def load_arrays(self) -> list[Array]:
+        """The inputs, then the labels."""
+        return [np.load(path) for path in sorted(self.folder.glob("batch*.npy"))]
 
 
 class Measurement(NamedTuple):

@@ -15,10 +15,10 @@ import numpy as np
 from .architectures import write_model
 from .describe import describe
 from .frameworks import FRAMEWORKS, OURS, PEERS, Framework
-from .job import Job
+from .job import Job, Measurement
 from .network import BenchmarkError, save_network
 from .report import Result, as_json, markdown
-from .workloads import WORKLOADS, Workload
+from .workloads import PUBLISHED, WORKLOADS, Workload
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -28,7 +28,14 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--models", type=Path, metavar="FOLDER", help="holds mlp.tflite and the rest (default: build them)")
-    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="default: all")
+    add(
+        "--workloads",
+        nargs="+",
+        choices=[*WORKLOADS, *PUBLISHED],
+        default=list(WORKLOADS),
+        help="default: all but --published",
+    )
+    add("--published", action="store_true", help="add minilm and resnet18, which are downloaded")
     add("--peers", nargs="*", choices=PEERS, default=PEERS, help="default: all that are installed")
     add("--ort-python", metavar="PATH", help="a Python with onnxruntime-training-cpu, numpy<2 and onnx<1.17")
     add("--threads", type=int, default=2, help="default: %(default)s")
@@ -39,7 +46,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         parser.error("--threads must be at least 1, and --seconds at least 0")
     if options.json and not options.json.parent.is_dir():
         parser.error(f"there is no folder {options.json.parent} for --json")
-    files = sorted({f"{WORKLOADS[name].model}.tflite" for name in options.workloads})
+    options.workloads = list(dict.fromkeys([*options.workloads, *(PUBLISHED if options.published else ())]))
+    files = sorted({f"{WORKLOADS[name].model}.tflite" for name in options.workloads if name in WORKLOADS})
     if options.models and (missing := [file for file in files if not (options.models / file).is_file()]):
         parser.error(f"{options.models} lacks {', '.join(missing)}")
     return options
@@ -72,16 +80,41 @@ def run_workload(workload: Workload, frameworks: Sequence[Framework], options: a
         save_network(job.folder, network, weights)
         rng = np.random.default_rng(0)
         x = rng.random((workload.batch, *network.input_shape), np.float32)
-        job.save_batch(
+        job.save_arrays(
             x, np.eye(network.classes, dtype=np.float32)[rng.integers(network.classes, size=len(x))]
         )
-        measurements = {}
-        for framework in frameworks:
-            measured = measurements[framework.name] = framework.measure(job)
-            losses = " ".join(f"{loss:.5f}" for loss in measured.losses)
-            progress = f"{workload.name:<19}{framework.name:<12}{measured.step_ms:9.2f} ms   losses {losses}"
-            print(progress, file=sys.stderr)
-    return Result(workload, network.step_flops(workload.batch, workload.last) / 1e9, measurements)
+        flops = network.step_flops(workload.batch, workload.last)
+        return Result(workload, flops / 1e9, measure_each(workload, frameworks, job))
+
+
+def run_published(workload: Workload, options: argparse.Namespace) -> Result:
+    with TemporaryDirectory() as scratch:
+        model = str(Path(scratch) / f"{workload.model}.onnx")
+        job = Job(
+            model,
+            scratch,
+            None,
+            options.threads,
+            options.seconds,
+            workload.batch,
+            workload.loss,
+            checked_steps=5,
+        )
+        peer = FRAMEWORKS["pytorch"]._replace(runner="published")
+        flops = peer.convert(job)
+        return Result(workload, flops / 1e9, measure_each(workload, [FRAMEWORKS[OURS], peer], job))
+
+
+def measure_each(workload: Workload, frameworks: Sequence[Framework], job: Job) -> dict[str, Measurement]:
+    measurements = {}
+    for framework in frameworks:
+        measured = measurements[framework.name] = framework.measure(job)
+        losses = " ".join(f"{loss:.5f}" for loss in measured.losses)
+        print(
+            f"{workload.name:<19}{framework.name:<12}{measured.step_ms:9.2f} ms   losses {losses}",
+            file=sys.stderr,
+        )
+    return measurements
 
 
 def processor() -> str:
@@ -95,17 +128,26 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parse(arguments)
     try:
         frameworks = installed(options)
-        results = [run_workload(WORKLOADS[name], list(frameworks), options) for name in options.workloads]
+        chosen = options.workloads
+        results = [
+            run_workload(WORKLOADS[name], list(frameworks), options) for name in chosen if name in WORKLOADS
+        ]
+        published = [run_published(PUBLISHED[name], options) for name in chosen if name in PUBLISHED]
     except BenchmarkError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     versions = {framework.name: version for framework, version in frameworks.items()}
     software = ", ".join(f"{name} {version}" for name, version in versions.items())
-    print(f"{processor()}, {options.threads} thread(s); {software}.\n\n{markdown(results)}")
+    print(f"{processor()}, {options.threads} thread(s); {software}.")
+    for group in filter(None, (results, published)):
+        print(f"\n{markdown(group)}")
     if options.json:
         setting = {"processor": processor(), "threads": options.threads, "versions": versions}
-        options.json.write_text(json.dumps(setting | as_json(results), indent=2) + "\n")
-    disagreements = [message for result in results for message in result.disagreements()]
+        figures = (as_json(results) if results else {}) | (
+            {"published": as_json(published)} if published else {}
+        )
+        options.json.write_text(json.dumps(setting | figures, indent=2) + "\n")
+    disagreements = [message for result in results + published for message in result.disagreements()]
     for message in disagreements:
         print(f"error: {message}", file=sys.stderr)
     return 1 if disagreements else 0

@@ -13,7 +13,6 @@ from types import ModuleType
 
 from .job import Job, Measurement
 
-CHECKED_STEPS = 3
 MIN_TIMED_STEPS = 3
 # Keeps the list of times out of the peak memory.
 MAX_TIMED_STEPS = 20_000
@@ -31,7 +30,7 @@ def measure(runner: ModuleType, job: Job, started: float) -> Measurement:
     step = runner.build(job)
     losses = [step()]
     first_step_s = time.monotonic() - started
-    losses += [step() for _ in range(CHECKED_STEPS - 1)]
+    losses += [step() for _ in range(job.checked_steps - 1)]
     times: list[float] = []
     deadline = time.perf_counter() + job.seconds
     while len(times) < MIN_TIMED_STEPS or (time.perf_counter() < deadline and len(times) < MAX_TIMED_STEPS):

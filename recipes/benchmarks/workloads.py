@@ -1,4 +1,4 @@
-"""What is measured. Every workload is float32, with cross-entropy and Adam."""
+"""What is measured. Every workload is float32, with Adam."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ class Workload(NamedTuple):
     model: str
     batch: int
     last: int | None = None  # Only so many of the file's last operators train.
+    loss: str = "categorical_crossentropy"
 
 
 WORKLOADS = {
@@ -28,5 +29,14 @@ WORKLOADS = {
         Workload("vww", "vww", 16),
         Workload("mobilenet_v2", "mobilenet_v2", 8),
         Workload("mobilenet_v2_last7", "mobilenet_v2", 8, last=7),
+    )
+}
+
+# Downloaded from Hugging Face, trained from ONNX files, and compared with PyTorch alone.
+PUBLISHED = {
+    workload.name: workload
+    for workload in (
+        Workload("minilm", "minilm", 8, loss="mse"),
+        Workload("resnet18", "resnet18", 8, loss="sparse_categorical_crossentropy"),
     )
 }

@@ -144,5 +144,5 @@ def test_the_callers_arrays_are_bound_without_a_copy():
 def test_tensors_on_a_device_are_freed_after_their_last_use(executor):
     session = ot.Session(two_branches(), backends=["xla"], sequence_limit=1, executor=executor)
     session.run([X])
-    program = session._predictor._executor(1).program
+    program = session._predictors.for_inputs([X])._executor(1).program
     assert {program.graph.definition(operand).stage.name for operand in program.memory.loose} == {"SETUP"}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
@@ -32,7 +33,14 @@ def expand(graph: Graph, kind: type[Op], emit: Callable[[Tracer, Operation], Val
         if result is not None:
             operation = operation._replace(op=Reshape(result.shape), inputs=(result.index,))
         tracer.operations.append(operation)
-    return _without_idle_views(tracer.finish(graph.outputs))
+    return _without_idle_views(
+        replace(
+            graph,
+            operands=tuple(tracer.operands),
+            operations=tuple(tracer.operations),
+            inputs=tuple(tracer.inputs),
+        )
+    )
 
 
 def _without_idle_views(graph: Graph) -> Graph:

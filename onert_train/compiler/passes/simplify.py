@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from onert_train.compiler.passes.constants import fold_constants
 from onert_train.compiler.passes.modes import inference_mode
+from onert_train.compiler.passes.recognition import recognise
 from onert_train.compiler.passes.transposes import sink_transposes
 from onert_train.ir import Graph
 from onert_train.ops.layout import TO_CHANNELS_FIRST
@@ -14,4 +16,4 @@ def simplify(graph: Graph) -> Graph:
     if any(operation.op == Transpose(TO_CHANNELS_FIRST) for operation in graph.operations):
         # A channels-first file has each layer between two transposes.
         graph = sink_transposes(graph, TO_CHANNELS_FIRST, lambda operation: True)
-    return graph
+    return recognise(fold_constants(graph))

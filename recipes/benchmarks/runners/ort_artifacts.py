@@ -69,7 +69,7 @@ def write_artifacts(job: Job) -> None:
         return graph.layer(layer, [*inputs, *weights])
 
     logits = network.logits("x", apply)
-    shape = np.moveaxis(job.load_batch()[0], -1, 1).shape
+    shape = np.moveaxis(job.load_arrays()[0], -1, 1).shape
     inputs = [helper.make_tensor_value_info("x", TensorProto.FLOAT, shape)]
     outputs = [helper.make_tensor_value_info(logits, TensorProto.FLOAT, (shape[0], network.classes))]
     model = helper.make_model(

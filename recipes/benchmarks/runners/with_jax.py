@@ -64,7 +64,7 @@ def build(job: Job) -> Step:
     ]
     first = network.first_trained(job.last)
     frozen, trained = weights[:first], weights[first:]
-    batch = jax.device_put(job.load_batch())
+    batch = jax.device_put(job.load_arrays())
 
     def loss_of(trained: Any, frozen: Any, x: jax.Array, y: jax.Array) -> jax.Array:
         def apply(at: int, layer: Layer, operands: list[jax.Array]) -> Any:

@@ -9,7 +9,7 @@ from ..workloads import LEARNING_RATE
 
 
 def build(job: Job) -> Step:
-    x, y = job.load_batch()
+    x, y = job.load_arrays()
     # Its threads come from NUM_THREADS, and its Adam has Keras's constants built in.
     session = nnfw.experimental.nnfw_session(job.model, "train")
     info = nnfw.traininfo()

@@ -9,12 +9,12 @@ from ..workloads import LEARNING_RATE
 
 
 def build(job: Job) -> Step:
-    x, y = job.load_batch()
+    *x, y = job.load_arrays()
     trainer = ot.Trainer(
         ot.load(job.model),
-        loss="categorical_crossentropy",
+        loss=job.loss,
         optimizer=ot.optimizers.Adam(LEARNING_RATE),
-        batch_size=len(x),
+        batch_size=len(y),
         trainable="all" if job.last is None else f"last:{job.last}",
         threads=job.threads,
     )

@@ -33,7 +33,7 @@ def build(job: Job) -> Step:
     module = api.Module(job.folder / "training_model.onnx", state, session_options=options)
     optimizer = api.Optimizer(job.folder / "optimizer_model.onnx", module)
     optimizer.set_learning_rate(LEARNING_RATE)
-    x, one_hot = job.load_batch()
+    x, one_hot = job.load_arrays()
     x, labels = np.ascontiguousarray(np.moveaxis(x, -1, 1)), one_hot.argmax(1)
 
     def step() -> float:

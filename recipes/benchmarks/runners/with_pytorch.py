@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from itertools import count
 from math import inf, sqrt
 
@@ -51,20 +52,37 @@ def compute(layer: Layer, weights: list[Tensor], x: Tensor, *others: Tensor) -> 
     raise NotImplementedError(layer.kind)
 
 
-def build(job: Job) -> Step:
+def use_threads(threads: int) -> None:
     # Before the threads start, so that they inherit it. Denormals would slow a long run on one batch.
     torch.set_flush_denormal(True)
-    torch.set_num_threads(job.threads)
+    torch.set_num_threads(threads)
+
+
+def adam_step(trained: list[Tensor], compute_loss: Callable[[], Tensor]) -> Step:
+    optimizer, updates = torch.optim.Adam(trained, LEARNING_RATE, (BETA1, BETA2), fused=True), count(1)
+
+    def step() -> float:
+        # PyTorch adds epsilon after the bias correction; this makes its update Keras's.
+        optimizer.param_groups[0]["eps"] = EPSILON / sqrt(1 - BETA2 ** next(updates))
+        optimizer.zero_grad()
+        loss = compute_loss()
+        torch.autograd.backward(loss)
+        optimizer.step()
+        return float(loss.item())
+
+    return step
+
+
+def build(job: Job) -> Step:
+    use_threads(job.threads)
     network = load_network(job.folder)
     weights = [
         [channels_last(array) for array in load_weights(job.folder, at, layer)]
         for at, layer in enumerate(network.layers)
     ]
     trained = [w.requires_grad_() for group in weights[network.first_trained(job.last) :] for w in group]
-    optimizer = torch.optim.Adam(trained, LEARNING_RATE, (BETA1, BETA2), fused=True)
-    inputs, one_hot = job.load_batch()
+    inputs, one_hot = job.load_arrays()
     x, labels = channels_last(inputs), torch.from_numpy(one_hot.argmax(1))
-    updates = count(1)
 
     def apply(at: int, layer: Layer, operands: list[Tensor]) -> Tensor:
         y = compute(layer, weights[at], *operands)
@@ -73,13 +91,4 @@ def build(job: Job) -> Step:
             return functional.relu6(y)
         return y.relu_() if layer.activation == "relu" else y
 
-    def step() -> float:
-        # PyTorch adds epsilon after the bias correction; this makes its update Keras's.
-        optimizer.param_groups[0]["eps"] = EPSILON / sqrt(1 - BETA2 ** next(updates))
-        optimizer.zero_grad()
-        loss = functional.cross_entropy(network.logits(x, apply), labels)
-        torch.autograd.backward(loss)
-        optimizer.step()
-        return float(loss.item())
-
-    return step
+    return adam_step(trained, lambda: functional.cross_entropy(network.logits(x, apply), labels))
