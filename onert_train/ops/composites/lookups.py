@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from math import prod
+from operator import add
+from typing import TypeAlias
 
 import numpy as np
 
 from onert_train.ir import INT64, Shape
 from onert_train.ir.errors import ShapeError
-from onert_train.ops.comparison import Less
+from onert_train.ops.base import require_type
+from onert_train.ops.comparison import And, Equal, Less
 from onert_train.ops.composites.activations import select
-from onert_train.ops.composites.shapes import move_axis, take_range, unstack
+from onert_train.ops.composites.shapes import move_axis, take, take_range, unstack
 from onert_train.ops.indexing import ArgSort, Gather, ScatterAdd
+from onert_train.ops.movement import Pad
 from onert_train.ops.value import Value
+
+Combine: TypeAlias = Callable[[Value, Value], Value]
 
 
 def _checked(indices: Value, size: int) -> Value:
@@ -20,7 +27,7 @@ def _checked(indices: Value, size: int) -> Value:
     return indices.tracer.constant(np.arange(size, dtype=INT64)).apply(Gather(0), indices)
 
 
-def _positions(like: Value, shape: Shape, axis: int) -> Value:
+def positions(like: Value, shape: Shape, axis: int) -> Value:
     """The position along `axis`, ready to broadcast against `shape`."""
     aligned = [size if each == axis else 1 for each, size in enumerate(shape)]
     return like.tracer.constant(np.arange(shape[axis], dtype=INT64).reshape(aligned))
@@ -42,7 +49,7 @@ def _flat_nd(shape: Shape, indices: Value, batch_axes: int) -> tuple[Value, int]
         raise ShapeError(
             f"the indices {indices.type} must start with the first {batch_axes} sizes of {list(shape)}"
         )
-    batch = [_positions(indices, indices.shape[:-1], axis) for axis in range(batch_axes)]
+    batch = [positions(indices, indices.shape[:-1], axis) for axis in range(batch_axes)]
     given = map(_checked, unstack(indices, indices.rank - 1), shape[batch_axes:depth])
     return _flat([*batch, *given], shape[:depth]), depth
 
@@ -51,7 +58,7 @@ def _flat_elements(shape: Shape, indices: Value, axis: int) -> Value:
     others = [each for each in range(len(shape)) if each != axis]
     if indices.rank != len(shape) or any(indices.shape[each] > shape[each] for each in others):
         raise ShapeError(f"the indices {indices.type} do not fit in a tensor of shape {list(shape)}")
-    coordinates = [_positions(indices, indices.shape, each) for each in others]
+    coordinates = [positions(indices, indices.shape, each) for each in others]
     coordinates.insert(axis, _checked(indices, shape[axis]))
     return _flat(coordinates, shape)
 
@@ -89,31 +96,47 @@ def gather_elements(x: Value, indices: Value, axis: int) -> Value:
     return _rows(x, x.rank).apply(Gather(0), _flat_elements(x.shape, indices, axis))
 
 
-def _scatter(x: Value, flat: Value, depth: int, updates: Value, adds: bool) -> Value:
-    scatter = ScatterAdd(0, prod(x.shape[:depth]))
-    placed = updates.apply(scatter, flat).reshape(x.shape)
-    if adds:
-        return x + placed
-    hits = flat.lift(np.ones(flat.shape)).apply(scatter, flat)
-    hits = hits.reshape((*x.shape[:depth], *(1,) * (x.rank - depth)))
-    return select(hits.lift(0).apply(Less(), hits), placed, x)
+def _scatter(x: Value, flat: Value, depth: int, updates: Value, combine: Combine | None) -> Value:
+    rows, count, inner = _rows(x, depth), flat.type.size, x.shape[depth:]
+    require_type(updates.type, x.type.with_shape((*flat.shape, *inner)), "updates")
+    scatter = ScatterAdd(0, rows.shape[0])
+    if combine is add:
+        return x + updates.apply(scatter, flat).reshape(x.shape)
+    if not count:
+        return x
+    # Sorted, the updates of one row are neighbours, and keep their order.
+    order = flat.reshape(count).apply(ArgSort(0))
+    targets, new = gather(flat.reshape(count), order, 0), gather(updates.reshape((count, *inner)), order, 0)
+    at, aligned = np.arange(count), (-1, *(1,) * len(inner))
+    if combine is not None:
+        # A scan by doubling, after which the last update of each row has taken in the others.
+        for step in range((count - 1).bit_length()):
+            earlier = np.maximum(at - 2**step, 0)
+            joins = targets.apply(Equal(), take(targets, 0, earlier))
+            joins = joins.apply(And(), x.tracer.constant(at >= 2**step))
+            new = select(joins.reshape(aligned), combine(take(new, 0, earlier), new), new)
+    following = take_range(targets.apply(Pad(((0, 1),), -1)), 0, range(1, count + 1))
+    last = select(following.apply(Less(), targets), targets.lift(at + 1), 0).apply(scatter, targets) - 1
+    placed = gather(new, last, 0)
+    is_hit = last.lift(-1).apply(Less(), last).reshape(aligned)
+    return select(is_hit, placed if combine is None else combine(rows, placed), rows).reshape(x.shape)
 
 
-def scatter_nd(x: Value, indices: Value, updates: Value, adds: bool) -> Value:
-    """Adds the updates to `x`, or replaces its elements; then no index may occur twice."""
-    return _scatter(x, *_flat_nd(x.shape, indices, 0), updates, adds)
+def scatter_nd(x: Value, indices: Value, updates: Value, combine: Combine | None) -> Value:
+    """Combines each update with its element of `x`. Without `combine`, the last update replaces it."""
+    return _scatter(x, *_flat_nd(x.shape, indices, 0), updates, combine)
 
 
-def scatter_elements(x: Value, indices: Value, updates: Value, axis: int, adds: bool) -> Value:
-    return _scatter(x, _flat_elements(x.shape, indices, axis), x.rank, updates, adds)
+def scatter_elements(x: Value, indices: Value, updates: Value, axis: int, combine: Combine | None) -> Value:
+    return _scatter(x, _flat_elements(x.shape, indices, axis), x.rank, updates, combine)
 
 
 def top_k(x: Value, count: int, axis: int, largest: bool = True) -> tuple[Value, Value]:
     """The values in order, and their int64 positions."""
     if not 0 <= count <= x.shape[axis]:
         raise ShapeError(f"axis {axis} of {x.type} does not have {count} elements")
-    positions = take_range((x if largest else opposite(x)).apply(ArgSort(axis)), axis, range(count))
-    return gather_elements(x, positions, axis), positions
+    order = take_range((x if largest else opposite(x)).apply(ArgSort(axis)), axis, range(count))
+    return gather_elements(x, order, axis), order
 
 
 def opposite(x: Value) -> Value:

@@ -7,6 +7,8 @@ from math import prod
 
 from onert_train.ir import BOOL, INT32
 from onert_train.ops.base import inverse
+from onert_train.ops.comparison import Equal
+from onert_train.ops.composites.activations import power, select
 from onert_train.ops.composites.lookups import opposite
 from onert_train.ops.composites.shapes import reverse, take_range
 from onert_train.ops.movement import Pad
@@ -45,6 +47,32 @@ def normalize(x: Value, axes: Sequence[int], epsilon: float, centers: bool = Tru
     moved, kept = x.transpose(order), x.rank - len(reduced)
     rows = moved.reshape((*moved.shape[:kept], prod(moved.shape[kept:])))
     return rows.apply(Normalize(epsilon, centers)).reshape(moved.shape).transpose(inverse(order))
+
+
+def moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value, Value]:
+    """`x` less its mean, the mean, and the variance. The reduced axes stay."""
+    mean = x.mean(axes, keepdims=True)
+    centered = x - mean
+    return centered, mean, (centered * centered).mean(axes, keepdims=True)
+
+
+def standardize(x: Value, axes: Sequence[int], epsilon: float) -> Value:
+    """As `normalize`, but in the layout that `x` has: for axes that are not the last."""
+    centered, _, variance = moments(x, axes)
+    return centered * (1 / (variance + epsilon).sqrt())
+
+
+def root(x: Value, order: int) -> Value:
+    """Its slope at zero is zero and not infinite, as for PyTorch's norms."""
+    if order == 1:
+        return x
+    is_zero = x.apply(Equal(), 0)
+    return select(is_zero, x.lift(0), power(select(is_zero, x.lift(1), x), 1 / order))
+
+
+def norm(x: Value, axes: Sequence[int], order: int) -> Value:
+    """The reduced axes stay."""
+    return root(power(abs(x) if order % 2 else x, order).sum(axes, keepdims=True), order)
 
 
 def local_response(x: Value, before: int, after: int, bias: float, alpha: float, beta: float) -> Value:

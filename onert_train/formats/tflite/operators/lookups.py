@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from math import prod
+from operator import add
 
 import numpy as np
 
@@ -41,7 +42,7 @@ def embedding_lookup(options: Table, indices: Value, table: Value) -> Value:
 @operator("SCATTER_ND")
 def scatter_nd(options: Table, indices: Value, updates: Value, shape: Value) -> Value:
     zeros = updates.lift(0).broadcast_to(tuple(integers(shape, "shape")))
-    return lookups.scatter_nd(zeros, indices, updates, adds=True)
+    return lookups.scatter_nd(zeros, indices, updates, add)
 
 
 @operator("ONE_HOT", Options("OneHotOptions", 61, axis="i"))
