@@ -37,7 +37,7 @@ def trace_if(condition: Value, then: Branch, otherwise: Branch) -> Sequence[Valu
     if (holds := _decision(condition)) is not None:
         return then() if holds else otherwise()
     tracer = tracer_of(condition)
-    return _emit(tracer, If, [_set_aside(tracer, then), _set_aside(tracer, otherwise)], [], [condition])
+    return _emit(tracer, If, [set_aside(tracer, then), set_aside(tracer, otherwise)], [], [condition])
 
 
 def trace_while(condition: Step, body: Step, carried: Sequence[Value]) -> Sequence[Value]:
@@ -80,16 +80,16 @@ def _unroll(tracer: FileTracer, test: Step, advance: Step, state: Sequence[Value
             return state
         if holds is None or start > MAX_UNROLLED_OPERATIONS or not tracer.may_unroll:
             break
-        state = advance(state if trip else _as_initial_state(tracer, advance, state))
+        state = advance(state if trip else as_initial_state(tracer, advance, state))
     return None
 
 
-def _as_initial_state(tracer: FileTracer, advance: Step, state: Sequence[Value]) -> Sequence[Value]:
+def as_initial_state(tracer: FileTracer, advance: Step, state: Sequence[Value]) -> Sequence[Value]:
     """Constants that the loop goes on to change lose their names, or the first trip would make them weights."""
     contents = [tracer.known(value) if value.type.is_float else None for value in state]
     if all(content is None for content in contents):
         return state
-    following = _set_aside(tracer, lambda: advance(state)).results
+    following = set_aside(tracer, lambda: advance(state)).results
     return [
         value if content is None or value.index == later.index else tracer.constant(content)
         for value, content, later in zip(state, contents, following, strict=True)
@@ -102,7 +102,7 @@ def _roll(tracer: FileTracer, test: Step, advance: Step, initial: Sequence[Value
     while True:
         parameters = {at: tracer.parameter(type, like=initial[at]) for at, type in types.items()}
         state = [parameters.get(at, value) for at, value in enumerate(initial)]
-        body = _set_aside(tracer, lambda: advance(state))  # noqa: B023 (called at once)
+        body = set_aside(tracer, lambda: advance(state))  # noqa: B023 (called at once)
         # What is only handed on is an outer value like any other, and may be a weight or a shape.
         settled = {at: type for at, type in types.items() if body.results[at].index != state[at].index}
         if settled == types:
@@ -111,7 +111,7 @@ def _roll(tracer: FileTracer, test: Step, advance: Step, initial: Sequence[Value
             break
         types = settled
     regions = [
-        _set_aside(tracer, lambda: test(state)),
+        set_aside(tracer, lambda: test(state)),
         body._replace(results=[body.results[at] for at in types]),
     ]
     outputs = _emit(tracer, While, regions, list(parameters.values()), [initial[at] for at in types])
@@ -119,7 +119,7 @@ def _roll(tracer: FileTracer, test: Step, advance: Step, initial: Sequence[Value
     return [final.get(at, value) for at, value in enumerate(initial)]
 
 
-def _set_aside(tracer: FileTracer, trace: Branch) -> _Region:
+def set_aside(tracer: FileTracer, trace: Branch) -> _Region:
     start = len(tracer.operations)
     results = trace()
     operations = tuple(tracer.operations[start:])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -11,9 +12,11 @@ from onert_train.formats.onnx.walk import Context, trace
 from onert_train.formats.open_shapes import trace_at_any_size
 from onert_train.formats.tracing import FileTracer
 from onert_train.ir import Array, Graph, Shape, TensorType
-from onert_train.ir.errors import FileError, UnsupportedError
+from onert_train.ir.errors import FileError, ShapeError, UnsupportedError
 from onert_train.ir.model import Evaluator, Model
 from onert_train.ir.types import UNKNOWN
+
+_ANONYMOUS = ("", "?", "None", "-1")  # What exporters write for a size that they have no name for.
 
 
 class FileSource(NamedTuple):
@@ -25,7 +28,9 @@ class FileSource(NamedTuple):
             return _trace(self.file, shapes, self.evaluate)
 
     def export(self, weights: Mapping[str, Array], path: Path) -> None:
-        raise NotImplementedError
+        from onert_train.formats.onnx.export import export
+
+        export(self.file, weights, path)
 
 
 def read(data: Array, path: Path, evaluate: Evaluator) -> Model:
@@ -33,7 +38,9 @@ def read(data: Array, path: Path, evaluate: Evaluator) -> Model:
         file = File(data, path)
         signatures = tuple(_input_type(file, each).shape for each in _inputs(file))
         smallest = [tuple(1 if size == UNKNOWN else size for size in shape) for shape in signatures]
-        graph = trace_at_any_size(lambda shapes: _trace(file, shapes, evaluate), smallest, signatures)
+        graph = trace_at_any_size(
+            lambda shapes: _trace(file, _tied(file, shapes), evaluate), smallest, signatures
+        )
     layers = tuple(layer.origin for layer in file.main.layers)
     open_shapes = () if list(signatures) == smallest else signatures
     return Model(path.stem, graph, layers, FileSource(file, evaluate), open_shapes)
@@ -56,13 +63,35 @@ def _input_type(file: File, declared: Declaration) -> TensorType:
     return TensorType(dtype, tuple(UNKNOWN if isinstance(size, str) else size for size in declared.sizes))
 
 
-def _trace(file: File, shapes: Sequence[Shape], evaluate: Evaluator) -> Graph:
-    tracer, symbols, inputs = FileTracer(evaluate), {}, []
+def _symbols(file: File, shapes: Sequence[Shape]) -> dict[str, set[int]]:
+    """The sizes that these input shapes give to each named dimension."""
+    sizes = defaultdict(set)
     for declared, shape in zip(_inputs(file), shapes, strict=True):
-        inputs.append(tracer.input(TensorType(declared.dtype, tuple(shape)), declared.name))
         for symbol, size in zip(declared.sizes or (), shape, strict=False):
-            if isinstance(symbol, str) and symbol:
-                symbols[symbol] = size
+            if isinstance(symbol, str) and symbol not in _ANONYMOUS:
+                sizes[symbol].add(size)
+    return sizes
+
+
+def _tied(file: File, shapes: Sequence[Shape]) -> list[Shape]:
+    """Trial shapes, made to agree wherever one name stands for several sizes."""
+    smallest: dict[int | str, int] = {symbol: min(sizes) for symbol, sizes in _symbols(file, shapes).items()}
+    return [
+        tuple(map(smallest.get, declared.sizes or (), shape))
+        for declared, shape in zip(_inputs(file), shapes, strict=True)
+    ]
+
+
+def _trace(file: File, shapes: Sequence[Shape], evaluate: Evaluator) -> Graph:
+    tracer, symbols = FileTracer(evaluate), {}
+    for symbol, sizes in _symbols(file, shapes).items():
+        if len(sizes) > 1:
+            raise ShapeError(f"its size {symbol!r} cannot be both {min(sizes)} and {max(sizes)}")
+        (symbols[symbol],) = sizes
+    inputs = [
+        tracer.input(TensorType(declared.dtype, tuple(shape)), declared.name)
+        for declared, shape in zip(_inputs(file), shapes, strict=True)
+    ]
     outputs = trace(Context(file, file.opsets, symbols, {}), tracer, {}, file.main, inputs)
     if not outputs:
         raise FileError("it has no outputs")

@@ -151,10 +151,6 @@ def _encoded(value: int) -> bytes:
     return bytes([*(digit | 0x80 for digit in digits[:-1]), digits[-1]])
 
 
-def integer_field(number: int, value: int) -> Chunks:
-    return [_encoded(number << 3 | VARINT) + _encoded(value)]
-
-
 def bytes_field(number: int, payload: Chunks) -> Chunks:
     return [_encoded(number << 3 | BYTES) + _encoded(sum(map(len, payload))), *payload]
 
@@ -177,7 +173,8 @@ def spliced(root: Message, replacements: Iterable[tuple[Message, Chunks]]) -> Ch
     for message, chunks in replacements:
         fields[message.place] = chunks
         while message.parent is not None:
-            message = ancestors[message.parent.place] = message.parent
+            message = message.parent
+            ancestors[message.place] = message
 
     def content(message: Message) -> Chunks:
         chunks = Chunks()

@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 
 from onert_train.formats.files import replacing
+from onert_train.formats.quantization import Stored, narrowed, requantized
 from onert_train.formats.tflite.conversion import converted_codes, require_convertible
 from onert_train.formats.tflite.file import File, blaming, is_extended, item
 from onert_train.formats.tflite.flatbuffer import SCALARS
+from onert_train.formats.tflite.quantization import biased_layers, quantization_record
 from onert_train.formats.tflite.records import Record, edited, serialize
 from onert_train.formats.tflite.schema import BUFFER, Dialect, dialect_for
-from onert_train.ir import Array, TensorType
-from onert_train.ir.errors import OptionError
+from onert_train.formats.weights import checked_weights
+from onert_train.ir import Array
 
 
 def export(data: Array, source: Path, weights: Mapping[str, Array], path: Path) -> None:
@@ -26,7 +28,8 @@ def export(data: Array, source: Path, weights: Mapping[str, Array], path: Path) 
         if dialect is not edit.file.dialect:
             require_convertible(edit.file, dialect)
         types = {name: edit.file.tensors[at][index].type for name, (at, index) in edit.file.constants.items()}
-        for name, array in checked_weights(weights, types).items():
+        checked = checked_weights(without_parameters(weights), types)
+        for name, array in (checked | edit.requantize({**weights, **checked})).items():
             edit.replace_constant(name, array)
         prefix = edit.prefix(dialect)
         shifted = list(_shifted_offsets(edit.file, len(prefix))) if prefix else []
@@ -36,19 +39,6 @@ def export(data: Array, source: Path, weights: Mapping[str, Array], path: Path) 
         for position, content in (*edit.patches, *shifted):
             file.seek(len(prefix) + position)
             file.write(content)
-
-
-def checked_weights(weights: Mapping[str, Array], types: Mapping[str, TensorType]) -> dict[str, Array]:
-    """Each weight as a dense array of the type that the model has for it."""
-    checked = {}
-    for name, weight in weights.items():
-        if name not in types:
-            raise OptionError(f"the model has no constant named {name!r}. Use the names of its weights.")
-        array, expected = np.asarray(weight), types[name]
-        if array.shape != expected.shape or not np.can_cast(array.dtype, expected.dtype, "same_kind"):
-            raise OptionError(f"{name!r} is {expected} in the model, but was given as {TensorType.of(array)}")
-        checked[name] = np.asarray(array, expected.dtype, order="C")
-    return checked
 
 
 class Edit:
@@ -73,6 +63,25 @@ class Edit:
         self._users[region] -= 1
         self.change_tensor(subgraph, index, buffer=len(self.file.buffers) + len(self._new_buffers))
         self._new_buffers.append(Record(BUFFER, data=array.tobytes()))
+
+    def requantize(self, changes: Mapping[str, Array]) -> dict[str, Array]:
+        """Rewrites the parameters that `changes` affect, and returns the integers to store."""
+        file, stored = self.file, {}
+        for subgraph, tensors in enumerate(file.tensors):
+            for index, tensor in enumerate(tensors):
+                if tensor.quantization and tensor.span:
+                    stored[tensor.name] = Stored(tensor.quantization, file.array(tensor))
+                elif tensor.quantization:
+                    self._change_quantization(subgraph, index, tensor.quantization.updated(changes))
+        new = requantized(stored, biased_layers(file), changes) if stored else {}
+        for name, (quantization, _) in new.items():
+            self._change_quantization(*file.constants[name], quantization)
+        return {name: np.asarray(each.data, order="C") for name, each in new.items()}
+
+    def _change_quantization(self, subgraph: int, index: int, new: Quantization) -> None:
+        tensor = self.file.tensors[subgraph][index]
+        if tensor.quantization and not new.has_parameters_of(tensor.quantization):
+            self.change_tensor(subgraph, index, quantization=quantization_record(tensor.table, new))
 
     def change_tensor(self, subgraph: int, index: int, **fields: Any) -> None:
         self._tensor_fields.setdefault((subgraph, index), {}).update(fields)

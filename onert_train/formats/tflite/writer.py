@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from onert_train.formats.files import replacing
 from onert_train.formats.tflite import schema
-from onert_train.formats.tflite.export import checked_weights
 from onert_train.formats.tflite.fusion import Layer, fuse
 from onert_train.formats.tflite.operators import OPERATORS
 from onert_train.formats.tflite.records import Record, serialize
+from onert_train.formats.weights import checked_weights
 from onert_train.ir import Array, Graph, Origin, Shape, TensorType
 from onert_train.ir.errors import UnsupportedError
 from onert_train.ir.model import Model

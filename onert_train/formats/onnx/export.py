@@ -1,0 +1,135 @@
+"""Writes a file again with new weights, keeping everything else."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+
+from onert_train.formats.files import replacing
+from onert_train.formats.onnx.file import File, GraphProto, Initializer, blaming
+from onert_train.formats.onnx.tensors import Tensor, TensorProto
+from onert_train.formats.onnx.wire import Chunks, Field, Message, bytes_field, edited, spliced
+from onert_train.formats.weights import checked_weights
+from onert_train.ir import Array
+from onert_train.ir.errors import OptionError
+
+_PAGE = 4096  # Runtimes map a tensor of a data file only if it starts on one.
+_ALIGNMENT = 64
+
+
+def export(file: File, weights: Mapping[str, Array], path: Path) -> None:
+    if path.suffix.lower() != ".onnx":
+        raise OptionError(
+            f"cannot write {path}: a model that was read from ONNX is exported as ONNX. End the name with .onnx."
+        )
+    with blaming(file.path):
+        edit = Edit(file, _data_path(file, path))
+        types = {name: file.constants[name].tensor.type for name in weights if name in file.constants}
+        for name, array in checked_weights(weights, types).items():
+            edit.replace_constant(name, array)
+        model = edit.finish()
+    # Both are complete on the disk before either takes its name, and the model takes its name last.
+    with ExitStack() as stack:
+        for target, chunks in ((path, model), (edit.data_path, edit.data)):
+            if chunks:
+                written = stack.enter_context(replacing(target))
+                written.writelines(chunks)
+                written.flush()
+                os.fsync(written.fileno())
+
+
+def _data_path(file: File, path: Path) -> Path:
+    """Beside `path`, and none of the source's files."""
+    taken = {os.path.realpath(each) for each in (file.path, *file.data_files.paths)}
+    paths = (path.with_name(f"{path.name}{f'.{number}' if number else ''}.data") for number in count())
+    return next(each for each in paths if os.path.realpath(each) not in taken and not os.path.islink(each))  # noqa: PTH114
+
+
+class Edit:
+    """Changes to a file. What it keeps in data files moves to one new data file."""
+
+    def __init__(self, file: File, data_path: Path) -> None:
+        self.file, self.data_path = file, data_path
+        self.data = Chunks()
+        self._data_size = 0
+        self._arrays: dict[Tensor, Array] = {}
+        self._aliases: dict[Initializer, Array] = {}
+        self._fields: dict[Field, tuple[Message, Chunks]] = {}
+
+    def replace_constant(self, name: str, array: Array) -> None:
+        """`array` has the constant's type and shape."""
+        constant = self.file.constants[name]
+        if constant.alias is None:
+            self.replace_tensor(constant.tensor, array)
+        elif _differs(array, constant.array):
+            self._aliases[constant] = array
+
+    def replace_tensor(self, tensor: Tensor, array: Array) -> None:
+        """`tensor` is an initializer's, or an attribute."""
+        if _differs(array, tensor.array()):
+            self._arrays[tensor] = array
+
+    def finish(self) -> Chunks:
+        """The model's bytes. Fills `data`."""
+        for tensor in self.file.tensors:
+            if tensor in self._arrays or tensor.is_external:
+                content = edited(tensor.message, self._storage(tensor, self._arrays.get(tensor)))
+                self._put(tensor.message, bytes_field(tensor.message.place.number, content))
+        for constant in self.file.constants.values():
+            if constant.alias and (constant in self._aliases or constant.tensor in self._arrays):
+                self._separate(constant.alias.message, constant.tensor, self._aliases.get(constant))
+        return spliced(self.file.root, self._fields.values())
+
+    def _separate(self, identity: Message, source: Tensor, array: Array | None) -> None:
+        """Makes an initializer of an Identity node, whose weight is no longer equal to its source."""
+        name: Chunks = [identity.blob(2)]
+        changes = {TensorProto.NAME: bytes_field(TensorProto.NAME, name), **self._storage(source, array)}
+        self._put(identity, bytes_field(GraphProto.INITIALIZER, edited(source.message, changes)))
+        assert identity.parent is not None
+        # Old files must list every initializer as an input.
+        for listed in identity.parent.children(GraphProto.INPUT):
+            if listed.text(1) == source.name:
+                if listed.place not in self._fields:
+                    self._put(listed, bytes_field(GraphProto.INPUT, edited(listed, {})))
+                self._put(listed, bytes_field(GraphProto.INPUT, edited(listed, {1: bytes_field(1, name)})))
+
+    def _put(self, message: Message, chunks: Chunks) -> None:
+        self._fields.setdefault(message.place, (message, []))[1].extend(chunks)
+
+    def _storage(self, tensor: Tensor, array: Array | None) -> dict[int, Chunks]:
+        """The fields that store `array`, or else the tensor's own elements, in the way that the tensor has them."""
+        if tensor.is_external:
+            content = tensor.external_bytes() if array is None else _bytes(array)
+            return {TensorProto.EXTERNAL_DATA: self._store_outside(content)}
+        if array is None:
+            return {}
+        # Packed floats are the same bytes as raw data. Integers would have to be encoded one by one.
+        packed = (TensorProto.RAW_DATA, TensorProto.FLOAT_DATA, TensorProto.DOUBLE_DATA)
+        field = next(filter(tensor.message.has, packed), TensorProto.RAW_DATA)
+        encoded = (TensorProto.INT32_DATA, TensorProto.INT64_DATA, TensorProto.UINT64_DATA)
+        return {**{each: [] for each in encoded}, field: bytes_field(field, [_bytes(array)])}
+
+    def _store_outside(self, content: memoryview) -> Chunks:
+        padding = -self._data_size % (_PAGE if len(content) >= _PAGE else _ALIGNMENT)
+        offset = self._data_size + padding
+        self.data += [bytes(padding), content]
+        self._data_size = offset + len(content)
+        entries = {"location": self.data_path.name, "offset": str(offset), "length": str(len(content))}
+        chunks = Chunks()
+        for key, value in entries.items():
+            entry = [*bytes_field(1, [key.encode()]), *bytes_field(2, [os.fsencode(value)])]
+            chunks += bytes_field(TensorProto.EXTERNAL_DATA, entry)
+        return chunks
+
+
+def _bytes(array: Array) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def _differs(a: Array, b: Array) -> bool:
+    return not np.array_equal(np.asarray(_bytes(a)), np.asarray(_bytes(b)))

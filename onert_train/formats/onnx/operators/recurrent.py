@@ -1,0 +1,209 @@
+"""RNN, GRU and LSTM. Their weights reach the cells through slices, so they train and export as stored."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from onert_train.formats.onnx.node import Node
+from onert_train.formats.onnx.operators.registry import operator
+from onert_train.ir import Shape
+from onert_train.ir.errors import FileError, ShapeError, UnsupportedError
+from onert_train.ops.base import require_rank
+from onert_train.ops.comparison import Less
+from onert_train.ops.composites import activations
+from onert_train.ops.composites.recurrent import Activation, Cell, gates, gru_cell, lstm_step, project, unroll
+from onert_train.ops.composites.shapes import stack, unstack
+from onert_train.ops.elementwise import BiasAdd
+from onert_train.ops.value import Value
+
+_DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
+# Each function of (x, alpha, beta), with the defaults of those that it takes.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
+    "relu": (lambda x: x.clip(0.0), ()),
+    "tanh": (activations.tanh, ()),
+    "sigmoid": (activations.sigmoid, ()),
+    "affine": (lambda x, alpha, beta: alpha * x + beta, (1.0, 0.0)),
+    "leakyrelu": (activations.leaky_relu, (0.01,)),
+    "thresholdedrelu": (activations.threshold, (1.0,)),
+    "scaledtanh": (lambda x, alpha, beta: alpha * (beta * x).tanh(), (1.0, 1.0)),
+    "hardsigmoid": (activations.hard_sigmoid, (0.2, 0.5)),
+    "elu": (activations.elu, (1.0,)),
+    "softsign": (lambda x: x / (1 + abs(x)), ()),
+    "softplus": (lambda x: x.clip(0.0) + (1 + (-abs(x)).exp()).log(), ()),
+}
+
+
+class _Direction(NamedTuple):
+    """One direction's share of a layer."""
+
+    position: int
+    projected: Value  # The input's part of each gate, for all steps.
+    kernel: Value  # The recurrent one.
+    bias: Value | None
+    activations: Sequence[Activation]
+
+    def with_both_biases(self) -> Value:
+        """Each is added to an activation, and not one to the other, so that both are seen to be weights."""
+        return self.projected if self.bias is None else self.projected.apply(BiasAdd(), self.bias)
+
+
+class _Inputs(NamedTuple):
+    x: Value
+    kernel: Value
+    recurrent_kernel: Value
+    bias: Value | None
+    lengths: Value | None
+    initial: Sequence[Value | None]
+
+
+@operator("RNN")
+def rnn(
+    node: Node,
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    lengths: Value | None = None,
+    h: Value | None = None,
+) -> list[Value]:
+    def build(part: _Direction) -> tuple[Cell, Value]:
+        activate = _clipped(node, part.activations[0])
+        return lambda x, state: [activate(x + project(state[0], part.kernel))], part.with_both_biases()
+
+    return _layer(node, _Inputs(x, w, r, b, lengths, [h]), 1, ["Tanh"], build)
+
+
+@operator("GRU")
+def gru(
+    node: Node,
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    lengths: Value | None = None,
+    h: Value | None = None,
+) -> list[Value]:
+    def build(part: _Direction) -> tuple[Cell, Value]:
+        gate, candidate = (_clipped(node, each) for each in part.activations)
+        resets_after = bool(node.int("linear_before_reset", 0))
+        return gru_cell(part.kernel, part.bias, resets_after, (gate, candidate)), part.projected
+
+    return _layer(node, _Inputs(x, w, r, b, lengths, [h]), 3, ["Sigmoid", "Tanh"], build)
+
+
+@operator("LSTM")
+def lstm(
+    node: Node,
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    lengths: Value | None = None,
+    h: Value | None = None,
+    c: Value | None = None,
+    p: Value | None = None,
+) -> list[Value]:
+    def build(part: _Direction) -> tuple[Cell, Value]:
+        gate, candidate, squash = part.activations
+        functions = _clipped(node, gate), _clipped(node, candidate), squash
+        is_coupled = node.int("input_forget", 0)
+        peepholes: Sequence[Value | None] = (None, None, None)
+        if p is not None:
+            _require_shape(p, (r.shape[0], 3 * r.shape[2]), "peepholes")
+            write, read, keep = gates(unstack(p, 0)[part.position], 3)
+            peepholes = write, keep, read
+
+        def cell(x: Value, state: Sequence[Value]) -> Sequence[Value]:
+            write, read, keep, new = gates(x + project(state[0], part.kernel), 4)
+            return lstm_step([write, None if is_coupled else keep, new, read], state[1], peepholes, functions)
+
+        return cell, part.with_both_biases()
+
+    return _layer(node, _Inputs(x, w, r, b, lengths, [h, c]), 4, ["Sigmoid", "Tanh", "Tanh"], build)
+
+
+def _layer(
+    node: Node,
+    inputs: _Inputs,
+    gate_count: int,
+    defaults: list[str],
+    build: Callable[[_Direction], tuple[Cell, Value]],
+) -> list[Value]:
+    """Every step's output, and each part of the last state. `build` gives a cell and the sequence that it reads."""
+    if (direction := node.string("direction", "forward")) not in _DIRECTIONS:
+        raise FileError(f"there is no direction {direction!r}")
+    directions, is_batch_first = _DIRECTIONS[direction], bool(node.int("layout", 0))
+    require_rank(inputs.x.type, 3, "input")
+    require_rank(inputs.recurrent_kernel.type, 3, "recurrent kernel")
+    x = inputs.x if is_batch_first else inputs.x.transpose((1, 0, 2))
+    count, (batch, _, features) = len(directions), x.shape
+    hidden = node.int("hidden_size", inputs.recurrent_kernel.shape[2])
+    _require_shape(inputs.kernel, (count, gate_count * hidden, features), "kernel")
+    _require_shape(inputs.recurrent_kernel, (count, gate_count * hidden, hidden), "recurrent kernel")
+    _require_shape(inputs.bias, (count, 2 * gate_count * hidden), "bias")
+    state_axis = int(is_batch_first)  # Of the directions.
+    for given in inputs.initial:
+        _require_shape(
+            given, (batch, count, hidden) if is_batch_first else (count, batch, hidden), "initial state"
+        )
+    zeros = x.lift(0).broadcast_to((batch, hidden))
+    initial = [[zeros] * count if h is None else unstack(_fixed(node, h), state_axis) for h in inputs.initial]
+    functions = list(_activations(node, defaults * count))
+    is_real = _real_steps(node, inputs.lengths, x)
+    kernels, recurrent_kernels = unstack(inputs.kernel, 0), unstack(inputs.recurrent_kernel, 0)
+    results = []
+    for at, backwards in enumerate(directions):
+        biases = (None, None) if inputs.bias is None else gates(unstack(inputs.bias, 0)[at], 2)
+        its_functions = functions[at * len(defaults) : (at + 1) * len(defaults)]
+        projected = project(x, kernels[at], biases[0])
+        cell, sequence = build(_Direction(at, projected, recurrent_kernels[at], biases[1], its_functions))
+        results.append(unroll(cell, sequence, [each[at] for each in initial], backwards, is_real))
+    y = stack([outputs for outputs, _ in results], 2)
+    states = [stack(parts, state_axis) for parts in zip(*(state for _, state in results), strict=True)]
+    return [y if is_batch_first else y.transpose((1, 2, 0, 3)), *states]
+
+
+def _require_shape(x: Value | None, shape: Shape, role: str) -> None:
+    if x is not None and x.shape != shape:
+        raise ShapeError(f"the {role} must have the shape {list(shape)}, but is {x.type}")
+
+
+def _fixed(node: Node, state: Value) -> Value:
+    """A stored initial state loses its name, or the first step would make it a weight."""
+    content = node.tracer.known(state)
+    return state if content is None else node.tracer.constant(content)
+
+
+def _real_steps(node: Node, lengths: Value | None, x: Value) -> Value | None:
+    """[batch, time, 1], false where a sequence has ended. None if all are whole."""
+    batch, time, _ = x.shape
+    _require_shape(lengths, (batch,), "sequence lengths")
+    if lengths is None or ((known := node.tracer.known(lengths)) is not None and (known == time).all()):
+        return None
+    return lengths.lift(np.arange(time).reshape(time, 1)).apply(Less(), lengths.reshape((batch, 1, 1)))
+
+
+def _activations(node: Node, defaults: list[str]) -> Iterator[Activation]:
+    names = node.strings("activations", defaults)
+    # RNN's default names two even for one direction, and some files spell that out.
+    if len(names) < len(defaults):
+        raise FileError(f"it names {len(names)} activation(s), where {len(defaults)} are expected")
+    given = iter(node.floats("activation_alpha", ())), iter(node.floats("activation_beta", ()))
+    for name in names:
+        if name.lower() not in _ACTIVATIONS:
+            raise UnsupportedError(f"the activation {name!r} is not supported")
+        function, parameters = _ACTIVATIONS[name.lower()]
+        yield partial(_activate, function, list(map(next, given, parameters)))
+
+
+def _activate(function: Callable[..., Value], parameters: Sequence[float], x: Value) -> Value:
+    return function(x, *parameters)
+
+
+def _clipped(node: Node, activate: Activation) -> Activation:
+    limit = node.float("clip", None)
+    return activate if limit is None else lambda x: activate(x.clip(-limit, limit))
