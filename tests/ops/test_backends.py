@@ -5,9 +5,14 @@ import pytest
 
 from onert_train.backends.native import available_isas
 from onert_train.backends.reference import evaluate
-from onert_train.ir import FLOAT32, INT32, Storage, TensorType
+from onert_train.ir import BOOL, FLOAT32, INT32, INT64, Storage, TensorType
 from onert_train.ir.errors import NonFiniteError
+from onert_train.ops.comparison import Comparison, Logical, Select
+from onert_train.ops.elementwise import Cast, Mul, Sub
+from onert_train.ops.indexing import ArgMax, Gather, ScatterAdd
 from onert_train.ops.labels import OneHot
+from onert_train.ops.movement import Movement
+from onert_train.ops.normalization import DropoutMask
 from onert_train.ops.step import CheckFinite
 from onert_train.ops.value import Tracer
 from tests.ops.harness import assert_close, gradient_graph, interpret, upstream_gradient
@@ -16,6 +21,19 @@ from tests.support import run_graph
 
 # Three divides few sizes, so the threads get unequal shares.
 THREADS = (1, 3)
+ON_MASKS_AND_INDICES = (
+    Comparison,
+    Logical,
+    Select,
+    Cast,
+    Sub,
+    Mul,
+    Movement,
+    Gather,
+    ScatterAdd,
+    ArgMax,
+    DropoutMask,
+)
 
 
 @pytest.fixture(params=["reference", "xla", *(f"native-{isa}" for isa in available_isas())])
@@ -31,10 +49,12 @@ def thread_counts(backend):
 
 
 def native_must_run(sample):
-    """Tensors of float32 that are not empty."""
+    """Tensors that are not empty: of float32, or of the types of masks and indices where those are usual."""
     inputs = INT32 if isinstance(sample.op, OneHot) else FLOAT32
     outputs = sample.op.output_types(*sample.types)
     typed = all(x.dtype == inputs for x in sample.types) and all(y.dtype == FLOAT32 for y in outputs)
+    if isinstance(sample.op, ON_MASKS_AND_INDICES):
+        typed = {x.dtype for x in (*sample.types, *outputs)} <= {BOOL, INT32, INT64, FLOAT32}
     return typed and all(x.size for x in (*sample.types, *outputs))
 
 

@@ -11,10 +11,15 @@ from onert_train.backends.native.convolution import bordered_size
 from onert_train.backends.native.fused import UNFUSED, Fused
 from onert_train.backends.native.fusion import Rewriter
 from onert_train.backends.native.library import chosen_isa
+from onert_train.backends.native.loops import SCALAR_FUNCTIONS
 from onert_train.backends.native.program import SECTIONS, Program
+from onert_train.backends.native.scalars import ELEMENTS, MOVED_SIZES
 from onert_train.ir import FLOAT32, INT32, Graph, Op, Operation, Stage, TensorType
+from onert_train.ops.comparison import Select
+from onert_train.ops.indexing import Gather, ScatterAdd
 from onert_train.ops.labels import OneHot
 from onert_train.ops.movement import BroadcastTo, Movement, Slice
+from onert_train.ops.normalization import DropoutMask
 from onert_train.ops.step import Assign
 
 
@@ -48,8 +53,11 @@ class NativeContext(BackendContext):
             shapes = [graph.operands[x].type.shape for x in inputs]
             out_shape = graph.operands[out].type.shape if operation.outputs else ()
             fused = (False, None, None, None, None, reals(*UNFUSED, *UNFUSED))
-        dtype, threads = graph.operands[inputs[0]].type.dtype, self.team.threads_for(operation.stage)
-        return op, Site(inputs, shapes, out, out_shape, dtype, operation.scratch, self.isa, threads, *fused)
+        dtypes, threads = [x.dtype for x in graph.types(inputs)], self.team.threads_for(operation.stage)
+        out_dtype = graph.operands[out].type.dtype if operation.outputs else dtypes[0]
+        return op, Site(
+            inputs, shapes, out, out_shape, dtypes, out_dtype, operation.scratch, self.isa, threads, *fused
+        )
 
 
 class NativeBackend(Backend):
@@ -69,8 +77,16 @@ class NativeBackend(Backend):
             return (
                 None if (dtype, op.dtype) == (INT32, FLOAT32) else "needs int32 indices and a float32 result"
             )
-        if isinstance(op, Movement | Assign):
-            return None if dtype.itemsize == ELEMENT_BYTES else f"moves only 4-byte elements, not {dtype}"
+        if isinstance(op, DropoutMask):
+            return None if op.dtype == FLOAT32 else f"computes only in float32, not {op.dtype}"
+        if isinstance(op, Gather | ScatterAdd) and inputs[1].dtype not in ELEMENTS:
+            return f"takes no indices of {inputs[1].dtype}"
+        if isinstance(op, Movement | Assign | Gather | Select):
+            moved = inputs[-1].dtype if isinstance(op, Select) else dtype
+            return None if moved.itemsize in MOVED_SIZES else f"cannot move elements of {moved}"
+        if type(op) in SCALAR_FUNCTIONS:
+            others = [x.dtype for x in (*inputs, *op.output_types(*inputs)) if x.dtype not in ELEMENTS]
+            return f"computes only in {', '.join(map(str, ELEMENTS))}, not {others[0]}" if others else None
         return None if dtype == FLOAT32 else f"computes only in float32, not {dtype}"
 
     def context(self, team: Team) -> BackendContext:
@@ -79,4 +95,7 @@ class NativeBackend(Backend):
 
 def _gives_nothing(op: Op, inputs: tuple[TensorType, ...]) -> bool:
     # Only these can make an empty tensor from full ones.
-    return isinstance(op, Slice | BroadcastTo | OneHot) and op.output_types(*inputs)[0].size == 0
+    return (
+        isinstance(op, Slice | BroadcastTo | OneHot | ScatterAdd | DropoutMask)
+        and op.output_types(*inputs)[0].size == 0
+    )

@@ -73,7 +73,8 @@ class Site(NamedTuple):
     shapes: Sequence[Shape]
     out: int  # -1 if there is none.
     out_shape: Shape
-    dtype: DType  # Of the first input.
+    dtypes: Sequence[DType]
+    out_dtype: DType
     scratch: int | None
     isa: Isa
     threads: int
@@ -83,6 +84,10 @@ class Site(NamedTuple):
     mask: int | None
     keep: int | None
     finish: bytes  # A `struct finish_parameters`.
+
+    @property
+    def dtype(self) -> DType:
+        return self.dtypes[0]
 
     def finishing(self, a: Tensor, b: Tensor | None = None, at: int = 0) -> list[Tensor | None]:
         """The tensors of a kernel that uses finish.h, and whose output starts `at` elements in."""

@@ -5,12 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from onert_train.ir import Op, TensorType
+from onert_train.ops.matmul import MatMul
+from onert_train.ops.movement import Transpose
+from onert_train.ops.normalization import Normalize
 from onert_train.ops.step import SumLanes
 
 Bounds: TypeAlias = tuple[float, float]
+Scaling: TypeAlias = Literal["multiply", "divide"]
+Order: TypeAlias = tuple[int, ...] | None
 UNFUSED: Bounds = (-inf, inf)
 
 
@@ -69,3 +74,58 @@ class Pack(Op):
 
 class CheckedSumLanes(SumLanes):
     """SumLanes, then CheckFinite."""
+
+
+class OnRows(Op):
+    def infer(self, x: TensorType, *others: TensorType) -> TensorType:
+        return x
+
+
+@dataclass(frozen=True)
+class Affine(OnRows):
+    """(x, scale, offset): `first`, if any, then a scale and an offset for each channel."""
+
+    first: Normalize | None
+
+    @property
+    def name(self) -> str:
+        return self.first.name if self.first else "Affine"
+
+
+@dataclass(frozen=True)
+class MaskedSoftmax(OnRows):
+    """(x, [mask], [scalar]): Softmax, along the last axis, of x scaled by the scalar plus the mask."""
+
+    masked: bool
+    scaling: Scaling | None
+
+
+@dataclass(frozen=True)
+class SoftmaxGradient(OnRows):
+    """(dy, y, [scalar]): y (dy - sum(dy y)) along the last axis, scaled by the scalar."""
+
+    scaling: Scaling | None
+
+
+@dataclass(frozen=True)
+class StridedMatMul(Op):
+    """A product whose factors and result are each transposed by their order, if they have one."""
+
+    product: MatMul
+    a_order: Order
+    b_order: Order
+    out_order: Order
+
+    @property
+    def name(self) -> str:
+        return self.product.name
+
+    def infer(self, a: TensorType, b: TensorType) -> TensorType:
+        return _turned(self.product.infer(_turned(a, self.a_order), _turned(b, self.b_order)), self.out_order)
+
+    def multiply_adds(self, inputs: tuple[TensorType, ...], output: TensorType) -> int:
+        return self.product.multiply_adds((_turned(inputs[0], self.a_order),), output)
+
+
+def _turned(x: TensorType, order: Order) -> TensorType:
+    return Transpose(order).infer(x) if order else x

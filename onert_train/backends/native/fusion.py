@@ -7,10 +7,12 @@ from typing import Any
 from onert_train.backends.contract import PartialGraph
 from onert_train.backends.native.fused import Accumulated, CheckedSumLanes, Fused
 from onert_train.backends.native.library import Isa
+from onert_train.backends.native.patterns import Matcher
 from onert_train.backends.native.products import packing
 from onert_train.ir import Op, Operation, TensorType
 from onert_train.ops import convolution, pooling
 from onert_train.ops.elementwise import Add, BiasAdd, Clip, ClipGradient
+from onert_train.ops.indexing import ScatterAdd
 from onert_train.ops.matmul import MatMul
 from onert_train.ops.movement import BroadcastTo, Reshape
 from onert_train.ops.reduction import Mean, Sum
@@ -29,6 +31,7 @@ FOLLOWERS: dict[type[Op], tuple[type[Op], ...]] = {
     convolution.DepthwiseConv2DFilterGradient: (Accumulate,),
     pooling.MaxPool2DGradient: (ClipGradient,),
     pooling.AveragePool2DGradient: (ClipGradient,),
+    ScatterAdd: (Accumulate,),
     Sum: (Accumulate,),
     Mean: (Accumulate,),
 }
@@ -45,10 +48,13 @@ class Rewriter:
         }
 
     def rewrite(self) -> None:
+        matcher = Matcher(self.part)
+        matcher.rewrite()
+        self.fused |= matcher.taken
         # Backwards, so that of two branches the later takes their Add, and the earlier need not wait.
         for at in reversed(self.part.positions):
             operation = self.graph.operations[at]
-            if type(operation.op) in FOLLOWERS:
+            if type(operation.op) in FOLLOWERS and at not in matcher.taken:
                 self._fuse_followers(at, operation)
             elif type(operation.op) is SumLanes:
                 self._fuse_check(at, operation)
@@ -107,11 +113,13 @@ class Rewriter:
         while (at := self.part.sole_user(value)) is not None and at not in self.fused and at < deadline:
             follower = self.graph.operations[at]
             op, kind = follower.op, type(follower.op)
+            if kind is Add and BiasAdd in allowed and self._adds_bias(follower, value, natural):
+                kind = BiasAdd
             if follower.stage != head.stage:
                 break
             if op.is_view:
                 views.append(at)
-            elif kind in allowed and self._fits(follower, value, natural):
+            elif kind in allowed and self._fits(kind, follower, value, natural):
                 if isinstance(op, Clip | ClipGradient):
                     features["clip" if kind is Clip else "mask"] = (op.low, op.high)
                 elif kind is not Accumulate:
@@ -128,14 +136,19 @@ class Rewriter:
             value = follower.outputs[0]
         return members, features, extras
 
-    def _fits(self, follower: Operation, value: int, natural: TensorType) -> bool:
-        kind, types = type(follower.op), self.graph.types(follower.inputs)
+    def _adds_bias(self, add: Operation, value: int, natural: TensorType) -> bool:
+        """Whether `add` gives `value` one number for each channel of the kernel's result."""
+        x, bias = self.graph.types(add.inputs if add.inputs[0] == value else reversed(add.inputs))
+        return x.shape[-1:] == bias.shape[-1:] == natural.shape[-1:] == (bias.size,)
+
+    def _fits(self, kind: type[Op], follower: Operation, value: int, natural: TensorType) -> bool:
+        types = self.graph.types(follower.inputs)
         if kind is Accumulate:
             return follower.inputs[1] == value
+        if kind is BiasAdd:
+            return self._adds_bias(follower, value, natural)
         if kind is not Add and follower.inputs[0] != value:
             return False
-        if kind is BiasAdd:
-            return types[1].shape == natural.shape[-1:]
         return all(x == types[0] for x in types)
 
     def _derive(self, like: Operation, op: Op, *inputs: int) -> Operation:

@@ -22,7 +22,7 @@ class Isa(NamedTuple):
 
 
 class Library(NamedTuple):
-    run: Callable[[int, int, int, int], int]  # `ot_run` in runtime.h.
+    run: Callable[[int, int, int, int, ctypes.Array[ctypes.c_int64]], int]  # `ot_run` in runtime.h.
     kernels: dict[str, int]
     isas: dict[str, Isa]  # Slowest first.
 
@@ -40,7 +40,7 @@ def load() -> Library:
             f"the native kernels cannot be loaded: {error}\n"
             'Build them with `pip install .`, which needs gcc or clang, or use backends=["reference"].'
         ) from None
-    c.ot_run.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+    c.ot_run.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
     c.ot_kernel_names.restype = ctypes.c_char_p
     c.ot_isa.argtypes, c.ot_isa.restype = (ctypes.c_int64,), ctypes.POINTER(_IsaInfo)
     isas: dict[str, Isa] = {}

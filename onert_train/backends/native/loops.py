@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import repeat
 from math import prod
+from typing import TypeAlias
 
 import numpy as np
 
 from onert_train.backends.native.commands import (
+    ELEMENT_BYTES,
     Command,
     Level,
     Site,
@@ -20,8 +22,12 @@ from onert_train.backends.native.commands import (
     reals,
     strides,
 )
-from onert_train.ir import INT32, Op, Shape
-from onert_train.ops import elementwise, labels, movement, reduction
+from onert_train.backends.native.scalars import as_bits, scalar_command
+from onert_train.ir import BOOL, FLOAT32, DType, Op, Shape
+from onert_train.ops import comparison, elementwise, labels, maths, movement, reduction
+
+# Where a tensor's part starts, and its strides.
+View: TypeAlias = tuple[Tensor, Sequence[int]]
 
 FUNCTIONS: dict[type[Op], str] = {
     elementwise.Add: "add",
@@ -39,8 +45,40 @@ FUNCTIONS: dict[type[Op], str] = {
     elementwise.Softplus: "softplus",
     elementwise.Clip: "clip",
     elementwise.ClipGradient: "clip_gradient",
-    movement.Copy: "copy",
-    movement.BroadcastTo: "copy",
+    maths.Tanh: "tanh",
+    maths.Erf: "erf",
+    maths.Sin: "sine",
+    maths.Cos: "cosine",
+    maths.Floor: "floor",
+    maths.Round: "round",
+    maths.Maximum: "maximum",
+    maths.Minimum: "minimum",
+    maths.Pow: "power",
+    maths.PRelu: "prelu",
+    maths.Atan2: "atan2",
+    maths.Remainder: "modulo",
+    maths.Gelu: "gelu",
+    maths.GeluGradient: "gelu_gradient",
+}
+VARIANTS: dict[Op, str] = {
+    maths.Remainder(truncates=True): "remainder",
+    maths.Gelu(approximate=True): "tanh_gelu",
+    maths.GeluGradient(approximate=True): "tanh_gelu_gradient",
+}
+# What the scalar kernel does, for any of its element types that no vector kernel takes.
+SCALAR_FUNCTIONS: dict[type[Op], str] = {
+    elementwise.Cast: "copy",
+    elementwise.Add: "add",
+    elementwise.Sub: "subtract",
+    elementwise.Mul: "multiply",
+    maths.Minimum: "minimum",
+    maths.Maximum: "maximum",
+    comparison.Less: "less",
+    comparison.LessEqual: "less_equal",
+    comparison.Equal: "equal",
+    comparison.And: "minimum",
+    comparison.Or: "maximum",
+    comparison.Not: "not",
 }
 NO_PARAMETERS = reals(0, 0) + integers(0)
 
@@ -48,13 +86,34 @@ NO_PARAMETERS = reals(0, 0) + integers(0)
 def _map(
     kernel: str,
     shape: Shape,
-    views: Sequence[tuple[Tensor, Iterable[int]]],
+    views: Sequence[View],
     parameters: bytes = NO_PARAMETERS,
 ) -> Command:
     """A kernel of elementwise.h on views, each a start and strides. The first is the output."""
+    return Command(kernel, [view[0] for view in views], parameters + loop(_levels(shape, views)), prod(shape))
+
+
+def _levels(shape: Shape, views: Sequence[View]) -> list[Level]:
     steps = [*(view[1] for view in views), repeat(0), repeat(0)]
-    levels = zip(shape, steps[0], steps[1], steps[2], strict=False)
-    return Command(kernel, [view[0] for view in views], parameters + loop(levels), prod(shape))
+    return list(zip(shape, steps[0], steps[1], steps[2], strict=False))
+
+
+def _scalar(
+    function: str, shape: Shape, views: Sequence[View], dtypes: Sequence[DType], fill: int = 0
+) -> Command:
+    return scalar_command(function, [view[0] for view in views], dtypes, _levels(shape, views), fill)
+
+
+def _move(dtype: DType, shape: Shape, out: View, source: View) -> Command:
+    if dtype.itemsize != ELEMENT_BYTES:
+        return _scalar("copy", shape, [out, source], [as_bits(dtype)] * 2)
+    *outer, (columns, out_step, in_stride, _) = merged(_levels(shape, [out, source]))
+    along = next((level for level in outer if level[2] == 1), None)
+    if along is None or out_step != 1 or in_stride in (0, 1):
+        return _map("copy", shape, [out, source])
+    outer.remove(along)
+    parameters = integers(along[0], columns, along[1], in_stride) + loop(outer)
+    return Command("transpose", [out[0], source[0]], parameters, prod(shape))
 
 
 def _dense(operand: int, shape: Shape, rank: int = 0) -> tuple[Tensor, list[int]]:
@@ -67,42 +126,64 @@ def _part(operand: int, shape: Shape, ranges: Sequence[range]) -> tuple[Tensor, 
     return (operand, start), [taken.step * stride if len(taken) > 1 else 0 for taken, stride in pairs]
 
 
-def copy(out: int, source: int, shape: Shape) -> Command:
-    return _map("copy", shape, [_dense(out, shape), _dense(source, shape)])
+def copy(out: int, source: int, shape: Shape, dtype: DType) -> Command:
+    return _move(dtype, shape, _dense(out, shape), _dense(source, shape))
 
 
-@lowers(*FUNCTIONS)
+def _broadcast(site: Site) -> list[View]:
+    """The output, then each input broadcast to it."""
+    pairs = zip((site.out, *site.inputs), (site.out_shape, *site.shapes), strict=True)
+    return [_dense(x, shape, len(site.out_shape)) for x, shape in pairs]
+
+
+@lowers(movement.Copy, movement.BroadcastTo)
+def broadcast(op: Op, site: Site) -> Iterator[Command]:
+    yield _move(site.dtype, site.out_shape, *_broadcast(site))
+
+
+@lowers(comparison.Select)
+def select(op: comparison.Select, site: Site) -> Iterator[Command]:
+    (out, condition, a, b), bits = _broadcast(site), as_bits(site.out_dtype)
+    yield _move(bits, site.out_shape, out, b)
+    yield _scalar("copy_where", site.out_shape, [out, a, condition], [bits, bits, BOOL])
+
+
+@lowers(*FUNCTIONS, *SCALAR_FUNCTIONS)
 def function(op: Op, site: Site) -> Iterator[Command]:
     shape, parameters = site.out_shape, NO_PARAMETERS
     if isinstance(op, elementwise.Clip | elementwise.ClipGradient):
         parameters = reals(op.low, op.high) + integers(0)
-    inputs = [_dense(x, own, len(shape)) for x, own in zip(site.inputs, site.shapes, strict=True)]
-    yield _map(FUNCTIONS[type(op)], shape, [_dense(site.out, shape), *inputs], parameters)
+    if type(op) in FUNCTIONS and site.dtype == FLOAT32:
+        yield _map(VARIANTS.get(op) or FUNCTIONS[type(op)], shape, _broadcast(site), parameters)
+    else:
+        yield _scalar(SCALAR_FUNCTIONS[type(op)], shape, _broadcast(site), [site.out_dtype, *site.dtypes])
 
 
 @lowers(movement.Transpose)
 def transpose(op: movement.Transpose, site: Site) -> Iterator[Command]:
     start, steps = _dense(site.inputs[0], site.shapes[0])
     source = start, [steps[axis] for axis in op.order]
-    yield _map("copy", site.out_shape, [_dense(site.out, site.out_shape), source])
+    yield _move(site.dtype, site.out_shape, _dense(site.out, site.out_shape), source)
 
 
 @lowers(movement.Slice)
 def take_slice(op: movement.Slice, site: Site) -> Iterator[Command]:
     source = _part(site.inputs[0], site.shapes[0], op.ranges)
-    yield _map("copy", site.out_shape, [_dense(site.out, site.out_shape), source])
+    yield _move(site.dtype, site.out_shape, _dense(site.out, site.out_shape), source)
 
 
 def _place(site: Site, position: int, ranges: Sequence[range]) -> Command:
     shape = site.shapes[position]
-    return _map(
-        "copy", shape, [_part(site.out, site.out_shape, ranges), _dense(site.inputs[position], shape)]
+    return _move(
+        site.dtype, shape, _part(site.out, site.out_shape, ranges), _dense(site.inputs[position], shape)
     )
 
 
 def _fill(site: Site, ranges: Sequence[range], bits: int) -> Command:
-    view = _part(site.out, site.out_shape, ranges)
-    return _map("fill", tuple(map(len, ranges)), [view], reals(0, 0) + integers(bits))
+    view, shape = _part(site.out, site.out_shape, ranges), tuple(map(len, ranges))
+    if site.dtype.itemsize != ELEMENT_BYTES:
+        return _scalar("fill", shape, [view], [as_bits(site.dtype)], bits)
+    return _map("fill", shape, [view], reals(0, 0) + integers(bits))
 
 
 @lowers(movement.SliceGradient)
@@ -112,7 +193,7 @@ def slice_gradient(op: movement.SliceGradient, site: Site) -> list[Command]:
 
 @lowers(movement.Pad)
 def pad(op: movement.Pad, site: Site) -> Iterator[Command]:
-    bits = int(np.array(op.fill).astype(site.dtype).view(INT32))
+    bits = int(np.array(op.fill).astype(site.dtype).view(as_bits(site.dtype)))
     ranges = [range(size) for size in site.out_shape]
     for axis, (before, after) in enumerate(op.widths):
         end = site.out_shape[axis] - after
@@ -131,7 +212,7 @@ def concatenate(op: movement.Concat, site: Site) -> Iterator[Command]:
         start += shape[op.axis]
 
 
-@lowers(reduction.Sum, reduction.Mean)
+@lowers(reduction.Sum, reduction.Mean, reduction.Max)
 def reduce(op: reduction.Reduction, site: Site) -> Iterator[Command]:
     (shape,) = site.shapes
     # A summed axis is one with no stride in the output.
@@ -143,7 +224,8 @@ def reduce(op: reduction.Reduction, site: Site) -> Iterator[Command]:
     divisor = prod(shape[axis] for axis in op.axes) if isinstance(op, reduction.Mean) else 1
     parameters = b"".join([site.finish, reals(divisor), integers(length), loop(kept), loop(summed)])
     tensors = site.finishing((site.inputs[0], 0))
-    yield Command("sum_columns" if inner_kept else "sum_rows", tensors, parameters, prod(shape))
+    kernel = "max" if isinstance(op, reduction.Max) else "sum"
+    yield Command(f"{kernel}_columns" if inner_kept else f"{kernel}_rows", tensors, parameters, prod(shape))
 
 
 @lowers(reduction.Softmax, reduction.LogSoftmax)

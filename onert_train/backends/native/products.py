@@ -16,9 +16,9 @@ from onert_train.backends.native.commands import (
     merged,
     strides,
 )
-from onert_train.backends.native.fused import Pack
+from onert_train.backends.native.fused import Order, Pack, StridedMatMul
 from onert_train.backends.native.library import Isa
-from onert_train.ir import Op, TensorType
+from onert_train.ir import Op, Shape, TensorType
 from onert_train.ops.convolution import Conv2D
 from onert_train.ops.matmul import MatMul
 
@@ -143,18 +143,36 @@ def _split(threads: int, batches: int, height: int, breadth: int, width: int) ->
     return loads.index(min(loads))
 
 
+def _view(shape: Shape, order: Order, rank: int) -> tuple[list[int], list[int]]:
+    """The shape of a dense tensor transposed by `order`, and its strides broadcast to `rank` axes."""
+    axes, steps = order or range(len(shape)), strides(shape)
+    return [shape[axis] for axis in axes], [0] * (rank - len(shape)) + [steps[axis] for axis in axes]
+
+
 @lowers(MatMul)
 def multiply(op: MatMul, site: Site) -> Iterator[Command]:
-    shape, rank = site.out_shape, len(site.out_shape)
-    out, a, b = strides(shape), strides(site.shapes[0], rank), strides(site.shapes[1], rank)
+    return multiply_strided(StridedMatMul(op, None, None, None), site)
+
+
+@lowers(StridedMatMul)
+def multiply_strided(strided: StridedMatMul, site: Site) -> Iterator[Command]:
+    op, rank = strided.product, len(site.out_shape)
+    out_order = strided.out_order or range(rank)
+    shape, out = _view(site.out_shape, tuple(map(out_order.index, range(rank))), rank)
+    a_shape, a = _view(site.shapes[0], strided.a_order, rank)
+    _, b = _view(site.shapes[1], strided.b_order, rank)
     a_row, a_depth = a[:-3:-1] if op.transpose_a else a[-2:]
     b_depth, b_column = b[:-3:-1] if op.transpose_b else b[-2:]
     batch = list(zip(shape, out, a, b, strict=True))[:-2]
-    rows: list[Level] = [(shape[-2], shape[-1], a_row, 0)]
+    rows: list[Level] = [(shape[-2], out[-2], a_row, 0)]
     shared_b = len(site.shapes[1]) == 2 and len(batch) > 0
     if shared_b:
         batch, rows = [], batch + rows
-    columns = [(shape[-1], 1, 0, b_column)]
-    depth = [(site.shapes[0][-2 if op.transpose_a else -1], 0, a_depth, b_depth)]
+    columns: list[Level] = [(shape[-1], out[-1], 0, b_column)]
+    depth: list[Level] = [(a_shape[-2 if op.transpose_a else -1], 0, a_depth, b_depth)]
     left, right = site.whole_inputs()
+    if out_order[-1] != rank - 1:
+        # The transpose of a product is the product of the transposes, the other way round.
+        left, right = right, left
+        batch, columns, rows, depth = map(_exchanged, (batch, rows, columns, depth))
     yield product(site, left, right, (batch, rows, columns, depth), reversible=not site.packed)

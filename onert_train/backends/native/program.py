@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -14,11 +15,13 @@ from onert_train.backends.native import library
 from onert_train.backends.native.commands import ELEMENT_BYTES, Command, integers
 from onert_train.ir import Graph, Stage
 from onert_train.ir.errors import NonFiniteError, OptionError
+from onert_train.ops.indexing import out_of_range
 
 # These follow runtime.h.
 SECTIONS = (Stage.PROLOGUE, Stage.BODY, Stage.EPILOGUE, Stage.UPDATE)
 ALL_THREADS, NO_REGION = -1, -1
-NOT_FINITE, NO_THREADS = 1, 2
+NOT_FINITE, NO_THREADS, OUT_OF_RANGE = 1, 2, 3
+Lookup = ctypes.c_int64 * 2
 
 # Below this, a barrier and moving the data between cores cost more than sharing saves.
 SHARED_WORK = 8192
@@ -112,7 +115,10 @@ class Program:
         self._run = library.load().run
 
     def __call__(self, slices: range) -> None:
-        status = self._run(*self._addresses, slices.start, slices.stop)
+        lookup = Lookup()
+        status = self._run(*self._addresses, slices.start, slices.stop, lookup)
+        if status == OUT_OF_RANGE:
+            raise out_of_range(lookup[0], lookup[1])
         if status == NOT_FINITE:
             raise NonFiniteError
         if status == NO_THREADS:

@@ -31,7 +31,7 @@ def sum_lanes(op: Op, site: Site) -> list[Command]:
 
 @lowers(step.Assign)
 def assign(op: step.Assign, site: Site) -> Iterator[Command]:
-    yield copy(site.inputs[0], site.inputs[1], site.out_shape)
+    yield copy(site.inputs[0], site.inputs[1], site.out_shape, site.dtype)
 
 
 @lowers(step.SgdUpdate)

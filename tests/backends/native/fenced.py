@@ -38,8 +38,8 @@ class Case:
     def pick(self, *choices):
         return choices[self.integer(0, len(choices) - 1)]
 
-    def given(self, array):
-        array = np.asarray(array, FLOAT32)
+    def given(self, array, dtype=FLOAT32):
+        array = np.asarray(array, dtype)
         value = self.tracer.declare(Storage.INPUT, TensorType.of(array))
         self.arrays[value.index] = array
         return value
@@ -50,13 +50,18 @@ class Case:
     def check(self, *outputs, tolerance=2e-5):
         """Returns the operations that ran."""
         graph = self.tracer.finish(y.index for y in outputs)
-        values = {index: array.astype(np.float64) for index, array in self.arrays.items()}
+        values = {
+            index: x.astype(np.float64) if x.dtype == FLOAT32 else x for index, x in self.arrays.items()
+        }
         for operation in graph.operations:
             results = evaluate(operation.op, [values[x] for x in operation.inputs])
             values.update(zip(operation.outputs, results, strict=True))
         for threads in (1, 2, 3):
             results, operations = run(graph, self.arrays, threads)
             for result, y in zip(results, graph.outputs, strict=True):
+                if result.dtype != FLOAT32:
+                    np.testing.assert_array_equal(result, values[y], strict=True)
+                    continue
                 scale = np.abs(values[y][np.isfinite(values[y])]).max(initial=1)
                 np.testing.assert_allclose(result, values[y], rtol=tolerance, atol=tolerance * scale)
         return operations

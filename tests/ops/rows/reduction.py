@@ -3,8 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from onert_train.ops.reduction import LogSoftmax, Mean, Softmax, Sum
-from tests.ops.case import OpCase, Sample, integers, normal
+from onert_train.ir import FLOAT32
+from onert_train.ops.reduction import CumSum, LogSoftmax, Max, Mean, Prod, Softmax, Sum
+from tests.ops.case import OpCase, Sample, given, integers, normal
 
 REDUCTIONS = [
     ((), ()),
@@ -60,6 +61,31 @@ def along_axis(kind, oracle):
 ROWS = [
     reduction(Sum, jnp.sum, Sample(Sum((0,)), normal(0, 3)), Sample(Sum((1,)), integers(3, 5))),
     reduction(Mean, jnp.mean),
+    OpCase(
+        Max,
+        lambda op, x: x.max(op.axes, keepdims=True),
+        [
+            Sample(Max((1,)), normal(5, 37)),
+            Sample(Max((0, 2)), normal(3, 4, 5, 19)),
+            Sample(Max((1,)), integers(3, 5)),
+            Sample(Max((0,)), integers(5, 19, low=0, high=2, dtype=FLOAT32), smooth=False),
+        ],
+        rejects=[(Sample(Max((1,)), normal(3, 0)), "has no maximum")],
+    ),
+    OpCase(
+        Prod,
+        lambda op, x: x.prod(op.axes, dtype=x.dtype, keepdims=True),
+        [
+            Sample(Prod((0, 2)), normal(2, 3, 3), refused_by=("native",)),
+            Sample(Prod((1,)), given([[2, 0, 3], [0, 5, 0], [1, 2, 3]]), refused_by=("native",)),
+        ],
+    ),
+    OpCase(
+        CumSum,
+        lambda op, x: x.cumsum(op.axis, x.dtype),
+        [Sample(CumSum(0), integers(5, 2)), Sample(CumSum(1), normal(2, 7, 3), refused_by=("native",))],
+        rejects=[(Sample(CumSum(1), normal(4)), "axis 1 does not exist")],
+    ),
     along_axis(Softmax, jax.nn.softmax),
     along_axis(LogSoftmax, jax.nn.log_softmax),
 ]

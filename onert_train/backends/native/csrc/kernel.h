@@ -13,6 +13,10 @@
   X(max_pool) X(max_pool_gradient) X(average_pool) X(average_pool_gradient) \
   X(fill) X(copy) X(add) X(subtract) X(multiply) X(divide) X(negate) X(absolute) X(sign) X(square_root) \
   X(exponential) X(logarithm) X(sigmoid) X(softplus) X(clip) X(clip_gradient) \
+  X(tanh) X(erf) X(sine) X(cosine) X(floor) X(round) X(maximum) X(minimum) X(power) X(prelu) X(atan2) \
+  X(gelu) X(gelu_gradient) X(tanh_gelu) X(tanh_gelu_gradient) X(remainder) X(modulo) \
+  X(scalar) X(transpose) X(gather) X(scatter_add) X(argmax) X(max_columns) X(max_rows) \
+  X(normalize) X(normalize_gradient) X(affine) X(masked_softmax) X(softmax_gradient) X(dropout_mask) \
   X(sum_columns) X(sum_rows) X(softmax) X(one_hot) X(same_argmax) \
   X(accumulate) X(sum_lanes) X(sgd) X(momentum) X(adam) X(rmsprop) X(lion)
 /* clang-format on */
@@ -23,7 +27,8 @@ struct call {
   const void *parameters;
   ptrdiff_t thread, threads;
   ptrdiff_t lanes, lane_stride; /* Of the first tensor, in floats. */
-  atomic_bool *not_finite;
+  atomic_bool *not_finite, *out_of_range;
+  struct ot_lookup *lookup; /* Written by the thread that sets `out_of_range`. */
 };
 
 struct ot_kernels {

@@ -54,7 +54,8 @@ struct run {
   const struct ot_region *regions;
   int64_t first, end;
   uint64_t float_mode;
-  atomic_bool not_finite;
+  struct ot_lookup *lookup;
+  atomic_bool not_finite, out_of_range;
 };
 
 /* The threads that share each command of a section, as one of them sees it. */
@@ -77,6 +78,8 @@ static void run_command(struct run *run, const struct ot_command *command, struc
       .lanes = run->program->lanes,
       .lane_stride = run->regions[command->places[0].region].lane_stride / (int64_t)sizeof(float),
       .not_finite = &run->not_finite,
+      .out_of_range = &run->out_of_range,
+      .lookup = run->lookup,
   };
   for (int64_t i = 0; i < command->tensors; i++) {
     struct ot_place place = command->places[i];
@@ -115,20 +118,22 @@ static void run_thread(void *argument, int thread, struct ot_barrier *barriers) 
   }
   if (lanes > 1) synchronize(all);
   run_section(run, OT_EPILOGUE, all, 0);
-  bool updates = !atomic_load(&run->not_finite);
+  bool updates = !atomic_load(&run->not_finite) && !atomic_load(&run->out_of_range);
   synchronize(all); /* All must decide alike, even if the update holds a check of its own. */
   if (updates) run_section(run, OT_UPDATE, all, 0);
   set_float_mode(mode);
 }
 
-int ot_run(const struct ot_program *program, const struct ot_region *regions, int64_t first, int64_t end) {
+int ot_run(const struct ot_program *program, const struct ot_region *regions, int64_t first, int64_t end,
+           struct ot_lookup *lookup) {
   struct run run = {
-      program, kernels_for(program->isa), regions, first, end, float_mode() | FLUSH_DENORMALS, false,
+      program, kernels_for(program->isa), regions, first, end, float_mode() | FLUSH_DENORMALS, lookup, false, false,
   };
   if (program->threads == 1) {
     run_thread(&run, 0, NULL);
   } else if (!ot_parallel((int)program->threads, run_thread, &run)) {
     return OT_NO_THREADS;
   }
+  if (atomic_load(&run.out_of_range)) return OT_OUT_OF_RANGE;
   return atomic_load(&run.not_finite) ? OT_NOT_FINITE : OT_OK;
 }

@@ -7,7 +7,7 @@
 #define OT_EXPORT __attribute__((visibility("default")))
 
 enum { OT_MAX_TENSORS = 8, OT_ALL_THREADS = -1, OT_NO_REGION = -1 };
-enum ot_status { OT_OK, OT_NOT_FINITE, OT_NO_THREADS };
+enum ot_status { OT_OK, OT_NOT_FINITE, OT_NO_THREADS, OT_OUT_OF_RANGE };
 enum ot_section { OT_PROLOGUE, OT_BODY, OT_EPILOGUE, OT_UPDATE, OT_SECTIONS };
 
 /* In bytes. An address is base + lane * lane_stride + slice * slice_stride + offset. */
@@ -35,9 +35,15 @@ struct ot_program {
   int64_t commands[];
 };
 
-/* Runs the body for the slices first <= s < end, and the other sections once. */
+/* An index, and the size of the table that it is not in. */
+struct ot_lookup {
+  int64_t index, size;
+};
+
+/* Runs the body for the slices first <= s < end, and the other sections once. With OT_OUT_OF_RANGE, fills
+ * `lookup`. */
 OT_EXPORT int ot_run(const struct ot_program *program, const struct ot_region *regions, int64_t first,
-                     int64_t end);
+                     int64_t end, struct ot_lookup *lookup);
 
 /* The kernels' names in the order of their numbers, separated by spaces. */
 OT_EXPORT const char *ot_kernel_names(void);

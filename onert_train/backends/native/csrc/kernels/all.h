@@ -17,11 +17,15 @@ PRAGMA(GCC target(TARGET))
 
 #include "depthwise.h"
 #include "elementwise.h"
+#include "indexing.h"
 #include "labels.h"
 #include "pooling.h"
 #include "product.h"
 #include "reduction.h"
+#include "rows.h"
+#include "scalar.h"
 #include "step.h"
+#include "transpose.h"
 
 #if defined(TARGET) && defined(__clang__)
 #pragma clang attribute pop

@@ -1,6 +1,7 @@
 /* Functions of each element, over one strided loop. With `copy` and `fill`, this is all data movement too. */
 #pragma once
 #include "loop.h"
+#include "maths.h"
 
 enum { CHUNK = 512 };
 
@@ -67,8 +68,25 @@ ELEMENTWISE(absolute, 1, magnitude(a))
 ELEMENTWISE(sign, 1, where(a > 0, splat(1), where(a < 0, splat(-1), a)))
 ELEMENTWISE(square_root, 1, VECTOR_SQRT(a))
 ELEMENTWISE(exponential, 1, vector_exp(a))
-ELEMENTWISE(logarithm, 1, each_lane(logf, a))
+ELEMENTWISE(logarithm, 1, vector_log(a))
 ELEMENTWISE(sigmoid, 1, 1 / (1 + vector_exp(-a)))
-ELEMENTWISE(softplus, 1, at_least(a, splat(0)) + each_lane(log1pf, vector_exp(-magnitude(a))))
+ELEMENTWISE(softplus, 1, vector_softplus(a))
 ELEMENTWISE(clip, 1, clamp(a, (float)p.low, (float)p.high))
 ELEMENTWISE(clip_gradient, 2, only(between(b, (float)p.low, (float)p.high), a))
+ELEMENTWISE(tanh, 1, vector_tanh(a))
+ELEMENTWISE(erf, 1, vector_erf(a))
+ELEMENTWISE(sine, 1, each_lane(sinf, a))
+ELEMENTWISE(cosine, 1, each_lane(cosf, a))
+ELEMENTWISE(floor, 1, vector_floor(a))
+ELEMENTWISE(round, 1, vector_round(a))
+ELEMENTWISE(maximum, 2, vector_maximum(a, b))
+ELEMENTWISE(minimum, 2, vector_minimum(a, b))
+ELEMENTWISE(power, 2, vector_power(a, b))
+ELEMENTWISE(prelu, 2, where(a > 0, a, (a * b)))
+ELEMENTWISE(atan2, 2, each_pair(atan2f, a, b))
+ELEMENTWISE(remainder, 2, each_pair(fmodf, a, b))
+ELEMENTWISE(modulo, 2, vector_modulo(a, b))
+ELEMENTWISE(gelu, 1, (a * normal_gate(a).value))
+ELEMENTWISE(gelu_gradient, 2, (a * gated_slope(normal_gate(b), b)))
+ELEMENTWISE(tanh_gelu, 1, (a * tanh_gate(a).value))
+ELEMENTWISE(tanh_gelu_gradient, 2, (a * gated_slope(tanh_gate(b), b)))

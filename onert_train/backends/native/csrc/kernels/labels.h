@@ -19,10 +19,10 @@ static void one_hot_kernel(const struct call *call) {
 }
 
 /* As in NumPy, NaN counts as the greatest. */
-static isize argmax(const float *row, isize count) {
+static isize argmax(const float *row, isize count, isize stride) {
   isize best = 0;
-  for (isize i = 1; i < count && !isnan(row[best]); i++) {
-    if (!(row[i] <= row[best])) best = i;
+  for (isize i = 1; i < count && !isnan(row[best * stride]); i++) {
+    if (!(row[i * stride] <= row[best * stride])) best = i;
   }
   return best;
 }
@@ -32,6 +32,17 @@ static void same_argmax_kernel(const struct call *call) {
   struct range own = share(call, p->rows, 1);
   for (isize row = own.first; row < own.end; row++) {
     const float *scores = call->tensors[A] + row * p->classes, *targets = call->tensors[B] + row * p->classes;
-    call->tensors[OUT][row] = argmax(scores, p->classes) == argmax(targets, p->classes);
+    call->tensors[OUT][row] = argmax(scores, p->classes, 1) == argmax(targets, p->classes, 1);
+  }
+}
+
+static void argmax_kernel(const struct call *call) {
+  const struct {
+    int64_t outer, size, inner;
+  } *p = call->parameters;
+  int64_t *out = (void *)call->tensors[OUT];
+  struct range own = share(call, p->outer * p->inner, 1);
+  for (isize at = own.first; at < own.end; at++) {
+    out[at] = argmax(call->tensors[A] + at / p->inner * p->size * p->inner + at % p->inner, p->size, p->inner);
   }
 }

@@ -1,6 +1,7 @@
-/* Sums and softmax. */
+/* Sums, maxima and softmax. */
 #pragma once
 #include "finish.h"
+#include "maths.h"
 
 /* Sums are formed in chunks, whose totals are then added: rounding errors grow far more slowly so. */
 enum { SUM_CHUNK = 256, SUM_VECTORS = 4 };
@@ -73,10 +74,46 @@ static void sum_rows_kernel(const struct call *call) {
   }
 }
 
+/* The maxima take the sums' parameters. */
+static void max_columns_kernel(const struct call *call) {
+  const struct sum_parameters *p = call->parameters;
+  const struct loop *kept = (const void *)p->loops, *reduced = next_loop(kept);
+  isize strips = divide_up(p->length, SUM_CHUNK);
+  struct range own = share(call, kept->count * strips, 1);
+  for (isize strip = own.first; strip < own.end; strip++) {
+    isize at = strip / strips, first = strip % strips * SUM_CHUNK;
+    float *out = call->tensors[OUT] + at * p->length;
+    for (isize row = 0; row < reduced->count; row++) {
+      const float *in = call->tensors[A] + offset_at(kept, at, A) + offset_at(reduced, row, A);
+      FOR_VECTORS(i, n, first, lesser(first + SUM_CHUNK, p->length), {
+        vf32 x = load_first(in + i, n);
+        store_first(out + i, row ? vector_maximum(load_first(out + i, n), x) : x, n);
+      });
+    }
+  }
+}
+
+static void max_rows_kernel(const struct call *call) {
+  const struct sum_parameters *p = call->parameters;
+  const struct loop *kept = (const void *)p->loops, *reduced = next_loop(kept);
+  struct range own = share(call, kept->count, 1);
+  for (isize at = own.first; at < own.end; at++) {
+    vf32 top = splat(-INFINITY);
+    for (isize row = 0; row < reduced->count; row++) {
+      const float *in = call->tensors[A] + offset_at(kept, at, A) + offset_at(reduced, row, A);
+      FOR_VECTORS(i, n, 0, p->length,
+                  top = vector_maximum(top, where(first_lanes(n), load_first(in + i, n), top)));
+    }
+    float highest = top[0];
+    for (int i = 1; i < LANES; i++) highest = top[i] > highest || isnan(top[i]) ? top[i] : highest;
+    call->tensors[OUT][at] = highest;
+  }
+}
+
 /* Softmax over vectors `step` apart, as far as `end`. With `across`, their lanes belong to one distribution;
  * without, each of the first `lanes` lanes is a distribution. */
-INLINE void normalize(float *out, const float *in, isize end, isize step, isize lanes, bool log,
-                      const bool across) {
+INLINE void softmax(float *out, const float *in, isize end, isize step, isize lanes, bool log,
+                    const bool across) {
 #define EACH_VECTOR for (isize i = 0, n; n = across ? lesser(LANES, end - i) : lanes, i < end; i += step)
   vf32 top = splat(-INFINITY), sum = {0};
   EACH_VECTOR top = at_least(top, where(first_lanes(n), load_first(in + i, n), top));
@@ -91,7 +128,7 @@ INLINE void normalize(float *out, const float *in, isize end, isize step, isize 
     store_first(out + i, log ? shifted : power, n);
   }
   if (across) sum = splat(lane_sum(sum));
-  if (log) sum = across ? splat(logf(sum[0])) : each_lane(logf, sum);
+  if (log) sum = across ? splat(logf(sum[0])) : vector_log(sum);
   EACH_VECTOR store_first(out + i, log ? load_first(out + i, n) - sum : load_first(out + i, n) / sum, n);
 }
 
@@ -106,9 +143,9 @@ static void softmax_kernel(const struct call *call) {
     float *out = call->tensors[OUT] + at;
     const float *in = call->tensors[A] + at;
     if (p->inner == 1) {
-      normalize(out, in, length, LANES, LANES, p->log, true);
+      softmax(out, in, length, LANES, LANES, p->log, true);
     } else {
-      normalize(out, in, length, p->inner, lesser(LANES, p->inner - first), p->log, false);
+      softmax(out, in, length, p->inner, lesser(LANES, p->inner - first), p->log, false);
     }
   }
 }
