@@ -7,35 +7,37 @@ import re
 from pathlib import Path
 
 from onert_train.formats.files import map_file
-from onert_train.ir.errors import FileError, UnsupportedError
+from onert_train.ir.errors import FileError, OptionError, UnsupportedError
 from onert_train.ir.model import Evaluator, Model
 
 _OTHER_FORMATS = {".h5": "a Keras", ".keras": "a Keras", ".pt": "a PyTorch"}
 
 
-def read_model(path: Path, evaluate: Evaluator) -> Model:
+def read_model(path: Path, evaluate: Evaluator, signature: str | None = None) -> Model:
     """A model file, or the folder of an nnpackage."""
     if os.path.isdir(path):  # noqa: PTH112 (it raises nothing, and `map_file` explains a bad path)
         from onert_train.formats.nnpackage import read_package
 
-        return read_package(path, lambda file: _read_file(file, evaluate))
-    return _read_file(path, evaluate)
+        return read_package(path, lambda file: _read_file(file, evaluate, signature))
+    return _read_file(path, evaluate, signature)
 
 
-def _read_file(path: Path, evaluate: Evaluator) -> Model:
+def _read_file(path: Path, evaluate: Evaluator, signature: str | None) -> Model:
     """The file's content decides its format; its suffix counts only where the content does not say."""
     data = map_file(path)
     start = data[:32].tobytes()
     if start[4:8] in (b"TFL3", b"CIR0"):
         from onert_train.formats.tflite.reader import read
 
-        return read(data, path, evaluate)
+        return read(data, path, evaluate, signature)
     if start.startswith(b"version https://git-lfs"):
         raise FileError(f"{path} is a Git LFS pointer, not a model. Fetch the model with `git lfs pull`.")
     # ONNX has no signature, but its files start with the IR version and go on with a known field.
     if path.suffix.lower() == ".onnx" or re.match(rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]", start):
         from onert_train.formats.onnx import reader
 
+        if signature is not None:
+            raise OptionError(f"{path} is an ONNX file, and those have no signatures. Leave the name out.")
         return reader.read(data, path, evaluate)
     if kind := _OTHER_FORMATS.get(path.suffix.lower()):
         raise UnsupportedError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 from itertools import accumulate
 from pathlib import Path
@@ -70,13 +71,17 @@ class Pipeline:
             )
             fed[end] = builder.add_operand(operand, allow_dynamic=True)
         results: dict[End, int] = {}
+        state: list[tuple[int, int]] = []
         for at in self._order:
             ends = [End(at, position) for position in range(len(self._models[at].graph.inputs))]
             arguments = [fed[end] if end in fed else results[self._feeder[end]] for end in ends]
             types = [builder.operands[argument].type for argument in arguments]
-            outputs = self._splice(builder, at, self._traced(at, types), arguments)
+            graph = self._traced(at, types)
+            number = self._splice(builder, at, graph, arguments)
+            outputs = [number[output] for output in graph.outputs]
+            state += [(number[before], number[after]) for before, after in graph.state]
             results.update({End(at, position): output for position, output in enumerate(outputs)})
-        return builder.finish([results[end] for end in self._outputs])
+        return replace(builder.finish([results[end] for end in self._outputs]), state=tuple(state))
 
     def export(self, weights: Mapping[str, Array], path: Path) -> None:
         raise UnsupportedError(
@@ -113,8 +118,10 @@ class Pipeline:
             return model.graph
         return model.source.trace([type.shape for type in given])
 
-    def _splice(self, builder: GraphBuilder, at: int, graph: Graph, arguments: Sequence[int]) -> list[int]:
-        """Appends one model's graph, with its number in front of its names, and returns its outputs."""
+    def _splice(
+        self, builder: GraphBuilder, at: int, graph: Graph, arguments: Sequence[int]
+    ) -> dict[int, int]:
+        """Appends one model's graph, with its number in front of its names, and returns its new indices."""
         number = dict(zip(graph.inputs, arguments, strict=True))
         for index, operand in enumerate(graph.operands):
             if operand.storage is not Storage.INPUT:
@@ -125,7 +132,7 @@ class Pipeline:
                 tuple([number[x] for x in side]) for side in (operation.inputs, operation.outputs)
             )
             builder.operations.append(operation._replace(inputs=inputs, outputs=outputs))
-        return [number[output] for output in graph.outputs]
+        return number
 
     def _layer(self, at: int, origin: Origin) -> Origin:
         if origin.position < 0:

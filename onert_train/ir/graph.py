@@ -9,7 +9,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from onert_train.ir.op import Op, Phase, Stage
-from onert_train.ir.types import Array, TensorType
+from onert_train.ir.quantization import Quantization
+from onert_train.ir.types import FLOAT32, Array, TensorType
 
 
 class Storage(Enum):
@@ -28,6 +29,17 @@ class Operand(NamedTuple):
     name: str = ""
     data: Array | None = None
     space: str = ""  # The memory that lowering put it in, unless that is the host's.
+    # How the file stores it. A constant's `data` is the stored integers; an activation holds real values.
+    quantization: Quantization | None = None
+
+    @property
+    def real(self) -> Array | None:
+        """A constant's values, as the layers see them."""
+        if self.data is None:
+            return None
+        if self.quantization:
+            return self.quantization.real(self.data)
+        return self.data.astype(FLOAT32) if self.data.dtype.name == "float16" else self.data
 
     @property
     def is_planned(self) -> bool:
@@ -76,6 +88,8 @@ class Graph:
     operations: tuple[Operation, ...]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
+    # For a model with variables: each constant that a session replaces after a run, and its replacement.
+    state: tuple[tuple[int, int], ...] = ()
 
     @cached_property
     def producer(self) -> dict[int, int]:

@@ -17,12 +17,18 @@ from onert_train.ir.model import Model
 from onert_train.ir.types import fits, shown
 
 
-def load(path: str | os.PathLike[str], *, shapes: Sequence[Sequence[int]] | None = None) -> Model:
-    """Reads a .tflite or .circle file, or an nnpackage folder. Its weights are mapped, not copied.
+def load(
+    path: str | os.PathLike[str],
+    *,
+    signature: str | None = None,
+    shapes: Sequence[Sequence[int]] | None = None,
+) -> Model:
+    """Reads a .tflite, .circle or .onnx file, or an nnpackage folder. Its weights are mapped, not copied.
 
+    `signature` names the entry point of a file that has several; the default is the first.
     `shapes`, one for each input, are those at which a model with open sizes is described and its weights found.
     """
-    model = read_model(as_path(path), evaluate)
+    model = read_model(as_path(path), evaluate, signature)
     return model if shapes is None else replace(model, graph=model.graph_at(_input_shapes(model, shapes)))
 
 

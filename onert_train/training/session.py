@@ -18,6 +18,7 @@ from onert_train.ir.errors import DataError
 from onert_train.ir.model import Model
 from onert_train.ops.subgraphs import flattened
 from onert_train.training.loading import require_model
+from onert_train.training.stateful import Stream, threaded
 from onert_train.training.variants import Variant, Variants
 
 _LARGEST_BATCH = 128
@@ -69,19 +70,38 @@ class Predictor:
 
 
 class Session:
-    """Runs a model. Threads that share a session take turns."""
+    """Runs a model, and keeps its variables from call to call. Threads that share a session take turns."""
 
     def __init__(self, model: Model, **runtime: Unpack[RuntimeArguments]) -> None:
-        graph = flattened(require_model(model).graph.pruned())
+        graph = flattened(threaded(require_model(model).graph))
         factory = ExecutorFactory(Options.parse(**runtime))
         refuse(unrunnable(graph, factory.options), "run")
         check_placement(graph, model.layers, factory.options)
-        self._predictors = Variants(model, lambda variant: Predictor(variant, factory))
+        self._predictors = Variants(model, partial(_predictor, model, factory))
+        self._state: list[Array] | None = None
         self._lock = Lock()
 
     def run(self, inputs: Any) -> list[Array]:
-        """The model's outputs for a list of arrays, one for each input, with any number of samples."""
+        """The model's outputs for a list of arrays, one for each input, with any number of samples.
+
+        For a model with variables, the samples are consecutive runs.
+        """
         with self._lock:
             predictor = self._predictors.for_inputs(inputs)
             samples = Samples((predictor.inputs, inputs))
-            return predictor.run(samples, samples.count)
+            if isinstance(predictor, Predictor):
+                return predictor.run(samples, samples.count)
+            outputs, self._state = predictor.run(samples, self._state)
+            return outputs
+
+    def reset(self) -> None:
+        """Gives the model's variables their initial values again."""
+        with self._lock:
+            self._state = None
+
+
+def _predictor(model: Model, factory: ExecutorFactory, variant: Variant) -> Predictor | Stream:
+    if not variant.graph.state:
+        return Predictor(variant, factory)
+    shapes = [type.shape for type in variant.graph.types(variant.graph.inputs)]
+    return Stream(variant, model.graph_at(shapes), factory)

@@ -10,10 +10,12 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from onert_train.formats.tflite.flatbuffer import Document, Table
-from onert_train.formats.tflite.schema import CIRCLE, DTYPES, TFLITE
+from onert_train.formats.tflite.quantization import apply_kernel_rules, read_quantization
+from onert_train.formats.tflite.schema import CIRCLE, DTYPES, RESOURCE, TFLITE
 from onert_train.formats.tracing import unique_names
-from onert_train.ir import Array, TensorType
-from onert_train.ir.errors import FileError, GraphError
+from onert_train.ir import FLOAT32, Array, TensorType
+from onert_train.ir.errors import FileError, GraphError, UnsupportedError
+from onert_train.ir.quantization import Quantization
 from onert_train.ir.types import MAX_RANK
 
 Item = TypeVar("Item")
@@ -25,6 +27,7 @@ class Tensor(NamedTuple):
     type: TensorType  # As declared, with 1 for an unknown size and uint8 for elements that the IR lacks.
     span: range  # A constant's bytes in the file.
     obstacle: str  # Completes "the tensor is ...", if the importer cannot express it.
+    quantization: Quantization | None = None  # If it has one, `type` is float32.
 
 
 class File:
@@ -50,10 +53,13 @@ class File:
         self.constants = dict(zip(names, places, strict=True))
         for name, (subgraph, index) in self.constants.items():
             self.tensors[subgraph][index] = self.tensors[subgraph][index]._replace(name=name)
+        if any(tensor.quantization for tensors in self.tensors for tensor in tensors):
+            apply_kernel_rules(self)
 
     def array(self, tensor: Tensor) -> Array:
         """A constant's content: a read-only view of the file, or a copy if that would be misaligned."""
-        array = self.data[tensor.span.start : tensor.span.stop].view(tensor.type.dtype)
+        dtype = (tensor.quantization or tensor.type).dtype
+        array = self.data[tensor.span.start : tensor.span.stop].view(dtype)
         if not array.flags.aligned:
             array = array.copy()
             array.flags.writeable = False
@@ -75,13 +81,18 @@ class File:
                 )
             if span:
                 declared.check()
-            return Tensor(table, name, declared, span, obstacle or _meaning(table, declared))
+            try:
+                quantization = None if obstacle else read_quantization(table, declared, bool(span))
+            except UnsupportedError as error:
+                quantization, obstacle = None, str(error)
+            real = TensorType(FLOAT32, declared.shape) if quantization else declared
+            return Tensor(table, name, real, span, obstacle or _meaning(table), quantization)
         except (FileError, GraphError) as error:
             raise FileError(f"tensor {index} ({name!r}): {error}") from None
 
     def _packing(self, table: Table) -> str:
         """How the tensor is stored, if not as a plain array."""
-        if (code := table["type"]) not in DTYPES:
+        if (code := table["type"]) not in DTYPES and code != RESOURCE:
             return f"of type {self.dialect.types.get(code, f'{code}, which is unknown')}"
         if table["sparsity"] is not None:
             return "sparse"
@@ -90,14 +101,8 @@ class File:
         return "stored in another file" if table["external_buffer"] else ""
 
 
-def _meaning(table: Table, declared: TensorType) -> str:
+def _meaning(table: Table) -> str:
     """What the tensor is, if not simply its numbers."""
-    if table["is_variable"]:
-        return "a variable that keeps state between runs"
-    # Converters leave ranges on float tensors too, where they mean nothing.
-    quantization = None if declared.is_float else table["quantization"]
-    if quantization is not None and (any(quantization["scale"]) or quantization["details_type"]):
-        return f"quantized to {declared.dtype.name}"
     return ""
 
 

@@ -9,7 +9,9 @@ from typing import NamedTuple
 from onert_train.formats.open_shapes import trace_at_any_size
 from onert_train.formats.tflite.file import File, Tensor, blaming
 from onert_train.formats.tflite.schema import CIRCLE
+from onert_train.formats.tflite.signatures import entry_point
 from onert_train.formats.tflite.subgraph import Subgraph, Subgraphs
+from onert_train.formats.tflite.variables import VariableTracer
 from onert_train.formats.tracing import FileTracer
 from onert_train.ir import Array, Graph, Shape
 from onert_train.ir.errors import FileError, ShapeError, UnsupportedError
@@ -22,10 +24,11 @@ class FileSource(NamedTuple):
     data: Array  # The mapping outlives the path, so the file may be replaced or deleted.
     path: Path
     evaluate: Evaluator
+    entry: int  # The signature's subgraph.
 
     def trace(self, shapes: Sequence[Shape]) -> Graph:
         with blaming(self.path, faults=(FileError,)):
-            return _trace(Subgraphs(File(self.data)), shapes, self.evaluate)
+            return _trace(Subgraphs(File(self.data)), self.entry, shapes, self.evaluate)
 
     def export(self, weights: Mapping[str, Array], path: Path) -> None:
         from onert_train.formats.tflite.export import export
@@ -33,28 +36,31 @@ class FileSource(NamedTuple):
         export(self.data, self.path, weights, path)
 
 
-def read(data: Array, path: Path, evaluate: Evaluator) -> Model:
+def read(data: Array, path: Path, evaluate: Evaluator, signature: str | None = None) -> Model:
     with blaming(path):
         subgraphs = Subgraphs(File(data))
-        main = subgraphs[0]
+        entry = entry_point(subgraphs.file, signature)
+        main = subgraphs[entry]
         if subgraphs.file.dialect is CIRCLE and main.table["data_format"]:
             raise UnsupportedError(f"{path} stores images channels first. Convert it to channels last.")
         inputs = list(map(main.tensor, main.inputs))
         declared, signatures = [tensor.type.shape for tensor in inputs], tuple(map(_signature, inputs))
-        graph = trace_at_any_size(lambda shapes: _trace(subgraphs, shapes, evaluate), declared, signatures)
+        graph = trace_at_any_size(
+            lambda shapes: _trace(subgraphs, entry, shapes, evaluate), declared, signatures
+        )
     layers = tuple(layer.origin for layer in main.layers)
     open_shapes = () if list(signatures) == declared else signatures
-    return Model(path.stem, graph, layers, FileSource(data, path, evaluate), open_shapes)
+    return Model(path.stem, graph, layers, FileSource(data, path, evaluate, entry), open_shapes)
 
 
-def _trace(subgraphs: Subgraphs, shapes: Sequence[Shape], evaluate: Evaluator) -> Graph:
-    main, tracer = subgraphs[0], FileTracer(evaluate)
+def _trace(subgraphs: Subgraphs, entry: int, shapes: Sequence[Shape], evaluate: Evaluator) -> Graph:
+    main, tracer = subgraphs[entry], VariableTracer(evaluate)
     tensors = list(map(main.tensor, main.inputs))
     inputs = [
         tracer.input(tensor.type.with_shape(shape), tensor.name)
         for tensor, shape in zip(tensors, shapes, strict=True)
     ]
-    outputs = subgraphs.trace(tracer, 0, inputs)
+    outputs = subgraphs.trace(tracer, entry, inputs)
     if not outputs:
         raise FileError("it has no outputs")
     if list(shapes) == [tensor.type.shape for tensor in tensors]:

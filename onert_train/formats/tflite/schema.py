@@ -24,6 +24,7 @@ DTYPES: dict[int, DType] = {
     code: np.dtype(SHARED_TYPES[code].lower()) for code in (0, 1, 2, 3, 4, 6, 7, 9, 10, 12, 15, 16)
 }
 
+RESOURCE = 13  # The type of a variable's handle.
 ABSENT = -1  # In place of an optional input.
 SAME, VALID = 0, 1
 # The fused activations that clip, by their code: the operator that does the same, and its bounds.
@@ -159,6 +160,11 @@ def dialect_for(path: Path) -> Dialect:
     for dialect in (TFLITE, CIRCLE):
         if path.suffix.lower() == dialect.suffix:
             return dialect
+    if path.suffix.lower() == ".onnx":
+        raise OptionError(
+            f"cannot write {path}: only a model that was read from ONNX is exported as ONNX. "
+            "End the name with .tflite or .circle."
+        )
     raise OptionError(f"cannot tell in which format to write {path}. End its name with .tflite or .circle.")
 
 

@@ -6,22 +6,26 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from onert_train.formats.tflite.file import File, Tensor, item
 from onert_train.formats.tflite.flatbuffer import Table
 from onert_train.formats.tflite.operators import OPERATORS
 from onert_train.formats.tflite.operators.custom import is_supported
 from onert_train.formats.tflite.operators.registry import NO_OPTIONS, Site
 from onert_train.formats.tflite.schema import ABSENT, builtin_code
+from onert_train.formats.tflite.variables import variables_of
 from onert_train.formats.tracing import FileTracer, tracer_of
 from onert_train.ir import Origin, Storage
 from onert_train.ir.errors import FileError, GraphError, ShapeError, UnsupportedError
+from onert_train.ops.quantization import dequantize, fake_quantize, mark
 from onert_train.ops.value import Value
 
 
 class Layer(NamedTuple):
     origin: Origin  # Within its own subgraph.
     inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
+    outputs: tuple[int, ...]  # Then the inputs that it changes.
     options: Table
     obstacle: str  # Why the operator cannot be imported, whatever its tensors.
 
@@ -48,7 +52,10 @@ class Subgraph:
             origin = origin._replace(kind=item(kinds, operator["opcode_index"], "operator code"))
             outputs = operator["outputs"]
             origin = origin._replace(name=self.tensor(outputs[0]).name if outputs else "")
-            return Layer(origin, operator["inputs"], outputs, *_options(origin.kind, operator))
+            inputs, (options, obstacle) = operator["inputs"], _options(origin.kind, operator)
+            states = () if obstacle else OPERATORS[origin.kind].states
+            changed = tuple([item(inputs, at, "input") for at in states])
+            return Layer(origin, inputs, (*outputs, *changed), options, obstacle)
         except FileError as error:
             raise FileError(f"{origin}: {error}") from None
 
@@ -100,6 +107,10 @@ class _Walk:
                 f"subgraph {subgraph.index} takes {len(subgraph.inputs)} input(s), but is given {len(inputs)}"
             )
         self.values = dict(zip(subgraph.inputs, inputs, strict=True))
+        for index, x in self.values.items():
+            quantization = subgraph.tensor(index).quantization
+            if quantization and self.tracer.operands[x.index].storage is Storage.INPUT:
+                self.values[index] = self._rounded(mark(x, quantization), index)
         for layer in subgraph.layers:
             place = self.tracer.begin(layer.origin)
             try:
@@ -124,17 +135,30 @@ class _Walk:
             reason = f"its tensor {obstacle.name!r} is {obstacle.obstacle}"
             results = tracer.placeholder(reason, known, declared, place)
         else:
-            convert = partial(_convert, self.subgraphs, layer, self.subgraph)
+            convert = partial(_convert, self.subgraphs, layer, self.subgraph, None if present else tracer)
             results = tracer.attempt(
                 convert, known, declared, place, OPERATORS[layer.origin.kind].allows_dynamic
             )
         for index, result in zip(layer.outputs, results, strict=True):
+            if tensor(index).table["is_variable"]:
+                variables_of(tracer).assign((self.subgraph.index, index), result)
+                continue
+            if index in layer.inputs and index in layer.outputs[1:]:
+                continue  # A state that is no variable starts afresh in every run.
             if index in self.values or (tensor(index).span and not tensor(index).obstacle):
                 raise FileError(f"it writes tensor {index}, which has a value already")
+            result = self._rounded(result, index)
             # An operator may hand on its input, which has a name, or a constant, which must not get one.
             if result.index >= first_new and tracer.operands[result.index].storage is Storage.COMPUTED:
                 tracer.rename(result.index, tensor(index).name)
             self.values[index] = result
+
+    def _rounded(self, value: Value, index: int) -> Value:
+        """Operators compute in floats, so this is what makes a quantized result."""
+        tensor = self.subgraph.tensor(index)
+        if (quantization := tensor.quantization) is None or tensor.span:
+            return value
+        return self.tracer.attempt(lambda x: [fake_quantize(x[0], quantization)], [value], (tensor.type,))[0]
 
     def _value(self, index: int) -> Value:
         if index not in self.values:
@@ -142,24 +166,32 @@ class _Walk:
             if tensor.obstacle:
                 reason = f"the tensor {tensor.name!r} is {tensor.obstacle}"
                 (self.values[index],) = tracer.placeholder(reason, (), (tensor.type,))
+            elif tensor.table["is_variable"]:
+                return variables_of(tracer).read_or_zeros((self.subgraph.index, index), tensor.type)
             elif tensor.span:
-                self.values[index] = tracer.named_constant(
-                    tensor.name, lambda: self.subgraphs.file.array(tensor)
+                stored = tracer.named_constant(tensor.name, lambda: self.subgraphs.file.array(tensor))
+                self.values[index] = (
+                    dequantize(stored, tensor.quantization) if tensor.quantization else stored
                 )
             elif tensor.type.size == 0:
                 tensor.type.check()
-                self.values[index] = tracer.constant(self.subgraphs.file.array(tensor))
+                self.values[index] = tracer.constant(np.zeros(tensor.type.shape, tensor.type.dtype))
             else:
                 raise FileError(f"tensor {index} ({tensor.name!r}) is read before anything gives it a value")
         return self.values[index]
 
 
 def _convert(
-    subgraphs: Subgraphs, layer: Layer, subgraph: Subgraph, present: Sequence[Value]
+    subgraphs: Subgraphs,
+    layer: Layer,
+    subgraph: Subgraph,
+    fallback: FileTracer | None,
+    present: Sequence[Value],
 ) -> Sequence[Value]:
-    """Uses only the tracer of `present`, since it may be called again while the model runs."""
+    """Uses only the tracer of `present`, if there is any, since it may be called again while the model runs."""
     declared, given = [subgraph.tensor(index).type for index in layer.outputs], iter(present)
-    site = Site(declared, lambda index, inputs: subgraphs.trace(tracer_of(present[0]), index, inputs))
+    tracer = fallback or tracer_of(present[0])
+    site = Site(declared, partial(subgraphs.trace, tracer), tracer)
     inputs = [None if index == ABSENT else next(given) for index in layer.inputs]
     results = OPERATORS[layer.origin.kind].trace(layer.options, inputs, site)
     if len(results) != len(declared):

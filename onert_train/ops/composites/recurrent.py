@@ -61,27 +61,30 @@ def lstm_step(
     peepholes: Sequence[Value | None] = (None, None, None),
     activations: tuple[Activation, Activation, Activation] = (sigmoid, tanh, tanh),
     limit_memory: Activation | None = None,
+    normalize: Callable[[int, Value], Value] | None = None,
 ) -> tuple[Value, Value]:
     """The new output and memory: Hochreiter and Schmidhuber (1997).
 
     `summed` holds the input, forget, cell and output gates before their activations. If one of the first two is
-    None, it is one minus the other. `peepholes` are for the input, forget and output gates.
+    None, it is one minus the other. `peepholes` are for the input, forget and output gates. `normalize` is
+    given each gate's number and its sum, peephole included.
     """
     gate, candidate, squash = activations
 
-    def opened(x: Value | None, peephole: Value | None, seen: Value) -> Value | None:
-        return None if x is None else gate(x if peephole is None else x + peephole * seen)
+    def total(number: int, peephole: Value | None, seen: Value) -> Value:
+        if (x := summed[number]) is None:
+            raise ShapeError("the cell and output gates cannot be absent")
+        x = x if peephole is None else x + peephole * seen
+        return x if normalize is None else normalize(number, x)
 
-    write, keep = opened(summed[0], peepholes[0], memory), opened(summed[1], peepholes[1], memory)
+    write, keep = (None if summed[at] is None else gate(total(at, peepholes[at], memory)) for at in (0, 1))
     write, keep = (
         write if write is not None else _complement(keep),
         keep if keep is not None else _complement(write),
     )
-    if summed[2] is None or summed[3] is None:
-        raise ShapeError("the cell and output gates cannot be absent")
-    memory = keep * memory + write * candidate(summed[2])
+    memory = keep * memory + write * candidate(total(2, None, memory))
     memory = memory if limit_memory is None else limit_memory(memory)
-    read = gate(summed[3] if peepholes[2] is None else summed[3] + peepholes[2] * memory)
+    read = gate(total(3, peepholes[2], memory))
     return read * squash(memory), memory
 
 

@@ -72,6 +72,12 @@ def take(x: Value, axis: int, indices: Sequence[int] | np.ndarray) -> Value:
     return x.apply(Gather(axis), x.tracer.constant(np.array(indices, INT32)))
 
 
+def never_trained(x: Value) -> Value:
+    """A constant loses its name, and with it the chance to be taken for a weight."""
+    data = x.tracer.operands[x.index].data
+    return x if data is None else x.tracer.constant(data)
+
+
 def pad_with_self(x: Value, widths: Sequence[tuple[int, int]], mode: str) -> Value:
     """`mode` is NumPy's: "reflect", "symmetric", "edge" or "wrap"."""
     require_rank(x.type, len(widths), "input")

@@ -2,14 +2,18 @@
 
 from onert_train.formats.tflite.operators import (  # noqa: F401 (they register)
     arithmetic,
+    circle,
     control,
     functions,
     images,
     layers,
     lookups,
     movement,
+    recurrent,
+    quantization,
     reductions,
     shapes,
+    state,
 )
 from onert_train.formats.tflite.operators.registry import OPERATORS
 

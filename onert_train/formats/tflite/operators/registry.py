@@ -7,13 +7,13 @@ how many inputs the operator takes, and which may be absent: those with a defaul
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from inspect import CO_VARARGS
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from onert_train.formats.tflite.flatbuffer import Table
 from onert_train.formats.tflite.schema import CLIPS, OTHER_ACTIVATIONS, Options
-from onert_train.formats.tracing import integers
+from onert_train.formats.tracing import FileTracer, integers
 from onert_train.ir import TensorType
 from onert_train.ir.errors import FileError, ShapeError, UnsupportedError
 from onert_train.ops.value import Value
@@ -29,6 +29,7 @@ class Site(NamedTuple):
 
     outputs: Sequence[TensorType]  # As declared.
     call: Callable[[int, Sequence[Value]], Sequence[Value]]  # Traces a subgraph.
+    tracer: FileTracer
 
     def output(self, position: int) -> TensorType:
         if position >= len(self.outputs):
@@ -40,6 +41,8 @@ class Operator(NamedTuple):
     options: Options
     importer: Importer
     allows_dynamic: bool = False  # The importer copes with shapes that are known only at run time.
+    optional: Container[int] = ()  # Further inputs that may be absent.
+    states: tuple[int, ...] = ()  # The inputs that it changes. Their new values follow its outputs.
 
     def trace(self, options: Table, inputs: Sequence[Value | None], site: Site) -> Sequence[Value]:
         code = self.importer.__code__
@@ -49,7 +52,7 @@ class Operator(NamedTuple):
             expected = required if len(inputs) < required else named
             raise FileError(f"it has {len(inputs)} input(s), where {expected} are expected")
         for position, value in enumerate(inputs):
-            if value is None and not required <= position < named:
+            if value is None and not required <= position < named and position not in self.optional:
                 raise FileError(f"its input {position} is absent")
         outputs = self.importer(options, *inputs, **({"site": site} if code.co_kwonlyargcount else {}))
         return (outputs,) if isinstance(outputs, Value) else outputs
@@ -59,10 +62,14 @@ OPERATORS: dict[str, Operator] = {}
 
 
 def operator(
-    kind: str, options: Options = NO_OPTIONS, allows_dynamic: bool = False
+    kind: str,
+    options: Options = NO_OPTIONS,
+    allows_dynamic: bool = False,
+    optional: Container[int] = (),
+    states: tuple[int, ...] = (),
 ) -> Callable[[Function], Function]:
     def register(importer: Function) -> Function:
-        OPERATORS[kind] = Operator(options, importer, allows_dynamic)
+        OPERATORS[kind] = Operator(options, importer, allows_dynamic, optional, states)
         return importer
 
     return register
