@@ -57,14 +57,11 @@ def find_weights(graph: Graph) -> list[Weight]:
             return "input normalisation"
         if kinds == {"statistic"}:
             return "subtracted or divided by, as running statistics are"
-        if (
-            kinds.isdisjoint(("kernel", "bias"))
-            and operand.data is not None
-            and (table := _fixed_table(operand.data))
-        ):
+        values = None if "kernel" in kinds else operand.real
+        if values is not None and "bias" not in kinds and (table := _fixed_table(values)):
             return table
         layers = {frozenset(kernels_at.get(use.operation.origin, ())) for use in uses[constant]}
-        if "bias" in kinds and len(layers) > 1 and operand.data is not None and not operand.data.any():
+        if "bias" in kinds and len(layers) > 1 and values is not None and not values.any():
             return "zeros that the converter shared among layers without a bias"
         return None
 
@@ -113,7 +110,7 @@ def _weight_uses(graph: Graph, activations: set[int]) -> Iterator[tuple[int, _Us
         for index, operand in enumerate(graph.operands)
         if operand.storage is Storage.CONSTANT
         and operand.name
-        and operand.type.is_float
+        and (operand.type.is_float or operand.quantization)
         and operand.type.size
     }
     for operation in graph.operations:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from onert_train.ir import Array, DType, Shape, TensorType
 from onert_train.ir.errors import DataError
+from onert_train.ir.quantization import Quantization
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Port:
     # The file gives each sample several rows of axis 0; they are the first axis of `sample_shape`.
     has_rows: bool = False
     bounds: tuple[int, int] | None = None
+    # Arrays of its integer type are quantized values.
+    quantization: Quantization | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         return f"{self.role} {self.name!r}" if self.name else f"the {self.role}"
@@ -59,12 +62,20 @@ class Port:
             return f"{message}; the model wants channels last: x.transpose(0, 2, 3, 1)"
         return message
 
+    def is_quantized(self, dtype: DType) -> bool:
+        return self.quantization is not None and dtype.name == self.quantization.dtype.name
+
     def _check_dtype(self, dtype: DType) -> None:
+        if self.is_quantized(dtype):
+            return
         if dtype.kind not in "fiub":
             raise DataError(f"{self} must be {self.dtype.name}, but is {dtype.name}; convert it to numbers")
         if self.role == "input" and (dtype.kind == "f") != (self.dtype.kind == "f"):
             # Integers given for floats are usually pixels that nobody has scaled yet.
             advice = ", scaled as the model expects" if self.dtype.kind == "f" else ""
+            advice += (
+                f", or give quantized values as {self.quantization.dtype.name}" if self.quantization else ""
+            )
             raise DataError(
                 f"{self} must be {self.dtype.name}, but is {dtype.name}; convert it with astype{advice}"
             )
@@ -72,6 +83,8 @@ class Port:
     def conform(self, batch: Any) -> Array:
         """Some of the samples, as a contiguous array of the port's type. Copies only if it must."""
         given = np.asarray(batch)
+        if self.quantization and self.is_quantized(given.dtype):
+            given = self.quantization.real(given)
         bounds = self.bounds
         if bounds is None and self.dtype.kind in "iu" and given.dtype != self.dtype:
             bounds = np.iinfo(self.dtype).min, np.iinfo(self.dtype).max
@@ -89,11 +102,13 @@ class Port:
         return samples.reshape(rows, *self.sample_shape[self.has_rows :])
 
 
-def port(role: str, name: str, type: TensorType, samples: int) -> Port:
+def port(
+    role: str, name: str, type: TensorType, samples: int, quantization: Quantization | None = None
+) -> Port:
     """The port for a tensor of the file that holds this many samples."""
-    if not type.shape or type.shape[0] == samples:
-        return Port(role, name, type.dtype, type.shape[1:])
-    return Port(role, name, type.dtype, (type.shape[0] // samples, *type.shape[1:]), has_rows=True)
+    has_rows = bool(type.shape) and type.shape[0] != samples
+    shape = (type.shape[0] // samples, *type.shape[1:]) if has_rows else type.shape[1:]
+    return Port(role, name, type.dtype, shape, has_rows, quantization=quantization)
 
 
 class Samples:

@@ -11,7 +11,7 @@ import numpy as np
 
 from onert_train.data.array_files import StoredArray, list_arrays, stored_array
 from onert_train.data.batching import Port, port
-from onert_train.data.matching import as_input, as_labels
+from onert_train.data.matching import as_input, as_labels, sized_for
 from onert_train.data.naming import Catalogue, Part, Role
 from onert_train.data.view import SampleView
 from onert_train.ir import Array
@@ -89,6 +89,13 @@ def load_validation(path: str | Path, model: Model, *, scale: float = 1.0, offse
     return _assemble(model, x, y, scale, offset)
 
 
+def load_inputs(
+    path: str | Path, model: Model, *, scale: float = 1.0, offset: float = 0.0
+) -> list[SampleView]:
+    """The inputs at `path`, which need no labels."""
+    return _scaled_inputs(model, _Source(Path(path), model).inputs(_FOR_TRAINING)[1], scale, offset)
+
+
 class _Source:
     """The arrays of an .npz, of a folder, or of one file and the files beside it."""
 
@@ -151,7 +158,7 @@ def _ports(model: Model, role: Role) -> list[Port]:
     graph = model.graph
     side, operands = ("input", graph.inputs) if role == "x" else ("output", graph.outputs)
     tensors = [graph.operands[operand] for operand in operands]
-    return [port(side, tensor.name, tensor.type, samples_per_run(graph)) for tensor in tensors]
+    return [port(side, x.name, x.type, samples_per_run(graph), x.quantization) for x in tensors]
 
 
 def _list_folder(folder: Path) -> dict[str, StoredArray]:
@@ -165,16 +172,24 @@ def _list_folder(folder: Path) -> dict[str, StoredArray]:
 def _assemble(
     model: Model, inputs: list[StoredArray], labels: list[StoredArray], scale: float, offset: float
 ) -> Dataset:
-    x = [as_input(a.read(), a.origin, each) for a, each in zip(inputs, _ports(model, "x"), strict=True)]
-    y = [as_labels(a.read(), a.origin, each) for a, each in zip(labels, _ports(model, "y"), strict=True)]
+    x = _scaled_inputs(model, inputs, scale, offset)
+    ports = _ports(sized_for(model, [each.shape for each in x]), "y")
+    y = [as_labels(a.read(), a.origin, each) for a, each in zip(labels, ports, strict=True)]
     for samples in x + y:
         if len(samples) != len(x[0]):
             raise DataError(
                 f"{x[0].origin} has {len(x[0]):,} samples, but {samples.origin} has {len(samples):,}. "
                 "Inputs and labels must pair up one to one."
             )
+    return Dataset(x, y)
+
+
+def _scaled_inputs(model: Model, inputs: list[StoredArray], scale: float, offset: float) -> list[SampleView]:
+    arrays = [each.read() for each in inputs]
+    ports = _ports(sized_for(model, [array.shape for array in arrays]), "x")
+    x = list(map(as_input, arrays, [each.origin for each in inputs], ports))
     floats = [samples for samples in x if samples.dtype.kind == "f"]
     scaled = [samples for samples in floats if samples.stored.dtype.kind in "iu"] or floats
     if not scaled and (scale, offset) != (1, 0):
         raise OptionError("a scale or offset applies to float inputs, and this model has none. Leave it out.")
-    return Dataset([replace(s, scale=scale, offset=offset) if s in scaled else s for s in x], y)
+    return [replace(s, scale=scale, offset=offset) if s in scaled else s for s in x]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -10,6 +12,29 @@ from onert_train.data.batching import Port
 from onert_train.data.view import SampleView
 from onert_train.ir import FLOAT32, FLOAT64, INT32, Array, Shape
 from onert_train.ir.errors import DataError
+from onert_train.ir.model import Model
+from onert_train.ir.types import UNKNOWN, fits, shown
+
+
+def sized_for(model: Model, stored: Sequence[Shape]) -> Model:
+    """The model with its open sizes taken from arrays of these shapes, one for each input."""
+    shapes = [type.shape for type in model.graph.types(model.graph.inputs)]
+    for at, (type, given) in enumerate(zip(model.input_types, stored, strict=True)):
+        if UNKNOWN in type.shape[1:]:
+            shapes[at] = (abs(shapes[at][0]), *_filled(type.shape[1:], given[1:]))
+    return replace(model, graph=model.graph_at(shapes))
+
+
+def _filled(pattern: Shape, given: Shape) -> Shape:
+    """As elsewhere, the data may leave out the axes that the model fixes at one."""
+    if fits(given, pattern):
+        return given
+    if fits(given, _without_ones(pattern)):
+        sizes = iter(given)
+        return tuple([1 if size == 1 else next(sizes) for size in pattern])
+    raise DataError(
+        f"the data has samples of shape {list(given)}, but the model takes {shown(pattern)}, where ? is any size"
+    )
 
 
 def as_input(stored: Array, origin: str, tensor: Port) -> SampleView:
@@ -20,7 +45,8 @@ def as_input(stored: Array, origin: str, tensor: Port) -> SampleView:
             f"{origin} has samples of shape {list(stored.shape[1:])}, but the model's input {tensor.name!r} "
             f"takes {list(wanted)}. {_shape_advice(stored.shape, wanted)}"
         )
-    dtype = tensor.dtype if tensor.dtype.kind == "f" else stored.dtype.newbyteorder("=")
+    is_real = tensor.dtype.kind == "f" and not tensor.is_quantized(stored.dtype)
+    dtype = tensor.dtype if is_real else stored.dtype.newbyteorder("=")
     return SampleView(stored, origin, dtype, wanted)
 
 

@@ -23,7 +23,10 @@ class Source(Protocol):
         """The graph for inputs of these shapes, with the same names for its constants. Raises `ShapeError`."""
 
     def export(self, weights: Mapping[str, Array], path: Path) -> None:
-        """Writes the file, with the named constants replaced, in the format that `path`'s suffix names."""
+        """Writes the file, with the named constants replaced, in the format that `path`'s suffix names.
+
+        Quantized constants are given as real values. `Quantization.named` adds activations' new parameters.
+        """
 
 
 @dataclass(frozen=True, eq=False)

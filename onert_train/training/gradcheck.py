@@ -94,9 +94,10 @@ def gradcheck(
     """Checks the gradients that `backends` compute for one batch, which is random where it is not given.
 
     Each weight is moved along its gradient and along a random direction, so every element takes part.
+    Rounding has no slope, so a quantized model is checked with only its clamps.
     """
     options = Options.parse(backends)
-    problem = Problem(model, loss, trainable, options)
+    problem = Problem(model, loss, trainable, options, rounds=False)
     if x is not None:
         problem = Variants(model, problem.at).for_inputs(x)
     random = np.random.default_rng(whole_number("seed", seed, 0))

@@ -12,6 +12,14 @@ from onert_train.compiler.executor_factory import with_builtin
 from onert_train.compiler.options import Options
 from onert_train.compiler.passes.constants import make_variables
 from onert_train.compiler.passes.modes import stored_statistics
+from onert_train.compiler.passes.quantization import (
+    is_rounded,
+    movable_ranges,
+    weight_parameters,
+    with_master_weights,
+    with_variable_ranges,
+    without_rounding,
+)
 from onert_train.compiler.placement import check_placement, refuse, unrunnable
 from onert_train.compiler.trainable_graph import Objective
 from onert_train.compiler.weights import find_weights
@@ -38,7 +46,9 @@ class Problem:
         trainable: Trainable,
         options: Options,
         updates_statistics: bool = False,
+        rounds: bool = True,
     ) -> None:
+        """Without `rounds`, a quantized model's activations are only clamped, and its weights are exact."""
         if require_model(model).inference_only:
             raise UnsupportedError(f"{model.name} cannot be trained: {model.inference_only}")
         graph = model.graph.pruned()
@@ -66,6 +76,13 @@ class Problem:
                 "batch_norm='update' finds no batch normalisation among the trainable layers. Converters fold them "
                 "into convolutions; export to ONNX without constant folding to keep them"
             )
+        self._rounds = rounds
+        rounded = (x for x in map(graph.operands.__getitem__, weights) if rounds and is_rounded(x))
+        self.rounded_weights = {x.name: x.quantization for x in rounded if x.quantization}
+        self.ranges = movable_ranges(graph, weights) if rounds else {}
+        self.initial_scales = weight_parameters(self.rounded_weights, self.initial_weights)
+        for key, quantization in self.ranges.items():
+            self.initial_scales |= quantization.named(key)
         self._pose(Variant.of(graph), weights)
 
     def at(self, variant: Variant) -> Problem:
@@ -100,7 +117,9 @@ class Problem:
             for at, x in enumerate(graph.operands)
             if x.data is not None and x.name in self.initial_statistics
         ]
-        self.graph = make_variables(graph, [*weights, *self.statistics])
+        masters = with_master_weights(graph, weights, self._rounds)
+        masters = make_variables(masters, [*weights, *self.statistics])
+        self.graph = with_variable_ranges(masters, self.ranges) if self._rounds else without_rounding(masters)
         self.inputs = variant.ports("input", graph.inputs)
         outputs = variant.ports("output", graph.outputs)
         dtype = outputs[0].dtype
@@ -111,7 +130,7 @@ class Problem:
 
 
 def _contents(graph: Graph, constants: Sequence[int]) -> dict[str, Array]:
-    return {x.name: x.data for each in constants if (x := graph.operands[each]).data is not None}
+    return {x.name: real for each in constants if (real := (x := graph.operands[each]).real) is not None}
 
 
 def _one_loss_per_output(loss: str | Loss | Sequence[str | Loss], outputs: int) -> list[Loss]:
@@ -162,4 +181,14 @@ def _target(output: Port, loss: Loss) -> Port:
     shape = output.sample_shape or (1,)
     type = loss.target_type(TensorType(output.dtype, shape))
     has_rows = output.has_rows and bool(type.shape)
-    return Port("target", output.name, type.dtype, type.shape, has_rows, loss.target_range(shape[-1]))
+    bounds = loss.target_range(shape[-1])
+    # Class numbers and one-hot rows mean the same whatever their type.
+    return Port(
+        "target",
+        output.name,
+        type.dtype,
+        type.shape,
+        has_rows,
+        bounds,
+        None if bounds else output.quantization,
+    )

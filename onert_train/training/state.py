@@ -26,7 +26,11 @@ class State:
     """Kernels hold the addresses of these arrays, so they are written in place and never replaced."""
 
     def __init__(
-        self, weights: Mapping[str, Array], optimizer: Optimizer, statistics: Mapping[str, Array]
+        self,
+        weights: Mapping[str, Array],
+        optimizer: Optimizer,
+        statistics: Mapping[str, Array],
+        scales: Mapping[str, Array],
     ) -> None:
         self.steps = 0  # Batches.
         self.epochs = 0
@@ -34,6 +38,7 @@ class State:
         self.pending = 0  # The batches whose gradients wait for the next update.
         self.weights = {name: _own_copy(data) for name, data in weights.items()}
         self._statistics = {name: _own_copy(data) for name, data in statistics.items()}
+        self.scales = {name: _own_copy(data) for name, data in scales.items()}  # And zero points.
         self._optimizer, self._accumulate = optimizer, optimizer.accumulate
         self._state = {
             key: _own_copy(np.asarray(start)) for key, start in optimizer.init_all(weights).items()
@@ -48,6 +53,7 @@ class State:
             {
                 **self.weights,
                 **self._statistics,
+                **self.scales,
                 **{state_variable(key): array for key, array in self._state.items()},
                 **{pending_variable(name): array for name, array in self._sums.items()},
                 **{name: aligned_zeros((), FLOAT32) for name in (RATE, STEP, PENDING)},
@@ -78,6 +84,11 @@ class State:
         else:
             self.pending += 1
 
+    def set_scales(self, scales: Mapping[str, Array]) -> None:
+        for name, array in scales.items():
+            self.scales[name][...] = array
+        self.variables.host_changed(scales)
+
     def current_weights(self) -> Mapping[str, Array]:
         self.variables.update_host(self.weights)
         return self.weights
@@ -91,7 +102,7 @@ class State:
         """By their names in a checkpoint. With no batch pending, the sums mean nothing."""
         self.variables.update_host(self.variables.host)
         groups = {
-            "weights": self.constants(),
+            "weights": {**self.constants(), **self.scales},
             "optimizer": self._state,
             "pending": self._sums if pending else {},
         }

@@ -21,6 +21,7 @@ from onert_train.ir.errors import DataError, NonFiniteError, OptionError
 from onert_train.ir.model import Model
 from onert_train.losses import Loss
 from onert_train.optimizers import Optimizer, as_optimizer
+from onert_train.training.calibration import Calibration
 from onert_train.training.loading import as_path
 from onert_train.training.problem import Problem
 from onert_train.training.progress import EpochProgress, Scores
@@ -57,9 +58,12 @@ class Trainer:
             raise OptionError(f"batch_norm must be 'stored' or 'update', but is {batch_norm!r}")
         problem = Problem(model, loss, trainable, options, updates_statistics=batch_norm == "update")
         self._losses = problem.objective.losses
-        self._state = State(problem.initial_weights, self._optimizer, problem.initial_statistics)
+        self._state = State(
+            problem.initial_weights, self._optimizer, problem.initial_statistics, problem.initial_scales
+        )
         factory, size = ExecutorFactory(options, self._state.variables), self._batch_size
         self._variants = Variants(model, lambda variant: Steps(problem.at(variant), factory, size, dropout))
+        self._calibration = Calibration(problem, self._state, factory)
         self._lock = RLock()
         self._latest: Steps | None = None
         if not model.open_shapes:
@@ -161,11 +165,17 @@ class Trainer:
         with self._lock:
             self._state.load(as_path(path), weights_only)
 
-    def export(self, path: str | os.PathLike[str]) -> None:
-        """Writes the model with the present weights, in the format that the suffix names."""
+    def export(self, path: str | os.PathLike[str], *, calibration: Any = None) -> None:
+        """Writes the model with the present weights, in the format that the suffix names.
+
+        Quantized activations get the ranges that training has come to, or those of the inputs in `calibration`.
+        """
+        problem = None if calibration is None else self._variants.for_inputs(calibration).problem
+        samples = None if problem is None else Samples((problem.inputs, calibration))
         with self._lock:
             self._state.require_finite("exported")
-            self._model.source.export(self._state.constants(), as_path(path))
+            ranges = self._calibration.ranges(problem, samples)
+            self._model.source.export({**self._state.constants(), **ranges}, as_path(path))
 
     @property
     def _dropout_key(self) -> tuple[int, int, int]:
@@ -180,6 +190,7 @@ class Trainer:
             except NonFiniteError:
                 raise NonFiniteError(self._explain_non_finite(steps.problem, arrays)) from None
             self._state.end_step()
+            self._calibration.follow(steps.problem, arrays[: len(steps.problem.inputs)])
         return result
 
     def _evaluate(self, batches: Batches) -> dict[str, float]:

@@ -36,7 +36,7 @@ class Variant(NamedTuple):
 
     def ports(self, role: str, operands: Sequence[int]) -> list[Port]:
         tensors = [self.graph.operands[each] for each in operands]
-        return [port(role, tensor.name, tensor.type, self.samples_per_run) for tensor in tensors]
+        return [port(role, x.name, x.type, self.samples_per_run, x.quantization) for x in tensors]
 
 
 def _rows(graph: Graph) -> int:

@@ -1,6 +1,15 @@
 """The `native` backend: vectorised, threaded C kernels, with a whole sequence in one call."""
 
-from onert_train.backends.native import convolution, indexing, loops, products, rows, step, windows  # noqa: F401 (they register)
+from onert_train.backends.native import (  # noqa: F401 (they register)
+    convolution,
+    indexing,
+    loops,
+    products,
+    quantization,
+    rows,
+    step,
+    windows,
+)
 from onert_train.backends.native.backend import NativeBackend
 from onert_train.backends.native.library import available_isas
 

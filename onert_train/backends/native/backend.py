@@ -13,6 +13,7 @@ from onert_train.backends.native.fusion import Rewriter
 from onert_train.backends.native.library import chosen_isa
 from onert_train.backends.native.loops import SCALAR_FUNCTIONS
 from onert_train.backends.native.program import SECTIONS, Program
+from onert_train.backends.native.quantization import STORED_TYPES
 from onert_train.backends.native.scalars import ELEMENTS, MOVED_SIZES
 from onert_train.ir import FLOAT32, INT32, Graph, Op, Operation, Stage, TensorType
 from onert_train.ops.comparison import Select
@@ -20,6 +21,7 @@ from onert_train.ops.indexing import Gather, ScatterAdd
 from onert_train.ops.labels import OneHot
 from onert_train.ops.movement import BroadcastTo, Movement, Slice
 from onert_train.ops.normalization import DropoutMask
+from onert_train.ops.quantization import Dequantize
 from onert_train.ops.step import Assign
 
 
@@ -76,6 +78,10 @@ class NativeBackend(Backend):
         if isinstance(op, OneHot):
             return (
                 None if (dtype, op.dtype) == (INT32, FLOAT32) else "needs int32 indices and a float32 result"
+            )
+        if isinstance(op, Dequantize):
+            return (
+                None if dtype in STORED_TYPES and inputs[1].dtype == FLOAT32 else f"cannot dequantize {dtype}"
             )
         if isinstance(op, DropoutMask):
             return None if op.dtype == FLOAT32 else f"computes only in float32, not {op.dtype}"

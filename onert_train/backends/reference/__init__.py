@@ -7,6 +7,7 @@ from onert_train.backends.reference import (  # noqa: F401
     maths,
     movement,
     normalization,
+    quantization,
     step,
     windows,
 )

@@ -7,7 +7,9 @@ from dataclasses import replace
 
 from onert_train.backends.reference import evaluate
 from onert_train.backends.reference.registry import KERNELS
-from onert_train.ir import Graph, Stage, Storage
+from onert_train.ir import Graph, Operation, Stage, Storage
+from onert_train.ops.base import Differentiable
+from onert_train.ops.quantization import Dequantize
 
 
 def make_variables(graph: Graph, constants: Collection[int]) -> Graph:
@@ -24,9 +26,39 @@ def fold_constants(graph: Graph) -> Graph:
     for operation in graph.pruned().operations:
         op, values = operation.op, [operands[operand].data for operand in operation.inputs]
         known = [value for value in values if value is not None]
-        if len(known) < len(values) or op.earliest_stage is not Stage.SETUP or type(op) not in KERNELS:
+        # A bias is too small to be worth keeping quantized.
+        is_vector = isinstance(op, Dequantize) and operands[operation.inputs[0]].type.rank <= 1
+        is_early = op.earliest_stage is Stage.SETUP or is_vector
+        if len(known) < len(values) or not is_early or type(op) not in KERNELS:
             kept.append(operation)
             continue
         for output, data in zip(operation.outputs, evaluate(op, known), strict=True):
             operands[output] = operands[output]._replace(storage=Storage.CONSTANT, data=data)
-    return replace(graph, operands=tuple(operands), operations=tuple(kept))
+    return _dequantize_for_each_use(replace(graph, operands=tuple(operands), operations=tuple(kept)))
+
+
+def _dequantize_for_each_use(graph: Graph) -> Graph:
+    """Makes a frozen weight's floats just before each reader, so that they do not wait for the backward pass."""
+    if not any(isinstance(operation.op, Dequantize) for operation in graph.operations):
+        return graph
+    operands, operations = list(graph.operands), []
+    recipes: dict[int, Operation] = {}
+
+    def remade(operand: int, reader: Operation) -> int:
+        if (recipe := recipes.get(operand)) is None:
+            return operand
+        inputs = tuple([remade(each, reader) for each in recipe.inputs])
+        operands.append(operands[operand])
+        outputs = (len(operands) - 1,)
+        operations.append(Operation(recipe.op, inputs, outputs, reader.origin, reader.phase))
+        return outputs[0]
+
+    for operation in graph.operations:
+        op, varying = operation.op, [x for x in operation.inputs if operands[x].data is None]
+        rearranges = isinstance(op, Differentiable) and op.rearranges and len(varying) == 1
+        if (isinstance(op, Dequantize) and not varying) or (rearranges and varying[0] in recipes):
+            recipes[operation.outputs[0]] = operation
+        else:
+            operation = operation._replace(inputs=tuple([remade(x, operation) for x in operation.inputs]))
+        operations.append(operation)
+    return replace(graph, operands=tuple(operands), operations=tuple(operations)).pruned()

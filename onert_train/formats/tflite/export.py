@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from onert_train.formats.files import replacing
-from onert_train.formats.quantization import Stored, narrowed, requantized
+from onert_train.formats.quantization import Stored, requantized
 from onert_train.formats.tflite.conversion import converted_codes, require_convertible
 from onert_train.formats.tflite.file import File, blaming, is_extended, item
 from onert_train.formats.tflite.flatbuffer import SCALARS
@@ -19,6 +19,7 @@ from onert_train.formats.tflite.records import Record, edited, serialize
 from onert_train.formats.tflite.schema import BUFFER, Dialect, dialect_for
 from onert_train.formats.weights import checked_weights
 from onert_train.ir import Array
+from onert_train.ir.quantization import Quantization
 
 
 def export(data: Array, source: Path, weights: Mapping[str, Array], path: Path) -> None:
@@ -28,7 +29,7 @@ def export(data: Array, source: Path, weights: Mapping[str, Array], path: Path) 
         if dialect is not edit.file.dialect:
             require_convertible(edit.file, dialect)
         types = {name: edit.file.tensors[at][index].type for name, (at, index) in edit.file.constants.items()}
-        checked = checked_weights(without_parameters(weights), types)
+        checked = checked_weights(weights, types)
         for name, array in (checked | edit.requantize({**weights, **checked})).items():
             edit.replace_constant(name, array)
         prefix = edit.prefix(dialect)

@@ -21,6 +21,7 @@ PRAGMA(GCC target(TARGET))
 #include "labels.h"
 #include "pooling.h"
 #include "product.h"
+#include "quantization.h"
 #include "reduction.h"
 #include "rows.h"
 #include "scalar.h"

@@ -1,0 +1,18 @@
+"""Operators that change how numbers are stored. The walk rounds each quantized result, which is all they do."""
+
+from __future__ import annotations
+
+from onert_train.formats.tflite.flatbuffer import Table
+from onert_train.formats.tflite.operators.registry import operator
+from onert_train.ir import FLOAT32
+from onert_train.ir.errors import UnsupportedError
+from onert_train.ops.quantization import FLOAT16, dequantize
+from onert_train.ops.value import Value
+
+
+@operator("QUANTIZE")
+@operator("DEQUANTIZE")
+def convert(options: Table, x: Value) -> Value:
+    if x.dtype not in (FLOAT16, FLOAT32):
+        raise UnsupportedError(f"its input is {x.type}, and has no scale")
+    return dequantize(x) if x.dtype == FLOAT16 else x

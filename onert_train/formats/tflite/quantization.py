@@ -1,0 +1,164 @@
+"""Reads and writes tensors' quantization, and knows what LiteRT's kernels demand of it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from onert_train.formats.quantization import BiasedLayer
+from onert_train.formats.tflite.flatbuffer import Table
+from onert_train.formats.tflite.records import Record
+from onert_train.formats.tflite.schema import QUANTIZATION, builtin_code
+from onert_train.ir import FLOAT32, TensorType
+from onert_train.ir.errors import FileError, UnsupportedError
+from onert_train.ir.quantization import Quantization
+
+if TYPE_CHECKING:
+    from onert_train.formats.tflite.file import File, Tensor
+
+_INT8, _UINT8 = np.dtype(np.int8), np.dtype(np.uint8)
+# The positions of the input, the kernel and the bias.
+_BIASED = dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"), (0, 1, 2)) | {
+    "TRANSPOSE_CONV": (2, 1, 3)
+}
+_RESCALING_KINDS = """
+ADD SUB MUL DIV SQUARED_DIFFERENCE BATCH_MATMUL MEAN SUM QUANTIZE DEQUANTIZE RELU RELU6 RELU_N1_TO_1 LEAKY_RELU
+PRELU HARD_SWISH GELU ELU ABS RSQRT
+"""
+_MOVING_KINDS = """
+RESHAPE SQUEEZE EXPAND_DIMS TRANSPOSE CONCATENATION PACK UNPACK SPLIT SPLIT_V SLICE STRIDED_SLICE PAD PADV2
+MIRROR_PAD GATHER GATHER_ND TILE BROADCAST_TO MAX_POOL_2D AVERAGE_POOL_2D REDUCE_MAX REDUCE_MIN MAXIMUM MINIMUM
+RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR SPACE_TO_DEPTH DEPTH_TO_SPACE SPACE_TO_BATCH_ND BATCH_TO_SPACE_ND SHAPE
+ARG_MAX ARG_MIN
+"""
+# These take any parameters, those the same ones on both sides, and the last any for their input only.
+_RESCALING, _MOVING = {*_BIASED, *_RESCALING_KINDS.split()}, set(_MOVING_KINDS.split())
+_FIXED_OUTPUT = {"SOFTMAX", "LOG_SOFTMAX", "LOGISTIC", "TANH", "L2_NORMALIZATION"}
+
+
+def read_quantization(tensor: Table, declared: TensorType, is_constant: bool) -> Quantization | None:
+    """Raises an `UnsupportedError` that completes "the tensor is ..."."""
+    # Converters leave ranges on float tensors too, where they mean nothing.
+    table = tensor["quantization"] if declared.dtype.kind in "iu" else None
+    if table is not None and table["details_type"]:
+        raise UnsupportedError("quantized in blocks, or by a custom scheme")
+    if table is None or not any(table["scale"]):
+        return None
+    scale, zero_point = np.array(table["scale"], FLOAT32), np.array(table["zero_point"] or (0,), FLOAT32)
+    if not is_constant and (declared.dtype.itemsize > 2 or scale.size > 1):
+        raise UnsupportedError(f"an activation quantized to {declared.dtype.name} with {scale.size} scale(s)")
+    limits = np.iinfo(declared.dtype)
+    if not (np.isfinite(scale) & (scale >= 0)).all():
+        raise FileError("it has a scale that is negative or not finite")
+    if (
+        zero_point.size not in (1, scale.size)
+        or not limits.min <= zero_point.min() <= zero_point.max() <= limits.max
+    ):
+        raise FileError(f"its zero points do not fit {scale.size} scale(s) and {declared.dtype.name}")
+    shape: tuple[int, ...] = ()
+    if scale.size > 1:
+        # Old converters give a depthwise bias the axis of its kernel.
+        axis = 0 if declared.rank == 1 else table["quantized_dimension"]
+        if not 0 <= axis < declared.rank or declared.shape[axis] != scale.size:
+            raise FileError(f"its {scale.size} scales do not fit axis {axis} of {declared}")
+        shape = tuple(size if at == axis else 1 for at, size in enumerate(declared.shape))
+    is_narrow = is_constant and declared.dtype == _INT8 and not zero_point.any()
+    zero_point = np.resize(zero_point, scale.size).reshape(shape)
+    return Quantization(declared.dtype, scale.reshape(shape), zero_point, is_narrow=is_narrow)
+
+
+def quantization_record(tensor: Table, new: Quantization) -> Record:
+    old = tensor["quantization"]
+    fields = {"scale": new.scale.ravel().tolist(), "zero_point": list(map(int, new.zero_point.ravel()))}
+    if old["min"] or old["max"]:
+        fields["min"], fields["max"] = (bound.ravel().tolist() for bound in new.bounds)
+    return Record(QUANTIZATION, old, **fields)
+
+
+class _Use(NamedTuple):
+    kind: str
+    subgraph: int
+    inputs: Sequence[int]
+    outputs: Sequence[int]
+
+
+def _uses(file: File) -> Iterator[_Use]:
+    """Whatever is out of range here is reported when its subgraph is walked."""
+    kinds = dict(enumerate(file.dialect.operators.get(builtin_code(x)) for x in file.model["operator_codes"]))
+    for at, subgraph in enumerate(file.subgraphs):
+        yield _Use("the caller", at, subgraph["inputs"], subgraph["outputs"])
+        for operator in subgraph["operators"]:
+            yield _Use(kinds.get(operator["opcode_index"]) or "", at, operator["inputs"], operator["outputs"])
+
+
+def _quantized(file: File, use: _Use, indices: Sequence[int]) -> list[int]:
+    tensors = file.tensors[use.subgraph]
+    return [index for index in indices if 0 <= index < len(tensors) and tensors[index].quantization]
+
+
+def _biased(file: File) -> Iterator[tuple[int, list[int]]]:
+    """The subgraph of each integer layer with a bias, and its input, kernel and bias."""
+    for use in _uses(file):
+        indices = [use.inputs[at] for at in _BIASED.get(use.kind, ()) if at < len(use.inputs)]
+        if len(_quantized(file, use, indices)) == 3:
+            yield use.subgraph, indices
+
+
+def biased_layers(file: File) -> Iterator[BiasedLayer]:
+    for subgraph, indices in _biased(file):
+        x, kernel, bias = (file.tensors[subgraph][index] for index in indices)
+        if x.quantization and _is_plain(x, kernel, bias):
+            yield BiasedLayer(x.quantization, kernel.name, bias.name)
+
+
+def _is_plain(x: Tensor, kernel: Tensor, bias: Tensor) -> bool:
+    channels = kernel.quantization.scale.size if kernel.quantization else 0
+    return bool(kernel.span and bias.span and not x.span) and channels in (1, bias.type.size)
+
+
+def apply_kernel_rules(file: File) -> None:
+    """Marks the parameters that must stay as they are, and the uint8 weights that are int8 in truth."""
+    fixed: set[tuple[int, int]] = set()
+    for use in _uses(file):
+        tensors = file.tensors[use.subgraph]
+        inputs, outputs = _quantized(file, use, use.inputs), _quantized(file, use, use.outputs)
+        constants = [index for index in inputs if tensors[index].span]
+        if inputs == constants and not outputs and use.kind != "DEQUANTIZE":
+            for index in constants:
+                tensors[index] = _as_hybrid_weight(tensors[index])
+        elif use.kind in _FIXED_OUTPUT:
+            fixed.update((use.subgraph, index) for index in outputs)
+        elif use.kind not in _RESCALING and (constants or use.kind not in _MOVING):
+            fixed.update((use.subgraph, index) for index in (*inputs, *outputs))
+    layers = list(_biased(file))
+    users = Counter((subgraph, indices[2]) for subgraph, indices in layers)
+    for subgraph, indices in layers:
+        # One bias has one scale, so the layers that share it cannot go separate ways.
+        if users[subgraph, indices[2]] > 1 or not _is_plain(*(file.tensors[subgraph][x] for x in indices)):
+            fixed.update((subgraph, index) for index in indices)
+    _mark_fixed(file, fixed)
+
+
+def _as_hybrid_weight(tensor: Tensor) -> Tensor:
+    """Beside float activations, LiteRT reads uint8 as int8, which is what converters wrote before it had that type."""
+    own = tensor.quantization
+    if own is None or own.dtype != _UINT8 or own.zero_point.any():
+        return tensor
+    return tensor._replace(quantization=replace(own, dtype=_INT8, is_narrow=True))
+
+
+def _mark_fixed(file: File, fixed: set[tuple[int, int]]) -> None:
+    marked = [file.tensors[subgraph][index] for subgraph, index in fixed]
+    keys = {tensor.quantization.key for tensor in marked if tensor.quantization and not tensor.span}
+    for subgraph, tensors in enumerate(file.tensors):
+        for index, tensor in enumerate(tensors):
+            if (own := tensor.quantization) is None:
+                continue
+            # Several int16 kernels want scales that are powers of two.
+            is_tied = not tensor.span and (own.key in keys or own.dtype.itemsize > 1)
+            if is_tied or (subgraph, index) in fixed:
+                tensors[index] = tensor._replace(quantization=replace(own, is_fixed=True))
