@@ -31,6 +31,17 @@ class Scaled(Elementwise):
         return result
 
 
+@dataclass(frozen=True)
+class Quantize(Scaled):
+    """(x, scale, zero point): the integers that stand for x."""
+
+    dtype: DType
+
+    def result_dtype(self, *inputs: TensorType) -> DType:
+        require_float(*inputs)
+        return self.dtype
+
+
 class Dequantize(Scaled):
     """(stored, scale, zero point): the real values."""
 

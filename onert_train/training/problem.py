@@ -13,6 +13,7 @@ from onert_train.compiler.options import Options
 from onert_train.compiler.passes.constants import make_variables
 from onert_train.compiler.passes.modes import stored_statistics
 from onert_train.compiler.passes.quantization import (
+    integer_stretches,
     is_rounded,
     movable_ranges,
     weight_parameters,
@@ -146,6 +147,13 @@ def _obstacles(graph: Graph, weights: Sequence[int], options: Options) -> list[t
         (operation.origin, f"{_without_gradient(operation.op)}; train only the layers after it")
         for operation in without_gradient(graph, weights)
         if not isinstance(operation.op, Unsupported)
+    ]
+    obstacles += [
+        (
+            operation.origin,
+            "its result is used as integers, which have no gradient; train only the layers after it",
+        )
+        for operation in integer_stretches(graph, weights)
     ]
     for output in graph.outputs:
         type, name = graph.operands[output].type, graph.operands[output].name

@@ -86,7 +86,7 @@ def test_an_operator_that_changes_nothing_renames_nothing(path):
         ({"sparsity": schema.SparsityParametersT()}, "sparse"),
         ({"externalBuffer": 1}, "another file"),
         (
-            {"dtype": "int8", "quantization": filled(schema.QuantizationParametersT(), scale=[0.5])},
+            {"dtype": "int32", "quantization": filled(schema.QuantizationParametersT(), scale=[0.5])},
             "quantized",
         ),
     ],

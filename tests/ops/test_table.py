@@ -10,6 +10,7 @@ from onert_train.ops.base import Unsupported
 from onert_train.ops.control import Deferred, If, NonZero, While, WhileGradient
 from onert_train.ops.external import JaxCall
 from onert_train.ops.layout import ChannelsFirst, Permute, Reshaped
+from onert_train.ops.quantization import FakeHalf, FakeQuantize
 from tests.ops.table import ROWS, each_row, has_gradient
 
 # These mark a place, or wrap or move what others compute. The tests of lowering and of optax run them.
@@ -43,6 +44,7 @@ def test_samples_are_of_the_rows_operation(row):
     assert all(type(sample.op) is row.kind for sample, _ in row.rejects)
 
 
-@each_row(lambda row: any(map(has_gradient, row.samples)))
+# Rounding has no slope, and its gradient is a convention.
+@each_row(lambda row: any(map(has_gradient, row.samples)) and row.kind not in (FakeQuantize, FakeHalf))
 def test_a_gradient_rule_has_a_sample_for_finite_differences(row):
     assert any(sample.smooth and has_gradient(sample) for sample in row.samples)

@@ -4,9 +4,24 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from onert_train.backends.reference.registry import ArrayLibrary, kernel
 from onert_train.ir import Array
-from onert_train.ops.quantization import FLOAT16_MAX, Dequantize, FakeHalf, FakeQuantize, FakeQuantizeGradient
+from onert_train.ops.quantization import (
+    FLOAT16_MAX,
+    Dequantize,
+    FakeHalf,
+    FakeQuantize,
+    FakeQuantizeGradient,
+    Quantize,
+)
+
+
+@kernel(Quantize)
+def quantize(xp: ArrayLibrary, op: Quantize, x: Array, scale: Array, zero_point: Array) -> Any:
+    limits = np.iinfo(op.dtype)
+    return xp.clip(xp.rint(x / scale) + zero_point, limits.min, limits.max).astype(op.dtype)
 
 
 @kernel(Dequantize)

@@ -13,7 +13,7 @@ from onert_train.ir.errors import UnsupportedError
 from onert_train.ir.quantization import Quantization
 from onert_train.ops.elementwise import Cast
 from onert_train.ops.movement import Reshape
-from onert_train.ops.quantization import FLOAT16, Dequantize, FakeHalf, FakeQuantize
+from onert_train.ops.quantization import FLOAT16, Dequantize, FakeHalf, FakeQuantize, Quantize
 from onert_train.ops.reduction import Max
 from onert_train.ops.value import Tracer, Value
 
@@ -80,7 +80,18 @@ def movable_ranges(graph: Graph, weights: Collection[int]) -> dict[str, Quantiza
             type = graph.operands[operation.outputs[0]].type
             if own.is_fixed or operation.outputs[0] not in trained or type.is_dynamic or not type.size:
                 kept.add(own.key)
+        elif isinstance(operation.op, Quantize) and (
+            own := graph.operands[operation.outputs[0]].quantization
+        ):
+            # Something reads the integers themselves.
+            kept.update(() if own.scale.ndim else [own.key])
     return {key: own for key, own in ranges.items() if key not in kept}
+
+
+def integer_stretches(graph: Graph, weights: Collection[int]) -> list[Operation]:
+    """Where what depends on `weights` goes on as integers, which would silently take no gradient back."""
+    trained = graph.downstream(weights)
+    return [each for each in graph.operations if isinstance(each.op, Quantize) and each.inputs[0] in trained]
 
 
 def with_variable_ranges(graph: Graph, keys: Collection[str]) -> Graph:

@@ -11,18 +11,19 @@ from pathlib import Path
 import numpy as np
 
 from onert_train.formats.files import replacing
-from onert_train.formats.onnx.file import File, GraphProto, Initializer, blaming
-from onert_train.formats.onnx.tensors import Tensor, TensorProto
-from onert_train.formats.onnx.wire import Chunks, Field, Message, bytes_field, edited, spliced
+from onert_train.formats.onnx.file import File, GraphProto, Initializer, Layer, blaming
+from onert_train.formats.onnx.quantization import requantize, stored_constants
+from onert_train.formats.onnx.tensors import DTYPES, Tensor, TensorProto
+from onert_train.formats.onnx.wire import Chunks, Field, Message, bytes_field, edited, integer_field, spliced
 from onert_train.formats.weights import checked_weights
-from onert_train.ir import Array
+from onert_train.ir import FLOAT32, Array, Graph, TensorType
 from onert_train.ir.errors import OptionError
 
 _PAGE = 4096  # Runtimes map a tensor of a data file only if it starts on one.
 _ALIGNMENT = 64
 
 
-def export(file: File, weights: Mapping[str, Array], path: Path) -> None:
+def export(file: File, graph: Graph, weights: Mapping[str, Array], path: Path) -> None:
     if path.suffix.lower() != ".onnx":
         raise OptionError(
             f"cannot write {path}: a model that was read from ONNX is exported as ONNX. End the name with .onnx."
@@ -30,8 +31,15 @@ def export(file: File, weights: Mapping[str, Array], path: Path) -> None:
     with blaming(file.path):
         edit = Edit(file, _data_path(file, path))
         types = {name: file.constants[name].tensor.type for name in weights if name in file.constants}
-        for name, array in checked_weights(weights, types).items():
+        types |= {
+            name: TensorType(FLOAT32, each.data.shape) for name, each in stored_constants(graph).items()
+        }
+        checked = checked_weights(weights, types)
+        quantized = requantize(file, graph, {**weights, **checked})
+        for name, array in (checked | quantized.constants).items():
             edit.replace_constant(name, array)
+        for position, arrays in quantized.inputs.items():
+            edit.replace_inputs(file.main.layers[position], arrays)
         model = edit.finish()
     # Both are complete on the disk before either takes its name, and the model takes its name last.
     with ExitStack() as stack:
@@ -73,6 +81,23 @@ class Edit:
         """`tensor` is an initializer's, or an attribute."""
         if _differs(array, tensor.array()):
             self._arrays[tensor] = array
+
+    def replace_inputs(self, node: Layer, arrays: Mapping[int, Array]) -> None:
+        """Gives a node of the main graph new initializers, as the inputs at these positions."""
+        main, names = self.file.main, dict(enumerate(node.inputs))
+        for at, array in arrays.items():
+            free = (f"{node.outputs[0]}_input{at}{'_' * more}" for more in count())
+            names[at] = next(x for x in free if x not in main.read and x not in main.initializers)
+            code = next(code for code, dtype in DTYPES.items() if dtype == array.dtype)
+            tensor = [
+                *(integer_field(TensorProto.DIMS, size) for size in array.shape),
+                integer_field(TensorProto.DATA_TYPE, code),
+                *bytes_field(TensorProto.NAME, [names[at].encode()]),
+                *bytes_field(TensorProto.RAW_DATA, [_bytes(array)]),
+            ]
+            self._put(node.message, bytes_field(GraphProto.INITIALIZER, tensor))
+        inputs = [chunk for name in names.values() for chunk in bytes_field(1, [name.encode()])]
+        self._put(node.message, bytes_field(GraphProto.NODE, edited(node.message, {1: inputs})))
 
     def finish(self) -> Chunks:
         """The model's bytes. Fills `data`."""

@@ -22,6 +22,7 @@ _ANONYMOUS = ("", "?", "None", "-1")  # What exporters write for a size that the
 class FileSource(NamedTuple):
     file: File
     evaluate: Evaluator
+    graph: Graph  # At any shapes. It tells export what is quantized.
 
     def trace(self, shapes: Sequence[Shape]) -> Graph:
         with blaming(self.file.path, faults=(FileError,)):
@@ -30,7 +31,7 @@ class FileSource(NamedTuple):
     def export(self, weights: Mapping[str, Array], path: Path) -> None:
         from onert_train.formats.onnx.export import export
 
-        export(self.file, weights, path)
+        export(self.file, self.graph, weights, path)
 
 
 def read(data: Array, path: Path, evaluate: Evaluator) -> Model:
@@ -43,7 +44,7 @@ def read(data: Array, path: Path, evaluate: Evaluator) -> Model:
         )
     layers = tuple(layer.origin for layer in file.main.layers)
     open_shapes = () if list(signatures) == smallest else signatures
-    return Model(path.stem, graph, layers, FileSource(file, evaluate), open_shapes)
+    return Model(path.stem, graph, layers, FileSource(file, evaluate, graph), open_shapes)
 
 
 def _inputs(file: File) -> list[Declaration]:

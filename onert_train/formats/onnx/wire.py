@@ -151,6 +151,10 @@ def _encoded(value: int) -> bytes:
     return bytes([*(digit | 0x80 for digit in digits[:-1]), digits[-1]])
 
 
+def integer_field(number: int, value: int) -> bytes:
+    return _encoded(number << 3) + _encoded(value)
+
+
 def bytes_field(number: int, payload: Chunks) -> Chunks:
     return [_encoded(number << 3 | BYTES) + _encoded(sum(map(len, payload))), *payload]
 

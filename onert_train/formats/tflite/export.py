@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from onert_train.formats.tflite.flatbuffer import SCALARS
 from onert_train.formats.tflite.quantization import biased_layers, quantization_record
 from onert_train.formats.tflite.records import Record, edited, serialize
 from onert_train.formats.tflite.schema import BUFFER, Dialect, dialect_for
+from onert_train.formats.tflite.signatures import twins
 from onert_train.formats.weights import checked_weights
 from onert_train.ir import Array
 from onert_train.ir.quantization import Quantization
@@ -29,9 +30,18 @@ def export(data: Array, source: Path, weights: Mapping[str, Array], path: Path) 
         if dialect is not edit.file.dialect:
             require_convertible(edit.file, dialect)
         types = {name: edit.file.tensors[at][index].type for name, (at, index) in edit.file.constants.items()}
+        same = twins(edit.file)
+        weights = {twin: weights[name] for name in weights for twin in same.get(name, ())} | dict(weights)
         checked = checked_weights(weights, types)
-        for name, array in (checked | edit.requantize({**weights, **checked})).items():
-            edit.replace_constant(name, array)
+        pending = checked | edit.requantize({**weights, **checked})
+        while pending:
+            name = next(iter(pending))
+            array = pending.pop(name)
+            # Twins go on sharing a buffer, or the next export would no longer know them.
+            equal = [x for x in same.get(name, ()) if x in pending and np.array_equal(pending[x], array)]
+            edit.replace_constant(name, array, equal)
+            for twin in equal:
+                del pending[twin]
         prefix = edit.prefix(dialect)
         shifted = list(_shifted_offsets(edit.file, len(prefix))) if prefix else []
     with replacing(path) as file:
@@ -54,15 +64,18 @@ class Edit:
         self._region = _regions(used)
         self._users = Counter(self._region[span] for span in used)
 
-    def replace_constant(self, name: str, array: Array) -> None:
+    def replace_constant(self, name: str, array: Array, sharers: Sequence[str] = ()) -> None:
         subgraph, index = self.file.constants[name]
         span = self.file.tensors[subgraph][index].span
         region = self._region[span]
-        if self._users[region] == 1 and array.nbytes == len(span):
+        if self._users[region] == 1 + len(sharers) and array.nbytes == len(span):
             self.patches.append((span.start, array.reshape(-1).view(np.uint8).data))
             return
-        self._users[region] -= 1
-        self.change_tensor(subgraph, index, buffer=len(self.file.buffers) + len(self._new_buffers))
+        self._users[region] -= 1 + len(sharers)
+        for each in (name, *sharers):
+            self.change_tensor(
+                *self.file.constants[each], buffer=len(self.file.buffers) + len(self._new_buffers)
+            )
         self._new_buffers.append(Record(BUFFER, data=array.tobytes()))
 
     def requantize(self, changes: Mapping[str, Array]) -> dict[str, Array]:
