@@ -12,11 +12,18 @@ import os
 import sys
 from collections.abc import Sequence
 
-from onert_train.cli import demo, gradcheck, inspect, profile, train
+from onert_train.cli import demo, gradcheck, inspect, profile, train, verify
 from onert_train.cli.display import complain
 from onert_train.ir.errors import Error
 
-_COMMANDS = {"train": train, "inspect": inspect, "profile": profile, "gradcheck": gradcheck, "demo": demo}
+_COMMANDS = {
+    "train": train,
+    "inspect": inspect,
+    "profile": profile,
+    "gradcheck": gradcheck,
+    "verify": verify,
+    "demo": demo,
+}
 # A shell's statuses for a process ended by SIGINT and by SIGPIPE.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 

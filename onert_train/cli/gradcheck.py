@@ -5,20 +5,21 @@ from __future__ import annotations
 import argparse
 
 import onert_train as ot
-from onert_train.cli import options, runtime
+from onert_train.cli import options, runtime, shapes
 from onert_train.cli.display import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
     options.add_objective(parser, default_loss="mse")
+    shapes.add_argument(parser)
     runtime.add_backends(parser)
     options.add_seed(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     report = ot.gradcheck(
-        ot.load(arguments.model),
+        shapes.load_model(arguments),
         loss=options.one_or_each(arguments.loss or ["mse"]),
         trainable=arguments.trainable,
         backends=arguments.backends,

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import argparse
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 import onert_train as ot
 from onert_train.cli import optimizer, options, runtime, shapes, summary, watching
 from onert_train.cli.display import field, say, table
 from onert_train.cli.trial import Trial
-from onert_train.observers.text import shortened, size
+from onert_train.observers.text import count, shortened, size
 from onert_train.training.defaults import infer_losses
 
 
@@ -20,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_objective(training, default_loss="chosen from the model")
     options.add_batch_size(training)
     shapes.add_argument(training)
+    options.add_modes(training)
     optimizer.add_arguments(parser)
     runtime.add_arguments(parser)
     watching.add_arguments(parser)
@@ -39,6 +41,11 @@ def _inspect(model: ot.Model, arguments: argparse.Namespace, watchers: watching.
         field("Input", f"{model.graph.operands[operand].name}: {type}")
     for operand in model.graph.outputs:
         field("Output", f"{model.graph.operands[operand].name}: {model.graph.operands[operand].type}")
+    if state := model.graph.types(before for before, _ in model.graph.state):
+        total = size(sum(type.nbytes for type in state))
+        field(
+            "State", f"{count(len(state), 'variable')}, {total}", "each sample trains from the initial values"
+        )
 
     weights = ot.list_weights(model)
     losses = options.given_losses(arguments) or infer_losses(model)
@@ -61,6 +68,7 @@ def _inspect(model: ot.Model, arguments: argparse.Namespace, watchers: watching.
         f"in slices of {plan.slice_size}, {plan.lanes} at a time",
     )
     summary.show_plan(trainer, weights)
+    _show_reference(model, plan.backends_by_layer)
     say()
     table(
         ("Memory for", "Size"),
@@ -71,6 +79,13 @@ def _inspect(model: ot.Model, arguments: argparse.Namespace, watchers: watching.
         trial.runner(running)()
         say()
         field("Watched", "one step on random data")
+
+
+def _show_reference(model: ot.Model, backends: Mapping[int, Collection[str]]) -> None:
+    kinds = Counter(layer.kind for layer in model.layers if "reference" in backends.get(layer.position, ()))
+    if kinds:
+        listed = ", ".join(f"{number} {kind}" for kind, number in kinds.most_common())
+        field("Reference", listed, "these run in NumPy, wholly or in part, which is slower")
 
 
 def _show_layers(model: ot.Model, backends: Mapping[int, Collection[str]]) -> None:

@@ -55,8 +55,26 @@ def selectors(text: str) -> list[str | int]:
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "model", type=Path, metavar="MODEL", help="a .tflite or .circle file, or an nnpackage folder"
+        "model", type=Path, metavar="MODEL", help="a .tflite, .circle or .onnx file, or an nnpackage folder"
     )
+    parser.add_argument("--signature", metavar="NAME", help="the file's entry point (default: its first)")
+
+
+def add_scaling(group: argparse._ActionsContainer) -> None:
+    group.add_argument(
+        "--scale", type=positive, metavar="X", help="multiply the inputs by this, such as 1/255 (default: 1)"
+    )
+    group.add_argument("--offset", type=number, default=0.0, metavar="X", help="then add this (default: 0)")
+
+
+def add_modes(group: argparse._ActionsContainer) -> None:
+    group.add_argument(
+        "--batch-norm",
+        choices=("stored", "update"),
+        default="stored",
+        help="normalise by the stored statistics, or by each batch's and update the stored ones (default: stored)",
+    )
+    group.add_argument("--no-dropout", dest="dropout", action="store_false", help="skip the model's dropout")
 
 
 def add_objective(group: argparse._ActionsContainer, default_loss: str) -> None:
@@ -66,6 +84,12 @@ def add_objective(group: argparse._ActionsContainer, default_loss: str) -> None:
         metavar="NAME",
         help="mse, mae, huber, categorical_crossentropy, sparse_categorical_crossentropy or "
         f"binary_crossentropy; or one for each output, with commas (default: {default_loss})",
+    )
+    group.add_argument(
+        "--outputs",
+        type=selectors,
+        metavar="WHICH",
+        help="attach the loss to these instead: an output's number, a tensor's name or op:N, with commas",
     )
     group.add_argument(
         "--trainable",

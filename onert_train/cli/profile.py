@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_batch_size(work, "32, or 1 for inference")
     shapes.add_argument(work)
+    options.add_modes(work)
     options.add_objective(work, default_loss="chosen from the model")
     work.add_argument(
         "--exec-time",

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Sequence
+from dataclasses import replace
 
 import onert_train as ot
 from onert_train.cli.display import caution
@@ -31,12 +33,17 @@ def add_argument(group: argparse._ActionsContainer) -> None:
 
 
 def load_model(arguments: argparse.Namespace) -> ot.Model:
-    """The model, described at the shapes that were given."""
-    model = ot.load(arguments.model)
-    if not arguments.input_shape:
-        return model
+    """The model with the signature, shapes and outputs that were given, by whichever flags the command has."""
+    model = ot.load(arguments.model, signature=arguments.signature)
+    if given := getattr(arguments, "input_shape", None):
+        model = replace(model, graph=model.graph_at(_shapes(model, given)))
+    outputs = getattr(arguments, "outputs", None)
+    return model.with_outputs(outputs) if outputs else model
+
+
+def _shapes(model: ot.Model, given: Sequence[tuple[str, Shape]]) -> list[Shape]:
     shapes = [type.shape for type in model.graph.types(model.graph.inputs)]
-    for name, shape in arguments.input_shape:
+    for name, shape in given:
         at = _position(model, name)
         allowed = model.input_types[at].shape
         if not fits(shape, allowed):
@@ -46,7 +53,7 @@ def load_model(arguments: argparse.Namespace) -> ot.Model:
             )
         model.input_types[at].with_shape(shape).check()
         shapes[at] = shape
-    return ot.load(arguments.model, shapes=shapes)
+    return shapes
 
 
 def show_assumed(model: ot.Model, arguments: argparse.Namespace) -> None:

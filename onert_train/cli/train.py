@@ -6,10 +6,11 @@ import argparse
 from pathlib import Path
 
 import onert_train as ot
-from onert_train.cli import optimizer, options, runtime, summary, watching
+from onert_train.cli import optimizer, options, runtime, shapes, summary, watching
 from onert_train.cli.destinations import check_destination
 from onert_train.cli.display import field, say
 from onert_train.data import Dataset, load_data, load_validation
+from onert_train.data.matching import sized_for
 from onert_train.observers.text import count, size
 from onert_train.training.defaults import infer_losses
 
@@ -44,20 +45,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="F",
         help="hold out this fraction of the training data instead; 0 for none",
     )
-    data.add_argument(
-        "--scale",
-        type=options.positive,
-        metavar="X",
-        help="multiply the inputs by this, such as 1/255 (default: 1)",
-    )
-    data.add_argument(
-        "--offset", type=options.number, default=0.0, metavar="X", help="then add this (default: 0)"
-    )
+    options.add_scaling(data)
 
     training = parser.add_argument_group("training")
     add_run_arguments(training, epochs=1)
     options.add_objective(training, default_loss="chosen from the model and the labels")
     options.add_batch_size(training)
+    options.add_modes(training)
     options.add_seed(training)
     training.add_argument(
         "--checkpoint",
@@ -81,12 +75,15 @@ def add_run_arguments(group: argparse._ActionsContainer, epochs: int) -> None:
         help=f"passes over the data (default: {epochs})",
     )
     group.add_argument(
-        "--export", type=Path, metavar="OUT", help="write the tuned model here: .tflite or .circle"
+        "--export",
+        type=Path,
+        metavar="OUT",
+        help="write the tuned model here: .tflite or .circle for either, .onnx for .onnx",
     )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    model = ot.load(arguments.model)
+    model = shapes.load_model(arguments)
     _check_destinations(model, arguments)
     with watching.watchers(arguments) as watchers:
         _train(model, arguments, watchers)
@@ -96,6 +93,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _train(model: ot.Model, arguments: argparse.Namespace, watchers: watching.Watchers) -> None:
     summary.show_model(model)
     train, validation = _load_data(model, arguments)
+    model = sized_for(model, [x.shape for x in train.x])
 
     losses = options.given_losses(arguments) or infer_losses(model, train.y)
     summary.show_losses(losses)
@@ -109,6 +107,8 @@ def _train(model: ot.Model, arguments: argparse.Namespace, watchers: watching.Wa
         batch_size=arguments.batch_size,
         trainable=arguments.trainable,
         seed=arguments.seed,
+        batch_norm=arguments.batch_norm,
+        dropout=arguments.dropout,
         observers=watchers.all,
         **runtime.keywords(model, arguments, names),
     )
@@ -134,7 +134,8 @@ def _train(model: ot.Model, arguments: argparse.Namespace, watchers: watching.Wa
         trainer.export(arguments.export)
         field("Exported", f"{arguments.export}, {size(arguments.export.stat().st_size)}")
     elif not arguments.checkpoint:
-        field("Not saved", "--export tuned.tflite writes the tuned model")
+        suffix = arguments.model.suffix if arguments.model.is_file() else ".tflite"
+        field("Not saved", f"--export tuned{suffix} writes the tuned model")
     say()
     subject = "On training data" if validation is None else "On held-out data"
     summary.show_comparison(subject, before, trainer.evaluate(*measured))

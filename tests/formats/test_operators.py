@@ -5,6 +5,7 @@ import pytest
 
 from onert_train.formats.tflite.operators import OPERATORS
 from onert_train.ir.errors import FileError
+from tests.formats import test_circle, test_composite_operators, test_state
 from tests.formats.tflite_files import (
     Sketch,
     assert_litert_agrees,
@@ -168,9 +169,13 @@ def test_exact_operator_agrees_with_litert(tmp_path, kind, arrays, dtype):
 
 
 def test_every_operator_is_tested():
-    elsewhere = {"SHAPE", "IF", "WHILE", "WHERE"}
+    elsewhere = {"SHAPE", "IF", "WHILE", "WHERE", "QUANTIZE", "DEQUANTIZE", "STABLEHLO_COMPOSITE"}
+    elsewhere |= {"VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE", "CALL_ONCE"}
+    elsewhere |= {
+        row[0] for row in (*test_composite_operators.ROWS, *test_state.RECURRENT, *test_circle.ROWS)
+    }
     builtin = {kind for kind in OPERATORS if not kind.startswith("CUSTOM:")}
-    assert {row[0] for row in (*ROWS, *TYPED_ROWS)} | elsewhere == builtin
+    assert {row[0] for row in (*ROWS, *TYPED_ROWS)} | elsewhere >= builtin
 
 
 @pytest.mark.parametrize(("row", "message"), REFUSALS)

@@ -44,7 +44,7 @@ def test_content_decides_the_format(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "error", "message"),
     [
-        ("a.tflite", b"<html>", FileError, "not a .tflite or .circle"),
+        ("a.tflite", b"<html>", FileError, "not a .tflite, .circle or .onnx"),
         ("a.tflite", b"version https://git-lfs.github.com/spec/v1", FileError, "git lfs pull"),
         ("a.keras", b"PK", UnsupportedError, "Convert it"),
     ],
@@ -82,7 +82,6 @@ def test_an_operator_that_changes_nothing_renames_nothing(path):
     [
         ({"type": schema.TensorType.STRING}, "of type STRING"),
         ({"type": 99}, "unknown"),
-        ({"isVariable": True}, "a variable"),
         ({"sparsity": schema.SparsityParametersT()}, "sparse"),
         ({"externalBuffer": 1}, "another file"),
         (

@@ -11,9 +11,10 @@ from onert_train.formats.tflite import schema
 from onert_train.formats.tflite.operators import OPERATORS
 
 WRITERS = {"?": "Bool", "b": "Int8", "B": "Uint8", "i": "Int32", "I": "Uint32", "Q": "Uint64", "f": "Float32"}
-OPTIONS = {operator.options for operator in OPERATORS.values() if operator.options.tag}
 SHARED = [schema.BUFFER, schema.METADATA, schema.OPERATOR_CODE, schema.QUANTIZATION, schema.OPERATOR]
 NOT_IN_CIRCLE = {"quant_spec", "data_format"}  # TFLite's alone, and retired.
+RENAMED = {"adj_x": "adjoint_lhs", "adj_y": "adjoint_rhs"}
+RETIRED = {"new_height", "new_width"}
 
 both_dialects = pytest.mark.parametrize("dialect", [schema.TFLITE, schema.CIRCLE], ids=lambda x: x.suffix)
 
@@ -40,9 +41,13 @@ def their_fields(dialect, table):
 
 def our_fields(dialect, layout):
     return {
-        name.replace("_", ""): (x.slot, WRITERS[x.kind] if x.scalar else "UOffsetTRelative", x.default)
+        (RENAMED.get(name, name) if dialect is schema.CIRCLE else name).replace("_", ""): (
+            x.slot,
+            WRITERS[x.kind] if x.scalar else "UOffsetTRelative",
+            x.default,
+        )
         for name, x in layout.fields.items()
-        if dialect is schema.TFLITE or name not in NOT_IN_CIRCLE
+        if name not in RETIRED and (dialect is schema.TFLITE or name not in NOT_IN_CIRCLE)
     }
 
 
@@ -54,8 +59,11 @@ def test_tables_are_complete(dialect):
 
 @both_dialects
 def test_options(dialect):
-    for layout in OPTIONS:
-        assert enumeration(dialect, "BuiltinOptions")[layout.tag] == layout.name
+    for layout in {
+        x.options for kind, x in OPERATORS.items() if x.options.tag and kind in dialect.operators.values()
+    }:
+        union = "BuiltinOptions2" if layout.union.endswith("2") else "BuiltinOptions"
+        assert enumeration(dialect, union)[layout.tag] == layout.name
         assert our_fields(dialect, layout).items() <= their_fields(dialect, layout.name).items()
 
 
@@ -66,4 +74,4 @@ def test_enumerations(dialect):
     assert enumeration(dialect, "Padding") == {schema.SAME: "SAME", schema.VALID: "VALID"}
     activations = {0: "NONE"} | {code: clip[0] for code, clip in schema.CLIPS.items()}
     assert activations | schema.OTHER_ACTIVATIONS == enumeration(dialect, "ActivationFunctionType")
-    assert set(OPERATORS) <= set(dialect.operators.values())
+    assert {kind for kind in OPERATORS if ":" not in kind} <= set(schema.CIRCLE.operators.values())

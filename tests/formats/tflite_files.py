@@ -76,6 +76,12 @@ class Sketch:
         self.graph.outputs = list(operator.outputs)
         return operator.outputs[0]
 
+    def several(self, kind, inputs, options=None, dtypes=("float32",)):
+        """An operator with any number of outputs."""
+        self.operator(kind, inputs, options)
+        self.graph.operators[-1].outputs = [self.tensor(dtype=dtype) for dtype in dtypes]
+        return self.giving(*self.graph.operators[-1].outputs).graph.outputs
+
     def open_input(self, *signature, **fields):
         return self.input(*map(abs, signature), shapeSignature=list(signature), **fields)
 

@@ -1,0 +1,156 @@
+"""Compare a model's outputs here with those of LiteRT, onert or ONNX Runtime."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+import onert_train as ot
+from onert_train.cli import options, runtime, shapes, summary
+from onert_train.cli.display import caution, field, say, table
+from onert_train.cli.stock import Runtime, open_runtime
+from onert_train.data.batching import Samples
+from onert_train.data.dataset import load_inputs
+from onert_train.data.matching import sized_for
+from onert_train.ir import Array, TensorType
+from onert_train.ir.errors import DataError, OptionError, UnsupportedError
+from onert_train.observers.text import count, shortened
+from onert_train.ops.quantization import Dequantize, FakeQuantize
+from onert_train.ops.subgraphs import flattened
+from onert_train.training.variants import Variant
+
+# Runtimes may compute float16 weights in float16, and round quantized values their own way.
+_TOLERANCES = {"float": 1e-3, "float16": 2e-2, "quantized": 0.15}
+_SMALLEST_SIZE = 1e-3  # Of an output, in root mean square: rounding errors are large beside a smaller one.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "onert-train verify MODEL [--data FILE] [options]"
+    options.add_model(parser)
+    parser.add_argument("--data", type=Path, metavar="FILE", help="inputs, as for training (default: random)")
+    options.add_scaling(parser)
+    parser.add_argument("--runs", type=options.at_least(1), default=8, metavar="N", help="(default: 8)")
+    parser.add_argument(
+        "--tolerance",
+        type=options.positive,
+        metavar="X",
+        help="the largest relative error (default: 0.001; 0.02 for float16 weights, 0.15 for a quantized file)",
+    )
+    shapes.add_argument(parser)
+    runtime.add_backends(parser)
+    options.add_seed(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    model = shapes.load_model(arguments)
+    summary.show_model(model)
+    session = ot.Session(model, backends=arguments.backends)
+    with TemporaryDirectory() as folder:
+        with _blaming("the stock runtime cannot open the file"):
+            stock = open_runtime(arguments.model, model, arguments.signature, Path(folder))
+        field("Against", stock.name)
+        runs = _stored_runs(model, arguments) if arguments.data else _random_runs(model, stock, arguments)
+        ours, theirs = [], []
+        for inputs in runs:
+            ours.append(session.run(inputs))
+            with _blaming(f"{stock.name} cannot run the file"):
+                theirs.append(stock.run(inputs))
+    kind = _kind(model)
+    tolerance = arguments.tolerance or _TOLERANCES[kind]
+    field("Inputs", f"{count(len(runs), 'run')} on {arguments.data or 'random numbers'}")
+    field("Tolerance", f"{tolerance:g}", "" if arguments.tolerance else f"for a {kind} file")
+    by_output = zip(model.graph.outputs, zip(*ours, strict=True), zip(*theirs, strict=True), strict=True)
+    rows = [
+        (
+            shortened(model.graph.operands[output].name),
+            str(TensorType.of(mine[0])),
+            *_compare(mine, other, tolerance),
+        )
+        for output, mine, other in by_output
+    ]
+    say()
+    table(("Output", "Type", "Relative error", "Largest difference", "Result"), rows, right=(2, 3))
+    say()
+    failed = sum(row[-1] != "agrees" for row in rows)
+    say(f"{failed} of {count(len(rows), 'output')} disagree." if failed else "All outputs agree.")
+    if (
+        not arguments.data
+        and any(all(np.array_equal(y, ys[0]) for y in ys) for ys in zip(*theirs, strict=True))
+        and len(runs) > 1
+    ):
+        caution(
+            "An output was the same for all random inputs, which proves little. Give real ones with --data."
+        )
+    return int(failed > 0)
+
+
+@contextmanager
+def _blaming(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (ot.Error, MemoryError):
+        raise
+    except Exception as error:  # Each runtime has exceptions of its own.
+        raise UnsupportedError(f"{what}, so there is nothing to compare with: {error}") from None
+
+
+def _kind(model: ot.Model) -> str:
+    graph = flattened(model.graph)
+    if any(isinstance(each.op, Dequantize | FakeQuantize) for each in graph.operations):
+        return "quantized"
+    return "float16" if any(x.type.dtype == np.float16 for x in graph.operands) else "float"
+
+
+def _random_runs(model: ot.Model, stock: Runtime, arguments: argparse.Namespace) -> list[list[Array]]:
+    """Floats from 0 to 1, or over a quantized input's range. Integers are 0 or 1, which suits any table."""
+    types, random = model.graph.types(model.graph.inputs), np.random.default_rng(arguments.seed)
+    if any(type.is_dynamic for type in types):
+        raise OptionError(f"no input size that was tried fits {model.name}. Give one with --input-shape.")
+    shapes.show_assumed(model, arguments)
+
+    def sample(type: TensorType, limits: tuple[float, float] | None) -> Array:
+        if not type.is_float:
+            return np.asarray(random.integers(0, 2, type.shape), type.dtype)
+        values = random.uniform(*(limits or (0, 1)), type.shape)
+        return np.asarray(values * (arguments.scale or 1) + arguments.offset, type.dtype)
+
+    return [
+        list(map(sample, types, stock.input_ranges or [None] * len(types))) for _ in range(arguments.runs)
+    ]
+
+
+def _stored_runs(model: ot.Model, arguments: argparse.Namespace) -> list[list[Array]]:
+    x = load_inputs(arguments.data, model, scale=arguments.scale or 1.0, offset=arguments.offset)
+    variant = Variant.of(sized_for(model, [each.shape for each in x]).graph)
+    graph, size = variant.graph, variant.samples_per_run
+    samples = Samples((variant.ports("input", graph.inputs), x))
+    if samples.count < size:
+        raise DataError(f"the model takes {size} samples at once, but {arguments.data} has {samples.count}")
+    return [
+        [array.reshape(type.shape) for array, type in zip(batch, graph.types(graph.inputs), strict=True)]
+        for batch, _ in islice(samples.batches(size), min(arguments.runs, samples.count // size))
+    ]
+
+
+def _compare(ours: Sequence[Array], theirs: Sequence[Array], tolerance: float) -> tuple[str, str, str]:
+    """The relative error is that of the norm or, for integers, the share that differ."""
+    for mine, other in zip(ours, theirs, strict=True):
+        if np.atleast_1d(mine).shape != np.atleast_1d(other).shape:
+            return "-", "-", f"DIFFERS: expected the shape {list(other.shape)}"
+    got, wanted = (np.concatenate([np.ravel(y) for y in side], dtype=np.float64) for side in (ours, theirs))
+    differs = (got != wanted) & ~(np.isnan(got) & np.isnan(wanted))
+    differences = np.abs(got[differs] - wanted[differs])
+    if ours[0].dtype.kind == "f":
+        size = max(
+            float(np.linalg.norm(wanted[np.isfinite(wanted)])), _SMALLEST_SIZE * max(wanted.size, 1) ** 0.5
+        )
+        error = float(np.linalg.norm(differences)) / size
+    else:
+        error = differences.size / max(wanted.size, 1)
+    return f"{error:.1e}", f"{differences.max(initial=0):.1e}", "agrees" if error <= tolerance else "DIFFERS"
