@@ -154,7 +154,8 @@ def _candidates(
         )
         yield from (_Match(op, x) for op in plain)
     if reduces and len(vectors) <= 2:
-        for epsilon in dict.fromkeys([*(each for each in scalars if 0 < each < 1), 0.0]):
+        # Never zero: that also fits a tiny epsilon outside the root, and would turn a constant row into NaN.
+        for epsilon in dict.fromkeys(each for each in scalars if 0 < each < 1):
             for scale, offset in dict.fromkeys(permutations([*vectors, None, None][:2])):
                 yield from (
                     _Match(Normalize(epsilon, centers), x, scale, offset) for centers in (True, False)

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import prod
 
-from onert_train.ir import BOOL, INT32
+import numpy as np
+
+from onert_train.ir import BOOL, FLOAT32, FLOAT64, INT32
 from onert_train.ops.base import inverse
 from onert_train.ops.comparison import Equal
 from onert_train.ops.composites.activations import power, select
@@ -15,6 +17,11 @@ from onert_train.ops.movement import Pad
 from onert_train.ops.normalization import Normalize
 from onert_train.ops.reduction import CumSum, Max
 from onert_train.ops.value import Value
+
+
+def widened(x: Value) -> Value:
+    """In a type fit for sums and squares: float32 for half precision, and float64 for integers."""
+    return x.astype(np.promote_types(x.dtype, FLOAT32) if x.type.is_float else FLOAT64)
 
 
 def reduce_max(x: Value, axes: Sequence[int] | None, keepdims: bool) -> Value:

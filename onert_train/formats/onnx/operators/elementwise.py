@@ -19,6 +19,7 @@ from onert_train.ops.base import broadcast_shape
 from onert_train.ops.comparison import And, Equal, Less, LessEqual, Not, Or
 from onert_train.ops.composites import activations, functions
 from onert_train.ops.composites.activations import select, sigmoid
+from onert_train.ops.composites.statistics import widened
 from onert_train.ops.value import Value
 
 _UNARY: dict[str, Op | Callable[[Value], Value]] = {
@@ -187,14 +188,14 @@ def thresholded_relu(node: Node, x: Value) -> Value:
 
 @operator("Shrink")
 def shrink(node: Node, x: Value) -> Value:
-    real = x if x.type.is_float else x.astype(FLOAT64)
+    real = widened(x)
     is_outside = real.lift(node.float("lambd", 0.5)).apply(Less(), abs(real))
     return select(is_outside, real - node.float("bias", 0.0) * real.sign(), 0).astype(x.dtype)
 
 
 @operator("Gelu")
 def gelu(node: Node, x: Value) -> Value:
-    return x.apply(maths.Gelu(choice(node, "approximate", "none", "tanh") == "tanh"))
+    return widened(x).apply(maths.Gelu(choice(node, "approximate", "none", "tanh") == "tanh")).astype(x.dtype)
 
 
 @operator("Swish")

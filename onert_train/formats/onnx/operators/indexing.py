@@ -13,7 +13,7 @@ from onert_train.ir import INT64
 from onert_train.ir.errors import ShapeError
 from onert_train.ops.comparison import Equal, Less, LessEqual
 from onert_train.ops.composites import lookups
-from onert_train.ops.composites.activations import select
+from onert_train.ops.composites.activations import floor_divide, select
 from onert_train.ops.composites.lookups import Combine, positions
 from onert_train.ops.composites.shapes import unstack
 from onert_train.ops.value import Value
@@ -63,7 +63,8 @@ def _scattered(
     if reduction != "mean":
         return scatter(x, updates, _COMBINE[reduction])
     counts = scatter(x.lift(1).broadcast_to(x.shape), x.lift(1).broadcast_to(updates.shape), add)
-    return scatter(x, updates, add) / counts
+    sums = scatter(x, updates, add)
+    return sums / counts if x.type.is_float else floor_divide(sums, counts)
 
 
 @operator("OneHot")
@@ -87,3 +88,12 @@ def triangle(node: Node, x: Value, k: Value | None = None) -> Value:
     edge = diagonals.lift(0) if k is None else k.reshape(())
     low, high = (edge, diagonals) if node.int("upper", 1) else (diagonals, edge)
     return select(low.apply(LessEqual(), high), x, 0)
+
+
+@operator("ReverseSequence")
+def reverse_sequence(node: Node, x: Value, lengths: Value) -> Value:
+    order = (x.axis(node.int("batch_axis", 1)), x.axis(node.int("time_axis", 0)), *range(2, x.rank))
+    sequences = x.transpose(order)
+    times, ends = positions(x, sequences.shape[:2], 1), lengths.astype(INT64).reshape((-1, 1))
+    sources = select(times.apply(Less(), ends), ends - 1 - times, times)
+    return lookups.gather(sequences, sources, 1, batch_axes=1).transpose(order)

@@ -10,20 +10,16 @@ import numpy as np
 from onert_train.formats.onnx.node import Node
 from onert_train.formats.onnx.operators.images import channels_first, channels_last
 from onert_train.formats.onnx.operators.registry import operator
-from onert_train.formats.tracing import scalar
+from onert_train.formats.tracing import scalar, tracer_of
 from onert_train.ir import BOOL, FLOAT32
 from onert_train.ir.errors import ShapeError, UnsupportedError
 from onert_train.ops.comparison import Equal
 from onert_train.ops.composites import statistics
 from onert_train.ops.composites.activations import select
-from onert_train.ops.composites.statistics import moments, standardize
+from onert_train.ops.composites.statistics import moments, standardize, widened
+from onert_train.ops.movement import Reshape
 from onert_train.ops.normalization import BatchNorm, Dropout
 from onert_train.ops.value import Value
-
-
-def _widened(x: Value) -> Value:
-    """Half precision is too narrow for sums of squares."""
-    return x.astype(FLOAT32) if x.dtype.itemsize < FLOAT32.itemsize else x
 
 
 def _epsilon(node: Node) -> float:
@@ -39,8 +35,8 @@ def batch_normalization(
         raise UnsupportedError(
             "it has the training outputs of opsets before 14; export the model in eval mode"
         )
-    is_spatial = x.rank > 1 and node.int("spatial", 1)
-    rows = _widened(channels_last(x) if is_spatial else x.reshape((*x.shape[:1], prod(x.shape[1:]))))
+    is_spatial = x.rank > 1 and node.int("spatial", 1) != 0
+    rows = widened(channels_last(x) if is_spatial else x.reshape((*x.shape[:1], prod(x.shape[1:]))))
     scale, offset, *stored = (each.reshape(-1).astype(rows.dtype) for each in (scale, offset, mean, variance))
     momentum, updated = node.float("momentum", 0.9), []
     if is_training:
@@ -55,12 +51,21 @@ def batch_normalization(
 
 @operator("InstanceNormalization")
 def instance_normalization(node: Node, x: Value, scale: Value, offset: Value) -> Value:
-    if x.rank == 3:
-        # How PyTorch writes group normalisation, after a Reshape that has fixed the layout anyway.
-        y = statistics.normalize(_widened(x), [2], _epsilon(node)).astype(x.dtype)
-        return y * scale.reshape((-1, 1)) + offset.reshape((-1, 1))
-    y = standardize(_widened(channels_last(x)), range(1, x.rank - 1), _epsilon(node))
+    if x.rank == 3 and _is_reshaped(x) and _holds_only(scale, 1) and _holds_only(offset, 0):
+        # How PyTorch writes group normalisation. These ones and zeros are not weights; the real ones follow.
+        return statistics.normalize(widened(x), [2], _epsilon(node)).astype(x.dtype)
+    y = standardize(widened(channels_last(x)), range(1, x.rank - 1), _epsilon(node))
     return channels_first(y.astype(x.dtype) * scale + offset)
+
+
+def _is_reshaped(x: Value) -> bool:
+    producers = (each.op for each in reversed(x.tracer.operations) if x.index in each.outputs)
+    return isinstance(next(producers, None), Reshape)
+
+
+def _holds_only(value: Value, number: float) -> bool:
+    data = tracer_of(value).known(value)
+    return data is not None and bool((data == number).all())
 
 
 @operator("GroupNormalization")
@@ -69,7 +74,7 @@ def group_normalization(node: Node, x: Value, scale: Value, offset: Value) -> Va
     if groups < 1 or x.shape[1] % groups:
         raise ShapeError(f"the channels of {x.type} do not divide into {groups} groups")
     grouped = image.reshape((x.shape[0], prod(x.shape[2:]), groups, x.shape[1] // groups))
-    y = standardize(_widened(grouped), (1, 3), _epsilon(node)).astype(x.dtype)
+    y = standardize(widened(grouped), (1, 3), _epsilon(node)).astype(x.dtype)
     # Opset 18 has a scale and an offset for each group, and opset 21 for each channel.
     return channels_first(
         (y * scale.reshape((groups, -1)) + offset.reshape((groups, -1))).reshape(image.shape)
@@ -82,7 +87,7 @@ def _trailing_axes(node: Node, x: Value) -> Sequence[int]:
 
 @operator("LayerNormalization")
 def layer_normalization(node: Node, x: Value, scale: Value, offset: Value | None = None) -> list[Value]:
-    axes, wide = _trailing_axes(node, x), _widened(x)
+    axes, wide = _trailing_axes(node, x), widened(x)
     y = statistics.normalize(wide, axes, _epsilon(node)).astype(x.dtype) * scale
     results = [y if offset is None else y + offset]
     if any(node.outputs[1:]):
@@ -93,13 +98,13 @@ def layer_normalization(node: Node, x: Value, scale: Value, offset: Value | None
 
 @operator("RMSNormalization")
 def rms_normalization(node: Node, x: Value, scale: Value) -> Value:
-    y = statistics.normalize(_widened(x), _trailing_axes(node, x), _epsilon(node), centers=False)
+    y = statistics.normalize(widened(x), _trailing_axes(node, x), _epsilon(node), centers=False)
     return y.astype(scale.dtype) * scale
 
 
 @operator("MeanVarianceNormalization")
 def mean_variance_normalization(node: Node, x: Value) -> Value:
-    centered, _, variance = moments(_widened(x), node.ints("axes", (0, 2, 3)) or range(x.rank))
+    centered, _, variance = moments(widened(x), node.ints("axes", (0, 2, 3)) or range(x.rank))
     return (centered / (statistics.root(variance, 2) + node.float("epsilon", 1e-9))).astype(x.dtype)
 
 
@@ -107,8 +112,8 @@ def mean_variance_normalization(node: Node, x: Value) -> Value:
 def lp_normalization(node: Node, x: Value) -> Value:
     if (order := node.int("p", 2)) not in (1, 2):
         raise ShapeError(f"its p must be 1 or 2, not {order}")
-    norm = statistics.norm(_widened(x), [node.int("axis", -1)], order)
-    return (_widened(x) / select(norm.apply(Equal(), 0), norm.lift(1), norm)).astype(x.dtype)
+    norm = statistics.norm(widened(x), [node.int("axis", -1)], order)
+    return (widened(x) / select(norm.apply(Equal(), 0), norm.lift(1), norm)).astype(x.dtype)
 
 
 @operator("LRN")
@@ -116,9 +121,10 @@ def local_response(node: Node, x: Value) -> Value:
     if (size := node.int("size")) < 1:
         raise ShapeError(f"its size must be positive, not {size}")
     bias, alpha, beta = node.float("bias", 1.0), node.float("alpha", 1e-4), node.float("beta", 0.75)
-    return channels_first(
-        statistics.local_response(channels_last(x), (size - 1) // 2, size // 2, bias, alpha / size, beta)
+    y = statistics.local_response(
+        widened(channels_last(x)), (size - 1) // 2, size // 2, bias, alpha / size, beta
     )
+    return channels_first(y.astype(x.dtype))
 
 
 @operator("Dropout")

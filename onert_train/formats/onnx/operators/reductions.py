@@ -11,7 +11,7 @@ import numpy as np
 from onert_train.formats.onnx.node import Node
 from onert_train.formats.onnx.operators.attributes import listed, single
 from onert_train.formats.onnx.operators.registry import operator
-from onert_train.ir import BOOL, FLOAT64
+from onert_train.ir import BOOL
 from onert_train.ops.comparison import Equal
 from onert_train.ops.composites import lookups, statistics
 from onert_train.ops.composites.shapes import reverse
@@ -38,7 +38,7 @@ def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
 
 
 def _in_floats(reducer: Reducer) -> Reducer:
-    return lambda x, axes: reducer(x if x.type.is_float else x.astype(FLOAT64), axes).astype(x.dtype)
+    return lambda x, axes: reducer(statistics.widened(x), axes).astype(x.dtype)
 
 
 _REDUCERS: dict[str, Reducer] = {

@@ -10,7 +10,6 @@ from onert_train.formats.onnx.node import Node
 from onert_train.formats.onnx.operators.attributes import choice
 from onert_train.formats.onnx.operators.images import channels_first, channels_last
 from onert_train.formats.onnx.operators.registry import operator
-from onert_train.ir import FLOAT32
 from onert_train.ir.errors import ShapeError, UnsupportedError
 from onert_train.ops.base import require_rank
 from onert_train.ops.composites import statistics
@@ -28,15 +27,17 @@ _NO_PADDING = ((0, 0), (0, 0))
 
 
 def _image(x: Value) -> Value:
+    """Channels last, and in at least single precision."""
     if x.rank > 4:
         raise UnsupportedError(f"its window has {x.rank - 2} dimensions; only 1 and 2 are supported")
     if x.rank < 3:
         raise ShapeError(f"it needs a sequence or an image with channels, not {x.type}")
-    moved = channels_last(x)
+    moved = channels_last(statistics.widened(x))
     return moved if x.rank == 4 else moved.reshape((x.shape[0], 1, *moved.shape[1:]))
 
 
 def _restored(y: Value, like: Value) -> Value:
+    y = y.astype(like.dtype) if y.type.is_float else y
     return channels_first(y if like.rank == 4 else y.reshape((y.shape[0], *y.shape[2:])))
 
 
@@ -73,7 +74,7 @@ def _window(node: Node, x: Value, image: Value, size: Pair) -> Window:
 
 
 def _biased(y: Value, bias: Value | None) -> Value:
-    return y if bias is None else y.apply(BiasAdd(), bias)
+    return y if bias is None else y.apply(BiasAdd(), bias.astype(y.dtype))
 
 
 @operator("Conv")
@@ -143,13 +144,13 @@ def _may_miss(window: Window, image: Value) -> bool:
 
 @operator("MaxPool")
 def max_pool(node: Node, x: Value) -> list[Value]:
-    image = _image(x if x.type.is_float else x.astype(FLOAT32))  # Exact, as only 8-bit integers are allowed.
+    image = _image(x)
     _, window = _pool_windows(node, x, image)
     if _may_miss(window, image):
         y = _padded(image, window.padding, -inf).apply(MaxPool2D(window._replace(padding=_NO_PADDING)))
     else:
         y = image.apply(MaxPool2D(window))
-    results = [y.astype(x.dtype)]
+    results = [y]
     if any(node.outputs[1:]):
         results.append(_winners(image, window, image_size(y.type), bool(node.int("storage_order", 0))))
     return [_restored(result, x) for result in results]

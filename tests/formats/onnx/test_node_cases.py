@@ -1,0 +1,162 @@
+"""The onnx package's backend node tests, for every operator that is registered.
+
+Run as a script, this rewrites the figures in docs/onnx-tests.md.
+"""
+
+import re
+import tempfile
+import warnings
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+from onnx.backend.test.loader import load_model_tests
+
+import onert_train as ot
+from onert_train.formats.onnx.operators import OPERATORS
+from onert_train.formats.onnx.walk import OLDEST_OPSET
+from onert_train.ir.errors import UnsupportedError
+
+PAGE = Path(__file__).parents[3] / "docs" / "onnx-tests.md"
+MARK = "<!-- Generated from here on by `python tests/formats/onnx/test_node_cases.py`. -->\n"
+
+
+class Exclusion(NamedTuple):
+    reason: str
+    refusal: str = ""  # Matches the UnsupportedError that the case must raise.
+    cases: str = ""  # Or, matches the names of cases that run but give other numbers.
+    epsilons: float | None = None  # Those must still agree to this many times the type's epsilon.
+
+
+EXCLUSIONS = [
+    Exclusion("bfloat16 tensors", refusal="type bfloat16 is not"),
+    Exclusion("8-bit, 6-bit and 4-bit floats", refusal=r"type float[468]e\w+ is not"),
+    Exclusion("4-bit and 2-bit integers", refusal="type u?int[24] is not"),
+    Exclusion("Quantization by blocks", refusal="one scale for a tensor, or for each channel"),
+    Exclusion("Strings", refusal="type string is not"),
+    Exclusion("Sequences and optional values", refusal="only tensors are supported"),
+    Exclusion("Convolutions and pools in three dimensions", refusal="window has 3 dimensions"),
+    Exclusion(
+        "`Dropout` in training mode. These expect NumPy's random numbers, and inference here never drops",
+        cases="training_dropout(_default)?(_mask)?$",
+    ),
+    Exclusion(
+        "Log-probabilities nearer to zero than the type's epsilon, which these want to three digits. "
+        "Ours are checked to be within twice that epsilon",
+        cases="sce_small_loss_|logsoftmax_small_log_probability_(?!.*_ver29)",
+        epsilons=2,
+    ),
+]
+
+
+def kinds(graph):
+    for node in graph.node:
+        yield f"{node.domain}:{node.op_type}" if node.domain else node.op_type
+        for attribute in node.attribute:
+            yield from kinds(attribute.g)
+
+
+def array(data):
+    return numpy_helper.to_array(data) if isinstance(data, onnx.TensorProto) else data
+
+
+def run(model, inputs, path):
+    (path / "case.onnx").unlink(missing_ok=True)  # An earlier case may still have it mapped.
+    edited = onnx.ModelProto()
+    edited.CopyFrom(model)
+    for opset in edited.opset_import:
+        opset.version = opset.version if opset.domain else max(opset.version, OLDEST_OPSET)
+    fed = []
+    for declared, data in zip(model.graph.input, inputs, strict=True):
+        if isinstance(data, np.ndarray) and data.size == 0:
+            edited.graph.input.remove(declared)
+            edited.graph.initializer.append(numpy_helper.from_array(data, declared.name))
+        else:
+            fed.append(data)
+    onnx.save(edited, path / "case.onnx")
+    return ot.Session(ot.load(path / "case.onnx")).run(fed)
+
+
+def check(case, path, epsilons=0):
+    for inputs, outputs in case.data_sets:
+        found = run(case.model, list(map(array, inputs)), path)
+        for ours, expected in zip(found, map(array, outputs), strict=True):
+            if expected.dtype.kind == "f":
+                atol = case.atol + epsilons * float(np.finfo(expected.dtype).eps)
+                np.testing.assert_allclose(ours, expected, rtol=case.rtol, atol=atol, strict=True)
+            else:
+                np.testing.assert_array_equal(ours, expected, strict=True)
+
+
+def excluded_by(case, path):
+    """None if the case passes. Raises if it neither passes nor fails in the way that an exclusion states."""
+    named = next(
+        (each for each in EXCLUSIONS if each.cases and re.match(f"test_({each.cases})", case.name)), None
+    )
+    try:
+        check(case, path)
+    except UnsupportedError as error:
+        for each in EXCLUSIONS:
+            if each.refusal and re.search(each.refusal, str(error)):
+                return each
+        raise
+    except AssertionError:
+        if named is None:
+            raise
+        if named.epsilons is not None:
+            check(case, path, named.epsilons)
+        return named
+    assert named is None, "it is excluded, but passes"
+    return None
+
+
+def run_all(path):
+    """The generated part of the page, and what went wrong."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The cases divide by zero on purpose as they are made.
+        cases = load_model_tests(kind="node")
+    claimed = [case for case in cases if set(kinds(case.model.graph)) <= OPERATORS.keys()]
+    counts, tested, faults = Counter(), set(), []
+    for case in claimed:
+        try:
+            exclusion = excluded_by(case, path)
+        except Exception as error:
+            faults.append(f"{case.name}: {type(error).__name__}: {' '.join(str(error).split())[:300]}")
+            continue
+        counts[exclusion] += 1
+        tested.update(kinds(case.model.graph) if exclusion is None else ())
+    faults += [f"no case needs the exclusion {each.reason!r}" for each in EXCLUSIONS if not counts[each]]
+    faults += [f"no case of {kind} passes" for kind in sorted(OPERATORS.keys() - tested) if ":" not in kind]
+    absent = {case.model.graph.node[0].op_type for case in cases if len(case.model.graph.node) == 1} - tested
+    lines = [
+        "",
+        f"onnx {onnx.__version__} has {len(cases):,} cases. Of these, {len(claimed):,} use only the {len(tested)} "
+        "operators that are supported.",
+        f"**{counts[None]:,} pass**, and {counts.total() - counts[None]} are excluded:",
+        "",
+        "| Cases | Outcome | Reason |",
+        "| ---: | --- | --- |",
+        *(f"| {counts[e]} | {'Refused' if e.refusal else 'Differs'} | {e.reason} |" for e in EXCLUSIONS),
+        "",
+        "The other cases use operators that are not supported:",
+        ", ".join(f"`{kind}`" for kind in sorted(absent)) + ".",
+    ]
+    return "\n".join(lines) + "\n", faults
+
+
+def test_every_case_passes_or_is_excluded_and_the_page_says_so(tmp_path):
+    # One test, because making the cases takes as long as running them, and each worker would do it again.
+    figures, faults = run_all(tmp_path)
+    assert not faults, "\n".join(faults)
+    assert PAGE.read_text().partition(MARK)[2] == figures, f"run `python {__file__}`"
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        figures, faults = run_all(Path(folder))
+    if faults:
+        raise SystemExit("\n".join(faults))
+    PAGE.write_text(PAGE.read_text().partition(MARK)[0] + MARK + figures)
