@@ -117,7 +117,8 @@ def _random_runs(model: ot.Model, stock: Runtime, arguments: argparse.Namespace)
     def sample(type: TensorType, limits: tuple[float, float] | None) -> Array:
         if not type.is_float:
             return np.asarray(random.integers(0, 2, type.shape), type.dtype)
-        values = random.uniform(*(limits or (0, 1)), type.shape)
+        low, high = limits or (0, 1)
+        values = random.uniform(low, high, type.shape)
         return np.asarray(values * (arguments.scale or 1) + arguments.offset, type.dtype)
 
     return [

@@ -140,13 +140,11 @@ def test_a_long_loop_stays_a_loop(path):
     assert_runs_like_litert(ot.Session(model), path, X)
 
 
-def test_only_the_layers_behind_a_data_dependent_loop_train(path):
+def test_a_data_dependent_loop_trains(path):
     model = ot.load(recurrent().save(path))
-    with pytest.raises(ot.Error, match=r"WHILE .*operator 0.*While has no gradient"):
-        trainer(model)
     x, y = [normal(3, 4), ints(1, 4, 0)], normal(3, 2)
-    assert ot.gradcheck(model, x, y, trainable="head")
-    tuned = trainer(model, trainable="head")
+    assert ot.gradcheck(model, x, y)
+    tuned = trainer(model)
     assert tuned.step(x, y) > tuned.step(x, y)
 
 

@@ -106,9 +106,9 @@ def test_either_format_to_either(source, out, tmp_path):
 
 def test_what_the_other_format_lacks_is_refused_by_name(source, out, tmp_path):
     s = small_network()
-    filled(s.model.operatorCodes[-1], builtinCode=0, deprecatedBuiltinCode=-6)
+    filled(s.model.operatorCodes[-1], builtinCode=0, deprecatedBuiltinCode=-9)
     s.tensor(type=-2)
-    with pytest.raises(UnsupportedError, match=r"RMS_NORM.*GGML_Q4_0"):
+    with pytest.raises(UnsupportedError, match=r"ATTENTION.*GGML_Q4_0"):
         load(s.save(source, b"CIR0")).source.export({}, out)
     s = small_network()
     s.tensor(type=schema.TensorType.INT2)

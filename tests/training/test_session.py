@@ -28,8 +28,8 @@ def test_outputs_that_are_inputs_constants_or_each_other_get_their_own_arrays():
 
 def test_what_native_lacks_falls_back_or_is_explained():
     b = ot.Builder()
-    model = b.finish(b.input([1, 3], "int16") + 1)
-    x = np.arange(3, dtype=np.int16)[None]
+    model = b.finish(b.input([1, 3], "uint16") + 1)
+    x = np.arange(3, dtype=np.uint16)[None]
     np.testing.assert_array_equal(ot.Session(model).run([x])[0], x + 1)
-    with pytest.raises(ot.Error, match=r"(?s)int16\[1, 3\].*add 'reference'"):
+    with pytest.raises(ot.Error, match=r"(?s)uint16\[1, 3\].*add 'reference'"):
         ot.Session(model, backends=["native"])
