@@ -9,6 +9,9 @@ from onert_train.compiler.passes.transposes import sink_transposes
 from onert_train.ir import Graph
 from onert_train.ops.layout import TO_CHANNELS_FIRST
 from onert_train.ops.movement import Transpose
+from onert_train.ops.window import Sliding
+
+_SEQUENCE = (0, 2, 1)  # Between the two layouts of a 1-D convolution.
 
 
 def simplify(graph: Graph) -> Graph:
@@ -16,4 +19,7 @@ def simplify(graph: Graph) -> Graph:
     if any(operation.op == Transpose(TO_CHANNELS_FIRST) for operation in graph.operations):
         # A channels-first file has each layer between two transposes.
         graph = sink_transposes(graph, TO_CHANNELS_FIRST, lambda operation: True)
+    windows = {operation.origin for operation in graph.operations if isinstance(operation.op, Sliding)}
+    if any(each.op == Transpose(_SEQUENCE) and each.origin in windows for each in graph.operations):
+        graph = sink_transposes(graph, _SEQUENCE, lambda operation: True)
     return recognise(fold_constants(graph))

@@ -1,0 +1,124 @@
+"""An export is the source with new weights."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+
+import onert_train as ot
+from onert_train.demo import __file__ as demo
+from tests.formats.onnx.files import (
+    assert_same,
+    assert_trains,
+    declared,
+    dense,
+    graph,
+    node,
+    normal,
+    save,
+    stock,
+    trainer,
+)
+
+X, Y = normal(2, 4), normal(2, 2)
+OUTSIDE = {"save_as_external_data": True, "location": "model.onnx.data"}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.onnx"
+
+
+def trained(path, **arguments):
+    training = trainer(path, **arguments)
+    training.step(X, Y)
+    return training
+
+
+def contents(folder):
+    return {each.name: each.read_bytes() for each in folder.iterdir() if each.is_file()}
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_only_the_bytes_of_the_weights_change(path, raw):
+    main = dense()
+    main.doc_string = "kept"
+    old = numpy_helper.to_array(main.initializer[2])
+    main.initializer[2].CopyFrom(helper.make_tensor("v", 1, old.shape, old.tobytes() if raw else old, raw))
+    unknown_field = b"\xfa\x07\x03new"
+    path.write_bytes(source := save(path, main).read_bytes() + unknown_field)
+    training = trained(path, trainable=["v"])
+    training.export(path)
+    assert path.read_bytes() == source.replace(old.tobytes(), training.weights["v"].tobytes()) != source
+
+
+def test_halves_that_are_stored_as_integers_are_replaced(path):
+    halves = helper.make_tensor("w", onnx.TensorProto.FLOAT16, [4, 2], normal(4, 2).astype(np.float16))
+    nodes = [node("Cast", "w", "wide", to=onnx.TensorProto.FLOAT), node("MatMul", "x wide", "y")]
+    new = normal(4, 2).astype(np.float16)
+    ot.load(save(path, graph(nodes, {"x": X}, {"y": Y}, w=halves))).source.export({"w": new}, path)
+    onnx.checker.check_model(path)
+    assert_same(stock(path, [X]), [X @ new.astype(np.float32)])
+
+
+def test_external_data_goes_to_a_file_of_its_own(path):
+    training = trained(save(path, dense(), **OUTSIDE), trainable=["w"])
+    before, elsewhere = contents(path.parent), path.parent / "elsewhere"
+    elsewhere.mkdir()
+    for _ in range(2):
+        training.export(elsewhere / "tuned.onnx")
+    assert contents(path.parent) == before
+    assert set(contents(elsewhere)) == {"tuned.onnx", "tuned.onnx.data"}
+    assert_same(stock(elsewhere / "tuned.onnx", [X]), [training.predict(X)])
+
+
+def test_an_export_over_the_source_leaves_its_data_file(path):
+    training = trained(save(path, dense(), **OUTSIDE))
+    before = contents(path.parent)
+    training.export(path)
+    assert contents(path.parent)["model.onnx.data"] == before["model.onnx.data"]
+    assert_same(stock(path, [X]), [training.predict(X)])
+
+
+def test_a_failed_export_changes_nothing(path):
+    training = trained(save(path, dense(), **OUTSIDE))
+    path.with_name("tuned.onnx").write_bytes(b"earlier")
+    path.with_name("tuned.onnx.data").mkdir()
+    before = contents(path.parent)
+    with pytest.raises(ot.Error, match="cannot write"):
+        training.export(path.with_name("tuned.onnx"))
+    assert contents(path.parent) == before
+
+
+def test_formats_are_not_converted(path):
+    with pytest.raises(ot.Error, match=r"End the name with \.onnx"):
+        trainer(save(path, dense())).export(path.with_suffix(".tflite"))
+    with pytest.raises(ot.Error, match="only a model that was read from ONNX"):
+        ot.load(path.parent.joinpath(demo).with_name("clothes.tflite")).source.export({}, path)
+
+
+def deduplicated():
+    """As PyTorch writes two layers whose biases are equal by chance, and whose kernel is shared."""
+    nodes = [
+        node("Identity", "b1", "b2"),
+        node("Identity", "w1", "w2"),
+        node("Gemm", "x w1 b1", "h"),
+        node("Tanh", "h", "t"),
+        node("Gemm", "t w2 b2", "y"),
+    ]
+    return graph(nodes, {"x": X}, {"y": X}, w1=normal(4, 4), b1=np.zeros(4, np.float32))
+
+
+@pytest.mark.parametrize("storage", [{}, {**OUTSIDE, "size_threshold": 0}, {"ir_version": 3, "opset": 8}])
+def test_weights_that_were_equal_by_chance_train_apart(path, storage):
+    main = deduplicated()
+    if "ir_version" in storage:
+        main.input.extend(declared(each.name, list(each.dims)) for each in main.initializer)
+    assert_trains(save(path, main, **storage), X, normal(2, 4), ["w1", "b1", "b2"])
+    onnx.checker.check_model(path.with_name("moved.onnx"))
+    assert set(trainer(path.with_name("moved.onnx")).weights) == {"w1", "b1", "b2"}
+
+
+def test_an_untrained_export_is_the_source(path):
+    trainer(save(path, deduplicated())).export(path.with_name("same.onnx"))
+    assert path.with_name("same.onnx").read_bytes() == path.read_bytes()
