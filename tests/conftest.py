@@ -15,17 +15,19 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--thorough"):
         return
-    slow = {item for item in items if item.get_closest_marker("thorough") or _is_further_xla_sample(item)}
+    slow = {item for item in items if item.get_closest_marker("thorough") or _is_further_sample(item)}
     config.hook.pytest_deselected(items=list(slow))
     items[:] = [item for item in items if item not in slow]
 
 
-def _is_further_xla_sample(item):
-    """XLA takes a tenth of a second to compile each sample, so a run tries it on two from each row."""
+def _is_further_sample(item):
+    """XLA takes a tenth of a second to compile a sample or its oracle, so a run tries only some from each row."""
     given = getattr(getattr(item, "callspec", None), "params", {})
-    if given.get("backend") != "xla" or "row" not in given:
+    if "row" not in given or "sample" not in given:
         return False
-    return "constant" in item.name or given["sample"] not in (
-        given["row"].samples[0],
-        given["row"].samples[-1],
-    )
+    samples, backend, with_constant = given["row"].samples, given.get("backend"), "constant" in item.name
+    if backend == "xla":
+        return with_constant or given["sample"] is not samples[-1]
+    if "oracle" in item.name or "matches_jax" in item.name:
+        return given["sample"] not in (*samples[:3], *samples[::-3])
+    return with_constant and backend == "reference"
