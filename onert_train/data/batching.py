@@ -38,7 +38,7 @@ class Port:
             is_stacked = rows and shape and shape[0] % rows == 0 and shape[1:] == self.sample_shape[1:]
             if not (is_stacked or shape == self.sample_shape == ()):
                 raise DataError(self._shape_message(shape))
-            data = np.reshape(data[:] if shape else data, (-1, *self.sample_shape))
+            data = np.reshape(data[:] if shape else data, (shape[0] // rows if rows else 1, *self.sample_shape))
         self._check_dtype(np.dtype(data.dtype))
         return data
 
