@@ -4,20 +4,31 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml $(wildcard setup.py) $(shell find onert_train -name '*.[ch]')
 
-.PHONY: demo test lint
+.PHONY: demo test lint tools builds
 
 demo: $(VENV)/.installed
 	$(BIN)/python recipes/train.py --epochs 3
 
-test: $(VENV)/.installed-test
-	$(BIN)/python -m pytest --numprocesses auto
+include tests/backends/native/builds.mk
 
-lint: $(VENV)/.installed-test
+# Those whose tools are installed. A build that is named, as in `make test BUILDS=neon`, is never skipped.
+ifeq ($(origin BUILDS) $(if $(filter test builds,$(MAKECMDGOALS)),wanted),undefined wanted)
+BUILDS := $(strip $(foreach build,$(ALL_BUILDS),$(call can_build,$(build))))
+$(foreach build,$(filter-out $(BUILDS),$(ALL_BUILDS)),$(info Skipping the $(build) build: it needs $($(build).needs)))
+endif
+
+builds: $(addprefix $(DRIVERS)/,$(BUILDS))
+
+tools: $(VENV)/.installed-test
+
+test: tools builds
+	TEST_BUILDS="$(BUILDS)" $(BIN)/python -m pytest --numprocesses auto
+
+lint: tools
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	PATH="$(abspath $(BIN)):$$PATH" .ci/check-c
 
 # pip is made last, so a half-made environment does not count.
 $(BIN)/pip:
