@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -10,6 +9,7 @@ from typing import Any, TypedDict
 
 from onert_train.backends.contract import Backend
 from onert_train.backends.registry import canonical_name, load_backend, load_backends
+from onert_train.compiler.cores import usable_cores
 from onert_train.compiler.memory.planners import PLANNERS
 from onert_train.executors.observer import Observer
 from onert_train.ir import Graph
@@ -61,7 +61,9 @@ class Options:
             placement=_placement(placement, loaded),
             backends=loaded,
             executor=_one_of("executor", executor, EXECUTORS),
-            threads=_usable_cores() if threads is None else whole_number("threads", threads, 1, MAX_THREADS),
+            threads=min(usable_cores(), MAX_THREADS)
+            if threads is None
+            else whole_number("threads", threads, 1, MAX_THREADS),
             planner=_one_of("planner", planner, PLANNERS),
             sequence_limit=None
             if sequence_limit is None
@@ -117,8 +119,3 @@ def _placement(given: Mapping[Any, str] | None, backends: dict[str, Backend]) ->
                 raise OptionError(f"{name} is named both as {spec!r} and with another option; choose one")
         placement[int(key) if isinstance(key, Integral) else key] = name
     return placement
-
-
-def _usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, MAX_THREADS)

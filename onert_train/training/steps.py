@@ -14,6 +14,7 @@ from onert_train.compiler.passes.modes import with_batch_statistics, with_dropou
 from onert_train.compiler.passes.rebatch import rebatch
 from onert_train.compiler.summary import Plan
 from onert_train.compiler.updates import Update
+from onert_train.data.prefetch import prefetched
 from onert_train.executors.trainable import StepResult, TrainableExecutor
 from onert_train.ir import INT32, Array
 from onert_train.ir.errors import DataError
@@ -88,7 +89,7 @@ class Batches:
         self.samples = self._steps.problem.samples(x, y)
 
     def read(self, order: Array | None = None) -> Iterator[tuple[Steps, list[Array], int]]:
-        for arrays, count in self.samples.batches(self._size, order):
+        for arrays, count in prefetched(self.samples.batches(self._size, order)):
             yield (self._steps_for(count) if self._is_open else self._steps), arrays, count
 
     def _steps_for(self, count: int) -> Steps:
