@@ -11,6 +11,7 @@ from onert_train.compiler.options import Options
 from onert_train.compiler.passes.rebatch import rebatch
 from onert_train.compiler.placement import place
 from onert_train.ir import Graph
+from onert_train.ops.indexing import Gather
 
 # Every slice streams all the weights and accumulators through the cache. Small slices keep activations
 # there instead, so a slice is only as large as it takes to use each weight this many times...
@@ -19,6 +20,9 @@ _USES_PER_WEIGHT = 128
 _OPERATION_COST = 20_000
 # Each lane adds a copy of the gradients to sum. With fewer uses than this, threads share operations instead.
 _LANE_USES_PER_WEIGHT = 24
+# Weights beyond this many come from main memory, and then must be used this much more often for a slice or a lane.
+_CACHED_WEIGHTS = 2**22
+_UNCACHED_SLICE_FACTOR, _UNCACHED_LANE_FACTOR = 2, 8
 # Lanes are not used if they would stand idle for more than this share of the step.
 _MAX_IDLE = 0.15
 # With this many bytes of activations in a slice, the cost of each call from Python no longer shows.
@@ -35,7 +39,9 @@ def slicings(graph: Graph, runs: int, options: Options) -> Iterator[Slicing]:
     """Ways to do `runs` runs of `graph`, fastest first. The last has one lane, and so is always possible."""
     if can_run_lanes(place(graph, options), options):
         work, weights = _work_and_weights(graph)
-        lanes = _lanes(runs, options.threads, work, weights)
+        is_cached = weights <= _CACHED_WEIGHTS
+        lanes = _lanes(runs, options.threads, work, weights * (1 if is_cached else _UNCACHED_LANE_FACTOR))
+        weights *= 1 if is_cached else _UNCACHED_SLICE_FACTOR
         wanted = (_USES_PER_WEIGHT * weights + _OPERATION_COST * len(graph.operations)) // max(work, 1)
         yield _slicing(graph, _even_slice(-(-runs // lanes), wanted), Team(options.threads, lanes))
     # Where Python loops over the slices, fewer are faster.
@@ -56,7 +62,8 @@ def _work_and_weights(graph: Graph) -> tuple[int, int]:
         output = graph.operands[operation.outputs[0]].type
         products = operation.op.multiply_adds(graph.types(operation.inputs), output)
         work += products or output.size
-        if products:
+        # A table is looked up in few places, but its gradient is as large as it is.
+        if products or isinstance(operation.op, Gather):
             weights += sum(
                 graph.operands[each].type.size for each in operation.inputs if each not in activations
             )
