@@ -3,19 +3,45 @@
 docs/reference.md lists the whole public interface.
 """
 
-from onert_train import losses, observers, optimizers
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from onert_train import losses, optimizers
 from onert_train.compiler.weights import Weight
 from onert_train.ir.errors import Error, NonFiniteError
 from onert_train.ir.model import Model
 from onert_train.ops.value import Value
-from onert_train.training.builder import Builder
-from onert_train.training.defaults import infer_losses
-from onert_train.training.gradcheck import gradcheck
 from onert_train.training.loading import load
-from onert_train.training.scheduling import measure, schedule
 from onert_train.training.selection import list_weights
 from onert_train.training.session import Session
 from onert_train.training.trainer import Trainer
+
+if TYPE_CHECKING:
+    from onert_train import observers
+    from onert_train.training.builder import Builder
+    from onert_train.training.defaults import infer_losses
+    from onert_train.training.gradcheck import gradcheck
+    from onert_train.training.scheduling import measure, schedule
+else:
+    # A plain training run needs none of these, and they would add a quarter to the time of its imports.
+    _LAZY = {
+        "Builder": "builder",
+        "gradcheck": "gradcheck",
+        "infer_losses": "defaults",
+        "measure": "scheduling",
+        "schedule": "scheduling",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name == "observers":
+            return import_module(f"{__name__}.observers")
+        if name in _LAZY:
+            return getattr(import_module(f"{__name__}.training.{_LAZY[name]}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__
+
 
 __all__ = [
     "Builder",
