@@ -190,3 +190,44 @@ def test_fusion_does_not_move_a_read_past_an_overwrite():
     y = case.normal(5, 7).apply(MatMul(), w)
     updated = w.apply(step.Assign(), case.normal(7, 9))
     case.check(y.clip(0), updated)
+
+
+@pytest.mark.parametrize(
+    ("size", "stride", "image", "channels"),
+    [
+        (5, 1, (6, 19), 19),
+        (5, 2, (9, 35), 19),
+        (7, 1, (9, 10), 9),
+        (3, 1, (2, 3), 1100),
+        (3, 1, (70, 17), 8),
+    ],
+)
+def test_depthwise_across_its_blocks(size, stride, image, channels):
+    case = Case(size)
+    op = convolution.DepthwiseConv2D(Window((size, size), (stride, stride)).same(image))
+    case.check(
+        *three_passes(case, op, case.normal(1, *image, channels), case.normal(1, size, size, channels))
+    )
+
+
+@pytest.mark.parametrize("kind", [pooling.MaxPool2D, pooling.AveragePool2D])
+@pytest.mark.parametrize("window", [Window((2, 2), (2, 2)), Window((3, 3), (3, 3), padding=((1, 0), (2, 0)))])
+def test_abutting_patches_that_leave_pixels_over(kind, window):
+    case, op = Case(0), kind(window)
+    x = case.given(case.random.integers(-2, 3, (2, 7, 9, 19)))
+    y = x.apply(op)
+    (dx,) = op.gradient(case.normal(*y.shape), y, x)
+    case.check(y, dx.apply(elementwise.ClipGradient(0, 2), case.pick(x, case.normal(*x.shape))))
+
+
+def test_sums_of_long_rows():
+    case = Case(0)
+    case.check(case.normal(2, 21, 2100).apply(reduction.Sum((1,))))
+
+
+@pytest.mark.parametrize("decay", [0, 0.1])
+def test_adam_on_tensors_of_mostly_zeros(decay):
+    case = Case(0)
+    m, v, g = (case.given(np.arange(3000) == at) for at in (100, 1100, 2100))
+    op = step.AdamUpdate(0.9, 0.999, 0.1, decay)
+    case.check(*case.tracer.emit(op, case.normal(3000), m, v, g, case.given(0.1), case.given(3)))

@@ -7,10 +7,18 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 /* Waking a sleeper takes longer than most waits, so a waiter first spins for a few microseconds. It then
- * yields for a few hundred, which hands its core to the awaited thread if cores are short. */
-enum { SPINS = 200, YIELDS = 1000 };
+ * yields, which hands its core to any thread that wants it, for longer than Python takes between two steps.
+ */
+enum { SPINS = 200, YIELDING_NANOSECONDS = 2000000 };
+
+static long long nanoseconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1000000000LL + now.tv_nsec;
+}
 
 static void relax(void) {
 #if defined(__x86_64__)
@@ -31,13 +39,12 @@ void ot_barrier_wait(struct ot_barrier *barrier, int threads) {
     pthread_mutex_unlock(&barrier->mutex);
     return;
   }
-  for (int attempt = 0; attempt < SPINS + YIELDS; attempt++) {
+  for (int spin = 0; spin < SPINS; spin++) {
     if (atomic_load(&barrier->generation) != generation) return;
-    if (attempt < SPINS) {
-      relax();
-    } else {
-      sched_yield();
-    }
+    relax();
+  }
+  for (long long end = nanoseconds() + YIELDING_NANOSECONDS; nanoseconds() < end; sched_yield()) {
+    if (atomic_load(&barrier->generation) != generation) return;
   }
   pthread_mutex_lock(&barrier->mutex);
   atomic_fetch_add(&barrier->sleepers, 1);

@@ -1,105 +1,147 @@
-/* Depthwise convolution with a multiplier of one, in vectors of channels. */
+/* Depthwise convolution with a multiplier of one, in vectors of channels.
+ *
+ * All three passes work on runs of neighbouring positions in a row. A run's sums, or gradients, stay in
+ * registers beside a row of the filter, so each pixel is loaded once for all the taps that lie on it. */
 #pragma once
 #include "window.h"
 
-enum { MAX_RUN = 8, TAP_TILE = 3, BAND_FLOATS = 8192 };
+enum { RUN = 8, MAX_TAPS = 5, CHANNEL_BLOCK = 512 };
 
-/* Whether the window is three pixels wide and moves by one, so that each pixel serves three positions. */
-INLINE bool rolls(const struct sweep *x) { return x->taps == TAP_TILE && x->step == 1 && x->tap_step == 1; }
+#define EACH_POSITION UNROLL for (int i = 0; i < RUN; i++)
+#define EACH_TAP UNROLL for (int j = 0; j < taps; j++)
 
-/* One row of positions for such a window: the filter stays in registers, and each pixel is loaded once. */
-INLINE void depthwise_roll(const struct window_parameters *p, const struct finish *f, const float *image,
-                           const float *filter, isize position, isize c, isize n, const int rows) {
-  vf32 w[TAP_TILE][TAP_TILE], sums[TAP_TILE] = {0}, bias = f->bias ? load_first(f->bias + c, n) : splat(0);
-  UNROLL for (int i = 0; i < rows; i++) UNROLL for (int j = 0; j < TAP_TILE; j++) {
-    w[i][j] = load_first(filter + i * p->y.filter_stride + j * p->x.filter_stride + c, n);
+/* Runs the statement with constants for the `taps` of a row that are taken at once, and for the `step` from
+ * one position to the next, counted in columns. Uncommon windows go a tap at a time. */
+#define WITH_TAPS(x, ...)                   \
+  do {                                      \
+    bool dense = (x)->tap_step == 1;        \
+    WITH_THESE(dense, x, 3, 1, __VA_ARGS__) \
+    WITH_THESE(dense, x, 3, 2, __VA_ARGS__) \
+    WITH_THESE(dense, x, 5, 1, __VA_ARGS__) \
+    WITH_THESE(dense, x, 5, 2, __VA_ARGS__) \
+    WITH_THESE(dense, x, 2, 1, __VA_ARGS__) \
+    const int taps = 1, step = 1;           \
+    __VA_ARGS__;                            \
+  } while (0)
+#define WITH_THESE(dense, x, TAPS, STEP, ...)            \
+  if (dense && (x)->taps == TAPS && (x)->step == STEP) { \
+    const int taps = TAPS, step = STEP;                  \
+    __VA_ARGS__;                                         \
+    break;                                               \
   }
-  struct finish rest = *f;
-  rest.bias = NULL;
-  isize row_step = tap_offset(p, 1, 0), first = p->x.origin + TAP_TILE - 1, size = p->x.size;
-  isize stride = p->x.pixel_stride, position_stride = p->x.position_stride, at = position + c;
-  for (isize x = p->x.origin, end = first + p->x.count; x < end; x++) {
-    sums[2] = sums[1], sums[1] = sums[0], sums[0] = bias;
-    if (__builtin_expect((size_t)x < (size_t)size, 1)) {
-      UNROLL for (int i = 0; i < rows; i++) {
-        vf32 pixel = load_first(image + x * stride + i * row_step + c, n);
-        UNROLL for (int j = 0; j < TAP_TILE; j++) sums[j] += pixel * w[i][j];
-      }
-    }
-    if (x < first) continue;
-    /* The hardware does not foresee a walk that returns to the row's start for each vector of channels. */
-    prefetch(image, x * stride + rows * row_step + c);
-    prefetch(rest.out, at + p->y.position_stride);
-    if (rest.mask) prefetch(rest.mask, at + p->y.position_stride);
-    finish_vector(&rest, sums[2], at, 0, n);
-    at += position_stride;
-  }
+
+/* The columns of pixels that a run reads: a bit for each that is inside the image, and where they lie. */
+struct columns {
+  uint32_t inside;
+  isize first, stride;
+};
+
+INLINE struct columns columns_of(const struct sweep *s, isize x, isize count, isize tap, const int taps,
+                                 const int step) {
+  isize spacing = taps == 1 ? s->step : 1, left = s->origin + x * s->step + tap * s->tap_step;
+  struct range own = inside(left, spacing, (count - 1) * step + taps, s->size);
+  return (struct columns){(1u << own.end) - (1u << own.first), left * s->pixel_stride,
+                          spacing * s->pixel_stride};
 }
 
-NOINLINE void depthwise_rolling_row(const struct call *call, const struct window_parameters *p,
-                                    const struct finish *f, isize image, isize y, struct range taps) {
-  const float *in = call->tensors[A] + image * p->image_stride + pixel_offset(&p->y, y, taps.first);
-  const float *filter = call->tensors[B] + p->first_weight + taps.first * p->y.filter_stride;
-  isize position = patch_at(p, image, y, 0).position;
-  if (taps.end - taps.first == 3) {
-    FOR_VECTORS(c, n, 0, p->channels, depthwise_roll(p, f, in, filter, position, c, n, 3));
-  } else {
-    FOR_VECTORS(c, n, 0, p->channels, depthwise_roll(p, f, in, filter, position, c, n, 2));
-  }
+/* Runs the statement for each `pixel` of a row, and each position i whose tap j lies on it. The empty
+ * assembly keeps the compiler from working out every bit and address beforehand, and spilling them. */
+#define EACH_PRODUCT(row, columns, n, ...)                                             \
+  do {                                                                                 \
+    uintptr_t address = (uintptr_t)(row) + (uintptr_t)(columns).first * sizeof(float); \
+    uint32_t present = (columns).inside;                                               \
+    __asm__ volatile("" : "+r"(present));                                              \
+    _Pragma("GCC unroll 32") for (int k = 0; k < (RUN - 1) * step + taps; k++) {       \
+      __asm__("" : "+r"(address));                                                     \
+      if (__builtin_expect(present >> k & 1, 1)) {                                     \
+        vf32 pixel = load_first((const float *)address, n);                            \
+        EACH_TAP {                                                                     \
+          const int i = (k - j) / step;                                                \
+          if (k >= j && (k - j) % step == 0 && i < RUN) __VA_ARGS__;                   \
+        }                                                                              \
+      }                                                                                \
+      address += (uintptr_t)(columns).stride * sizeof(float);                          \
+    }                                                                                  \
+  } while (0)
+
+/* `count` positions from `x` on. The offsets are of the first row of taps that is inside the image. */
+struct run {
+  isize x, count, rows, pixel, filter, position;
+  isize half; /* Two stride phases share the output's rows, and each fetches half: from here on. */
+};
+
+/* The hardware does not foresee a walk across a run's pixels for each vector of channels. So each vector
+ * fetches its share of `spread` times RUN pixels from `at` on, which the next row of positions will use. */
+INLINE void prefetch_run(const float *p, isize at, isize c, const int spread) {
+  UNROLL for (int i = 0; i < spread * RUN * LANES / CACHE_LINE; i++)
+      prefetch(p, at + c * spread * RUN + i * CACHE_LINE);
 }
 
-/* Neighbouring positions with the same taps share each load of the filter. */
-INLINE void depthwise_positions(const struct window_parameters *p, const struct finish *f, const float *image,
-                                const float *filter, struct patch patch, isize c, isize n, const int count) {
-  isize step = p->x.step * p->x.pixel_stride, tap_step = tap_offset(p, 0, 1), row_step = tap_offset(p, 1, 0);
-  vf32 sums[MAX_RUN], bias = f->bias ? load_first(f->bias + c, n) : splat(0);
-  UNROLL for (int i = 0; i < count; i++) sums[i] = bias;
-  for (isize ty = 0; ty < patch.rows; ty++) {
-    const float *in = image + patch.pixel + c + ty * row_step;
-    const float *w = filter + patch.filter + c + ty * p->y.filter_stride;
-    for (isize tx = patch.columns; tx > 0; tx--, in += tap_step, w += p->x.filter_stride) {
-      __asm__("" : "+r"(in)); /* Keeps one pointer, where the compiler would spill one for each position. */
-      vf32 weight = load_first(w, n);
-      UNROLL for (int i = 0; i < count; i++) sums[i] += load_first(in + i * step, n) * weight;
-    }
-  }
-  isize at = patch.position + c, stride = p->x.position_stride;
-#define EACH_POSITION UNROLL for (int i = 0; i < count; i++)
-  if (f->addend) EACH_POSITION sums[i] += load_first(f->addend + at + i * stride, n);
-  if (f->clips) EACH_POSITION sums[i] = clamp(sums[i], f->low, f->high);
-  if (f->mask) EACH_POSITION sums[i] = masked(f, sums[i], at + i * stride, n);
-  float *out = f->out + at;
-  EACH_POSITION store_first(out + i * stride, sums[i], n);
+INLINE void prefetch_pixels(const struct window_parameters *p, const float *image, struct run run,
+                            struct columns columns, isize c, const int step) {
+  UNROLL for (int i = 0; i < step; i++)
+      prefetch_run(image, run.pixel + tap_offset(p, run.rows + i, 0) + columns.first, c, step);
 }
 
-INLINE void depthwise_run(const struct call *call, const struct window_parameters *p, const struct finish *f,
-                          struct patch patch, const int count) {
+INLINE void convolve_run(const struct call *call, const struct window_parameters *p, const struct finish *f,
+                         struct run run, struct columns columns, isize c, isize n, const int taps,
+                         const int step) {
   const float *image = call->tensors[A], *filter = call->tensors[B];
-  FOR_VECTORS(c, n, 0, p->channels, depthwise_positions(p, f, image, filter, patch, c, n, count));
+  isize row_step = tap_offset(p, 1, 0), stride = p->x.position_stride;
+  isize next = run.position + p->y.position_stride + run.half;
+  prefetch_pixels(p, image, run, columns, c, step);
+  prefetch_run(f->out, next, c, 1);
+  if (f->mask) prefetch_run(f->mask, next, c, 1);
+  vf32 sums[RUN], bias = f->bias ? load_first(f->bias + c, n) : splat(0);
+  EACH_POSITION sums[i] = bias;
+  for (isize tx = 0; tx < (taps == 1 ? p->x.taps : 1); tx++) {
+    if (tx) columns = columns_of(&p->x, run.x, run.count, tx, taps, step);
+    for (isize ty = 0; ty < run.rows; ty++) {
+      const float *weights = filter + run.filter + ty * p->y.filter_stride + tx * p->x.filter_stride + c;
+      vf32 w[MAX_TAPS];
+      EACH_TAP w[j] = load_first(weights + j * p->x.filter_stride, n);
+      EACH_PRODUCT(image + run.pixel + ty * row_step + c, columns, n, sums[i] += pixel * w[j]);
+    }
+  }
+#define EACH_RESULT(...)                              \
+  do {                                                \
+    isize at = run.position + c;                      \
+    EACH_POSITION {                                   \
+      __asm__("" : "+r"(at));                         \
+      if (__builtin_expect(i >= run.count, 0)) break; \
+      __VA_ARGS__;                                    \
+      at += stride;                                   \
+    }                                                 \
+  } while (0)
+  const struct finish own = *f;
+  if (own.addend) EACH_RESULT(sums[i] += load_first(own.addend + at, n));
+  if (own.clips) EACH_POSITION sums[i] = clamp(sums[i], own.low, own.high);
+  if (own.mask) {
+    EACH_RESULT(store_first(own.out + at, masked(&own, sums[i], at, n), n));
+  } else {
+    EACH_RESULT(store_first(own.out + at, sums[i], n));
+  }
 }
 
-INLINE void depthwise_row(const struct call *call, const struct window_parameters *p, const struct finish *f,
-                          isize image, isize y) {
-  struct range taps = taps_inside(&p->y, y);
-  if (rolls(&p->x) && (taps.end - taps.first == 2 || taps.end - taps.first == 3)) {
-    depthwise_rolling_row(call, p, f, image, y, taps);
-    return;
-  }
-  struct range whole = positions_inside(&p->x, (struct range){0, p->x.taps});
-  for (isize x = 0; x < p->x.count;) {
-    struct patch patch = patch_at(p, image, y, x);
-    isize alike = x >= whole.first ? whole.end - x : 1;
-    if (alike >= MAX_RUN) {
-      depthwise_run(call, p, f, patch, MAX_RUN), x += MAX_RUN;
-    } else if (alike >= 4) {
-      depthwise_run(call, p, f, patch, 4), x += 4;
-    } else if (alike == 3) {
-      depthwise_run(call, p, f, patch, 3), x += 3;
-    } else if (alike == 2) {
-      depthwise_run(call, p, f, patch, 2), x += 2;
-    } else {
-      depthwise_run(call, p, f, patch, 1), x += 1;
-    }
+/* The first run of a row, for some rows of taps that are inside the image. */
+INLINE struct run first_run(const struct window_parameters *p, isize image, isize y, struct range rows) {
+  return (struct run){
+      .rows = rows.end - rows.first,
+      .pixel = image * p->image_stride + pixel_offset(&p->y, y, rows.first),
+      .filter = p->first_weight + rows.first * p->y.filter_stride,
+      .position = p->first_position + image * p->positions_stride + y * p->y.position_stride,
+  };
+}
+
+#define EACH_RUN(run, p)                                      \
+  for (; (run.count = lesser(RUN, (p)->x.count - run.x)) > 0; \
+       run.x += RUN, run.position += RUN * (p)->x.position_stride)
+
+INLINE void convolve_row(const struct call *call, const struct window_parameters *p, const struct finish *f,
+                         struct run run, const int taps, const int step) {
+  EACH_RUN(run, p) {
+    struct columns columns = columns_of(&p->x, run.x, run.count, 0, taps, step);
+    FOR_VECTORS(c, n, 0, p->channels, convolve_run(call, p, f, run, columns, c, n, taps, step));
   }
 }
 
@@ -112,110 +154,91 @@ static void depthwise_kernel(const struct call *call) {
   for (isize row = own.first; row < own.end; row++) {
     isize image = row / phases->y.count, y = row % phases->y.count;
     for (const struct window_parameters *p = phases; p < phases + phases->phases; p++) {
-      if (y < p->y.count) depthwise_row(call, p, &f, image, y);
+      if (y >= p->y.count) continue;
+      struct run run = first_run(p, image, y, taps_inside(&p->y, y));
+      run.half = (p - phases) % 2 * (RUN - 1) * p->channels;
+      WITH_TAPS(&p->x, convolve_row(call, p, &f, run, taps, step));
     }
   }
 }
 
-#define EACH_TAP UNROLL for (int i = 0; i < TAP_TILE; i++) UNROLL for (int j = 0; j < TAP_TILE; j++)
+/* A part of the filter's gradient, which is summed on the stack, away from other threads' cache lines. */
+struct filter_part {
+  struct range rows, channels;
+  isize column;
+  vf32 sums[CHANNEL_BLOCK / LANES * MAX_TAPS * MAX_TAPS];
+};
 
-/* One row's part of the gradient of a window that rolls. `pixels` is the offset of the first tap's row. */
-INLINE void sum_rolling_row(const struct window_parameters *p, vf32 sums[TAP_TILE][TAP_TILE], const float *in,
-                            isize pixels, const bool *row_inside, const float *dy, isize n) {
-  vf32 gradients[TAP_TILE] = {0};
-  isize row_step = tap_offset(p, 1, 0), stride = p->channels, count = p->x.count;
-  for (isize x = p->x.origin, at = 0, end = p->x.size; x < end; x++, at++) {
-    gradients[2] = gradients[1], gradients[1] = gradients[0];
-    gradients[0] = at < count ? load_first(dy + at * stride, n) : splat(0);
-    if (x < 0) continue;
-    prefetch(in, pixels + x * stride + TAP_TILE * row_step);
-    prefetch(dy, at * stride + p->y.position_stride);
-    UNROLL for (int i = 0; i < TAP_TILE; i++) {
-      if (!row_inside[i]) continue;
-      vf32 pixel = load_first(in + (pixels + x * stride + i * row_step), n);
-      UNROLL for (int j = 0; j < TAP_TILE; j++) sums[i][j] += pixel * gradients[j];
-    }
-  }
-}
-
-/* Adds some rows' part to the gradient of the 3x3 taps from (ty, tx) on, for one vector of channels. */
-INLINE void sum_tap_tile(const struct call *call, isize image, struct range rows, isize ty, isize tx, isize c,
-                         isize n, const bool rolling) {
+INLINE void correlate_run(const struct call *call, struct run run, struct columns columns, vf32 *totals,
+                          isize c, isize n, const int taps, const int step) {
   const struct window_parameters *p = call->parameters;
-  const float *in = call->tensors[A] + image * p->image_stride + c;
-  const float *dy = call->tensors[B] + image * p->positions_stride + c;
-  struct range whole = positions_inside(&p->x, (struct range){tx, tx + TAP_TILE});
-  isize step = p->x.step * p->x.pixel_stride, tap_step = tap_offset(p, 0, 1), row_step = tap_offset(p, 1, 0);
-  vf32 sums[TAP_TILE][TAP_TILE];
-  EACH_TAP sums[i][j] = splat(0);
-  for (isize y = rows.first; y < rows.end; y++) {
-    isize top = p->y.origin + y * p->y.step + ty * p->y.tap_step;
-    bool row_inside[TAP_TILE];
-    UNROLL for (int i = 0; i < TAP_TILE; i++) row_inside[i] =
-        (size_t)(top + i * p->y.tap_step) < (size_t)p->y.size;
-    isize pixel = pixel_offset(&p->y, y, ty) + pixel_offset(&p->x, 0, tx);
-    const float *from = dy + y * p->y.position_stride;
-    if (rolling) {
-      sum_rolling_row(p, sums, in, pixel_offset(&p->y, y, ty), row_inside, from, n);
-      continue;
-    }
-    for (isize x = 0; x < p->x.count; x++, pixel += step, from += p->x.position_stride) {
-      if (x == whole.first && row_inside[0] && row_inside[TAP_TILE - 1]) {
-        for (; x < whole.end; x++, pixel += step, from += p->x.position_stride) {
-          vf32 gradient = load_first(from, n);
-          prefetch(from, p->y.position_stride);
-          UNROLL for (int i = 0; i < 4; i++)
-              prefetch(in, pixel + (TAP_TILE + i / 2) * row_step + i % 2 * tap_step);
-          UNROLL for (int i = 0; i < TAP_TILE; i++) {
-            const float *taps = in + pixel + i * row_step;
-            __asm__("" : "+r"(taps));
-            UNROLL for (int j = 0; j < TAP_TILE; j++) sums[i][j] +=
-                load_first(taps + j * tap_step, n) * gradient;
-          }
-        }
-        if (x == p->x.count) break;
-      }
-      vf32 gradient = load_first(from, n);
-      isize left = p->x.origin + x * p->x.step + tx * p->x.tap_step;
-      UNROLL for (int j = 0; j < TAP_TILE; j++) {
-        if ((size_t)(left + j * p->x.tap_step) >= (size_t)p->x.size) continue;
-        UNROLL for (int i = 0; i < TAP_TILE; i++) {
-          if (row_inside[i])
-            sums[i][j] += load_first(in + (pixel + i * row_step + j * tap_step), n) * gradient;
-        }
-      }
+  const float *image = call->tensors[A], *dy = call->tensors[B];
+  isize row_step = tap_offset(p, 1, 0), stride = p->x.position_stride;
+  prefetch_pixels(p, image, run, columns, c, step);
+  prefetch_run(dy, run.position + p->y.position_stride, c, 1);
+  vf32 gradients[RUN];
+  EACH_POSITION gradients[i] = splat(0);
+  EACH_RESULT(gradients[i] = load_first(dy + at, n));
+  for (isize ty = 0; ty < run.rows; ty++, totals += taps) {
+    vf32 sums[MAX_TAPS];
+    EACH_TAP sums[j] = splat(0);
+    EACH_PRODUCT(image + run.pixel + ty * row_step + c, columns, n, sums[j] += pixel * gradients[i]);
+    EACH_TAP totals[j] += sums[j];
+  }
+}
+
+/* Adds to the output what some rows of positions, counted across images, give to one part. */
+INLINE void correlate_rows(const struct call *call, struct filter_part *part, struct range band,
+                           const int taps, const int step) {
+  const struct window_parameters *p = call->parameters;
+  struct range own = part->channels;
+  isize size = (part->rows.end - part->rows.first) * taps;
+  memset(part->sums, 0, (size_t)(divide_up(own.end - own.first, LANES) * size) * sizeof(vf32));
+  for (isize row = band.first; row < band.end; row++) {
+    isize image = row / p->y.count, y = row % p->y.count;
+    struct range rows = taps_inside(&p->y, y);
+    rows = (struct range){greater(rows.first, part->rows.first), lesser(rows.end, part->rows.end)};
+    if (rows.first >= rows.end) continue;
+    struct run run = first_run(p, image, y, rows);
+    EACH_RUN(run, p) {
+      struct columns columns = columns_of(&p->x, run.x, run.count, part->column, taps, step);
+      isize at = (rows.first - part->rows.first) * taps;
+      FOR_VECTORS(c, n, own.first, own.end, {
+        correlate_run(call, run, columns, part->sums + at, c, n, taps, step);
+        at += size;
+      });
     }
   }
-  EACH_TAP {
-    if (ty + i >= p->y.taps || tx + j >= p->x.taps) continue;
-    float *out = call->tensors[OUT] + (ty + i) * p->y.filter_stride + (tx + j) * p->x.filter_stride + c;
-    store_first(out, load_first(out, n) + sums[i][j], n);
+  for (isize tap = 0; tap < size; tap++) {
+    float *out = call->tensors[OUT] + (part->rows.first + tap / taps) * p->y.filter_stride +
+                 (part->column + tap % taps) * p->x.filter_stride;
+    FOR_VECTORS(
+        c, n, own.first, own.end,
+        store_first(out + c, load_first(out + c, n) + part->sums[(c - own.first) / LANES * size + tap], n));
   }
 }
 
 /* Accumulating is all that can be fused into it. */
 static void depthwise_filter_gradient_kernel(const struct call *call) {
   const struct window_parameters *p = call->parameters;
-  struct range own = share(call, p->channels, LANES);
+  struct range own = share(call, p->channels, p->channels >= call->threads * CACHE_LINE ? CACHE_LINE : LANES);
   if (!finish_of(call).addend) {
     for (isize tap = 0; tap < p->y.taps * p->x.taps; tap++) {
       memset(call->tensors[OUT] + tap * p->channels + own.first, 0,
              (size_t)(own.end - own.first) * sizeof(float));
     }
   }
-  /* A band of rows stays in the cache while each vector of channels passes over it. */
-  isize band = greater(greater(1, 32 / p->x.count), BAND_FLOATS / (p->y.step * p->y.pixel_stride));
-  for (isize image = 0; image < p->images; image++) {
-    for (isize y = 0; y < p->y.count; y += band) {
-      struct range rows = {y, lesser(y + band, p->y.count)};
-      for (isize ty = 0; ty < p->y.taps; ty += TAP_TILE) {
-        for (isize tx = 0; tx < p->x.taps; tx += TAP_TILE) {
-          if (rolls(&p->x)) {
-            FOR_VECTORS(c, n, own.first, own.end, sum_tap_tile(call, image, rows, ty, tx, c, n, true));
-          } else {
-            FOR_VECTORS(c, n, own.first, own.end, sum_tap_tile(call, image, rows, ty, tx, c, n, false));
-          }
-        }
+  /* Summing in bands keeps rounding errors small. */
+  isize rows = p->images * p->y.count, height = divide_up(64 * RUN, p->x.count);
+  struct filter_part part;
+  for (isize y = 0; y < rows; y += height) {
+    struct range band = {y, lesser(y + height, rows)};
+    for (isize c = own.first; c < own.end; c += CHANNEL_BLOCK) {
+      part.channels = (struct range){c, lesser(c + CHANNEL_BLOCK, own.end)};
+      for (isize ty = 0; ty < p->y.taps; ty += MAX_TAPS) {
+        part.rows = (struct range){ty, lesser(ty + MAX_TAPS, p->y.taps)};
+        WITH_TAPS(&p->x, for (part.column = 0; part.column < p->x.taps; part.column += taps)
+                             correlate_rows(call, &part, band, taps, step));
       }
     }
   }

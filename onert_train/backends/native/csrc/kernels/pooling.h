@@ -10,6 +10,7 @@ INLINE vf32 patch_maximum(const struct window_parameters *p, const float *in, st
   vf32 best = splat(-INFINITY);
   EACH_TAP_OF(patch) {
     vf32 v = load_first(in + tap_offset(p, i, j), n);
+    prefetch(in, tap_offset(p, i + patch.rows, j));    /* For the next row of patches. */
     best = (vf32)((vi32)at_least(best, v) | (v != v)); /* All ones is a NaN. */
   }
   return best;
@@ -30,13 +31,26 @@ INLINE vf32 patch_average(const struct window_parameters *p, const float *in, st
     __VA_ARGS__;                                   \
   }
 
+/* Between two patches that are both wholly inside a row, only the offsets change. */
+INLINE struct patch next_patch(const struct window_parameters *p, struct patch patch, isize image, isize y,
+                               isize x) {
+  isize last = p->x.origin + x * p->x.step + (p->x.taps - 1) * p->x.tap_step;
+  if (patch.columns < p->x.taps || last >= p->x.size) return patch_at(p, image, y, x);
+  patch.pixel += p->x.step * p->x.pixel_stride;
+  patch.position += p->x.position_stride;
+  return patch;
+}
+
+#define EACH_PATCH(patch, p, image, y)           \
+  struct patch patch = patch_at(p, image, y, 0); \
+  for (isize column = 0; column < (p)->x.count; patch = next_patch(p, patch, image, y, ++column))
+
 INLINE void pool(const struct call *call, const bool maximum) {
   const struct window_parameters *p = call->parameters;
   struct range own = share(call, p->images * p->y.count, 1);
   for (isize row = own.first; row < own.end; row++) {
     isize image = row / p->y.count, y = row % p->y.count;
-    for (isize x = 0; x < p->x.count; x++) {
-      struct patch patch = patch_at(p, image, y, x);
+    EACH_PATCH(patch, p, image, y) {
       const float *in = call->tensors[A] + patch.pixel;
       float *out = call->tensors[OUT] + patch.position;
       WITH_PATCH(patch, FOR_VECTORS(c, n, 0, p->channels, {
@@ -54,24 +68,48 @@ static void average_pool_kernel(const struct call *call) { pool(call, false); }
 /* Adds one position's gradient to its patch: all to the first maximum of `x`, or evenly if there is no `x`.
  */
 INLINE void spread(const struct window_parameters *p, const struct finish *f, const float *dy, const float *x,
-                   struct patch patch, isize c, isize n) {
+                   struct patch patch, isize c, isize n, const bool adds) {
   vf32 gradient = load_first(dy + patch.position + c, n), best = {0};
   if (x) {
     best = patch_maximum(p, x + patch.pixel + c, patch, n);
+    if (f->mask == x) gradient = only(between(best, f->mask_low, f->mask_high), gradient);
   } else {
     gradient /= (float)(patch.rows * patch.columns);
   }
   EACH_TAP_OF(patch) {
     isize at = patch.pixel + c + tap_offset(p, i, j);
     vf32 part = gradient;
+    prefetch(f->out, at + tap_offset(p, patch.rows, 0));
     if (x) {
       vf32 v = load_first(x + at, n);
       vi32 wins = (v == best) | (v != v);
       part = only(wins, gradient);
       gradient = only(~wins, gradient);
     }
-    if (f->mask) part = masked(f, part, at, n);
-    store_first(f->out + at, load_first(f->out + at, n) + part, n);
+    if (f->mask && f->mask != x) part = masked(f, part, at, n);
+    store_first(f->out + at, adds ? load_first(f->out + at, n) + part : part, n);
+  }
+}
+
+INLINE bool abuts(const struct sweep *s) { return s->step == s->taps && s->tap_step == 1 && s->origin <= 0; }
+
+/* Where patches abut, each pixel is written once, and only those beyond the last patch need clearing. */
+INLINE void abutting_gradient(const struct call *call, const struct finish *f, const float *x) {
+  const struct window_parameters *p = call->parameters;
+  const float *dy = call->tensors[A];
+  struct range own = share(call, p->images * p->y.count, 1);
+  isize covered = greater(0, pixel_offset(&p->x, p->x.count, 0)), width = p->y.pixel_stride;
+  for (isize row = own.first; row < own.end; row++) {
+    isize image = row / p->y.count, y = row % p->y.count, top = p->y.origin + y * p->y.step;
+    EACH_PATCH(patch, p, image, y){WITH_PATCH(
+        patch, FOR_VECTORS(c, n, 0, p->channels, spread(p, f, dy, x, patch, c, n, false)))} isize end =
+        y == p->y.count - 1 ? p->y.size : lesser(top + p->y.step, p->y.size);
+    for (isize i = greater(top, 0); i < end; i++) {
+      isize first = i < top + p->y.step ? covered : 0;
+      if (first < width)
+        memset(f->out + image * p->image_stride + i * width + first, 0,
+               (size_t)(width - first) * sizeof(float));
+    }
   }
 }
 
@@ -80,6 +118,10 @@ INLINE void pool_gradient(const struct call *call, const float *x) {
   const struct window_parameters *p = call->parameters;
   const struct finish f = finish_of(call);
   const float *dy = call->tensors[A];
+  if (abuts(&p->y) && abuts(&p->x)) {
+    abutting_gradient(call, &f, x);
+    return;
+  }
   bool by_image = p->images >= call->threads;
   struct range images = by_image ? share(call, p->images, 1) : (struct range){0, p->images};
   struct range own = by_image ? (struct range){0, p->channels} : share(call, p->channels, CACHE_LINE);
@@ -95,9 +137,8 @@ INLINE void pool_gradient(const struct call *call, const float *x) {
           memset(out + i * p->channels + own.first, 0, (size_t)(own.end - own.first) * sizeof(float));
         }
       }
-      for (isize column = 0; column < p->x.count; column++) {
-        struct patch patch = patch_at(p, image, y, column);
-        WITH_PATCH(patch, FOR_VECTORS(c, n, own.first, own.end, spread(p, &f, dy, x, patch, c, n)))
+      EACH_PATCH(patch, p, image, y) {
+        WITH_PATCH(patch, FOR_VECTORS(c, n, own.first, own.end, spread(p, &f, dy, x, patch, c, n, true)))
       }
     }
   }

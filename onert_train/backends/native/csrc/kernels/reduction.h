@@ -4,7 +4,7 @@
 #include "maths.h"
 
 /* Sums are formed in chunks, whose totals are then added: rounding errors grow far more slowly so. */
-enum { SUM_CHUNK = 256, SUM_VECTORS = 4 };
+enum { SUM_CHUNK = 256, SUM_ROWS = 8, SUM_STRIP = 1024 };
 
 struct sum_parameters {
   struct finish_parameters finish;
@@ -13,44 +13,42 @@ struct sum_parameters {
   int64_t loops[]; /* The kept axes, then the summed ones. */
 };
 
-INLINE void sum_vectors(const struct call *call, const struct finish *f, const float *in, isize at, isize n,
-                        const int vectors) {
-  const struct sum_parameters *p = call->parameters;
-  const struct loop *summed = next_loop((const void *)p->loops);
-  isize size = innermost(summed)->size, stride = innermost(summed)->stride[A];
-  vf32 totals[SUM_VECTORS] = {0};
-  for (isize row = 0, count; row < summed->count; row += count) {
-    count = lesser(SUM_CHUNK, size - row % size);
-    const float *from = in + offset_at(summed, row, A);
-    vf32 sums[SUM_VECTORS] = {0};
-    for (isize i = 0; i < count; i++) {
-      UNROLL for (int j = 0; j < vectors; j++) sums[j] += load_first(from + i * stride + j * LANES, n);
-    }
-    UNROLL for (int j = 0; j < vectors; j++) totals[j] += sums[j];
-  }
-  UNROLL for (int j = 0; j < vectors; j++)
-      finish_vector(f, totals[j] / (float)p->divisor, at + j * LANES, 0, n);
+/* sums += `rows` rows of `width` floats. Taking a few rows at a time reads memory nearly in order. */
+INLINE void add_rows(vf32 *sums, const float *in, isize stride, isize width, const int rows) {
+  FOR_VECTORS(c, n, 0, width, {
+    vf32 sum = load_first(in + c, n);
+    UNROLL for (int i = 1; i < rows; i++) sum += load_first(in + i * stride + c, n);
+    UNROLL for (int i = 0; i < rows * LANES / CACHE_LINE; i++)
+        prefetch(in, 2 * rows * stride + c * rows + i * CACHE_LINE);
+    *sums++ += sum;
+  });
 }
 
 /* The innermost axis is kept. */
 static void sum_columns_kernel(const struct call *call) {
   const struct sum_parameters *p = call->parameters;
-  const struct loop *kept = (const void *)p->loops;
+  const struct loop *kept = (const void *)p->loops, *summed = next_loop(kept);
   const struct finish f = finish_of(call);
-  isize width = SUM_VECTORS * LANES, strips = divide_up(p->length, width);
-  struct range own = share(call, kept->count * strips, 1);
-  for (isize strip = own.first; strip < own.end; strip++) {
-    isize row = strip / strips, first = strip % strips * width, at = row * p->length;
-    const float *in = call->tensors[A] + offset_at(kept, row, A);
-    if (first + width <= p->length) {
-      sum_vectors(call, &f, in + first, at + first, LANES, SUM_VECTORS);
-      continue;
+  isize size = innermost(summed)->size, stride = innermost(summed)->stride[A];
+  isize lines = divide_up(p->length, CACHE_LINE);
+  struct range own = share(call, kept->count * lines, 1);
+  for (isize line = own.first, width; line < own.end; line += divide_up(width, CACHE_LINE)) {
+    isize at = line / lines, first = line % lines * CACHE_LINE;
+    width = lesser(lesser(SUM_STRIP, p->length - first), (own.end - line) * CACHE_LINE);
+    const float *in = call->tensors[A] + offset_at(kept, at, A) + first;
+    vf32 totals[SUM_STRIP / LANES], sums[SUM_STRIP / LANES];
+    isize vectors = divide_up(width, LANES);
+    for (isize j = 0; j < vectors; j++) totals[j] = sums[j] = splat(0);
+    for (isize row = 0, count; row < summed->count; row += count) {
+      count = lesser(SUM_CHUNK, size - row % size);
+      const float *from = in + offset_at(summed, row, A);
+      isize i = 0;
+      for (; i + SUM_ROWS <= count; i += SUM_ROWS) add_rows(sums, from + i * stride, stride, width, SUM_ROWS);
+      for (; i < count; i++) add_rows(sums, from + i * stride, stride, width, 1);
+      for (isize j = 0; j < vectors; j++) totals[j] += sums[j], sums[j] = splat(0);
     }
-    if (first + 2 * LANES <= p->length) {
-      sum_vectors(call, &f, in + first, at + first, LANES, 2);
-      first += 2 * LANES;
-    }
-    FOR_VECTORS(c, n, first, p->length, sum_vectors(call, &f, in + c, at + c, n, 1));
+    FOR_VECTORS(c, n, 0, width,
+                finish_vector(&f, totals[c / LANES] / (float)p->divisor, at * p->length + first + c, 0, n));
   }
 }
 
