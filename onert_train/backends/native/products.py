@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from math import prod
+from typing import NamedTuple
 
 from onert_train.backends.native.commands import (
     Command,
@@ -26,12 +27,18 @@ from onert_train.ops.matmul import MatMul
 IN_PLACE, STAGED, PACKED = range(3)
 BY_BATCH, BY_ROWS, BY_COLUMNS = range(3)
 MAX_BLOCK_ROWS, MAX_BLOCK_DEPTH, SPILL_ROWS = 384, 256, 48
+PANEL_SIZE, STAGED_A_SIZE, TILE_ROWS_MULTIPLE = 6144, 18432, 24
 
-# In floats: a panel of b takes half of a small L1 cache, and a block of a and the output a part of L2.
-PANEL_SIZE = 4096
-BLOCK_SIZE = 32768
-# With fewer rows, rearranging b costs more than it saves.
-MANY_ROWS = 64
+# In floats: a block of a and the output fit in a small L2 cache, and a larger b is not expected there.
+BLOCK_SIZE = 131072
+CACHED_SIZE = 65536
+# With fewer rows, rearranging b costs more than it saves; likewise for a.
+MANY_ROWS = 48
+MANY_PANELS = 6
+# A staged block of a is shallow, so that it has enough rows to pay for staging b.
+STAGED_A_DEPTH = 128
+# Steps of this many floats leave half of the cache's sets unused.
+LONG_STRIDE = 32
 MULTIPLY_ADDS_PER_MOVE = 8
 
 
@@ -85,6 +92,44 @@ def _exchanged(levels: Sequence[Level]) -> list[Level]:
     return [(size, out, b, a) for size, out, a, b in levels]
 
 
+class Blocking(NamedTuple):
+    """The start of a `struct product_parameters`."""
+
+    width: int
+    block_rows: int
+    block_depth: int
+    source: int
+    stages_a: bool
+    prefetches: bool
+
+
+def _blocking(
+    rows: Sequence[Level], columns: Sequence[Level], depth: Sequence[Level], site: Site
+) -> Blocking:
+    height, breadth, length = _count(rows), _count(columns), _count(depth)
+    _, _, a_step, b_step = merged(depth)[-1]
+    # As in the gradient of a weight, where both factors are read across their rows.
+    a_is_transposed = merged((size, 0, a, 0) for size, _, a, _ in rows) == [(height, 0, 1, 0)]
+    width, widest = panel_width(breadth, site.isa), site.isa.tile_vectors * site.isa.lanes
+    if a_is_transposed and not site.packed and breadth % widest == 0:
+        width = widest
+    # Rows that lie far apart fall into few sets of the cache, and evict each other.
+    stages_a = a_is_transposed and a_step >= LONG_STRIDE and breadth >= MANY_PANELS * width
+    source = PACKED if site.packed else IN_PLACE
+    if not site.packed and height >= MANY_ROWS and abs(b_step) > 4 * width:
+        source = STAGED
+    deepest = min(STAGED_A_DEPTH if stages_a else MAX_BLOCK_DEPTH, PANEL_SIZE // width)
+    block_depth = max(1, _ceil_div(length, _ceil_div(length, deepest) or 1))
+    block_rows = MAX_BLOCK_ROWS
+    if stages_a:
+        block_rows = STAGED_A_SIZE // block_depth // TILE_ROWS_MULTIPLE * TILE_ROWS_MULTIPLE
+    elif source != STAGED:
+        block_rows = max(BLOCK_SIZE // (block_depth + breadth) // SPILL_ROWS, 1) * SPILL_ROWS
+    b_is_rows = site.packed or merged((size, 0, 0, b) for size, _, _, b in columns) == [(breadth, 0, 0, 1)]
+    prefetches = b_is_rows and length * breadth >= CACHED_SIZE
+    return Blocking(width, min(block_rows, MAX_BLOCK_ROWS), block_depth, source, stages_a, prefetches)
+
+
 def product(
     site: Site,
     a: Tensor,
@@ -106,19 +151,9 @@ def product(
         a, b = b, a
         batch, columns, rows, depth = map(_exchanged, loops)
     batches, height, breadth = _count(batch), _count(rows), _count(columns)
-    width = panel_width(breadth, isa)
-    block_depth = max(
-        1, _ceil_div(length, _ceil_div(length, min(MAX_BLOCK_DEPTH, PANEL_SIZE * 3 // 2 // width)) or 1)
-    )
-    # Rows of b that lie far apart fall into few sets of the cache, and evict each other.
-    source = PACKED if site.packed else IN_PLACE
-    if not site.packed and height >= MANY_ROWS and abs(merged(depth)[-1][3]) > 4 * width:
-        source = STAGED
-    block_rows = MAX_BLOCK_ROWS
-    if source != STAGED:
-        block_rows = min(max(BLOCK_SIZE // (block_depth + breadth) // SPILL_ROWS, 1) * SPILL_ROWS, block_rows)
-    split = _split(site.threads, batches, height, breadth, width)
-    parameters = integers(width, block_rows, block_depth, source, split, transposed, bias_step)
+    blocking = _blocking(rows, columns, depth, site)
+    split = _split(site.threads, batches, height, breadth, blocking.width)
+    parameters = integers(*blocking, split, transposed, bias_step)
     return Command(
         "product",
         site.finishing(a, b, at),

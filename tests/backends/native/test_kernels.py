@@ -93,6 +93,16 @@ def test_matrix_product(seed):
     case.check(finished(case, a.apply(op, b)))
 
 
+@pytest.mark.parametrize("transpose_a", [False, True])
+@pytest.mark.parametrize("transpose_b", [False, True])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(151, 259, 384), (49, 131, 523), (389, 7, 400)])
+def test_product_large_enough_to_stage_and_prefetch(rows, depth, columns, transpose_a, transpose_b):
+    case = Case(rows + transpose_a + 2 * transpose_b)
+    a = case.normal(*((depth, rows) if transpose_a else (rows, depth)))
+    b = case.normal(*((columns, depth) if transpose_b else (depth, columns)))
+    case.check(finished(case, a.apply(MatMul(transpose_a, transpose_b), b)))
+
+
 @seeds
 def test_pooling(seed):
     case = Case(seed)

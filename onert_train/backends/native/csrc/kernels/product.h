@@ -11,12 +11,17 @@
 
 enum { MAX_TILE_ROWS = 8, MAX_WIDTH = TILE_VECTORS * LANES, MAX_BLOCK_ROWS = 384, MAX_BLOCK_DEPTH = 256 };
 enum { SPILL_ROWS = 48 }; /* A multiple of every tile's rows, and of LANES. */
+enum { PANEL_SIZE = 6144, STAGED_A_SIZE = 18432 }; /* In floats. */
+enum { STEPS_PER_FETCH = 6 }; /* Of the depth, for each row of the next panel that is fetched. */
 enum source { IN_PLACE, STAGED, PACKED };
 enum split { BY_BATCH, BY_ROWS, BY_COLUMNS };
 
 struct product_parameters {
   struct finish_parameters finish;
-  int64_t width, block_rows, block_depth, source, split;
+  int64_t width, block_rows, block_depth, source;
+  int64_t stages_a;   /* Only if a is contiguous along the rows. */
+  int64_t prefetches; /* Whether b is too large to be in the cache. */
+  int64_t split;
   int64_t transposed; /* The output, and the bias, are contiguous along the rows and not the columns. */
   int64_t bias_step;  /* From one batch index to the next. */
   int64_t loops[];    /* Batch, rows, columns, depth. */
@@ -28,9 +33,24 @@ struct block {
   const isize *a_rows, *out_rows, *a_depth, *b_depth;
   isize rows, depth, origin, channel;
   struct finish finish;
+  struct lookahead *next;
+};
+
+/* The rows of the next panel of b that are still to be fetched. */
+struct lookahead {
+  const float *b;
+  const isize *b_depth;
+  isize left;
 };
 
 #define EACH_ACCUMULATOR UNROLL for (int i = 0; i < rows; i++) UNROLL for (int j = 0; j < vectors; j++)
+
+INLINE void multiply_add(vf32 sums[][TILE_VECTORS], const float *const *a, isize a_at, const float *b_row,
+                         const int rows, const int vectors) {
+  vf32 b[TILE_VECTORS];
+  UNROLL for (int j = 0; j < vectors; j++) b[j] = load(b_row + j * LANES);
+  EACH_ACCUMULATOR sums[i][j] += a[i][a_at] * b[j];
+}
 
 /* Rows beyond the block repeat its last row. They store the same values again, since all loads come first. */
 INLINE void tile(const struct block *block, isize row, const int rows, const int vectors) {
@@ -47,16 +67,27 @@ INLINE void tile(const struct block *block, isize row, const int rows, const int
     UNROLL for (int i = 0; i < rows; i++) sums[i][j] = bias;
   }
   /* Accumulators are seldom in the cache, and the loop below has time to fetch them. */
-  if (f->addend) {
-    UNROLL for (int i = 0; i < rows; i++) prefetch(f->addend, block->origin + block->out_rows[row + i]);
+  const float *cold = f->addend ? f->addend : f->out;
+  UNROLL for (int i = 0; i < rows; i++) {
+    prefetch(cold, block->origin + block->out_rows[row + i] + vectors * LANES - 1);
   }
   const isize *a_depth = block->a_depth + block->depth, *b_depth = block->b_depth + block->depth;
   const float *panel = block->b;
-  for (isize k = -block->depth; k != 0; k++) {
-    vf32 b[TILE_VECTORS];
-    UNROLL for (int j = 0; j < vectors; j++) b[j] = load(panel + b_depth[k] + j * LANES);
-    EACH_ACCUMULATOR sums[i][j] += a[i][a_depth[k]] * b[j];
+  isize k = -block->depth;
+  struct lookahead *next = block->next;
+  if (next->left) {
+    /* Spread among the arithmetic, since a burst of fetches stalls the core. */
+    isize count = lesser(next->left, block->depth / STEPS_PER_FETCH);
+    const isize *row_ahead = next->b_depth, *end = next->b_depth += count;
+    next->left -= count;
+    for (const float *ahead = next->b; row_ahead != end; row_ahead++) {
+      UNROLL for (int j = 0; j < vectors * LANES; j += CACHE_LINE) prefetch(ahead, *row_ahead + j);
+      for (isize stop = k + STEPS_PER_FETCH; k != stop; k++) {
+        multiply_add(sums, a, a_depth[k], panel + b_depth[k], rows, vectors);
+      }
+    }
   }
+  for (; k != 0; k++) multiply_add(sums, a, a_depth[k], panel + b_depth[k], rows, vectors);
   isize at[MAX_TILE_ROWS];
   UNROLL for (int i = 0; i < rows; i++) at[i] = block->origin + block->out_rows[row + i];
   if (f->addend) EACH_ACCUMULATOR sums[i][j] += load(f->addend + at[i] + j * LANES);
@@ -126,6 +157,16 @@ INLINE bool consecutive(const isize *offsets, isize count) {
 /* Copies a panel of b into rows `width` apart, filling the last vector of each with zeros. */
 NOINLINE void stage(float *panel, isize width, const float *b, const isize *b_depth, isize depth,
                     const isize *b_columns, isize columns) {
+  if (columns % LANES == 0 && consecutive(b_columns, columns)) {
+    /* Whole rows, since a second visit to a row would miss the cache again. */
+    for (isize k = 0; k < depth; k++) {
+      const float *from = b + b_columns[0] + b_depth[k];
+      UNROLL for (int j = 0; j < MAX_WIDTH; j += LANES) {
+        if (j < columns) store(panel + k * width + j, load(from + j));
+      }
+    }
+    return;
+  }
   isize quads = consecutive(b_depth, depth) ? depth / 4 * 4 : 0;
   FOR_VECTORS(j, n, 0, columns, {
     if (consecutive(b_columns + j, n)) {
@@ -155,8 +196,48 @@ struct product {
   struct range own_rows, own_columns;
   isize a_rows[MAX_BLOCK_ROWS + MAX_TILE_ROWS], out_rows[MAX_BLOCK_ROWS + MAX_TILE_ROWS];
   isize a_depth[MAX_BLOCK_DEPTH], b_depth[MAX_BLOCK_DEPTH], panel_depth[MAX_BLOCK_DEPTH];
-  _Alignas(64) float panel[MAX_BLOCK_DEPTH * MAX_WIDTH];
+  _Alignas(64) float panel[PANEL_SIZE], staged_a[STAGED_A_SIZE];
 };
+
+INLINE void copy_strips(float *to, const float *a, const isize *a_depth, isize depth, isize rows,
+                        const int strip) {
+  for (isize k = 0; k < depth; k++) {
+    const float *from = a + a_depth[k];
+    for (isize row = 0; row < rows; row += CACHE_LINE) prefetch(a, a_depth[lesser(k + 8, depth - 1)] + row);
+    isize row = 0;
+    for (; row + strip <= rows; row += strip) {
+      memcpy(to + row * depth + k * strip, from + row, (size_t)strip * sizeof(float));
+    }
+    for (isize i = 0; row + i < rows; i++) to[row * depth + k * strip + i] = from[row + i];
+  }
+}
+
+/* Copies a block of a into strips as high as a tile, which then reads its elements in order. */
+NOINLINE void stage_a(struct product *s, struct block *block, const float *a, isize k) {
+  isize strip = TILE_ROWS(s->p->width / LANES), depth = block->depth;
+  list_offsets(s->depth, k, depth, A, s->a_depth);
+  switch (strip) {
+    case 4: copy_strips(s->staged_a, a, s->a_depth, depth, block->rows, 4); break;
+    case 6: copy_strips(s->staged_a, a, s->a_depth, depth, block->rows, 6); break;
+    default: copy_strips(s->staged_a, a, s->a_depth, depth, block->rows, 8);
+  }
+  for (isize i = 0; i < depth; i++) s->a_depth[i] = i * strip;
+  for (isize row = 0; row < block->rows; row += strip) {
+    for (isize i = 0; i < strip; i++) s->a_rows[row + i] = row * depth + i;
+  }
+  block->a = s->staged_a;
+}
+
+/* Has the block's tiles fetch the panel at `column` while they work on their own. */
+INLINE void plan_lookahead(struct product *s, struct block *block, const float *b, isize k, isize column) {
+  const struct product_parameters *p = s->p;
+  bool packed = p->source == PACKED;
+  *block->next = (struct lookahead){
+      .b = b + (packed ? column * s->depth->count + k * p->width : offset_at(s->columns, column, B)),
+      .b_depth = packed ? s->panel_depth : s->b_depth,
+      .left = block->depth,
+  };
+}
 
 /* Points the block at `columns` columns of b, from depth `k` on. */
 INLINE void find_panel(struct product *s, struct block *block, const float *b, isize k, isize column,
@@ -177,15 +258,20 @@ INLINE void find_panel(struct product *s, struct block *block, const float *b, i
   }
 }
 
-static void multiply_depth_block(struct product *s, struct block *block, const float *b, isize batch,
-                                 isize k) {
+static void multiply_depth_block(struct product *s, struct block *block, const float *a, const float *b,
+                                 isize batch, isize k) {
   const struct product_parameters *p = s->p;
   isize origin = offset_at(s->batch, batch, OUT), column_step = innermost(s->columns)->stride[OUT];
-  list_offsets(s->depth, k, block->depth, A, s->a_depth);
+  block->a = a;
+  if (!p->stages_a) list_offsets(s->depth, k, block->depth, A, s->a_depth);
   if (p->source != PACKED) list_offsets(s->depth, k, block->depth, B, s->b_depth);
   for (isize row = s->own_rows.first; row < s->own_rows.end; row += p->block_rows) {
     isize rows = block->rows = lesser(p->block_rows, s->own_rows.end - row);
-    list_offsets(s->rows, row, rows, A, s->a_rows);
+    if (p->stages_a) {
+      stage_a(s, block, a + row, k);
+    } else {
+      list_offsets(s->rows, row, rows, A, s->a_rows);
+    }
     list_offsets(s->rows, row, rows, OUT, s->out_rows);
     for (isize i = rows; i < rows + MAX_TILE_ROWS; i++) {
       s->a_rows[i] = s->a_rows[rows - 1];
@@ -194,6 +280,10 @@ static void multiply_depth_block(struct product *s, struct block *block, const f
     for (isize column = s->own_columns.first; column < s->own_columns.end; column += p->width) {
       isize columns = lesser(p->width, s->own_columns.end - column);
       find_panel(s, block, b, k, column, columns);
+      block->next->left = 0;
+      if (p->prefetches && column + columns < s->own_columns.end) {
+        plan_lookahead(s, block, b, k, column + columns);
+      }
       block->origin = origin + column * column_step;
       block->channel = batch * p->bias_step + (p->transposed ? row : column);
       if (p->transposed || columns % LANES) {
@@ -219,9 +309,10 @@ static void product_kernel(const struct call *call) {
       p->split == BY_COLUMNS ? share(call, s.columns->count, p->width) : (struct range){0, s.columns->count};
   for (isize k = 0; k < p->block_depth; k++) s.panel_depth[k] = k * p->width;
   const struct finish whole = finish_of(call);
-  struct block block = {.a_rows = s.a_rows, .out_rows = s.out_rows, .a_depth = s.a_depth};
+  struct lookahead next = {0};
+  struct block block = {.a_rows = s.a_rows, .out_rows = s.out_rows, .a_depth = s.a_depth, .next = &next};
   for (isize batch = batches.first; batch < batches.end; batch++) {
-    block.a = call->tensors[A] + offset_at(s.batch, batch, A);
+    const float *a = call->tensors[A] + offset_at(s.batch, batch, A);
     const float *b = call->tensors[B] + offset_at(s.batch, batch, B);
     /* A depth of zero still writes the output. */
     for (isize k = 0; k == 0 || k < s.depth->count; k += p->block_depth) {
@@ -229,7 +320,7 @@ static void product_kernel(const struct call *call) {
       block.finish = whole;
       if (k > 0) block.finish.bias = NULL, block.finish.addend = whole.out;
       if (k + block.depth < s.depth->count) block.finish.clips = false, block.finish.mask = NULL;
-      multiply_depth_block(&s, &block, b, batch, k);
+      multiply_depth_block(&s, &block, a, b, batch, k);
     }
   }
 }
