@@ -233,11 +233,3 @@ def test_abutting_patches_that_leave_pixels_over(kind, window):
 def test_sums_of_long_rows():
     case = Case(0)
     case.check(case.normal(2, 21, 2100).apply(reduction.Sum((1,))))
-
-
-@pytest.mark.parametrize("decay", [0, 0.1])
-def test_adam_on_tensors_of_mostly_zeros(decay):
-    case = Case(0)
-    m, v, g = (case.given(np.arange(3000) == at) for at in (100, 1100, 2100))
-    op = step.AdamUpdate(0.9, 0.999, 0.1, decay)
-    case.check(*case.tracer.emit(op, case.normal(3000), m, v, g, case.given(0.1), case.given(3)))

@@ -38,12 +38,7 @@ static void scatter_add_kernel(const struct call *call) {
   isize length = p->row_bytes / (isize)sizeof(float);
   struct range own = share(call, p->outer * p->size, 1);
   if (!call->tensors[KEEP] || *call->tensors[KEEP] == 0) {
-    float *table = call->tensors[OUT];
-    struct range floats = {own.first * length, own.end * length};
-    FOR_BLOCKS(block, floats) {
-      if (!zeros(table, block))
-        memset(table + block.first, 0, (size_t)(block.end - block.first) * sizeof(float));
-    }
+    memset(call->tensors[OUT] + own.first * length, 0, (size_t)((own.end - own.first) * p->row_bytes));
   }
   for (isize outer = own.first / p->size; outer * p->size < own.end; outer++) {
     for (isize at = 0; at < p->count; at++) {

@@ -50,29 +50,6 @@ INLINE struct range share(const struct call *call, isize count, isize grain) {
                         lesser(count, (isize)(grains * (call->thread + 1) / call->threads) * grain)};
 }
 
-/* Most of an embedding's gradient is zeros, and so is the optimizer's state for rows that were never used.
- * Finding that out costs less than writing them again. Other data seldom gets past the first test. */
-INLINE bool all_zero(const float *p, isize count) {
-  if (p[0] != 0 || p[count - 1] != 0) return false;
-  vi32 bits = {0};
-  for (isize i = 0; i < count; i += LANES) bits |= (vi32)load_first(p + i, count - i);
-  int32_t any = 0;
-  UNROLL for (int i = 0; i < LANES; i++) any |= bits[i];
-  return !any;
-}
-
-enum { ZERO_BLOCK = 256 };
-
-/* Runs the statement for each `block` of a range that is tested for zeros as one. */
-#define FOR_BLOCKS(block, whole)                                                           \
-  for (struct range block = {(whole).first, 0};                                            \
-       block.end = lesser(block.first + ZERO_BLOCK, (whole).end), block.first < block.end; \
-       block.first = block.end)
-
-INLINE bool zeros(const float *p, struct range block) {
-  return all_zero(p + block.first, block.end - block.first);
-}
-
 /* Runs the statements for each vector `at` in a range, with `n` floats in it. In all but the last, n is a
  * constant, which removes the tests in load_first and store_first. */
 #define FOR_VECTORS(at, n, first, end, ...)   \

@@ -13,8 +13,17 @@ static void accumulate_kernel(const struct call *call) {
   });
 }
 
-/* Marks the lanes in which a square is not finite. */
-INLINE vi32 faults_in(vf32 x) { return (vi32)(x * x * 0); }
+/* Returns NaN if the square of an element of the sum is not finite, and otherwise zero. */
+INLINE float add_lanes(float *total, struct range own, isize lanes, isize stride) {
+  vi32 faults = {0};
+  FOR_VECTORS(i, n, own.first, own.end, {
+    vf32 sum = load_first(total + i, n);
+    for (isize lane = 1; lane < lanes; lane++) sum += load_first(total + lane * stride + i, n);
+    if (lanes > 1) store_first(total + i, sum, n);
+    faults |= (vi32)(sum * sum * 0);
+  });
+  return lane_sum((vf32)faults);
+}
 
 /* Sums the lanes, checks that the result is finite, or both in one pass. */
 static void sum_lanes_kernel(const struct call *call) {
@@ -24,23 +33,10 @@ static void sum_lanes_kernel(const struct call *call) {
   struct range own = share(call, p->count, CACHE_LINE);
   float *total = call->tensors[0];
   isize lanes = p->sums ? call->lanes : 1, stride = call->lane_stride;
-  vi32 faults = {0};
-  FOR_BLOCKS(block, own) {
-    bool checked = false;
-    for (isize lane = 1; lane < lanes; lane++) {
-      const float *other = total + lane * stride;
-      if (zeros(other, block)) continue;
-      checked = lane == lanes - 1;
-      FOR_VECTORS(i, n, block.first, block.end, {
-        vf32 sum = load_first(total + i, n) + load_first(other + i, n);
-        store_first(total + i, sum, n);
-        if (checked) faults |= faults_in(sum);
-      });
-    }
-    if (p->checks && !checked)
-      FOR_VECTORS(i, n, block.first, block.end, faults |= faults_in(load_first(total + i, n)));
-  }
-  if (p->checks && isnan(lane_sum((vf32)faults))) atomic_store(call->not_finite, true);
+  float fault = lanes == 1   ? add_lanes(total, own, 1, stride)
+                : lanes == 2 ? add_lanes(total, own, 2, stride)
+                             : add_lanes(total, own, lanes, stride);
+  if (p->checks && isnan(fault)) atomic_store(call->not_finite, true);
 }
 
 static void sgd_kernel(const struct call *call) {
@@ -79,19 +75,15 @@ static void adam_kernel(const struct call *call) {
   float step = (float)(rate * sqrt(1 - pow(p->beta2, t)) / (1 - pow(p->beta1, t)));
   float gain1 = (float)(1 - p->beta1), gain2 = (float)(1 - p->beta2);
   float epsilon = (float)p->epsilon, shrink = (float)(rate * p->decay);
-  bool zeros_stay = shrink == 0 && epsilon > 0;
-  FOR_BLOCKS(block, own) {
-    if (zeros_stay && zeros(v, block) && zeros(g, block) && zeros(m, block)) continue;
-    FOR_VECTORS(i, n, block.first, block.end, {
-      vf32 gradient = load_first(g + i, n), weight = load_first(w + i, n);
-      vf32 mean = load_first(m + i, n), square = load_first(v + i, n);
-      mean += gain1 * (gradient - mean);
-      square += gain2 * (gradient * gradient - square);
-      store_first(m + i, mean, n);
-      store_first(v + i, square, n);
-      store_first(w + i, weight - shrink * weight - step * mean / (VECTOR_SQRT(square) + epsilon), n);
-    });
-  }
+  FOR_VECTORS(i, n, own.first, own.end, {
+    vf32 gradient = load_first(g + i, n), weight = load_first(w + i, n);
+    vf32 mean = load_first(m + i, n), square = load_first(v + i, n);
+    mean += gain1 * (gradient - mean);
+    square += gain2 * (gradient * gradient - square);
+    store_first(m + i, mean, n);
+    store_first(v + i, square, n);
+    store_first(w + i, weight - shrink * weight - step * mean / (VECTOR_SQRT(square) + epsilon), n);
+  });
 }
 
 static void rmsprop_kernel(const struct call *call) {
