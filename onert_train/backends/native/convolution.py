@@ -10,6 +10,7 @@ from onert_train.backends.native.commands import Command, Site, Tensor, integers
 from onert_train.backends.native.fused import Fused
 from onert_train.backends.native.products import panel_width, product
 from onert_train.backends.native.sweeps import Sweep, backward, forward
+from onert_train.backends.native.winograd import Winograd
 from onert_train.ir import Graph, Op, Operation, Shape
 from onert_train.ops.convolution import Conv2D, Conv2DFilterGradient, Conv2DInputGradient
 
@@ -63,7 +64,7 @@ def _extent(sweeps: list[Sweep]) -> tuple[int, int]:
 
 
 def bordered_size(graph: Graph, operation: Operation) -> int:
-    """The elements of scratch that an operation needs for its image with a border, if any."""
+    """The elements of scratch that an operation needs for its image with a border, or for Winograd's planes."""
     op = operation.op
     if not isinstance(
         op.head if isinstance(op, Fused) else op, Conv2D | Conv2DFilterGradient | Conv2DInputGradient
@@ -73,12 +74,18 @@ def bordered_size(graph: Graph, operation: Operation) -> int:
         inputs, output, op = op.inputs, op.natural, op.head
     else:
         inputs, (output,) = graph.types(operation.inputs), graph.types(operation.outputs)
-    shape = Bordered.of(op, [x.shape for x in inputs], output.shape).shape
+    shapes = [x.shape for x in inputs]
+    if plan := Winograd.of(op, shapes, output.shape):
+        return plan.scratch_size
+    shape = Bordered.of(op, shapes, output.shape).shape
     return 0 if shape == inputs[0].shape else prod(shape)
 
 
 @lowers(Conv2D)
 def convolve(op: Conv2D, site: Site) -> Iterator[Command]:
+    if plan := Winograd.of(op, site.shapes, site.out_shape):
+        yield from plan.commands(site)
+        return
     bordered = Bordered.of(op, site.shapes, site.out_shape)
     (y,), (x,), (image, row, pixel) = bordered.ys, bordered.xs, bordered.strides
     images, height, width, channels = site.out_shape
@@ -101,6 +108,9 @@ def convolve(op: Conv2D, site: Site) -> Iterator[Command]:
 
 @lowers(Conv2DInputGradient)
 def input_gradient(op: Conv2DInputGradient, site: Site) -> Iterator[Command]:
+    if plan := Winograd.of(op, site.shapes, site.out_shape):
+        yield from plan.commands(site)
+        return
     bordered = Bordered.of(op, site.shapes, site.out_shape)
     image, row, pixel = bordered.strides
     images, height, width, channels = site.out_shape

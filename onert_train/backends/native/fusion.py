@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from onert_train.backends.contract import PartialGraph
-from onert_train.backends.native.fused import Accumulated, CheckedSumLanes, Fused
+from onert_train.backends.native.fused import Accumulated, CheckedSumLanes, Fused, WinogradFilter
 from onert_train.backends.native.library import Isa
 from onert_train.backends.native.patterns import Matcher
-from onert_train.backends.native.products import packing
+from onert_train.backends.native.products import packing, panel_width
+from onert_train.backends.native.winograd import Winograd
 from onert_train.ir import Op, Operation, TensorType
 from onert_train.ops import convolution, pooling
 from onert_train.ops.elementwise import Add, BiasAdd, Clip, ClipGradient
@@ -79,7 +80,7 @@ class Rewriter:
             return
         members, features, extras = self._followers(head, natural)
         before, inputs = [], list(head.inputs)
-        if pack := packing(head.op, types, self.isa):
+        if pack := self._packing(head.op, types, natural):
             before.append(self._derive(head, pack, inputs[1]))
             inputs[1] = before[-1].outputs[0]
         elif (multiplier := _multiplier(head.op, types)) > 1:
@@ -101,6 +102,11 @@ class Rewriter:
             place, *before, head._replace(op=op, inputs=(*inputs, *extras), outputs=last.outputs)
         )
         self.fused.update(members)
+
+    def _packing(self, op: Op, inputs: tuple[TensorType, ...], output: TensorType) -> Op | None:
+        if plan := Winograd.of(op, [x.shape for x in inputs], output.shape):
+            return WinogradFilter(plan.backward, panel_width(output.shape[3], self.isa))
+        return packing(op, inputs, self.isa)
 
     def _followers(self, head: Operation, natural: TensorType) -> tuple[list[int], dict[str, Any], list[int]]:
         """The positions of the operations to fuse, the fields of `Fused` for them, and their other inputs."""

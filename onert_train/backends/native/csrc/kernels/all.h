@@ -27,6 +27,7 @@ PRAGMA(GCC target(TARGET))
 #include "scalar.h"
 #include "step.h"
 #include "transpose.h"
+#include "winograd.h"
 
 #if defined(TARGET) && defined(__clang__)
 #pragma clang attribute pop
