@@ -15,7 +15,7 @@ from onert_train.ops.convolution import Conv2D, Conv2DInputGradient
 PLANES = 16
 # With fewer channels the transforms cost what is saved, and with fewer patches the larger filters do.
 MIN_CHANNELS = 32
-MIN_PATCHES = 32
+MIN_PATCHES = 16
 # The planes of a filter take 16/9 of its memory, for each of the two passes.
 MAX_CHANNEL_PAIRS = 256 * 256
 # In floats: the planes of a band stay in a small L2 cache.
