@@ -5,7 +5,7 @@ docs/reference.md lists the whole public interface.
 
 from onert_train import losses, observers, optimizers
 from onert_train.compiler.weights import Weight
-from onert_train.ir.errors import Error, NonFiniteError
+from onert_train.ir.errors import BudgetError, Error, NonFiniteError
 from onert_train.ir.model import Model
 from onert_train.ops.value import Value
 from onert_train.training.builder import Builder
@@ -18,6 +18,7 @@ from onert_train.training.session import Session
 from onert_train.training.trainer import Trainer
 
 __all__ = [
+    "BudgetError",
     "Builder",
     "Error",
     "Model",

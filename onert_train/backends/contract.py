@@ -29,9 +29,6 @@ class Team:
         """How many threads share the work of one operation."""
         return self.threads // self.lanes if stage is Stage.BODY else self.threads
 
-    def with_one_lane(self) -> Team:
-        return Team(self.threads)
-
 
 class PartialGraph:
     """One backend's share of a graph, open to rewriting."""
@@ -80,6 +77,10 @@ class BackendContext(ABC):
         """The working memory to plan for one operation, for all the threads that share it."""
         return 0
 
+    def overwritable(self, graph: Graph, operation: Operation) -> Sequence[int]:
+        """The inputs that the kernel can write its output over, if they have the output's type."""
+        return ()
+
     @abstractmethod
     def generate(self, graph: Graph, sequence: Sequence[Operation], memory: Memory) -> Kernel:
         """Binds an op sequence to its tensors. Views are left out of the sequence."""
@@ -99,8 +100,6 @@ class Backend(ABC):
     # True if a sequence may hold the whole body and the stages around it. Its kernel then runs the operations
     # before the body once, the body for every slice in all the lanes, and the rest once.
     runs_slices: ClassVar[bool] = False
-    # True if the kernels allocate nothing beyond their declared scratch, so that the plan is the truth.
-    allocates_nothing: ClassVar[bool] = False
 
     def __init__(self, option: str = "") -> None:
         """`option` is what follows a colon in the name that the user gave."""
@@ -110,6 +109,10 @@ class Backend(ABC):
     @abstractmethod
     def refusal(self, op: Op, inputs: tuple[TensorType, ...]) -> str | None:
         """Why this backend cannot run `op` on these types, or None if it can."""
+
+    def allocated_bytes(self, graph: Graph, operation: Operation) -> int | None:
+        """A bound on what a kernel allocates beyond its planned scratch. With None, a memory budget is refused."""
+        return None
 
     @abstractmethod
     def context(self, team: Team) -> BackendContext: ...

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple
@@ -139,19 +140,39 @@ class Memory:
 
 
 class Workspace:
-    """Memory for lanes. Nothing in it outlives a run, so programs that take turns share one."""
+    """The arena. Programs that take turns share one, and each sets up its part again when its turn comes."""
 
     def __init__(self) -> None:
         self._bytes = aligned_bytes(0)
         self._borrower: Memory | None = None
 
-    def lend(self, memory: Memory, region: int, lane_bytes: int, lanes: int) -> None:
+    def lend(self, memory: Memory, shared_bytes: int, lane_bytes: int, lanes: int) -> bool:
+        """Returns whether the arena still holds what this memory's last run left there."""
         if memory is self._borrower:
-            return
+            return True
         if self._borrower is not None:
-            self._borrower.release(region)
+            self._borrower.release(SHARED)
+            self._borrower.release(LANE)
             self._borrower = None
-        if self._bytes.size < lane_bytes * lanes:
-            self._bytes = aligned_bytes(lane_bytes * lanes)
-        memory.bind(region, self._bytes, lane_stride=lane_bytes)
+        if self._bytes.size < (needed := shared_bytes + lane_bytes * lanes):
+            self._bytes = aligned_bytes(0)  # The old one goes first.
+            self._bytes = aligned_bytes(needed)
+        memory.bind(SHARED, self._bytes[:shared_bytes])
+        memory.bind(LANE, self._bytes[shared_bytes:], lane_stride=lane_bytes)
         self._borrower = memory
+        return False
+
+
+def mapping_of(array: Array) -> mmap.mmap | None:
+    """The read-only mapping of a file that `array` is a view of."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    return owner if isinstance(owner, mmap.mmap) and memoryview(owner).readonly else None
+
+
+def give_back_pages(arrays: Iterable[Array]) -> None:
+    """Takes the files behind these arrays out of resident memory. What is still in use comes back by itself."""
+    for mapping in {id(each): each for each in map(mapping_of, arrays) if each is not None}.values():
+        if hasattr(mmap, "MADV_DONTNEED"):
+            mapping.madvise(mmap.MADV_DONTNEED)

@@ -7,25 +7,28 @@ from dataclasses import replace
 
 from onert_train.backends.builtin.backend import BuiltinBackend
 from onert_train.backends.builtin.services import Services
-from onert_train.backends.memory import LANE, SHARED, Memory, Variables, Workspace, aligned_bytes
+from onert_train.backends.contract import Team
+from onert_train.backends.memory import LANE, SHARED, Memory, Variables, Workspace
+from onert_train.compiler.budget import fit_budget
+from onert_train.compiler.drafts import Draft
 from onert_train.compiler.jobs import generate_jobs, show_compiled
-from onert_train.compiler.lowering import LoweredGraph, can_run_lanes, lower
-from onert_train.compiler.memory.plan import MemoryPlan, plan_memory
-from onert_train.compiler.memory.planners import PLANNERS
+from onert_train.compiler.lowering import can_run_lanes, optimize
 from onert_train.compiler.memory.races import verify_no_races
 from onert_train.compiler.memory.verifier import verify_plan
 from onert_train.compiler.options import Options
 from onert_train.compiler.passes.outputs import separate_outputs
 from onert_train.compiler.passes.simplify import simplify
+from onert_train.compiler.passes.stages import linearize
+from onert_train.compiler.passes.timing import update_early
 from onert_train.compiler.placement import place
-from onert_train.compiler.slicing import slicings
-from onert_train.compiler.summary import Plan, summarise
+from onert_train.compiler.slicing import Slicing, sliced, slicings
+from onert_train.compiler.summary import Plan, backends_by_layer
 from onert_train.compiler.trainable_graph import Objective, build_trainable_graph
 from onert_train.executors.base import Executor
 from onert_train.executors.dataflow import DataflowExecutor
 from onert_train.executors.linear import LinearExecutor
 from onert_train.executors.program import Program
-from onert_train.executors.trainable import TrainableExecutor
+from onert_train.executors.trainable import StepInterface, TrainableExecutor
 from onert_train.ir import Array, Graph, Storage, TensorType
 
 
@@ -53,49 +56,72 @@ class ExecutorFactory:
 
     def inference(self, graph: Graph, runs: int = 1) -> Executor:
         """An executor for `graph`, at its fastest when given `runs` runs at a time."""
-        graph = self._prepared(graph)
-        slicing = next(slicings(graph, runs, self.options))
-        placed = place(separate_outputs(slicing.graph), self.options)
-        team = slicing.team if can_run_lanes(placed, self.options) else slicing.team.with_one_lane()
-        lowered = lower(placed, self.options, team)
-        return self._executor("inference", lowered, self._plan(lowered), slicing.runs, len(graph.inputs))
+
+        def draft(slicing: Slicing, updates_early: bool) -> Draft | None:
+            return None if updates_early else self._draft(separate_outputs(slicing.graph), slicing, runs)
+
+        return self._executor(
+            "inference", self._choose(self._prepared(graph), runs, draft), len(graph.inputs)
+        )
 
     def trainable(
         self, graph: Graph, objective: Objective, samples_per_run: int, batch_size: int
     ) -> tuple[TrainableExecutor, Plan]:
-        runs, measured = -(-batch_size // samples_per_run), [each.measured for each in objective.statistics]
-        for slicing in slicings(self._prepared(graph, measured), runs, self.options):
-            trainable = build_trainable_graph(slicing.graph, objective, slicing.runs * samples_per_run)
-            placed = place(trainable.graph, self.options)
-            if slicing.team.lanes == 1 or can_run_lanes(placed, self.options):
-                break
-        self.options.show("trainable", trainable.graph)
-        lowered = lower(placed, self.options, slicing.team)
-        memory = self._plan(lowered)
-        executor = self._executor(objective.kind, lowered, memory, slicing.runs, len(graph.inputs))
-        slice_size, slices = trainable.interface.samples_per_slice, executor.slice_count(runs)
-        plan = summarise(placed, lowered, memory, objective.weights, slice_size, slices)
-        return TrainableExecutor(executor, trainable.interface), plan
+        runs, update = -(-batch_size // samples_per_run), objective.update
+
+        def draft(slicing: Slicing, updates_early: bool) -> Draft | None:
+            if updates_early and (update is None or update.accumulates):
+                return None
+            samples = slicing.runs * samples_per_run
+            step = build_trainable_graph(
+                slicing.graph, replace(objective, updates_early=updates_early), samples
+            )
+            return self._draft(self.options.show("trainable", step.graph), slicing, runs, step.interface)
+
+        chosen = self._choose(
+            self._prepared(graph, [each.measured for each in objective.statistics]), runs, draft
+        )
+        assert chosen.interface is not None
+        slice_size, backends = chosen.interface.samples_per_slice, backends_by_layer(chosen.placed)
+        plan = Plan(chosen.bytes_by_kind, slice_size, chosen.lanes, backends, chosen.choices)
+        return TrainableExecutor(
+            self._executor(objective.kind, chosen, len(graph.inputs)), chosen.interface
+        ), plan
+
+    def _choose(self, graph: Graph, runs: int, draft: Callable[[Slicing, bool], Draft | None]) -> Draft:
+        fastest = next(filter(None, (draft(each, False) for each in slicings(graph, runs, self.options))))
+        if self.options.memory_budget is None:
+            return fastest
+
+        def other(runs_per_slice: int, lanes: int, updates_early: bool) -> Draft | None:
+            slicing = sliced(graph, runs_per_slice, Team(self.options.threads, lanes))
+            return draft(slicing, updates_early) if slicing.runs == runs_per_slice else None
+
+        return fit_budget(fastest, other, self.options.memory_budget)
+
+    def _draft(
+        self, graph: Graph, slicing: Slicing, runs: int, interface: StepInterface | None = None
+    ) -> Draft | None:
+        placed = place(graph, self.options)
+        if slicing.team.lanes > 1 and not can_run_lanes(placed, self.options):
+            return None
+        if interface is not None and interface.is_single_slice:
+            placed = update_early(linearize(placed))
+        optimized = optimize(placed, self.options, slicing.team)
+        return Draft(placed, optimized, self.options, self._variables, slicing.runs, runs, interface)
 
     def _prepared(self, graph: Graph, also_needed: Sequence[int] = ()) -> Graph:
         wider = replace(self.options.show("model", graph), outputs=(*graph.outputs, *also_needed))
         return replace(simplify(wider), outputs=graph.outputs)
 
-    def _plan(self, lowered: LoweredGraph) -> MemoryPlan:
-        # In any order but the linear one, memory may be reused only where dependencies order its users.
-        unordered = () if self.options.executor == "linear" else lowered.sequences
-        plan = plan_memory(lowered.graph, PLANNERS[self.options.planner], unordered)
+    def _executor(self, kind: str, draft: Draft, model_inputs: int) -> Executor:
+        lowered, plan = draft.lowered, draft.memory
         verify_plan(lowered.graph, plan.places, {SHARED: plan.shared_bytes, LANE: plan.lane_bytes})
-        verify_no_races(lowered.graph, plan.places, unordered)
-        return plan
-
-    def _executor(
-        self, kind: str, lowered: LoweredGraph, plan: MemoryPlan, runs_per_slice: int, model_inputs: int
-    ) -> Executor:
+        verify_no_races(lowered.graph, plan.places, draft.unordered)
+        self.options.show("lowered", lowered.graph)
         show_compiled(kind, lowered, plan, self.options)
         graph = lowered.graph
         memory = Memory(graph, plan.places, plan.region_count, self._variables)
-        memory.bind(SHARED, aligned_bytes(plan.shared_bytes))
         for index, region in plan.regions.items():
             operand = graph.operands[index]
             if operand.data is not None:
@@ -118,13 +144,15 @@ class ExecutorFactory:
             jobs=generate_jobs(lowered, memory, self.options),
             memory=memory,
             workspace=self._workspace,
+            shared_bytes=plan.shared_bytes,
             lane_bytes=plan.lane_bytes,
             lanes=lowered.team.lanes,
-            runs_per_slice=runs_per_slice,
+            runs_per_slice=draft.runs_per_slice,
             model_inputs=model_inputs,
             host_reads=variables({x for operation in on_host for x in operation.inputs}),
             host_writes=variables({x for each in on_host for x in each.inputs[: each.op.overwrites]}),
             observers=self.options.observers,
+            stages_inputs=self.options.memory_budget is not None,
         )
         if self.options.executor == "parallel":
             from onert_train.executors.parallel import ParallelExecutor

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from onert_train.backends.contract import BackendContext, PartialGraph, Team
 from onert_train.compiler.options import Options
+from onert_train.compiler.passes.in_place import write_in_place
 from onert_train.compiler.passes.permutes import insert_permutes
 from onert_train.compiler.passes.stages import linearize
 from onert_train.compiler.passes.subtensors import join_in_place
@@ -26,7 +28,19 @@ class LoweredGraph:
     team: Team
 
 
+class OptimizedGraph(NamedTuple):
+    """Every kernel and its scratch is known, and the order may still change."""
+
+    graph: Graph
+    contexts: Mapping[str, BackendContext]
+    team: Team
+
+
 def lower(placed: Graph, options: Options, team: Team) -> LoweredGraph:
+    return finish(optimize(placed, options, team), options)
+
+
+def optimize(placed: Graph, options: Options, team: Team) -> OptimizedGraph:
     graph = options.show("placed", linearize(placed))
     used = {operation.backend for operation in graph.operations}
     if channels_first := {name for name in used if options.backends[name].channels_first}:
@@ -40,7 +54,14 @@ def lower(placed: Graph, options: Options, team: Team) -> LoweredGraph:
         part = PartialGraph(graph, name, watched)
         context.optimize(part)
         graph = linearize(part.finish().pruned())
-    graph = options.show("lowered", _add_scratch(join_in_place(graph), contexts))
+    return OptimizedGraph(_add_scratch(graph, contexts), contexts, team)
+
+
+def finish(optimized: OptimizedGraph, options: Options) -> LoweredGraph:
+    graph, contexts, team = optimized
+    graph = join_in_place(graph)
+    if options.executor == "linear":
+        graph = write_in_place(graph, contexts)
     verify(graph)
     return LoweredGraph(graph, find_sequences(graph, options), contexts, team)
 

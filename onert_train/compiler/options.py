@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from math import ceil
 from numbers import Integral
 from typing import Any, TypedDict
 
@@ -29,6 +31,7 @@ class RuntimeArguments(TypedDict, total=False):
     planner: str
     sequence_limit: int | None
     observers: Sequence[Observer]
+    memory_budget: str | int | None
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Options:
     planner: str
     sequence_limit: int | None
     observers: tuple[Observer, ...]
+    memory_budget: int | None  # In bytes.
 
     @staticmethod
     def parse(
@@ -50,6 +54,7 @@ class Options:
         planner: str = "wic",
         sequence_limit: int | None = None,
         observers: Sequence[Observer] = (),
+        memory_budget: str | int | None = None,
         **unknown: object,
     ) -> Options:
         if unknown:
@@ -69,6 +74,7 @@ class Options:
             if sequence_limit is None
             else whole_number("sequence_limit", sequence_limit, 1),
             observers=tuple(observers),
+            memory_budget=None if memory_budget is None else parse_size(memory_budget),
         )
 
     @property
@@ -95,6 +101,21 @@ def whole_number(name: str, value: object, low: int, high: int | None = None) ->
         return int(value)
     bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
     raise OptionError(f"{name} must be a whole number {bounds}, but is {value!r}")
+
+
+def parse_size(given: object) -> int:
+    """A number of bytes, or a text such as "64MiB" or "1.5 GB"."""
+    found = (
+        re.fullmatch(r"(\d{1,18}(?:\.\d{1,9})?) ?(?:([kmg])(i?))?b", given.strip().lower())
+        if isinstance(given, str)
+        else None
+    )
+    if found and float(found[1]) > 0:
+        base = 1024 if found[3] else 1000
+        return ceil(float(found[1]) * float(base ** " kmg".index(found[2] or " ")))
+    if isinstance(given, Integral) and not isinstance(given, bool) and int(given) > 0:
+        return int(given)
+    raise OptionError(f"memory_budget must be a number of bytes or a size such as '64MiB', but is {given!r}")
 
 
 def _one_of(role: str, name: object, choices: Collection[str]) -> str:

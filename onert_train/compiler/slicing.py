@@ -43,13 +43,13 @@ def slicings(graph: Graph, runs: int, options: Options) -> Iterator[Slicing]:
         lanes = _lanes(runs, options.threads, work, weights * (1 if is_cached else _UNCACHED_LANE_FACTOR))
         weights *= 1 if is_cached else _UNCACHED_SLICE_FACTOR
         wanted = (_USES_PER_WEIGHT * weights + _OPERATION_COST * len(graph.operations)) // max(work, 1)
-        yield _slicing(graph, _even_slice(-(-runs // lanes), wanted), Team(options.threads, lanes))
+        yield sliced(graph, _even_slice(-(-runs // lanes), wanted), Team(options.threads, lanes))
     # Where Python loops over the slices, fewer are faster.
     run_bytes = sum(graph.operands[operand].type.nbytes for operand in graph.downstream(graph.inputs))
-    yield _slicing(graph, _even_slice(runs, _LARGE_SLICE_BYTES // max(run_bytes, 1)), Team(options.threads))
+    yield sliced(graph, _even_slice(runs, _LARGE_SLICE_BYTES // max(run_bytes, 1)), Team(options.threads))
 
 
-def _slicing(graph: Graph, runs: int, team: Team) -> Slicing:
+def sliced(graph: Graph, runs: int, team: Team) -> Slicing:
     rebatched = rebatch(graph, runs)
     return Slicing(graph, 1, team) if rebatched is None else Slicing(rebatched, runs, team)
 

@@ -29,6 +29,8 @@ class Objective:
     weights: Sequence[int] = ()
     update: Update | None = None
     statistics: Sequence[Statistic] = ()  # Moved towards those of the batch with each update.
+    # The batch is one slice, and the backward pass runs among the updates, so gradients are never summed or checked.
+    updates_early: bool = False
 
     @property
     def kind(self) -> str:
@@ -53,7 +55,7 @@ def build_trainable_graph(inference: Graph, objective: Objective, samples: int) 
     loss_totals = [step.total(loss, checked=objective.update is not None) for loss in losses]
     hit_totals = {output: step.total(count) for output, count in hits.items()}
     measured = [step.total(step.tracer.value(each.measured), checked=True) for each in objective.statistics]
-    derivatives = step.differentiate(losses, forward_end) if objective.weights else {}
+    derivatives = step.differentiate(losses, loss_totals, forward_end) if objective.weights else {}
     gradients = {weight: derivatives[weight] for weight in objective.weights if weight in derivatives}
     if objective.update is not None:
         objective.update.emit(step.tracer, inference, gradients, loss_totals)
@@ -68,6 +70,7 @@ def build_trainable_graph(inference: Graph, objective: Objective, samples: int) 
         losses=len(loss_totals),
         hits=tuple(hit_totals),
         gradients=tuple(inference.operands[weight].name for weight in returned),
+        is_single_slice=objective.updates_early,
     )
     # The order in which the executor supplies them.
     inputs = [*step.targets, *step.sample_weights.values(), step.keep]
@@ -133,13 +136,24 @@ class _StepBuilder:
             self.tracer.emit(CheckFinite(), total)
         return total
 
-    def differentiate(self, losses: Sequence[Value], forward_end: int) -> dict[int, Value]:
+    def _seed(self, loss: Value) -> Value:
+        """The loss's own derivative. Made in the update stage, it takes the whole backward pass there."""
+        if not self.objective.updates_early:
+            return loss.lift(np.ones(loss.shape))
+        self.tracer.phase = Phase.UPDATE
+        one = loss * 0 + 1
+        self.tracer.phase = Phase.BACKWARD
+        return one
+
+    def differentiate(
+        self, losses: Sequence[Value], totals: Sequence[Value], forward_end: int
+    ) -> dict[int, Value]:
         tracer = self.tracer
         tracer.phase = Phase.BACKWARD
         forward = Graph(tuple(tracer.operands), tuple(tracer.operations[:forward_end]), (), ())
         backward = Backward(tracer, active_operands(forward, self.objective.weights))
-        for loss in losses:
-            backward.contribute(loss.index, loss.lift(np.ones(loss.shape)))
+        for loss, total in zip(losses, totals, strict=True):
+            backward.contribute(loss.index, self._seed(total))
 
         per_slice = forward.downstream(tracer.inputs)
         body = [operation for operation in forward.operations if operation.outputs[0] in per_slice]
@@ -149,7 +163,11 @@ class _StepBuilder:
             # What all slices share is summed the moment that its derivative is complete, so it never piles up.
             for operand in dict.fromkeys(operation.inputs):
                 is_last = operand not in per_slice and first_user[operand] is operation
-                if is_last and (derivative := backward.complete(operand)) is not None:
+                if (
+                    is_last
+                    and not self.objective.updates_early
+                    and (derivative := backward.complete(operand)) is not None
+                ):
                     backward.derivatives[operand] = self.total(derivative, self.objective.update is not None)
         # Chains from a weight to a layer are differentiated once, on those sums.
         for operation in reversed(forward.operations):

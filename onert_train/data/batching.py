@@ -11,6 +11,7 @@ import numpy as np
 from onert_train.ir import Array, DType, Shape, TensorType
 from onert_train.ir.errors import DataError
 from onert_train.ir.quantization import Quantization
+from onert_train.ir.types import Column
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,19 @@ def port(
     return Port(role, name, type.dtype, shape, has_rows, quantization=quantization)
 
 
+class _Column:
+    __slots__ = ("_data", "_indices", "_port")
+
+    def __init__(self, port: Port, data: Any, indices: Array | range) -> None:
+        self._port, self._data, self._indices = port, data, indices
+
+    def __getitem__(self, samples: slice, /) -> Array:
+        taken = self._indices[samples]
+        return self._port.conform(
+            _read(self._data, slice(taken.start, taken.stop) if isinstance(taken, range) else taken)
+        )
+
+
 class Samples:
     """The user's data for some ports, checked, and read a batch at a time."""
 
@@ -131,11 +145,18 @@ class Samples:
     def take(self, indices: Array | slice = slice(None)) -> list[Array]:
         return [each.conform(_read(data, indices)) for each, data in self._columns]
 
-    def batches(self, size: int, order: Array | None = None) -> Iterator[tuple[list[Array], int]]:
+    def columns(self, indices: Array | range | None = None) -> list[Column]:
+        """Like `take`, but nothing is read until a stretch of it is asked for."""
+        return [
+            _Column(each, data, range(self.count) if indices is None else indices)
+            for each, data in self._columns
+        ]
+
+    def batches(self, size: int, order: Array | None = None) -> Iterator[tuple[list[Column], int]]:
         """Each batch, the short last one included, with its number of samples."""
         for start in range(0, self.count, size):
             stop = min(start + size, self.count)
-            yield self.take(slice(start, stop) if order is None else order[start:stop]), stop - start
+            yield self.columns(range(start, stop) if order is None else order[start:stop]), stop - start
 
     def check_targets(self, chunk: int = 4096) -> None:
         """Reads all bounded targets once, so that a bad label stops a run before it starts."""

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from onert_train.backends.memory import LANE
+from onert_train.backends.memory import give_back_pages
 from onert_train.executors.program import Program
 from onert_train.ir import Array, Stage
 
@@ -34,6 +34,7 @@ class Executor(ABC):
         stages = list(dict.fromkeys(job.stage for job in program.jobs))
         self._before = [stage for stage in stages if stage < Stage.BODY]
         self._after = [stage for stage in stages if stage > Stage.BODY]
+        self._is_set_up = False
         self._body_runs_slices = any(job.runs_slices for job in program.jobs)
 
     @abstractmethod
@@ -71,40 +72,56 @@ class Executor(ABC):
 
     def run_slices(self, inputs: Sequence[Array], slices: int) -> list[Array]:
         """Runs on the caller's own arrays, each of exactly `slices` slices, and returns the per-slice outputs."""
-        program, memory = self.program, self.program.memory
         outputs = [np.empty((slices, *type.shape), type.dtype) for _, type in self._outputs]
-        bound = list(zip((*self._inputs, *self._outputs), (*inputs, *outputs), strict=True))
-        for (region, type), array in bound:
+        self.run_rounds(lambda _: (*inputs, *outputs), 1, slices)
+        return outputs
+
+    def run_rounds(self, arrays_of: Callable[[int], Sequence[Array]], rounds: int, slices: int) -> None:
+        """One run whose body goes over `slices` slices in each round. The arrays are the inputs, then the outputs."""
+        program, memory = self.program, self.program.memory
+        is_intact = program.workspace.lend(memory, program.shared_bytes, program.lane_bytes, program.lanes)
+        self._is_set_up &= is_intact or not program.shared_bytes
+        memory.variables.update_host(program.host_reads)
+        self._bind(arrays_of(0), slices, announce=True)
+        try:
+            self._run_prologue()
+            for number in range(rounds):
+                if number:
+                    self._release()
+                    self._bind(arrays_of(number), slices)
+                for part in (
+                    [range(slices)] if self._body_runs_slices else (range(at, at + 1) for at in range(slices))
+                ):
+                    self.run_stage(Stage.BODY, part)
+            for stage in self._after:
+                self.run_stage(stage, _ONCE)
+        finally:
+            memory.variables.host_changed(program.host_writes)
+            self._release()
+            for observer in program.observers:
+                observer.after_run()
+
+    def _bind(self, arrays: Sequence[Array], slices: int, announce: bool = False) -> None:
+        program = self.program
+        for (region, type), array in zip((*self._inputs, *self._outputs), arrays, strict=True):
             # Kernels trust these, so they are checked here, whatever the caller has checked.
             if array.dtype != type.dtype or array.size != slices * type.size or not array.flags.c_contiguous:
                 raise ValueError(f"{slices} contiguous slices of {type} were expected")
-            memory.bind(region, array, slice_stride=type.nbytes)
-        program.workspace.lend(memory, LANE, program.lane_bytes, program.lanes)
-        memory.variables.update_host(program.host_reads)
-        for observer in program.observers:
-            observer.before_run(program.kind, list(inputs[: program.model_inputs]))
-        try:
-            self._run_stages(slices)
-        finally:
-            memory.variables.host_changed(program.host_writes)
-            for (region, _), _array in bound:
-                memory.release(region)
-            for observer in program.observers:
-                observer.after_run()
-        return outputs
+            program.memory.bind(region, array, slice_stride=type.nbytes)
+        for observer in program.observers if announce else ():
+            observer.before_run(program.kind, list(arrays[: program.model_inputs]))
 
-    def _run_stages(self, slices: int) -> None:
-        for stage in self._before:
-            self.run_stage(stage, _ONCE)
-        if Stage.SETUP in self._before:
-            self._before.remove(Stage.SETUP)
-        if self._body_runs_slices:
-            self.run_stage(Stage.BODY, range(slices))
-        else:
-            for index in range(slices):
-                self.run_stage(Stage.BODY, range(index, index + 1))
-        for stage in self._after:
-            self.run_stage(stage, _ONCE)
+    def _release(self) -> None:
+        for region, _ in (*self._inputs, *self._outputs):
+            self.program.memory.release(region)
+
+    def _run_prologue(self) -> None:
+        if not self._is_set_up and Stage.SETUP in self._before:
+            self.run_stage(Stage.SETUP, _ONCE)
+            give_back_pages(x.data for x in self.program.graph.operands if x.data is not None)
+        self._is_set_up = True
+        if Stage.PROLOGUE in self._before:
+            self.run_stage(Stage.PROLOGUE, _ONCE)
 
 
 def repeated(array: Array, count: int, wanted: int) -> Array:

@@ -30,7 +30,8 @@ class Program:
     graph: Graph
     jobs: tuple[Job, ...]  # In linear order.
     memory: Memory
-    workspace: Workspace  # Holds the lanes.
+    workspace: Workspace  # Holds the arena.
+    shared_bytes: int
     lane_bytes: int
     lanes: int
     runs_per_slice: int  # Of the model at the file's own batch size.
@@ -38,3 +39,4 @@ class Program:
     host_reads: tuple[str, ...]  # The variables that kernels read in host memory,
     host_writes: tuple[str, ...]  # and those that they overwrite there.
     observers: tuple[Observer, ...]
+    stages_inputs: bool  # A batch is read a slice for each lane at a time, and never held whole.

@@ -11,6 +11,8 @@ import numpy as np
 
 from onert_train.executors.base import Executor, repeated
 from onert_train.ir import Array, DType
+from onert_train.ir.errors import DataError
+from onert_train.ir.types import Column
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class StepInterface:
     losses: int  # How many.
     hits: tuple[int, ...]  # The positions of the model's outputs that have a count.
     gradients: tuple[str, ...]  # The weights' names.
+    is_single_slice: bool = False  # The step takes no more than one slice.
 
 
 class StepResult(NamedTuple):
@@ -39,18 +42,30 @@ class TrainableExecutor:
         self._executor = executor
         self._interface = interface
 
-    def step(self, arrays: Sequence[Array], samples: int) -> StepResult:
-        """Runs on the model's inputs followed by the targets: contiguous arrays of `samples` samples each."""
+    def step(self, columns: Sequence[Column], samples: int) -> StepResult:
+        """Runs on the model's inputs followed by the targets, of `samples` samples each."""
         interface, program = self._interface, self._executor.program
         slices = max(-(-samples // interface.samples_per_slice), program.lanes)
-        padded = slices * interface.samples_per_slice
+        if interface.is_single_slice and slices > 1:
+            raise DataError(
+                f"to fit the memory budget, a step takes at most its batch_size of {interface.samples_per_slice} "
+                f"samples, but was given {samples}"
+            )
+        at_once = program.lanes if program.stages_inputs else slices
+        rounds, size = -(-slices // at_once), at_once * interface.samples_per_slice
         dtype = program.graph.operands[program.graph.inputs[-1]].type.dtype
-        inputs = [
-            *(repeated(array, samples, padded) for array in arrays),
-            *(_sample_weights(reduction, samples, padded, dtype) for reduction in interface.reductions),
-            _keep(slices, program.lanes, dtype),
-        ]
-        self._executor.run_slices(inputs, slices)
+        weights = [_sample_weights(each, samples, rounds * size, dtype) for each in interface.reductions]
+        keep = _keep(rounds * at_once, program.lanes, dtype)
+
+        def arrays_of(round: int) -> list[Array]:
+            start, stop = round * size, min((round + 1) * size, samples)
+            return [
+                *(repeated(column[start:stop], stop - start, size) for column in columns),
+                *(each[start : start + size] for each in weights),
+                keep[round * at_once : (round + 1) * at_once],
+            ]
+
+        self._executor.run_rounds(arrays_of, rounds, at_once)
         results = map(program.memory.array, program.graph.outputs)
         return StepResult(
             [next(results).item() for _ in range(interface.losses)],

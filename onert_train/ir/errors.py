@@ -31,3 +31,11 @@ class OptionError(Error):
 
 class NonFiniteError(Error):
     """A loss or gradient is infinite or NaN. The weights were left as they were."""
+
+
+class BudgetError(Error):
+    """No plan fits the memory budget. `smallest_bytes` is the least that would do."""
+
+    def __init__(self, message: str, smallest_bytes: int = 0) -> None:
+        super().__init__(message)
+        self.smallest_bytes = smallest_bytes

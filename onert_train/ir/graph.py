@@ -72,6 +72,7 @@ class Operation(NamedTuple):
     stage: Stage = Stage.BODY
     backend: str = ""
     scratch: int | None = None  # An operand that lives only while this operation runs.
+    reuses: int | None = None  # An input that nothing reads afterwards, and whose memory the output takes.
 
     def __str__(self) -> str:
         return f"{self.op.name} in {self.origin}"

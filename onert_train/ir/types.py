@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from math import prod
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -25,6 +25,12 @@ UNKNOWN = -1  # A size that is known only at run time.
 MAX_RANK = 8
 # Kernels index one tensor with 32-bit integers.
 MAX_ELEMENTS = 2**31 - 1
+
+
+class Column(Protocol):
+    """One input's or target's samples in a batch. A stretch of them is a contiguous array, perhaps made just then."""
+
+    def __getitem__(self, samples: slice, /) -> Array: ...
 
 
 class TensorType(NamedTuple):

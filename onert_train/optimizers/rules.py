@@ -34,7 +34,7 @@ class SGD(Optimizer):
             raise OptionError("nesterov=True needs a momentum above 0, such as 0.9")
 
     def init(self, weight: Array) -> Mapping[str, Array]:
-        return {"velocity": np.zeros_like(weight)} if self.momentum else {}
+        return {"velocity": _zeros(weight)} if self.momentum else {}
 
     def update(self, weight: Value, gradient: Value, state: Values, step: Step) -> tuple[Value, Values]:
         if not state:
@@ -64,7 +64,7 @@ class Adam(Optimizer):
         self.epsilon = _epsilon(epsilon)
 
     def init(self, weight: Array) -> Mapping[str, Array]:
-        return {"m": np.zeros_like(weight), "v": np.zeros_like(weight)}
+        return {"m": _zeros(weight), "v": _zeros(weight)}
 
     def update(self, weight: Value, gradient: Value, state: Values, step: Step) -> tuple[Value, Values]:
         op = AdamUpdate(self.beta1, self.beta2, self.epsilon, self.weight_decay)
@@ -107,7 +107,7 @@ class RMSprop(Optimizer):
         self.epsilon = _epsilon(epsilon)
 
     def init(self, weight: Array) -> Mapping[str, Array]:
-        return {"v": np.zeros_like(weight)}
+        return {"v": _zeros(weight)}
 
     def update(self, weight: Value, gradient: Value, state: Values, step: Step) -> tuple[Value, Values]:
         op = RmsPropUpdate(self.rho, self.epsilon)
@@ -133,7 +133,7 @@ class Lion(Optimizer):
         self.weight_decay = number("weight_decay", weight_decay)
 
     def init(self, weight: Array) -> Mapping[str, Array]:
-        return {"m": np.zeros_like(weight)}
+        return {"m": _zeros(weight)}
 
     def update(self, weight: Value, gradient: Value, state: Values, step: Step) -> tuple[Value, Values]:
         op = LionUpdate(self.beta1, self.beta2, self.weight_decay)
@@ -146,3 +146,8 @@ def _epsilon(given: float) -> float:
     if epsilon < np.finfo(np.float32).tiny:
         raise OptionError(f"epsilon {given!r} would make a zero gradient 0/0; the default is 1e-7")
     return epsilon
+
+
+def _zeros(weight: Array) -> Array:
+    """Takes no memory: the trainer makes its own copy."""
+    return np.broadcast_to(np.zeros((), weight.dtype), weight.shape)

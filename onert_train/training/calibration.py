@@ -14,6 +14,7 @@ from onert_train.data.batching import Samples
 from onert_train.ir import Array
 from onert_train.ir.errors import DataError
 from onert_train.ir.quantization import Quantization
+from onert_train.ir.types import Column
 from onert_train.training.problem import Problem
 from onert_train.training.session import Predictor
 from onert_train.training.state import State
@@ -37,13 +38,13 @@ class Calibration:
         self._state, self._factory = state, factory
         self._recorder = lru_cache(MAX_VARIANTS)(self._compile)
 
-    def follow(self, problem: Problem, inputs: Sequence[Array]) -> None:
+    def follow(self, problem: Problem, inputs: Sequence[Column]) -> None:
         """To be called after each step, with its batch."""
         state, step = self._state, self._state.steps
         if self._weights:
             state.set_scales(weight_parameters(self._weights, state.current_weights()))
         if self._ranges and (step % _STEPS_BETWEEN == 0 or step.bit_count() == 1):
-            extremes = self._record(problem, Samples((problem.inputs, list(inputs))))
+            extremes = self._record(problem, Samples((problem.inputs, [column[:] for column in inputs])))
             followed = {key: self._followed(key, *pair) for key, pair in extremes.items()}
             state.set_scales(self._parameters(followed))
 

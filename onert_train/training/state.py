@@ -8,18 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from onert_train.backends.memory import Variables, aligned_zeros
+from onert_train.backends.memory import Variables, aligned_zeros, give_back_pages
 from onert_train.compiler.updates import PENDING, RATE, STEP, Update, pending_variable, state_variable
 from onert_train.formats.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from onert_train.ir import FLOAT32, Array, TensorType
 from onert_train.ir.errors import FileError, NonFiniteError
 from onert_train.optimizers.base import Optimizer
-
-
-def _own_copy(array: Array) -> Array:
-    copy = aligned_zeros(array.shape, array.dtype)
-    copy[...] = array
-    return copy
 
 
 class State:
@@ -32,19 +26,19 @@ class State:
         statistics: Mapping[str, Array],
         scales: Mapping[str, Array],
     ) -> None:
+        self._starts: list[tuple[Array, Array]] = []
         self.steps = 0  # Batches.
         self.epochs = 0
         self.updates = 0
         self.pending = 0  # The batches whose gradients wait for the next update.
-        self.weights = {name: _own_copy(data) for name, data in weights.items()}
-        self._statistics = {name: _own_copy(data) for name, data in statistics.items()}
-        self.scales = {name: _own_copy(data) for name, data in scales.items()}  # And zero points.
+        self.weights = {name: self._reserve(data) for name, data in weights.items()}
+        self._statistics = {name: self._reserve(data) for name, data in statistics.items()}
+        self.scales = {name: self._reserve(data) for name, data in scales.items()}  # And zero points.
         self._optimizer, self._accumulate = optimizer, optimizer.accumulate
-        self._state = {
-            key: _own_copy(np.asarray(start)) for key, start in optimizer.init_all(weights).items()
-        }
+        starts = {key: np.asarray(start) for key, start in optimizer.init_all(weights).items()}
+        self._state = {key: self._reserve(start) for key, start in starts.items()}
         # Such as the best loss so far, which starts infinite.
-        self._unbounded = {f"optimizer/{key}" for key, array in self._state.items() if np.isinf(array).any()}
+        self._unbounded = {f"optimizer/{key}" for key, array in starts.items() if np.isinf(array).any()}
         accumulates = self._accumulate > 1
         self._sums = {
             name: aligned_zeros(data.shape, data.dtype) for name, data in weights.items() if accumulates
@@ -62,6 +56,19 @@ class State:
         types = {key: TensorType.of(array) for key, array in self._state.items()}
         self.full_update = Update(optimizer, tuple(weights), types, accumulates)  # It needs most memory.
         self._only_accumulate = replace(self.full_update, applies=False)
+
+    def _reserve(self, start: Array) -> Array:
+        """Addresses only: no page is resident until it is written."""
+        array = aligned_zeros(start.shape, start.dtype)
+        self._starts.append((array, start))
+        return array
+
+    def fill(self) -> None:
+        """Gives the arrays their starting values, once it is known that a plan fits."""
+        for array, start in self._starts:
+            array[...] = start
+        give_back_pages(start for _, start in self._starts)
+        self._starts = []
 
     @property
     def _update_is_due(self) -> bool:

@@ -43,7 +43,8 @@ class Stream:
                 f"{self._per_run}, not {samples.count}"
             )
         state, runs = self._initial if state is None else state, []
-        for batch, _ in samples.batches(self._per_run):
+        for columns, _ in samples.batches(self._per_run):
+            batch = [column[:] for column in columns]
             inputs = [array.reshape(type.shape) for array, type in zip(batch, self._types, strict=True)]
             results = self._executor.run_once(*inputs, *state)
             runs.append(results[: self._output_count])

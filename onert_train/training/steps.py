@@ -18,6 +18,7 @@ from onert_train.data.prefetch import prefetched
 from onert_train.executors.trainable import StepResult, TrainableExecutor
 from onert_train.ir import INT32, Array
 from onert_train.ir.errors import DataError
+from onert_train.ir.types import Column
 from onert_train.training.problem import Problem
 from onert_train.training.session import Predictor
 from onert_train.training.variants import Variants, with_batch
@@ -28,6 +29,7 @@ _CACHED_STEPS = 8
 class Steps:
     def __init__(self, problem: Problem, factory: ExecutorFactory, batch_size: int, dropout: bool) -> None:
         self.problem, self._factory = problem, factory
+        self.has_budget = factory.options.memory_budget is not None
         self._batch_size = problem.samples_per_run if problem.variant.is_whole else batch_size
         self._training_graph = (
             with_dropout(problem.graph, problem.samples_per_run) if dropout else problem.graph
@@ -38,7 +40,7 @@ class Steps:
         return self._trainer(update, self._batch_size)[1]
 
     def train(
-        self, update: Update | None, arrays: Sequence[Array], count: int, key: Sequence[int]
+        self, update: Update | None, arrays: Sequence[Column], count: int, key: Sequence[int]
     ) -> StepResult:
         """Returns the gradients if there is no update. `key` seeds the dropout."""
         # Statistics cover a batch as it is, so then each size has its own plan and nothing is padded.
@@ -88,8 +90,12 @@ class Batches:
             self._is_open, self._steps = False, variants.for_shapes(shapes)
         self.samples = self._steps.problem.samples(x, y)
 
-    def read(self, order: Array | None = None) -> Iterator[tuple[Steps, list[Array], int]]:
-        for arrays, count in prefetched(self.samples.batches(self._size, order)):
+    def read(self, order: Array | None = None) -> Iterator[tuple[Steps, Sequence[Column], int]]:
+        batches: Iterator[tuple[Sequence[Column], int]] = self.samples.batches(self._size, order)
+        # Under a budget no batch is ever held whole, let alone two.
+        if not self._steps.has_budget:
+            batches = prefetched(([column[:] for column in columns], count) for columns, count in batches)
+        for arrays, count in batches:
             yield (self._steps_for(count) if self._is_open else self._steps), arrays, count
 
     def _steps_for(self, count: int) -> Steps:

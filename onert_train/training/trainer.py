@@ -19,6 +19,7 @@ from onert_train.executors.trainable import StepResult
 from onert_train.ir import Array
 from onert_train.ir.errors import DataError, NonFiniteError, OptionError
 from onert_train.ir.model import Model
+from onert_train.ir.types import UNKNOWN, Column
 from onert_train.losses import Loss
 from onert_train.optimizers import Optimizer, as_optimizer
 from onert_train.training.calibration import Calibration
@@ -66,8 +67,11 @@ class Trainer:
         self._calibration = Calibration(problem, self._state, factory)
         self._lock = RLock()
         self._latest: Steps | None = None
-        if not model.open_shapes:
+        if not model.open_shapes or (
+            options.memory_budget and all(UNKNOWN not in x[1:] for x in model.open_shapes)
+        ):
             _ = self.plan  # Where no data is needed to compile, faults show at once.
+        self._state.fill()
 
     @property
     def plan(self) -> Plan:
@@ -92,7 +96,7 @@ class Trainer:
         """Trains on one batch, of any size, and returns its loss from before the update."""
         steps = self._variants.for_inputs(x)
         samples = steps.problem.samples(x, y)
-        return sum(self._step(steps, samples.take(), samples.count).losses)
+        return sum(self._step(steps, samples.columns(), samples.count).losses)
 
     def fit(
         self,
@@ -153,7 +157,7 @@ class Trainer:
         steps = self._variants.for_inputs(x)
         samples = steps.problem.samples(x, y)
         with self._lock:
-            found = steps.train(None, samples.take(), samples.count, self._dropout_key).gradients
+            found = steps.train(None, samples.columns(), samples.count, self._dropout_key).gradients
         return {name: found.get(name, np.zeros_like(array)) for name, array in self._state.weights.items()}
 
     def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
@@ -182,7 +186,7 @@ class Trainer:
         # The 1 keeps these numbers apart from those that shuffle an epoch.
         return self._seed, self._state.steps, 1
 
-    def _step(self, steps: Steps, arrays: Sequence[Array], count: int) -> StepResult:
+    def _step(self, steps: Steps, arrays: Sequence[Column], count: int) -> StepResult:
         with self._lock:
             self._latest = steps
             try:
@@ -203,9 +207,10 @@ class Trainer:
     def _batches(self, x: Any, y: Any) -> Batches:
         return Batches(self._variants, x, y, self._batch_size)
 
-    def _explain_non_finite(self, problem: Problem, arrays: Sequence[Array]) -> str:
+    def _explain_non_finite(self, problem: Problem, arrays: Sequence[Column]) -> str:
         what = f"step {self._state.steps + 1} gave a NaN or overflowing loss or gradient, and was not applied"
-        for port, array in zip((*problem.inputs, *problem.targets), arrays, strict=True):
+        for port, column in zip((*problem.inputs, *problem.targets), arrays, strict=True):
+            array = column[:]
             if not (finite := np.isfinite(array)).all():
                 sample = int(np.argwhere(~finite)[0][0])
                 return f"{what}: {port} holds {array[~finite][0]} in sample {sample} of the batch. Clean the data"

@@ -17,6 +17,7 @@ from onert_train.backends.native.quantization import STORED_TYPES
 from onert_train.backends.native.scalars import ELEMENTS, MOVED_SIZES
 from onert_train.ir import FLOAT32, INT32, Graph, Op, Operation, Stage, TensorType
 from onert_train.ops.comparison import Select
+from onert_train.ops.elementwise import Elementwise
 from onert_train.ops.indexing import Gather, ScatterAdd
 from onert_train.ops.labels import OneHot
 from onert_train.ops.movement import BroadcastTo, Movement, Slice
@@ -35,6 +36,9 @@ class NativeContext(BackendContext):
 
     def scratch_bytes(self, graph: Graph, operation: Operation) -> int:
         return bordered_size(graph, operation) * ELEMENT_BYTES
+
+    def overwritable(self, graph: Graph, operation: Operation) -> Sequence[int]:
+        return operation.inputs if isinstance(operation.op, Elementwise) else ()
 
     def generate(self, graph: Graph, sequence: Sequence[Operation], memory: Memory) -> Kernel:
         sections: dict[Stage, list[Command]] = {stage: [] for stage in SECTIONS}
@@ -65,7 +69,6 @@ class NativeContext(BackendContext):
 class NativeBackend(Backend):
     name = "native"
     runs_slices = True
-    allocates_nothing = True
 
     def refusal(self, op: Op, inputs: tuple[TensorType, ...]) -> str | None:
         if op.is_view:
@@ -94,6 +97,9 @@ class NativeBackend(Backend):
             others = [x.dtype for x in (*inputs, *op.output_types(*inputs)) if x.dtype not in ELEMENTS]
             return f"computes only in {', '.join(map(str, ELEMENTS))}, not {others[0]}" if others else None
         return None if dtype == FLOAT32 else f"computes only in float32, not {dtype}"
+
+    def allocated_bytes(self, graph: Graph, operation: Operation) -> int:
+        return 0
 
     def context(self, team: Team) -> BackendContext:
         return NativeContext(team)

@@ -60,17 +60,20 @@ def _homes(graph: Graph) -> dict[int, tuple[int, int]]:
             used[operation.scratch] = None
         for position in range(1 if op.is_view else op.overwrites):
             inside[operation.outputs[position]] = operation.inputs[position], 0
+        if operation.reuses is not None:
+            inside[operation.outputs[0]] = operation.reuses, 0
         for part in operation.inputs if op.is_join else ():
             inside[graph.viewed(part)] = operation.outputs[0], offset
             offset += graph.operands[part].type.nbytes
-    homes = {}
+    homes: dict[int, tuple[int, int]] = {}
     for operand in (*used, *graph.outputs):
         if graph.operands[operand].is_planned:
             owner, offset = operand, 0
-            while owner in inside:
+            while owner in inside and owner not in homes:
                 owner, further = inside[owner]
                 offset += further
-            homes[operand] = owner, offset
+            owner, further = homes.get(owner, (owner, 0))
+            homes[operand] = owner, offset + further
     return homes
 
 

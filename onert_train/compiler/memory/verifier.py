@@ -86,13 +86,18 @@ class _Arena:
             *operation.outputs[borrowed:],
             *(() if operation.scratch is None else (operation.scratch,)),
         )
+        if operation.reuses is not None:
+            self.read(operation.reuses, operation)
+            if self._places[operation.reuses] != self._places[operation.outputs[0]]:
+                raise PlanError(f"{operation} must write exactly over its input")
         for operand in self._places.keys() & written:
             if operation.stage is Stage.BODY and self._places[operand].region == SHARED:
                 raise PlanError(f"{operation} writes to memory that the lanes share")
             self.write(operand)
         # Reading after writing also catches an output that lies over an input or over the scratch.
         for operand in (*operation.inputs, *written):
-            self.read(operand, operation)
+            if operand != operation.reuses:
+                self.read(operand, operation)
 
     def _join(self, operation: Operation) -> None:
         region, offset = self._places[operation.outputs[0]]

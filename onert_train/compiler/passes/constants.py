@@ -11,6 +11,9 @@ from onert_train.ir import Graph, Operation, Stage, Storage
 from onert_train.ops.base import Differentiable
 from onert_train.ops.quantization import Dequantize
 
+# Larger results are left to the set-up stage, where the plan counts them and frees what is only packed.
+_LARGEST_FOLDED = 2**16
+
 
 def make_variables(graph: Graph, constants: Collection[int]) -> Graph:
     """Turns `constants` into variables of the same names."""
@@ -29,7 +32,8 @@ def fold_constants(graph: Graph) -> Graph:
         # A bias is too small to be worth keeping quantized.
         is_vector = isinstance(op, Dequantize) and operands[operation.inputs[0]].type.rank <= 1
         is_early = op.earliest_stage is Stage.SETUP or is_vector
-        if len(known) < len(values) or not is_early or type(op) not in KERNELS:
+        is_small = op.is_view or all(type.size <= _LARGEST_FOLDED for type in graph.types(operation.outputs))
+        if len(known) < len(values) or not is_early or not is_small or type(op) not in KERNELS:
             kept.append(operation)
             continue
         for output, data in zip(operation.outputs, evaluate(op, known), strict=True):

@@ -29,6 +29,6 @@ def join_in_place(graph: Graph) -> Graph:
             is_dense = output.is_planned and prod(output.type.shape[: operation.op.axis]) == 1
             if is_dense and len(set(parts)) == len(parts) and all(map(is_movable, parts)):
                 taken.update(parts)
-                operation = operation._replace(op=ConcatInPlace(operation.op.axis))
+                operation = operation._replace(op=ConcatInPlace(operation.op.axis), scratch=None)
         operations.append(operation)
     return graph.with_operations(operations)
