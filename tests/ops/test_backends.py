@@ -1,10 +1,12 @@
 """Every backend and instruction set against the reference kernels, for each operation and its gradient."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
 from onert_train.backends.native import available_isas
-from onert_train.backends.reference import evaluate
+from onert_train.backends.reference import ReferenceBackend, evaluate
 from onert_train.ir import BOOL, FLOAT32, INT32, INT64, Storage, TensorType
 from onert_train.ir.errors import NonFiniteError
 from onert_train.ops.comparison import Comparison, Logical, Select
@@ -121,3 +123,16 @@ def test_the_finite_check_finds_a_single_fault(backend, fault, position, threads
     tracer.emit(CheckFinite(), variable)
     with pytest.raises(NonFiniteError):
         run_graph(tracer.finish([]), [], (backend,), threads, {"x": x})
+
+
+@each_sample()
+def test_a_reference_kernel_keeps_within_the_memory_that_it_declares(row, sample):
+    arrays, tracer = sample.arrays(), Tracer()
+    outputs = tracer.emit(sample.op, *(tracer.declare(Storage.INPUT, type) for type in sample.types))
+    graph = tracer.finish(y.index for y in outputs)
+    evaluate(sample.op, arrays)  # The first call may import something.
+    tracemalloc.start()
+    evaluate(sample.op, arrays)
+    allocated = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert allocated <= ReferenceBackend().allocated_bytes(graph, graph.operations[0])
