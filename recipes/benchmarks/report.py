@@ -53,9 +53,10 @@ def mean_ratios(results: Sequence[Result], metric: str) -> dict[str, float]:
     return {name: geometric_mean(row[name] for row in ratios) for name in ratios[0]}
 
 
-def markdown(results: Sequence[Result]) -> str:
+def markdown(results: Sequence[Result], peak: float | None = None) -> str:
+    """`peak` is the machine's, in GFLOP/s."""
     legend = f"In brackets: the peer's figure over that of {OURS}, so above 1 favours {OURS}."
-    tables = (f"### {title}\n\n{_table(results, metric)}" for metric, title in METRICS.items())
+    tables = (f"### {title}\n\n{table(_rows(results, metric, peak))}" for metric, title in METRICS.items())
     return "\n\n".join([legend, *tables] if len(results[0].measurements) > 1 else tables)
 
 
@@ -73,34 +74,53 @@ def as_json(results: Sequence[Result]) -> dict[str, Any]:
     return {"workloads": workloads, "geometric_means": {m: mean_ratios(results, m) for m in METRICS}}
 
 
-def _table(results: Sequence[Result], metric: str) -> str:
+def from_json(saved: Mapping[str, Any]) -> list[Result]:
+    return [
+        Result(
+            Workload(*(row[name] for name in Workload._fields if name in row)),
+            row["gflop"],
+            {name: Measurement(**figures) for name, figures in row["measurements"].items()},
+        )
+        for row in saved.get("workloads", ())
+    ]
+
+
+def _rows(results: Sequence[Result], metric: str, peak: float | None) -> list[dict[str, str]]:
     means = mean_ratios(results, metric)
-    rows = [_cells(result, metric) for result in results]
-    columns = list(rows[0])
+    rows = [_cells(result, metric, peak) for result in results]
     if means:
         rows.append({"Workload": "Geometric mean"} | {name: f"({mean:.2f}x)" for name, mean in means.items()})
+    return rows
+
+
+def table(rows: Sequence[Mapping[str, str]]) -> str:
+    """Markdown, with the first row's keys as the header, and all columns but the first flush right."""
+    columns = list(rows[0])
     widths = {column: max(len(column), *(len(row.get(column, "")) for row in rows)) for column in columns}
 
     def line(cells: Iterable[str]) -> str:
         first, *rest = zip(cells, widths.values(), strict=True)
         return f"| {' | '.join([first[0].ljust(first[1]), *(cell.rjust(width) for cell, width in rest)])} |"
 
-    rule = ["-" * (width - 1) + ("-" if column == "Workload" else ":") for column, width in widths.items()]
+    rule = ["-" * (width - 1) + ("-" if column == columns[0] else ":") for column, width in widths.items()]
     return "\n".join(
         map(line, [columns, rule, *([row.get(column, "") for column in columns] for row in rows)])
     )
 
 
-def _cells(result: Result, metric: str) -> dict[str, str]:
+def _cells(result: Result, metric: str, peak: float | None) -> dict[str, str]:
     cells = {"Workload": f"`{result.workload.name}`", "Batch": str(result.workload.batch)}
     if metric == "step_ms":
-        cells["GFLOP"] = _figure(result.gflop)
-        cells["Our GFLOP/s"] = _figure(1e3 * result.gflop / result.measurements[OURS].step_ms)
-    cells |= {name: _figure(getattr(figures, metric)) for name, figures in result.measurements.items()}
+        cells["GFLOP"] = figure(result.gflop)
+        rate = 1e3 * result.gflop / result.measurements[OURS].step_ms
+        cells["Our GFLOP/s"] = figure(rate)
+        if peak:
+            cells["Of the peak"] = f"{rate / peak:.0%}"
+    cells |= {name: figure(getattr(figures, metric)) for name, figures in result.measurements.items()}
     for name, ratio in result.ratios(metric).items():
         cells[name] = f"{cells.get(name, '')} ({ratio:.2f}x)".lstrip()
     return cells
 
 
-def _figure(value: float) -> str:
+def figure(value: float) -> str:
     return f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}"

@@ -6,18 +6,20 @@ import argparse
 import json
 import platform
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 
 from .architectures import write_model
+from .charts import chart_path, draw_speedups
 from .describe import describe
 from .frameworks import FRAMEWORKS, OURS, PEERS, Framework
 from .job import Job, Measurement
 from .network import BenchmarkError, save_network
-from .report import Result, as_json, markdown
+from .report import Result, as_json, from_json, markdown
 from .workloads import PUBLISHED, WORKLOADS, Workload
 
 
@@ -41,7 +43,14 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--threads", type=int, default=2, help="default: %(default)s")
     add("--seconds", type=float, default=1.5, help="of timed steps in each process (default: %(default)s)")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
+    add("--from-json", type=Path, metavar="FILE", help="run nothing, and report what --json wrote")
+    add("--chart", type=chart_path, metavar="FILE.svg", help="draw our speed-up over each peer")
+    add(
+        "--peak", type=float, metavar="GFLOPS", help="the machine's on these threads, to show our share of it"
+    )
     options = parser.parse_args(arguments)
+    if options.peak is not None and not options.peak > 0:
+        parser.error("--peak must be above 0")
     if options.threads < 1 or not options.seconds >= 0:
         parser.error("--threads must be at least 1, and --seconds at least 0")
     if options.json and not options.json.parent.is_dir():
@@ -124,30 +133,58 @@ def processor() -> str:
     return next(names, platform.machine())
 
 
+def measure_all(options: argparse.Namespace) -> dict[str, Any]:
+    """What --json writes."""
+    frameworks, chosen = installed(options), options.workloads
+    results = [
+        run_workload(WORKLOADS[name], list(frameworks), options) for name in chosen if name in WORKLOADS
+    ]
+    published = [run_published(PUBLISHED[name], options) for name in chosen if name in PUBLISHED]
+    return {
+        "processor": processor(),
+        "threads": options.threads,
+        "versions": {framework.name: version for framework, version in frameworks.items()},
+        **(as_json(results) if results else {}),
+        **({"published": as_json(published)} if published else {}),
+    }
+
+
+def load(path: Path) -> dict[str, Any]:
+    try:
+        record: dict[str, Any] = json.loads(path.read_text())
+        if not {"processor", "threads", "versions"} <= record.keys() or not any(groups(record)):
+            raise ValueError("it holds no run")
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise BenchmarkError(f"cannot read {path} as a file that --json wrote: {error}") from None
+    return record
+
+
+def groups(record: Mapping[str, Any]) -> list[list[Result]]:
+    return list(filter(None, (from_json(record), from_json(record.get("published", {})))))
+
+
+def report(record: Mapping[str, Any], options: argparse.Namespace) -> list[str]:
+    """Prints and writes what the options ask for, and returns the faults."""
+    machine = f"{record['processor']}, {record['threads']} thread(s)"
+    print(f"{machine}; {', '.join(f'{name} {version}' for name, version in record['versions'].items())}.")
+    for group in groups(record):
+        print(f"\n{markdown(group, options.peak)}")
+    if options.json:
+        options.json.write_text(json.dumps(record, indent=2) + "\n")
+    results = [result for group in groups(record) for result in group]
+    if options.chart:
+        if not (compared := [result for result in results if len(result.measurements) > 1]):
+            raise BenchmarkError("--chart needs a run with at least one peer")
+        draw_speedups(compared, f"{machine}.", options.chart)
+    return [message for result in results for message in result.disagreements()]
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parse(arguments)
     try:
-        frameworks = installed(options)
-        chosen = options.workloads
-        results = [
-            run_workload(WORKLOADS[name], list(frameworks), options) for name in chosen if name in WORKLOADS
-        ]
-        published = [run_published(PUBLISHED[name], options) for name in chosen if name in PUBLISHED]
+        faults = report(load(options.from_json) if options.from_json else measure_all(options), options)
     except BenchmarkError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
-    versions = {framework.name: version for framework, version in frameworks.items()}
-    software = ", ".join(f"{name} {version}" for name, version in versions.items())
-    print(f"{processor()}, {options.threads} thread(s); {software}.")
-    for group in filter(None, (results, published)):
-        print(f"\n{markdown(group)}")
-    if options.json:
-        setting = {"processor": processor(), "threads": options.threads, "versions": versions}
-        figures = (as_json(results) if results else {}) | (
-            {"published": as_json(published)} if published else {}
-        )
-        options.json.write_text(json.dumps(setting | figures, indent=2) + "\n")
-    disagreements = [message for result in results + published for message in result.disagreements()]
-    for message in disagreements:
+        faults = [str(error)]
+    for message in faults:
         print(f"error: {message}", file=sys.stderr)
-    return 1 if disagreements else 0
+    return 1 if faults else 0

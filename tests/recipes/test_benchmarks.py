@@ -3,12 +3,13 @@
 import json
 from importlib.util import find_spec
 from math import nan
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
 import onert_train as ot
-from recipes.benchmarks import run
+from recipes.benchmarks import run, scaling
 from recipes.benchmarks.architectures import Layers, write_model
 from recipes.benchmarks.describe import describe
 from recipes.benchmarks.frameworks import FRAMEWORKS, OURS, Framework
@@ -141,3 +142,44 @@ def test_a_folder_without_the_models_is_refused_before_anything_runs(tmp_path, c
     with pytest.raises(SystemExit):
         run.main(["--models", str(tmp_path), "--workloads", "cnn"])
     assert "lacks cnn.tflite" in capsys.readouterr().err
+
+
+@pytest.fixture
+def saved_run(tmp_path, monkeypatch, capsys):
+    """A run's JSON file and its report. The `mlp` step is 0.0322 GFLOP, which takes us 1 ms and JAX 2.5."""
+    path = tmp_path / "run.json"
+    with monkeypatch.context() as patch:
+        patch.setattr(Framework, "version", lambda self: "1.0")
+        patch.setattr(Framework, "measure", lambda self, job: measured(1 if self.name == OURS else 2.5))
+        assert run.main(["--workloads", "mlp", "--peers", "jax", "--json", str(path)]) == 0
+    return str(path), capsys.readouterr().out
+
+
+def test_a_saved_run_is_reported_again_and_with_its_share_of_the_peak(saved_run, capsys):
+    path, printed = saved_run
+    assert run.main(["--from-json", path]) == 0
+    assert capsys.readouterr().out == printed
+    assert run.main(["--from-json", path, "--peak", "129"]) == 0
+    assert " 25% |" in capsys.readouterr().out
+
+
+def test_the_chart_shows_each_workload_and_peer(saved_run, tmp_path):
+    pytest.importorskip("matplotlib")
+    assert run.main(["--from-json", saved_run[0], "--chart", str(tmp_path / "chart.svg")]) == 0
+    texts = set(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
+    assert {"mlp", "JAX", "2.50x"} <= texts
+    assert "PyTorch" not in texts
+
+
+@pytest.mark.parametrize("content", ["", "[]", "{}", '{"workloads": [1]}'])
+def test_another_file_is_not_taken_for_a_run(tmp_path, capsys, content):
+    (tmp_path / "other.json").write_text(content)
+    assert run.main(["--from-json", str(tmp_path / "other.json")]) == 1
+    assert "that --json wrote" in capsys.readouterr().err
+
+
+def test_threads_are_compared_on_convolutions_and_fit_on_everything(capsys):
+    scaling.main(["--workloads", "mlp", "dscnn", "--seconds", "0"])
+    _, threads, epochs = capsys.readouterr().out.split("###")
+    assert "`dscnn`" in threads and "`mlp`" not in threads
+    assert "`dscnn`" in epochs and "`mlp`" in epochs
