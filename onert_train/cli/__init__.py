@@ -12,13 +12,14 @@ import os
 import sys
 from collections.abc import Sequence
 
-from onert_train.cli import demo, gradcheck, inspect, profile, train, verify
+from onert_train.cli import demo, gradcheck, inspect, plan, profile, train, verify
 from onert_train.cli.display import complain
 from onert_train.ir.errors import Error
 
 _COMMANDS = {
     "train": train,
     "inspect": inspect,
+    "plan": plan,
     "profile": profile,
     "gradcheck": gradcheck,
     "verify": verify,
@@ -44,7 +45,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         complain(str(error))
         return 1
     except MemoryError:
-        complain("out of memory. Try a smaller --batch-size, or fewer layers with --trainable.")
+        complain(
+            "out of memory. Try --memory-budget, a smaller --batch-size, or fewer layers with --trainable."
+        )
         return 1
     except KeyboardInterrupt:
         print("\nInterrupted.", file=sys.stderr)

@@ -42,6 +42,11 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], right: Collectio
         print(line if number else _styled(line, _BOLD, sys.stdout))
 
 
+def coloured(text: str, colour: int) -> str:
+    """For stdout, in one of the terminal's eight colours."""
+    return _styled(printable(text), f"3{colour}", sys.stdout)
+
+
 def _printable_lines(text: str) -> str:
     return "\n".join(map(printable, text.split("\n")))
 

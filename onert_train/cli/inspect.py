@@ -62,19 +62,11 @@ def _inspect(model: ot.Model, arguments: argparse.Namespace, watchers: watching.
     _show_layers(model, plan.backends_by_layer)
     _show_weights(weights, trainer.weights)
     summary.show_losses(losses)
-    field(
-        "Step",
-        f"{arguments.optimizer}, batches of {arguments.batch_size} "
-        f"in slices of {plan.slice_size}, {plan.lanes} at a time",
-    )
-    summary.show_plan(trainer, weights)
+    summary.show_step(plan, arguments.optimizer, arguments.batch_size)
+    summary.show_plan(trainer, weights, arguments.memory_budget)
     _show_reference(model, plan.backends_by_layer)
     say()
-    table(
-        ("Memory for", "Size"),
-        [(kind, size(nbytes)) for kind, nbytes in plan.bytes_by_kind.items() if nbytes],
-        right=(1,),
-    )
+    summary.show_kinds(plan)
     if running := [*watchers.ranges, *watchers.timing]:
         trial.runner(running)()
         say()

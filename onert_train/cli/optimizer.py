@@ -46,6 +46,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
         metavar="K",
         help="update once for every K batches, with their mean gradient (default: 1)",
     )
+    group.add_argument(
+        "--state-bits",
+        type=int,
+        choices=(8, 32),
+        default=32,
+        help="of each number in the state of adam or adamw; 8 rounds them (default: 32)",
+    )
     return group
 
 
@@ -102,16 +109,26 @@ def for_training(arguments: argparse.Namespace, samples: int) -> tuple[Any, str]
         raise OptionError("--warmup and --lr-steps shape a schedule. Add --lr-schedule cosine or linear.")
     words += [f"gradients clipped at {arguments.clip_value:g}"] if arguments.clip_value else []
     words += [f"norm clipped at {arguments.clip_norm:g}"] if arguments.clip_norm else []
+    words += [f"{arguments.state_bits}-bit state"] if arguments.state_bits != 32 else []
     words.append(f"batches of {arguments.batch_size}")
     words += [f"{arguments.accumulate} to an update"] if arguments.accumulate > 1 else []
     return make(arguments, rate), ", ".join(words)
 
 
 def make(arguments: argparse.Namespace, rate: Any) -> Any:
+    state = {} if arguments.state_bits == 32 else {"state_bits": arguments.state_bits}
+    if state and arguments.optimizer not in ("adam", "adamw"):
+        raise OptionError(
+            f"--state-bits 8 is for adam and adamw, not {arguments.optimizer}. Leave out one flag."
+        )
     if arguments.optimizer.startswith(_OPTAX):
         return _from_optax(arguments, rate)
     return getattr(ot.optimizers, _CLASSES[arguments.optimizer])(
-        rate, clip_value=arguments.clip_value, clip_norm=arguments.clip_norm, accumulate=arguments.accumulate
+        rate,
+        clip_value=arguments.clip_value,
+        clip_norm=arguments.clip_norm,
+        accumulate=arguments.accumulate,
+        **state,
     )
 
 

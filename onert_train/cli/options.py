@@ -6,6 +6,7 @@ import argparse
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from onert_train.training.defaults import Choice
 
@@ -75,6 +76,17 @@ def add_modes(group: argparse._ActionsContainer) -> None:
         help="normalise by the stored statistics, or by each batch's and update the stored ones (default: stored)",
     )
     group.add_argument("--no-dropout", dest="dropout", action="store_false", help="skip the model's dropout")
+    group.add_argument(
+        "--saved-activations",
+        choices=("float32", "bfloat16"),
+        help="how activations are kept for the backward pass; bfloat16 rounds them (default: float32)",
+    )
+
+
+def modes(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The trainer's keywords for the flags of `add_modes`."""
+    given = {name: getattr(arguments, name) for name in ("batch_norm", "dropout", "saved_activations")}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def add_objective(group: argparse._ActionsContainer, default_loss: str) -> None:

@@ -12,7 +12,8 @@ import onert_train as ot
 from onert_train.cli import options
 from onert_train.cli.display import field
 from onert_train.compiler.memory.planners import PLANNERS
-from onert_train.compiler.options import EXECUTORS
+from onert_train.compiler.options import EXECUTORS, parse_size
+from onert_train.ir.errors import OptionError
 from onert_train.observers.text import count
 from onert_train.training.scheduling import schedule
 
@@ -22,6 +23,14 @@ def placement(text: str) -> dict[int | str, str]:
     if not all(len(pair) == 2 and all(pair) for pair in pairs):
         raise argparse.ArgumentTypeError(f"{text!r} is not a list such as CONV_2D=xla,3=native")
     return {int(key) if key.isdecimal() else key: backend for key, backend in pairs}
+
+
+def memory_size(text: str) -> int:
+    # A unit is required, since whoever types 64 seldom means bytes.
+    try:
+        return parse_size(text)
+    except OptionError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 64MiB, 1.5GB or 4096B") from None
 
 
 def add_backends(group: argparse._ActionsContainer) -> None:
@@ -36,6 +45,12 @@ def add_backends(group: argparse._ActionsContainer) -> None:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("runtime")
+    group.add_argument(
+        "--memory-budget",
+        type=memory_size,
+        metavar="SIZE",
+        help="the most memory for weights, optimizer state and a step, such as 64MiB (default: no limit)",
+    )
     add_backends(group)
     placing = group.add_mutually_exclusive_group()
     placing.add_argument(
@@ -85,6 +100,7 @@ def keywords(model: ot.Model, arguments: argparse.Namespace, losses: Sequence[st
         "planner": arguments.planner,
         "sequence_limit": arguments.sequence_limit,
         "threads": arguments.threads,
+        "memory_budget": arguments.memory_budget,
     }
 
 

@@ -7,6 +7,7 @@ from math import prod
 
 import onert_train as ot
 from onert_train.cli.display import caution, field, table
+from onert_train.compiler.summary import Plan
 from onert_train.data import Dataset, SampleView
 from onert_train.ir import TensorType
 from onert_train.observers.text import count, size
@@ -47,12 +48,35 @@ def show_losses(losses: Sequence[Choice]) -> None:
         field("Loss", loss.name, loss.reason and f"{loss.reason}; --loss changes it")
 
 
-def show_plan(trainer: ot.Trainer, weights: Sequence[ot.Weight]) -> None:
+def show_step(plan: Plan, optimizer: str, batch_size: int) -> None:
+    field(
+        "Step", f"{optimizer}, batches of {batch_size} in slices of {plan.slice_size}, {plan.lanes} at a time"
+    )
+
+
+def show_plan(trainer: ot.Trainer, weights: Sequence[ot.Weight], budget: int | None) -> None:
     trained = trainer.weights
     values = sum(prod(weight.shape) for weight in weights if weight.name in trained)
     field("Trains", f"{len(trained)} of {count(len(weights), 'weight')}, {count(values, 'value')}")
-    backends = sorted({name for names in trainer.plan.backends_by_layer.values() for name in names})
-    field("Memory", f"{size(trainer.plan.peak_bytes)} planned, on {' and '.join(backends)}")
+    show_memory(trainer.plan, budget)
+
+
+def show_memory(plan: Plan, budget: int | None) -> None:
+    backends = sorted({name for names in plan.backends_by_layer.values() for name in names})
+    field("Memory", f"{size(plan.peak_bytes)} planned, on {' and '.join(backends)}")
+    if budget is not None:
+        field("Budget", size(budget), "" if plan.choices else "the fastest plan fits")
+    for number, choice in enumerate(plan.choices):
+        field("" if number else "To fit", choice)
+
+
+def show_kinds(plan: Plan) -> None:
+    rows = [
+        (kind, size(nbytes), f"{nbytes / plan.peak_bytes:.0%}")
+        for kind, nbytes in plan.bytes_by_kind.items()
+        if nbytes
+    ]
+    table(("Memory for", "Size", "Share"), rows, right=(1, 2))
 
 
 def show_scores(label: str, scores: Mapping[str, float]) -> None:

@@ -107,12 +107,11 @@ def _train(model: ot.Model, arguments: argparse.Namespace, watchers: watching.Wa
         batch_size=arguments.batch_size,
         trainable=arguments.trainable,
         seed=arguments.seed,
-        batch_norm=arguments.batch_norm,
-        dropout=arguments.dropout,
         observers=watchers.all,
+        **options.modes(arguments),
         **runtime.keywords(model, arguments, names),
     )
-    summary.show_plan(trainer, ot.list_weights(model))
+    summary.show_plan(trainer, ot.list_weights(model), arguments.memory_budget)
     if arguments.resume:
         trainer.load_checkpoint(arguments.resume)
         field("Resumed", str(arguments.resume))

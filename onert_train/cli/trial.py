@@ -38,9 +38,8 @@ class Trial:
             optimizer=optimizer.make(self._arguments, _LEARNING_RATE),
             batch_size=self._arguments.batch_size,
             trainable=self._arguments.trainable,
-            batch_norm=self._arguments.batch_norm,
-            dropout=self._arguments.dropout,
             observers=observers,
+            **options.modes(self._arguments),
             **self._runtime,
         )
 
