@@ -8,6 +8,7 @@ import pytest
 
 import onert_train as ot
 from onert_train import losses
+from onert_train.ops.reduction import LogSoftmax
 from tests.support import assert_close
 
 RANDOM = np.random.default_rng(0)
@@ -105,3 +106,13 @@ def test_losses_that_would_silently_learn_nothing_or_nonsense_are_refused():
         ot.Trainer(b.finish(across), loss="categorical_crossentropy", optimizer=ot.optimizers.SGD())
     with pytest.raises(ot.Error, match=r"no loss 'msee'.*mse"):
         trainer_for("msee", None)
+
+
+@pytest.mark.parametrize(
+    "last", [lambda b, z: z.apply(LogSoftmax(1)).exp(), lambda b, z: b.softmax(z).clip(1e-7, 1)]
+)
+def test_other_spellings_of_softmax_are_not_taken_for_logits(last):
+    b = ot.Builder()
+    model = b.finish(last(b, b.dense(b.input([1, 1]), 2, kernel=np.array([[3.0], [0.0]]), bias=False)))
+    trainer = ot.Trainer(model, loss="sparse_categorical_crossentropy", optimizer=ot.optimizers.SGD())
+    assert trainer.step([[1.0]], [1]) == pytest.approx(np.logaddexp(3, 0))

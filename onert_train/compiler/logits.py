@@ -9,10 +9,13 @@ import numpy as np
 
 from onert_train.compiler.passes.simplify import simplify
 from onert_train.ir import Graph
-from onert_train.ops.elementwise import Elementwise, Sigmoid
+from onert_train.ops.elementwise import Clip, Elementwise, Exp, Sigmoid
 from onert_train.ops.movement import Concat, Copy, Reshape, Slice, Transpose
-from onert_train.ops.reduction import Softmax
+from onert_train.ops.reduction import LogSoftmax, Softmax
 from onert_train.ops.value import Value
+
+# A clip this close to 0 and 1 only guards a later logarithm.
+_GUARD = 1e-6
 
 
 class Logits(NamedTuple):
@@ -53,6 +56,10 @@ def find_logits(graph: Graph, output: int) -> Logits | None:
             return Logits("sigmoid", output, moves=tuple(moves))
         if isinstance(op, Softmax):
             return Logits("softmax", output, op.axis, tuple(moves))
+        if isinstance(op, Exp) and (inner := graph.definition(output)) and isinstance(inner.op, LogSoftmax):
+            return Logits("softmax", inner.inputs[0], inner.op.axis, tuple(moves))
+        if isinstance(op, Clip) and op.low <= _GUARD and op.high >= 1 - _GUARD:
+            continue
         if isinstance(op, Concat | Slice):
             parts = {
                 found and found.activation for found in (find_logits(graph, x) for x in operation.inputs)

@@ -33,7 +33,7 @@ class Update:
     """What a step does with its gradients. A step is compiled once for each of these objects."""
 
     optimizer: Optimizer
-    weights: Sequence[str]
+    weights: Mapping[str, TensorType]
     state: Mapping[str, TensorType]  # The optimizer's, by key.
     accumulates: bool = False  # The gradients join the pending sum, whose mean is what the optimizer sees.
     applies: bool = True  # False if that is all.
@@ -46,7 +46,13 @@ class Update:
         named = {inference.operands[operand].name: gradient for operand, gradient in gradients.items()}
         if self.accumulates:
             pending = _scalar(tracer, PENDING)
-            for name, gradient in named.items():
+            for name, like in self.weights.items():
+                # At these input shapes a weight may be unused, and its sum must still start afresh and be applied.
+                gradient = (
+                    named[name]
+                    if name in named
+                    else pending.lift(0).astype(like.dtype).broadcast_to(like.shape)
+                )
                 total = tracer.declare(Storage.VARIABLE, gradient.type, pending_variable(name))
                 named[name] = total.apply(Accumulate(), gradient, pending)
             if not self.applies:
@@ -59,7 +65,11 @@ class Update:
             if operand.storage is Storage.VARIABLE
         }
         step = Step(_scalar(tracer, RATE), _scalar(tracer, STEP), reduce(add, losses).reshape(()))
-        self._apply(tracer, {name: variables[name] for name in self.weights}, named, step)
+        weights = {
+            name: variables[name] if name in variables else tracer.declare(Storage.VARIABLE, type, name)
+            for name, type in self.weights.items()
+        }
+        self._apply(tracer, weights, named, step)
 
     def _apply(
         self, tracer: Tracer, weights: Mapping[str, Value], gradients: Mapping[str, Value], step: Step

@@ -80,6 +80,7 @@ class Dropout(FloatFunction):
     """Changes nothing, except that a training step replaces it by a product with a `DropoutMask`."""
 
     rate: float
+    rearranges = True
 
     def infer(self, *inputs: TensorType) -> TensorType:
         if not 0 <= self.rate < 1:

@@ -42,18 +42,29 @@ class Predictor:
             return self._run_once(samples)
         per_run = self._samples_per_run
         most_runs = -(-min(batch_size, _LARGEST_BATCH) // per_run)
-        batches, start = [], 0
+        joined: list[Array] = []
+        start = 0
         while start < samples.count:
             # Batches of a power of two: any number of samples then needs few plans, and no padding.
             runs = 1 << min(-(-(samples.count - start) // per_run), most_runs).bit_length() - 1
+            executor = self._executor(runs)
+            if executor.program.stages_inputs:
+                runs = min(runs, executor.program.lanes * executor.program.runs_per_slice)
             count = min(runs * per_run, samples.count - start)
             arrays = [
                 repeated(array, count, runs * per_run) for array in samples.take(slice(start, start + count))
             ]
-            outputs = self._executor(runs).run(arrays, runs)
-            batches.append([out.reshape(runs * per_run, out.shape[1] // per_run)[:count] for out in outputs])
+            parts = [
+                out.reshape(runs * per_run, out.shape[1] // per_run)[:count]
+                for out in executor.run(arrays, runs)
+            ]
+            if count == samples.count:
+                joined = parts
+            else:
+                joined = joined or [np.empty((samples.count, part.shape[1]), part.dtype) for part in parts]
+                for whole, part in zip(joined, parts, strict=True):
+                    whole[start : start + count] = part
             start += count
-        joined = batches[0] if len(batches) == 1 else map(np.concatenate, zip(*batches, strict=True))
         return [
             output.reshape(()) if is_scalar and samples.count == 1 else each.stacked(output)
             for each, output, is_scalar in zip(self._outputs, joined, self._is_scalar, strict=True)

@@ -54,7 +54,8 @@ class State:
             }
         )
         types = {key: TensorType.of(array) for key, array in self._state.items()}
-        self.full_update = Update(optimizer, tuple(weights), types, accumulates)  # It needs most memory.
+        weight_types = {name: TensorType.of(data) for name, data in weights.items()}
+        self.full_update = Update(optimizer, weight_types, types, accumulates)  # It needs most memory.
         self._only_accumulate = replace(self.full_update, applies=False)
 
     def _reserve(self, start: Array) -> Array:
@@ -157,6 +158,7 @@ class State:
             self.updates, self.pending = checkpoint.updates, checkpoint.pending
         for key, array in ours.items():
             array[...] = saved[key]
+            give_back_pages([saved[key]])
         self.variables.host_changed(self.variables.host)
 
     def _other_optimizer(self, checkpoint: Checkpoint) -> str | None:
@@ -174,5 +176,6 @@ class State:
                 return f"its {key!r} is {theirs}, and the trainer's is {TensorType.of(array)}"
             if not self._is_sound(key, saved[key]):
                 return f"its {key!r} is infinite or NaN"
+            give_back_pages([saved[key]])
         extra = [key for key in saved if key not in ours]
         return f"it holds {extra[0]!r}, which the trainer does not train" if extra else None

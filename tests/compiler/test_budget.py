@@ -147,3 +147,37 @@ def test_sizes():
     for wrong in ("64", "64M", "-1MiB", "0B", 0, 1.5, True, "lots"):
         with pytest.raises(ot.Error, match="64MiB"):
             parse_size(wrong)
+
+
+def test_a_nan_gradient_never_reaches_a_weight_that_is_updated_early():
+    b = ot.Builder()
+    x = b.input([1, 64])
+    for _ in range(8):
+        x = b.dense(x, 64, bias=False)
+    model = b.finish((x * x).sqrt())
+
+    def make(**budget):
+        return ot.Trainer(model, loss="mse", optimizer=ot.optimizers.Adam(), batch_size=1, **budget)
+
+    trainer, ones = make(memory_budget=smallest_budget(make)), np.ones((1, 64))
+    with pytest.raises(ot.NonFiniteError, match="updates are early"):
+        trainer.step(ones * 0, ones)
+    assert trainer.step(ones, ones) > trainer.step(ones, ones)
+
+
+def test_predictions_further_plans_and_checkpoints_add_little_to_a_step(tmp_path):
+    b = ot.Builder()
+    h = b.input([1, 2048])
+    for size in (32, 256, 256, 256, 256, 256):
+        h = b.dense(h, size, kernel=b.weight(np.eye(h.shape[1], size)).transpose([1, 0]), bias=False)
+    model, x, y = b.finish(b.dense(h, 512, name="head")), np.ones((127, 2048)), np.zeros(127)
+    trainer = classifier_trainer(model, trainable="head", memory_budget="5MiB")
+    trainer.step(x[:8], y[:8])
+    trainer.save_checkpoint(tmp_path / "run"), trainer.load_checkpoint(tmp_path / "run")
+    tracemalloc.start()
+    trainer.predict(x), trainer.evaluate(x, y)
+    trainer.save_checkpoint(tmp_path / "run"), trainer.load_checkpoint(tmp_path / "run")
+    allocated = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    # The frozen weights, the inputs as float32 and the checkpoint each take a MiB or more.
+    assert allocated < 2**20

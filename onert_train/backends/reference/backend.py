@@ -8,6 +8,7 @@ from onert_train.backends.contract import Backend, BackendContext, Kernel, Team
 from onert_train.backends.memory import Memory
 from onert_train.backends.reference.registry import KERNELS, compute
 from onert_train.ir import Graph, Op, Operation, TensorType
+from onert_train.ops.elementwise import Cast
 
 # No kernel holds more temporaries than this, each as large as its operands together, besides NumPy's buffers.
 _TEMPORARIES = 8
@@ -35,6 +36,7 @@ class ReferenceBackend(Backend):
         window = getattr(operation.op, "window", None)
         # Padding can outweigh a small image, and the gradient of a maximum holds a copy for each tap.
         copies = _TEMPORARIES + (0 if window is None else 2 * window.span(0) * window.span(1))
+        copies = 1 if isinstance(operation.op, Cast) else copies
         return (
             copies * sum(x.nbytes for x in graph.types((*operation.inputs, *operation.outputs)))
             + _SMALL_CHANGE

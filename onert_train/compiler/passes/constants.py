@@ -12,7 +12,7 @@ from onert_train.ops.base import Differentiable
 from onert_train.ops.quantization import Dequantize
 
 # Larger results are left to the set-up stage, where the plan counts them and frees what is only packed.
-_LARGEST_FOLDED = 2**16
+_LARGEST_FOLDED = 2**10
 
 
 def make_variables(graph: Graph, constants: Collection[int]) -> Graph:
