@@ -110,13 +110,18 @@ def _start_of(graph: Graph, stage: Stage) -> int:
     return bisect_left(graph.operations, stage, key=lambda each: each.stage)
 
 
+def _summed(graph: Graph) -> set[int]:
+    """The sums over slices, and what is computed from them."""
+    return graph.downstream(x for x, each in enumerate(graph.operands) if each.storage is Storage.ACCUMULATOR)
+
+
 def _sections(graph: Graph, times: list[float]) -> Iterator[Section]:
     body, epilogue = _start_of(graph, Stage.BODY), _start_of(graph, Stage.EPILOGUE)
-    from_batch = graph.downstream(graph.inputs)
+    of_slice = graph.downstream(graph.inputs) - _summed(graph)
     backward = [
         at
         for at, each in enumerate(graph.operations)
-        if each.phase is Phase.BACKWARD and not from_batch.isdisjoint(each.inputs)
+        if each.phase is Phase.BACKWARD and not of_slice.isdisjoint(each.inputs)
     ] or [epilogue - 1]
     edges = pairwise((0, body, backward[0], backward[-1] + 1, len(graph.operations)))
     for name, (start, stop) in zip(("pack", "forward", "backward", "update"), edges, strict=True):
@@ -153,17 +158,16 @@ def _lives(graph: Graph) -> Iterator[tuple[int, int, int]]:
 
 def _kinds(graph: Graph) -> dict[int, tuple[Kind, Operation]]:
     """For each operand that is written: what it holds, and the first operation to write it."""
-    sums = [x for x, operand in enumerate(graph.operands) if operand.storage is Storage.ACCUMULATOR]
-    from_batch, repeats = graph.downstream((*graph.inputs, *sums)), _repeats(graph)
+    from_batch, summed, repeats = graph.downstream(graph.inputs), _summed(graph), _repeats(graph)
     updating = {
         graph.viewed(x) for each in graph.operations if each.phase is Phase.UPDATE for x in each.inputs
     }
 
     def kind(operand: int, maker: Operation) -> Kind:
-        if graph.operands[operand].storage is Storage.ACCUMULATOR:
-            return Kind.WEIGHT_GRADIENT
         if operand == maker.scratch or maker.phase is Phase.UPDATE:
             return Kind.SCRATCH
+        if operand in summed:
+            return Kind.WEIGHT_GRADIENT if maker.phase is Phase.BACKWARD else Kind.SCRATCH
         if operand not in from_batch:
             return Kind.PACKED
         if operand in repeats:

@@ -1,0 +1,80 @@
+import re
+from xml.etree import ElementTree
+
+import pytest
+
+import onert_train as ot
+
+
+@pytest.fixture
+def deep(tmp_path):
+    net = ot.Builder()
+    x = net.input([1, 32, 32, 8])
+    for _ in range(12):
+        x = net.conv2d(x, 8, 1, activation="relu")
+    net.finish(x).source.export({}, tmp_path / "deep.tflite")
+    return tmp_path / "deep.tflite"
+
+
+def picture(outcome):
+    return "".join(line.partition("|")[2] for line in outcome.out.splitlines())
+
+
+def test_a_refused_budget_names_one_that_works_and_the_plan_says_how(cli, deep, tmp_path):
+    free, refused = cli("plan", deep), cli("plan", deep, "--memory-budget", "1KiB")
+    assert free.status == 0 and "To fit" not in free.out and "optimizer state" in free.out
+    assert "#" in picture(free) and "R" not in picture(free)
+    assert refused.status == 1
+    smallest = re.search(r"would do is (\S+):", refused.err)[1]
+    tight = cli("plan", deep, "--memory-budget", smallest, "--picture", tmp_path / "arena.svg")
+    assert tight.status == 0 and "computed again" in tight.out and "R" in picture(tight)
+    assert {"forward", "backward", "recomputed"} <= set(
+        ElementTree.parse(tmp_path / "arena.svg").getroot().itertext()
+    )
+
+
+def test_a_budget_that_costs_nothing_says_so(cli, model):
+    assert "the fastest plan fits" in cli("plan", model, "--memory-budget", "1GB").field("Budget")
+
+
+@pytest.mark.parametrize("backends", ["reference", "xla"])
+def test_other_backends_have_a_plan_too(cli, model, tmp_path, backends):
+    outcome = cli("plan", model, "--backends", backends, "--picture", tmp_path / "arena.svg")
+    assert outcome.status == 0 and backends in outcome.field("Memory")
+    assert ElementTree.parse(tmp_path / "arena.svg").getroot().tag.endswith("svg")
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "message"),
+    [
+        (("--picture", "arena.png"), 1, "ending in .svg"),
+        (("--picture", "nowhere/arena.svg"), 1, "does not exist"),
+        (("--memory-budget", "64"), 2, "such as 64MiB"),
+        (("--state-bits", "8", "--optimizer", "sgd"), 1, "is for adam and adamw"),
+    ],
+)
+def test_wrong_flags_are_explained(cli, model, flags, status, message):
+    outcome = cli("plan", model, *flags)
+    assert outcome.status == status and message in outcome.err
+
+
+@pytest.mark.parametrize("command", ["train", "inspect", "profile", "plan"])
+def test_each_command_keeps_the_budget(cli, model, data, command):
+    words = (command, model, *(("--data", data) if command == "train" else ()))
+    assert cli(*words, "--memory-budget", "1MiB").status == 0
+    assert "no plan fits" in cli(*words, "--memory-budget", "1KiB").err
+
+
+@pytest.mark.parametrize("command", ["train", "inspect", "profile", "plan"])
+def test_the_flags_that_round_reach_the_trainer_and_the_optimizer(cli, model, data, command, monkeypatch):
+    seen = {}
+
+    def stop(*_, **given):
+        seen.update(given)
+        raise ot.Error("far enough")
+
+    monkeypatch.setattr(ot, "Trainer", stop)
+    monkeypatch.setattr(ot.optimizers, "Adam", lambda rate, **given: given)
+    flags = ("--saved-activations", "bfloat16", "--state-bits", 8)
+    cli(command, model, *flags, *(("--data", data) if command == "train" else ()))
+    assert (seen["saved_activations"], seen["optimizer"]["state_bits"]) == ("bfloat16", 8)
