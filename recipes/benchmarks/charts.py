@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .frameworks import OURS
 from .report import Result
@@ -44,6 +44,18 @@ _STYLE = {
     **{f"axes.spines.{side}": False for side in ("top", "right", "left")},
     **{f"{axis}tick.{kind}.size": 0 for axis in "xy" for kind in ("major", "minor")},
 }
+
+
+class Point(NamedTuple):
+    label: str
+    peak_mib: float
+    step_ms: float
+
+
+class Curve(NamedTuple):
+    title: str
+    ours: Sequence[Point]  # From the smallest budget to none.
+    peers: Sequence[Point]  # PyTorch, and PyTorch with checkpoints.
 
 
 def chart_path(text: str) -> Path:
@@ -93,3 +105,30 @@ def draw_speedups(results: Sequence[Result], setting: str, path: Path) -> None:
         axes.set_xlabel(f"The peer's step time over ours. {setting}")
         axes.set_title(f"Speed-up of a training step in {OURS} over each peer", pad=24)
         axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, borderpad=0, handlelength=0.8)
+
+
+def draw_curves(curves: Sequence[Curve], setting: str, path: Path) -> None:
+    with _figure(path, 3.5) as figure:
+        for axes, curve in zip(figure.subplots(1, len(curves), squeeze=False)[0], curves, strict=True):
+            _draw_curve(axes, curve)
+        figure.axes[0].set_ylabel("Step, ms")
+        figure.supxlabel(f"Peak resident memory of the process, MiB. {setting}", size=9, color=_MUTED)
+        figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper left", ncols=3)
+
+
+def _draw_curve(axes: Any, curve: Curve) -> None:
+    _, peaks, times = zip(*curve.ours, strict=True)
+    axes.plot(peaks, times, "o-", color=_BLUE, ms=5.5, mec="white", label=f"{OURS}, by budget")
+    for point, fill in zip(curve.peers, (_ORANGE, "white"), strict=True):
+        axes.plot(point.peak_mib, point.step_ms, "s", color=_ORANGE, mfc=fill, mew=1.5, label=point.label)
+    for label, *place in curve.ours:
+        # Slanted, because close budgets give close points.
+        slant = {"rotation": 55, "rotation_mode": "anchor", "textcoords": "offset points"}
+        axes.annotate(label, place, (3, 5), size=7.5, color=_BLUE, **slant)
+    _, peaks, times = zip(*curve.ours, *curve.peers, strict=True)
+    axes.set_xscale("log")
+    ticks = [tick * 10**power for power in (1, 2, 3) for tick in (1, 1.5, 2, 3, 5, 7)]
+    axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+    axes.set_xticks([], minor=True)
+    axes.set(xlim=(min(peaks) / 1.15, max(peaks) * 1.15), ylim=(0, 1.3 * max(times)), title=curve.title)
+    axes.grid()

@@ -31,6 +31,14 @@ print(version)
 """
 
 
+def environment(**variables: str) -> dict[str, str]:
+    return {**os.environ, "JAX_PLATFORMS": "cpu", **variables}
+
+
+def thread_variables(threads: int) -> dict[str, str]:
+    return dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "NUM_THREADS"), str(threads))
+
+
 class Framework(NamedTuple):
     name: str
     distribution: str
@@ -52,16 +60,19 @@ class Framework(NamedTuple):
         return Measurement(*self._work("measure", job))
 
     def _work(self, action: str, job: Job) -> Any:
-        threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "NUM_THREADS"), str(job.threads))
+        threads = thread_variables(job.threads)
         arguments = (action, self.runner, json.dumps(job), repr(time.monotonic()))
         self._output(self._python("-m", f"{__package__}.worker", *arguments, **threads))
         return json.loads((job.folder / "answer.json").read_text())
 
     def _python(self, *arguments: str, **variables: str) -> subprocess.CompletedProcess[str]:
-        environment = {**os.environ, "JAX_PLATFORMS": "cpu", **variables}
         try:
             return subprocess.run(
-                [self.python, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True
+                [self.python, *arguments],
+                cwd=ROOT,
+                env=environment(**variables),
+                capture_output=True,
+                text=True,
             )
         except OSError as error:
             raise BenchmarkError(f"cannot start {self.python} for {self.name}: {error.strerror}") from None

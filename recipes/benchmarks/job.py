@@ -23,6 +23,8 @@ class Job(NamedTuple):
     batch: int = 0
     loss: str = "categorical_crossentropy"
     checked_steps: int = 3
+    budget: int | None = None  # In bytes, for onert_train.
+    checkpoints: bool = False  # PyTorch computes each block again for the backward pass.
 
     @property
     def folder(self) -> Path:

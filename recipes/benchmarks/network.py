@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -33,6 +34,9 @@ class Layer(NamedTuple):
     padding: Sequence[Sequence[int]] = ((0, 0), (0, 0))  # Before and after, for the height and the width.
 
 
+Apply: TypeAlias = Callable[[int, Layer, list[Tensor]], Tensor]
+
+
 class Network(NamedTuple):
     input_shape: Sequence[int]
     layers: Sequence[Layer]  # The last is the softmax.
@@ -44,16 +48,32 @@ class Network(NamedTuple):
     def first_trained(self, last: int | None) -> int:
         return 0 if last is None else max(len(self.layers) - last, 0)
 
-    def logits(self, x: Tensor, apply: Callable[[int, Layer, list[Tensor]], Tensor]) -> Tensor:
-        """Calls `apply(position, layer, inputs)` up to the softmax, holding no value beyond its last use."""
-        last_use = {value: at for at, layer in enumerate(self.layers) for value in layer.inputs}
-        values = {0: x}
-        for at, layer in enumerate(self.layers[:-1]):
+    def logits(self, x: Tensor, apply: Apply[Tensor]) -> Tensor:
+        return self.run(range(len(self.layers) - 1), apply, x)
+
+    def run(self, block: range, apply: Apply[Tensor], x: Tensor) -> Tensor:
+        """Calls `apply(position, layer, inputs)` for each of these layers, holding no value beyond its last use."""
+        last_use, values = self._last_uses(), {block.start: x}
+        for at in block:
+            layer = self.layers[at]
             values[at + 1] = apply(at, layer, [values[value] for value in layer.inputs])
             for value in layer.inputs:
                 if last_use[value] == at:
                     values.pop(value, None)
-        return values[self.layers[-1].inputs[0]]
+        return values[block.stop]
+
+    def blocks(self) -> list[range]:
+        """The layers before the softmax, cut after each linear one that no shortcut passes by."""
+        last_use, end = self._last_uses(), len(self.layers) - 1
+        cuts = [
+            at
+            for at in range(1, end)
+            if not self.layers[at - 1].activation and all(last_use.get(value, 0) < at for value in range(at))
+        ]
+        return [range(start, stop) for start, stop in pairwise((0, *cuts, end))]
+
+    def _last_uses(self) -> dict[int, int]:
+        return {value: at for at, layer in enumerate(self.layers) for value in layer.inputs}
 
     def step_flops(self, batch: int, last: int | None) -> int:
         """Twice the multiply-adds of the forward pass and of the gradients that training needs."""

@@ -7,15 +7,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import numpy as np
 
 import onert_train as ot
 
 from .architectures import write_model
+from .job import Job
 from .network import Array
-from .workloads import LEARNING_RATE, WORKLOADS, Workload
+from .runners import with_onert_train
+from .workloads import WORKLOADS, Workload
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,12 +46,6 @@ def random_samples(model: ot.Model, count: int) -> tuple[Array, Array]:
     return x, np.eye(classes, dtype=np.float32)[random.integers(classes, size=count)]
 
 
-def trainer_for(model: ot.Model, workload: Workload, **settings: Any) -> ot.Trainer:
-    return ot.Trainer(
-        model,
-        loss=workload.loss,
-        optimizer=ot.optimizers.Adam(LEARNING_RATE),
-        batch_size=workload.batch,
-        trainable="all" if workload.last is None else f"last:{workload.last}",
-        **settings,
-    )
+def trainer_for(model: ot.Model, workload: Workload, threads: int) -> ot.Trainer:
+    job = Job(model.name, "", workload.last, threads, 0, loss=workload.loss)
+    return with_onert_train.trainer_for(model, job, workload.batch)

@@ -23,6 +23,13 @@ METRICS = {
 }
 
 
+def losses_agree(ours: Sequence[float], theirs: Sequence[float]) -> bool:
+    return all(
+        abs(a - b) <= ROUNDING * max(ours[0], 1) + DRIFT * abs(a - ours[0])
+        for a, b in zip(ours, theirs, strict=True)
+    )
+
+
 class Result(NamedTuple):
     workload: Workload
     gflop: float
@@ -35,10 +42,7 @@ class Result(NamedTuple):
         return [
             f"{self.workload.name}: the losses of {name} are {theirs.losses}, but those of {OURS} are {ours}"
             for name, theirs in self.measurements.items()
-            if not all(
-                abs(a - b) <= ROUNDING * max(ours[0], 1) + DRIFT * abs(a - ours[0])
-                for a, b in zip(ours, theirs.losses, strict=True)
-            )
+            if not losses_agree(ours, theirs.losses)
         ]
 
     def ratios(self, metric: str) -> dict[str, float]:

@@ -18,7 +18,7 @@ from .charts import chart_path, draw_speedups
 from .describe import describe
 from .frameworks import FRAMEWORKS, OURS, PEERS, Framework
 from .job import Job, Measurement
-from .network import BenchmarkError, save_network
+from .network import BenchmarkError, Network, save_network
 from .report import Result, as_json, from_json, markdown
 from .workloads import PUBLISHED, WORKLOADS, Workload
 
@@ -78,6 +78,16 @@ def installed(options: argparse.Namespace) -> dict[Framework, str]:
     return versions
 
 
+def write_job(job: Job, batch: int) -> Network:
+    """Fills the job's folder with the description of its model, and a random batch."""
+    network, weights = describe(Path(job.model))
+    save_network(job.folder, network, weights)
+    rng = np.random.default_rng(0)
+    x = rng.random((batch, *network.input_shape), np.float32)
+    job.save_arrays(x, np.eye(network.classes, dtype=np.float32)[rng.integers(network.classes, size=batch)])
+    return network
+
+
 def run_workload(workload: Workload, frameworks: Sequence[Framework], options: argparse.Namespace) -> Result:
     """Runs the frameworks one straight after another, since a machine's speed drifts."""
     with TemporaryDirectory() as scratch:
@@ -85,14 +95,7 @@ def run_workload(workload: Workload, frameworks: Sequence[Framework], options: a
         if not options.models:
             write_model(workload.model, model)
         job = Job(str(model), scratch, workload.last, options.threads, options.seconds)
-        network, weights = describe(model)
-        save_network(job.folder, network, weights)
-        rng = np.random.default_rng(0)
-        x = rng.random((workload.batch, *network.input_shape), np.float32)
-        job.save_arrays(
-            x, np.eye(network.classes, dtype=np.float32)[rng.integers(network.classes, size=len(x))]
-        )
-        flops = network.step_flops(workload.batch, workload.last)
+        flops = write_job(job, workload.batch).step_flops(workload.batch, workload.last)
         return Result(workload, flops / 1e9, measure_each(workload, frameworks, job))
 
 

@@ -18,11 +18,21 @@ MIN_TIMED_STEPS = 3
 MAX_TIMED_STEPS = 20_000
 
 
+def status_mib(key: str) -> float:
+    """One of Linux's figures for this process."""
+    return int(Path("/proc/self/status").read_text().partition(f"{key}:")[2].split()[0]) / 2**10
+
+
+def keep_to_cores(count: int) -> None:
+    if hasattr(os, "sched_setaffinity"):
+        # XLA has no thread setting, and sizes its pool by this. All get the same cores.
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
+
+
 def peak_resident_mib() -> float:
     if sys.platform == "linux":
         # getrusage would give the parent's peak, if that is higher: Linux carries it across exec.
-        status = Path("/proc/self/status").read_text()
-        return int(status.partition("VmHWM:")[2].split()[0]) / 2**10
+        return status_mib("VmHWM")
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
@@ -44,9 +54,7 @@ def measure(runner: ModuleType, job: Job, started: float) -> Measurement:
 def main(action: str, module: str, job_json: str, started: str) -> None:
     """`started` is the parent's `time.monotonic()`, a clock that all processes share."""
     job = Job(*json.loads(job_json))
-    if hasattr(os, "sched_setaffinity"):
-        # XLA has no thread setting, and sizes its pool by this. All get the same cores.
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: job.threads])
+    keep_to_cores(job.threads)
     runner = import_module(f".runners.{module}", __package__)
     answer = measure(runner, job, float(started)) if action == "measure" else runner.convert(job)
     # Frameworks print too, so the answer goes to a file.

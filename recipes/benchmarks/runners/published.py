@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import shutil
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from ..job import Job, Step
@@ -74,6 +76,9 @@ def objective(job: Job) -> tuple[Any, Callable[[], Tensor]]:
     *inputs, target = map(torch.from_numpy, job.load_arrays())
     if job.name == "minilm":
         model = minilm()
+        # The library's own switch acts only in training mode, which would turn dropout on.
+        for layer in model.encoder.layer if job.checkpoints else ():
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         named = dict(zip(("input_ids", "attention_mask", "token_type_ids"), inputs, strict=True))
         return model, lambda: functional.mse_loss(model(**named).last_hidden_state, target)
     model, images = (

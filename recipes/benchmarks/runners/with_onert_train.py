@@ -8,14 +8,19 @@ from ..job import Job, Step
 from ..workloads import LEARNING_RATE
 
 
-def build(job: Job) -> Step:
-    *x, y = job.load_arrays()
-    trainer = ot.Trainer(
-        ot.load(job.model),
+def trainer_for(model: ot.Model, job: Job, batch: int) -> ot.Trainer:
+    return ot.Trainer(
+        model,
         loss=job.loss,
         optimizer=ot.optimizers.Adam(LEARNING_RATE),
-        batch_size=len(y),
+        batch_size=batch,
         trainable="all" if job.last is None else f"last:{job.last}",
         threads=job.threads,
+        memory_budget=job.budget,
     )
+
+
+def build(job: Job) -> Step:
+    *x, y = job.load_arrays()
+    trainer = trainer_for(ot.load(job.model), job, len(y))
     return lambda: trainer.step(x, y)

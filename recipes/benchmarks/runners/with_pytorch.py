@@ -9,6 +9,7 @@ from math import inf, sqrt
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from ..job import Job, Step
 from ..network import Array, Layer, load_network, load_weights
@@ -91,4 +92,14 @@ def build(job: Job) -> Step:
             return functional.relu6(y)
         return y.relu_() if layer.activation == "relu" else y
 
-    return adam_step(trained, lambda: functional.cross_entropy(network.logits(x, apply), labels))
+    blocks = network.blocks()
+
+    def logits() -> Tensor:
+        if not job.checkpoints:
+            return network.logits(x, apply)
+        y = x
+        for block in blocks:
+            y = checkpoint(network.run, block, apply, y, use_reentrant=False)
+        return y
+
+    return adam_step(trained, lambda: functional.cross_entropy(logits(), labels))
