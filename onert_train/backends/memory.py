@@ -109,13 +109,15 @@ class Memory:
         # The tensors without a place: those in other spaces, and those whose shape is found as they are made.
         self.loose: dict[int, Any] = {}
         self.table = np.zeros((region_count, 3), np.int64)
+        self._words = self.table.reshape(-1).data  # Several times faster to write than the array.
         self._operands = graph.operands
         self._arrays: dict[int, Array] = {}
 
     def bind(self, region: int, array: Array, *, lane_stride: int = 0, slice_stride: int = 0) -> None:
         """Makes a C-contiguous array the region's memory, without a copy."""
         self._arrays[region] = array
-        self.table[region] = array.ctypes.data, lane_stride, slice_stride
+        row, words = 3 * region, self._words
+        words[row], words[row + 1], words[row + 2] = array.ctypes.data, lane_stride, slice_stride
 
     def release(self, region: int) -> None:
         """Lets go of the region's array, which must be bound again before a kernel runs."""
@@ -135,7 +137,7 @@ class Memory:
         region, offset = self.places[operand]
         dtype, shape = self._operands[operand].type
         return np.ndarray(
-            shape, dtype, self._arrays[region], offset + slice_index * int(self.table[region, 2])
+            shape, dtype, self._arrays[region], offset + slice_index * self._words[3 * region + 2]
         )
 
 

@@ -34,12 +34,16 @@ class Port:
     def samples(self, data: Any) -> Any:
         """`data`, array or lazy, as [samples, ...], once its shape and type have been checked."""
         shape = tuple(data.shape)
+        if shape and shape[1:] == self.sample_shape and data.dtype == self.dtype:
+            return data
         if not self._holds_samples(shape):
             rows = self.sample_shape[0] if self.has_rows else 0
             is_stacked = rows and shape and shape[0] % rows == 0 and shape[1:] == self.sample_shape[1:]
             if not (is_stacked or shape == self.sample_shape == ()):
                 raise DataError(self._shape_message(shape))
-            data = np.reshape(data[:] if shape else data, (shape[0] // rows if rows else 1, *self.sample_shape))
+            data = np.reshape(
+                data[:] if shape else data, (shape[0] // rows if rows else 1, *self.sample_shape)
+            )
         self._check_dtype(np.dtype(data.dtype))
         return data
 
@@ -182,6 +186,8 @@ def one_array_each(names: list[str], given: Any) -> list[Any]:
 
 
 def _array_like(data: Any) -> Any:
+    if type(data) is np.ndarray:
+        return data
     if type(data).__name__ == "MaskedArray" and data.mask.any():
         raise DataError("a masked array has hidden values; fill them with .filled(), or drop those samples")
     # pandas indexes by label and not by position, so it is never left lazy.

@@ -16,7 +16,7 @@ def number(name: str, value: Any, below: float = _HUGE) -> float:
     # An optax schedule gives an array without axes.
     if getattr(value, "shape", None) == ():
         value = np.asarray(value).item()
-    if not isinstance(value, Real) or not 0 <= float(value) < below:
+    if not isinstance(value, (float, Real)) or not 0 <= float(value) < below:
         limit = "" if below == _HUGE else f" and below {below:g}"
         raise OptionError(f"{name} must be a number of at least 0{limit}, but is {value!r}")
     return float(value)
