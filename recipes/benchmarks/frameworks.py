@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .job import Job, Measurement
+from .job import Job
 from .network import BenchmarkError
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -52,18 +52,13 @@ class Framework(NamedTuple):
         return None if process.returncode == NOT_INSTALLED else self._output(process).split()[-1]
 
     def convert(self, job: Job) -> Any:
-        return self._work("convert", job)
+        process = self._python(*self.command("convert", job)[1:], **thread_variables(job.threads))
+        return json.loads(self._output(process))
 
-    def measure(self, job: Job) -> Measurement:
-        if self.converts:
-            self.convert(job)
-        return Measurement(*self._work("measure", job))
-
-    def _work(self, action: str, job: Job) -> Any:
-        threads = thread_variables(job.threads)
+    def command(self, action: str, job: Job) -> list[str]:
+        """Starts a worker. The time to its first step counts from this call."""
         arguments = (action, self.runner, json.dumps(job), repr(time.monotonic()))
-        self._output(self._python("-m", f"{__package__}.worker", *arguments, **threads))
-        return json.loads((job.folder / "answer.json").read_text())
+        return [self.python, "-m", f"{__package__}.worker", *arguments]
 
     def _python(self, *arguments: str, **variables: str) -> subprocess.CompletedProcess[str]:
         try:

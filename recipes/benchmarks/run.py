@@ -15,6 +15,7 @@ import numpy as np
 
 from .architectures import write_model
 from .charts import chart_path, draw_speedups
+from .contest import measure_in_turns
 from .describe import describe
 from .frameworks import FRAMEWORKS, OURS, PEERS, Framework
 from .job import Job, Measurement
@@ -89,7 +90,6 @@ def write_job(job: Job, batch: int) -> Network:
 
 
 def run_workload(workload: Workload, frameworks: Sequence[Framework], options: argparse.Namespace) -> Result:
-    """Runs the frameworks one straight after another, since a machine's speed drifts."""
     with TemporaryDirectory() as scratch:
         model = (options.models or Path(scratch)).absolute() / f"{workload.model}.tflite"
         if not options.models:
@@ -118,12 +118,11 @@ def run_published(workload: Workload, options: argparse.Namespace) -> Result:
 
 
 def measure_each(workload: Workload, frameworks: Sequence[Framework], job: Job) -> dict[str, Measurement]:
-    measurements = {}
-    for framework in frameworks:
-        measured = measurements[framework.name] = framework.measure(job)
+    measurements = measure_in_turns(frameworks, job)
+    for name, measured in measurements.items():
         losses = " ".join(f"{loss:.5f}" for loss in measured.losses)
         print(
-            f"{workload.name:<19}{framework.name:<12}{measured.step_ms:9.2f} ms   losses {losses}",
+            f"{workload.name:<19}{name:<12}{measured.step_ms:9.2f} ms   losses {losses}",
             file=sys.stderr,
         )
     return measurements

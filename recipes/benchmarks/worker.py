@@ -7,15 +7,15 @@ import os
 import resource
 import sys
 import time
+from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
 from .job import Job, Measurement
 
-MIN_TIMED_STEPS = 3
 # Keeps the list of times out of the peak memory.
-MAX_TIMED_STEPS = 20_000
+MAX_STEPS_IN_A_TURN = 2_000
 
 
 def status_mib(key: str) -> float:
@@ -36,29 +36,37 @@ def peak_resident_mib() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
-def measure(runner: ModuleType, job: Job, started: float) -> Measurement:
+def measure(runner: ModuleType, job: Job, started: float) -> Iterator[Measurement]:
+    """The figures so far: after the checked steps, and then after each turn, whose seconds a line of input gives."""
     step = runner.build(job)
     losses = [step()]
     first_step_s = time.monotonic() - started
     losses += [step() for _ in range(job.checked_steps - 1)]
+    yield Measurement(losses, 0.0, 0, peak_resident_mib(), first_step_s)
     times: list[float] = []
-    deadline = time.perf_counter() + job.seconds
-    while len(times) < MIN_TIMED_STEPS or (time.perf_counter() < deadline and len(times) < MAX_TIMED_STEPS):
-        before = time.perf_counter()
-        step()
-        times.append(time.perf_counter() - before)
-    median = sorted(times)[len(times) // 2]
-    return Measurement(losses, 1e3 * median, len(times), peak_resident_mib(), first_step_s)
+    for line in sys.stdin:
+        deadline = time.perf_counter() + float(line)
+        for _ in range(MAX_STEPS_IN_A_TURN):
+            before = time.perf_counter()
+            step()
+            times.append(time.perf_counter() - before)
+            if time.perf_counter() >= deadline:
+                break
+        yield Measurement(
+            losses, 1e3 * sorted(times)[len(times) // 2], len(times), peak_resident_mib(), first_step_s
+        )
 
 
 def main(action: str, module: str, job_json: str, started: str) -> None:
     """`started` is the parent's `time.monotonic()`, a clock that all processes share."""
+    # Frameworks print too, so all but the answers goes to stderr.
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
     job = Job(*json.loads(job_json))
     keep_to_cores(job.threads)
     runner = import_module(f".runners.{module}", __package__)
-    answer = measure(runner, job, float(started)) if action == "measure" else runner.convert(job)
-    # Frameworks print too, so the answer goes to a file.
-    (job.folder / "answer.json").write_text(json.dumps(answer))
+    for answer in measure(runner, job, float(started)) if action == "measure" else [runner.convert(job)]:
+        print(json.dumps(answer), file=answers, flush=True)
 
 
 if __name__ == "__main__":

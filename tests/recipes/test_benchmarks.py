@@ -114,9 +114,8 @@ def test_a_run_reports_in_markdown_and_json_and_skips_a_missing_peer(tmp_path, c
 )
 def test_unequal_losses_fail_the_run(capsys, monkeypatch, ours, theirs):
     monkeypatch.setattr(Framework, "version", lambda self: "1.0")
-    monkeypatch.setattr(
-        Framework, "measure", lambda self, job: measured(losses=ours if self.name == OURS else theirs)
-    )
+    answers = {OURS: measured(losses=ours), "jax": measured(losses=theirs)}
+    monkeypatch.setattr(run, "measure_in_turns", lambda frameworks, job: answers)
     assert run.main(["--workloads", "mlp", "--peers", "jax"]) == 1
     assert "error: mlp: the losses of" in capsys.readouterr().err
 
@@ -150,7 +149,9 @@ def saved_run(tmp_path, monkeypatch, capsys):
     path = tmp_path / "run.json"
     with monkeypatch.context() as patch:
         patch.setattr(Framework, "version", lambda self: "1.0")
-        patch.setattr(Framework, "measure", lambda self, job: measured(1 if self.name == OURS else 2.5))
+        patch.setattr(
+            run, "measure_in_turns", lambda frameworks, job: {OURS: measured(1), "jax": measured(2.5)}
+        )
         assert run.main(["--workloads", "mlp", "--peers", "jax", "--json", str(path)]) == 0
     return str(path), capsys.readouterr().out
 
