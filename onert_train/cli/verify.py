@@ -134,7 +134,7 @@ def _stored_runs(model: ot.Model, arguments: argparse.Namespace) -> list[list[Ar
     if samples.count < size:
         raise DataError(f"the model takes {size} samples at once, but {arguments.data} has {samples.count}")
     return [
-        [array.reshape(type.shape) for array, type in zip(batch, graph.types(graph.inputs), strict=True)]
+        [column[:].reshape(type.shape) for column, type in zip(batch, graph.types(graph.inputs), strict=True)]
         for batch, _ in islice(samples.batches(size), min(arguments.runs, samples.count // size))
     ]
 

@@ -163,9 +163,13 @@ def _kinds(graph: Graph) -> dict[int, tuple[Kind, Operation]]:
         graph.viewed(x) for each in graph.operations if each.phase is Phase.UPDATE for x in each.inputs
     }
 
+    kinds: dict[int, tuple[Kind, Operation]] = {}
+
     def kind(operand: int, maker: Operation) -> Kind:
-        if operand == maker.scratch or maker.phase is Phase.UPDATE:
+        if operand == maker.scratch:
             return Kind.SCRATCH
+        if maker.phase is Phase.UPDATE:
+            return Kind.SCRATCH if maker.reuses is None else kinds[graph.viewed(maker.reuses)][0]
         if operand in summed:
             return Kind.WEIGHT_GRADIENT if maker.phase is Phase.BACKWARD else Kind.SCRATCH
         if operand not in from_batch:
@@ -176,7 +180,6 @@ def _kinds(graph: Graph) -> dict[int, tuple[Kind, Operation]]:
             return Kind.ACTIVATION
         return Kind.WEIGHT_GRADIENT if operand in updating else Kind.GRADIENT
 
-    kinds: dict[int, tuple[Kind, Operation]] = {}
     for each in graph.operations:
         for operand in (*each.inputs, *each.outputs, each.scratch):
             if operand is not None and operand not in kinds:

@@ -71,7 +71,9 @@ def step_ms(started: Sequence[Probe], seconds: float) -> list[float]:
     for each in started:
         if not each.readings:
             each.step()
-    return [1e3 * median for median in median_seconds([each.step for each in started], seconds)]
+    return [
+        1e3 * median for median in median_seconds([each.step for each in started], seconds, least_rounds=2)
+    ]
 
 
 @contextmanager
