@@ -16,6 +16,7 @@ from onert_train.ir.errors import BudgetError, OptionError
 Drafter: TypeAlias = Callable[[int, int, bool], Draft | None]
 
 MIB = 2**20
+EARLY_UPDATES = "each weight is updated as soon as its gradient is complete"
 # Writing in place can take the real plan this far below the peak of live bytes.
 _WORTH_PLANNING = 0.9
 # Recomputation seldom saves more than this share of the activations.
@@ -70,8 +71,7 @@ def _groups(fastest: Draft, draft: Drafter, budget: int) -> Iterator[Iterator[Dr
         # These need the whole batch in one slice, which must cost less than the gradients that they save.
         is_promising = (fastest.runs - 1) * per_run * (1 - _MOST_SAVED) < gradients
         if is_promising and (start := draft(fastest.runs, 1, True)) is not None:
-            choice = "each weight is updated as soon as its gradient is complete"
-            yield from _with_and_without_prologue(replace(start, choices=(choice,)))
+            yield from _with_and_without_prologue(replace(start, choices=(EARLY_UPDATES,)))
 
     yield micro_batches()
     yield early_updates()
@@ -106,13 +106,10 @@ def _recomputed(start: Draft, budget: int, must_plan: bool) -> Draft | None:
         choice = f"{repeats} operation(s) are computed again for the backward pass"
         return start.changed(search.graph(schedule), choice) if repeats else start
 
-    lowest = None
+    lowest, share = None, _WORTH_PLANNING * (0.5 if start.narrows else 1)
     for peak in search.peaks():
         lowest = search.schedule
-        if (
-            fixed + start.lanes * peak * _WORTH_PLANNING <= budget
-            and (found := draft(lowest)).peak_bytes <= budget
-        ):
+        if fixed + start.lanes * peak * share <= budget and (found := draft(lowest)).peak_bytes <= budget:
             return found
     return (start if lowest is None else draft(lowest)) if must_plan else None
 
@@ -136,7 +133,8 @@ def _refusal(smallest: Draft, budget: int) -> BudgetError:
     )
     return BudgetError(
         f"no plan fits a memory budget of {shown_size(budget)}. The smallest budget that would do is "
-        f"{shown_size(smallest.peak_bytes)}: {parts}. To need less, train fewer layers or use an optimizer with less state",
+        f"{shown_size(smallest.peak_bytes)}: {parts}. "
+        "To need less, train fewer layers or use an optimizer with less state",
         smallest.peak_bytes,
     )
 

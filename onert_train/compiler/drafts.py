@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from onert_train.backends.memory import Variables, mapping_of
 from onert_train.compiler.costs import cost
 from onert_train.compiler.lowering import LoweredGraph, OptimizedGraph, finish
+from onert_train.compiler.memory.narrowing import narrow_waiting
 from onert_train.compiler.memory.plan import MemoryPlan, plan_memory
 from onert_train.compiler.memory.planners import PLANNERS
 from onert_train.compiler.options import Options
 from onert_train.compiler.sequences import OpSequence
 from onert_train.executors.trainable import StepInterface
-from onert_train.ir import Graph, Stage, Storage
+from onert_train.ir import Graph, Op, Stage, Storage, TensorType
+from onert_train.ops.narrow import Narrow
 
 ACTIVATIONS, BATCH, GRADIENTS, PACKED = "activations and scratch", "batch", "gradients", "packed weights"
 # Threads that share each operation wait for each other; lanes do not.
@@ -33,6 +35,7 @@ class Draft:
     runs: int  # In a whole batch.
     interface: StepInterface | None = None  # None for inference.
     choices: tuple[str, ...] = ()
+    narrows: Mapping[int, Narrow] = field(default_factory=dict)  # The activations that may wait in 16 bits.
 
     def changed(self, graph: Graph, choice: str) -> Draft:
         return replace(self, optimized=self.optimized._replace(graph=graph), choices=(*self.choices, choice))
@@ -47,7 +50,21 @@ class Draft:
 
     @cached_property
     def lowered(self) -> LoweredGraph:
-        return finish(self.optimized, self.options)
+        return finish(self.optimized, self.options) if self._narrowed is None else self._narrowed.lowered
+
+    @cached_property
+    def _narrowed(self) -> Draft | None:
+        """This draft with its waiting activations in 16 bits, provided that the arena then is smaller."""
+        if not self.narrows:
+            return None
+
+        def can_run(backend: str, op: Op, x: TensorType) -> bool:
+            return self.options.backends[backend].refusal(op, (x,)) is None
+
+        graph = narrow_waiting(self.optimized.graph, self.narrows, can_run)
+        exact = replace(self, narrows={})
+        narrowed = replace(exact, optimized=self.optimized._replace(graph=graph))
+        return narrowed if narrowed.memory.lane_bytes < exact.memory.lane_bytes else None
 
     @property
     def unordered(self) -> tuple[OpSequence, ...]:
@@ -56,6 +73,8 @@ class Draft:
 
     @cached_property
     def memory(self) -> MemoryPlan:
+        if self._narrowed is not None:
+            return self._narrowed.memory
         return plan_memory(self.lowered.graph, PLANNERS[self.options.planner], self.unordered)
 
     @property

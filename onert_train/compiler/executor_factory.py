@@ -13,6 +13,7 @@ from onert_train.compiler.budget import fit_budget
 from onert_train.compiler.drafts import Draft
 from onert_train.compiler.jobs import generate_jobs, show_compiled
 from onert_train.compiler.lowering import can_run_lanes, optimize
+from onert_train.compiler.memory.narrowing import narrowing_choices, roundable
 from onert_train.compiler.memory.races import verify_no_races
 from onert_train.compiler.memory.verifier import verify_plan
 from onert_train.compiler.options import Options
@@ -76,14 +77,16 @@ class ExecutorFactory:
             step = build_trainable_graph(
                 slicing.graph, replace(objective, updates_early=updates_early), samples
             )
-            return self._draft(self.options.show("trainable", step.graph), slicing, runs, step.interface)
+            found = self._draft(self.options.show("trainable", step.graph), slicing, runs, step.interface)
+            return found and replace(found, narrows=roundable(found.placed, objective.saved_activations))
 
         chosen = self._choose(
             self._prepared(graph, [each.measured for each in objective.statistics]), runs, draft
         )
         assert chosen.interface is not None
         slice_size, backends = chosen.interface.samples_per_slice, backends_by_layer(chosen.placed)
-        plan = Plan(chosen.bytes_by_kind, slice_size, chosen.lanes, backends, chosen.choices)
+        choices = (*narrowing_choices(chosen.lowered.graph, objective.saved_activations), *chosen.choices)
+        plan = Plan(chosen.bytes_by_kind, slice_size, chosen.lanes, backends, choices)
         return TrainableExecutor(
             self._executor(objective.kind, chosen, len(graph.inputs)), chosen.interface
         ), plan

@@ -16,7 +16,7 @@ class Plan:
     slice_size: int  # In samples.
     lanes: int  # How many slices run at once.
     backends_by_layer: Mapping[int, tuple[str, ...]]  # By the layer's position in the file.
-    choices: tuple[str, ...] = ()  # What a memory budget made the planner do, in words.
+    choices: tuple[str, ...] = ()  # What the planner did to save memory, in words.
 
     @property
     def peak_bytes(self) -> int:

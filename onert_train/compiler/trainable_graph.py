@@ -16,8 +16,11 @@ from onert_train.compiler.updates import Update
 from onert_train.executors.trainable import StepInterface
 from onert_train.ir import Graph, Origin, Phase, Shape, Storage, TensorType
 from onert_train.losses import Loss, Prediction
+from onert_train.ops.elementwise import ClipGradient
 from onert_train.ops.step import Accumulate, Assign, CheckFinite, SumLanes
 from onert_train.ops.value import Tracer, Value
+
+_LARGEST_GRADIENT = 2.0**64  # The square of anything less is finite.
 
 
 @dataclass(frozen=True)
@@ -29,8 +32,9 @@ class Objective:
     weights: Sequence[int] = ()
     update: Update | None = None
     statistics: Sequence[Statistic] = ()  # Moved towards those of the batch with each update.
-    # The batch is one slice, and the backward pass runs among the updates, so gradients are never summed or checked.
+    # The batch is one slice, and the backward pass runs among the updates, so gradients are never summed.
     updates_early: bool = False
+    saved_activations: str = "float32"  # The format of those that wait for the backward pass.
 
     @property
     def kind(self) -> str:
@@ -57,6 +61,8 @@ def build_trainable_graph(inference: Graph, objective: Objective, samples: int) 
     measured = [step.total(step.tracer.value(each.measured), checked=True) for each in objective.statistics]
     derivatives = step.differentiate(losses, loss_totals, forward_end) if objective.weights else {}
     gradients = {weight: derivatives[weight] for weight in objective.weights if weight in derivatives}
+    if objective.updates_early:
+        gradients = {weight: step.guarded(gradient) for weight, gradient in gradients.items()}
     if objective.update is not None:
         objective.update.emit(step.tracer, inference, gradients, loss_totals)
         for statistic, of_batch in zip(objective.statistics, measured, strict=True):
@@ -135,6 +141,12 @@ class _StepBuilder:
         if checked:
             self.tracer.emit(CheckFinite(), total)
         return total
+
+    def guarded(self, gradient: Value) -> Value:
+        """Among early updates it is too late to stop, so a fault is reported and its elements count as zero."""
+        self.tracer.phase = Phase.UPDATE
+        self.tracer.emit(CheckFinite(), gradient)
+        return gradient.apply(ClipGradient(-_LARGEST_GRADIENT, _LARGEST_GRADIENT), gradient)
 
     def _seed(self, loss: Value) -> Value:
         """The loss's own derivative. Made in the update stage, it takes the whole backward pass there."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from onert_train.ir import Array
 from onert_train.ir.errors import OptionError
+from onert_train.ops.narrow import INT8, UINT8
 from onert_train.ops.value import Value
 from onert_train.optimizers.schedules import Schedule
 from onert_train.optimizers.settings import count, number, positive
@@ -61,7 +62,7 @@ class Optimizer:
         self.accumulate = count("accumulate", accumulate, 1)
 
     def init(self, weight: Array) -> Mapping[str, Array]:
-        """The starting state for one weight, by slot."""
+        """The starting state for one weight, by slot. It takes the weight's type, unless it is int8 or uint8."""
         return {}
 
     def update(self, weight: Value, gradient: Value, state: Values, step: Step) -> tuple[Value, Values]:
@@ -75,7 +76,8 @@ class Optimizer:
             for slot, start in self.init(weight).items():
                 if not isinstance(slot, str) or "/" in slot:
                     raise OptionError(f"{type(self).__name__}.init made the slot {slot!r}; use a plain name")
-                state[f"{slot}/{name}"] = np.asarray(start, weight.dtype)
+                is_code = getattr(start, "dtype", None) in (INT8, UINT8)
+                state[f"{slot}/{name}"] = start if is_code else np.asarray(start, weight.dtype)
         return state
 
     def update_all(

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Unpack
 
 import numpy as np
 
-from onert_train.ir import Array
+from onert_train.ir import Array, DType, Shape
 from onert_train.ir.errors import OptionError
+from onert_train.ops.narrow import BLOCK, INT8, UINT8, NarrowAdamUpdate
 from onert_train.ops.step import AdamUpdate, LionUpdate, MomentumUpdate, RmsPropUpdate, SgdUpdate
 from onert_train.ops.value import Value
 from onert_train.optimizers.base import Common, Optimizer, Step, Values
 from onert_train.optimizers.schedules import Schedule
 from onert_train.optimizers.settings import number
+
+# Smaller tensors, which are mostly biases and scales, keep float32 moments: there is little to save.
+_LEAST_NARROWED = 1024
 
 
 class SGD(Optimizer):
@@ -45,9 +50,13 @@ class SGD(Optimizer):
 
 
 class Adam(Optimizer):
-    """Kingma and Ba (2015), with epsilon where Keras and onert have it."""
+    """Kingma and Ba (2015), with epsilon where Keras and onert have it.
+
+    With `state_bits=8`, the moments of all but small weights take a byte each.
+    """
 
     weight_decay = 0.0
+    state_bits = 32
 
     def __init__(
         self,
@@ -56,22 +65,38 @@ class Adam(Optimizer):
         beta1: float = 0.9,
         beta2: float = 0.999,
         epsilon: float = 1e-7,
+        state_bits: int = 32,
         **common: Unpack[Common],
     ) -> None:
         super().__init__(learning_rate, **common)
+        if not isinstance(state_bits, Integral) or state_bits not in (8, 32):
+            raise OptionError(f"state_bits must be 8 or 32, but is {state_bits!r}")
+        self.state_bits = int(state_bits)
         self.beta1 = number("beta1", beta1, below=1)
         self.beta2 = number("beta2", beta2, below=1)
         self.epsilon = _epsilon(epsilon)
 
     def init(self, weight: Array) -> Mapping[str, Array]:
-        return {"m": _zeros(weight), "v": _zeros(weight)}
+        if self.state_bits == 32 or weight.size < _LEAST_NARROWED:
+            return {"m": _zeros(weight), "v": _zeros(weight)}
+        scales = _zeros(weight, shape=(-(-weight.size // BLOCK), 2))
+        return {"m": _zeros(weight, INT8), "v": _zeros(weight, UINT8), "scales": scales}
 
     def update(self, weight: Value, gradient: Value, state: Values, step: Step) -> tuple[Value, Values]:
         op = AdamUpdate(self.beta1, self.beta2, self.epsilon, self.weight_decay)
+        if "scales" in state:
+            moments = state["m"], state["v"], state["scales"]
+            weight, m, v, scales = weight.tracer.emit(
+                NarrowAdamUpdate(op), weight, *moments, gradient, step.learning_rate, step.number
+            )
+            return weight, {"m": m, "v": v, "scales": scales}
         weight, m, v = weight.tracer.emit(
             op, weight, state["m"], state["v"], gradient, step.learning_rate, step.number
         )
         return weight, {"m": m, "v": v}
+
+    def _identity(self, weights: Mapping[str, Array]) -> str:
+        return super()._identity(weights) + ("(state_bits=8)" if self.state_bits == 8 else "")
 
 
 class AdamW(Adam):
@@ -85,9 +110,12 @@ class AdamW(Adam):
         beta1: float = 0.9,
         beta2: float = 0.999,
         epsilon: float = 1e-7,
+        state_bits: int = 32,
         **common: Unpack[Common],
     ) -> None:
-        super().__init__(learning_rate, beta1=beta1, beta2=beta2, epsilon=epsilon, **common)
+        super().__init__(
+            learning_rate, beta1=beta1, beta2=beta2, epsilon=epsilon, state_bits=state_bits, **common
+        )
         self.weight_decay = number("weight_decay", weight_decay)
 
 
@@ -148,6 +176,6 @@ def _epsilon(given: float) -> float:
     return epsilon
 
 
-def _zeros(weight: Array) -> Array:
+def _zeros(weight: Array, dtype: DType | None = None, shape: Shape | None = None) -> Array:
     """Takes no memory: the trainer makes its own copy."""
-    return np.broadcast_to(np.zeros((), weight.dtype), weight.shape)
+    return np.broadcast_to(np.zeros((), weight.dtype if dtype is None else dtype), shape or weight.shape)

@@ -27,8 +27,16 @@ _CACHED_STEPS = 8
 
 
 class Steps:
-    def __init__(self, problem: Problem, factory: ExecutorFactory, batch_size: int, dropout: bool) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        factory: ExecutorFactory,
+        batch_size: int,
+        dropout: bool,
+        saved_activations: str,
+    ) -> None:
         self.problem, self._factory = problem, factory
+        self._objective = replace(problem.objective, saved_activations=saved_activations)
         self.has_budget = factory.options.memory_budget is not None
         self._batch_size = problem.samples_per_run if problem.variant.is_whole else batch_size
         self._training_graph = (
@@ -60,7 +68,7 @@ class Steps:
         return Predictor(self.problem.variant._replace(graph=self.problem.graph), self._factory)
 
     def _compile_training(self, update: Update | None, count: int) -> tuple[TrainableExecutor, Plan]:
-        problem, objective = self.problem, replace(self.problem.objective, update=update)
+        problem, objective = self.problem, replace(self._objective, update=update)
         if not problem.statistics:
             return self._factory.trainable(self._training_graph, objective, problem.samples_per_run, count)
         runs, spare = divmod(count, problem.samples_per_run)

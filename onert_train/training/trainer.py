@@ -11,6 +11,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
+from onert_train.compiler.budget import EARLY_UPDATES
 from onert_train.compiler.executor_factory import ExecutorFactory
 from onert_train.compiler.options import Options, RuntimeArguments, whole_number
 from onert_train.compiler.summary import Plan
@@ -21,6 +22,7 @@ from onert_train.ir.errors import DataError, NonFiniteError, OptionError
 from onert_train.ir.model import Model
 from onert_train.ir.types import UNKNOWN, Column
 from onert_train.losses import Loss
+from onert_train.ops.narrow import FORMATS
 from onert_train.optimizers import Optimizer, as_optimizer
 from onert_train.training.calibration import Calibration
 from onert_train.training.loading import as_path
@@ -49,6 +51,7 @@ class Trainer:
         seed: int = 0,
         batch_norm: str = "stored",
         dropout: bool = True,
+        saved_activations: str = "float32",
         **runtime: Unpack[RuntimeArguments],
     ) -> None:
         self._model, self._optimizer = model, as_optimizer(optimizer)
@@ -57,13 +60,19 @@ class Trainer:
         options = Options.parse(**runtime)
         if batch_norm not in ("stored", "update"):
             raise OptionError(f"batch_norm must be 'stored' or 'update', but is {batch_norm!r}")
+        if not isinstance(saved_activations, str) or saved_activations not in ("float32", *FORMATS):
+            raise OptionError(
+                f"saved_activations must be 'float32', 'bfloat16' or 'float16', but is {saved_activations!r}"
+            )
         problem = Problem(model, loss, trainable, options, updates_statistics=batch_norm == "update")
         self._losses = problem.objective.losses
         self._state = State(
             problem.initial_weights, self._optimizer, problem.initial_statistics, problem.initial_scales
         )
         factory, size = ExecutorFactory(options, self._state.variables), self._batch_size
-        self._variants = Variants(model, lambda variant: Steps(problem.at(variant), factory, size, dropout))
+        self._variants = Variants(
+            model, lambda variant: Steps(problem.at(variant), factory, size, dropout, saved_activations)
+        )
         self._calibration = Calibration(problem, self._state, factory)
         self._lock = RLock()
         self._latest: Steps | None = None
@@ -209,6 +218,8 @@ class Trainer:
 
     def _explain_non_finite(self, problem: Problem, arrays: Sequence[Column]) -> str:
         what = f"step {self._state.steps + 1} gave a NaN or overflowing loss or gradient, and was not applied"
+        if EARLY_UPDATES in self.plan.choices:
+            what += " in full (updates are early, so those of finite gradients may have been made)"
         for port, column in zip((*problem.inputs, *problem.targets), arrays, strict=True):
             array = column[:]
             if not (finite := np.isfinite(array)).all():

@@ -4,6 +4,7 @@ from onert_train.backends.native import (  # noqa: F401 (they register)
     convolution,
     indexing,
     loops,
+    narrow,
     products,
     quantization,
     rows,

@@ -21,6 +21,7 @@ from onert_train.ops.elementwise import Elementwise
 from onert_train.ops.indexing import Gather, ScatterAdd
 from onert_train.ops.labels import OneHot
 from onert_train.ops.movement import BroadcastTo, Movement, Slice
+from onert_train.ops.narrow import Widen
 from onert_train.ops.normalization import DropoutMask
 from onert_train.ops.quantization import Dequantize
 from onert_train.ops.step import Assign
@@ -96,7 +97,7 @@ class NativeBackend(Backend):
         if type(op) in SCALAR_FUNCTIONS:
             others = [x.dtype for x in (*inputs, *op.output_types(*inputs)) if x.dtype not in ELEMENTS]
             return f"computes only in {', '.join(map(str, ELEMENTS))}, not {others[0]}" if others else None
-        return None if dtype == FLOAT32 else f"computes only in float32, not {dtype}"
+        return None if dtype == FLOAT32 or type(op) is Widen else f"computes only in float32, not {dtype}"
 
     def allocated_bytes(self, graph: Graph, operation: Operation) -> int:
         return 0

@@ -6,6 +6,7 @@ from onert_train.backends.reference import (  # noqa: F401
     indexing,
     maths,
     movement,
+    narrow,
     normalization,
     quantization,
     step,

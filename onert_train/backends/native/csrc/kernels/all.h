@@ -19,6 +19,7 @@ PRAGMA(GCC target(TARGET))
 #include "elementwise.h"
 #include "indexing.h"
 #include "labels.h"
+#include "narrow.h"
 #include "pooling.h"
 #include "product.h"
 #include "quantization.h"
