@@ -127,7 +127,8 @@ def _draw_curve(axes: Any, curve: Curve) -> None:
         axes.annotate(label, place, (3, 5), size=7.5, color=_BLUE, **slant)
     _, peaks, times = zip(*curve.ours, *curve.peers, strict=True)
     axes.set_xscale("log")
-    ticks = [tick * 10**power for power in (1, 2, 3) for tick in (1, 1.5, 2, 3, 5, 7)]
+    digits = (1, 1.5, 2, 3, 5, 7) if max(peaks) > 4 * min(peaks) else range(1, 10)
+    ticks = [digit * 10**power for power in (1, 2, 3) for digit in digits]
     axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     axes.set_xticks([], minor=True)
     axes.set(xlim=(min(peaks) / 1.15, max(peaks) * 1.15), ylim=(0, 1.3 * max(times)), title=curve.title)
