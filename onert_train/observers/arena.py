@@ -13,6 +13,7 @@ from onert_train.compiler.costs import cost
 from onert_train.executors.observer import Compiled, Observer
 from onert_train.ir import Graph, Operation, Phase, Stage, Storage
 from onert_train.observers.text import layer_label, shortened, size
+from onert_train.ops.narrow import Narrow, Widen
 
 
 class Kind(Enum):
@@ -110,6 +111,11 @@ def _start_of(graph: Graph, stage: Stage) -> int:
     return bisect_left(graph.operations, stage, key=lambda each: each.stage)
 
 
+def _keeps_activation(operation: Operation) -> bool:
+    """Narrowing serves the backward pass, but runs as soon as the activation is made."""
+    return isinstance(operation.op, Narrow | Widen)
+
+
 def _summed(graph: Graph) -> set[int]:
     """The sums over slices, and what is computed from them."""
     return graph.downstream(x for x, each in enumerate(graph.operands) if each.storage is Storage.ACCUMULATOR)
@@ -121,7 +127,9 @@ def _sections(graph: Graph, times: list[float]) -> Iterator[Section]:
     backward = [
         at
         for at, each in enumerate(graph.operations)
-        if each.phase is Phase.BACKWARD and not of_slice.isdisjoint(each.inputs)
+        if each.phase is Phase.BACKWARD
+        and not _keeps_activation(each)
+        and not of_slice.isdisjoint(each.inputs)
     ] or [epilogue - 1]
     edges = pairwise((0, body, backward[0], backward[-1] + 1, len(graph.operations)))
     for name, (start, stop) in zip(("pack", "forward", "backward", "update"), edges, strict=True):
@@ -176,7 +184,7 @@ def _kinds(graph: Graph) -> dict[int, tuple[Kind, Operation]]:
             return Kind.PACKED
         if operand in repeats:
             return Kind.RECOMPUTED
-        if maker.phase is Phase.FORWARD:
+        if maker.phase is Phase.FORWARD or _keeps_activation(maker):
             return Kind.ACTIVATION
         return Kind.WEIGHT_GRADIENT if operand in updating else Kind.GRADIENT
 

@@ -82,3 +82,10 @@ def test_the_picture_has_a_block_for_each_tensor_and_names_stay_text():
     assert any('<script>alert("&")</script>\\x00' in tip for tip in tips)
     assert any("conv5: activation" in tip for tip in tips)
     assert not list(root.iter(f"{SVG}script"))
+
+
+def test_narrowed_activations_are_still_activations():
+    _, layout = planned(batch_size=1, saved_activations="bfloat16")
+    (backward,) = (section.start for section in layout.sections if section.name == "backward")
+    waiting = [x for x in of_kind(layout, Kind.ACTIVATION) if x.start < backward < x.stop]
+    assert sum(block.nbytes == ACTIVATION_BYTES // 2 for block in waiting) >= LAYERS - 2
