@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from onert_train import losses, optimizers
 from onert_train.compiler.weights import Weight
-from onert_train.ir.errors import Error, NonFiniteError
+from onert_train.ir.errors import BudgetError, Error, NonFiniteError
 from onert_train.ir.model import Model
 from onert_train.ops.value import Value
 from onert_train.training.loading import load
@@ -44,6 +44,7 @@ else:
 
 
 __all__ = [
+    "BudgetError",
     "Builder",
     "Error",
     "Model",

@@ -11,6 +11,7 @@ import numpy as np
 from onert_train.ir import Array, DType, Shape, TensorType
 from onert_train.ir.errors import DataError
 from onert_train.ir.quantization import Quantization
+from onert_train.ir.types import Column
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,16 @@ class Port:
     def samples(self, data: Any) -> Any:
         """`data`, array or lazy, as [samples, ...], once its shape and type have been checked."""
         shape = tuple(data.shape)
+        if shape and shape[1:] == self.sample_shape and data.dtype == self.dtype:
+            return data
         if not self._holds_samples(shape):
             rows = self.sample_shape[0] if self.has_rows else 0
             is_stacked = rows and shape and shape[0] % rows == 0 and shape[1:] == self.sample_shape[1:]
             if not (is_stacked or shape == self.sample_shape == ()):
                 raise DataError(self._shape_message(shape))
-            data = np.reshape(data[:] if shape else data, (shape[0] // rows if rows else 1, *self.sample_shape))
+            data = np.reshape(
+                data[:] if shape else data, (shape[0] // rows if rows else 1, *self.sample_shape)
+            )
         self._check_dtype(np.dtype(data.dtype))
         return data
 
@@ -111,6 +116,19 @@ def port(
     return Port(role, name, type.dtype, shape, has_rows, quantization=quantization)
 
 
+class _Column:
+    __slots__ = ("_data", "_indices", "_port")
+
+    def __init__(self, port: Port, data: Any, indices: Array | range) -> None:
+        self._port, self._data, self._indices = port, data, indices
+
+    def __getitem__(self, samples: slice, /) -> Array:
+        taken = self._indices[samples]
+        return self._port.conform(
+            _read(self._data, slice(taken.start, taken.stop) if isinstance(taken, range) else taken)
+        )
+
+
 class Samples:
     """The user's data for some ports, checked, and read a batch at a time."""
 
@@ -131,11 +149,18 @@ class Samples:
     def take(self, indices: Array | slice = slice(None)) -> list[Array]:
         return [each.conform(_read(data, indices)) for each, data in self._columns]
 
-    def batches(self, size: int, order: Array | None = None) -> Iterator[tuple[list[Array], int]]:
+    def columns(self, indices: Array | range | None = None) -> list[Column]:
+        """Like `take`, but nothing is read until a stretch of it is asked for."""
+        return [
+            _Column(each, data, range(self.count) if indices is None else indices)
+            for each, data in self._columns
+        ]
+
+    def batches(self, size: int, order: Array | None = None) -> Iterator[tuple[list[Column], int]]:
         """Each batch, the short last one included, with its number of samples."""
         for start in range(0, self.count, size):
             stop = min(start + size, self.count)
-            yield self.take(slice(start, stop) if order is None else order[start:stop]), stop - start
+            yield self.columns(range(start, stop) if order is None else order[start:stop]), stop - start
 
     def check_targets(self, chunk: int = 4096) -> None:
         """Reads all bounded targets once, so that a bad label stops a run before it starts."""
@@ -161,6 +186,8 @@ def one_array_each(names: list[str], given: Any) -> list[Any]:
 
 
 def _array_like(data: Any) -> Any:
+    if type(data) is np.ndarray:
+        return data
     if type(data).__name__ == "MaskedArray" and data.mask.any():
         raise DataError("a masked array has hidden values; fill them with .filled(), or drop those samples")
     # pandas indexes by label and not by position, so it is never left lazy.

@@ -11,6 +11,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
+from onert_train.compiler.budget import EARLY_UPDATES
 from onert_train.compiler.executor_factory import ExecutorFactory
 from onert_train.compiler.options import Options, RuntimeArguments, whole_number
 from onert_train.compiler.summary import Plan
@@ -19,7 +20,9 @@ from onert_train.executors.trainable import StepResult
 from onert_train.ir import Array
 from onert_train.ir.errors import DataError, NonFiniteError, OptionError
 from onert_train.ir.model import Model
+from onert_train.ir.types import UNKNOWN, Column
 from onert_train.losses import Loss
+from onert_train.ops.narrow import FORMATS
 from onert_train.optimizers import Optimizer, as_optimizer
 from onert_train.training.calibration import Calibration
 from onert_train.training.loading import as_path
@@ -48,6 +51,7 @@ class Trainer:
         seed: int = 0,
         batch_norm: str = "stored",
         dropout: bool = True,
+        saved_activations: str = "float32",
         **runtime: Unpack[RuntimeArguments],
     ) -> None:
         self._model, self._optimizer = model, as_optimizer(optimizer)
@@ -56,18 +60,27 @@ class Trainer:
         options = Options.parse(**runtime)
         if batch_norm not in ("stored", "update"):
             raise OptionError(f"batch_norm must be 'stored' or 'update', but is {batch_norm!r}")
+        if not isinstance(saved_activations, str) or saved_activations not in ("float32", *FORMATS):
+            raise OptionError(
+                f"saved_activations must be 'float32', 'bfloat16' or 'float16', but is {saved_activations!r}"
+            )
         problem = Problem(model, loss, trainable, options, updates_statistics=batch_norm == "update")
         self._losses = problem.objective.losses
         self._state = State(
             problem.initial_weights, self._optimizer, problem.initial_statistics, problem.initial_scales
         )
         factory, size = ExecutorFactory(options, self._state.variables), self._batch_size
-        self._variants = Variants(model, lambda variant: Steps(problem.at(variant), factory, size, dropout))
+        self._variants = Variants(
+            model, lambda variant: Steps(problem.at(variant), factory, size, dropout, saved_activations)
+        )
         self._calibration = Calibration(problem, self._state, factory)
         self._lock = RLock()
         self._latest: Steps | None = None
-        if not model.open_shapes:
+        if not model.open_shapes or (
+            options.memory_budget and all(UNKNOWN not in x[1:] for x in model.open_shapes)
+        ):
             _ = self.plan  # Where no data is needed to compile, faults show at once.
+        self._state.fill()
 
     @property
     def plan(self) -> Plan:
@@ -92,7 +105,7 @@ class Trainer:
         """Trains on one batch, of any size, and returns its loss from before the update."""
         steps = self._variants.for_inputs(x)
         samples = steps.problem.samples(x, y)
-        return sum(self._step(steps, samples.take(), samples.count).losses)
+        return sum(self._step(steps, samples.columns(), samples.count).losses)
 
     def fit(
         self,
@@ -153,7 +166,7 @@ class Trainer:
         steps = self._variants.for_inputs(x)
         samples = steps.problem.samples(x, y)
         with self._lock:
-            found = steps.train(None, samples.take(), samples.count, self._dropout_key).gradients
+            found = steps.train(None, samples.columns(), samples.count, self._dropout_key).gradients
         return {name: found.get(name, np.zeros_like(array)) for name, array in self._state.weights.items()}
 
     def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
@@ -182,7 +195,7 @@ class Trainer:
         # The 1 keeps these numbers apart from those that shuffle an epoch.
         return self._seed, self._state.steps, 1
 
-    def _step(self, steps: Steps, arrays: Sequence[Array], count: int) -> StepResult:
+    def _step(self, steps: Steps, arrays: Sequence[Column], count: int) -> StepResult:
         with self._lock:
             self._latest = steps
             try:
@@ -203,9 +216,12 @@ class Trainer:
     def _batches(self, x: Any, y: Any) -> Batches:
         return Batches(self._variants, x, y, self._batch_size)
 
-    def _explain_non_finite(self, problem: Problem, arrays: Sequence[Array]) -> str:
+    def _explain_non_finite(self, problem: Problem, arrays: Sequence[Column]) -> str:
         what = f"step {self._state.steps + 1} gave a NaN or overflowing loss or gradient, and was not applied"
-        for port, array in zip((*problem.inputs, *problem.targets), arrays, strict=True):
+        if EARLY_UPDATES in self.plan.choices:
+            what += " in full (updates are early, so those of finite gradients may have been made)"
+        for port, column in zip((*problem.inputs, *problem.targets), arrays, strict=True):
+            array = column[:]
             if not (finite := np.isfinite(array)).all():
                 sample = int(np.argwhere(~finite)[0][0])
                 return f"{what}: {port} holds {array[~finite][0]} in sample {sample} of the batch. Clean the data"
