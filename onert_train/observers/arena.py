@@ -117,8 +117,12 @@ def _keeps_activation(operation: Operation) -> bool:
 
 
 def _summed(graph: Graph) -> set[int]:
-    """The sums over slices, and what is computed from them."""
-    return graph.downstream(x for x, each in enumerate(graph.operands) if each.storage is Storage.ACCUMULATOR)
+    """The weights' gradients as they are summed over slices, and what is computed from them."""
+    backward = (each for each in graph.operations if each.phase is Phase.BACKWARD)
+    written = (x for each in backward for x in each.inputs[: each.op.overwrites])
+    return graph.downstream(
+        x for x in map(graph.viewed, written) if graph.operands[x].storage is Storage.ACCUMULATOR
+    )
 
 
 def _sections(graph: Graph, times: list[float]) -> Iterator[Section]:
@@ -179,7 +183,9 @@ def _kinds(graph: Graph) -> dict[int, tuple[Kind, Operation]]:
         if maker.phase is Phase.UPDATE:
             return Kind.SCRATCH if maker.reuses is None else kinds[graph.viewed(maker.reuses)][0]
         if operand in summed:
-            return Kind.WEIGHT_GRADIENT if maker.phase is Phase.BACKWARD else Kind.SCRATCH
+            return Kind.WEIGHT_GRADIENT
+        if graph.operands[operand].storage is Storage.ACCUMULATOR:
+            return Kind.SCRATCH
         if operand not in from_batch:
             return Kind.PACKED
         if operand in repeats:

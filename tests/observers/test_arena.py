@@ -12,11 +12,11 @@ LAYERS, ACTIVATION_BYTES = 12, 16 * 16 * 8 * 4
 HOSTILE = '</title><script>alert("&")</script>\x00\x1b'
 
 
-def planned(**settings):
+def planned(filters=8, size=16, **settings):
     net, arena = ot.Builder(seed=0), Arena()
-    x = net.input([1, 16, 16, 8])
+    x = net.input([1, size, size, 8])
     for at in range(LAYERS):
-        x = net.conv2d(x, 8, 1, activation="relu", name=f"conv{at}" if at else HOSTILE)
+        x = net.conv2d(x, filters, 1, activation="relu", name=f"conv{at}" if at else HOSTILE)
     settings = {"batch_size": 2, "threads": 1, **settings}
     trainer = ot.Trainer(
         net.finish(x), loss="mse", optimizer=ot.optimizers.Adam(), observers=[arena], **settings
@@ -89,3 +89,11 @@ def test_narrowed_activations_are_still_activations():
     (backward,) = (section.start for section in layout.sections if section.name == "backward")
     waiting = [x for x in of_kind(layout, Kind.ACTIVATION) if x.start < backward < x.stop]
     assert sum(block.nbytes == ACTIVATION_BYTES // 2 for block in waiting) >= LAYERS - 2
+
+
+def test_early_updates_leave_the_gradients_of_activations_what_they_are():
+    plan, layout = tightest(batch_size=1, filters=128, size=2)
+    assert any("as soon as" in choice for choice in plan.choices)
+    images = [block for block in layout.blocks if "[1, 2, 2, 128]" in block.description]
+    assert Kind.GRADIENT in (kinds := {block.kind for block in images})
+    assert Kind.WEIGHT_GRADIENT not in kinds
