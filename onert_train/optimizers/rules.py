@@ -72,9 +72,9 @@ class Adam(Optimizer):
         if not isinstance(state_bits, Integral) or state_bits not in (8, 32):
             raise OptionError(f"state_bits must be 8 or 32, but is {state_bits!r}")
         self.state_bits = int(state_bits)
-        self.beta1 = number("beta1", beta1, below=1)
-        self.beta2 = number("beta2", beta2, below=1)
-        self.epsilon = _epsilon(epsilon)
+        self.beta1: float = number("beta1", beta1, below=1)
+        self.beta2: float = number("beta2", beta2, below=1)
+        self.epsilon: float = _epsilon(epsilon)
 
     def init(self, weight: Array) -> Mapping[str, Array]:
         if self.state_bits == 32 or weight.size < _LEAST_NARROWED:

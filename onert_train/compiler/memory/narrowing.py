@@ -156,7 +156,7 @@ def _converted(graph: Graph, waits: list[_Wait], narrows: Mapping[int, Narrow]) 
     widened: dict[int, int] = {}
 
     def emit(op: Op, source: int, value: int, beside: Operation) -> int:
-        operands.append(Operand(*op.output_types(operands[source].type)))
+        operands.append(Operand(op.output_types(operands[source].type)[0]))
         backend = graph.operations[graph.producer[value]].backend
         # Backward even when it narrows, so that no observer takes it for a layer's result.
         operations.append(

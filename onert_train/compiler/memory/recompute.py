@@ -54,11 +54,10 @@ class Recomputation:
         }
         outside = [x for each in operations if each.stage not in stages for x in each.inputs]
         self._lasting = {graph.viewed(operand) for operand in (*graph.outputs, *outside)}
-        overwritten = {
-            graph.viewed(x)
-            for each in operations
-            for x in each.inputs[: each.op.overwrites]
-            if each.stage in stages
+        self._overwriter = {
+            graph.viewed(x): at
+            for at in self.schedule
+            for x in operations[at].inputs[: operations[at].op.overwrites]
         }
         self._repeatable = {
             operations[at].outputs[0]: at
@@ -66,7 +65,7 @@ class Recomputation:
             if len(operations[at].outputs) == 1
             and operations[at].outputs[0] in self._bytes
             and operations[at].outputs[0] not in self._lasting
-            and overwritten.isdisjoint((*self._reads[at], *operations[at].outputs))
+            and operations[at].outputs[0] not in self._overwriter
         }
         self.original_length = len(self.schedule)
 
@@ -122,6 +121,14 @@ class Recomputation:
             for value, uses in waiting.items()
             if value in self._repeatable and peak not in uses
             if (drop := self._drop(value, next(use for use in uses if use > peak), waiting))
+        ]
+        # Nothing can be computed again from a weight that has been updated by then.
+        position_of = {at: position for position, at in enumerate(self.schedule)}
+        expiry = {value: position_of[at] for value, at in self._overwriter.items()}
+        drops = [
+            drop
+            for drop in drops
+            if all(drop.before <= expiry.get(x, drop.before) for at in drop.chain for x in self._reads[at])
         ]
         chosen: list[_Drop] = []
         dropped: set[int] = set()

@@ -127,7 +127,7 @@ def _along_rows(op: reduction.Reduction) -> Op:
 
 
 def _keeps_rows(graph: Graph, operation: Operation, full: TensorType, activations: set[int]) -> bool:
-    """Whether it works on each row of the last axis, or on one number for each row, so that a few rows stand for all."""
+    """Whether it works on rows of the last axis, or on one number a row, so that a few rows stand for all."""
     op, per_row = operation.op, (full.shape[:-1], (*full.shape[:-1], 1))
     shapes = [
         graph.operands[x].type.shape for x in (*operation.inputs, *operation.outputs) if x in activations

@@ -105,7 +105,7 @@ def _register_segments(
 
 def _limits(x: Value) -> tuple[float, float]:
     limits = np.finfo(x.dtype) if x.type.is_float else np.iinfo(x.dtype)
-    return limits.min, limits.max  # type: ignore[return-value]
+    return limits.min, limits.max
 
 
 _register_segments(
