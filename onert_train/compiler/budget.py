@@ -92,13 +92,14 @@ def _with_and_without_prologue(start: Draft) -> Iterator[Draft]:
     yield start
     graph = start.optimized.graph
     if any(operation.stage is Stage.PROLOGUE and operation.op.has_kernel for operation in graph.operations):
-        yield start.changed(prepare_in_body(graph), "weights are packed just before each use")
+        yield start.changed(
+            prepare_in_body(graph, start.updates_early), "weights are packed just before each use"
+        )
 
 
 def _recomputed(start: Draft, budget: int, must_plan: bool) -> Draft | None:
     """`start` with the least recomputation that fits. If none does: with the most, provided that `must_plan`."""
-    is_early = start.interface is not None and start.interface.is_single_slice
-    stages = (Stage.BODY, Stage.EPILOGUE, Stage.UPDATE) if is_early else (Stage.BODY,)
+    stages = (Stage.BODY, Stage.EPILOGUE, Stage.UPDATE) if start.updates_early else (Stage.BODY,)
     search, fixed = Recomputation(start.optimized.graph, stages), sum(start.fixed_bytes.values())
 
     def draft(schedule: list[int]) -> Draft:

@@ -45,6 +45,10 @@ class Draft:
         return self.optimized.team.lanes
 
     @property
+    def updates_early(self) -> bool:
+        return self.interface is not None and self.interface.is_single_slice
+
+    @property
     def slices(self) -> int:
         return max(-(-self.runs // self.runs_per_slice), self.lanes)
 

@@ -12,7 +12,7 @@ from onert_train.ops.elementwise import Clip, Sigmoid
 from onert_train.ops.maths import Maximum
 from onert_train.ops.narrow import FORMATS, Narrow, Widen
 from onert_train.ops.reduction import Max
-from tests.compiler.test_budget import deep_data, deep_model, smallest_budget
+from tests.compiler.test_budget import deep_data, deep_model, moves, smallest_budget
 from tests.random_models import RandomModel
 from tests.support import assert_close, assert_identical, classifier_data, classifier_trainer
 
@@ -102,7 +102,8 @@ def test_a_budget_needs_less_recomputation():
     model, (x, y) = deep_model(), deep_data(4)
 
     def make(format="bfloat16", **budget):
-        return classifier_trainer(model, saved_activations=format, batch_size=1, threads=1, **budget)
+        options = {"optimizer": ot.optimizers.SGD(1), "batch_size": 1, "threads": 1}
+        return classifier_trainer(model, saved_activations=format, **options, **budget)
 
     free, smallest = make().plan.peak_bytes, smallest_budget(make)
     assert "computed again" in " ".join(make("float32", memory_budget=free).plan.choices)
@@ -110,8 +111,11 @@ def test_a_budget_needs_less_recomputation():
     for budget in np.linspace(smallest, free, 3).astype(int):
         trainer, exact = make(memory_budget=budget), make("float32")
         assert trainer.plan.peak_bytes <= budget
-        assert trainer.step(x[:1], y[:1]) == exact.step(x[:1], y[:1])
-        assert_close(trainer.gradients(x, y), exact.gradients(x, y), 0.02)
+        (losses, moved), (wanted_losses, wanted) = (
+            moves(each, x[:1], y[:1], steps=1) for each in (trainer, exact)
+        )
+        assert losses == wanted_losses
+        assert_close(moved, wanted, 0.02)
     assert is_narrowed(trainer) and "computed again" not in " ".join(trainer.plan.choices)
 
 

@@ -10,10 +10,10 @@ from onert_train.backends.reference import ReferenceBackend, evaluate
 from onert_train.ir import BOOL, FLOAT32, INT32, INT64, Storage, TensorType
 from onert_train.ir.errors import NonFiniteError
 from onert_train.ops.comparison import Comparison, Logical, Select
-from onert_train.ops.elementwise import Cast, Mul, Sub
+from onert_train.ops.elementwise import Cast, Elementwise, Mul, Sub
 from onert_train.ops.indexing import ArgMax, Gather, ScatterAdd
 from onert_train.ops.labels import OneHot
-from onert_train.ops.movement import Movement
+from onert_train.ops.movement import Copy, Movement
 from onert_train.ops.normalization import DropoutMask
 from onert_train.ops.step import CheckFinite
 from onert_train.ops.value import Tracer
@@ -136,3 +136,14 @@ def test_a_reference_kernel_keeps_within_the_memory_that_it_declares(row, sample
     allocated = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert allocated <= ReferenceBackend().allocated_bytes(graph, graph.operations[0])
+
+
+@each_sample(lambda sample: isinstance(sample.op, Elementwise))
+def test_an_elementwise_operation_may_be_written_over_any_of_its_inputs(row, sample):
+    arrays = sample.arrays()
+    for spent in range(len(arrays)):
+        tracer = Tracer()
+        inputs = [tracer.declare(Storage.INPUT, type) for type in sample.types]
+        inputs[spent] = inputs[spent].apply(Copy())
+        graph = tracer.finish([tracer.emit(sample.op, *inputs)[0].apply(Copy()).index])
+        assert_all_close(run_graph(graph, arrays, ("native", "reference")), evaluate(sample.op, arrays))

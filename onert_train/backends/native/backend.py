@@ -39,7 +39,12 @@ class NativeContext(BackendContext):
         return bordered_size(graph, operation) * ELEMENT_BYTES
 
     def overwritable(self, graph: Graph, operation: Operation) -> Sequence[int]:
-        return operation.inputs if isinstance(operation.op, Elementwise) else ()
+        # Select takes two passes, and the first would overwrite what the second reads.
+        return (
+            operation.inputs
+            if isinstance(operation.op, Elementwise) and not isinstance(operation.op, Select)
+            else ()
+        )
 
     def generate(self, graph: Graph, sequence: Sequence[Operation], memory: Memory) -> Kernel:
         sections: dict[Stage, list[Command]] = {stage: [] for stage in SECTIONS}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from onert_train.ir import Graph, Operation, Phase, Stage
 
 
-def prepare_in_body(graph: Graph) -> Graph:
+def prepare_in_body(graph: Graph, is_single_slice: bool) -> Graph:
     """What the prologue makes of the weights, such as packed copies, is instead made just before its first use."""
     waiting = {
         each.outputs[0]: each
@@ -15,6 +15,11 @@ def prepare_in_body(graph: Graph) -> Graph:
     if len(waiting) != sum(each.stage is Stage.PROLOGUE for each in graph.operations):
         return graph
     operations: list[Operation] = []
+    made_from = (
+        {output: {graph.viewed(x) for x in each.inputs} for output, each in waiting.items()}
+        if is_single_slice
+        else {}
+    )
 
     def add(operation: Operation) -> None:
         for operand in operation.inputs:
@@ -22,14 +27,22 @@ def prepare_in_body(graph: Graph) -> Graph:
                 add(earlier._replace(stage=operation.stage))
         operations.append(operation)
 
-    # What a later stage reads must not depend on which lane ran last, so the prologue keeps it.
-    for operation in graph.operations:
-        if operation.stage > Stage.BODY:
-            for operand in operation.inputs:
-                if (earlier := waiting.pop(operand, None)) is not None:
-                    add(earlier)
+    # What follows the body must not depend on which slice ran last, so the prologue keeps what it reads.
+    for operation in () if is_single_slice else graph.operations:
+        for operand in operation.inputs if operation.stage > Stage.BODY else ():
+            if (earlier := waiting.pop(operand, None)) is not None:
+                add(earlier)
     for operation in graph.operations:
         if operation.stage is not Stage.PROLOGUE:
+            # Whatever is still to be made of a weight is made before its update.
+            overwritten = set(operation.inputs[: operation.op.overwrites])
+            for output in (
+                [x for x in waiting if not overwritten.isdisjoint(made_from[x])]
+                if overwritten and is_single_slice
+                else ()
+            ):
+                if (earlier := waiting.pop(output, None)) is not None:
+                    add(earlier._replace(stage=operation.stage))
             add(operation)
     return graph.with_operations(sorted(operations, key=lambda operation: operation.stage))
 
