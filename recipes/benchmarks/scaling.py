@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from time import perf_counter
 
@@ -22,16 +23,27 @@ _EPOCH_SECONDS, _FEWEST_BATCHES, _MOST_BATCHES = 0.08, 4, 200
 
 def threads_row(model: ot.Model, workload: Workload, seconds: float) -> dict[str, str]:
     batch = ours.random_samples(model, workload.batch)
-    steps = [partial(ours.trainer_for(model, workload, threads=count).step, *batch) for count in (1, 2)]
-    for step in steps:
-        step()
-    one, two = median_seconds(steps, seconds)
+    single, double, twin = (
+        partial(ours.trainer_for(model, workload, threads=count).step, *batch) for count in (1, 2, 1)
+    )
+    with ThreadPoolExecutor(1) as pool:
+
+        def side_by_side() -> None:
+            # Two trainers that share nothing show what the machine's second core can give at all.
+            other = pool.submit(twin)
+            single()
+            other.result()
+
+        double()
+        side_by_side()
+        one, two, both = median_seconds([single, double, side_by_side], seconds)
     return {
         "Workload": f"`{workload.name}`",
         "Batch": str(workload.batch),
         "One thread, ms": figure(1e3 * one),
         "Two threads, ms": figure(1e3 * two),
         "Speed-up": f"{one / two:.2f}x",
+        "Two separate trainers": f"{2 * one / both:.2f}x",
     }
 
 
@@ -59,7 +71,7 @@ def fit_row(model: ot.Model, workload: Workload, seconds: float) -> dict[str, st
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m recipes.benchmarks.scaling", description=__doc__)
     ours.add_arguments(parser)
-    parser.add_argument("--seconds", type=float, default=1.4, help="for each row (default: %(default)s)")
+    parser.add_argument("--seconds", type=float, default=4, help="for each row (default: %(default)s)")
     options = parser.parse_args(arguments)
     workloads = [WORKLOADS[name] for name in options.workloads]
     with ours.model_files(options.models, {workload.model for workload in workloads}) as files:

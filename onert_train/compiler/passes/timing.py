@@ -2,48 +2,38 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from onert_train.ir import Graph, Operation, Phase, Stage
 
 
 def prepare_in_body(graph: Graph, is_single_slice: bool) -> Graph:
     """What the prologue makes of the weights, such as packed copies, is instead made just before its first use."""
-    waiting = {
-        each.outputs[0]: each
-        for each in graph.operations
-        if each.stage is Stage.PROLOGUE and len(each.outputs) == 1
-    }
-    if len(waiting) != sum(each.stage is Stage.PROLOGUE for each in graph.operations):
+    prologue = [operation for operation in graph.operations if operation.stage is Stage.PROLOGUE]
+    if any(len(operation.outputs) != 1 for operation in prologue):
         return graph
+    waiting = {operation.outputs[0]: operation for operation in prologue}
     operations: list[Operation] = []
-    made_from = (
-        {output: {graph.viewed(x) for x in each.inputs} for output, each in waiting.items()}
-        if is_single_slice
-        else {}
-    )
 
-    def add(operation: Operation) -> None:
-        for operand in operation.inputs:
-            if (earlier := waiting.pop(operand, None)) is not None:
-                add(earlier._replace(stage=operation.stage))
-        operations.append(operation)
+    def make(operands: Iterable[int], stage: Stage) -> None:
+        for operand in operands:
+            if (operation := waiting.pop(operand, None)) is not None:
+                make(operation.inputs, stage)
+                operations.append(operation._replace(stage=stage))
 
-    # What follows the body must not depend on which slice ran last, so the prologue keeps what it reads.
-    for operation in () if is_single_slice else graph.operations:
-        for operand in operation.inputs if operation.stage > Stage.BODY else ():
-            if (earlier := waiting.pop(operand, None)) is not None:
-                add(earlier)
+    def made_from(weight: int) -> list[int]:
+        return [output for at in graph.users[weight] for output in graph.operations[at].outputs]
+
+    if not is_single_slice:
+        # What follows the body must not depend on which slice ran last, so the prologue keeps what it reads.
+        make((x for each in graph.operations if each.stage > Stage.BODY for x in each.inputs), Stage.PROLOGUE)
     for operation in graph.operations:
         if operation.stage is not Stage.PROLOGUE:
+            make(operation.inputs, operation.stage)
             # Whatever is still to be made of a weight is made before its update.
-            overwritten = set(operation.inputs[: operation.op.overwrites])
-            for output in (
-                [x for x in waiting if not overwritten.isdisjoint(made_from[x])]
-                if overwritten and is_single_slice
-                else ()
-            ):
-                if (earlier := waiting.pop(output, None)) is not None:
-                    add(earlier._replace(stage=operation.stage))
-            add(operation)
+            for weight in operation.inputs[: operation.op.overwrites]:
+                make([x for made in made_from(weight) for x in (made, *made_from(made))], operation.stage)
+            operations.append(operation)
     return graph.with_operations(sorted(operations, key=lambda operation: operation.stage))
 
 
