@@ -146,7 +146,7 @@ def _check_destinations(model: ot.Model, arguments: argparse.Namespace) -> None:
         check_destination(
             "--export",
             arguments.export,
-            lambda path: model.source.export({}, path),
+            lambda path: model._export({}, path),
             [*keep, arguments.resume],
         )
     if arguments.checkpoint:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from onert_train.ir.errors import DataError, OptionError, ShapeError
 from onert_train.ir.graph import Graph, Origin
@@ -40,6 +40,14 @@ class Model:
     # Each input's shape with UNKNOWN where the file leaves a size open. Empty if it leaves none.
     open_shapes: tuple[Shape, ...] = ()
     inference_only: str = ""  # Why it cannot be trained, if its graph does not show that.
+    classes: tuple[str, ...] = ()  # The names of the classes, in the order of the output. Saved with an export.
+    # How files became its inputs, as JSON values. Saved with an export.
+    preprocessing: Mapping[str, Any] = field(default_factory=dict)
+    added: tuple[str, ...] = ()  # The weights that a new head or an adapter brought.
+    is_adapted: bool = False  # It has adapters, so by default only `added` trains.
+    # How it was opened: its signature, and the argument of each `with_outputs`. An export is opened likewise.
+    signature: str | None = None
+    redirections: tuple[tuple[str | int, ...], ...] = ()
 
     @property
     def input_types(self) -> tuple[TensorType, ...]:
@@ -66,7 +74,12 @@ class Model:
         if not chosen:
             raise OptionError("a model needs at least one output")
         source = _OtherOutputs(self.source, chosen)
-        return replace(self, graph=source.redirect(self.graph), source=source)
+        graph = source.redirect(self.graph)
+        return replace(self, graph=graph, source=source, redirections=(*self.redirections, chosen))
+
+    def _export(self, weights: Mapping[str, Array], path: Path) -> None:
+        """Writes the file with these constants replaced."""
+        self.source.export(weights, path)
 
     def __repr__(self) -> str:
         inputs, outputs = (

@@ -28,7 +28,7 @@ def load(
     `signature` names the entry point of a file that has several; the default is the first.
     `shapes`, one for each input, are those at which a model with open sizes is described and its weights found.
     """
-    model = read_model(as_path(path), evaluate, signature)
+    model = replace(read_model(as_path(path), evaluate, signature), signature=signature)
     return model if shapes is None else replace(model, graph=model.graph_at(_input_shapes(model, shapes)))
 
 

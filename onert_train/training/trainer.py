@@ -188,7 +188,7 @@ class Trainer:
         with self._lock:
             self._state.require_finite("exported")
             ranges = self._calibration.ranges(problem, samples)
-            self._model.source.export({**self._state.constants(), **ranges}, as_path(path))
+            self._model._export({**self._state.constants(), **ranges}, as_path(path))
 
     @property
     def _dropout_key(self) -> tuple[int, int, int]:
