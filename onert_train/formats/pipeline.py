@@ -83,10 +83,13 @@ class Pipeline:
             results.update({End(at, position): output for position, output in enumerate(outputs)})
         return replace(builder.finish([results[end] for end in self._outputs]), state=tuple(state))
 
-    def export(self, weights: Mapping[str, Array], path: Path) -> None:
+    def export(self, weights: Mapping[str, Array], path: Path, metadata: Mapping[str, bytes] = {}) -> None:
         raise UnsupportedError(
             "a package of several models cannot be written as one file. Export each model."
         )
+
+    def metadata(self, name: str) -> bytes:
+        return b""
 
     def _check_ends(self, inputs: Sequence[End], outputs: Sequence[End]) -> None:
         if not self._outputs:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from onert_train.ir.errors import DataError, OptionError, ShapeError
+from onert_train.ir import notes
+from onert_train.ir.errors import DataError, FileError, OptionError, ShapeError
 from onert_train.ir.graph import Graph, Origin
 from onert_train.ir.op import Op
 from onert_train.ir.types import Array, Shape, TensorType, shown
@@ -22,11 +24,15 @@ class Source(Protocol):
     def trace(self, shapes: Sequence[Shape]) -> Graph:
         """The graph for inputs of these shapes, with the same names for its constants. Raises `ShapeError`."""
 
-    def export(self, weights: Mapping[str, Array], path: Path) -> None:
+    def export(self, weights: Mapping[str, Array], path: Path, metadata: Mapping[str, bytes] = {}) -> None:
         """Writes the file, with the named constants replaced, in the format that `path`'s suffix names.
 
         Quantized constants are given as real values. `Quantization.named` adds activations' new parameters.
+        Each entry of `metadata` replaces the file's own of that name, and an empty one removes it.
         """
+
+    def metadata(self, name: str) -> bytes:
+        """The content of the file's metadata entry of that name. Empty if it has none."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +46,9 @@ class Model:
     # Each input's shape with UNKNOWN where the file leaves a size open. Empty if it leaves none.
     open_shapes: tuple[Shape, ...] = ()
     inference_only: str = ""  # Why it cannot be trained, if its graph does not show that.
-    classes: tuple[str, ...] = ()  # The names of the classes, in the order of the output. Saved with an export.
+    classes: tuple[
+        str, ...
+    ] = ()  # The names of the classes, in the order of the output. Saved with an export.
     # How files became its inputs, as JSON values. Saved with an export.
     preprocessing: Mapping[str, Any] = field(default_factory=dict)
     added: tuple[str, ...] = ()  # The weights that a new head or an adapter brought.
@@ -77,9 +85,28 @@ class Model:
         graph = source.redirect(self.graph)
         return replace(self, graph=graph, source=source, redirections=(*self.redirections, chosen))
 
-    def _export(self, weights: Mapping[str, Array], path: Path) -> None:
-        """Writes the file with these constants replaced."""
-        self.source.export(weights, path)
+    def with_classes(self, names: Sequence[str]) -> Model:
+        """The model with names for its classes, in the order of its output. An export saves them."""
+        classes, counts = notes.class_names(names), notes.class_counts(self.graph)
+        if classes and len(classes) not in counts:
+            outputs = " and ".join(map(str, self.graph.types(self.graph.outputs)))
+            raise OptionError(
+                f"{len(classes)} class name(s) do not fit a model that gives {outputs}. "
+                "Name every class, or change their number with ot.replace_head or ot.add_classes"
+            )
+        return replace(self, classes=classes)
+
+    def with_preprocessing(self, preprocessing: Mapping[str, Any]) -> Model:
+        """The model with a record, in JSON values, of how its inputs are made. An export saves it."""
+        return replace(self, preprocessing=notes.json_object(preprocessing))
+
+    def _export(self, weights: Mapping[str, Array], path: Path, metadata: Mapping[str, bytes] = {}) -> None:
+        """Writes the file with these constants and metadata entries replaced, and with the model's notes."""
+        own, saved = notes.Notes(self.classes, self.preprocessing), notes.Notes()
+        with suppress(FileError):  # Notes that cannot be read are kept, unless there are new ones.
+            saved = notes.decoded(self.source.metadata(notes.ENTRY))
+        entry = {} if own.encoded() == saved.encoded() else {notes.ENTRY: own.encoded()}
+        self.source.export(weights, path, {**entry, **metadata})
 
     def __repr__(self) -> str:
         inputs, outputs = (
@@ -95,8 +122,11 @@ class _OtherOutputs(NamedTuple):
     def trace(self, shapes: Sequence[Shape]) -> Graph:
         return self.redirect(self.source.trace(shapes))
 
-    def export(self, weights: Mapping[str, Array], path: Path) -> None:
-        self.source.export(weights, path)
+    def export(self, weights: Mapping[str, Array], path: Path, metadata: Mapping[str, bytes] = {}) -> None:
+        self.source.export(weights, path, metadata)
+
+    def metadata(self, name: str) -> bytes:
+        return self.source.metadata(name)
 
     def redirect(self, graph: Graph) -> Graph:
         known: dict[object, int] = {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -11,8 +12,8 @@ from pathlib import Path
 
 from onert_train.backends.reference import evaluate
 from onert_train.formats import read_model
-from onert_train.ir import Shape
-from onert_train.ir.errors import OptionError
+from onert_train.ir import Shape, notes
+from onert_train.ir.errors import FileError, OptionError
 from onert_train.ir.model import Model
 from onert_train.ir.types import fits, shown
 
@@ -29,7 +30,21 @@ def load(
     `shapes`, one for each input, are those at which a model with open sizes is described and its weights found.
     """
     model = replace(read_model(as_path(path), evaluate, signature), signature=signature)
-    return model if shapes is None else replace(model, graph=model.graph_at(_input_shapes(model, shapes)))
+    if shapes is not None:
+        model = replace(model, graph=model.graph_at(_input_shapes(model, shapes)))
+    return _with_notes(model, path)
+
+
+def _with_notes(model: Model, path: object) -> Model:
+    """The model runs without its notes, so a fault in them is no reason to refuse it."""
+    try:
+        classes, preprocessing = notes.decoded(model.source.metadata(notes.ENTRY))
+    except FileError as error:
+        warnings.warn(f"the notes in {path} are ignored, since {error}", stacklevel=3)
+        return model
+    # They may be those of another signature, or another tool may have changed the output.
+    are_its_own = len(classes) in notes.class_counts(model.graph)
+    return replace(model, classes=classes if are_its_own else (), preprocessing=preprocessing)
 
 
 def _input_shapes(model: Model, given: Sequence[Sequence[int]]) -> list[Shape]:

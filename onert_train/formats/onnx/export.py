@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from onert_train.formats.files import replacing
-from onert_train.formats.onnx.file import File, GraphProto, Initializer, Layer, blaming
+from onert_train.formats.onnx.file import METADATA_PROPS, File, GraphProto, Initializer, Layer, blaming
 from onert_train.formats.onnx.quantization import requantize, stored_constants
 from onert_train.formats.onnx.tensors import DTYPES, Tensor, TensorProto
 from onert_train.formats.onnx.wire import Chunks, Field, Message, bytes_field, edited, integer_field, spliced
@@ -23,7 +23,9 @@ _PAGE = 4096  # Runtimes map a tensor of a data file only if it starts on one.
 _ALIGNMENT = 64
 
 
-def export(file: File, graph: Graph, weights: Mapping[str, Array], path: Path) -> None:
+def export(
+    file: File, graph: Graph, weights: Mapping[str, Array], path: Path, metadata: Mapping[str, bytes]
+) -> None:
     if path.suffix.lower() != ".onnx":
         raise OptionError(
             f"cannot write {path}: a model that was read from ONNX is exported as ONNX. End the name with .onnx."
@@ -40,7 +42,7 @@ def export(file: File, graph: Graph, weights: Mapping[str, Array], path: Path) -
             edit.replace_constant(name, array)
         for position, arrays in quantized.inputs.items():
             edit.replace_inputs(file.main.layers[position], arrays)
-        model = edit.finish()
+        model = edit.finish(metadata)
     # Both are complete on the disk before either takes its name, and the model takes its name last.
     with ExitStack() as stack:
         for target, chunks in ((path, model), (edit.data_path, edit.data)):
@@ -99,8 +101,11 @@ class Edit:
         inputs = [chunk for name in names.values() for chunk in bytes_field(1, [name.encode()])]
         self._put(node.message, bytes_field(GraphProto.NODE, edited(node.message, {1: inputs})))
 
-    def finish(self) -> Chunks:
-        """The model's bytes. Fills `data`."""
+    def finish(self, metadata: Mapping[str, bytes]) -> Chunks:
+        """The model's bytes, with these entries in place of its own. Fills `data`."""
+        for entry in self.file.root.children(METADATA_PROPS) if metadata else ():
+            if entry.text(1) in metadata:
+                self._put(entry, [])
         for tensor in self.file.tensors:
             if tensor in self._arrays or tensor.is_external:
                 content = edited(tensor.message, self._storage(tensor, self._arrays.get(tensor)))
@@ -108,7 +113,10 @@ class Edit:
         for constant in self.file.constants.values():
             if constant.alias and (constant in self._aliases or constant.tensor in self._arrays):
                 self._separate(constant.alias.message, constant.tensor, self._aliases.get(constant))
-        return spliced(self.file.root, self._fields.values())
+        chunks = spliced(self.file.root, self._fields.values())
+        for name, value in metadata.items():
+            chunks += _entry(METADATA_PROPS, name, value) if value else []
+        return chunks
 
     def _separate(self, identity: Message, source: Tensor, array: Array | None) -> None:
         """Makes an initializer of an Identity node, whose weight is no longer equal to its source."""
@@ -147,9 +155,12 @@ class Edit:
         entries = {"location": self.data_path.name, "offset": str(offset), "length": str(len(content))}
         chunks = Chunks()
         for key, value in entries.items():
-            entry = [*bytes_field(1, [key.encode()]), *bytes_field(2, [os.fsencode(value)])]
-            chunks += bytes_field(TensorProto.EXTERNAL_DATA, entry)
+            chunks += _entry(TensorProto.EXTERNAL_DATA, key, os.fsencode(value))
         return chunks
+
+
+def _entry(number: int, key: str, value: bytes) -> Chunks:
+    return bytes_field(number, [*bytes_field(1, [key.encode()]), *bytes_field(2, [value])])
 
 
 def _bytes(array: Array) -> memoryview:

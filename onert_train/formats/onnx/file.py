@@ -17,6 +17,7 @@ from onert_train.formats.tracing import unique_names
 from onert_train.ir import FLOAT32, Array, DType, Origin
 from onert_train.ir.errors import FileError, GraphError, UnsupportedError
 
+METADATA_PROPS = 14  # The field of a ModelProto.
 _MAX_DEPTH = 32  # Protocol buffers themselves stop at about this many graphs inside each other.
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from onert_train.formats.onnx.file import Declaration, File, blaming
+from onert_train.formats.onnx.file import METADATA_PROPS, Declaration, File, blaming
 from onert_train.formats.onnx.walk import Context, trace
 from onert_train.formats.open_shapes import trace_at_any_size
 from onert_train.formats.tracing import FileTracer
@@ -28,10 +28,15 @@ class FileSource(NamedTuple):
         with blaming(self.file.path, faults=(FileError,)):
             return _trace(self.file, shapes, self.evaluate)
 
-    def export(self, weights: Mapping[str, Array], path: Path) -> None:
+    def export(self, weights: Mapping[str, Array], path: Path, metadata: Mapping[str, bytes] = {}) -> None:
         from onert_train.formats.onnx.export import export
 
-        export(self.file, self.graph, weights, path)
+        export(self.file, self.graph, weights, path, metadata)
+
+    def metadata(self, name: str) -> bytes:
+        with blaming(self.file.path):
+            entries = [each for each in self.file.root.children(METADATA_PROPS) if each.text(1) == name]
+            return bytes(entries[-1].blob(2)) if entries else b""
 
 
 def read(data: Array, path: Path, evaluate: Evaluator) -> Model:

@@ -16,14 +16,16 @@ from onert_train.formats.tflite.file import File, blaming, is_extended, item
 from onert_train.formats.tflite.flatbuffer import SCALARS
 from onert_train.formats.tflite.quantization import biased_layers, quantization_record
 from onert_train.formats.tflite.records import Record, edited, serialize
-from onert_train.formats.tflite.schema import BUFFER, Dialect, dialect_for
+from onert_train.formats.tflite.schema import BUFFER, METADATA, Dialect, dialect_for
 from onert_train.formats.tflite.signatures import twins
 from onert_train.formats.weights import checked_weights
 from onert_train.ir import Array
 from onert_train.ir.quantization import Quantization
 
 
-def export(data: Array, source: Path, weights: Mapping[str, Array], path: Path) -> None:
+def export(
+    data: Array, source: Path, weights: Mapping[str, Array], path: Path, metadata: Mapping[str, bytes]
+) -> None:
     dialect = dialect_for(path)
     with blaming(source):
         edit = Edit(File(data))
@@ -42,6 +44,7 @@ def export(data: Array, source: Path, weights: Mapping[str, Array], path: Path) 
             edit.replace_constant(name, array, equal)
             for twin in equal:
                 del pending[twin]
+        edit.replace_metadata(metadata)
         prefix = edit.prefix(dialect)
         shifted = list(_shifted_offsets(edit.file, len(prefix))) if prefix else []
     with replacing(path) as file:
@@ -60,6 +63,7 @@ class Edit:
         self.patches: list[tuple[int, bytes | memoryview]] = []
         self._new_buffers: list[Record] = []
         self._tensor_fields: dict[tuple[int, int], dict[str, Any]] = {}
+        self._model_fields: dict[str, Any] = {}
         used = _used_spans(file)
         self._region = _regions(used)
         self._users = Counter(self._region[span] for span in used)
@@ -72,11 +76,23 @@ class Edit:
             self.patches.append((span.start, array.reshape(-1).view(np.uint8).data))
             return
         self._users[region] -= 1 + len(sharers)
+        buffer = self.add_buffer(array.tobytes())
         for each in (name, *sharers):
-            self.change_tensor(
-                *self.file.constants[each], buffer=len(self.file.buffers) + len(self._new_buffers)
-            )
-        self._new_buffers.append(Record(BUFFER, data=array.tobytes()))
+            self.change_tensor(*self.file.constants[each], buffer=buffer)
+
+    def add_buffer(self, content: bytes) -> int:
+        if not (self.file.buffers or self._new_buffers):
+            self._new_buffers.append(Record(BUFFER))  # Buffer 0 stands for no data.
+        self._new_buffers.append(Record(BUFFER, data=content))
+        return len(self.file.buffers) + len(self._new_buffers) - 1
+
+    def replace_metadata(self, entries: Mapping[str, bytes]) -> None:
+        """An empty entry is removed."""
+        old = self.file.model["metadata"]
+        new = [entry for entry in old if entry["name"] not in entries]
+        new += [Record(METADATA, name=name, buffer=self.add_buffer(x)) for name, x in entries.items() if x]
+        if new != old:
+            self._model_fields["metadata"] = new
 
     def requantize(self, changes: Mapping[str, Array]) -> dict[str, Array]:
         """Rewrites the parameters that `changes` affect, and returns the integers to store."""
@@ -102,7 +118,7 @@ class Edit:
 
     def prefix(self, dialect: Dialect) -> bytes:
         """The rebuilt tables, if any."""
-        file, changes = self.file, dict[str, Any]()
+        file, changes = self.file, dict(self._model_fields)
         subgraphs = []
         for at, subgraph in enumerate(file.subgraphs):
             old = [tensor.table for tensor in file.tensors[at]]

@@ -106,6 +106,16 @@ def _meaning(table: Table) -> str:
     return ""
 
 
+def metadata_entry(data: Array, name: str) -> bytes:
+    """Empty if there is none. Reads no tensors, so it is cheap."""
+    model = Document(data).root(TFLITE.model)  # The dialects agree on these fields.
+    for entry in model["metadata"]:
+        if entry["name"] == name:
+            span = _buffer_span(item(model["buffers"], entry["buffer"], "buffer"))
+            return data[span.start : span.stop].tobytes()
+    return b""
+
+
 def is_extended(offset: int) -> bool:
     """Whether data lies behind the FlatBuffer, at `offset`. Converters write 1 as a placeholder."""
     return offset > 1

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from onert_train.formats.open_shapes import trace_at_any_size
-from onert_train.formats.tflite.file import File, Tensor, blaming
+from onert_train.formats.tflite.file import File, Tensor, blaming, metadata_entry
 from onert_train.formats.tflite.schema import CIRCLE
 from onert_train.formats.tflite.signatures import entry_point
 from onert_train.formats.tflite.subgraph import Subgraph, Subgraphs
@@ -30,10 +30,14 @@ class FileSource(NamedTuple):
         with blaming(self.path, faults=(FileError,)):
             return _trace(Subgraphs(File(self.data)), self.entry, shapes, self.evaluate)
 
-    def export(self, weights: Mapping[str, Array], path: Path) -> None:
+    def export(self, weights: Mapping[str, Array], path: Path, metadata: Mapping[str, bytes] = {}) -> None:
         from onert_train.formats.tflite.export import export
 
-        export(self.data, self.path, weights, path)
+        export(self.data, self.path, weights, path, metadata)
+
+    def metadata(self, name: str) -> bytes:
+        with blaming(self.path):
+            return metadata_entry(self.data, name)
 
 
 def read(data: Array, path: Path, evaluate: Evaluator, signature: str | None = None) -> Model:

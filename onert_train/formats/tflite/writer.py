@@ -37,7 +37,7 @@ class GraphSource(NamedTuple):
     def trace(self, shapes: Sequence[Shape]) -> Graph:
         return self.graph  # It has no open sizes.
 
-    def export(self, weights: Mapping[str, Array], path: Path) -> None:
+    def export(self, weights: Mapping[str, Array], path: Path, metadata: Mapping[str, bytes] = {}) -> None:
         dialect = schema.dialect_for(path)
         refused = [self.graph.operations[x.operations[0]] for x in self.layers if not x.is_writable]
         if refused:
@@ -49,9 +49,12 @@ class GraphSource(NamedTuple):
             )
         types = {x.name: x.type for x in self.graph.operands if x.name and x.data is not None}
         writer = _Writer(self.graph, checked_weights(weights, types), dialect)
-        content = serialize(writer.model(self.layers, self.name), dialect.identifier)
+        content = serialize(writer.model(self.layers, self.name, metadata), dialect.identifier)
         with replacing(path) as file:
             file.write(content)
+
+    def metadata(self, name: str) -> bytes:
+        return b""
 
 
 class _Writer:
@@ -64,7 +67,7 @@ class _Writer:
         self.tensor_of: dict[int, int] = {}
         self.kinds: dict[str, int] = {}
 
-    def model(self, layers: list[Layer], name: str) -> Record:
+    def model(self, layers: list[Layer], name: str, metadata: Mapping[str, bytes]) -> Record:
         subgraph = Record(
             self.dialect.subgraph,
             inputs=[self._operand(operand, "input") for operand in self.graph.inputs],
@@ -74,6 +77,9 @@ class _Writer:
             name=name,
         )
         codes = {kind: code for code, kind in self.dialect.operators.items()}
+        entries = [
+            Record(schema.METADATA, name=key, buffer=self._buffer(x)) for key, x in metadata.items() if x
+        ]
         return Record(
             self.dialect.model,
             version=self.dialect.version,
@@ -81,6 +87,7 @@ class _Writer:
             subgraphs=[subgraph],
             description="onert-train",
             buffers=self.buffers,
+            **({"metadata": entries} if entries else {}),
         )
 
     def _operator(self, layer: Layer) -> Record:
@@ -114,11 +121,12 @@ class _Writer:
         code = next((code for code, dtype in schema.DTYPES.items() if dtype == type.dtype), None)
         if code is None:
             raise UnsupportedError(f"a {self.dialect.suffix} file cannot hold {name!r}, which is {type}")
-        buffer = 0
-        if data is not None:
-            buffer = len(self.buffers)
-            self.buffers.append(Record(schema.BUFFER, data=data.tobytes()))
+        buffer = 0 if data is None else self._buffer(data.tobytes())
         self.tensors.append(
             Record(self.dialect.tensor, shape=type.shape, type=code, buffer=buffer, name=name, has_rank=True)
         )
         return len(self.tensors) - 1
+
+    def _buffer(self, content: bytes) -> int:
+        self.buffers.append(Record(schema.BUFFER, data=content))
+        return len(self.buffers) - 1
