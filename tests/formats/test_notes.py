@@ -58,7 +58,9 @@ def test_notes_are_saved_replaced_and_removed(plain):
 
 
 def test_a_trainer_saves_the_notes_of_a_built_model(tmp_path):
-    ot.Trainer(built().with_classes(NAMES), loss="mse").export(tmp_path / "out.circle")
+    ot.Trainer(built().with_classes(NAMES), loss="mse", optimizer=ot.optimizers.SGD(0.1)).export(
+        tmp_path / "out.circle"
+    )
     assert ot.load(tmp_path / "out.circle").classes == NAMES
 
 
