@@ -1,0 +1,120 @@
+"""Reads a table from start to end, in memory that does not grow with its length."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from pathlib import Path
+
+import numpy as np
+
+from onert_train.data.tables import dialect
+from onert_train.data.tables.columns import choose_columns
+from onert_train.data.tables.labels import LabelColumn, Labels
+from onert_train.data.tables.layout import Layout, find_layout
+from onert_train.data.tables.rows import Converter
+from onert_train.data.tables.spool import Spool
+from onert_train.data.tables.text import Row, TextFile
+from onert_train.ir import Array
+from onert_train.ir.errors import DataError
+
+# The layout is judged from this many rows, or fewer if they are wide.
+_HEAD_ROWS = 200
+_HEAD_CELLS = 30_000
+_FEWEST_HEAD_ROWS = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """The arrays are read-only, and large ones are mapped from temporary files that have no name."""
+
+    features: Array = field(repr=False)  # float32[rows, columns]
+    feature_names: tuple[str, ...]  # Empty without a header.
+    labels: Array | None = field(
+        repr=False
+    )  # int32 positions in `label_names`; None for many distinct numbers.
+    label_names: tuple[str, ...]
+    numeric_labels: Array | None = field(repr=False)  # float64, if every label is a number.
+    lines: Array = field(repr=False)
+    description: str
+
+    def line_of(self, row: int) -> int:
+        """The line of the file, counted from 1, on which a row starts."""
+        return int(self.lines[row])
+
+
+def read_table(
+    path: Path,
+    *,
+    label_column: str | int | None = None,
+    has_labels: bool = True,
+    ignore_columns: Sequence[str | int] = (),
+    header: bool | None = None,
+    decimal: str | None = None,
+    delimiter: str | None = None,
+    encoding: str | None = None,
+) -> Table:
+    """What is None is found from the file, and is an error if the file leaves it open.
+
+    A string is a column's name, or failing that its position. Without `has_labels`, `label_column` is ignored
+    like one of `ignore_columns`.
+    """
+    decimal = None if decimal is None else dialect.chosen_decimal(decimal)
+    delimiter = None if delimiter is None else dialect.chosen_delimiter(delimiter)
+    file = TextFile.at(path, encoding)
+    head = file.head()[:_HEAD_ROWS]
+    declared = dialect.declared_delimiter(head[0]) if head else None
+    delimiter = delimiter or declared or dialect.find_delimiter(head, decimal)
+    names = [each for each in (label_column, *ignore_columns) if isinstance(each, str)]
+    layout = find_layout(file, _first_rows(file, delimiter, 2 if declared else 1), header, names)
+    columns = choose_columns(path, layout, label_column, has_labels, ignore_columns)
+    numeric = columns.features + [column for column in layout.numeric if column == columns.label]
+    decimal = decimal or dialect.find_decimal(file, delimiter, layout.first_line, numeric)
+
+    with ExitStack() as stack:
+        features, lines = (stack.enter_context(closing(Spool(dtype))) for dtype in (np.float32, np.int64))
+        column = stack.enter_context(closing(LabelColumn(file, layout.shown(columns.label or 0), decimal)))
+        converter = Converter(file, layout, columns, delimiter, decimal)
+        for samples in converter.samples():
+            features.append(samples.features)
+            lines.append(samples.lines)
+            if columns.label is not None:
+                column.add(samples.labels, samples.lines)
+        if not len(line_numbers := lines.array()):
+            raise DataError(f"{path} has no rows of data. It needs a row for each sample.")
+        doubtful_line = layout.first_line if header is None and not layout.header else None
+        labels = Labels() if columns.label is None else column.finish(doubtful_line)
+        notes = [_form(file, layout, delimiter, decimal), *columns.notes, *converter.notes(), *labels.notes]
+        return Table(
+            features.array().reshape(-1, len(columns.features)),
+            tuple(map(layout.name, columns.features)) if layout.header else (),
+            labels.codes,
+            labels.names,
+            labels.numbers,
+            line_numbers,
+            "; ".join(notes),
+        )
+
+
+def _first_rows(file: TextFile, delimiter: str, first_line: int) -> list[Row]:
+    rows: list[Row] = []
+    cells = 0
+    for row in islice(
+        chain.from_iterable(each.rows for each in file.blocks(delimiter, first_line)), _HEAD_ROWS
+    ):
+        rows.append(row)
+        cells += len(row.cells)
+        if cells > _HEAD_CELLS and len(rows) >= _FEWEST_HEAD_ROWS:
+            break
+    return rows
+
+
+def _form(file: TextFile, layout: Layout, delimiter: str, decimal: str) -> str:
+    parts = [
+        f"{dialect.DELIMITERS.get(delimiter, repr(delimiter))}-separated",
+        f"decimal {dialect.DECIMALS[decimal]}",
+        f"header on line {layout.header.line}" if layout.header else "no header",
+    ]
+    return ", ".join(parts if file.encoding.startswith("utf-8") else [file.encoding, *parts])
