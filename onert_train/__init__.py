@@ -21,13 +21,16 @@ if TYPE_CHECKING:
     from onert_train.training.builder import Builder
     from onert_train.training.defaults import infer_losses
     from onert_train.training.gradcheck import gradcheck
+    from onert_train.training.lora import add_lora, load_adapter
     from onert_train.training.scheduling import measure, schedule
 else:
     # A plain training run needs none of these, and they would add a quarter to the time of its imports.
     _LAZY = {
         "Builder": "builder",
+        "add_lora": "lora",
         "gradcheck": "gradcheck",
         "infer_losses": "defaults",
+        "load_adapter": "lora",
         "measure": "scheduling",
         "schedule": "scheduling",
     }
@@ -53,10 +56,12 @@ __all__ = [
     "Trainer",
     "Value",
     "Weight",
+    "add_lora",
     "gradcheck",
     "infer_losses",
     "list_weights",
     "load",
+    "load_adapter",
     "losses",
     "measure",
     "observers",

@@ -1,0 +1,174 @@
+"""Adds a product of two thin matrices beside a layer's kernel: LoRA (Hu et al., 2021)."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from math import prod
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from onert_train.ir import Array, Graph, Operation, Shape
+from onert_train.ir.errors import UnsupportedError
+from onert_train.ops.convolution import Conv2D
+from onert_train.ops.elementwise import Add, Cast
+from onert_train.ops.matmul import MatMul
+from onert_train.ops.movement import Reshape, Transpose
+from onert_train.ops.quantization import Dequantize, FakeQuantize
+from onert_train.ops.value import Tracer, Value
+from onert_train.ops.window import Window
+
+Moves: TypeAlias = tuple[Reshape | Transpose, ...]
+
+_TURN = Transpose((1, 0))
+_POINT = Window((1, 1))
+
+
+def factor_names(kernel: str) -> tuple[str, str]:
+    """Of A, which is [rank, inputs], and B, which is [outputs, rank]."""
+    return f"{kernel}/lora_A", f"{kernel}/lora_B"
+
+
+class Layout(NamedTuple):
+    """Makes a matrix of [outputs, inputs] from a kernel as its file has it."""
+
+    stored: Shape
+    moves: Moves
+
+    @property
+    def shape(self) -> Shape:
+        return self._moved(np.broadcast_to(np.False_, self.stored)).shape
+
+    def positions(self) -> Array:
+        """For each element of the matrix, its place in the stored kernel."""
+        return self._moved(np.arange(prod(self.stored)).reshape(self.stored))
+
+    def equals(self, other: Layout) -> bool:
+        return self == other or np.array_equal(self.positions(), other.positions())
+
+    def added(self, kernel: Array, matrix: Array) -> Array:
+        total = kernel.flatten()
+        total[self.positions()] += matrix
+        return total.reshape(self.stored)
+
+    def _moved(self, array: Array) -> Array:
+        for move in self.moves:
+            array = array.reshape(move.shape) if isinstance(move, Reshape) else array.transpose(move.order)
+        return array
+
+
+class _Site(NamedTuple):
+    at: int  # The operation that applies the kernel,
+    side: int  # and which of its inputs that is.
+    layout: Layout
+
+
+class Kernels:
+    """Finds out where a graph applies its constants as matrices. Refusals are `UnsupportedError`s."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._activations = graph, graph.downstream(graph.inputs)
+        self._constants = {
+            x.name: at for at, x in enumerate(graph.operands) if x.data is not None and graph.users[at]
+        }
+
+    def layout(self, name: str) -> Layout:
+        """As the first layer that uses the kernel sees it."""
+        if not (sites := self._sites(name)):
+            raise UnsupportedError(f"no layer of the main graph applies {name!r}")
+        self.uses(name, sites[0].layout)
+        return sites[0].layout
+
+    def uses(self, name: str, layout: Layout) -> list[tuple[_Site, bool]]:
+        """Each use, and whether it applies the transpose of that matrix, as a tied decoder does."""
+        found, turned = [], layout._replace(moves=(*layout.moves, _TURN))
+        for site in self._sites(name):
+            is_turned = not site.layout.equals(layout)
+            if is_turned and not site.layout.equals(turned):
+                raise UnsupportedError(f"the layers that share {name!r} read it as different matrices")
+            found.append((site, is_turned))
+        return found
+
+    def _sites(self, name: str) -> list[_Site]:
+        if (constant := self._constants.get(name)) is None:
+            return []
+        start = Layout(self._graph.operands[constant].type.shape, ())
+        return sorted(self._follow(name, constant, start), key=lambda site: site.at)
+
+    def _follow(self, name: str, operand: int, layout: Layout) -> Iterator[_Site]:
+        # Merging changes the kernel for all of its readers, so each of them must take the adapter.
+        graph = self._graph
+        if operand in graph.outputs:
+            raise UnsupportedError(f"{name!r} is an output of the model")
+        for at in graph.users[operand]:
+            operation = graph.operations[at]
+            op, side = operation.op, operation.inputs.index(operand)
+            if isinstance(op, Reshape | Transpose):
+                yield from self._follow(name, *operation.outputs, layout._replace(moves=(*layout.moves, op)))
+            elif side == 0 and self._keeps_values(operation):
+                yield from self._follow(name, *operation.outputs, layout)
+            elif moves := self._as_matrix(operation, side):
+                yield _Site(at, side, layout._replace(moves=(*layout.moves, *moves)))
+            else:
+                raise UnsupportedError(
+                    f"{operation.origin} does not apply {name!r} as the whole matrix of a dense layer, a matrix "
+                    "product or a 1x1 convolution without groups"
+                )
+
+    def _keeps_values(self, operation: Operation) -> bool:
+        return (
+            isinstance(operation.op, Dequantize | FakeQuantize | Cast)
+            and self._graph.operands[operation.outputs[0]].type.is_float
+            and self._activations.isdisjoint(operation.inputs)
+        )
+
+    def _as_matrix(self, operation: Operation, side: int) -> Moves:
+        """From this input to [outputs, inputs]. Empty if the operation is no plain product with an activation."""
+        op, kernel = operation.op, self._graph.operands[operation.inputs[side]].type
+        if not kernel.is_float or self._activations.isdisjoint(operation.inputs):
+            return ()
+        if type(op) is Conv2D and side == 1 and op.groups == 1 and op.window.size == _POINT.size:
+            return (Reshape((kernel.shape[0], kernel.shape[3])),)
+        if type(op) is MatMul and prod(kernel.shape[:-2]) == 1:
+            is_turned = not op.transpose_b if side else op.transpose_a
+            return (Reshape(kernel.shape[-2:]), *([_TURN] if is_turned else []))
+        return ()
+
+
+def with_adapters(
+    graph: Graph, layouts: Mapping[str, Layout], factors: Mapping[str, Array], scale: float
+) -> Graph:
+    """Each layer that applies one of these kernels adds `scale` B (A x) to its product, which keeps its index."""
+    tracer, kernels = Tracer(graph.with_operations(())), Kernels(graph)
+    adapters: dict[int, tuple[int, bool, list[Value]]] = {}
+    for name, layout in layouts.items():
+        pair = [tracer.constant(factors[factor], factor) for factor in factor_names(name)]
+        adapters.update({site.at: (site.side, turned, pair) for site, turned in kernels.uses(name, layout)})
+    for at, operation in enumerate(graph.operations):
+        if at in adapters:
+            tracer.origin = operation.origin
+            side, is_turned, (a, b) = adapters[at]
+            if is_turned:
+                a, b = b.transpose(_TURN.order), a.transpose(_TURN.order)
+            inputs = [tracer.value(x) for x in operation.inputs]
+            x = inputs[1 - side]
+            change = _thin_products(operation, side, x, a.astype(x.dtype), b.astype(x.dtype), scale)
+            shape = graph.operands[operation.outputs[0]].type.shape
+            terms = change.reshape(shape).index, tracer.emit(operation.op, *inputs)[0].index
+            operation = operation._replace(op=Add(), inputs=terms)
+        tracer.operations.append(operation)
+    return replace(graph, operands=tuple(tracer.operands), operations=tuple(tracer.operations))
+
+
+def _thin_products(operation: Operation, side: int, x: Value, a: Value, b: Value, scale: float) -> Value:
+    def scaled(narrow: Value) -> Value:
+        return narrow if scale == 1 else narrow * scale
+
+    op = operation.op
+    if not isinstance(op, MatMul):
+        a, b = (each.reshape((each.shape[0], 1, 1, each.shape[1])) for each in (a, b))
+        return scaled(x.apply(op, a)).apply(Conv2D(_POINT), b)
+    if side:
+        return scaled(x.apply(MatMul(op.transpose_a, True), a)).apply(MatMul(False, True), b)
+    return b.apply(MatMul(), scaled(a.apply(MatMul(False, op.transpose_b), x)))

@@ -1,0 +1,53 @@
+"""Adapters: what training added to a model or changed in it, in a safetensors file with a format version."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from onert_train.formats.tensor_files import TensorFormat
+from onert_train.ir import Array
+
+VERSION = 1
+_FORMAT = TensorFormat("adapter", VERSION, "not an adapter ({}); copy or save it again")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    tensors: Mapping[str, Array]  # By the weights' names. All other fields are JSON in the metadata.
+    rank: int
+    alpha: float
+    targets: Sequence[str]  # The kernels that have adapters.
+    base: Mapping[str, str]  # A digest of each weight of the model that it was trained on.
+    added: Sequence[str]  # The weights that a new head brought.
+    classes: Sequence[str]
+    preprocessing: Mapping[str, Any]
+
+
+_SETTINGS = [field.name for field in fields(Adapter) if field.name != "tensors"]
+
+
+def write_adapter(adapter: Adapter, path: Path) -> None:
+    metadata = {name: json.dumps(getattr(adapter, name)) for name in _SETTINGS}
+    _FORMAT.write(adapter.tensors, {**metadata, "sha256": _checksum(adapter.tensors, metadata)}, path)
+
+
+def read_adapter(path: Path) -> Adapter:
+    with _FORMAT.reading(path) as (mapped, metadata):
+        # Copies, so that a model does not change when its adapter is written over.
+        tensors = {name: array.copy() for name, array in mapped.items()}
+        if metadata["sha256"] != _checksum(tensors, metadata):
+            raise ValueError("its checksum does not match")
+        return Adapter(tensors, **{name: json.loads(metadata[name]) for name in _SETTINGS})
+
+
+def _checksum(tensors: Mapping[str, Array], metadata: Mapping[str, str]) -> str:
+    digest = sha256(json.dumps([metadata[name] for name in _SETTINGS]).encode())
+    for name, array in sorted(tensors.items()):
+        digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
+        digest.update(array.tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,197 @@
+"""LoRA: gives a model adapters, merges them on export, and saves and loads them on their own."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from hashlib import sha256
+from math import inf, sqrt
+from numbers import Real
+from pathlib import Path
+
+import numpy as np
+
+from onert_train.backends.memory import give_back_pages
+from onert_train.compiler.options import whole_number
+from onert_train.compiler.passes.low_rank import Kernels, Layout, factor_names, with_adapters
+from onert_train.compiler.passes.values import combined, with_values
+from onert_train.compiler.weights import find_weights
+from onert_train.formats.adapter import Adapter, read_adapter, write_adapter
+from onert_train.ir import FLOAT32, Array, Graph, Operand, Shape
+from onert_train.ir.errors import FileError, OptionError, UnsupportedError
+from onert_train.ir.model import Model
+from onert_train.ir.quantization import without_parameters
+from onert_train.training.loading import as_path, require_model
+from onert_train.training.selection import Trainable, select_weights
+
+_MAX_RANK = 4096
+
+
+def add_lora(
+    model: Model, *, rank: int = 8, alpha: float | None = None, layers: Trainable = "all", seed: int = 0
+) -> Model:
+    """The model with y = W x + (alpha / rank) B (A x) in its dense, matmul and 1x1 convolution layers.
+
+    `layers` selects as `trainable` does. `alpha` is the rank unless given. B starts at zero, so the model
+    computes what it did. A trainer trains the adapters and any new head, and its export merges them into W.
+    """
+    _require_plain(model)
+    rank = whole_number("rank", rank, 1, _MAX_RANK)
+    if alpha is not None and not (isinstance(alpha, Real) and 0 < alpha < inf):
+        raise OptionError(f"alpha must be a number above 0, but is {alpha!r}")
+    random = np.random.default_rng(whole_number("seed", seed, 0))
+    layouts, factors = _selected_kernels(model, layers), {}
+    for name, layout in layouts.items():
+        (outputs, inputs), (a, b) = layout.shape, factor_names(name)
+        # As in PEFT: the start of PyTorch's Linear, which is uniform within 1 / sqrt(inputs).
+        factors[a] = (random.uniform(-1, 1, (rank, inputs)) / sqrt(inputs)).astype(FLOAT32)
+        factors[b] = np.zeros((outputs, rank), FLOAT32)
+    return _Adapted(model, rank, float(rank if alpha is None else alpha), layouts, factors, {}).model()
+
+
+def save_adapter(model: Model, weights: Mapping[str, Array], path: Path) -> None:
+    """`weights` is what an export would be given: trained weights, statistics and activations' ranges."""
+    source = _adapted_source(model)
+    base, constants = source.base, _constants(source.base.graph)
+    factors, values = source.updated(weights)
+    head = {name: real for name in base.added if (real := constants[name].real) is not None}
+    frozen = [weight.name for weight in find_weights(base.graph) if weight.name not in base.added]
+    adapter = Adapter(
+        tensors={**head, **values, **factors},
+        rank=source.rank,
+        alpha=source.alpha,
+        targets=list(source.layouts),
+        base={name: _digest(constants[name]) for name in frozen if name in constants},
+        added=base.added,
+        classes=model.classes,
+        preprocessing=dict(model.preprocessing),
+    )
+    write_adapter(adapter, path)
+
+
+def load_adapter(model: Model, path: str | os.PathLike[str]) -> Model:
+    """The adapted model, from the one that it was made of and a file that `Trainer.save_adapter` wrote."""
+    _require_plain(model)
+    adapter = read_adapter(as_path(path))
+    if problem := _other_base(model, adapter):
+        raise FileError(
+            f"{path} is not an adapter for {model.name}: {problem}. Give the model that it was trained on, "
+            "opened in the same way, and not a merged export"
+        )
+    kernels, values = Kernels(model.graph), dict(adapter.tensors)
+    layouts = {name: kernels.layout(name) for name in adapter.targets}
+    factors = {factor: values.pop(factor) for name in layouts for factor in factor_names(name)}
+    adapted = _Adapted(model, adapter.rank, adapter.alpha, layouts, factors, values).model()
+    return replace(adapted, classes=tuple(adapter.classes), preprocessing=adapter.preprocessing)
+
+
+@dataclass(frozen=True)
+class _Adapted:
+    """The source of a model with adapters."""
+
+    base: Model
+    rank: int
+    alpha: float
+    layouts: Mapping[str, Layout]
+    factors: Mapping[str, Array]
+    values: Mapping[str, Array]  # What an adapter's file has for the base's own weights and ranges.
+
+    def model(self) -> Model:
+        graph, added = self._adapt(self.base.graph), (*self.base.added, *self.factors)
+        return replace(self.base, graph=graph, source=self, added=added, is_adapted=True)
+
+    def trace(self, shapes: Sequence[Shape]) -> Graph:
+        return self._adapt(self.base.source.trace(shapes))
+
+    def export(self, weights: Mapping[str, Array], path: Path, metadata: Mapping[str, bytes] = {}) -> None:
+        (factors, values), constants = self.updated(weights), _constants(self.base.graph)
+        for name, layout in self.layouts.items():
+            a, b = (factors[factor] for factor in factor_names(name))
+            kernel = np.asarray(values[name] if name in values else constants[name].real)
+            values[name] = layout.added(kernel, (self.alpha / self.rank * b) @ a)
+        self.base.source.export(values, path, metadata)
+
+    def metadata(self, name: str) -> bytes:
+        return self.base.source.metadata(name)
+
+    def updated(self, weights: Mapping[str, Array]) -> tuple[dict[str, Array], dict[str, Array]]:
+        """`factors` and `values` after training."""
+        others = {name: array for name, array in weights.items() if name not in self.factors}
+        factors = {name: weights.get(name, array) for name, array in self.factors.items()}
+        return factors, combined(self.base.graph, self.values, others)
+
+    def _adapt(self, graph: Graph) -> Graph:
+        return with_adapters(
+            with_values(graph, self.values), self.layouts, self.factors, self.alpha / self.rank
+        )
+
+
+def _adapted_source(model: Model) -> _Adapted:
+    source: object = model.source
+    while not isinstance(source, _Adapted):
+        if (source := getattr(source, "source", None)) is None:
+            raise OptionError(
+                f"{model.name} has no adapters to save. Give it some with ot.add_lora(model) before training, "
+                "or save the whole model with export"
+            )
+    return source
+
+
+def _require_plain(model: Model) -> None:
+    if require_model(model).is_adapted:
+        raise OptionError(
+            f"{model.name} has adapters already. Start from the model without them, or export it, which merges "
+            "them, and load that file"
+        )
+
+
+def _selected_kernels(model: Model, layers: Trainable) -> dict[str, Layout]:
+    """Groups such as "all" hold weights that can take no adapter; only one that is asked for by name must."""
+    kernels, layouts, reasons = Kernels(model.graph), {}, []
+    named = layers if isinstance(layers, list | tuple | set) else [layers]
+    for weight in sorted(select_weights(model, layers), key=lambda weight: weight.kind != "kernel"):
+        try:
+            if weight.name in model.added:
+                raise UnsupportedError(f"{weight.name!r} is new, and trains whole")
+            layouts[weight.name] = kernels.layout(weight.name)
+        except UnsupportedError as error:
+            if any(isinstance(name, str) and name == weight.name for name in named):
+                raise OptionError(
+                    f"{weight.name!r} can take no adapter: {error}. Leave it out of `layers`"
+                ) from None
+            reasons.append(f" ({error})")
+    if not layouts:
+        raise OptionError(
+            f"layers={layers!r} selects no kernel that can take an adapter{''.join(reasons[:1])}. Choose dense, "
+            "matmul or 1x1 convolution layers, which `onert-train inspect` lists, or train without adapters"
+        )
+    return layouts
+
+
+def _constants(graph: Graph) -> dict[str, Operand]:
+    return {x.name: x for x in graph.operands if x.name and x.data is not None}
+
+
+def _digest(weight: Operand) -> str:
+    assert weight.data is not None
+    digest, own = sha256(f"{weight.data.dtype.name}{weight.data.shape}".encode()), weight.quantization
+    for array in (weight.data, *((own.scale, own.zero_point) if own else ())):
+        digest.update(np.ascontiguousarray(array).data)
+    give_back_pages([weight.data])
+    return digest.hexdigest()[:16]
+
+
+def _other_base(model: Model, adapter: Adapter) -> str | None:
+    constants = _constants(model.graph)
+    for name, digest in adapter.base.items():
+        if name not in constants:
+            return f"the model has no weight {name!r}"
+        if _digest(constants[name]) != digest:
+            return f"the model has other values in {name!r}"
+    for name, array in without_parameters(adapter.tensors).items():
+        if name in constants and constants[name].type.shape != array.shape:
+            return f"its {name!r} is {list(array.shape)}, and the model's is {constants[name].type}"
+    if tuple(adapter.added) != model.added:
+        return "their heads differ"
+    return None
