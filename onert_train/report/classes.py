@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from onert_train.ir import Array
-from onert_train.observers.text import shortened
+from onert_train.observers.text import count, shortened
 from onert_train.report.markup import Html, columns, figure, joined, section, table, tag
 from onert_train.report.run import Run
 
@@ -27,23 +27,32 @@ def classes(run: Run) -> str:
     if run.confusion_before is not None and run.confusion_before.shape == after.shape:
         stages = {"before": run.confusion_before, **stages}
     names = [run.classes[at] if at < len(run.classes) else str(at) for at in range(len(after))]
+    # A matrix leaves out samples whose prediction is NaN. They are still misses.
+    totals = np.max([matrix.sum(1) for matrix in stages.values()], axis=0)
+    lost = int(totals.sum() - after.sum())
+    note = (
+        tag("p", f"After training, there is no prediction for {count(lost, 'sample')}.", class_="note")
+        if lost
+        else ""
+    )
 
     if len(names) > _MOST_IN_A_MATRIX:
-        totals = after.sum(1)
         present = np.flatnonzero(totals)
         weakest = present[np.argsort(after.diagonal()[present] / totals[present], kind="stable")]
         return section(
             "Classes",
-            f"{len(names):,} classes, of which {len(present):,} have samples",
+            f"{len(names):,} classes" + (f", {len(present):,} of them with samples" if 0 in totals else ""),
+            note,
             figure("Most confused pairs", _pairs(stages, names)),
-            figure("Classes with the lowest recall", _rates(stages, names, weakest[:_MOST_LISTED])),
+            figure("Classes with the lowest recall", _rates(stages, names, totals, weakest[:_MOST_LISTED])),
         )
     matrices = [figure(stage.capitalize(), _matrix(matrix, names)) for stage, matrix in stages.items()]
     return section(
         "Classes",
-        "Rows are true classes and columns are predictions. A cell's shade is its share of the row.",
+        "Rows are true classes and columns are predictions. A cell's colour deepens with its share of the row.",
+        note,
         columns(*matrices) if len(names) <= _MOST_SIDE_BY_SIDE else joined(matrices),
-        figure("Recall and precision", _rates(stages, names, range(len(names)))),
+        figure("Recall and precision", _rates(stages, names, totals, range(len(names)))),
     )
 
 
@@ -72,15 +81,15 @@ def _cell(samples: int, total: int, is_right: bool) -> Html:
     return tag("td", f"{samples:,}", style=shade, title=f"{samples / total:.1%} of the row")
 
 
-def _rates(stages: Mapping[str, Array], names: Sequence[str], shown: Iterable[int]) -> Html:
+def _rates(stages: Mapping[str, Array], names: Sequence[str], totals: Array, shown: Iterable[int]) -> Html:
     def rate(at: int, total: int, matrix: Array) -> str:
         return f"{matrix[at, at] / total:.1%}" if total else _NONE
 
     rows = [
         [
             _name(names[at]),
-            f"{stages['after'][at].sum():,}",
-            *(_staged(stage, rate(at, matrix[at].sum(), matrix)) for stage, matrix in stages.items()),
+            f"{totals[at]:,}",
+            *(_staged(stage, rate(at, totals[at], matrix)) for stage, matrix in stages.items()),
             *(_staged(stage, rate(at, matrix[:, at].sum(), matrix)) for stage, matrix in stages.items()),
         ]
         for at in shown

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from statistics import median
+
 from onert_train.observers.text import size
 from onert_train.report.axes import epoch_axis, is_drawable, linear_axis
 from onert_train.report.charts import bar_chart
@@ -44,11 +46,14 @@ def _time(run: Run) -> str:
     if total <= 0:
         return ""
     rate = run.samples * len(points) / total
-    totals = [("Total", _duration(total)), ("Mean epoch", _duration(total / len(points)))]
+    totals = [("Total", _duration(total))]
+    if len(points) > 1:
+        # The median, because the first epoch may also fill the cache of the frozen layers.
+        totals.append(("Median epoch", _duration(median(seconds for _, seconds in points))))
     if run.samples:
         totals.append(("Samples a second", f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"))
     if len(points) == 1:
-        return figure("Time", figures([totals[0], *totals[2:]]))
+        return figure("Time", figures(totals))
     x = epoch_axis(run.first_epoch - 0.5, run.epochs[-1] + 0.5)
     y = linear_axis(0, max(seconds for _, seconds in points))
     return figure("Seconds per epoch", figures(totals), bar_chart("Seconds per epoch", points, x, y))

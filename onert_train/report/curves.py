@@ -43,14 +43,23 @@ def _chart(run: Run, name: str) -> Html:
         if key in run.history
     ]
     if name == "loss" and run.step_losses:
-        series.insert(0, Series("steps", "steps", run.step_losses, has_dots=False))
+        steps = Series("steps", "steps", run.step_losses, has_dots=False)
+        if len(run.epochs) > 1:
+            series.insert(0, steps)
+        else:  # The steps are the training curve, rather than its background.
+            series = [
+                steps._replace(label="training", style="training"),
+                *(s for s in series if s.label != "training"),
+            ]
     points = [point for one in series for point in one.points]
     values = [value for _, value in points if is_drawable(value)]
     title = score_label(name)
     if not values:
         return figure(title, tag("p", "No value is finite.", class_="worse"))
 
-    x = epoch_axis(run.first_epoch - 1, run.epochs[-1])
+    # An interrupted run has steps beyond its last whole epoch.
+    start, end = run.first_epoch - 1, max(run.epochs[-1], *(at for at, _ in points))
+    x = epoch_axis(start, end) if len(run.epochs) > 1 else linear_axis(start, end)
     y = _value_axis(name, values)
     title += ", log scale" if y.is_log else ""
     gaps = [max(ceil(at), run.first_epoch) for at, value in points if not is_drawable(value)]

@@ -6,6 +6,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from onert_train.formats.files import replacing
+from onert_train.observers.text import shortened
 from onert_train.report.classes import classes
 from onert_train.report.costs import costs
 from onert_train.report.curves import curves
@@ -36,7 +37,7 @@ def _header(run: Run) -> Html:
     return tag(
         "header",
         tag("p", "onert-train report", class_="kicker"),
-        tag("h1", run.title),
+        tag("h1", shortened(run.title, 120)),
         run.verdict and verdict,
     )
 

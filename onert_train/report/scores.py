@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from math import isfinite, isnan
 
+from onert_train.observers.text import shortened
 from onert_train.report.markup import Html, section, tag
 from onert_train.report.run import Run
 from onert_train.training.metrics import higher_is_better, is_share
@@ -12,7 +13,7 @@ _SPELLINGS = {"auc": "AUC", "mae": "MAE", "mse": "MSE", "rmse": "RMSE", "r2": "R
 
 
 def score_label(name: str) -> str:
-    words = " ".join(_SPELLINGS.get(word, word) for word in name.split("_"))
+    words = " ".join(_SPELLINGS.get(word, word) for word in shortened(name).split("_"))
     return words[:1].upper() + words[1:]
 
 
@@ -28,7 +29,7 @@ def comparison(run: Run) -> str:
 
 
 def _tile(name: str, before: float | None, after: float) -> Html:
-    parts = [tag("dt", score_label(name)), tag("dd", score_text(name, after), class_="after")]
+    parts: list[str] = [tag("dt", score_label(name)), tag("dd", score_text(name, after), class_="after")]
     if before is not None:
         parts += [tag("dd", f"from {score_text(name, before)}"), _change(name, before, after)]
     return tag("div", *parts)
