@@ -12,12 +12,14 @@ import os
 import sys
 from collections.abc import Sequence
 
-from onert_train.cli import demo, gradcheck, inspect, plan, profile, train, verify
+from onert_train.cli import demo, evaluate, gradcheck, inspect, plan, predict, profile, train, verify
 from onert_train.cli.display import complain
 from onert_train.ir.errors import Error
 
 _COMMANDS = {
     "train": train,
+    "evaluate": evaluate,
+    "predict": predict,
     "inspect": inspect,
     "plan": plan,
     "profile": profile,

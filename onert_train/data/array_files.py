@@ -1,7 +1,7 @@
 """Reads arrays from .npy, .npz and IDX files, told apart by their content.
 
-Uncompressed arrays are mapped, not read. Nothing is unpickled, and no header is trusted: memory grows only
-with the bytes that a file really holds.
+Arrays stay in their files, and large compressed ones go to a temporary file. Nothing is unpickled, and no
+header is trusted: only the bytes that a file really holds take room.
 """
 
 from __future__ import annotations
@@ -17,7 +17,8 @@ from typing import IO, TYPE_CHECKING, Literal, NamedTuple, cast
 
 import numpy as np
 
-from onert_train.ir import Array, DType, Shape
+from onert_train.data.rows import SMALL_BYTES, FileRows, Rows, spooled
+from onert_train.ir import DType, Shape
 from onert_train.ir.errors import FileError
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ class StoredArray(NamedTuple):
 
     origin: str  # For messages: "x_train in mnist.npz".
     path: Path
-    read: Callable[[], Array]
+    read: Callable[[], Rows]
 
     @property
     def identity(self) -> tuple[Path, str]:
@@ -60,7 +61,9 @@ def list_arrays(path: Path) -> dict[str, StoredArray]:
     """The members of an .npz by key, or any other file's one array under the file's name."""
     with _reading(str(path)):
         if path.exists() and not path.is_file():
-            raise FileError(f"{path} is not a regular file. Name an .npy, .npz or IDX file.")
+            raise FileError(
+                f"{path} is not a regular file. Name a table, an image, or an .npy, .npz or IDX file."
+            )
         with path.open("rb") as file:
             if not file.read(4).startswith(_ZIP_MAGICS):
                 return {path.name: stored_array(path)}
@@ -84,13 +87,24 @@ def stored_array(path: Path) -> StoredArray:
     return StoredArray(path.name, path, partial(_read_file, path))
 
 
-def _read_file(path: Path) -> Array:
+def is_array_file(path: Path) -> bool:
+    """Whether the file starts as an .npy or IDX file does, or is gzipped."""
+    with _reading(str(path)), path.open("rb") as file:
+        head = file.read(len(_NPY_MAGIC))
+    return head.startswith((_NPY_MAGIC, _GZIP_MAGIC)) or _is_idx(head)
+
+
+def _is_idx(head: bytes) -> bool:
+    return len(head) >= 4 and head[:2] == b"\0\0" and head[2] in _IDX_TYPES
+
+
+def _read_file(path: Path) -> Rows:
     origin = str(path)
     with _reading(origin), path.open("rb") as file:
         compressed = file.read(2) == _GZIP_MAGIC
         file.seek(0)
         if not compressed:
-            return _map(path, 0, path.stat().st_size, _read_header(file, origin), origin)
+            return _in_file(file, 0, path.stat().st_size, _read_header(file, origin), origin)
 
         import gzip
 
@@ -98,7 +112,7 @@ def _read_file(path: Path) -> Array:
             return _inflate(cast(IO[bytes], stream), origin)
 
 
-def _read_member(path: Path, member: ZipInfo, origin: str) -> Array:
+def _read_member(path: Path, member: ZipInfo, origin: str) -> Rows:
     import zipfile
 
     with _reading(origin):
@@ -106,29 +120,40 @@ def _read_member(path: Path, member: ZipInfo, origin: str) -> Array:
             if member.compress_type != zipfile.ZIP_STORED:
                 return _inflate(stream, origin)
             header = _read_header(stream, origin)
-            # Reading to the end checks the CRC, which mapping alone would skip.
+            # Reading to the end checks the CRC, which reading rows later would skip.
             while stream.read(_CHUNK):
                 pass
             size = stream.tell()
         with path.open("rb") as file:
             file.seek(member.header_offset)
             lengths = _ZIP_LOCAL_HEADER.unpack(file.read(_ZIP_LOCAL_HEADER.size))
-            return _map(path, file.tell() + sum(lengths), size, header, origin)
+            return _in_file(file, file.tell() + sum(lengths), size, header, origin)
 
 
-def _map(path: Path, start: int, size: int, header: _Header, origin: str) -> Array:
+def _in_file(file: IO[bytes], start: int, size: int, header: _Header, origin: str) -> Rows:
     _check_size(header, size - header.length, origin)
-    return np.asarray(np.memmap(path, header.dtype, "r", start + header.length, header.shape, header.order))
+    start += header.length
+    if header.data_bytes > SMALL_BYTES and header.order == "C":
+        return FileRows(file, start, header.dtype, header.shape, origin)
+    return np.asarray(np.memmap(file, header.dtype, "r", start, header.shape, header.order))
 
 
-def _inflate(stream: IO[bytes], origin: str) -> Array:
+def _inflate(stream: IO[bytes], origin: str) -> Rows:
     header = _read_header(stream, origin)
     stream.seek(header.length)
-    data = bytearray()
-    while len(data) <= header.data_bytes and (chunk := stream.read(_CHUNK)):
-        data += chunk
+    if header.data_bytes > SMALL_BYTES:
+        with spooled(_chunks(stream, header.data_bytes), origin) as file:
+            return _in_file(file, 0, file.tell(), header._replace(length=0), origin)
+    data = b"".join(_chunks(stream, header.data_bytes))
     _check_size(header, len(data), origin)
     return np.frombuffer(data, header.dtype).reshape(header.shape, order=header.order)
+
+
+def _chunks(stream: IO[bytes], expected: int) -> Iterator[bytes]:
+    """Up to the end, which checks the CRC, or until there is more than was expected."""
+    while expected >= 0 and (chunk := stream.read(_CHUNK)):
+        expected -= len(chunk)
+        yield chunk
 
 
 def _check_size(header: _Header, found: int, origin: str) -> None:
@@ -146,13 +171,13 @@ def _read_header(stream: IO[bytes], origin: str) -> _Header:
     head = stream.read(_LONGEST_HEADER)
     if head.startswith(_NPY_MAGIC):
         header = _parse_npy_header(head, origin)
-    elif len(head) >= 4 and head[:2] == b"\0\0" and head[2] in _IDX_TYPES:
+    elif _is_idx(head):
         rank = head[3]
         shape = struct.unpack_from(f">{rank}I", head, 4)
         header = _Header(np.dtype(_IDX_TYPES[head[2]]), shape, "C", 4 + 4 * rank)
     else:
         raise FileError(
-            f"{origin} {_describe_unknown(head)}. Data must be in .npy, .npz or IDX files; "
+            f"{origin} {_describe_unknown(head)}. Arrays must be in .npy, .npz or IDX files; "
             "numpy.savez('data.npz', x=inputs, y=labels) writes one."
         )
     if header.dtype.kind not in "biuf":
@@ -196,12 +221,8 @@ def _reading(origin: str) -> Iterator[None]:
     """Turns the ways in which the system and the decompressors fail into errors that name the file."""
     try:
         yield
-    except FileError:
+    except (FileError, MemoryError):
         raise
-    except MemoryError:
-        raise FileError(
-            f"{origin} does not fit in memory. Store it uncompressed, so that it can be mapped."
-        ) from None
     except Exception as error:  # zipfile, gzip, zlib, bz2 and lzma share no narrower base.
         if isinstance(error, OSError) and error.strerror:
             raise FileError(f"cannot read {origin}: {error.strerror}") from None

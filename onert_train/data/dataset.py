@@ -1,53 +1,73 @@
-"""Finds a model's inputs and labels in a user's files."""
+"""A user's files as a model's inputs and labels."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from math import prod
 from pathlib import Path
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
-from onert_train.data.array_files import StoredArray, list_arrays, stored_array
-from onert_train.data.batching import Port, port
-from onert_train.data.matching import as_input, as_labels, sized_for
-from onert_train.data.naming import Catalogue, Part, Role
+from onert_train.data.augmentation import MOVES, parse_kinds
+from onert_train.data.classes import match_labels
+from onert_train.data.matching import NEW_CLASSES, ports, sized_for
+from onert_train.data.part import Inputs, Part
+from onert_train.data.preprocessing import Preprocessing
+from onert_train.data.source import Reading, open_source
 from onert_train.data.view import SampleView
 from onert_train.ir import Array
-from onert_train.ir.errors import DataError, FileError, OptionError
+from onert_train.ir.errors import DataError, OptionError
 from onert_train.ir.model import Model
-from onert_train.ops.batching import samples_per_run
-
-_ROLES: tuple[Role, ...] = ("x", "y")
-_FOR_TRAINING: tuple[Part, ...] = ("train", "", "validation", "test")
-_HELD_OUT: tuple[Part, ...] = ("validation", "test")
-_NAMES_SHOWN = 12
 
 
-class Dataset(NamedTuple):
-    """Samples for each of a model's inputs, and labels for each of its outputs."""
-
+class _Pair(NamedTuple):
     x: list[SampleView]
     y: list[SampleView]
+
+
+class Dataset(_Pair):
+    """The pair (x, y): samples for each of a model's inputs, and labels for each of its outputs."""
+
+    classes: tuple[str, ...] = ()  # In the order of the output. Empty if the classes have only numbers.
+    preprocessing: Mapping[str, Any] = MappingProxyType({})  # What a `Model` needs to repeat it.
 
     @property
     def size(self) -> int:
         return len(self.x[0])
 
+    def class_numbers(self) -> Array | None:
+        """Each sample's class, if it has exactly one."""
+        if len(self.y) != 1 or prod(self.y[0].sample_shape) != 1:
+            return None
+        labels = self.y[0][:].reshape(-1)
+        return labels.astype(np.int32) if labels.dtype.kind == "i" or np.isin(labels, (0, 1)).all() else None
+
     def split(self, fraction: float, seed: int = 0) -> tuple[Dataset, Dataset]:
-        """The rest, and a random `fraction` of the samples: at least one."""
-        held = max(1, round(self.size * fraction))
-        if not 0 < fraction < 1 or held >= self.size:
+        """The rest, and a random `fraction` of the samples: at least one, and each class's share of them."""
+        held = max(1, round(self.size * fraction)) if 0 < fraction < 1 else self.size
+        if held >= self.size:
             raise OptionError(
                 f"cannot hold out {fraction:g} of {self.size} sample(s) and train on the rest. "
                 "Choose a smaller fraction, above 0, or give more samples."
             )
         order = np.random.default_rng(seed).permutation(self.size)
-        return self.subset(np.sort(order[held:])), self.subset(np.sort(order[:held]))
+        if (numbers := self.class_numbers()) is not None:
+            order = _dealt(order, numbers)
+        return self.subset(np.sort(order[held:])), self.subset(np.sort(order[:held]))._augmented(())
 
     def subset(self, rows: Array) -> Dataset:
-        return Dataset([x.subset(rows) for x in self.x], [y.subset(rows) for y in self.y])
+        return self._with([x.subset(rows) for x in self.x], [y.subset(rows) for y in self.y])
+
+    def _augmented(self, kinds: tuple[str, ...]) -> Dataset:
+        return self._with([replace(x, augment=kinds) if _is_picture(x) else x for x in self.x], self.y)
+
+    def _with(self, x: list[SampleView], y: list[SampleView]) -> Dataset:
+        other = Dataset(x, y)
+        vars(other).update(vars(self))
+        return other
 
 
 def load_data(
@@ -55,141 +75,112 @@ def load_data(
     model: Model,
     *,
     labels: str | Path | None = None,
-    scale: float = 1.0,
-    offset: float = 0.0,
+    augment: str | Iterable[str] = (),
+    **reading: Unpack[Reading],
 ) -> tuple[Dataset, Dataset | None]:
     """The training data at `path`, a file or folder, and the validation or test set that comes with it.
 
-    Inputs become `stored * scale + offset`. If only some float inputs are stored as integers, as pixels
-    beside measurements are, only those are scaled.
+    Inputs become `(stored * scale + offset - mean) / std`. What is not given comes from `model.preprocessing`.
     """
-    source = _Source(Path(path), model)
-    part, x = source.inputs(_FOR_TRAINING)
-    y = source.find("y", part)
-    held_out = source.held_out(part)
-    if labels is not None:
-        given = _Source(Path(labels), model).labels(part)
-        # Other labels may mean other classes, which the test set's labels would not share.
-        if y is None or [array.identity for array in y] != [array.identity for array in given]:
-            held_out = None
-        y = given
-    if y is None:
-        raise source.missing("y", "Or name a file of labels with --labels.")
-    train = _assemble(model, x, y, scale, offset)
-    return train, None if held_out is None else _assemble(model, *held_out, scale, offset)
+    kinds = parse_kinds(augment)
+    source = open_source(Path(path), model, reading, labels=None if labels is None else Path(labels))
+    train = augmented(assemble(source.main, model, source.preprocessing)[0], kinds)
+    return train, source.held_out and assemble_like(train, source.held_out, model)[0]
 
 
-def load_validation(path: str | Path, model: Model, *, scale: float = 1.0, offset: float = 0.0) -> Dataset:
+def load_validation(path: str | Path, model: Model, **reading: Unpack[Reading]) -> Dataset:
     """The data at `path`, taking its validation or test set if it has several parts."""
-    source = _Source(Path(path), model)
-    part, x = source.inputs((*_HELD_OUT, "", "train"))
-    y = source.find("y", part)
-    if y is None:
-        raise source.missing("y")
-    return _assemble(model, x, y, scale, offset)
+    source = open_source(Path(path), model, reading, prefers_held_out=True)
+    return assemble(source.main, model, source.preprocessing)[0]
 
 
-def load_inputs(
-    path: str | Path, model: Model, *, scale: float = 1.0, offset: float = 0.0
-) -> list[SampleView]:
+def load_inputs(path: str | Path, model: Model, **reading: Unpack[Reading]) -> list[SampleView]:
     """The inputs at `path`, which need no labels."""
-    return _scaled_inputs(model, _Source(Path(path), model).inputs(_FOR_TRAINING)[1], scale, offset)
+    source = open_source(Path(path), model, reading, has_labels=False)
+    return scaled_inputs(source.main, model, source.preprocessing).x
 
 
-class _Source:
-    """The arrays of an .npz, of a folder, or of one file and the files beside it."""
+def find_classes(
+    path: str | Path,
+    model: Model | None = None,
+    *,
+    labels: str | Path | None = None,
+    **reading: Unpack[Reading],
+) -> tuple[str, ...]:
+    """The classes of the training data at `path`, in natural order, with numbers as text."""
+    source = open_source(Path(path), model, reading, labels=None if labels is None else Path(labels))
+    if not source.classes:
+        raise DataError(f"the labels in {path} are not classes. Give each sample one name or whole number.")
+    return source.classes
 
-    def __init__(self, path: Path, model: Model) -> None:
-        self._path = path
-        self._tensors = {role: [each.name for each in _ports(model, role)] for role in _ROLES}
-        self._arrays = _list_folder(path) if path.is_dir() else list_arrays(path)
-        # An array that the user singles out is taken whatever its name.
-        self._chosen = next(iter(self._arrays)) if len(self._arrays) == 1 and not path.is_dir() else None
-        if self._chosen == path.name:
-            self._arrays = _list_folder(path.parent) | self._arrays
-        self._catalogue = Catalogue(self._arrays, self._tensors["x"], self._tensors["y"])
-        self._family: str | None = None  # That of the inputs, once they are known.
 
-    def inputs(self, parts: Sequence[Part]) -> tuple[Part, list[StoredArray]]:
-        if self._chosen is None:
-            meaning = self._catalogue.first_input(parts)
-        else:
-            meaning = self._catalogue.meanings.get(self._chosen)
-        part: Part = ""
-        if meaning is not None and meaning.role == "x":
-            part, self._family = meaning.part, meaning.family
-        return part, self._chosen_or_found("x", part)
+def scaled_inputs(part: Part, model: Model, asked: Preprocessing) -> Inputs:
+    inputs = part.inputs(model, asked)
+    return inputs._replace(x=inputs.preprocessing.scaled(inputs.x))
 
-    def labels(self, part: Part) -> list[StoredArray]:
-        self._family = ""
-        return self._chosen_or_found("y", part if self.find("y", part) else "")
 
-    def find(self, role: Role, part: Part) -> list[StoredArray] | None:
-        names = None if self._family is None else self._catalogue.find(role, part, self._family)
-        return None if names is None else [self._arrays[name] for name in names]
-
-    def held_out(self, trained: Part) -> tuple[list[StoredArray], list[StoredArray]] | None:
-        for part in () if trained in _HELD_OUT else _HELD_OUT:
-            if (x := self.find("x", part)) and (y := self.find("y", part)):
-                return x, y
-        return None
-
-    def missing(self, role: Role, advice: str = "") -> DataError:
-        count = len(self._tensors[role])
-        keys = role if count == 1 else ", ".join(f"{role}{position}" for position in range(count))
-        names = self._catalogue.names
-        listing = ", ".join(map(repr, names[:_NAMES_SHOWN])) + (", ..." if len(names) > _NAMES_SHOWN else "")
-        holds = "one array" if self._chosen else listing or "nothing"
-        return DataError(
-            f"cannot find the {'inputs' if role == 'x' else 'labels'} in {self._path}, which holds {holds}. "
-            f"In an .npz or a folder, name them {keys}, or as the model does: "
-            f"{', '.join(map(repr, self._tensors[role]))}. {advice}".rstrip()
+def assemble(
+    part: Part, model: Model, asked: Preprocessing, advice: str = NEW_CLASSES
+) -> tuple[Dataset, Inputs]:
+    """The part as this model takes it, and what its reader has to say."""
+    inputs, labels = scaled_inputs(part, model, asked), part.labels()
+    outputs = ports(sized_for(model, [x.shape for x in inputs.x]), "y")
+    if len(labels) != len(outputs):
+        raise DataError(
+            f"{labels[0].origin} has labels for one output, but the model has {len(outputs)}. "
+            "Choose one with --outputs (Model.with_outputs)."
         )
-
-    def _chosen_or_found(self, role: Role, part: Part) -> list[StoredArray]:
-        if self._chosen is not None and len(self._tensors[role]) == 1:
-            return [self._arrays[self._chosen]]
-        if found := self.find(role, part):
-            return found
-        raise self.missing(role)
-
-
-def _ports(model: Model, role: Role) -> list[Port]:
-    graph = model.graph
-    side, operands = ("input", graph.inputs) if role == "x" else ("output", graph.outputs)
-    tensors = [graph.operands[operand] for operand in operands]
-    return [port(side, x.name, x.type, samples_per_run(graph), x.quantization) for x in tensors]
-
-
-def _list_folder(folder: Path) -> dict[str, StoredArray]:
-    try:
-        files = [path for path in folder.iterdir() if not path.name.startswith(".") and path.is_file()]
-    except OSError as error:
-        raise FileError(f"cannot list {folder}: {error.strerror}") from None
-    return {path.name: stored_array(path) for path in files}
-
-
-def _assemble(
-    model: Model, inputs: list[StoredArray], labels: list[StoredArray], scale: float, offset: float
-) -> Dataset:
-    x = _scaled_inputs(model, inputs, scale, offset)
-    ports = _ports(sized_for(model, [each.shape for each in x]), "y")
-    y = [as_labels(a.read(), a.origin, each) for a, each in zip(labels, ports, strict=True)]
-    for samples in x + y:
-        if len(samples) != len(x[0]):
+    known = model.classes if len(outputs) == 1 else ()
+    matched = [
+        match_labels(each, output, known, advice) for each, output in zip(labels, outputs, strict=True)
+    ]
+    data = Dataset(inputs.x, [y for y, _ in matched])
+    data.classes, data.preprocessing = matched[0][1], inputs.preprocessing.as_json()
+    for samples in data.x + data.y:
+        if len(samples) != data.size:
             raise DataError(
-                f"{x[0].origin} has {len(x[0]):,} samples, but {samples.origin} has {len(samples):,}. "
+                f"{data.x[0].origin} has {data.size:,} samples, but {samples.origin} has {len(samples):,}. "
                 "Inputs and labels must pair up one to one."
             )
-    return Dataset(x, y)
+    return data, inputs
 
 
-def _scaled_inputs(model: Model, inputs: list[StoredArray], scale: float, offset: float) -> list[SampleView]:
-    arrays = [each.read() for each in inputs]
-    ports = _ports(sized_for(model, [array.shape for array in arrays]), "x")
-    x = list(map(as_input, arrays, [each.origin for each in inputs], ports))
-    floats = [samples for samples in x if samples.dtype.kind == "f"]
-    scaled = [samples for samples in floats if samples.stored.dtype.kind in "iu"] or floats
-    if not scaled and (scale, offset) != (1, 0):
-        raise OptionError("a scale or offset applies to float inputs, and this model has none. Leave it out.")
-    return [replace(s, scale=scale, offset=offset) if s in scaled else s for s in x]
+def assemble_like(train: Dataset, part: Part, model: Model) -> tuple[Dataset, Inputs]:
+    """Held-out data, with the classes and preprocessing of the training data."""
+    advice = "Held-out data must have no class that the training data lacks: correct it, or remove it."
+    data, inputs = assemble(
+        part, replace(model, classes=train.classes), Preprocessing.parse(train.preprocessing), advice
+    )
+    if data.classes != train.classes:
+        raise DataError(
+            f"{data.y[0].origin} has names for classes that the training data only numbers. Label both alike."
+        )
+    return data, inputs
+
+
+def augmented(data: Dataset, kinds: tuple[str, ...]) -> Dataset:
+    if kinds and not any(map(_is_picture, data.x)):
+        raise OptionError(f"augmentation is for pictures, and {data.x[0].origin} holds none. Leave it out.")
+    moves = [kind for kind in kinds if kind in MOVES]
+    if moves and any(sum(size > 1 for size in y.sample_shape) > 1 for y in data.y):
+        raise OptionError(
+            f"{moves[0]} would move the pictures but not their labels, which have several axes. "
+            "Use only brightness and colour."
+        )
+    return data._augmented(kinds)
+
+
+def _is_picture(x: SampleView) -> bool:
+    # Rows of a table may fill an input of a picture's shape.
+    return x.layout is not None and len(x.stored.shape) > 2 and min(x.layout[:2]) > 1
+
+
+def _dealt(order: Array, numbers: Array) -> Array:
+    """`order` rearranged so that any start of it has the classes in proportion, and each class's last is late."""
+    order = order[np.argsort(numbers[order], kind="stable")]
+    counts = np.bincount(numbers)
+    size, rank = (
+        np.repeat(counts, counts),
+        np.arange(len(order)) - np.repeat(counts.cumsum() - counts, counts),
+    )
+    return order[np.argsort((rank + 0.5) / size + (rank + 1 == size), kind="stable")]

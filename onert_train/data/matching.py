@@ -2,18 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import prod
 
 import numpy as np
 
-from onert_train.data.batching import Port
+from onert_train.data.batching import Port, port
+from onert_train.data.naming import Role
+from onert_train.data.rows import Rows, value_range
 from onert_train.data.view import SampleView
-from onert_train.ir import FLOAT32, FLOAT64, INT32, Array, Shape
+from onert_train.ir import FLOAT32, FLOAT64, INT32, Shape
 from onert_train.ir.errors import DataError
 from onert_train.ir.model import Model
 from onert_train.ir.types import UNKNOWN, fits, shown
+from onert_train.ops.batching import samples_per_run
+
+NEW_CLASSES = (
+    "To train for the data's classes, use --new-head (ot.replace_head); "
+    "to keep the model's as well, --add-classes (ot.add_classes)."
+)
+
+
+def ports(model: Model, role: Role) -> list[Port]:
+    graph = model.graph
+    side, operands = ("input", graph.inputs) if role == "x" else ("output", graph.outputs)
+    tensors = [graph.operands[operand] for operand in operands]
+    return [port(side, x.name, x.type, samples_per_run(graph), x.quantization) for x in tensors]
 
 
 def sized_for(model: Model, stored: Sequence[Shape]) -> Model:
@@ -37,20 +52,23 @@ def _filled(pattern: Shape, given: Shape) -> Shape:
     )
 
 
-def as_input(stored: Array, origin: str, tensor: Port) -> SampleView:
-    """Floats for a float input. Values for any other input keep their type, for the trainer to judge."""
+def as_input(stored: Rows, origin: str, tensor: Port, is_scaled: bool = False) -> SampleView:
+    """Floats for a float input. Values for any other input keep their type, for the trainer to judge.
+
+    So do values in a quantized input's own type, unless they are to be scaled to real ones.
+    """
     wanted = tensor.sample_shape
     if not _has_same_order(stored.shape[1:], wanted):
         raise DataError(
             f"{origin} has samples of shape {list(stored.shape[1:])}, but the model's input {tensor.name!r} "
             f"takes {list(wanted)}. {_shape_advice(stored.shape, wanted)}"
         )
-    is_real = tensor.dtype.kind == "f" and not tensor.is_quantized(stored.dtype)
+    is_real = tensor.dtype.kind == "f" and (is_scaled or not tensor.is_quantized(stored.dtype))
     dtype = tensor.dtype if is_real else stored.dtype.newbyteorder("=")
     return SampleView(stored, origin, dtype, wanted)
 
 
-def as_labels(stored: Array, origin: str, tensor: Port) -> SampleView:
+def as_labels(stored: Rows, origin: str, tensor: Port, place: Callable[[int], str]) -> SampleView:
     """Floats in the output's shape, or integers for class numbers, which lack the output's last axis."""
     given, wanted = stored.shape[1:], tensor.sample_shape
     if _has_same_order(given, wanted):
@@ -61,7 +79,7 @@ def as_labels(stored: Array, origin: str, tensor: Port) -> SampleView:
             f"values of shape {list(wanted)} or class numbers of shape {list(wanted[:-1])}. "
             f"{_shape_advice(stored.shape, wanted)}"
         )
-    _check_class_numbers(SampleView(stored, origin, FLOAT64, (prod(given),)), classes=wanted[-1])
+    _check_class_numbers(SampleView(stored, origin, FLOAT64, (prod(given),)), wanted[-1], place)
     return SampleView(stored, origin, INT32, wanted[:-1])
 
 
@@ -85,16 +103,17 @@ def _shape_advice(stored: Shape, wanted: Shape) -> str:
     return "Use data of the model's shape, with samples along the first axis."
 
 
-def _check_class_numbers(labels: SampleView, classes: int) -> None:
+def _check_class_numbers(labels: SampleView, classes: int, place: Callable[[int], str]) -> None:
     start = 0
     for chunk in labels.chunks():
         wrong = (chunk != np.floor(chunk)) | (chunk < 0) | (chunk >= classes)
         if wrong.any():
             row, column = np.argwhere(wrong)[0]
-            counts_from_one = (labels.stored.min(), labels.stored.max()) == (1, classes)
+            counts_from_one = value_range(labels.stored) == (1, classes)
             raise DataError(
-                f"{labels.origin}: sample {start + row} has label {chunk[row, column]:g}, but the model has "
+                f"{place(start + row)} has label {chunk[row, column]:g}, but the model has "
                 f"{classes} classes, numbered 0 to {classes - 1}."
                 + (" These labels seem to count from 1; subtract 1." if counts_from_one else "")
+                + (f" {NEW_CLASSES}" if chunk[row, column].is_integer() else "")
             )
         start += len(chunk)

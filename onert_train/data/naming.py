@@ -13,13 +13,13 @@ from typing import Literal, NamedTuple, TypeAlias
 from onert_train.ir.errors import DataError
 
 Role: TypeAlias = Literal["x", "y"]
-Part: TypeAlias = Literal["train", "validation", "test", ""]
+Split: TypeAlias = Literal["train", "validation", "test", ""]
 
 _ROLES: dict[str, Role] = {
     **dict.fromkeys(("x", "image", "images", "imgs", "input", "inputs", "features"), "x"),
     **dict.fromkeys(("y", "label", "labels", "target", "targets", "output", "outputs"), "y"),
 }
-_PARTS: dict[str, Part] = {
+PARTS: dict[str, Split] = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation"), "validation"),
     **dict.fromkeys(("test", "testing", "t10k"), "test"),
@@ -30,7 +30,7 @@ _FORMAT_WORDS = re.compile(r"npy|gz|ubyte|idx\d*")
 class Meaning(NamedTuple):
     role: Role
     position: int  # Among the model's inputs or outputs.
-    part: Part
+    part: Split
     family: str = ""  # The name's other words, which keep `digits-labels` away from `letters-images`.
 
 
@@ -45,7 +45,7 @@ class Catalogue:
             name: meaning for name in self.names if (meaning := explicit.get(name) or _by_words(name))
         }
 
-    def first_input(self, parts: Sequence[Part]) -> Meaning | None:
+    def first_input(self, parts: Sequence[Split]) -> Meaning | None:
         """The model's first input, in the first of `parts` that has one."""
         for part in parts:
             found = {
@@ -56,7 +56,7 @@ class Catalogue:
                 return found[_only(plain or list(found))]
         return None
 
-    def find(self, role: Role, part: Part, family: str) -> list[str] | None:
+    def find(self, role: Role, part: Split, family: str) -> list[str] | None:
         """A name for each of the model's inputs or outputs, or None if one is missing."""
         candidates = [
             [name for name, meaning in self.meanings.items() if meaning == (role, position, part, family)]
@@ -76,7 +76,7 @@ class Catalogue:
 
 
 def _only(names: list[str]) -> str:
-    # Downloaders often leave a file beside its gzipped original; the plain one can be mapped.
+    # Downloaders often leave a file beside its gzipped original; the plain one needs no unpacking.
     distinct = [name for name in names if not (name.endswith(".gz") and name[:-3] in names)]
     if len(distinct) > 1:
         raise DataError(
@@ -103,7 +103,7 @@ def _by_tensor(names: list[str], inputs: Sequence[str], outputs: Sequence[str]) 
             # The converter turns Keras's "pixels" into "serving_default_pixels:0".
             for stem in (tensor, tensor.removeprefix("serving_default_").removesuffix(":0")):
                 spellings[stem] = Meaning(role, position, "")
-                for word, part in _PARTS.items():
+                for word, part in PARTS.items():
                     spellings[f"{stem}_{word}"] = spellings[f"{word}_{stem}"] = Meaning(role, position, part)
     found = {name: spellings[stem] for name in names if (stem := name.removesuffix(".npy")) in spellings}
     named_inputs = {meaning.position for meaning in found.values() if meaning.role == "x"}
@@ -112,15 +112,15 @@ def _by_tensor(names: list[str], inputs: Sequence[str], outputs: Sequence[str]) 
 
 def _by_words(name: str) -> Meaning | None:
     roles: list[tuple[Role, int]] = []
-    parts: list[Part] = []
+    parts: list[Split] = []
     others: list[str] = []
     words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
     for word in words:
         stem = word.rstrip("0123456789")
         if stem in _ROLES:
             roles.append((_ROLES[stem], int(word[len(stem) :][:9] or 0)))
-        elif word in _PARTS:
-            parts.append(_PARTS[word])
+        elif word in PARTS:
+            parts.append(PARTS[word])
         elif word != "data" and not _FORMAT_WORDS.fullmatch(word):
             others.append(word)
     # "data" means inputs in `train_data`, and nothing in `y_data`.
@@ -129,3 +129,13 @@ def _by_words(name: str) -> Meaning | None:
     if len(roles) != 1 or len(parts) > 1:
         return None
     return Meaning(*roles[0], parts[0] if parts else "", "-".join(others))
+
+
+def natural_order(name: str) -> tuple[list[str | int], str]:
+    """A sort key that ignores case and puts `class2` before `class10`."""
+    pieces = re.split(r"([0-9]{1,18})", name.casefold())
+    return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)], name
+
+
+def listed(names: Sequence[str], most: int = 12) -> str:
+    return ", ".join(map(repr, names[:most])) + (", ..." if len(names) > most else "")

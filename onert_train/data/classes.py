@@ -1,0 +1,104 @@
+"""Turns labels, which may be names, into what a model's output is compared with."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+
+import numpy as np
+
+from onert_train.data.batching import Port
+from onert_train.data.matching import NEW_CLASSES, as_labels
+from onert_train.data.naming import listed
+from onert_train.data.rows import Rows, stretches, take
+from onert_train.data.view import SampleView
+from onert_train.ir import FLOAT32, FLOAT64, INT32, Array
+from onert_train.ir.errors import DataError
+
+
+@dataclass(frozen=True, eq=False)
+class Labels:
+    """The labels for one output, as the files have them."""
+
+    origin: str
+    stored: Rows  # Positions in `names`, or else the labels themselves.
+    place: Callable[[int], str]  # Where a sample is, for messages.
+    names: tuple[str, ...] | None = None
+
+    @cached_property
+    def classes(self) -> tuple[str, ...]:
+        """The names, or whole numbers or the columns of one-hot labels as text. Empty for other values."""
+        if self.names is not None:
+            return self.names
+        width = prod(self.stored.shape[1:])
+        numbers: set[float] = set()
+        for each in stretches(self.stored.shape):
+            chunk = take(self.stored, each, FLOAT64).reshape(-1, width)
+            if not (np.isfinite(chunk) & (chunk == np.floor(chunk))).all():
+                return ()
+            if width > 1 and not ((chunk >= 0).all() and (chunk.sum(axis=1) == 1).all()):
+                return ()
+            numbers.update(np.unique(chunk).tolist() if width == 1 else range(width))
+        return tuple(str(int(number)) for number in sorted(numbers))
+
+    def codes(self) -> Array:
+        """Each sample's position in `classes`."""
+        if self.names is not None:
+            return self.stored[:]
+        return np.searchsorted(np.array(self.classes, FLOAT64), self.stored[:].reshape(-1))
+
+
+def class_count(output: Port) -> int:
+    """How many classes the output can tell apart: a single unit has two. 0 if it is not one row of scores."""
+    units = prod(output.sample_shape)
+    return max(units, 2) if output.sample_shape[-1:] in ((), (units,)) else 0
+
+
+def match_labels(
+    labels: Labels, output: Port, known: Sequence[str], advice: str = NEW_CLASSES
+) -> tuple[SampleView, tuple[str, ...]]:
+    """The labels for this output, and the names of its classes if they have any. `known` are the model's."""
+    count = class_count(output)
+    known = tuple(known) if len(known) == count else ()
+    if labels.names is None and not (known and prod(labels.stored.shape[1:]) == 1 and labels.classes):
+        return as_labels(labels.stored, labels.origin, output, labels.place), known
+    names = labels.classes
+    if not count:
+        raise DataError(
+            f"{labels.origin} gives each sample one class, but the model's output {output.name!r} has the "
+            f"shape {list(output.sample_shape)}. Choose a row of class scores with --outputs."
+        )
+    if not known and not all(0 <= _number(name) < count for name in names):
+        if len(names) != count:
+            raise DataError(
+                f"{labels.origin} has {len(names):,} class(es), {listed(names)}, but the model has {count:,} "
+                f"and no names for them. {advice}"
+            )
+        known = names
+    numbers = np.array(_numbers(labels, known, count, advice), INT32)[labels.codes()]
+    if prod(output.sample_shape) == 1:
+        return SampleView(numbers, labels.origin, FLOAT32, output.sample_shape), known
+    return SampleView(numbers, labels.origin, INT32, output.sample_shape[:-1]), known
+
+
+def _numbers(labels: Labels, known: tuple[str, ...], count: int, advice: str) -> list[int]:
+    """The class number for each of the labels' classes."""
+    by_name = {name: number for number, name in enumerate(known)}
+    # Among classes called 3, 5 and 8, the label 1 is a mistake and not the second class.
+    takes_numbers = all(_number(name) in (-1, number) for name, number in by_name.items())
+    numbers = [by_name.get(name, _number(name) if takes_numbers else -1) for name in labels.classes]
+    if unknown := [code for code, number in enumerate(numbers) if not 0 <= number < count]:
+        codes = labels.codes()
+        row = int(np.isin(codes, unknown).argmax())
+        raise DataError(
+            f"{labels.place(row)} has the class {labels.classes[codes[row]]!r}, "
+            f"but the model's classes are {listed(known)}. {advice}"
+        )
+    return numbers
+
+
+def _number(name: str) -> int:
+    return int(name) if re.fullmatch(r"[0-9]{1,9}", name) else -1

@@ -1,0 +1,115 @@
+"""Arrays that stay in files, so that resident memory does not grow with the data."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from math import prod
+from typing import IO, Any, TypeAlias
+
+import numpy as np
+
+from onert_train.ir import Array, DType, Shape
+from onert_train.ir.errors import FileError
+
+# Up to this size an array may be resident, which makes its batches faster to gather.
+SMALL_BYTES = 4 << 20
+_CHUNK_ELEMENTS = 1 << 18
+
+
+class FileRows:
+    """A C-ordered array in a file, indexed along axis 0. It is read, as mapped pages would stay resident."""
+
+    def __init__(self, file: IO[bytes], start: int, dtype: DType, shape: Shape, origin: str) -> None:
+        self.dtype, self.shape = dtype, shape
+        self._start, self._origin = start, origin
+        self._row_bytes = prod(shape[1:]) * dtype.itemsize
+        self._descriptor = os.dup(file.fileno())
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: Array | slice) -> Array:
+        rows = range(len(self))
+        taken = rows[index] if isinstance(index, slice) else [rows[row] for row in np.asarray(index).tolist()]
+        batch = np.empty((len(taken), *self.shape[1:]), self.dtype)
+        buffer, size = batch.reshape(-1).view(np.uint8).data, self._row_bytes
+        if isinstance(taken, range) and taken.step == 1:
+            self._fill(buffer, self._start + taken.start * size)
+        else:
+            for at, row in enumerate(taken):
+                self._fill(buffer[at * size : (at + 1) * size], self._start + row * size)
+        return batch
+
+    def _fill(self, buffer: memoryview, position: int) -> None:
+        while buffer:
+            try:
+                count = os.preadv(self._descriptor, [buffer], position)
+            except OSError as error:
+                raise FileError(f"cannot read {self._origin}: {error.strerror}") from None
+            if not count:
+                raise FileError(f"{self._origin} became shorter while in use. Leave it alone during a run.")
+            buffer, position = buffer[count:], position + count
+
+
+Rows: TypeAlias = "Array | FileRows"
+
+
+@contextmanager
+def spooled(chunks: Iterable[bytes], origin: str) -> Iterator[IO[bytes]]:
+    """A nameless temporary file of these bytes, at its end. It lasts as long as any array that is made of it."""
+    import tempfile
+
+    with _needing_room(origin):
+        file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (closed below, outside the translation)
+    with file:
+        for chunk in chunks:
+            with _needing_room(origin):
+                rest = memoryview(chunk)
+                while rest:
+                    rest = rest[file.write(rest) :]
+        yield file
+
+
+@contextmanager
+def _needing_room(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FileError(
+            f"cannot unpack {origin} into a temporary file: {error.strerror}. Set TMPDIR to a folder with room."
+        ) from None
+
+
+def take(stored: Rows, index: Array | slice, dtype: DType) -> Array:
+    """A C-ordered copy of some rows."""
+    if isinstance(stored, FileRows):
+        return stored[index].astype(dtype, copy=False)
+    batch = stored[index].astype(dtype, order="C")
+    if stored.nbytes > SMALL_BYTES:
+        _give_back_pages(stored)
+    return batch
+
+
+def stretches(shape: Shape) -> Iterator[slice]:
+    """Slices that cover axis 0 of such an array, a megabyte or so at a time."""
+    step = max(1, _CHUNK_ELEMENTS // max(1, prod(shape[1:])))
+    return (slice(start, start + step) for start in range(0, shape[0], step))
+
+
+def value_range(stored: Rows) -> tuple[float, float]:
+    chunks = (take(stored, each, stored.dtype) for each in stretches(stored.shape))
+    lows, highs = zip(*((chunk.min().item(), chunk.max().item()) for chunk in chunks), strict=True)
+    return min(lows), max(highs)
+
+
+def _give_back_pages(array: Array) -> None:
+    owner: Any = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if isinstance(owner, mmap.mmap) and memoryview(owner).readonly and hasattr(mmap, "MADV_DONTNEED"):
+        owner.madvise(mmap.MADV_DONTNEED)

@@ -1,0 +1,111 @@
+"""Tells what kind of data a path holds, and opens it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple, TypedDict
+
+from onert_train.data import from_arrays, from_images, from_tables
+from onert_train.data.images import is_image
+from onert_train.data.part import Part
+from onert_train.data.preprocessing import Preprocessing
+from onert_train.data.tables import is_table
+from onert_train.ir.errors import DataError, OptionError
+from onert_train.ir.model import Model
+
+_FOR_IMAGES = ("resize", "size")
+_DIALECT = ("header", "decimal", "delimiter", "encoding")
+_FOR_TABLES = ("label_column", "ignore_columns", *_DIALECT)
+
+
+class Reading(TypedDict, total=False):
+    """The keywords that say how to read files. docs/data.md describes them."""
+
+    scale: float | None
+    offset: float | None
+    mean: float | Sequence[float] | None
+    std: float | Sequence[float] | None
+    resize: str | None
+    size: int | Sequence[int] | None
+    label_column: str | int | None
+    ignore_columns: Sequence[str | int] | None
+    header: bool | None
+    decimal: str | None
+    delimiter: str | None
+    encoding: str | None
+
+
+class Source(NamedTuple):
+    main: Part
+    held_out: Part | None
+    preprocessing: Preprocessing  # The user's choices, and the model's where the user made none.
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        labels = self.main.labels()
+        return labels[0].classes if len(labels) == 1 else ()
+
+
+def open_source(
+    path: Path,
+    model: Model | None,
+    reading: Reading,
+    *,
+    labels: Path | None = None,
+    has_labels: bool = True,
+    prefers_held_out: bool = False,
+) -> Source:
+    """Of the model, only the inputs, the outputs' names and the saved preprocessing matter."""
+    if unknown := sorted(reading.keys() - Reading.__annotations__.keys()):
+        raise OptionError(
+            f"there is no option {unknown[0]!r}. Choose from {', '.join(Reading.__annotations__)}."
+        )
+    given = Preprocessing.parse(reading)
+    asked = given.with_defaults(model.preprocessing if model else {})
+    # Held-out data may be of another kind than the training data, whose options it is given.
+    refuse = partial(_refuse, Reading() if prefers_held_out else reading)
+    images = _images(path, model)
+    if images is not None:
+        refuse(_FOR_TABLES, f"{path} holds images")
+        if not has_labels:
+            return Source(from_images.unlabelled_part(images), None, asked)
+        if labels is not None or isinstance(images, Path):
+            raise DataError(
+                "images take their classes from folders: put each class in a folder of its name, "
+                "and give the folder above those, without --labels."
+            )
+        main, held_out = from_images.labelled_parts(images)
+    elif path.is_file() and is_table(path):
+        refuse(_FOR_IMAGES, f"{path} is a table")
+        dialect = {name: reading.get(name) for name in _DIALECT}
+        main = from_tables.table_part(path, model, given, asked, dialect, has_labels and labels is None)
+        if labels is not None:
+            found = from_arrays.labels_in(labels, model)
+            main = main._replace(labels=lambda: found)
+        held_out = None
+    else:
+        if has_labels:
+            main, held_out = from_arrays.array_parts(path, model, labels, prefers_held_out)
+        else:
+            main, held_out = from_arrays.unlabelled_arrays(path, model), None
+        refuse((*_FOR_IMAGES, *_FOR_TABLES), f"{path} holds arrays")
+    return Source(held_out, None, asked) if prefers_held_out and held_out else Source(main, held_out, asked)
+
+
+def _images(path: Path, model: Model | None) -> from_images.Folder | Path | None:
+    if not path.is_dir():
+        return path if is_image(path.name) and path.is_file() else None
+    if from_arrays.holds_arrays(path, model):
+        return None
+    folder = from_images.Folder.read(path)
+    return folder if folder.has_images else None
+
+
+def _refuse(reading: Reading, names: Sequence[str], fact: str) -> None:
+    for name in names:
+        if reading.get(name) not in (None, (), []):
+            flag = "--image-size" if name == "size" else f"--{name.replace('_', '-')}"
+            kind = "image files" if name in _FOR_IMAGES else "tables"
+            raise OptionError(f"{flag} ({name}=) applies to {kind}, but {fact}. Leave it out.")
