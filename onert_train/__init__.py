@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 
 from onert_train import losses, optimizers
 from onert_train.compiler.weights import Weight
-from onert_train.ir.errors import BudgetError, Error, NonFiniteError
+from onert_train.ir.errors import BudgetError, Error, NonFiniteError, WorseModelError
 from onert_train.ir.model import Model
 from onert_train.ops.value import Value
 from onert_train.training.loading import load
+from onert_train.training.loop import Callback
 from onert_train.training.selection import list_weights
 from onert_train.training.session import Session
 from onert_train.training.trainer import Trainer
@@ -21,17 +22,21 @@ if TYPE_CHECKING:
     from onert_train.training.builder import Builder
     from onert_train.training.defaults import infer_losses
     from onert_train.training.gradcheck import gradcheck
+    from onert_train.training.heads import add_classes, add_head, replace_head
     from onert_train.training.lora import add_lora, load_adapter
     from onert_train.training.scheduling import measure, schedule
 else:
     # A plain training run needs none of these, and they would add a quarter to the time of its imports.
     _LAZY = {
         "Builder": "builder",
+        "add_classes": "heads",
+        "add_head": "heads",
         "add_lora": "lora",
         "gradcheck": "gradcheck",
         "infer_losses": "defaults",
         "load_adapter": "lora",
         "measure": "scheduling",
+        "replace_head": "heads",
         "schedule": "scheduling",
     }
 
@@ -49,6 +54,7 @@ else:
 __all__ = [
     "BudgetError",
     "Builder",
+    "Callback",
     "Error",
     "Model",
     "NonFiniteError",
@@ -56,6 +62,9 @@ __all__ = [
     "Trainer",
     "Value",
     "Weight",
+    "WorseModelError",
+    "add_classes",
+    "add_head",
     "add_lora",
     "gradcheck",
     "infer_losses",
@@ -66,5 +75,6 @@ __all__ = [
     "measure",
     "observers",
     "optimizers",
+    "replace_head",
     "schedule",
 ]

@@ -1,5 +1,7 @@
 """Each loss, and its gradient, against optax."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,9 +17,28 @@ RANDOM = np.random.default_rng(0)
 X = RANDOM.standard_normal((5, 2, 4), np.float32) * 2
 LABELS = RANDOM.integers(0, 3, (5, 2))
 SOFT = RANDOM.random((5, 2, 3), np.float32)
+BY_CLASS = np.array([0.5, 1, 4], np.float32)
 
 # The loss, the model's last activation, the targets, and the loss of each row given the logits.
 CASES = [
+    (
+        partial(losses.SparseCategoricalCrossentropy, label_smoothing=0.2, class_weights=BY_CLASS),
+        "softmax",
+        LABELS,
+        lambda z, y: optax.softmax_cross_entropy(z, optax.smooth_labels(np.eye(3)[y], 0.2)) * BY_CLASS[y],
+    ),
+    (
+        partial(losses.BinaryCrossentropy, label_smoothing=0.2, class_weights=(1, 3)),
+        "sigmoid",
+        SOFT.round(),
+        lambda z, y: (optax.sigmoid_binary_cross_entropy(z, 0.8 * y + 0.1) * (1 + 2 * y)).mean(-1),
+    ),
+    (
+        partial(losses.Custom, lambda z, y: ((z - y).exp() + (y - z).exp()).log() - np.log(2)),
+        None,
+        SOFT,
+        lambda z, y: optax.log_cosh(z, y).mean(-1),
+    ),
     (losses.MeanSquaredError, None, SOFT, lambda z, y: optax.squared_error(z, y).mean(-1)),
     (losses.MeanAbsoluteError, None, SOFT, lambda z, y: jnp.abs(z - y).mean(-1)),
     (losses.Huber, None, SOFT, lambda z, y: optax.huber_loss(z, y).mean(-1)),
@@ -116,3 +137,39 @@ def test_other_spellings_of_softmax_are_not_taken_for_logits(last):
     model = b.finish(last(b, b.dense(b.input([1, 1]), 2, kernel=np.array([[3.0], [0.0]]), bias=False)))
     trainer = ot.Trainer(model, loss="sparse_categorical_crossentropy", optimizer=ot.optimizers.SGD())
     assert trainer.step([[1.0]], [1]) == pytest.approx(np.logaddexp(3, 0))
+
+
+def test_a_custom_loss_gets_logits_and_one_hot_labels():
+    def focal(logits, labels):
+        log_p = logits.log_softmax()
+        return -(labels * (1 - log_p.exp()) ** 2 * log_p).sum(-1)
+
+    def wanted(weights):
+        cross_entropy = optax.softmax_cross_entropy_with_integer_labels(X @ weights["d/kernel"].T, LABELS)
+        return ((1 - jnp.exp(-cross_entropy)) ** 2 * cross_entropy).mean()
+
+    trainer = trainer_for(losses.Custom(focal, targets="classes", logits=True), "softmax")
+    assert_close(trainer.gradients(X, LABELS), jax.grad(wanted)(dict(trainer.weights)))
+    assert trainer.evaluate(X, LABELS)["accuracy"] == pytest.approx(
+        (trainer.predict(X).argmax(-1) == LABELS).mean()
+    )
+
+
+def test_a_custom_loss_may_take_targets_of_another_size():
+    trainer = trainer_for(losses.Custom(lambda z, y: abs(z.sum(-1, keepdims=True) - y), targets=1), None)
+    wanted = np.abs(trainer.predict(X).sum(-1) - SOFT[..., 0]).mean()
+    assert trainer.step(X, SOFT[..., 0]) == pytest.approx(wanted, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("loss", "message"),
+    [
+        (lambda z, y: (z - y).mean(), "from that sample alone"),
+        (lambda z, y: z - y.mean(0), "from that sample alone"),
+        (lambda z, y: 1.0, "must return a value"),
+        (losses.CategoricalCrossentropy(class_weights=[1, 2]), "2 class weights for 3 classes"),
+    ],
+)
+def test_a_loss_that_does_not_fit_is_refused(loss, message):
+    with pytest.raises(ot.Error, match=message):
+        trainer_for(loss, None)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from onert_train.ir.errors import Error, FileError, OptionError
+from onert_train.formats.files import rehearsal
+from onert_train.ir.errors import FileError, OptionError
 
 
 def check_destination(
@@ -21,12 +21,8 @@ def check_destination(
             raise FileError(f"{flag} {path} is a folder. Name a file in it.")
         if not path.parent.is_dir():
             raise FileError(f"{flag} {path}: the folder {path.parent} does not exist. Make it first.")
-        with tempfile.TemporaryDirectory(prefix=".onert-train-", dir=path.parent) as folder:
-            rehearsal = Path(folder, path.name)
-            try:
-                write(rehearsal)
-            except Error as error:
-                raise type(error)(str(error).replace(str(rehearsal), str(path))) from None
+        with rehearsal(path) as stand_in:
+            write(stand_in)
     except OSError as error:
         raise FileError(f"{flag}: cannot write {path}: {error.strerror}") from None
 

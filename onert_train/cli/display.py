@@ -4,13 +4,25 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TextIO
 
 from onert_train.observers.text import aligned, printable
 
 _BOLD, _DIM, _RED, _YELLOW = "1", "2", "1;31", "33"
 _LABEL_WIDTH = 12
+_records: list[list[tuple[str, str]]] = []
+
+
+@contextmanager
+def recorded_fields() -> Iterator[list[tuple[str, str]]]:
+    """A list that gets each field and caution that is printed in the block."""
+    _records.append([])
+    try:
+        yield _records[-1]
+    finally:
+        _records.pop()
 
 
 def say(text: str = "") -> None:
@@ -23,12 +35,16 @@ def heading(text: str) -> None:
 
 def field(label: str, value: str, reason: str = "") -> None:
     """One line of a summary: what is so, and why."""
+    for lines in _records:
+        lines.append((label, f"{value}  ({reason})" if reason else value))
     line = _styled(f"{label:<{_LABEL_WIDTH}}", _BOLD, sys.stdout) + printable(value)
     print(line + ("  " + _styled(f"({printable(reason)})", _DIM, sys.stdout) if reason else ""))
 
 
 def caution(text: str) -> None:
     """A line under a field that the reader should not skip."""
+    for lines in _records:
+        lines.append(("", text))
     print(" " * _LABEL_WIDTH + _styled(printable(text), _YELLOW, sys.stdout))
 
 

@@ -21,7 +21,7 @@ def run(arguments: argparse.Namespace) -> int:
     report = ot.gradcheck(
         shapes.load_model(arguments),
         loss=options.one_or_each(arguments.loss or ["mse"]),
-        trainable=arguments.trainable,
+        trainable=options.trainable(arguments),
         backends=arguments.backends,
         seed=arguments.seed,
     )

@@ -23,6 +23,13 @@ def optimizer_name(text: str) -> str:
     return name
 
 
+def _rate_factor(text: str) -> tuple[str | int, float]:
+    group, _, factor = text.rpartition("=")
+    if not group:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a group and a factor, such as first:10=0.1")
+    return int(group) if group.isdecimal() else group, options.positive(factor)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     """The flags that change what a step computes."""
     group = parser.add_argument_group("optimizer")
@@ -62,6 +69,14 @@ def add_rate_arguments(group: argparse._ActionsContainer) -> None:
         type=options.positive,
         metavar="X",
         help="(default: 0.001; 0.01 for sgd, 0.0001 for lion)",
+    )
+    group.add_argument(
+        "--lr-factor",
+        type=_rate_factor,
+        action="append",
+        default=[],
+        metavar="WHICH=X",
+        help="multiply the learning rate of a group, as in first:10=0.1; repeat it for several",
     )
     group.add_argument(
         "--lr-schedule",

@@ -6,9 +6,12 @@ import argparse
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from onert_train.training.defaults import Choice
+from onert_train.training.selection import Trainable, with_frozen
+
+Chosen = TypeVar("Chosen")
 
 BATCH_SIZE = 32
 
@@ -89,7 +92,7 @@ def modes(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name, value in given.items() if value is not None}
 
 
-def add_objective(group: argparse._ActionsContainer, default_loss: str) -> None:
+def add_loss(group: argparse._ActionsContainer, default_loss: str) -> None:
     group.add_argument(
         "--loss",
         type=names,
@@ -103,14 +106,25 @@ def add_objective(group: argparse._ActionsContainer, default_loss: str) -> None:
         metavar="WHICH",
         help="attach the loss to these instead: an output's number, a tensor's name or op:N, with commas",
     )
+
+
+def add_objective(group: argparse._ActionsContainer, default_loss: str) -> None:
+    add_loss(group, default_loss)
     group.add_argument(
         "--trainable",
         type=selectors,
-        default=["all"],
+        default=["auto"],
         metavar="WHICH",
-        help="all, biases, last:N operators, an operator's number or a pattern of names; "
-        "or several, with commas (default: all)",
+        help="all, new, biases, first:N or last:N operators, an operator's number, a range such as 3-7, kind:KIND "
+        "or a pattern of names; or several, with commas (default: all, or new with adapters)",
     )
+    group.add_argument(
+        "--freeze", type=selectors, default=[], metavar="WHICH", help="leave these out of --trainable"
+    )
+
+
+def trainable(arguments: argparse.Namespace) -> Trainable:
+    return with_frozen(arguments.trainable, arguments.freeze)
 
 
 def given_losses(arguments: argparse.Namespace) -> list[Choice]:
@@ -133,6 +147,16 @@ def add_seed(group: argparse._ActionsContainer) -> None:
     )
 
 
-def one_or_each(losses: Sequence[str]) -> str | list[str]:
+def add_metrics(group: argparse._ActionsContainer) -> None:
+    group.add_argument(
+        "--metrics",
+        type=names,
+        default=[],
+        metavar="NAMES",
+        help="also measure precision, recall, f1, balanced_accuracy, top_5_accuracy, auc, mae, mse, rmse or r2",
+    )
+
+
+def one_or_each(losses: Sequence[Chosen]) -> Chosen | list[Chosen]:
     """A single loss serves every output."""
     return losses[0] if len(losses) == 1 else list(losses)

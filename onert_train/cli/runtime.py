@@ -106,5 +106,9 @@ def keywords(model: ot.Model, arguments: argparse.Namespace, losses: Sequence[st
 
 def workload(arguments: argparse.Namespace, losses: Sequence[str]) -> dict[str, Any]:
     """The keywords that `measure` and `schedule` must agree on."""
-    names = ("backends", "trainable", "batch_size", "executor", "threads")
-    return {"loss": options.one_or_each(losses) or None, **{name: getattr(arguments, name) for name in names}}
+    names = ("backends", "batch_size", "executor", "threads")
+    return {
+        "loss": options.one_or_each(losses) or None,
+        "trainable": options.trainable(arguments),
+        **{name: getattr(arguments, name) for name in names},
+    }

@@ -37,6 +37,8 @@ def load_model(arguments: argparse.Namespace) -> ot.Model:
     model = ot.load(arguments.model, signature=arguments.signature)
     if given := getattr(arguments, "input_shape", None):
         model = replace(model, graph=model.graph_at(_shapes(model, given)))
+    if adapter := getattr(arguments, "adapter", None):
+        model = ot.load_adapter(model, adapter)
     outputs = getattr(arguments, "outputs", None)
     return model.with_outputs(outputs) if outputs else model
 

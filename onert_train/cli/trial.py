@@ -37,7 +37,7 @@ class Trial:
             loss=options.one_or_each(self._losses),
             optimizer=optimizer.make(self._arguments, _LEARNING_RATE),
             batch_size=self._arguments.batch_size,
-            trainable=self._arguments.trainable,
+            trainable=options.trainable(self._arguments),
             observers=observers,
             **options.modes(self._arguments),
             **self._runtime,
@@ -53,7 +53,7 @@ class Trial:
             )
         trainer = self.trainer(observers)
         backends = Options.parse(**self._runtime)
-        problem = Problem(model, options.one_or_each(self._losses), arguments.trainable, backends)
+        problem = Problem(model, options.one_or_each(self._losses), options.trainable(arguments), backends)
         return partial(trainer.step, self._batch(problem.inputs), self._batch(problem.targets))
 
     def _batch(self, wanted: Sequence[Port]) -> list[Array]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from onert_train.backends.builtin.backend import BuiltinBackend
 from onert_train.backends.builtin.services import Services
@@ -54,6 +55,12 @@ class ExecutorFactory:
         self.options = with_builtin(options)
         self._variables = variables or Variables({})
         self._workspace = Workspace()
+
+    def beside(self, **options: Any) -> ExecutorFactory:
+        """One with other options, whose executors take turns with this one's."""
+        other = ExecutorFactory(replace(self.options, **options), self._variables)
+        other._workspace = self._workspace
+        return other
 
     def inference(self, graph: Graph, runs: int = 1) -> Executor:
         """An executor for `graph`, at its fastest when given `runs` runs at a time."""

@@ -17,6 +17,7 @@ from onert_train.executors.trainable import StepInterface
 from onert_train.ir import Graph, Origin, Phase, Shape, Storage, TensorType
 from onert_train.losses import Loss, Prediction
 from onert_train.ops.elementwise import ClipGradient
+from onert_train.ops.movement import Copy
 from onert_train.ops.step import Accumulate, Assign, CheckFinite, SumLanes
 from onert_train.ops.value import Tracer, Value
 
@@ -35,6 +36,7 @@ class Objective:
     # The batch is one slice, and the backward pass runs among the updates, so gradients are never summed.
     updates_early: bool = False
     saved_activations: str = "float32"  # The format of those that wait for the backward pass.
+    reads_out: bool = False  # An evaluation also returns each output, for metrics.
 
     @property
     def kind(self) -> str:
@@ -75,6 +77,7 @@ def build_trainable_graph(inference: Graph, objective: Objective, samples: int) 
         reductions=tuple(step.sample_weights),
         losses=len(loss_totals),
         hits=tuple(hit_totals),
+        readouts=len(step.readouts),
         gradients=tuple(inference.operands[weight].name for weight in returned),
         is_single_slice=objective.updates_early,
     )
@@ -84,7 +87,9 @@ def build_trainable_graph(inference: Graph, objective: Objective, samples: int) 
         tuple(step.tracer.operands),
         tuple(step.tracer.operations),
         (*inference.inputs, *(value.index for value in inputs)),
-        tuple(value.index for value in (*loss_totals, *hit_totals.values(), *returned.values())),
+        tuple(
+            value.index for value in (*loss_totals, *hit_totals.values(), *returned.values(), *step.readouts)
+        ),
     )
     indices = {operand: derivative.index for operand, derivative in derivatives.items()}
     return TrainableGraph(fold_constants(graph), indices, interface)
@@ -97,6 +102,7 @@ class _StepBuilder:
         self.dtype = inference.operands[inference.outputs[0]].type.dtype
         self.keep = self.tracer.declare(Storage.INPUT, TensorType(self.dtype, (1,)), "keep")
         self.targets: list[Value] = []
+        self.readouts: list[Value] = []
         self.sample_weights: dict[str, Value] = {}
 
     def insert_losses(self) -> tuple[list[Value], dict[int, Value]]:
@@ -110,7 +116,9 @@ class _StepBuilder:
             rows, right = loss.emit(prediction, target)
             losses.append(self._over_samples(rows, loss.reduction, mean_of_rows=loss.reduction == "mean"))
             if right is not None:
-                hits[position] = self._over_samples(right, "sum", mean_of_rows=True)
+                hits[position] = self._over_samples(right, "count", mean_of_rows=True)
+            if self.objective.reads_out:
+                self.readouts.append(loss.readout(prediction).apply(Copy()))
         return losses, hits
 
     def _prediction(self, position: int) -> Prediction:
@@ -119,13 +127,13 @@ class _StepBuilder:
         value = self.tracer.value(output).reshape(shape).astype(self.dtype)
         logits = find_logits(self.inference, output)
         if logits is None:
-            return Prediction(value)
+            return Prediction(value, sample_shape)
         if logits.operand is None:
-            return Prediction(value, logits.activation)
+            return Prediction(value, sample_shape, logits.activation)
         behind = logits.arranged(self.tracer.value(logits.operand), shape[-1])
         if behind is None:
-            return Prediction(value, "softmax along another axis")
-        return Prediction(value, logits.activation, behind.reshape(shape).astype(self.dtype))
+            return Prediction(value, sample_shape, "softmax along another axis")
+        return Prediction(value, sample_shape, logits.activation, behind.reshape(shape).astype(self.dtype))
 
     def _over_samples(self, rows: Value, reduction: str, mean_of_rows: bool) -> Value:
         if reduction not in self.sample_weights:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 from operator import add
 
 from onert_train.ir import FLOAT32, Graph, Origin, Phase, Storage, TensorType
-from onert_train.ir.errors import OptionError
 from onert_train.ops.step import Accumulate, Assign
 from onert_train.ops.value import Tracer, Value
 from onert_train.optimizers.base import Optimizer, Step, clipped
@@ -37,6 +36,7 @@ class Update:
     state: Mapping[str, TensorType]  # The optimizer's, by key.
     accumulates: bool = False  # The gradients join the pending sum, whose mean is what the optimizer sees.
     applies: bool = True  # False if that is all.
+    rate_factors: Mapping[str, float] = field(default_factory=dict)  # By weight, where that is not 1.
 
     def emit(
         self, tracer: Tracer, inference: Graph, gradients: Mapping[int, Value], losses: Sequence[Value]
@@ -80,19 +80,7 @@ class Update:
             for key, type in self.state.items()
         }
         gradients = clipped(gradients, optimizer.clip_value, optimizer.clip_norm)
-        result = optimizer.update_all(dict(weights), gradients, dict(state), step)
-        if not (
-            isinstance(result, tuple)
-            and len(result) == 2
-            and all(
-                isinstance(new, Mapping) and new.keys() <= old.keys()
-                for new, old in zip(result, (weights, state), strict=True)
-            )
-        ):
-            raise OptionError(
-                f"{type(optimizer).__name__}.update_all must return the new weights and the new state, "
-                "under the keys that it was given"
-            )
+        result = optimizer._update_groups(weights, gradients, state, step, self.rate_factors)
         updates = [
             (old[key], old[key].lift(value))
             for old, new in zip((weights, state), result, strict=True)

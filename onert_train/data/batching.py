@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +19,7 @@ from onert_train.ir.types import Column
 class Port:
     """One input, output or target of a model, as the user's arrays must have it: samples along axis 0."""
 
-    role: str  # "input" or "target".
+    role: str  # "input", "target" or "sample weight".
     name: str
     dtype: DType
     sample_shape: Shape
@@ -52,14 +53,15 @@ class Port:
             return False
         # A target of one number per row may come with a last axis of 1, or without.
         spare_one = shape[1:] == (*self.sample_shape, 1) or (*shape[1:], 1) == self.sample_shape
-        return shape[1:] == self.sample_shape or (self.role == "target" and spare_one)
+        return shape[1:] == self.sample_shape or (self.role != "input" and spare_one)
 
     def _shape_message(self, shape: Shape) -> str:
         expected = ", ".join(["samples", *map(str, self.sample_shape)])
         message = f"{self} must have the shape [{expected}], but has {list(shape)}"
-        if self.bounds and self.dtype.kind == "i" and shape[1:] == (*self.sample_shape, self.bounds[1] + 1):
+        bounds = self.bounds if self.role == "target" else None
+        if bounds and self.dtype.kind == "i" and shape[1:] == (*self.sample_shape, bounds[1] + 1):
             return f"{message}; for one-hot labels, use categorical_crossentropy"
-        if self.bounds and self.dtype.kind == "f" and shape[1:] == self.sample_shape[:-1]:
+        if bounds and self.dtype.kind == "f" and shape[1:] == self.sample_shape[:-1]:
             return f"{message}; for class numbers, use sparse_categorical_crossentropy"
         if shape == self.sample_shape:
             return f"{message}; for a single sample, add the batch axis with x[None]"
@@ -146,6 +148,19 @@ class Samples:
         if not self.count:
             raise DataError("the data has no samples")
 
+    @property
+    def data(self) -> list[Any]:
+        return [data for _, data in self._columns]
+
+    def for_epoch(self, seed: int, epoch: int) -> Samples:
+        """Data that is augmented differs from one epoch to the next."""
+        samples = copy(self)
+        samples._columns = [
+            (each, data.for_epoch(seed, epoch) if hasattr(data, "for_epoch") else data)
+            for each, data in self._columns
+        ]
+        return samples
+
     def take(self, indices: Array | slice = slice(None)) -> list[Array]:
         return [each.conform(_read(data, indices)) for each, data in self._columns]
 
@@ -156,11 +171,13 @@ class Samples:
             for each, data in self._columns
         ]
 
-    def batches(self, size: int, order: Array | None = None) -> Iterator[tuple[list[Column], int]]:
-        """Each batch, the short last one included, with its number of samples."""
-        for start in range(0, self.count, size):
-            stop = min(start + size, self.count)
-            yield self.columns(range(start, stop) if order is None else order[start:stop]), stop - start
+    def batches(self, size: int) -> Iterator[tuple[list[Column], int]]:
+        return ((self.columns(each), len(each)) for each in self.batch_indices(size))
+
+    def batch_indices(self, size: int, order: Array | None = None) -> Iterator[Array | range]:
+        """The indices of each batch, the short last one included."""
+        indices = range(self.count) if order is None else order
+        return (indices[start : start + size] for start in range(0, self.count, size))
 
     def check_targets(self, chunk: int = 4096) -> None:
         """Reads all bounded targets once, so that a bad label stops a run before it starts."""

@@ -20,14 +20,15 @@ class StepInterface:
     """What a trainable graph's inputs and outputs mean.
 
     Its inputs are the model's, the targets, one weight per sample for each of `reductions`, and `keep`.
-    Its outputs are the losses, the counts of right answers, and the gradients.
+    Its outputs are the losses, the counts of right answers, the gradients, and the readouts.
     """
 
     samples_per_slice: int
-    reductions: tuple[str, ...]
+    reductions: tuple[str, ...]  # "mean" or "sum" for losses, and "count" for right answers.
     losses: int  # How many.
     hits: tuple[int, ...]  # The positions of the model's outputs that have a count.
     gradients: tuple[str, ...]  # The weights' names.
+    readouts: int = 0  # How many.
     is_single_slice: bool = False  # The step takes no more than one slice.
 
 
@@ -35,6 +36,7 @@ class StepResult(NamedTuple):
     losses: list[float]  # By output, from before the update.
     accuracies: dict[int, float]
     gradients: dict[str, Array]
+    readouts: list[Array]  # By output, as [samples, rows, last axis].
 
 
 class TrainableExecutor:
@@ -42,7 +44,9 @@ class TrainableExecutor:
         self._executor = executor
         self._interface = interface
 
-    def step(self, columns: Sequence[Column], samples: int) -> StepResult:
+    def step(
+        self, columns: Sequence[Column], samples: int, sample_weights: Array | None = None
+    ) -> StepResult:
         """Runs on the model's inputs followed by the targets, of `samples` samples each."""
         interface, program = self._interface, self._executor.program
         slices = max(-(-samples // interface.samples_per_slice), program.lanes)
@@ -54,7 +58,15 @@ class TrainableExecutor:
         at_once = program.lanes if program.stages_inputs else slices
         rounds, size = -(-slices // at_once), at_once * interface.samples_per_slice
         dtype = program.graph.operands[program.graph.inputs[-1]].type.dtype
-        weights = [_sample_weights(each, samples, rounds * size, dtype) for each in interface.reductions]
+        weights = [_shares(each, samples, rounds * size, dtype) for each in interface.reductions]
+        if sample_weights is not None:
+            factors = np.resize(sample_weights, rounds * size).astype(dtype)
+            pairs = zip(interface.reductions, weights, strict=True)
+            weights = [shares if each == "count" else shares * factors for each, shares in pairs]
+        returned = program.graph.types(
+            program.graph.outputs[len(program.graph.outputs) - interface.readouts :]
+        )
+        readouts = [np.empty((rounds * size, *type.shape[1:]), type.dtype) for type in returned]
         keep = _keep(rounds * at_once, program.lanes, dtype)
 
         def arrays_of(round: int) -> list[Array]:
@@ -63,6 +75,7 @@ class TrainableExecutor:
                 *(repeated(column[start:stop], stop - start, size) for column in columns),
                 *(each[start : start + size] for each in weights),
                 keep[round * at_once : (round + 1) * at_once],
+                *(each[start : start + size] for each in readouts),
             ]
 
         self._executor.run_rounds(arrays_of, rounds, at_once)
@@ -71,11 +84,12 @@ class TrainableExecutor:
             [next(results).item() for _ in range(interface.losses)],
             {output: next(results).item() / samples for output in interface.hits},
             {name: next(results).copy() for name in interface.gradients},
+            [each[:samples] for each in readouts],
         )
 
 
 @lru_cache(maxsize=32)
-def _sample_weights(reduction: str, samples: int, padded: int, dtype: DType) -> Array:
+def _shares(reduction: str, samples: int, padded: int, dtype: DType) -> Array:
     """The loss's denominator covers the whole batch, and padding counts for nothing."""
     weights = np.zeros(padded, dtype)
     weights[:samples] = 1 / samples if reduction == "mean" else 1

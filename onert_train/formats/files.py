@@ -5,7 +5,7 @@ from __future__ import annotations
 import mmap
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -13,7 +13,7 @@ from typing import BinaryIO
 import numpy as np
 
 from onert_train.ir import Array
-from onert_train.ir.errors import FileError
+from onert_train.ir.errors import Error, FileError
 
 
 def map_file(path: Path) -> Array:
@@ -34,6 +34,29 @@ def map_file(path: Path) -> Array:
         raise FileError(f"cannot read {path}: {_cause(error)}. Check the path and its permissions.") from None
 
 
+def spilled(arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """Read-only copies that lie in an unnamed temporary file, and so take no memory."""
+    from tempfile import TemporaryFile, gettempdir
+
+    try:
+        with TemporaryFile() as file:
+            starts = {}
+            for name, array in arrays.items():
+                starts[name] = file.tell()
+                file.write(array.reshape(-1).view(np.uint8).data)
+                file.write(bytes(8 - array.nbytes % 8))
+            file.flush()
+            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError as error:
+        raise FileError(
+            f"cannot write in {gettempdir()}: {_cause(error)}. Set TMPDIR to a folder with room."
+        ) from None
+    return {
+        name: np.frombuffer(data, array.dtype, array.size, starts[name]).reshape(array.shape)
+        for name, array in arrays.items()
+    }
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A seekable file that becomes `path` when the block ends. After any failure, `path` is as it was."""
@@ -50,12 +73,49 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())
         temporary.replace(target)
     except OSError as error:
-        raise FileError(
-            f"cannot write {path}: {_cause(error)}. Check that its folder exists, is writable and has room."
-        ) from None
+        raise _cannot_write(path, error) from None
     finally:
         with suppress(OSError):
             temporary.unlink()
+
+
+def append_line(path: Path, line: bytes) -> None:
+    """Adds to a log, on a line of its own even if a crash left the last one unfinished."""
+    try:
+        with path.open("a+b") as file:
+            if line and file.tell():
+                file.seek(-1, os.SEEK_END)
+                line = line if file.read(1) == b"\n" else b"\n" + line
+            file.write(line)
+            file.flush()
+            os.fsync(file.fileno())
+    except (OSError, ValueError) as error:
+        raise _cannot_write(path, error) from None
+
+
+@contextmanager
+def rehearsal(path: Path) -> Iterator[Path]:
+    """A path of the same name on the same disk, removed afterwards. Errors speak of `path` itself."""
+    from tempfile import TemporaryDirectory
+
+    try:
+        with TemporaryDirectory(
+            prefix=".onert-train-", dir=path.parent, ignore_cleanup_errors=True
+        ) as folder:
+            stand_in = Path(folder, path.name)
+            try:
+                yield stand_in
+            except Error as error:
+                error.args = (str(error).replace(str(stand_in), str(path)),)
+                raise
+    except OSError as error:
+        raise _cannot_write(path, error) from None
+
+
+def _cannot_write(path: Path, error: Exception) -> FileError:
+    return FileError(
+        f"cannot write {path}: {_cause(error)}. Check that its folder exists, is writable and has room."
+    )
 
 
 def _cause(error: Exception) -> str:

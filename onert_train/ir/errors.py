@@ -1,5 +1,7 @@
 """Every error that a user can cause. Each message names the cause and a way forward."""
 
+from typing import Any
+
 
 class Error(Exception):
     """The base of all errors that a user can cause."""
@@ -31,6 +33,14 @@ class OptionError(Error):
 
 class NonFiniteError(Error):
     """A loss or gradient is infinite or NaN. The weights were left as they were."""
+
+
+class WorseModelError(Error):
+    """The exported model scored worse than the original, and was not written. `comparison` has the scores."""
+
+    def __init__(self, message: str, comparison: Any = None) -> None:
+        super().__init__(message)
+        self.comparison = comparison
 
 
 class BudgetError(Error):

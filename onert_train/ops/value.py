@@ -132,6 +132,15 @@ class Value:
     def tanh(self) -> Value:
         return self.apply(maths.Tanh())
 
+    def sigmoid(self) -> Value:
+        return self.apply(elementwise.Sigmoid())
+
+    def softmax(self, axis: int = -1) -> Value:
+        return self.apply(reduction.Softmax(self.axis(axis)))
+
+    def log_softmax(self, axis: int = -1) -> Value:
+        return self.apply(reduction.LogSoftmax(self.axis(axis)))
+
     def maximum(self, other: Value | float | Array) -> Value:
         return self.apply(maths.Maximum(), other)
 

@@ -87,17 +87,52 @@ class Optimizer:
 
         `gradients` lacks the weights on which the loss does not depend.
         """
+        return self._update_each(weights, gradients, state, step, {})
+
+    def _update_groups(
+        self, weights: Values, gradients: Values, state: Values, step: Step, factors: Mapping[str, float]
+    ) -> tuple[Values, Values]:
+        """The update, with some weights' learning rates multiplied by a factor."""
+        if type(self).update_all is Optimizer.update_all:
+            return self._update_each(weights, gradients, state, step, factors)
+        result = self.update_all(dict(weights), gradients, dict(state), step)
+        if not (
+            isinstance(result, tuple)
+            and len(result) == 2
+            and all(
+                isinstance(new, Mapping) and new.keys() <= old.keys()
+                for new, old in zip(result, (weights, state), strict=True)
+            )
+        ):
+            raise OptionError(
+                f"{type(self).__name__}.update_all must return the new weights and the new state, "
+                "under the keys that it was given"
+            )
+        # Such an optimizer has one rate for all, so the change that it makes is scaled instead.
+        scaled = {
+            name: weights[name] + (new - weights[name]) * factors[name]
+            for name, new in result[0].items()
+            if name in factors
+        }
+        return {**result[0], **scaled}, result[1]
+
+    def _update_each(
+        self, weights: Values, gradients: Values, state: Values, step: Step, factors: Mapping[str, float]
+    ) -> tuple[Values, Values]:
         slots: dict[str, dict[str, Value]] = {name: {} for name in weights}
         for key, value in state.items():
             slot, _, name = key.partition("/")
             slots[name][slot] = value
         tracer = step.number.tracer
         layers = {x: operation.origin for operation in reversed(tracer.operations) for x in operation.inputs}
+        steps = {x: step._replace(learning_rate=step.learning_rate * x) for x in sorted({*factors.values()})}
         new_weights, new_state = {}, {}
         for name, gradient in gradients.items():
             # So that the update is placed, and timed, with the weight's first layer.
             tracer.origin = layers[weights[name].index]
-            result = self.update(weights[name], gradient, dict(slots[name]), step)
+            result = self.update(
+                weights[name], gradient, dict(slots[name]), steps.get(factors.get(name, 1), step)
+            )
             if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
                 raise OptionError(
                     f"{type(self).__name__}.update must return the new weight and the new state"

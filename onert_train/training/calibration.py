@@ -42,11 +42,11 @@ class Calibration:
         """To be called after each step, with its batch."""
         state, step = self._state, self._state.steps
         if self._weights:
-            state.set_scales(weight_parameters(self._weights, state.current_weights()))
+            state.set_weights(weight_parameters(self._weights, state.current_weights()))
         if self._ranges and (step % _STEPS_BETWEEN == 0 or step.bit_count() == 1):
             extremes = self._record(problem, Samples((problem.inputs, [column[:] for column in inputs])))
             followed = {key: self._followed(key, *pair) for key, pair in extremes.items()}
-            state.set_scales(self._parameters(followed))
+            state.set_weights(self._parameters(followed))
 
     def ranges(self, problem: Problem | None = None, samples: Samples | None = None) -> dict[str, Array]:
         """The activations' parameters for an export: those that training has come to, or those for `samples`."""

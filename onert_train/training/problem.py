@@ -25,48 +25,55 @@ from onert_train.compiler.placement import check_placement, refuse, unrunnable
 from onert_train.compiler.trainable_graph import Objective
 from onert_train.compiler.weights import find_weights
 from onert_train.data.batching import Port, Samples
-from onert_train.ir import Array, Graph, Op, Origin, TensorType
+from onert_train.ir import FLOAT32, Array, Graph, Op, Origin, TensorType
 from onert_train.ir.errors import OptionError, UnsupportedError
 from onert_train.ir.model import Model
-from onert_train.losses import Loss, resolve_loss
+from onert_train.losses import Loss, Losses, resolve_loss
 from onert_train.ops.base import Unsupported
 from onert_train.ops.control import Deferred
 from onert_train.ops.subgraphs import flattened
 from onert_train.training.loading import require_model
-from onert_train.training.selection import Trainable, refuse_empty, select_weights
+from onert_train.training.selection import Trainable, refuse_empty, select_weights, selects_all
 from onert_train.training.variants import Variant
 
 _NAME_SHAPES = "Load it with ot.load(path, shapes=[...]), giving the shapes of a batch"
+_SAMPLE_WEIGHTS = Port("sample weight", "", FLOAT32, (), bounds=(0, 10**12))
 
 
 class Problem:
+    is_partial = False  # Its inputs are the frozen layers' outputs.
+
     def __init__(
         self,
         model: Model,
-        loss: str | Loss | Sequence[str | Loss],
+        loss: Losses,
         trainable: Trainable,
         options: Options,
         updates_statistics: bool = False,
         rounds: bool = True,
+        trains: bool = True,
     ) -> None:
-        """Without `rounds`, a quantized model's activations are only clamped, and its weights are exact."""
+        """Without `rounds`, a quantized model's activations are only clamped, and its weights are exact.
+
+        Without `trains`, it can only be evaluated.
+        """
         if require_model(model).inference_only:
             raise UnsupportedError(f"{model.name} cannot be trained: {model.inference_only}")
         graph = model.graph.pruned()
         if any(type.is_dynamic for type in graph.types(graph.inputs)):
             raise OptionError(f"no input size that was tried fits {model.name}. {_NAME_SHAPES}")
         self._losses = _one_loss_per_output(loss, len(graph.outputs))
-        weights = [weight.operand for weight in select_weights(model, trainable)]
+        weights = [weight.operand for weight in select_weights(model, trainable)] if trains else []
         for backend in options.backends.values():
-            if not backend.trains:
+            if trains and not backend.trains:
                 raise OptionError(
                     f"the backend {backend.name!r} only runs inference; leave it out of `backends`"
                 )
         self._options = with_builtin(options)
-        self._trains_all = isinstance(trainable, str) and trainable == "all"
-        refuse(_obstacles(graph, weights, self._options), "trained")
+        self._trains_all = trains and selects_all(model, trainable)
+        refuse(_obstacles(graph, weights, self._options), "trained" if trains else "evaluated")
         check_placement(flattened(graph), model.layers, options)
-        if not weights:
+        if trains and not weights:
             raise refuse_empty(model, trainable)
         self.initial_weights = _contents(graph, weights)
         self.initial_statistics = _contents(
@@ -107,8 +114,17 @@ class Problem:
         problem._pose(variant, weights)
         return problem
 
-    def samples(self, x: Any, y: Any) -> Samples:
-        return Samples((self.inputs, x), (self.targets, y))
+    def samples(self, x: Any, y: Any, sample_weights: Any = None) -> Samples:
+        """Its columns are the inputs, the targets and, if they are given, the samples' weights."""
+        weighted = () if sample_weights is None else (([_SAMPLE_WEIGHTS], sample_weights),)
+        return Samples((self.inputs, x), (self.targets, y), *weighted)
+
+    def from_within(self, graph: Graph) -> Problem:
+        """The same losses and weights on a later part of `self.graph`, with inputs of its own."""
+        problem = copy(self)
+        problem.graph, problem.variant, problem.is_partial = graph, self.variant._replace(graph=graph), True
+        problem.inputs = problem.variant.ports("input", graph.inputs)
+        return problem
 
     def _pose(self, variant: Variant, weights: Sequence[int]) -> None:
         graph, losses = variant.graph, self._losses
@@ -134,7 +150,7 @@ def _contents(graph: Graph, constants: Sequence[int]) -> dict[str, Array]:
     return {x.name: real for each in constants if (real := (x := graph.operands[each]).real) is not None}
 
 
-def _one_loss_per_output(loss: str | Loss | Sequence[str | Loss], outputs: int) -> list[Loss]:
+def _one_loss_per_output(loss: Losses, outputs: int) -> list[Loss]:
     given: list[Any] = list(loss) if isinstance(loss, (list, tuple)) else [loss] * outputs
     if len(given) != outputs:
         raise OptionError(f"the model has {outputs} output(s), but {len(given)} losses were given")

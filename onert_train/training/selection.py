@@ -1,22 +1,38 @@
-"""Turns `trainable=` into a list of weights."""
+"""Turns `trainable=` and `freeze=` into a list of weights."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from numbers import Integral
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from onert_train.compiler.weights import Weight, find_weights
 from onert_train.ir.errors import OptionError
 from onert_train.ir.model import Model
+from onert_train.optimizers.settings import number
 from onert_train.training.loading import require_model
 
-Trainable: TypeAlias = str | int | Iterable[str | int]
-
 _NAMES_LISTED = 8
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """Among selectors: takes what this one picks away from the others."""
+
+    selector: object
+
+
+Trainable: TypeAlias = str | int | Iterable[str | int | Frozen]
+
+
+def with_frozen(trainable: Trainable, freeze: Trainable) -> Trainable:
+    frozen = list(map(Frozen, _several(freeze)))
+    return [*_several(trainable), *frozen] if frozen else trainable
 
 
 def list_weights(model: Model) -> list[Weight]:
@@ -26,29 +42,55 @@ def list_weights(model: Model) -> list[Weight]:
 
 def select_weights(model: Model, trainable: Trainable) -> list[Weight]:
     """What any of the selectors picks, in the model's order. May be empty."""
-    weights = list_weights(model)
-    trainable = trainable.tolist() if isinstance(trainable, np.ndarray) else trainable
-    selectors = (
-        list(trainable) if isinstance(trainable, Iterable) and not isinstance(trainable, str) else [trainable]
-    )
-    chosen = {
-        weight.name for selector in selectors for weight in _select(selector, weights, len(model.layers))
-    }
-    return [weight for weight in weights if weight.name in chosen]
+    weights, chosen, frozen = list_weights(model), set[str](), set[str]()
+    for selector in _several(trainable):
+        if isinstance(selector, Frozen):
+            frozen.update(weight.name for weight in _select(selector.selector, weights, model))
+        else:
+            chosen.update(weight.name for weight in _select(selector, weights, model))
+    return [weight for weight in weights if weight.name in chosen and weight.name not in frozen]
+
+
+def selects_all(model: Model, trainable: Trainable) -> bool:
+    return _several(trainable) == ["all"] or (_several(trainable) == ["auto"] and not model.is_adapted)
+
+
+def rate_factors(model: Model, given: Mapping[Any, float] | None, trained: Iterable[str]) -> dict[str, float]:
+    """By weight, what its learning rate is multiplied by. The last group that holds a weight decides."""
+    if not isinstance(given, Mapping | None):
+        raise OptionError(f"rate_factors must be a dictionary such as {{'first:10': 0.1}}, not {given!r}")
+    factors, names = {}, set(trained)
+    for selector, factor in (given or {}).items():
+        group = [weight.name for weight in select_weights(model, selector) if weight.name in names]
+        if not group:
+            raise OptionError(
+                f"the learning rate's group {selector!r} holds no weight that trains. Leave it out"
+            )
+        factors.update(dict.fromkeys(group, number(f"the learning rate's factor for {selector!r}", factor)))
+    return {name: factor for name, factor in factors.items() if factor != 1}
+
+
+def _several(given: Trainable) -> list[Any]:
+    items = given.tolist() if isinstance(given, np.ndarray) else given
+    return list(items) if isinstance(items, Iterable) and not isinstance(items, str) else [items]
 
 
 def refuse_empty(model: Model, trainable: Trainable) -> OptionError:
     positions = [layer.position for w in list_weights(model) if not w.frozen_because for layer in w.layers]
     if not positions:
         return OptionError(f"{model.name} has no floating-point weights that can be trained")
+    if any(isinstance(selector, Frozen) for selector in _several(trainable)):
+        return OptionError("every weight that `trainable` selects is frozen too. Freeze fewer")
     return OptionError(
         f"trainable={trainable!r} selects no weights. The last operator that has any is number {max(positions)}, "
         f"which 'last:{len(model.layers) - max(positions)}' reaches; `onert-train inspect` lists them all"
     )
 
 
-def _select(selector: object, weights: Sequence[Weight], layer_count: int) -> list[Weight]:
-    usual = [weight for weight in weights if weight.frozen_because is None]
+def _select(selector: object, weights: Sequence[Weight], model: Model) -> list[Weight]:
+    usual, layer_count = [weight for weight in weights if weight.frozen_because is None], len(model.layers)
+    if selector == "auto":
+        selector = "new" if model.is_adapted else "all"
 
     def in_layers(positions: range) -> list[Weight]:
         return [weight for weight in usual if any(layer.position in positions for layer in weight.layers)]
@@ -68,11 +110,16 @@ def _select(selector: object, weights: Sequence[Weight], layer_count: int) -> li
         return [weight for weight in usual if weight.kind in ("bias", "offset")]
     if named := [weight for weight in weights if weight.name == selector]:
         return named
-    if selector.startswith("last:"):
-        count = selector.removeprefix("last:")
-        if not (count.isdecimal() and len(count) < 10 and int(count) <= layer_count):
-            raise OptionError(f"{selector!r} needs a number of operators from 1 to {layer_count}")
-        return in_layers(range(layer_count - int(count), layer_count))
+    if selector == "new":
+        if not model.added:
+            raise OptionError(
+                "'new' means the weights of a new head or of adapters, and this model was given none"
+            )
+        return [weight for weight in weights if weight.name in model.added]
+    if (positions := _positions(selector, layer_count)) is not None:
+        return in_layers(positions)
+    if selector.startswith("kind:"):
+        return _of_kind(selector.removeprefix("kind:"), usual)
     matches = [weight for weight in usual if _is_named_like(weight, selector)]
     if not matches and usual:
         names = ", ".join(repr(weight.name) for weight in usual[:_NAMES_LISTED])
@@ -81,6 +128,31 @@ def _select(selector: object, weights: Sequence[Weight], layer_count: int) -> li
             "`onert-train inspect` lists them all"
         )
     return matches
+
+
+def _positions(selector: str, layer_count: int) -> range | None:
+    if span := re.fullmatch(r"(\d{1,9})-(\d{1,9})", selector):
+        if not int(span[1]) <= int(span[2]) < layer_count:
+            raise OptionError(
+                f"{selector!r} is no range of the model's operators, which are 0-{layer_count - 1}"
+            )
+        return range(int(span[1]), int(span[2]) + 1)
+    end, colon, count = selector.partition(":")
+    if not colon or end not in ("first", "last"):
+        return None
+    if not (count.isdecimal() and len(count) < 10 and int(count) <= layer_count):
+        raise OptionError(f"{selector!r} needs a number of operators from 1 to {layer_count}")
+    return range(int(count)) if end == "first" else range(layer_count - int(count), layer_count)
+
+
+def _of_kind(kind: str, weights: Sequence[Weight]) -> list[Weight]:
+    """By the weight's own kind, or its layer's."""
+    kinds = [(weight.kind, *(layer.kind for layer in weight.layers)) for weight in weights]
+    found = [w for w, its in zip(weights, kinds, strict=True) if kind.lower() in map(str.lower, its)]
+    if not found:
+        known = ", ".join(sorted({each for its in kinds for each in its}))
+        raise OptionError(f"no weight or layer with weights is of the kind {kind!r}; choose from {known}")
+    return found
 
 
 def _is_named_like(weight: Weight, pattern: str) -> bool:

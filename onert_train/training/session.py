@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache, partial
 from threading import Lock
 from typing import Any, Unpack
@@ -12,10 +13,11 @@ from onert_train.compiler.executor_factory import ExecutorFactory
 from onert_train.compiler.options import Options, RuntimeArguments
 from onert_train.compiler.placement import check_placement, refuse, unrunnable
 from onert_train.data.batching import Samples
-from onert_train.executors.base import repeated
+from onert_train.executors.base import Executor, repeated
 from onert_train.ir import Array
 from onert_train.ir.errors import DataError
 from onert_train.ir.model import Model
+from onert_train.ir.types import Column
 from onert_train.ops.subgraphs import flattened
 from onert_train.training.loading import require_model
 from onert_train.training.stateful import Stream, threaded
@@ -40,33 +42,44 @@ class Predictor:
     def run(self, samples: Samples, batch_size: int) -> list[Array]:
         if self._is_dynamic:
             return self._run_once(samples)
-        per_run = self._samples_per_run
-        most_runs = -(-min(batch_size, _LARGEST_BATCH) // per_run)
+        return self.run_columns(samples.columns(), samples.count, batch_size)
+
+    def executor_for(self, batch_size: int) -> Executor:
+        return self._executor(self._most_runs(batch_size))
+
+    def _most_runs(self, batch_size: int) -> int:
+        return -(-min(batch_size, _LARGEST_BATCH) // self._samples_per_run)
+
+    def run_columns(
+        self, columns: Sequence[Column], total: int, batch_size: int, one_plan: bool = False
+    ) -> list[Array]:
+        """With `one_plan`, a sample's result is rounded alike whatever the number of samples."""
+        per_run, most_runs = self._samples_per_run, self._most_runs(batch_size)
         joined: list[Array] = []
         start = 0
-        while start < samples.count:
-            # Batches of a power of two: any number of samples then needs few plans, and no padding.
-            runs = 1 << min(-(-(samples.count - start) // per_run), most_runs).bit_length() - 1
-            executor = self._executor(runs)
+        while start < total:
+            runs = min(-(-(total - start) // per_run), most_runs)
+            if not one_plan:
+                # Batches of a power of two: any number of samples then needs few plans, and no padding.
+                runs = 1 << runs.bit_length() - 1
+            executor = self._executor(most_runs if one_plan else runs)
             if executor.program.stages_inputs:
                 runs = min(runs, executor.program.lanes * executor.program.runs_per_slice)
-            count = min(runs * per_run, samples.count - start)
-            arrays = [
-                repeated(array, count, runs * per_run) for array in samples.take(slice(start, start + count))
-            ]
+            count = min(runs * per_run, total - start)
+            arrays = [repeated(column[start : start + count], count, runs * per_run) for column in columns]
             parts = [
                 out.reshape(runs * per_run, out.shape[1] // per_run)[:count]
                 for out in executor.run(arrays, runs)
             ]
-            if count == samples.count:
+            if count == total:
                 joined = parts
             else:
-                joined = joined or [np.empty((samples.count, part.shape[1]), part.dtype) for part in parts]
+                joined = joined or [np.empty((total, part.shape[1]), part.dtype) for part in parts]
                 for whole, part in zip(joined, parts, strict=True):
                     whole[start : start + count] = part
             start += count
         return [
-            output.reshape(()) if is_scalar and samples.count == 1 else each.stacked(output)
+            output.reshape(()) if is_scalar and total == 1 else each.stacked(output)
             for each, output, is_scalar in zip(self._outputs, joined, self._is_scalar, strict=True)
         ]
 

@@ -5,15 +5,26 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from onert_train.backends.memory import Variables, aligned_zeros, give_back_pages
 from onert_train.compiler.updates import PENDING, RATE, STEP, Update, pending_variable, state_variable
 from onert_train.formats.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from onert_train.formats.files import spilled
 from onert_train.ir import FLOAT32, Array, TensorType
 from onert_train.ir.errors import FileError, NonFiniteError
 from onert_train.optimizers.base import Optimizer
+
+
+class Best(NamedTuple):
+    """The best epoch of a run with early stopping."""
+
+    monitor: str
+    value: float
+    epoch: int
+    weights: Mapping[str, Array]
 
 
 class State:
@@ -25,7 +36,11 @@ class State:
         optimizer: Optimizer,
         statistics: Mapping[str, Array],
         scales: Mapping[str, Array],
+        rate_factors: Mapping[str, float],
+        has_budget: bool,
     ) -> None:
+        self._has_budget = has_budget
+        self.best: Best | None = None
         self._starts: list[tuple[Array, Array]] = []
         self.steps = 0  # Batches.
         self.epochs = 0
@@ -55,7 +70,7 @@ class State:
         )
         types = {key: TensorType.of(array) for key, array in self._state.items()}
         weight_types = {name: TensorType.of(data) for name, data in weights.items()}
-        self.full_update = Update(optimizer, weight_types, types, accumulates)  # It needs most memory.
+        self.full_update = Update(optimizer, weight_types, types, accumulates, rate_factors=rate_factors)
         self._only_accumulate = replace(self.full_update, applies=False)
 
     def _reserve(self, start: Array) -> Array:
@@ -92,11 +107,6 @@ class State:
         else:
             self.pending += 1
 
-    def set_scales(self, scales: Mapping[str, Array]) -> None:
-        for name, array in scales.items():
-            self.scales[name][...] = array
-        self.variables.host_changed(scales)
-
     def current_weights(self) -> Mapping[str, Array]:
         self.variables.update_host(self.weights)
         return self.weights
@@ -105,6 +115,24 @@ class State:
         """All that training changes in the model's file."""
         self.variables.update_host(self._statistics)
         return {**self.current_weights(), **self._statistics}
+
+    def set_weights(self, weights: Mapping[str, Array]) -> None:
+        """Statistics and scales may be among them."""
+        for name, array in weights.items():
+            self.variables.host[name][...] = array
+            give_back_pages([array])
+        self.variables.host_changed(weights)
+
+    def keep_as_best(self, monitor: str, value: float) -> None:
+        present = {**self.constants(), **self.scales}
+        self.best = None  # The old copy goes first.
+        copies = spilled(present) if self._has_budget else {name: x.copy() for name, x in present.items()}
+        self.best = Best(monitor, value, self.epochs, copies)
+
+    def restore_best(self) -> None:
+        if self.best is not None:
+            self.set_weights(self.best.weights)
+        self.best = None
 
     def _tensors(self, pending: int) -> dict[str, Array]:
         """By their names in a checkpoint. With no batch pending, the sums mean nothing."""

@@ -2,28 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from onert_train.compiler.executor_factory import ExecutorFactory
+from onert_train.compiler.passes.frozen import cut_off_frozen
 from onert_train.compiler.passes.modes import with_batch_statistics, with_dropout
 from onert_train.compiler.passes.rebatch import rebatch
 from onert_train.compiler.summary import Plan
 from onert_train.compiler.updates import Update
-from onert_train.data.prefetch import prefetched
 from onert_train.executors.trainable import StepResult, TrainableExecutor
 from onert_train.ir import INT32, Array
-from onert_train.ir.errors import DataError
+from onert_train.ir.errors import BudgetError, DataError
 from onert_train.ir.types import Column
 from onert_train.training.problem import Problem
 from onert_train.training.session import Predictor
-from onert_train.training.variants import Variants, with_batch
 
 _CACHED_STEPS = 8
+# A batch of the frozen layers' outputs is read, joined and then parted by tensor.
+_OUTPUT_COPIES = 3
+
+
+class Shortcut(NamedTuple):
+    """Steps that start from the frozen layers' outputs."""
+
+    frozen: Predictor
+    rest: Steps
+    batch_size: int
+    reserved_bytes: int  # For one batch of those outputs.
+
+    def run_frozen(self, inputs: Sequence[Column], count: int) -> list[Array]:
+        return self.frozen.run_columns(inputs, count, self.batch_size, one_plan=True)
 
 
 class Steps:
@@ -32,10 +45,12 @@ class Steps:
         problem: Problem,
         factory: ExecutorFactory,
         batch_size: int,
-        dropout: bool,
-        saved_activations: str,
+        dropout: bool = False,
+        saved_activations: str = "float32",
+        update: Update | None = None,
     ) -> None:
-        self.problem, self._factory = problem, factory
+        """`update` is the one that needs most memory."""
+        self.problem, self._factory, self._dropout, self._update = problem, factory, dropout, update
         self._objective = replace(problem.objective, saved_activations=saved_activations)
         self.has_budget = factory.options.memory_budget is not None
         self._batch_size = problem.samples_per_run if problem.variant.is_whole else batch_size
@@ -43,12 +58,19 @@ class Steps:
             with_dropout(problem.graph, problem.samples_per_run) if dropout else problem.graph
         )
         self._trainer = lru_cache(_CACHED_STEPS)(self._compile_training)
+        self.evaluator = lru_cache(2)(self._compile_evaluation)
 
-    def plan(self, update: Update) -> Plan:
-        return self._trainer(update, self._batch_size)[1]
+    @property
+    def plan(self) -> Plan:
+        return self._trainer(self._update, self._batch_size)[1]
 
     def train(
-        self, update: Update | None, arrays: Sequence[Column], count: int, key: Sequence[int]
+        self,
+        update: Update | None,
+        arrays: Sequence[Column],
+        count: int,
+        key: Sequence[int],
+        sample_weights: Array | None = None,
     ) -> StepResult:
         """Returns the gradients if there is no update. `key` seeds the dropout."""
         # Statistics cover a batch as it is, so then each size has its own plan and nothing is padded.
@@ -56,11 +78,34 @@ class Steps:
         if len(self._training_graph.inputs) > (inputs := len(self.problem.inputs)):
             keys = np.random.default_rng(key).integers(-(2**31), 2**31, count, INT32)
             arrays = [*arrays[:inputs], keys, *arrays[inputs:]]
-        return executor.step(arrays, count)
+        return executor.step(arrays, count, sample_weights)
 
     @cached_property
-    def evaluator(self) -> TrainableExecutor:
-        problem, objective = self.problem, replace(self.problem.objective, weights=())
+    def shortcut(self) -> Shortcut | None:
+        problem, options = self.problem, self._factory.options
+        # Observers expect to see every layer, and a graph that was traced for a whole batch may mix its samples.
+        if options.is_watched or problem.variant.is_whole:
+            return None
+        if (halves := cut_off_frozen(problem.graph, problem.samples_per_run, self._dropout)) is None:
+            return None
+        run_bytes = sum(type.nbytes for type in halves.rest.types(halves.rest.inputs))
+        reserved = _OUTPUT_COPIES * run_bytes * -(-self._batch_size // problem.samples_per_run)
+        factory = self._factory
+        if options.memory_budget is not None:
+            factory = factory.beside(memory_budget=max(options.memory_budget - reserved, 1))
+        narrowed = self._objective.saved_activations
+        rest = Steps(
+            problem.from_within(halves.rest), factory, self._batch_size, self._dropout, narrowed, self._update
+        )
+        frozen = Predictor(problem.variant._replace(graph=halves.frozen), factory)
+        try:
+            _ = rest.plan, frozen.executor_for(self._batch_size)
+        except BudgetError:
+            return None
+        return Shortcut(frozen, rest, self._batch_size, reserved)
+
+    def _compile_evaluation(self, reads_out: bool) -> TrainableExecutor:
+        problem, objective = self.problem, replace(self.problem.objective, weights=(), reads_out=reads_out)
         return self._factory.trainable(problem.graph, objective, problem.samples_per_run, self._batch_size)[0]
 
     @cached_property
@@ -81,37 +126,3 @@ class Steps:
         return self._factory.trainable(
             graph, replace(objective, statistics=statistics if update else ()), count, count
         )
-
-
-class Batches:
-    """A data set, checked, that gives each batch with the steps that suit its size."""
-
-    def __init__(self, variants: Variants[Steps], x: Any, y: Any, size: int) -> None:
-        self._variants, self._size = variants, size
-        self._shapes = shapes = variants.shapes_of(x)
-        self._is_open = variants.has_open_batch(shapes)
-        self._steps = variants.for_shapes(
-            with_batch(shapes, min(size, shapes[0][0])) if self._is_open else shapes
-        )
-        if self._is_open and any(port.has_rows for port in self._steps.problem.inputs):
-            # The outputs do not follow the samples, so the labels cannot be cut along with them.
-            self._is_open, self._steps = False, variants.for_shapes(shapes)
-        self.samples = self._steps.problem.samples(x, y)
-
-    def read(self, order: Array | None = None) -> Iterator[tuple[Steps, Sequence[Column], int]]:
-        batches: Iterator[tuple[Sequence[Column], int]] = self.samples.batches(self._size, order)
-        # Under a budget no batch is ever held whole, let alone two.
-        if not self._steps.has_budget:
-            batches = prefetched(([column[:] for column in columns], count) for columns, count in batches)
-        for arrays, count in batches:
-            yield (self._steps_for(count) if self._is_open else self._steps), arrays, count
-
-    def _steps_for(self, count: int) -> Steps:
-        steps = self._variants.for_shapes(with_batch(self._shapes, count))
-        ours, usual = steps.problem, self._steps.problem
-        if steps is not self._steps and (ours.inputs, ours.targets) != (usual.inputs, usual.targets):
-            raise DataError(
-                f"the model's outputs for a batch of {count} do not have the shape of the labels. "
-                "Choose a batch size that divides the number of samples"
-            )
-        return steps

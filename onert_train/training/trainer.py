@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
 from threading import RLock
-from time import perf_counter
 from types import MappingProxyType
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
@@ -17,21 +18,29 @@ from onert_train.compiler.options import Options, RuntimeArguments, whole_number
 from onert_train.compiler.summary import Plan
 from onert_train.data.batching import Samples
 from onert_train.executors.trainable import StepResult
+from onert_train.formats.files import rehearsal
 from onert_train.ir import Array
-from onert_train.ir.errors import DataError, NonFiniteError, OptionError
+from onert_train.ir.errors import NonFiniteError, OptionError, WorseModelError
 from onert_train.ir.model import Model
 from onert_train.ir.types import UNKNOWN, Column
-from onert_train.losses import Loss
+from onert_train.losses import Losses
 from onert_train.ops.narrow import FORMATS
 from onert_train.optimizers import Optimizer, as_optimizer
+from onert_train.training import selection
+from onert_train.training.cache import MOST_IN_MEMORY
 from onert_train.training.calibration import Calibration
+from onert_train.training.feeds import Batch, feed
 from onert_train.training.loading import as_path
+from onert_train.training.loop import Callback, History, Loop
 from onert_train.training.problem import Problem
-from onert_train.training.progress import EpochProgress, Scores
+from onert_train.training.scores import Scores, score
 from onert_train.training.selection import Trainable
 from onert_train.training.state import State
-from onert_train.training.steps import Batches, Steps
+from onert_train.training.steps import Steps
 from onert_train.training.variants import Variants
+
+if TYPE_CHECKING:
+    from onert_train.training.guard import Comparison
 
 
 class Trainer:
@@ -44,10 +53,12 @@ class Trainer:
         self,
         model: Model,
         *,
-        loss: str | Loss | Sequence[str | Loss],
+        loss: Losses,
         optimizer: Optimizer | Any,
         batch_size: int = 32,
-        trainable: Trainable = "all",
+        trainable: Trainable = "auto",
+        freeze: Trainable = (),
+        rate_factors: Mapping[Any, float] | None = None,
         seed: int = 0,
         batch_norm: str = "stored",
         dropout: bool = True,
@@ -64,15 +75,20 @@ class Trainer:
             raise OptionError(
                 f"saved_activations must be 'float32', 'bfloat16' or 'float16', but is {saved_activations!r}"
             )
+        trainable = selection.with_frozen(trainable, freeze)
         problem = Problem(model, loss, trainable, options, updates_statistics=batch_norm == "update")
         self._losses = problem.objective.losses
         self._state = State(
-            problem.initial_weights, self._optimizer, problem.initial_statistics, problem.initial_scales
+            problem.initial_weights,
+            self._optimizer,
+            problem.initial_statistics,
+            problem.initial_scales,
+            selection.rate_factors(model, rate_factors, problem.initial_weights),
+            has_budget=options.memory_budget is not None,
         )
-        factory, size = ExecutorFactory(options, self._state.variables), self._batch_size
-        self._variants = Variants(
-            model, lambda variant: Steps(problem.at(variant), factory, size, dropout, saved_activations)
-        )
+        self._factory = factory = ExecutorFactory(options, self._state.variables)
+        settings = self._batch_size, dropout, saved_activations, self._state.full_update
+        self._variants = Variants(model, lambda variant: Steps(problem.at(variant), factory, *settings))
         self._calibration = Calibration(problem, self._state, factory)
         self._lock = RLock()
         self._latest: Steps | None = None
@@ -86,8 +102,7 @@ class Trainer:
     def plan(self) -> Plan:
         """For a model with open sizes, the plan for those of the last step."""
         with self._lock:
-            steps = self._latest or self._variants.for_own_shapes(self._batch_size)
-            return steps.plan(self._state.full_update)
+            return (self._latest or self._variants.for_own_shapes(self._batch_size)).plan
 
     @property
     def optimizer(self) -> Optimizer:
@@ -101,57 +116,66 @@ class Trainer:
                 {name: array.copy() for name, array in self._state.current_weights().items()}
             )
 
-    def step(self, x: Any, y: Any) -> float:
+    def step(self, x: Any, y: Any, sample_weights: Any = None) -> float:
         """Trains on one batch, of any size, and returns its loss from before the update."""
-        steps = self._variants.for_inputs(x)
-        samples = steps.problem.samples(x, y)
-        return sum(self._step(steps, samples.columns(), samples.count).losses)
+        return sum(self._step(Batch.whole(self._variants, x, y, sample_weights)).losses)
 
     def fit(
         self,
         x: Any,
-        y: Any,
+        y: Any = None,
         *,
         epochs: int = 1,
-        validation: tuple[Any, Any] | None = None,
+        validation: Any = None,
+        sample_weights: Any = None,
+        metrics: Sequence[str] = (),
+        patience: int | None = None,
+        monitor: str | None = None,
+        callbacks: Sequence[Callback] = (),
+        log: str | os.PathLike[str] | None = None,
         shuffle: bool = True,
+        cache: bool = True,
         progress: bool = True,
-    ) -> dict[str, list[float]]:
-        """Trains for `epochs` more epochs, and returns each one's scores and seconds."""
-        whole_number("epochs", epochs, 0)
-        if validation is not None and not (isinstance(validation, (tuple, list)) and len(validation) == 2):
-            raise DataError("validation must be a pair: validation=(x, y)")
-        batches = self._batches(x, y)
-        held_out = None if validation is None else self._batches(*validation)
-        for each in filter(None, (batches, held_out)):
-            each.samples.check_targets()
-        samples = batches.samples
-        history: dict[str, list[float]] = {}
-        last_epoch = self._state.epochs + epochs
-        for epoch in range(self._state.epochs, last_epoch):
-            with EpochProgress(epoch + 1, last_epoch, samples.count, shown=progress) as bar:
-                started = perf_counter()
-                # Keyed by the epoch, so that a resumed run sees the order that an unbroken one would.
-                order = (
-                    np.random.default_rng([self._seed, epoch]).permutation(samples.count) if shuffle else None
-                )
-                scores = Scores(self._losses)
-                for steps, arrays, count in batches.read(order):
-                    scores.add(self._step(steps, arrays, count), count)
-                    bar.advance(count, scores)
-                self._state.epochs = epoch + 1
-                record = scores.means()
-                if held_out is not None:
-                    record.update({f"val_{name}": value for name, value in self._evaluate(held_out).items()})
-                record["seconds"] = perf_counter() - started
-                bar.finish(record)
-            for name, value in record.items():
-                history.setdefault(name, []).append(value)
-        return history
+    ) -> History:
+        """Trains for `epochs` more epochs, and returns each one's scores and seconds.
 
-    def evaluate(self, x: Any, y: Any) -> dict[str, float]:
-        """The loss and, for a cross-entropy, the accuracy."""
-        return self._evaluate(self._batches(x, y))
+        Without `y`, `x` is a data set or an iterable of batches, as `validation` is. With `patience`, the run stops
+        once `monitor` has not improved for so many epochs, and ends with the weights of its best one.
+        """
+        whole_number("epochs", epochs, 0)
+        if patience is not None:
+            whole_number("patience", patience, 1)
+        elif monitor is not None:
+            raise OptionError("monitor names the score for early stopping, which needs `patience` too")
+        monitor = monitor or "val_loss"
+        if validation is None and (metrics or (patience and monitor.startswith("val_"))):
+            raise OptionError(f"{'metrics' if metrics else 'early stopping'} in fit needs validation data")
+        if not isinstance(callbacks, Sequence) or not all(isinstance(each, Callback) for each in callbacks):
+            raise OptionError(f"callbacks must be a list of ot.Callback, but is {callbacks!r}")
+        if log is not None:
+            from onert_train.training.log import Log
+
+            callbacks = [Log(as_path(log)), *callbacks]
+        data = feed(self._variants, self._batch_size, x, y, sample_weights)
+        held_out = None if validation is None else feed(self._variants, self._batch_size, validation)
+        with ExitStack() as stack:
+            room = self._spare_memory() if cache else 0
+            for each in filter(None, (data, held_out)):
+                each.prepare(epochs)
+                stack.callback(each.close)
+                if cache:
+                    each.keep_frozen_outputs(room, is_training=each is data)
+                    room -= each.cache.nbytes if each.cache and each.cache.is_in_memory else 0
+            settings = metrics, callbacks, patience, monitor, self._seed, shuffle, progress
+            return Loop(self, data, held_out, *settings).run(epochs)
+
+    def evaluate(
+        self, x: Any, y: Any = None, *, sample_weights: Any = None, metrics: Sequence[str] = ()
+    ) -> Scores:
+        """The loss, a classifier's accuracy, and the metrics that are named."""
+        batches = feed(self._variants, self._batch_size, x, y, sample_weights)
+        with self._lock:
+            return score(batches.read(), self._losses, metrics)
 
     def predict(self, x: Any) -> Any:
         """The model's output with the present weights: an array, or a list if there are several."""
@@ -161,12 +185,11 @@ class Trainer:
             outputs = steps.predictor.run(samples, self._batch_size)
         return outputs[0] if len(outputs) == 1 else outputs
 
-    def gradients(self, x: Any, y: Any) -> dict[str, Array]:
+    def gradients(self, x: Any, y: Any, sample_weights: Any = None) -> dict[str, Array]:
         """The gradient of one batch's loss for each trainable weight. Changes nothing."""
-        steps = self._variants.for_inputs(x)
-        samples = steps.problem.samples(x, y)
+        steps, columns, size, weights = Batch.whole(self._variants, x, y, sample_weights)
         with self._lock:
-            found = steps.train(None, samples.columns(), samples.count, self._dropout_key).gradients
+            found = steps.train(None, columns, size, self._dropout_key, weights).gradients
         return {name: found.get(name, np.zeros_like(array)) for name, array in self._state.weights.items()}
 
     def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
@@ -178,47 +201,95 @@ class Trainer:
         with self._lock:
             self._state.load(as_path(path), weights_only)
 
-    def export(self, path: str | os.PathLike[str], *, calibration: Any = None) -> None:
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        calibration: Any = None,
+        validation: Any = None,
+        metrics: Sequence[str] = (),
+        force: bool = False,
+    ) -> Comparison | None:
         """Writes the model with the present weights, in the format that the suffix names.
 
         Quantized activations get the ranges that training has come to, or those of the inputs in `calibration`.
+        With `validation`, the file is first opened again and scored. If it is worse than the original, only `force`
+        writes it.
         """
         problem = None if calibration is None else self._variants.for_inputs(calibration).problem
         samples = None if problem is None else Samples((problem.inputs, calibration))
+        target, comparison = as_path(path), None
         with self._lock:
             self._state.require_finite("exported")
-            ranges = self._calibration.ranges(problem, samples)
-            self._model._export({**self._state.constants(), **ranges}, as_path(path))
+            constants = {**self._state.constants(), **self._calibration.ranges(problem, samples)}
+            if validation is not None:
+                comparison = self._compare(constants, target, validation, metrics)
+                if comparison.is_worse and not force:
+                    raise WorseModelError(
+                        f"{target} was not written: on the validation data it has {comparison}. Try a lower "
+                        "learning rate, fewer trainable layers or early stopping; force=True writes it anyway",
+                        comparison,
+                    )
+            self._model._export(constants, target)
+        return comparison
+
+    def save_adapter(self, path: str | os.PathLike[str]) -> None:
+        """Writes only what training changed in a model with adapters. `ot.load_adapter` applies it."""
+        from onert_train.training.lora import save_adapter
+
+        with self._lock:
+            self._state.require_finite("saved")
+            save_adapter(
+                self._model, {**self._state.constants(), **self._calibration.ranges()}, as_path(path)
+            )
+
+    def _compare(
+        self, constants: Mapping[str, Array], path: Path, validation: Any, metrics: Sequence[str]
+    ) -> Comparison:
+        from onert_train.training.guard import Comparison, reopened, score_model
+
+        feed(self._variants, self._batch_size, validation).prepare(passes=2)
+        factory = self._factory.beside(observers=(), placement={})
+        with rehearsal(path) as stand_in:
+            self._model._export(constants, stand_in)
+            models = self._model, reopened(stand_in, self._model)
+            return Comparison(
+                *(
+                    score_model(x, self._losses, validation, factory, self._batch_size, metrics)
+                    for x in models
+                )
+            )
 
     @property
     def _dropout_key(self) -> tuple[int, int, int]:
         # The 1 keeps these numbers apart from those that shuffle an epoch.
         return self._seed, self._state.steps, 1
 
-    def _step(self, steps: Steps, arrays: Sequence[Column], count: int) -> StepResult:
+    def _spare_memory(self) -> int:
+        """What the frozen layers' outputs may take."""
+        budget = self._factory.options.memory_budget
+        if budget is None:
+            return MOST_IN_MEMORY
+        # With open sizes, the plan is not known before the data is.
+        return 0 if self._model.open_shapes else min(MOST_IN_MEMORY, budget - self.plan.peak_bytes)
+
+    def _step(self, batch: Batch) -> StepResult:
+        steps, columns, size, weights = batch
         with self._lock:
-            self._latest = steps
+            if not steps.problem.is_partial:
+                self._latest = steps
             try:
-                result = steps.train(self._state.begin_step(), arrays, count, self._dropout_key)
+                result = steps.train(self._state.begin_step(), columns, size, self._dropout_key, weights)
             except NonFiniteError:
-                raise NonFiniteError(self._explain_non_finite(steps.problem, arrays)) from None
+                raise NonFiniteError(self._explain_non_finite(steps, columns)) from None
             self._state.end_step()
-            self._calibration.follow(steps.problem, arrays[: len(steps.problem.inputs)])
+            self._calibration.follow(steps.problem, columns[: len(steps.problem.inputs)])
         return result
 
-    def _evaluate(self, batches: Batches) -> dict[str, float]:
-        scores = Scores(self._losses)
-        with self._lock:
-            for steps, arrays, count in batches.read():
-                scores.add(steps.evaluator.step(arrays, count), count)
-        return scores.means()
-
-    def _batches(self, x: Any, y: Any) -> Batches:
-        return Batches(self._variants, x, y, self._batch_size)
-
-    def _explain_non_finite(self, problem: Problem, arrays: Sequence[Column]) -> str:
+    def _explain_non_finite(self, steps: Steps, arrays: Sequence[Column]) -> str:
+        problem = steps.problem
         what = f"step {self._state.steps + 1} gave a NaN or overflowing loss or gradient, and was not applied"
-        if EARLY_UPDATES in self.plan.choices:
+        if EARLY_UPDATES in steps.plan.choices:
             what += " in full (updates are early, so those of finite gradients may have been made)"
         for port, column in zip((*problem.inputs, *problem.targets), arrays, strict=True):
             array = column[:]

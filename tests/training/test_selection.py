@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import onert_train as ot
-from tests.support import classifier_data, classifier_trainer, small_classifier
+from tests.support import assert_close, classifier_data, classifier_trainer, small_classifier
 
 CONV, HIDDEN, HEAD = ([f"{layer}/kernel", f"{layer}/bias"] for layer in ("conv", "hidden", "head"))
 
@@ -81,3 +81,55 @@ def test_a_weight_behind_arithmetic_is_listed_and_trains_when_named():
     model = b.finish(b.dense(b.input([1, 4]), 3, kernel=kernel))
     assert "arithmetic" in ot.list_weights(model)[0].frozen_because
     assert ot.gradcheck(model, trainable="w").ok
+
+
+@pytest.mark.parametrize(
+    ("freeze", "layers"),
+    [
+        ("conv", {"hidden", "head"}),
+        ("first:4", {"head"}),
+        ("3-5", {"conv"}),
+        (range(1, 4), {"conv", "head"}),
+        ("kind:fully_connected", {"conv"}),
+        (["h*d", 0], {"hidden"}),
+    ],
+)
+def test_freezing_takes_layers_away(freeze, layers):
+    assert {name.split("/")[0] for name in classifier_trainer(freeze=freeze).weights} == layers
+
+
+def test_freezing_by_the_kind_of_weight():
+    assert list(classifier_trainer(trainable="last:2", freeze="kind:kernel").weights) == ["head/bias"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"freeze": "all"}, "frozen too"),
+        ({"freeze": "4-9"}, "which are 0-5"),
+        ({"freeze": "kind:lstm"}, "choose from CONV_2D, FULLY_CONNECTED, bias, kernel"),
+        ({"trainable": "new"}, "was given none"),
+        ({"freeze": "conv", "rate_factors": {"conv": 2}}, "holds no weight that trains"),
+        ({"rate_factors": {"conv": -1}}, "at least 0"),
+    ],
+)
+def test_groups_that_miss_are_errors(options, message):
+    with pytest.raises(ot.Error, match=message):
+        classifier_trainer(**options)
+
+
+@pytest.mark.parametrize("library", ["ours", "optax"])
+def test_each_group_moves_at_its_own_rate(library):
+    import optax
+
+    x, y = classifier_data(8)
+    optimizer = ot.optimizers.SGD(0.5) if library == "ours" else optax.sgd(0.5)
+    trainer = classifier_trainer(optimizer=optimizer, rate_factors={"first:4": 0.1, "hidden": 3})
+    before, gradients, rates = (
+        trainer.weights,
+        trainer.gradients(x, y),
+        {"conv": 0.05, "hidden": 1.5, "head": 0.5},
+    )
+    trainer.step(x, y)
+    wanted = {name: before[name] - rates[name.split("/")[0]] * gradients[name] for name in before}
+    assert_close(trainer.weights, wanted, 1e-6)

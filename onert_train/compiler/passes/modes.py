@@ -78,7 +78,7 @@ def with_dropout(graph: Graph, samples: int) -> Graph:
             return None
         if not keys:
             keys.append(tracer.declare(Storage.INPUT, TensorType(INT32, (samples,)), "dropout keys"))
-        salt = graph.producer[operation.outputs[0]]
+        salt = operation.outputs[0]
         mask = keys[0].apply(DropoutMask(rate, salt, -(-x.type.size // samples), x.dtype))
         if x.type.size % samples:
             # What all samples share, such as a weight, has no mask of each one's own.

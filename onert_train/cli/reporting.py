@@ -1,0 +1,91 @@
+"""Gathers what `--report` shows."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Mapping, Sequence
+
+import onert_train as ot
+from onert_train.cli.display import field
+from onert_train.cli.results import Result
+from onert_train.training.loop import History
+from onert_train.training.metrics import applies
+
+_MOST_POINTS = 400
+
+
+class Curve(ot.Callback):
+    """The loss of the steps, averaged in ever longer stretches so that the points stay few."""
+
+    def __init__(self, samples: int) -> None:
+        self.samples, self.first_epoch = samples, 0
+        self.points: list[tuple[float, float]] = []
+        self._stretch, self._losses, self._epoch, self._seen = 1, list[float](), 0, 0.0
+
+    def on_step(self, trainer: ot.Trainer, record: Mapping[str, float]) -> None:
+        if record["epoch"] != self._epoch:
+            self._epoch, self._seen = int(record["epoch"]), 0
+            self.first_epoch = self.first_epoch or self._epoch
+        self._seen += record["samples"]
+        self._losses.append(record["loss"])
+        if len(self._losses) == self._stretch:
+            self.points.append(
+                (self._epoch - 1 + self._seen / self.samples, sum(self._losses) / self._stretch)
+            )
+            self._losses.clear()
+        if len(self.points) == _MOST_POINTS:
+            pairs = zip(self.points[::2], self.points[1::2], strict=True)
+            self.points, self._stretch = [(b[0], (a[1] + b[1]) / 2) for a, b in pairs], 2 * self._stretch
+
+
+def metrics(trainer: ot.Trainer, arguments: argparse.Namespace) -> list[str]:
+    has_classes = any(applies("confusion", loss.kind) for loss in trainer._losses)
+    return ["confusion"] if arguments.report and has_classes else []
+
+
+def write(
+    arguments: argparse.Namespace,
+    model: ot.Model,
+    trainer: ot.Trainer,
+    facts: Sequence[tuple[str, str]],
+    history: History,
+    curve: Curve,
+    result: Result,
+) -> None:
+    from onert_train.report import Run, write_report
+
+    before, after = result.comparison
+    outcome = (
+        f"Wrote {' and '.join(map(str, result.written))}. It" if result.written else "Not saved. The model"
+    )
+    run = Run(
+        title=model.name,
+        facts=facts,
+        history=history,
+        first_epoch=curve.first_epoch or 1,
+        best_epoch=history.best_epoch,
+        step_losses=curve.points,
+        subject=result.subject,
+        before=before,
+        after=after,
+        verdict=result.refusal or f"{outcome} has {result.comparison}.",
+        is_good=not (result.refusal or result.comparison.is_worse),
+        classes=model.classes,
+        confusion_before=before.confusion,
+        confusion_after=after.confusion,
+        bytes_by_kind=trainer.plan.bytes_by_kind,
+        budget=arguments.memory_budget,
+        peak_resident=_peak_resident(),
+        samples=curve.samples,
+    )
+    write_report(run, arguments.report)
+    field("Report", str(arguments.report))
+
+
+def _peak_resident() -> int | None:
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

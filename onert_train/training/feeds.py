@@ -1,0 +1,190 @@
+"""Turns the user's data, arrays or an iterable of batches, into checked batches."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onert_train.data.batching import Samples
+from onert_train.data.prefetch import prefetched
+from onert_train.ir import Array
+from onert_train.ir.errors import DataError
+from onert_train.ir.types import Column
+from onert_train.training.cache import FrozenOutputs
+from onert_train.training.steps import Steps
+from onert_train.training.variants import Variants, with_batch
+
+
+class Batch(NamedTuple):
+    steps: Steps  # Those that suit its size.
+    columns: Sequence[Column]  # The inputs, then the targets.
+    size: int
+    sample_weights: Array | None = None
+
+    @staticmethod
+    def of(steps: Steps, columns: Sequence[Column], size: int) -> Batch:
+        """From the columns of `Problem.samples`."""
+        count = len(steps.problem.inputs) + len(steps.problem.targets)
+        return Batch(steps, columns[:count], size, columns[count][:] if len(columns) > count else None)
+
+    @staticmethod
+    def whole(variants: Variants[Steps], x: Any, y: Any, sample_weights: Any = None) -> Batch:
+        steps = variants.for_inputs(x)
+        samples = steps.problem.samples(x, y, sample_weights)
+        return Batch.of(steps, samples.columns(), samples.count)
+
+
+class Epoch(NamedTuple):
+    """All that the order and the augmentation depend on, so that a resumed run sees what an unbroken one would."""
+
+    seed: int
+    number: int
+    shuffles: bool
+
+
+class Feed(ABC):
+    size: int | None = None  # In samples, once that is known.
+    cache: FrozenOutputs | None = None
+
+    @abstractmethod
+    def read(self, epoch: Epoch | None = None) -> Iterator[Batch]:
+        """One pass: for training in an epoch, or else in order and as it is."""
+
+    def prepare(self, passes: int) -> None:  # noqa: B027 (optional)
+        """Refuses before a run what would otherwise stop it midway."""
+
+    def keep_frozen_outputs(self, memory: int, is_training: bool) -> None:  # noqa: B027 (optional)
+        """Has the frozen layers run once for each sample, where that is right and pays."""
+
+    def close(self) -> None:
+        if self.cache is not None:
+            self.cache.close()
+
+
+def feed(
+    variants: Variants[Steps], batch_size: int, x: Any, y: Any = None, sample_weights: Any = None
+) -> Feed:
+    """Without `y`, `x` is all of the data: a tuple of inputs, labels and perhaps weights, or batches of those."""
+    if y is None and _is_one_set(x):
+        x, y, *own = x
+        sample_weights = own[0] if own and sample_weights is None else sample_weights
+    if y is not None:
+        return _Arrays(variants, batch_size, x, y, sample_weights)
+    if (
+        hasattr(x, "shape")
+        or isinstance(x, str | bytes | Mapping)
+        or not (callable(x) or isinstance(x, Iterable))
+    ):
+        raise DataError(
+            f"the labels are missing: expected a pair (x, y) or an iterable of such batches, not a {type(x).__name__}"
+        )
+    if sample_weights is not None:
+        raise DataError("an iterable brings its own sample weights: let it give batches of (x, y, weights)")
+    return _Stream(variants, x)
+
+
+def _is_one_set(data: Any) -> bool:
+    if isinstance(data, list) and all(isinstance(each, list | tuple) for each in data):
+        return False
+    return isinstance(data, tuple | list) and len(data) in (2, 3)
+
+
+class _Arrays(Feed):
+    def __init__(
+        self, variants: Variants[Steps], batch_size: int, x: Any, y: Any, sample_weights: Any
+    ) -> None:
+        self._variants, self._batch_size = variants, batch_size
+        self._shapes = shapes = variants.shapes_of(x)
+        self._is_open = variants.has_open_batch(shapes)
+        self._steps = variants.for_shapes(
+            with_batch(shapes, min(batch_size, shapes[0][0])) if self._is_open else shapes
+        )
+        if self._is_open and any(port.has_rows for port in self._steps.problem.inputs):
+            # The outputs do not follow the samples, so the labels cannot be cut along with them.
+            self._is_open, self._steps = False, variants.for_shapes(shapes)
+        self._samples = self._steps.problem.samples(x, y, sample_weights)
+        self._inputs = len(self._steps.problem.inputs)
+        self.size = self._samples.count
+
+    def prepare(self, passes: int) -> None:
+        self._samples.check_targets()
+
+    def keep_frozen_outputs(self, memory: int, is_training: bool) -> None:
+        def is_repeatable(data: Any) -> bool:
+            # Any other lazy array might be augmenting its samples.
+            is_plain = not is_training and hasattr(data, "for_epoch")
+            return isinstance(data, np.ndarray) or is_plain or getattr(data, "is_repeatable", False)
+
+        if all(map(is_repeatable, self._samples.data[: self._inputs])) and (shortcut := self._steps.shortcut):
+            self.cache = FrozenOutputs(shortcut, self._samples.count, memory - shortcut.reserved_bytes)
+
+    def read(self, epoch: Epoch | None = None) -> Iterator[Batch]:
+        samples, order = self._samples, None
+        if epoch is not None:
+            samples = samples.for_epoch(epoch.seed, epoch.number)
+            if epoch.shuffles:
+                order = np.random.default_rng([epoch.seed, epoch.number]).permutation(samples.count)
+        batches = (
+            (each, self._columns(samples, each)) for each in samples.batch_indices(self._batch_size, order)
+        )
+        for indices, columns in batches if self._steps.has_budget else prefetched(batches):
+            steps = self._steps_for(len(indices)) if self._is_open else self._steps
+            if self.cache is not None and steps is self._steps and steps.shortcut is not None:
+                columns = [*self.cache.of(indices, columns[: self._inputs]), *columns[self._inputs :]]
+                steps = steps.shortcut.rest
+            yield Batch.of(steps, columns, len(indices))
+
+    def _columns(self, samples: Samples, indices: Array | range) -> list[Column]:
+        columns = samples.columns(indices)
+        # Under a budget no batch is ever held whole, let alone two.
+        if self._steps.has_budget or (self.cache is not None and self.cache.holds(indices)):
+            return columns
+        return [column[:] for column in columns]
+
+    def _steps_for(self, count: int) -> Steps:
+        steps = self._variants.for_shapes(with_batch(self._shapes, count))
+        ours, usual = steps.problem, self._steps.problem
+        if steps is not self._steps and (ours.inputs, ours.targets) != (usual.inputs, usual.targets):
+            raise DataError(
+                f"the model's outputs for a batch of {count} do not have the shape of the labels. "
+                "Choose a batch size that divides the number of samples"
+            )
+        return steps
+
+
+class _Stream(Feed):
+    """It is read on the caller's thread, and never ahead: a generator may fill the same arrays again."""
+
+    _AGAIN = (
+        "Give something that can be read again: a list, a DataLoader, or a function that makes the generator"
+    )
+
+    def __init__(self, variants: Variants[Steps], source: Any) -> None:
+        self._variants, self._source = variants, source
+
+    def prepare(self, passes: int) -> None:
+        if passes > 1 and isinstance(self._source, Iterator):
+            raise DataError(f"a generator can be read once, and {passes} passes are needed. {self._AGAIN}")
+
+    def read(self, epoch: Epoch | None = None) -> Iterator[Batch]:
+        samples = 0
+        for number, item in enumerate(self._source if isinstance(self._source, Iterable) else self._source()):
+            try:
+                if not (isinstance(item, tuple | list) and len(item) in (2, 3)):
+                    raise DataError(
+                        f"expected (x, y) or (x, y, sample weights), but got a {type(item).__name__}"
+                    )
+                batch = Batch.whole(self._variants, *item)
+                batch = batch._replace(columns=[column[:] for column in batch.columns])
+            except DataError as error:
+                raise DataError(f"batch {number} of the data: {error}") from None
+            samples += batch.size
+            yield batch
+        if not samples:
+            raise DataError(
+                "the data gave no batches" + (f" on a later pass. {self._AGAIN}" if self.size else "")
+            )
+        self.size = samples
