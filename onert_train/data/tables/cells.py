@@ -45,6 +45,11 @@ def is_number(cell: str) -> bool:
     return bool(_NUMBERS["."].fullmatch(cell) or plain_number(cell, ",") or plain_number(cell, "."))
 
 
+def is_value(cell: str) -> bool:
+    """Whether the cell could be a feature."""
+    return is_number(cell) or cell.lower() in BOOLEANS
+
+
 def is_missing(cell: str) -> bool:
     """Whether the cell is empty, or holds what programs write in place of a number."""
     return bool(_MISSING.fullmatch(cell))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from onert_train.data.tables.cells import BOOLEANS, LABEL_NAMES, folded, is_missing, is_number
+from onert_train.data.tables.cells import BOOLEANS, LABEL_NAMES, folded, is_missing, is_value
 from onert_train.data.tables.layout import Layout
 from onert_train.data.tables.text import quoted
 from onert_train.ir.errors import DataError
@@ -15,6 +15,9 @@ from onert_train.ir.errors import DataError
 _LISTED_NAMES = 12
 # Dates, times, and amounts with a unit or a currency.
 _MEASURE = re.compile(r"[-+(]?[$€£¥]?\s?\d[\d\s.,:/T+-]*(\W|[a-zA-Zµ°]{0,3})\)?")
+_TIME = re.compile(r"\d{1,4}([-/.])\d\d?\1\d{2,4}|\d\d?:\d\d")
+_AMOUNT = re.compile(r"^\W*\d|\d[.,]\d|\w \d+$")
+_REMARK_NAMES = ("note", "notes", "remark", "remarks", "comment", "comments")
 # With so many rows and no text twice, a column names its rows rather than their classes.
 _ROWS_TO_REPEAT = 20
 
@@ -50,10 +53,12 @@ def choose_columns(
     elif has_labels:
         chosen, reason = _find_label(path, layout, free)
         notes.insert(0, f"labels in {layout.shown(chosen)}, {reason}")
-    features = [column for column in free if column != chosen]
+    prose = [column for column in free if column != chosen and _is_prose(layout, column)]
+    notes += [f"{layout.shown(column)} ignored as it holds no numbers" for column in prose]
+    features = [column for column in free if column != chosen and column not in prose]
     if not features:
         raise DataError(f"{path} has no column left for features. Check --delimiter and --ignore-columns.")
-    return Columns(features, chosen, sorted([*ignored, *index]), blank, notes)
+    return Columns(features, chosen, sorted([*ignored, *index, *prose]), blank, notes)
 
 
 def _position(path: Path, layout: Layout, wanted: str | int, flag: str) -> int:
@@ -89,7 +94,9 @@ def _choices(layout: Layout) -> str:
 def _is_index(layout: Layout, column: int) -> bool:
     """pandas writes its index first and without a name, and calls it `Unnamed: 0` when it reads that back."""
     name = layout.name(column)
-    if not layout.header or not (re.fullmatch(r"Unnamed: 0(\.\d+)?", name) or (column == 0 and not name)):
+    if not layout.header or not (
+        re.fullmatch(r"Unnamed: 0(\.\d+)?", name) or (column == 0 and name in ("", "#"))
+    ):
         return False
     values = layout.values(column)
     return all(map(str.isdigit, values)) or (len(set(values)) == len(values) and column not in layout.numeric)
@@ -100,10 +107,10 @@ def _find_label(path: Path, layout: Layout, free: list[int]) -> tuple[int, str]:
     named = [column for column in free if names[column] in LABEL_NAMES]
     if len(named) == 1:
         return named[0], "by its name"
-    texts = [
-        column for column in free if column not in layout.numeric and _holds_classes(layout.values(column))
-    ]
-    texts = [at for at in texts if not all(cell.lower() in BOOLEANS for cell in layout.values(at))] or texts
+    texts = [at for at in free if at not in layout.numeric and _holds_classes(layout, at)]
+    # Every row has a label, so a column with gaps is the less likely.
+    texts = [at for at in texts if len(layout.values(at)) == len(layout.sample)] or texts
+    texts = texts or [at for at in free if {cell.lower() for cell in layout.values(at)} == set(BOOLEANS)]
     ys = [column for column in free if names[column] == "y"]
     # Beside x or z, y is a coordinate.
     if len(free) > 2 and {"x", "z"} & set(names.values()):
@@ -117,6 +124,16 @@ def _find_label(path: Path, layout: Layout, free: list[int]) -> tuple[int, str]:
     )
 
 
-def _holds_classes(values: list[str]) -> bool:
-    words = [cell for cell in values if not (is_missing(cell) or is_number(cell) or _MEASURE.fullmatch(cell))]
-    return bool(words) and (len(values) < _ROWS_TO_REPEAT or len(set(values)) < len(values))
+def _holds_classes(layout: Layout, column: int) -> bool:
+    values = layout.values(column)
+    if folded(layout.name(column)) in _REMARK_NAMES or len(set(values)) == len(values) >= _ROWS_TO_REPEAT:
+        return False
+    return not all(is_missing(cell) or is_value(cell) or _MEASURE.fullmatch(cell) for cell in values)
+
+
+def _is_prose(layout: Layout, column: int) -> bool:
+    """Whether a column holds remarks, names or times, and nothing that was meant as a number."""
+    values = [cell for cell in layout.values(column) if not is_missing(cell)]
+    if not values:
+        return folded(layout.name(column)) in _REMARK_NAMES
+    return not any(is_value(cell) or (_AMOUNT.search(cell) and not _TIME.match(cell)) for cell in values)

@@ -6,14 +6,16 @@ import csv
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import islice
 
-from onert_train.data.tables.cells import is_number, plain_number
+from onert_train.data.tables.cells import is_value, plain_number
 from onert_train.data.tables.text import TextFile, quoted
 from onert_train.ir.errors import OptionError
 
 # Ties go to the first: commas and spaces also occur inside the cells of the others.
 DELIMITERS = {"\t": "tab", ";": "semicolon", "|": "bar", ",": "comma", " ": "space"}
 DECIMALS = {".": "point", ",": "comma"}
+_SEARCHED_LINES = 200
 _SCORED_LINES = 40
 _SCORED_CHARACTERS = 2000
 
@@ -42,7 +44,8 @@ def declared_delimiter(first_line: str) -> str | None:
 
 def find_delimiter(head: Sequence[str], decimal: str | None) -> str:
     """The one that sets the most numbers apart."""
-    filled = [line for line in head if any(map(str.isdigit, line))] or head
+    head = [line for line in head if not line.startswith("#")] or head
+    filled = list(islice((line for line in head if any(map(str.isdigit, line))), _SEARCHED_LINES)) or head
     lines = [line[:_SCORED_CHARACTERS].strip("\n ") for line in filled[-_SCORED_LINES:]]
 
     def score(delimiter: str) -> tuple[int, int]:
@@ -53,7 +56,7 @@ def find_delimiter(head: Sequence[str], decimal: str | None) -> str:
         split = [row for row in rows if len(row) > 1]
         if 2 * len(split) < len(rows):
             return 0, 0
-        return sum(is_number(cell.strip()) for row in split for cell in row), len(split)
+        return sum(is_value(cell.strip()) for row in split for cell in row), len(split)
 
     has_quotes = any('"' in line for line in lines)
     scores = {each: score(each) for each in DELIMITERS if each != decimal or has_quotes}

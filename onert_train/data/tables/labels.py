@@ -26,6 +26,8 @@ _MAYBE_CLASSES = ("none", "na", "null", "-", "?", "inf", "infinity")
 # A label that occurs once, when every other occurs this often, is out of place.
 _COMMON = 5
 _LISTED_MERGES = 3
+# Terminal colours, soft hyphens, zero-width spaces and direction marks.
+_UNSEEN = re.compile(r"\x1b\[[\d;]*m|[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
 
 
 @dataclass
@@ -80,7 +82,7 @@ class LabelColumn:
             ranks[[each.code for each in group]] = rank
         for chunk in self._codes.chunks():
             self._sorted_codes.append(ranks[chunk])
-        names = tuple(unicodedata.normalize("NFC", group[0].text) for group in classes)
+        names = tuple(unicodedata.normalize("NFC", group[0].text).replace("\u00a0", " ") for group in classes)
         numbers = None if words else self._numbers.array()
         return Labels(self._sorted_codes.array(), names, numbers, _notes(classes))
 
@@ -157,7 +159,7 @@ class LabelColumn:
             return spelling.number if abs(spelling.number) < 2**53 else spelling.text
         letter = unicodedata.normalize("NFKC", spelling.text)
         # In an alphabet, a and A are two classes.
-        return letter if len(letter) == 1 else folded(spelling.text).rstrip(".") or spelling.text
+        return letter if len(letter) == 1 else folded(_UNSEEN.sub("", letter)).rstrip(".") or letter
 
 
 def _preference(spelling: _Spelling) -> tuple[int, int, bool]:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from onert_train.data.tables.cells import LABEL_NAMES, folded, is_missing, is_number
+from onert_train.data.tables.cells import LABEL_NAMES, folded, is_missing, is_number, is_value
 from onert_train.data.tables.text import Row, TextFile, quoted
 from onert_train.ir.errors import DataError
 
@@ -22,7 +22,7 @@ class Layout:
     first_line: int  # Of the data.
     skipped: list[int]  # The lines of titles, units and comments.
     sample: list[Row]  # The first rows of data.
-    numeric: list[int]  # The columns in which most of the sample is numbers.
+    numeric: list[int]  # The columns in which most of the sample is numbers, or true and false.
 
     def name(self, column: int) -> str:
         return self.header.cell(column) if self.header else ""
@@ -43,9 +43,9 @@ def is_note(row: Row, width: int, numeric: Collection[int]) -> bool:
     """Whether the row is a title or a remark such as `Rate:,100`, rather than data that is cut short."""
     filled = [(column, cell) for column, cell in enumerate(row.cells) if cell]
     column, first = filled[0]
-    if is_number(first) or (is_missing(first) and first != "-"):
+    if is_value(first) or (is_missing(first) and first != "-"):
         return False
-    if first.endswith(":") or not any(is_number(cell) for _, cell in filled):
+    if first.endswith(":") or not any(is_value(cell) for _, cell in filled):
         return len(filled) < max(width, 2)
     return column in numeric and len(filled) <= min(2, width - 1)
 
@@ -55,7 +55,7 @@ def find_layout(file: TextFile, rows: list[Row], header: bool | None, names: Col
     if not rows:
         raise DataError(f"{file.path} is empty. It needs a row for each sample.")
     body = _Body(file, rows)
-    start = next((at for at, row in enumerate(rows) if body.is_data(row)), len(rows) - 1)
+    start = _start_of_data(rows, body)
     above, first = rows[:start], rows[start]
     asked = {folded(name) for name in names if not is_number(name)}
     found = None if header is False else _header_among(above, body, asked)
@@ -83,7 +83,7 @@ class _Body:
     """What most rows look like."""
 
     def __init__(self, file: TextFile, rows: list[Row]) -> None:
-        self._numbers = {row.line: [is_number(cell) for cell in row.cells] for row in rows}
+        self._numbers = {row.line: [is_value(cell) for cell in row.cells] for row in rows}
         counted = [row for row in rows if any(self._numbers[row.line])]
         counted = [row for row in counted if not is_comment(row)] or counted
         if not counted:
@@ -138,6 +138,17 @@ class _Body:
         return has_words and not self.numbers_in(row) and not self.shares_text(row)
 
 
+def _start_of_data(rows: Sequence[Row], body: _Body) -> int:
+    starts = [at for at, row in enumerate(rows) if body.is_data(row)] or [len(rows) - 1]
+    # In a table of two columns, `Rate,100` looks like data until a header follows it.
+    for at, row in enumerate(rows[: starts[-1]] if body.width == 2 else ()):
+        if body.is_wordy(row) and len(row.cells) == 2 and {*map(folded, row.cells)} & {*LABEL_NAMES}:
+            return next(start for start in starts if start > at)
+        if is_value(row.cells[0]) or body.shares_text(row):
+            break
+    return starts[0]
+
+
 def _header_among(above: Sequence[Row], body: _Body, asked: set[str]) -> Row | None:
     """Of rows of group names, column names and units, the column names are the most varied."""
 
@@ -168,7 +179,7 @@ def _is_header(file: TextFile, row: Row, body: _Body, asked: set[str]) -> bool:
     """Judges a first row that has numbers in it."""
     if body.shares_text(row):
         return False
-    words = [cell for cell in row.cells if cell and not is_number(cell)]
+    words = [cell for cell in row.cells if cell and not is_value(cell)]
     if {folded(word) for word in words} & {*asked, *LABEL_NAMES}:
         return True
     numbers = [cell for cell in row.cells if is_number(cell)]

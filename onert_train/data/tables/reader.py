@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from onert_train.data.tables import dialect
 from onert_train.data.tables.columns import choose_columns
 from onert_train.data.tables.labels import LabelColumn, Labels
-from onert_train.data.tables.layout import Layout, find_layout
+from onert_train.data.tables.layout import Layout, find_layout, is_comment
 from onert_train.data.tables.rows import Converter
 from onert_train.data.tables.spool import Spool
 from onert_train.data.tables.text import Row, TextFile
@@ -64,7 +64,7 @@ def read_table(
     decimal = None if decimal is None else dialect.chosen_decimal(decimal)
     delimiter = None if delimiter is None else dialect.chosen_delimiter(delimiter)
     file = TextFile.at(path, encoding)
-    head = file.head()[:_HEAD_ROWS]
+    head = file.head()
     declared = dialect.declared_delimiter(head[0]) if head else None
     delimiter = delimiter or declared or dialect.find_delimiter(head, decimal)
     names = [each for each in (label_column, *ignore_columns) if isinstance(each, str)]
@@ -100,13 +100,12 @@ def read_table(
 
 def _first_rows(file: TextFile, delimiter: str, first_line: int) -> list[Row]:
     rows: list[Row] = []
-    cells = 0
-    for row in islice(
-        chain.from_iterable(each.rows for each in file.blocks(delimiter, first_line)), _HEAD_ROWS
-    ):
+    cells = plain = 0
+    for row in chain.from_iterable(block.rows for block in file.blocks(delimiter, first_line)):
         rows.append(row)
         cells += len(row.cells)
-        if cells > _HEAD_CELLS and len(rows) >= _FEWEST_HEAD_ROWS:
+        plain += not is_comment(row)
+        if plain == _HEAD_ROWS or (cells > _HEAD_CELLS and len(rows) >= _FEWEST_HEAD_ROWS):
             break
     return rows
 

@@ -8,7 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onert_train.data.tables.cells import BOOLEANS, folded, is_missing, is_number, is_summary, plain_number
+from onert_train.data.tables.cells import (
+    BOOLEANS,
+    folded,
+    is_missing,
+    is_number,
+    is_summary,
+    is_value,
+    plain_number,
+)
 from onert_train.data.tables.columns import Columns
 from onert_train.data.tables.dialect import DECIMALS
 from onert_train.data.tables.layout import Layout, is_comment, is_note
@@ -140,7 +148,8 @@ class Converter:
     def _is_comment(self, row: Row) -> bool:
         if not is_comment(row):
             return False
-        return not (self._hashes_are_data and all(is_number(row.cell(at)) for at in self._features))
+        numeric = self._features.intersection(self._layout.numeric)
+        return not (self._hashes_are_data and all(is_value(row.cell(at)) for at in numeric))
 
     def _is_header(self, row: Row) -> bool:
         """Files that were joined end to end repeat their header. One of numbers may just as well be data."""

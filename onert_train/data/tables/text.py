@@ -17,6 +17,8 @@ from typing import NamedTuple, TextIO
 from onert_train.ir.errors import DataError, FileError, OptionError
 
 _BLOCK_CHARACTERS = 1 << 17
+# Where one line fills a block, the head needs some more to reach the data.
+_LONG_LINES = 16
 # UTF-32 comes first, because its little-endian mark starts with UTF-16's.
 _BYTE_ORDER_MARKS = {
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
@@ -84,7 +86,7 @@ class TextFile:
 
     def head(self) -> list[str]:
         with self._lines() as stream:
-            return stream.readlines(_BLOCK_CHARACTERS) + list(islice(stream, 3))
+            return stream.readlines(_BLOCK_CHARACTERS) + list(islice(stream, _LONG_LINES))
 
     def blocks(self, delimiter: str, first_line: int = 1) -> Iterator[Block]:
         with self._lines() as stream:
