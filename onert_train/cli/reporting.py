@@ -46,7 +46,6 @@ def metrics(trainer: ot.Trainer, arguments: argparse.Namespace) -> list[str]:
 
 def write(
     arguments: argparse.Namespace,
-    model: ot.Model,
     trainer: ot.Trainer,
     facts: Sequence[tuple[str, str]],
     history: History,
@@ -55,7 +54,7 @@ def write(
 ) -> None:
     from onert_train.report import Run, write_report
 
-    before, after = result.comparison
+    model, (before, after) = trainer._model, result.comparison
     outcome = (
         f"Wrote {' and '.join(map(str, result.written))}. It" if result.written else "Not saved. The model"
     )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-from dataclasses import replace
 from pathlib import Path
 
 import onert_train as ot
@@ -131,7 +130,7 @@ def _train(model: ot.Model, arguments: argparse.Namespace, watchers: watching.Wa
     _save_checkpoint(trainer, arguments.checkpoint)
     result = results.deliver(trainer, before, measured, validation is not None, metrics, arguments)
     if arguments.report:
-        reporting.write(arguments, model, trainer, facts, history, curve, result)
+        reporting.write(arguments, trainer, facts, history, curve, result)
     say()
     summary.show_comparison(result.subject, *result.comparison)
     if result.refusal:
@@ -150,7 +149,6 @@ def _model_and_data(
     if validation is None and arguments.patience and (arguments.monitor or "val_").startswith("val_"):
         raise OptionError("--patience needs validation data. Hold some out, or add --monitor loss.")
     model = sized_for(model, [x.shape for x in train.x])
-    model = replace(model, classes=train.classes or model.classes, preprocessing=train.preprocessing)
     return changes.with_adapters(model, arguments), train, validation
 
 

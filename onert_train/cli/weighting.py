@@ -73,4 +73,4 @@ def _counts(train: Dataset, loss: Loss, width: int) -> Array:
 def _balanced(counts: Array) -> Array:
     """The mean weight of a sample stays 1. So is that of a class without samples, which validation may hold."""
     present = counts > 0
-    return np.divide(counts.sum() / present.sum(), counts, out=np.ones(len(counts)), where=present)
+    return np.where(present, counts.sum() / present.sum() / np.maximum(counts, 1e-30), 1)

@@ -15,7 +15,7 @@ from onert_train.compiler.passes.precision import widen
 from onert_train.data.batching import Port, Samples
 from onert_train.ir import FLOAT64, Array, Shape
 from onert_train.ir.model import Model
-from onert_train.losses import Loss
+from onert_train.losses import Losses
 from onert_train.training.problem import Problem
 from onert_train.training.selection import Trainable
 from onert_train.training.variants import Variants
@@ -86,7 +86,7 @@ def gradcheck(
     x: Any = None,
     y: Any = None,
     *,
-    loss: str | Loss | Sequence[str | Loss] = "mse",
+    loss: Losses = "mse",
     trainable: Trainable = "all",
     backends: Sequence[str] | None = None,
     seed: int = 0,

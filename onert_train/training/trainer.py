@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from threading import RLock
 from types import MappingProxyType
@@ -158,6 +159,10 @@ class Trainer:
             callbacks = [Log(as_path(log)), *callbacks]
         data = feed(self._variants, self._batch_size, x, y, sample_weights)
         held_out = None if validation is None else feed(self._variants, self._batch_size, validation)
+        if isinstance(x, tuple) and (preprocessing := getattr(x, "preprocessing", None)) is not None:
+            # What `load_data` knows of the data goes into the export.
+            classes = getattr(x, "classes", ()) or self._model.classes
+            self._model = replace(self._model, classes=classes, preprocessing=preprocessing)
         with ExitStack() as stack:
             room = self._spare_memory() if cache else 0
             for each in filter(None, (data, held_out)):

@@ -51,7 +51,8 @@ def test_unscaled_pixels_are_pointed_out(cli, model, data):
     assert "add --scale 1/255" in cli(model, "--data", data).out
     assert "add --scale" not in cli(model, "--data", data, "--scale", 1).out
     scaled = cli(model, "--data", data, "--scale", "2/255", "--offset", -1)
-    assert "divided by 127.5, minus 1, flattened" in scaled.field("Inputs")
+    assert "divided by 127.5, minus 1" in scaled.field("Preprocess")
+    assert "flattened" in scaled.field("Inputs")
 
 
 def test_the_choice_of_validation_data(cli, model, data, samples, tmp_path):
@@ -64,7 +65,7 @@ def test_the_choice_of_validation_data(cli, model, data, samples, tmp_path):
     ]:
         outcome = cli(model, "--data", data, *QUICK, *flags)
         assert expected in outcome.field("Validation")
-        assert ("On training data" in outcome.out) == (expected == "none")
+        assert ("On 160 training samples" in outcome.out) == (expected == "none")
 
 
 def test_validation_data_of_another_type_is_pointed_out(cli, model, data, samples, tmp_path):
