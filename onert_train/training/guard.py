@@ -13,7 +13,7 @@ from onert_train.losses import Losses
 from onert_train.training.feeds import feed
 from onert_train.training.loading import load
 from onert_train.training.problem import Problem
-from onert_train.training.progress import describe
+from onert_train.training.progress import shown_score
 from onert_train.training.scores import Scores, score
 from onert_train.training.steps import Steps
 from onert_train.training.variants import Variants
@@ -35,8 +35,8 @@ class Comparison(NamedTuple):
         return [name for name in self.after if name.startswith("accuracy")] or ["loss"]
 
     def __str__(self) -> str:
-        before, after = (describe({name: scores[name] for name in self._deciding}) for scores in self)
-        return f"{after}, and the original {before}"
+        before, after = ({name: shown_score(name, scores[name]) for name in self._deciding} for scores in self)
+        return "; ".join(f"{name} {after[name]}, against {before[name]} before training" for name in after)
 
 
 def score_model(

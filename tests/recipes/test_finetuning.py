@@ -22,7 +22,7 @@ def recipe(monkeypatch, capsys):
     def run(name, *words):
         monkeypatch.setattr(sys, "argv", [name, *map(str, words)])
         runpy.run_path(str(RECIPES / name), run_name="__main__")
-        return [float(x) / 100 for x in re.findall(r"accuracy ([\d.]+)%", capsys.readouterr().out)[-2:]]
+        return [float(x) / 100 for x in re.findall(r"([\d.]+)%", capsys.readouterr().out)[-2:]]
 
     return run
 
