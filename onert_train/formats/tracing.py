@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from onert_train.ir import Array, Graph, Op, Operand, Operation, Origin, Shape, Storage, TensorType
 from onert_train.ir.errors import ShapeError, UnsupportedError
@@ -38,6 +38,7 @@ class FileTracer(Tracer):
 
     def __init__(self, evaluate: Evaluator) -> None:
         super().__init__()
+        self.scope: Mapping[Any, Value | None] = {}  # The tensors of the graph whose walk ended last.
         self._evaluate = evaluate
         self._definitions: dict[int, Operation] = {}  # Of the operands that depend on constants alone.
         self._computed: dict[int, Array] = {}

@@ -56,6 +56,7 @@ class Model:
     # How it was opened: its signature, and the argument of each `with_outputs`. An export is opened likewise.
     signature: str | None = None
     redirections: tuple[tuple[str | int, ...], ...] = ()
+    notes_entry: str = notes.ENTRY  # Where its file keeps `classes` and `preprocessing`.
 
     @property
     def input_types(self) -> tuple[TensorType, ...]:
@@ -81,7 +82,7 @@ class Model:
         chosen = tuple(outputs) if isinstance(outputs, list | tuple) else (outputs,)
         if not chosen:
             raise OptionError("a model needs at least one output")
-        source = _OtherOutputs(self.source, chosen)
+        source = OtherOutputs(self.source, chosen)
         graph = source.redirect(self.graph)
         return replace(self, graph=graph, source=source, redirections=(*self.redirections, chosen))
 
@@ -104,8 +105,8 @@ class Model:
         """Writes the file with these constants and metadata entries replaced, and with the model's notes."""
         own, saved = notes.Notes(self.classes, self.preprocessing), notes.Notes()
         with suppress(FileError):  # Notes that cannot be read are kept, unless there are new ones.
-            saved = notes.decoded(self.source.metadata(notes.ENTRY))
-        entry = {} if own.encoded() == saved.encoded() else {notes.ENTRY: own.encoded()}
+            saved = notes.decoded(self.source.metadata(self.notes_entry))
+        entry = {} if own.encoded() == saved.encoded() else {self.notes_entry: own.encoded()}
         self.source.export(weights, path, {**entry, **metadata})
 
     def __repr__(self) -> str:
@@ -115,7 +116,9 @@ class Model:
         return f"<Model {self.name!r}: {inputs} -> {outputs}, {len(self.layers)} operators>"
 
 
-class _OtherOutputs(NamedTuple):
+class OtherOutputs(NamedTuple):
+    """The source of a model whose outputs are not its file's."""
+
     source: Source
     outputs: tuple[object, ...]
 

@@ -38,11 +38,11 @@ def load(
 def _with_notes(model: Model, path: object) -> Model:
     """The model runs without its notes, so a fault in them is no reason to refuse it."""
     try:
-        classes, preprocessing = notes.decoded(model.source.metadata(notes.ENTRY))
+        classes, preprocessing = notes.decoded(model.source.metadata(model.notes_entry))
     except FileError as error:
         warnings.warn(f"the notes in {path} are ignored, since {error}", stacklevel=3)
         return model
-    # They may be those of another signature, or another tool may have changed the output.
+    # Another tool may have changed the output.
     are_its_own = len(classes) in notes.class_counts(model.graph)
     return replace(model, classes=classes if are_its_own else (), preprocessing=preprocessing)
 

@@ -9,6 +9,7 @@ from onnx import helper, numpy_helper
 
 import onert_train as ot
 from onert_train.ir.notes import ENTRY
+from tests.formats.test_signatures import two_signatures
 
 SAMPLE = (Path(__file__).parent / "samples" / "notes-v1.json").read_bytes()
 NAMES, PREPROCESSING = ("cat", "dog", "猫"), {"size": [32, 32], "scale": 0.5}
@@ -55,6 +56,14 @@ def test_notes_are_saved_replaced_and_removed(plain):
         assert [entry.key for entry in onnx.load(first).metadata_props] == ["other", ENTRY]
     model = ot.load(saved(model.with_classes([]).with_preprocessing({}), plain))
     assert (model.source.metadata(ENTRY), model.source.metadata("other")) == (b"", b"kept")
+
+
+def test_each_signature_has_its_own_notes(tmp_path):
+    path = two_signatures(tmp_path / "two.tflite")
+    ot.load(path, signature="long").with_classes(NAMES)._export({}, path)
+    assert ot.load(path).classes == ()
+    ot.load(path, signature="short").with_classes(["a", "b", "c"])._export({}, path)
+    assert [ot.load(path, signature=name).classes for name in (None, "long")] == [("a", "b", "c"), NAMES]
 
 
 def test_a_trainer_saves_the_notes_of_a_built_model(tmp_path):

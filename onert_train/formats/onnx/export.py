@@ -13,8 +13,8 @@ import numpy as np
 from onert_train.formats.files import replacing
 from onert_train.formats.onnx.file import METADATA_PROPS, File, GraphProto, Initializer, Layer, blaming
 from onert_train.formats.onnx.quantization import requantize, stored_constants
-from onert_train.formats.onnx.tensors import DTYPES, Tensor, TensorProto
-from onert_train.formats.onnx.wire import Chunks, Field, Message, bytes_field, edited, integer_field, spliced
+from onert_train.formats.onnx.tensors import Tensor, TensorProto, raw_bytes, tensor_content
+from onert_train.formats.onnx.wire import Chunks, Field, Message, bytes_field, edited, spliced
 from onert_train.formats.weights import checked_weights
 from onert_train.ir import FLOAT32, Array, Graph, TensorType
 from onert_train.ir.errors import OptionError
@@ -90,14 +90,7 @@ class Edit:
         for at, array in arrays.items():
             free = (f"{node.outputs[0]}_input{at}{'_' * more}" for more in count())
             names[at] = next(x for x in free if x not in main.read and x not in main.initializers)
-            code = next(code for code, dtype in DTYPES.items() if dtype == array.dtype)
-            tensor = [
-                *(integer_field(TensorProto.DIMS, size) for size in array.shape),
-                integer_field(TensorProto.DATA_TYPE, code),
-                *bytes_field(TensorProto.NAME, [names[at].encode()]),
-                *bytes_field(TensorProto.RAW_DATA, [_bytes(array)]),
-            ]
-            self._put(node.message, bytes_field(GraphProto.INITIALIZER, tensor))
+            self._put(node.message, bytes_field(GraphProto.INITIALIZER, tensor_content(names[at], array)))
         inputs = [chunk for name in names.values() for chunk in bytes_field(1, [name.encode()])]
         self._put(node.message, bytes_field(GraphProto.NODE, edited(node.message, {1: inputs})))
 
@@ -137,7 +130,7 @@ class Edit:
     def _storage(self, tensor: Tensor, array: Array | None) -> dict[int, Chunks]:
         """The fields that store `array`, or else the tensor's own elements, in the way that the tensor has them."""
         if tensor.is_external:
-            content = tensor.external_bytes() if array is None else _bytes(array)
+            content = tensor.external_bytes() if array is None else raw_bytes(array)
             return {TensorProto.EXTERNAL_DATA: self._store_outside(content)}
         if array is None:
             return {}
@@ -145,7 +138,7 @@ class Edit:
         packed = (TensorProto.RAW_DATA, TensorProto.FLOAT_DATA, TensorProto.DOUBLE_DATA)
         field = next(filter(tensor.message.has, packed), TensorProto.RAW_DATA)
         encoded = (TensorProto.INT32_DATA, TensorProto.INT64_DATA, TensorProto.UINT64_DATA)
-        return {**{each: [] for each in encoded}, field: bytes_field(field, [_bytes(array)])}
+        return {**{each: [] for each in encoded}, field: bytes_field(field, [raw_bytes(array)])}
 
     def _store_outside(self, content: memoryview) -> Chunks:
         padding = -self._data_size % (_PAGE if len(content) >= _PAGE else _ALIGNMENT)
@@ -163,9 +156,5 @@ def _entry(number: int, key: str, value: bytes) -> Chunks:
     return bytes_field(number, [*bytes_field(1, [key.encode()]), *bytes_field(2, [value])])
 
 
-def _bytes(array: Array) -> memoryview:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-
-
 def _differs(a: Array, b: Array) -> bool:
-    return not np.array_equal(np.asarray(_bytes(a)), np.asarray(_bytes(b)))
+    return not np.array_equal(np.asarray(raw_bytes(a)), np.asarray(raw_bytes(b)))

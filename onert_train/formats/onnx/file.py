@@ -120,10 +120,10 @@ class Function(NamedTuple):
 
 
 class File:
-    def __init__(self, data: Array, path: Path) -> None:
+    def __init__(self, data: Array, path: Path, data_files: DataFiles | None = None) -> None:
         self.path = path
         self.root = Message(data.data)
-        self.data_files = DataFiles(path)
+        self.data_files = data_files or DataFiles(path)
         self.tensors: list[Tensor] = []  # All that it stores, attributes included.
         self._initializers: list[Initializer] = []
         self._graphs = 0

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from onert_train.formats.onnx.file import METADATA_PROPS, Declaration, File, blaming
+from onert_train.formats.onnx.tensors import DataFiles
 from onert_train.formats.onnx.walk import Context, trace
 from onert_train.formats.open_shapes import trace_at_any_size
 from onert_train.formats.tracing import FileTracer
@@ -26,7 +27,7 @@ class FileSource(NamedTuple):
 
     def trace(self, shapes: Sequence[Shape]) -> Graph:
         with blaming(self.file.path, faults=(FileError,)):
-            return _trace(self.file, shapes, self.evaluate)
+            return trace_main(self.file, shapes, FileTracer(self.evaluate))
 
     def export(self, weights: Mapping[str, Array], path: Path, metadata: Mapping[str, bytes] = {}) -> None:
         from onert_train.formats.onnx.export import export
@@ -39,13 +40,14 @@ class FileSource(NamedTuple):
             return bytes(entries[-1].blob(2)) if entries else b""
 
 
-def read(data: Array, path: Path, evaluate: Evaluator) -> Model:
+def read(data: Array, path: Path, evaluate: Evaluator, data_files: DataFiles | None = None) -> Model:
+    """`data_files` are those of an earlier version of the file, which may no longer be on the disk."""
     with blaming(path):
-        file = File(data, path)
+        file = File(data, path, data_files)
         signatures = tuple(_input_type(file, each).shape for each in _inputs(file))
         smallest = [tuple(1 if size == UNKNOWN else size for size in shape) for shape in signatures]
         graph = trace_at_any_size(
-            lambda shapes: _trace(file, _tied(file, shapes), evaluate), smallest, signatures
+            lambda shapes: trace_main(file, _tied(file, shapes), FileTracer(evaluate)), smallest, signatures
         )
     layers = tuple(layer.origin for layer in file.main.layers)
     open_shapes = () if list(signatures) == smallest else signatures
@@ -88,8 +90,8 @@ def _tied(file: File, shapes: Sequence[Shape]) -> list[Shape]:
     ]
 
 
-def _trace(file: File, shapes: Sequence[Shape], evaluate: Evaluator) -> Graph:
-    tracer, symbols = FileTracer(evaluate), {}
+def trace_main(file: File, shapes: Sequence[Shape], tracer: FileTracer) -> Graph:
+    symbols = {}
     for symbol, sizes in _symbols(file, shapes).items():
         if len(sizes) > 1:
             raise ShapeError(f"its size {symbol!r} cannot be both {min(sizes)} and {max(sizes)}")

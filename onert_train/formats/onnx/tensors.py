@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from onert_train.formats.files import map_file
-from onert_train.formats.onnx.wire import Message
+from onert_train.formats.onnx.wire import Chunks, Message, bytes_field, integer_field
 from onert_train.ir import BOOL, FLOAT32, FLOAT64, Array, DType, TensorType
 from onert_train.ir.errors import FileError, UnsupportedError
 
@@ -20,6 +20,7 @@ _TYPE_NAMES = (
 )
 _NAMES = dict(enumerate(_TYPE_NAMES.split()))
 DTYPES: dict[int, DType] = {code: np.dtype(_NAMES[code]) for code in (*range(1, 8), *range(9, 14))}
+CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
 class TensorProto(IntEnum):
@@ -43,6 +44,20 @@ def dtype_of(code: int) -> DType:
     if code not in DTYPES:
         raise UnsupportedError(f"the element type {_NAMES.get(code, code)} is not supported")
     return DTYPES[code]
+
+
+def raw_bytes(array: Array) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def tensor_content(name: str, array: Array) -> Chunks:
+    """The fields of a new TensorProto."""
+    return [
+        *(integer_field(TensorProto.DIMS, size) for size in array.shape),
+        integer_field(TensorProto.DATA_TYPE, CODES[array.dtype]),
+        *bytes_field(TensorProto.NAME, [name.encode()]),
+        *bytes_field(TensorProto.RAW_DATA, [raw_bytes(array)]),
+    ]
 
 
 class DataFileError(FileError):

@@ -72,6 +72,7 @@ class _Walk:
         outputs = [value for value in map(self._value, self.body.outputs) if value is not None]
         if len(outputs) != len(self.body.outputs):
             raise FileError(f"an output of {self.body.label} has no value")
+        self.tracer.scope = self.values
         return outputs
 
     def _trace_layer(self, layer: Layer, place: str) -> None:

@@ -45,13 +45,12 @@ def export(
             for twin in equal:
                 del pending[twin]
         edit.replace_metadata(metadata)
-        prefix = edit.prefix(dialect)
-        shifted = list(_shifted_offsets(edit.file, len(prefix))) if prefix else []
+        prefix, patches = edit.finish(dialect)
     with replacing(path) as file:
         file.write(prefix)
         file.write(data.data)
-        for position, content in (*edit.patches, *shifted):
-            file.seek(len(prefix) + position)
+        for position, content in patches:
+            file.seek(position)
             file.write(content)
 
 
@@ -60,10 +59,11 @@ class Edit:
 
     def __init__(self, file: File) -> None:
         self.file = file
-        self.patches: list[tuple[int, bytes | memoryview]] = []
+        self.model_fields: dict[str, Any] = {}
+        self.subgraph_fields: dict[int, dict[str, Any]] = {}
+        self._patches: list[tuple[int, bytes | memoryview]] = []
         self._new_buffers: list[Record] = []
         self._tensor_fields: dict[tuple[int, int], dict[str, Any]] = {}
-        self._model_fields: dict[str, Any] = {}
         used = _used_spans(file)
         self._region = _regions(used)
         self._users = Counter(self._region[span] for span in used)
@@ -73,7 +73,7 @@ class Edit:
         span = self.file.tensors[subgraph][index].span
         region = self._region[span]
         if self._users[region] == 1 + len(sharers) and array.nbytes == len(span):
-            self.patches.append((span.start, array.reshape(-1).view(np.uint8).data))
+            self._patches.append((span.start, array.reshape(-1).view(np.uint8).data))
             return
         self._users[region] -= 1 + len(sharers)
         buffer = self.add_buffer(array.tobytes())
@@ -92,7 +92,7 @@ class Edit:
         new = [entry for entry in old if entry["name"] not in entries]
         new += [Record(METADATA, name=name, buffer=self.add_buffer(x)) for name, x in entries.items() if x]
         if new != old:
-            self._model_fields["metadata"] = new
+            self.model_fields["metadata"] = new
 
     def requantize(self, changes: Mapping[str, Array]) -> dict[str, Array]:
         """Rewrites the parameters that `changes` affect, and returns the integers to store."""
@@ -116,9 +116,14 @@ class Edit:
     def change_tensor(self, subgraph: int, index: int, **fields: Any) -> None:
         self._tensor_fields.setdefault((subgraph, index), {}).update(fields)
 
-    def prefix(self, dialect: Dialect) -> bytes:
-        """The rebuilt tables, if any."""
-        file, changes = self.file, dict(self._model_fields)
+    def finish(self, dialect: Dialect) -> tuple[bytes, list[tuple[int, bytes | memoryview]]]:
+        """What goes in front of the old bytes, and the patches over both."""
+        prefix = self._rebuilt_tables(dialect)
+        shifted = _shifted_offsets(self.file, len(prefix)) if prefix else ()
+        return prefix, [(len(prefix) + position, content) for position, content in (*self._patches, *shifted)]
+
+    def _rebuilt_tables(self, dialect: Dialect) -> bytes:
+        file, changes = self.file, dict(self.model_fields)
         subgraphs = []
         for at, subgraph in enumerate(file.subgraphs):
             old = [tensor.table for tensor in file.tensors[at]]
@@ -126,7 +131,8 @@ class Edit:
                 edited(table, dialect.tensor, **self._tensor_fields.get((at, index), {}))
                 for index, table in enumerate(old)
             ]
-            subgraphs.append(edited(subgraph, dialect.subgraph, **({} if new == old else {"tensors": new})))
+            fields = ({} if new == old else {"tensors": new}) | self.subgraph_fields.get(at, {})
+            subgraphs.append(edited(subgraph, dialect.subgraph, **fields))
         if subgraphs != file.subgraphs:
             changes["subgraphs"] = subgraphs
         if self._new_buffers:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from onert_train.formats.open_shapes import trace_at_any_size
 from onert_train.formats.tflite.file import File, Tensor, blaming, metadata_entry
 from onert_train.formats.tflite.schema import CIRCLE
-from onert_train.formats.tflite.signatures import entry_point
+from onert_train.formats.tflite.signatures import entry_point, notes_entry
 from onert_train.formats.tflite.subgraph import Subgraph, Subgraphs
 from onert_train.formats.tflite.variables import VariableTracer
 from onert_train.formats.tracing import FileTracer
@@ -28,7 +28,7 @@ class FileSource(NamedTuple):
 
     def trace(self, shapes: Sequence[Shape]) -> Graph:
         with blaming(self.path, faults=(FileError,)):
-            return _trace(Subgraphs(File(self.data)), self.entry, shapes, self.evaluate)
+            return trace_entry(Subgraphs(File(self.data)), self.entry, shapes, VariableTracer(self.evaluate))
 
     def export(self, weights: Mapping[str, Array], path: Path, metadata: Mapping[str, bytes] = {}) -> None:
         from onert_train.formats.tflite.export import export
@@ -50,15 +50,20 @@ def read(data: Array, path: Path, evaluate: Evaluator, signature: str | None = N
         inputs = list(map(main.tensor, main.inputs))
         declared, signatures = [tensor.type.shape for tensor in inputs], tuple(map(_signature, inputs))
         graph = trace_at_any_size(
-            lambda shapes: _trace(subgraphs, entry, shapes, evaluate), declared, signatures
+            lambda shapes: trace_entry(subgraphs, entry, shapes, VariableTracer(evaluate)),
+            declared,
+            signatures,
         )
     layers = tuple(layer.origin for layer in main.layers)
     open_shapes = () if list(signatures) == declared else signatures
-    return Model(path.stem, graph, layers, FileSource(data, path, evaluate, entry), open_shapes)
+    source = FileSource(data, path, evaluate, entry)
+    return Model(
+        path.stem, graph, layers, source, open_shapes, notes_entry=notes_entry(subgraphs.file, entry)
+    )
 
 
-def _trace(subgraphs: Subgraphs, entry: int, shapes: Sequence[Shape], evaluate: Evaluator) -> Graph:
-    main, tracer = subgraphs[entry], VariableTracer(evaluate)
+def trace_entry(subgraphs: Subgraphs, entry: int, shapes: Sequence[Shape], tracer: VariableTracer) -> Graph:
+    main = subgraphs[entry]
     tensors = list(map(main.tensor, main.inputs))
     inputs = [
         tracer.input(tensor.type.with_shape(shape), tensor.name)

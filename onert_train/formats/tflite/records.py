@@ -32,10 +32,13 @@ class Record:
     """A table to write. Wherever a table belongs, a field may hold a Record or a Table of the old file."""
 
     def __init__(self, layout: Layout, base: Table | None = None, /, **fields: Any) -> None:
-        """Fields that are not given come from `base`, by name."""
+        """Fields that are not given come from `base`, by name. One that is None is left out."""
         self.layout = layout
         self.base = base
         self.fields = fields
+
+    def __getitem__(self, name: str) -> Any:
+        return self.fields[name] if name in self.fields or self.base is None else self.base[name]
 
 
 def edited(table: Table, layout: Layout, /, **changes: Any) -> Table | Record:
@@ -71,8 +74,8 @@ def _table(builder: Any, record: Table | Record) -> int:
         )
     for name, field in record.layout.fields.items():
         if name in record.fields:
-            value = record.fields[name]
-            values[name] = value if field.scalar else _child(builder, field.kind, value)
+            if (value := record.fields[name]) is not None:
+                values[name] = value if field.scalar else _child(builder, field.kind, value)
         elif base is not None and name in base.layout.fields and (at := base.locate(name)) is not None:
             values[name] = base[name] if field.scalar else -base.document.follow(at, name)
     builder.StartObject(len(record.layout.fields))

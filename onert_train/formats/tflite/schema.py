@@ -33,6 +33,15 @@ OTHER_ACTIVATIONS = {4: "TANH", 5: "SIGN_BIT"}
 
 BUFFER = Layout("Buffer", data="bytes", offset="Q", size="Q")
 METADATA = Layout("Metadata", name="string", buffer="I")
+TENSOR_MAP = Layout("TensorMap", name="string", tensor_index="I")
+SIGNATURE = Layout(
+    "SignatureDef",
+    inputs=[TENSOR_MAP],
+    outputs=[TENSOR_MAP],
+    signature_key="string",
+    deprecated_tag="string",
+    subgraph_index="I",
+)
 OPERATOR_CODE = Layout(
     "OperatorCode", deprecated_builtin_code="b", custom_code="string", version=("i", 1), builtin_code="i"
 )
@@ -129,7 +138,7 @@ def _layouts(
         buffers=[BUFFER],
         metadata_buffer="[i]",
         metadata=[METADATA],
-        signature_defs="opaque",
+        signature_defs=[SIGNATURE],
         **model_tail,
     )
     return model, subgraph, tensor

@@ -6,26 +6,16 @@ from collections import defaultdict
 from collections.abc import Hashable
 
 from onert_train.formats.tflite.file import File, item
-from onert_train.formats.tflite.flatbuffer import Layout, Table
+from onert_train.formats.tflite.flatbuffer import Table
 from onert_train.formats.tflite.schema import ABSENT
 from onert_train.formats.tflite.subgraph import Subgraphs
+from onert_train.ir import notes
 from onert_train.ir.errors import OptionError
-
-SIGNATURE = Layout(
-    "SignatureDef",
-    inputs="opaque",
-    outputs="opaque",
-    signature_key="string",
-    deprecated_tag="string",
-    subgraph_index="I",
-)
-_LIST = Layout("Model", **{f"slot_{at}": "opaque" for at in range(7)}, signature_defs=[SIGNATURE])
 
 
 def signatures(file: File) -> dict[str, int]:
     """Each signature's subgraph, in the file's order."""
-    tables = Table(file.model.document, _LIST, file.model.position)["signature_defs"]
-    return {table["signature_key"]: table["subgraph_index"] for table in tables}
+    return {table["signature_key"]: table["subgraph_index"] for table in file.model["signature_defs"]}
 
 
 def entry_point(file: File, signature: str | None) -> int:
@@ -36,6 +26,18 @@ def entry_point(file: File, signature: str | None) -> int:
         listed = f"Choose from {', '.join(map(repr, known))}" if known else "It has none; leave the name out"
         raise OptionError(f"the model has no signature {signature!r}. {listed}.")
     return known[signature]
+
+
+def signature_of(file: File, entry: int) -> str | None:
+    """What `entry_point` takes for this subgraph: None if it is the default."""
+    names = (name for name, subgraph in signatures(file).items() if subgraph == entry)
+    return None if entry == entry_point(file, None) else next(names)
+
+
+def notes_entry(file: File, entry: int) -> str:
+    """Each signature has its own notes, since it may have its own classes."""
+    signature = signature_of(file, entry)
+    return notes.ENTRY if signature is None else f"{notes.ENTRY}/{signature}"
 
 
 def twins(file: File) -> dict[str, list[str]]:

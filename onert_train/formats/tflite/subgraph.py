@@ -119,6 +119,7 @@ class _Walk:
                 cause = str(error).replace(f" in {self.tracer.origin}", "")
                 kind = ShapeError if isinstance(error, ShapeError) else FileError
                 raise kind(f"{place or layer.origin}: {cause}") from None
+        self.tracer.scope = self.values
         return [self._value(index) for index in subgraph.outputs]
 
     def _trace_layer(self, layer: Layer, place: str) -> None:

@@ -38,7 +38,13 @@ class GraphSource(NamedTuple):
         return self.graph  # It has no open sizes.
 
     def export(self, weights: Mapping[str, Array], path: Path, metadata: Mapping[str, bytes] = {}) -> None:
-        dialect = schema.dialect_for(path)
+        content = self.content(weights, schema.dialect_for(path), metadata)
+        with replacing(path) as file:
+            file.write(content)
+
+    def content(
+        self, weights: Mapping[str, Array], dialect: schema.Dialect, metadata: Mapping[str, bytes]
+    ) -> bytes:
         refused = [self.graph.operations[x.operations[0]] for x in self.layers if not x.is_writable]
         if refused:
             listed = ", ".join(
@@ -49,9 +55,7 @@ class GraphSource(NamedTuple):
             )
         types = {x.name: x.type for x in self.graph.operands if x.name and x.data is not None}
         writer = _Writer(self.graph, checked_weights(weights, types), dialect)
-        content = serialize(writer.model(self.layers, self.name, metadata), dialect.identifier)
-        with replacing(path) as file:
-            file.write(content)
+        return serialize(writer.model(self.layers, self.name, metadata), dialect.identifier)
 
     def metadata(self, name: str) -> bytes:
         return b""
@@ -87,7 +91,7 @@ class _Writer:
             subgraphs=[subgraph],
             description="onert-train",
             buffers=self.buffers,
-            **({"metadata": entries} if entries else {}),
+            metadata=entries or None,
         )
 
     def _operator(self, layer: Layer) -> Record:

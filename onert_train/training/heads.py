@@ -1,0 +1,349 @@
+"""Gives a model other classes: a fresh head, a wider one, or a first one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import sqrt
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from onert_train.backends.reference import evaluate
+from onert_train.compiler.weights import find_weights
+from onert_train.formats.draft import BIAS, KERNEL, Draft, Node, Pooling, Role
+from onert_train.formats.drafting import draft_of
+from onert_train.ir import FLOAT32, Array, Graph, TensorType
+from onert_train.ir.errors import FileError, OptionError, UnsupportedError
+from onert_train.ir.model import Model
+from onert_train.ir.notes import class_names
+from onert_train.ir.quantization import Quantization
+from onert_train.ops.elementwise import Elementwise
+from onert_train.ops.matmul import MatMul
+from onert_train.ops.movement import Reshape, Transpose
+from onert_train.ops.window import Sliding
+from onert_train.training.head_search import Head, NoHeadError, find_head
+from onert_train.training.loading import require_model
+
+# Wide enough for a sure softmax, since the range of an integer output cannot follow the training.
+_LOGITS = np.array(-16, FLOAT32), np.array(16, FLOAT32)
+# How far a new class's logit starts below the old ones' mean, so that rounding cannot make it win.
+_MARGIN = 1.0
+_MIX_CONCENTRATION = 100.0  # A new class starts within about a tenth of the mean of the old ones.
+
+
+def replace_head(
+    model: Model, classes: int | Sequence[str], *, output: str | int | None = None, seed: int = 0
+) -> Model:
+    """The model with fresh weights in its last layer, for a number of classes or for these names."""
+    (count, names), random = _classes(classes), _random(seed)
+    draft, operand = _open(model, output)
+    head = find_head(draft, operand)
+    if count == 1 and head.activation == "softmax":
+        raise OptionError("a softmax over one class is always 1. Give at least two classes")
+    kernel = _Constant(draft, head.layer.inputs[1])
+    rows = _glorot(random, count, kernel.type.size // head.units)
+    for node in draft.nodes:
+        if node.output in head.logits:
+            draft.set_range(node.position, *_LOGITS)
+    added = _set_weights(draft, head, rows, [np.zeros(count, FLOAT32) for _ in head.biases], kept=0)
+    return _resized(model, draft, head, count, added).with_classes(names)
+
+
+def add_classes(
+    model: Model, classes: int | Sequence[str], *, output: str | int | None = None, seed: int = 0
+) -> Model:
+    """The model with more classes, after its own. It predicts what it did until it is trained."""
+    (count, names), random = _classes(classes), _random(seed)
+    draft, operand = _open(model, output)
+    head = find_head(draft, operand)
+    rows = np.moveaxis(_Constant(draft, head.layer.inputs[1]).real(), head.kernel_axis, 0)
+    rows, biases = rows.reshape(head.units, -1), [_old_bias(draft, head, *each) for each in head.biases]
+    old_names = model.classes
+    if head.units == 1:
+        if head.activation != "sigmoid":
+            raise UnsupportedError(
+                "the model's head has one unit and no sigmoid, so it has no classes to keep. Use ot.replace_head"
+            )
+        # sigmoid(z) is softmax([0, z])[1].
+        rows, *biases = (np.concatenate([np.zeros_like(x), x]) for x in (rows, *biases))
+        old_names = (f"not {old_names[0]}", *old_names) if len(old_names) == 1 else old_names
+    old = len(rows)
+    TensorType(FLOAT32, (old + count, max(rows.shape))).check()
+    if len(old_names) != old:
+        old_names = tuple(map(str, range(old)))
+    for name in set(names) & set(old_names):
+        raise OptionError(f"the model has a class named {name!r} already. Give only the new classes")
+    # A weighted mean of the old logits never exceeds the greatest of them.
+    mix = random.dirichlet(np.full(old, _MIX_CONCENTRATION), count).astype(FLOAT32)
+    rows = np.concatenate([rows, mix @ rows])
+    biases = [np.concatenate([bias, mix @ bias - _MARGIN / len(biases)]) for bias in biases]
+    added = _set_weights(draft, head, rows, biases, kept=old)
+    taken = set(old_names)
+    numbers = [str(number) for number in range(old, 2 * old + count) if str(number) not in taken]
+    return _resized(model, draft, head, old + count, added).with_classes(
+        [*old_names, *(names or numbers[:count])]
+    )
+
+
+def add_head(
+    model: Model,
+    classes: int | Sequence[str],
+    *,
+    pool: str = "mean",
+    mask: str | None = None,
+    output: str | int | None = None,
+    seed: int = 0,
+) -> Model:
+    """The model with pooling and a dense layer behind its output. Their logits are its file's only output.
+
+    `pool` is "mean" or "first". `mask` names an input, with ones where the mean counts a position.
+    """
+    (count, names), random = _classes(classes), _random(seed)
+    draft, features = _open(model, output)
+    pooling = _pooling(draft.graph, features, pool, mask)
+    kernel = _glorot(random, count, draft.graph.operands[features].type.shape[pooling.channel])
+    added = draft.append_head(features, pooling, kernel, np.zeros(count, FLOAT32))
+    return _finished(model, draft, added).with_classes(names)
+
+
+def _classes(given: int | Sequence[str]) -> tuple[int, tuple[str, ...]]:
+    is_count = isinstance(given, Integral) and not isinstance(given, bool)
+    names = class_names(given) if not is_count and hasattr(given, "__iter__") else ()
+    count = int(given) if is_count and isinstance(given, Integral) else len(names)
+    if count < 1:
+        raise OptionError(f"classes must be a number of at least 1, or a list of names, not {given!r}")
+    return count, names
+
+
+def _random(seed: object) -> np.random.Generator:
+    if not isinstance(seed, Integral) or int(seed) < 0:
+        raise OptionError(f"seed must be a whole number of at least 0, not {seed!r}")
+    return np.random.default_rng(int(seed))
+
+
+def _glorot(random: np.random.Generator, units: int, inputs: int) -> Array:
+    TensorType(FLOAT32, (units, inputs)).check()
+    return (random.random((units, inputs), np.float32) * 2 - 1) * np.float32(sqrt(6 / (units + inputs)))
+
+
+def _open(model: Model, output: str | int | None) -> tuple[Draft[Any], int]:
+    """A draft of the model's file, and the operand that is the chosen output there."""
+    if require_model(model).is_adapted:
+        raise UnsupportedError("the model has adapters. Change its head first, and then add them")
+    draft = draft_of(model, evaluate)
+    graph = (_view(model, draft) if output is None else _view(model, draft).with_outputs([output])).graph
+    if len(graph.outputs) > 1:
+        names = ", ".join(repr(graph.operands[each].name) for each in graph.outputs)
+        raise OptionError(f"the model has the outputs {names}. Choose one with output=")
+    return draft, graph.outputs[0]
+
+
+def _view(model: Model, draft: Draft[Any]) -> Model:
+    """The draft's graph with the outputs that the model has."""
+    view = replace(model, graph=draft.graph)
+    for outputs in model.redirections:
+        view = view.with_outputs(outputs)
+    return view
+
+
+class _Constant:
+    """A weight as its layer reads it, and how it is stored."""
+
+    def __init__(self, draft: Draft[Any], operand: int | None) -> None:
+        assert operand is not None
+        graph, self._draft, self._operand = draft.graph, draft, operand
+        self.type: TensorType = graph.operands[operand].type
+        while not graph.operands[operand].quantization and (maker := graph.definition(operand)):
+            if not (isinstance(maker.op, Elementwise) and maker.op.rearranges):
+                break
+            operand = maker.inputs[0]
+        self._stored = graph.operands[operand]
+        self.quantization: Quantization | None = self._stored.quantization
+
+    def real(self) -> Array:
+        real = self._stored.real
+        if (real := self._draft.known(self._operand) if real is None else real) is None:
+            raise NoHeadError("the weights of its last layer are computed, in a way that cannot be followed")
+        return real
+
+
+def _old_bias(draft: Draft[Any], head: Head, node: Node, slot: int) -> Array:
+    if slot >= len(node.inputs) or node.inputs[slot] is None:
+        return np.zeros(head.units, FLOAT32)
+    bias = _Constant(draft, node.inputs[slot]).real()
+    if bias.size not in (1, head.units):
+        raise NoHeadError(f"its last bias has {bias.size} elements for {head.units} classes")
+    return np.resize(bias, head.units)
+
+
+def _set_weights(draft: Draft[Any], head: Head, rows: Array, biases: Sequence[Array], kept: int) -> list[str]:
+    """Stores them as the old ones were. The first `kept` classes keep their integers."""
+    layer, axis, graph = head.layer, head.kernel_axis, draft.graph
+    old = _Constant(draft, layer.inputs[1])
+    others = old.type.shape[:axis] + old.type.shape[axis + 1 :]
+    kernel = np.moveaxis(rows.reshape(len(rows), *others), 0, axis).astype(old.type.dtype)
+    scheme = old.quantization and _kernel_scheme(old.quantization, kernel, axis, kept)
+    names = [draft.set_input(layer.position, 1, kernel, scheme, KERNEL)]
+    input = graph.operands[layer.inputs[0] or 0].quantization
+    for (node, slot), bias in zip(head.biases, biases, strict=True):
+        stored = node.inputs[slot] if slot < len(node.inputs) else None
+        own = None if stored is None else _Constant(draft, stored).quantization
+        if own and own.dtype.itemsize < 4 and not own.scale.ndim:
+            # Zeros give no range to go by, and the scale grows with the bias.
+            own = own if kept else own.spanning(np.array(-1, FLOAT32), np.array(1, FLOAT32))
+        elif scheme and input and node is layer and scheme.scale.size in (1, len(bias)):
+            scale = np.asarray(input.scale * scheme.scale).reshape(-1 if scheme.scale.ndim else ())
+            dtype = own.dtype if own else draft.bias_dtype(input.dtype)
+            own = Quantization(dtype, scale, np.zeros_like(scale))
+        else:
+            own = None
+        assert node.output is not None
+        behind = (
+            0 if node is layer else graph.operands[node.output].type.rank - 1 - (head.axes[node.output] or 0)
+        )
+        array = bias.astype(old.type.dtype if stored is None else graph.operands[stored].type.dtype)
+        names.append(draft.set_input(node.position, slot, array.reshape(-1, *[1] * behind), own, BIAS))
+    return names
+
+
+def _kernel_scheme(old: Quantization, kernel: Array, axis: int, kept: int) -> Quantization:
+    if old.scale.size == 1 or old.scale.shape[axis] == 1:
+        # A weighted mean of the old rows lies within their range.
+        return old if kept else old.spanning(np.asarray(kernel.min()), np.asarray(kernel.max()))
+    others = tuple(at for at in range(kernel.ndim) if at != axis)
+    low, high = kernel.min(others, keepdims=True), kernel.max(others, keepdims=True)
+    new = replace(old, zero_point=np.full_like(low, old.zero_point.any(), FLOAT32)).spanning(low, high)
+    if kept:
+        new.scale.reshape(-1)[:kept], new.zero_point.reshape(-1)[:kept] = (
+            old.scale.ravel(),
+            old.zero_point.ravel(),
+        )
+    return new
+
+
+def _resized(model: Model, draft: Draft[Any], head: Head, count: int, added: Sequence[str]) -> Model:
+    """Carries the new number of classes through all that follows the head."""
+    graph, needs_softmax = draft.graph, head.units == 1 < count and head.activation == "sigmoid"
+    swaps = 0
+    for node in draft.nodes:
+        if node.output is None or (axis := head.axes.get(node.output)) is None:
+            continue
+        draft.resize(node.position, axis, count)
+        if node.role is Role.RESHAPE and len(node.inputs) > 1:
+            _set_size(draft, node, 1, axis, count)
+        # Classes that exclude each other would get a sigmoid each, which is right only for tags.
+        if needs_softmax and node.role is Role.SIGMOID and axis == graph.operands[node.output].type.rank - 1:
+            draft.use_softmax(node.position)
+            swaps += 1
+    if needs_softmax and swaps != 1:
+        raise NoHeadError("its sigmoid of one unit cannot become a softmax along the last axis")
+    new = _finished(model, draft, added)
+    for before, after in zip(graph.outputs, new.graph.types(new.graph.outputs), strict=True):
+        shape = graph.operands[before].type.shape
+        if after.shape != tuple(
+            count if at == head.axes.get(before) else size for at, size in enumerate(shape)
+        ):
+            raise NoHeadError(f"with {count} classes, its output of shape {list(shape)} would be {after}")
+    if not model.redirections:
+        return new
+    return new.with_outputs([_reference(graph, each) for each in _view(model, draft).graph.outputs])
+
+
+def _set_size(draft: Draft[Any], node: Node, slot: int, entry: int, size: int) -> None:
+    """Changes one entry of a shape that the node reads, unless that follows by itself."""
+    operand, feeder = node.inputs[slot], node.feeders[slot]
+    if operand is not None and node.is_constant[slot]:
+        sizes = draft.known(operand)
+        if sizes is not None and entry < sizes.size and sizes.flat[entry] > 0:
+            sizes = sizes.copy()
+            sizes.flat[entry] = size
+            draft.set_input(node.position, slot, sizes, name="head/shape")
+    elif feeder is not None and (maker := draft.nodes[feeder]).role in (Role.JOIN, Role.RELAY):
+        for at, part in enumerate(maker.inputs):
+            length = 0 if part is None else draft.graph.operands[part].type.size
+            if 0 <= entry < length:
+                _set_size(draft, maker, at, entry, size)
+            entry -= length
+
+
+def _reference(graph: Graph, operand: int) -> str | int:
+    """How `with_outputs` finds the operand again. ONNX nodes may have moved, but their names are unique."""
+    if operand in graph.outputs:
+        return graph.outputs.index(operand)
+    name, maker = graph.operands[operand].name, graph.definition(operand)
+    is_unique = name and sum(each.name == name for each in graph.operands) == 1
+    return name if is_unique or maker is None else f"op:{maker.origin.position}"
+
+
+def _finished(model: Model, draft: Draft[Any], added: Sequence[str]) -> Model:
+    try:
+        new = draft.finish()
+    except FileError as error:
+        if (cause := error.__context__) is None or isinstance(cause, OSError):
+            raise
+        raise NoHeadError(f"what follows its last layer does not fit the new classes ({cause})") from None
+    graph = new.graph_at([type.shape for type in model.graph.types(model.graph.inputs)])
+    weights = {weight.name for weight in find_weights(graph)}
+    return replace(
+        new,
+        name=model.name,
+        graph=graph,
+        preprocessing=model.preprocessing,
+        added=tuple(name for name in added if name in weights),
+        signature=model.signature,
+    )
+
+
+def _pooling(graph: Graph, features: int, pool: str, mask: str | None) -> Pooling:
+    type = graph.operands[features].type
+    if pool not in ("mean", "first"):
+        raise OptionError(f"pool must be 'mean' or 'first', not {pool!r}")
+    if (
+        not type.is_float
+        or type.rank < 2
+        or type.is_dynamic
+        or features not in graph.downstream(graph.inputs)
+    ):
+        raise UnsupportedError(
+            f"a head needs floats that come from the inputs, with a batch axis, but the output is {type}. "
+            "Name another tensor with output=; `onert-train inspect` lists the operators"
+        )
+    channel = _channel_axis(graph, features)
+    axes = tuple(axis for axis in range(1, type.rank) if axis != channel)
+    if pool == "first" and (len(axes) != 1 or mask is not None):
+        raise OptionError(
+            f"pool='first' needs a sequence and no mask, but the output is {type}. Use pool='mean'"
+        )
+    if mask is None:
+        return Pooling(axes, pool == "first", channel=channel)
+    names = [graph.operands[each].name for each in graph.inputs]
+    if mask not in names:
+        raise OptionError(
+            f"the model has no input {mask!r}. Choose the mask from {', '.join(map(repr, names))}"
+        )
+    given, wanted = (
+        graph.types(graph.inputs)[names.index(mask)],
+        type.shape[:channel] + type.shape[channel + 1 :],
+    )
+    if not axes or given.shape != wanted:
+        raise OptionError(
+            f"the mask {mask!r} is {given}, which does not mark the positions of the output, {type}. "
+            "Name another input, or none"
+        )
+    return Pooling(axes, mask=names.index(mask), channel=channel)
+
+
+def _channel_axis(graph: Graph, operand: int) -> int:
+    """The last axis, or where transposes have moved it since the last layer, as in a channels-first file."""
+    activations, rank = graph.downstream(graph.inputs), graph.operands[operand].type.rank
+    order = list(range(rank))  # For each axis of the features: that of `operand`.
+    while (maker := graph.definition(operand)) and not isinstance(maker.op, MatMul | Sliding | Reshape):
+        earlier = [x for x in maker.inputs if x in activations and graph.operands[x].type.rank == rank]
+        if not earlier:
+            break
+        operand = earlier[0]
+        if isinstance(maker.op, Transpose):
+            order = [maker.op.order[axis] for axis in order]
+    return order.index(rank - 1) or rank - 1
