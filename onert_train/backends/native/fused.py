@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from math import inf
 from typing import Literal, TypeAlias
 
-from onert_train.ir import Op, TensorType
+from onert_train.ir import Op, Stage, TensorType
 from onert_train.ops.matmul import MatMul
 from onert_train.ops.movement import Transpose
 from onert_train.ops.normalization import Normalize
@@ -70,6 +70,12 @@ class Pack(Op):
     def infer(self, w: TensorType) -> TensorType:
         panels = -(-w.shape[0] // (self.groups * self.width))
         return w.with_shape((self.groups, panels, w.size // w.shape[0], self.width))
+
+
+class LatePack(Pack):
+    """Packs for each slice, into memory that the next layer reuses."""
+
+    earliest_stage = Stage.BODY
 
 
 @dataclass(frozen=True)

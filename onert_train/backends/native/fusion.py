@@ -5,10 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 from onert_train.backends.contract import PartialGraph
-from onert_train.backends.native.fused import Accumulated, CheckedSumLanes, Fused, WinogradFilter
+from onert_train.backends.native.fused import (
+    Accumulated,
+    CheckedSumLanes,
+    Fused,
+    LatePack,
+    Pack,
+    WinogradFilter,
+)
 from onert_train.backends.native.library import Isa
 from onert_train.backends.native.patterns import Matcher
-from onert_train.backends.native.products import packing, panel_width
+from onert_train.backends.native.products import CACHED_SIZE, ROWS_FOR_LATE_PACKING, packing, panel_width
 from onert_train.backends.native.winograd import Winograd
 from onert_train.ir import Op, Operation, TensorType
 from onert_train.ops import convolution, pooling
@@ -81,6 +88,8 @@ class Rewriter:
         members, features, extras = self._followers(head, natural)
         before, inputs = [], list(head.inputs)
         if pack := self._packing(head.op, types, natural):
+            if isinstance(pack, Pack) and self._is_worth_holding_once(head, natural):
+                pack = LatePack(pack.groups, pack.width)
             before.append(self._derive(head, pack, inputs[1]))
             inputs[1] = before[-1].outputs[0]
         elif (multiplier := _multiplier(head.op, types)) > 1:
@@ -107,6 +116,17 @@ class Rewriter:
         if plan := Winograd.of(op, [x.shape for x in inputs], output.shape):
             return WinogradFilter(plan.backward, panel_width(output.shape[3], self.isa))
         return packing(op, inputs, self.isa)
+
+    def _is_worth_holding_once(self, head: Operation, output: TensorType) -> bool:
+        """Whether a large frozen weight would otherwise be kept twice: packed one way, and as it is for the other."""
+        graph, weight = self.graph, head.inputs[1]
+        readers = (graph.operations[at] for at in graph.users[weight])
+        return (
+            graph.operands[graph.viewed(weight)].data is not None
+            and graph.operands[weight].type.size >= CACHED_SIZE
+            and output.size >= ROWS_FOR_LATE_PACKING * output.shape[-1]
+            and any(packing(each.op, graph.types(each.inputs), self.isa) is None for each in readers)
+        )
 
     def _followers(self, head: Operation, natural: TensorType) -> tuple[list[int], dict[str, Any], list[int]]:
         """The positions of the operations to fuse, the fields of `Fused` for them, and their other inputs."""

@@ -17,7 +17,7 @@ from onert_train.backends.native.commands import (
     merged,
     strides,
 )
-from onert_train.backends.native.fused import Order, Pack, StridedMatMul
+from onert_train.backends.native.fused import LatePack, Order, Pack, StridedMatMul
 from onert_train.backends.native.library import Isa
 from onert_train.ir import Op, Shape, TensorType
 from onert_train.ops.convolution import Conv2D
@@ -35,6 +35,8 @@ CACHED_SIZE = 65536
 # With fewer rows, rearranging b costs more than it saves; likewise for a.
 MANY_ROWS = 48
 MANY_PANELS = 6
+# With this many, packing b for a single product is a small part of it.
+ROWS_FOR_LATE_PACKING = 256
 # A staged block of a is shallow, so that it has enough rows to pay for staging b.
 STAGED_A_DEPTH = 128
 # Steps of this many floats leave half of the cache's sets unused.
@@ -69,7 +71,7 @@ def packing(op: Op, inputs: tuple[TensorType, ...], isa: Isa) -> Pack | None:
     return None
 
 
-@lowers(Pack)
+@lowers(Pack, LatePack)
 def pack(op: Pack, site: Site) -> Iterator[Command]:
     parameters = integers(op.groups, site.shapes[0][0] // op.groups, site.out_shape[2], op.width)
     yield Command("pack", [(site.out, 0), *site.whole_inputs()], parameters, 4 * prod(site.out_shape))

@@ -9,7 +9,7 @@ from onert_train.ir import Graph, Operation, Phase, Stage
 
 def prepare_in_body(graph: Graph, is_single_slice: bool) -> Graph:
     """What the prologue makes of the weights, such as packed copies, is instead made just before its first use."""
-    prologue = [operation for operation in graph.operations if operation.stage is Stage.PROLOGUE]
+    prologue = [each for each in graph.operations if each.stage is Stage.PROLOGUE or _doubles(graph, each)]
     if any(len(operation.outputs) != 1 for operation in prologue):
         return graph
     waiting = {operation.outputs[0]: operation for operation in prologue}
@@ -28,13 +28,20 @@ def prepare_in_body(graph: Graph, is_single_slice: bool) -> Graph:
         # What follows the body must not depend on which slice ran last, so the prologue keeps what it reads.
         make((x for each in graph.operations if each.stage > Stage.BODY for x in each.inputs), Stage.PROLOGUE)
     for operation in graph.operations:
-        if operation.stage is not Stage.PROLOGUE:
+        if operation.stage is not Stage.PROLOGUE and not _doubles(graph, operation):
             make(operation.inputs, operation.stage)
             # Whatever is still to be made of a weight is made before its update.
             for weight in operation.inputs[: operation.op.overwrites]:
                 make([x for made in made_from(weight) for x in (made, *made_from(made))], operation.stage)
             operations.append(operation)
     return graph.with_operations(sorted(operations, key=lambda operation: operation.stage))
+
+
+def _doubles(graph: Graph, operation: Operation) -> bool:
+    """Whether set-up makes a second form of a frozen weight that the body reads as it is, too."""
+    if operation.stage is not Stage.SETUP or not operation.op.has_kernel or len(operation.inputs) != 1:
+        return False
+    return any(graph.operations[at].stage is Stage.BODY for at in graph.users[operation.inputs[0]])
 
 
 def update_early(graph: Graph) -> Graph:
