@@ -23,7 +23,7 @@ class Adapter:
     alpha: float
     targets: Sequence[str]  # The kernels that have adapters.
     base: Mapping[str, str]  # A digest of each weight of the model that it was trained on.
-    added: Sequence[str]  # The weights that a new head brought.
+    head: Mapping[str, Any]  # The shapes and a digest of the structure of its new head, if it had one.
     classes: Sequence[str]
     preprocessing: Mapping[str, Any]
 

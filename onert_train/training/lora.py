@@ -5,23 +5,20 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from hashlib import sha256
 from math import inf, sqrt
 from numbers import Real
 from pathlib import Path
 
 import numpy as np
 
-from onert_train.backends.memory import give_back_pages
 from onert_train.compiler.options import whole_number
 from onert_train.compiler.passes.low_rank import Kernels, Layout, factor_names, with_adapters
 from onert_train.compiler.passes.values import combined, with_values
-from onert_train.compiler.weights import find_weights
 from onert_train.formats.adapter import Adapter, read_adapter, write_adapter
-from onert_train.ir import FLOAT32, Array, Graph, Operand, Shape
+from onert_train.ir import FLOAT32, Array, Graph, Shape
 from onert_train.ir.errors import FileError, OptionError, UnsupportedError
 from onert_train.ir.model import Model
-from onert_train.ir.quantization import without_parameters
+from onert_train.training.identity import difference, head_of, named_constants, weight_digests, with_head_of
 from onert_train.training.loading import as_path, require_model
 from onert_train.training.selection import Trainable, select_weights
 
@@ -53,17 +50,16 @@ def add_lora(
 def save_adapter(model: Model, weights: Mapping[str, Array], path: Path) -> None:
     """`weights` is what an export would be given: trained weights, statistics and activations' ranges."""
     source = _adapted_source(model)
-    base, constants = source.base, _constants(source.base.graph)
+    base, constants = source.base, named_constants(source.base.graph)
     factors, values = source.updated(weights)
     head = {name: real for name in base.added if (real := constants[name].real) is not None}
-    frozen = [weight.name for weight in find_weights(base.graph) if weight.name not in base.added]
     adapter = Adapter(
         tensors={**head, **values, **factors},
         rank=source.rank,
         alpha=source.alpha,
         targets=list(source.layouts),
-        base={name: _digest(constants[name]) for name in frozen if name in constants},
-        added=base.added,
+        base=weight_digests(base),
+        head=head_of(base),
         classes=model.classes,
         preprocessing=dict(model.preprocessing),
     )
@@ -71,14 +67,12 @@ def save_adapter(model: Model, weights: Mapping[str, Array], path: Path) -> None
 
 
 def load_adapter(model: Model, path: str | os.PathLike[str]) -> Model:
-    """The adapted model, from the one that it was made of and a file that `Trainer.save_adapter` wrote."""
+    """The adapted model, any new head included, from the original and a file that `Trainer.save_adapter` wrote."""
     _require_plain(model)
     adapter = read_adapter(as_path(path))
-    if problem := _other_base(model, adapter):
-        raise FileError(
-            f"{path} is not an adapter for {model.name}: {problem}. Give the model that it was trained on, "
-            "opened in the same way, and not a merged export"
-        )
+    model = with_head_of(model, adapter)
+    if problem := difference(model, adapter):
+        raise FileError(f"{path} does not fit {model.name}: {problem}")
     kernels, values = Kernels(model.graph), dict(adapter.tensors)
     layouts = {name: kernels.layout(name) for name in adapter.targets}
     factors = {factor: values.pop(factor) for name in layouts for factor in factor_names(name)}
@@ -105,7 +99,7 @@ class _Adapted:
         return self._adapt(self.base.source.trace(shapes))
 
     def export(self, weights: Mapping[str, Array], path: Path, metadata: Mapping[str, bytes] = {}) -> None:
-        (factors, values), constants = self.updated(weights), _constants(self.base.graph)
+        (factors, values), constants = self.updated(weights), named_constants(self.base.graph)
         for name, layout in self.layouts.items():
             a, b = (factors[factor] for factor in factor_names(name))
             kernel = np.asarray(values[name] if name in values else constants[name].real)
@@ -167,31 +161,3 @@ def _selected_kernels(model: Model, layers: Trainable) -> dict[str, Layout]:
             "matmul or 1x1 convolution layers, which `onert-train inspect` lists, or train without adapters"
         )
     return layouts
-
-
-def _constants(graph: Graph) -> dict[str, Operand]:
-    return {x.name: x for x in graph.operands if x.name and x.data is not None}
-
-
-def _digest(weight: Operand) -> str:
-    assert weight.data is not None
-    digest, own = sha256(f"{weight.data.dtype.name}{weight.data.shape}".encode()), weight.quantization
-    for array in (weight.data, *((own.scale, own.zero_point) if own else ())):
-        digest.update(np.ascontiguousarray(array).data)
-    give_back_pages([weight.data])
-    return digest.hexdigest()[:16]
-
-
-def _other_base(model: Model, adapter: Adapter) -> str | None:
-    constants = _constants(model.graph)
-    for name, digest in adapter.base.items():
-        if name not in constants:
-            return f"the model has no weight {name!r}"
-        if _digest(constants[name]) != digest:
-            return f"the model has other values in {name!r}"
-    for name, array in without_parameters(adapter.tensors).items():
-        if name in constants and constants[name].type.shape != array.shape:
-            return f"its {name!r} is {list(array.shape)}, and the model's is {constants[name].type}"
-    if tuple(adapter.added) != model.added:
-        return "their heads differ"
-    return None

@@ -38,7 +38,7 @@ class Layout(NamedTuple):
 
     @property
     def shape(self) -> Shape:
-        return self._moved(np.broadcast_to(np.False_, self.stored)).shape
+        return tuple(self._moved(np.broadcast_to(np.False_, self.stored)).shape)
 
     def positions(self) -> Array:
         """For each element of the matrix, its place in the stored kernel."""
@@ -105,9 +105,11 @@ class Kernels:
             operation = graph.operations[at]
             op, side = operation.op, operation.inputs.index(operand)
             if isinstance(op, Reshape | Transpose):
-                yield from self._follow(name, *operation.outputs, layout._replace(moves=(*layout.moves, op)))
+                yield from self._follow(
+                    name, operation.outputs[0], layout._replace(moves=(*layout.moves, op))
+                )
             elif side == 0 and self._keeps_values(operation):
-                yield from self._follow(name, *operation.outputs, layout)
+                yield from self._follow(name, operation.outputs[0], layout)
             elif moves := self._as_matrix(operation, side):
                 yield _Site(at, side, layout._replace(moves=(*layout.moves, *moves)))
             else:
