@@ -8,6 +8,8 @@ LEARNING_RATE = 1e-4
 BETA1, BETA2 = 0.9, 0.999
 # Added to the root of the second moment before the bias correction, as Keras does.
 EPSILON = 1e-7
+LORA_RANK, LORA_ALPHA, LORA_LEARNING_RATE = 8, 16, 1e-3
+LORA_STARTS = "lora_A.npz"  # In the job's folder.
 
 
 class Workload(NamedTuple):

@@ -59,8 +59,8 @@ def use_threads(threads: int) -> None:
     torch.set_num_threads(threads)
 
 
-def adam_step(trained: list[Tensor], compute_loss: Callable[[], Tensor]) -> Step:
-    optimizer, updates = torch.optim.Adam(trained, LEARNING_RATE, (BETA1, BETA2), fused=True), count(1)
+def adam_step(trained: list[Tensor], compute_loss: Callable[[], Tensor], rate: float = LEARNING_RATE) -> Step:
+    optimizer, updates = torch.optim.Adam(trained, rate, (BETA1, BETA2), fused=True), count(1)
 
     def step() -> float:
         # PyTorch adds epsilon after the bias correction; this makes its update Keras's.
