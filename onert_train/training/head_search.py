@@ -19,10 +19,12 @@ from onert_train.ops.movement import BroadcastTo, Copy, Reshape, Transpose
 from onert_train.ops.pooling import Pool2D
 from onert_train.ops.quantization import Scaled
 from onert_train.ops.reduction import LogSoftmax, Reduction, Softmax
+from onert_train.ops.window import Sliding
 
 
 class Head(NamedTuple):
     layer: Node
+    features: int
     units: int
     kernel_axis: int  # That of the classes.
     biases: list[tuple[Node, int]]  # Each with its position among the node's inputs, where it may be absent.
@@ -53,15 +55,22 @@ def find_head(draft: Draft[Any], output: int) -> Head:
         raise NoHeadError(f"its last layer, {product.origin}, is a convolution in groups or larger than 1x1")
     if isinstance(op, MatMul) and (kernel.rank < 2 or prod(kernel.shape[:-2]) != 1):
         raise NoHeadError(f"the kernel of {product.origin} is {kernel}, and no single matrix")
+    if not kernel.size:
+        raise NoHeadError(f"the kernel of {product.origin} is empty")
+    units = result.shape[-1]
     kernel_axis = kernel.rank - (2 if op.transpose_b else 1) if isinstance(op, MatMul) else 0
     axes, logits, tail = _follow(graph, product, activations)
     if any(after in axes for _, after in graph.state):
         raise NoHeadError("it keeps its last layer's result in a variable")
-    head = Head(layer, result.shape[-1], kernel_axis, [], axes, logits, output_activation(graph, output))
+    head = Head(
+        layer, kernel.size // units, units, kernel_axis, [], axes, logits, output_activation(graph, output)
+    )
     head = head._replace(biases=_biases(draft, head))
     if not (head.activation or any(isinstance(x.op, Softmax | LogSoftmax | ArgMax) for x in tail)):
         for each in filter(_is_activation, tail):
-            raise NoHeadError(f"it ends in {each}, as a feature extractor does")
+            raise NoHeadError(
+                f"{each.origin} has an activation function, and the output is no softmax or sigmoid"
+            )
     adders = {layer.position, *(node.position for node, _ in head.biases)}
     for each in tail:
         if each.origin.position not in adders and _has_constant_per_class(graph, each, head, activations):
@@ -151,3 +160,17 @@ def _has_constant_per_class(graph: Graph, operation: Operation, head: Head, acti
     from_end = graph.operands[operation.outputs[0]].type.rank - axis
     constants = graph.types(x for x in operation.inputs if x not in activations)
     return any(type.rank >= from_end and type.shape[-from_end] > 1 for type in constants)
+
+
+def channel_axis(graph: Graph, operand: int) -> int:
+    """The last axis, or where transposes have moved it since the last layer, as in a channels-first file."""
+    activations, rank = graph.downstream(graph.inputs), graph.operands[operand].type.rank
+    order = list(range(rank))  # For each axis of the features: that of `operand`.
+    while (maker := graph.definition(operand)) and not isinstance(maker.op, MatMul | Sliding | Reshape):
+        earlier = [x for x in maker.inputs if x in activations and graph.operands[x].type.rank == rank]
+        if not earlier:
+            break
+        operand = earlier[0]
+        if isinstance(maker.op, Transpose):
+            order = [maker.op.order[axis] for axis in order]
+    return order.index(rank - 1) or rank - 1

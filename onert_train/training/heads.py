@@ -12,18 +12,14 @@ import numpy as np
 
 from onert_train.backends.reference import evaluate
 from onert_train.compiler.weights import find_weights
-from onert_train.formats.draft import BIAS, KERNEL, Draft, Node, Pooling, Role
+from onert_train.formats.draft import Draft, Node, Pooling, Role
 from onert_train.formats.drafting import draft_of
 from onert_train.ir import FLOAT32, Array, Graph, TensorType
 from onert_train.ir.errors import FileError, OptionError, UnsupportedError
 from onert_train.ir.model import Model
 from onert_train.ir.notes import class_names
-from onert_train.ir.quantization import Quantization
-from onert_train.ops.elementwise import Elementwise
-from onert_train.ops.matmul import MatMul
-from onert_train.ops.movement import Reshape, Transpose
-from onert_train.ops.window import Sliding
-from onert_train.training.head_search import Head, NoHeadError, find_head
+from onert_train.training.head_search import Head, NoHeadError, channel_axis, find_head
+from onert_train.training.head_weights import old_weights, set_weights
 from onert_train.training.loading import require_model
 
 # Wide enough for a sure softmax, since the range of an integer output cannot follow the training.
@@ -42,12 +38,11 @@ def replace_head(
     head = find_head(draft, operand)
     if count == 1 and head.activation == "softmax":
         raise OptionError("a softmax over one class is always 1. Give at least two classes")
-    kernel = _Constant(draft, head.layer.inputs[1])
-    rows = _glorot(random, count, kernel.type.size // head.units)
+    rows = _glorot(random, count, head.features)
     for node in draft.nodes:
         if node.output in head.logits:
             draft.set_range(node.position, *_LOGITS)
-    added = _set_weights(draft, head, rows, [np.zeros(count, FLOAT32) for _ in head.biases], kept=0)
+    added = set_weights(draft, head, rows, [np.zeros(count, FLOAT32) for _ in head.biases], kept=0)
     return _resized(model, draft, head, count, added).with_classes(names)
 
 
@@ -58,8 +53,7 @@ def add_classes(
     (count, names), random = _classes(classes), _random(seed)
     draft, operand = _open(model, output)
     head = find_head(draft, operand)
-    rows = np.moveaxis(_Constant(draft, head.layer.inputs[1]).real(), head.kernel_axis, 0)
-    rows, biases = rows.reshape(head.units, -1), [_old_bias(draft, head, *each) for each in head.biases]
+    rows, biases = old_weights(draft, head)
     old_names = model.classes
     if head.units == 1:
         if head.activation != "sigmoid":
@@ -70,7 +64,7 @@ def add_classes(
         rows, *biases = (np.concatenate([np.zeros_like(x), x]) for x in (rows, *biases))
         old_names = (f"not {old_names[0]}", *old_names) if len(old_names) == 1 else old_names
     old = len(rows)
-    TensorType(FLOAT32, (old + count, max(rows.shape))).check()
+    TensorType(FLOAT32, (old + count, max(old, head.features))).check()
     if len(old_names) != old:
         old_names = tuple(map(str, range(old)))
     for name in set(names) & set(old_names):
@@ -79,7 +73,7 @@ def add_classes(
     mix = random.dirichlet(np.full(old, _MIX_CONCENTRATION), count).astype(FLOAT32)
     rows = np.concatenate([rows, mix @ rows])
     biases = [np.concatenate([bias, mix @ bias - _MARGIN / len(biases)]) for bias in biases]
-    added = _set_weights(draft, head, rows, biases, kept=old)
+    added = set_weights(draft, head, rows, biases, kept=old)
     taken = set(old_names)
     numbers = [str(number) for number in range(old, 2 * old + count) if str(number) not in taken]
     return _resized(model, draft, head, old + count, added).with_classes(
@@ -146,81 +140,6 @@ def _view(model: Model, draft: Draft[Any]) -> Model:
     for outputs in model.redirections:
         view = view.with_outputs(outputs)
     return view
-
-
-class _Constant:
-    """A weight as its layer reads it, and how it is stored."""
-
-    def __init__(self, draft: Draft[Any], operand: int | None) -> None:
-        assert operand is not None
-        graph, self._draft, self._operand = draft.graph, draft, operand
-        self.type: TensorType = graph.operands[operand].type
-        while not graph.operands[operand].quantization and (maker := graph.definition(operand)):
-            if not (isinstance(maker.op, Elementwise) and maker.op.rearranges):
-                break
-            operand = maker.inputs[0]
-        self._stored = graph.operands[operand]
-        self.quantization: Quantization | None = self._stored.quantization
-
-    def real(self) -> Array:
-        real = self._stored.real
-        if (real := self._draft.known(self._operand) if real is None else real) is None:
-            raise NoHeadError("the weights of its last layer are computed, in a way that cannot be followed")
-        return real
-
-
-def _old_bias(draft: Draft[Any], head: Head, node: Node, slot: int) -> Array:
-    if slot >= len(node.inputs) or node.inputs[slot] is None:
-        return np.zeros(head.units, FLOAT32)
-    bias = _Constant(draft, node.inputs[slot]).real()
-    if bias.size not in (1, head.units):
-        raise NoHeadError(f"its last bias has {bias.size} elements for {head.units} classes")
-    return np.resize(bias, head.units)
-
-
-def _set_weights(draft: Draft[Any], head: Head, rows: Array, biases: Sequence[Array], kept: int) -> list[str]:
-    """Stores them as the old ones were. The first `kept` classes keep their integers."""
-    layer, axis, graph = head.layer, head.kernel_axis, draft.graph
-    old = _Constant(draft, layer.inputs[1])
-    others = old.type.shape[:axis] + old.type.shape[axis + 1 :]
-    kernel = np.moveaxis(rows.reshape(len(rows), *others), 0, axis).astype(old.type.dtype)
-    scheme = old.quantization and _kernel_scheme(old.quantization, kernel, axis, kept)
-    names = [draft.set_input(layer.position, 1, kernel, scheme, KERNEL)]
-    input = graph.operands[layer.inputs[0] or 0].quantization
-    for (node, slot), bias in zip(head.biases, biases, strict=True):
-        stored = node.inputs[slot] if slot < len(node.inputs) else None
-        own = None if stored is None else _Constant(draft, stored).quantization
-        if own and own.dtype.itemsize < 4 and not own.scale.ndim:
-            # Zeros give no range to go by, and the scale grows with the bias.
-            own = own if kept else own.spanning(np.array(-1, FLOAT32), np.array(1, FLOAT32))
-        elif scheme and input and node is layer and scheme.scale.size in (1, len(bias)):
-            scale = np.asarray(input.scale * scheme.scale).reshape(-1 if scheme.scale.ndim else ())
-            dtype = own.dtype if own else draft.bias_dtype(input.dtype)
-            own = Quantization(dtype, scale, np.zeros_like(scale))
-        else:
-            own = None
-        assert node.output is not None
-        behind = (
-            0 if node is layer else graph.operands[node.output].type.rank - 1 - (head.axes[node.output] or 0)
-        )
-        array = bias.astype(old.type.dtype if stored is None else graph.operands[stored].type.dtype)
-        names.append(draft.set_input(node.position, slot, array.reshape(-1, *[1] * behind), own, BIAS))
-    return names
-
-
-def _kernel_scheme(old: Quantization, kernel: Array, axis: int, kept: int) -> Quantization:
-    if old.scale.size == 1 or old.scale.shape[axis] == 1:
-        # A weighted mean of the old rows lies within their range.
-        return old if kept else old.spanning(np.asarray(kernel.min()), np.asarray(kernel.max()))
-    others = tuple(at for at in range(kernel.ndim) if at != axis)
-    low, high = kernel.min(others, keepdims=True), kernel.max(others, keepdims=True)
-    new = replace(old, zero_point=np.full_like(low, old.zero_point.any(), FLOAT32)).spanning(low, high)
-    if kept:
-        new.scale.reshape(-1)[:kept], new.zero_point.reshape(-1)[:kept] = (
-            old.scale.ravel(),
-            old.zero_point.ravel(),
-        )
-    return new
 
 
 def _resized(model: Model, draft: Draft[Any], head: Head, count: int, added: Sequence[str]) -> Model:
@@ -310,7 +229,7 @@ def _pooling(graph: Graph, features: int, pool: str, mask: str | None) -> Poolin
             f"a head needs floats that come from the inputs, with a batch axis, but the output is {type}. "
             "Name another tensor with output=; `onert-train inspect` lists the operators"
         )
-    channel = _channel_axis(graph, features)
+    channel = channel_axis(graph, features)
     axes = tuple(axis for axis in range(1, type.rank) if axis != channel)
     if pool == "first" and (len(axes) != 1 or mask is not None):
         raise OptionError(
@@ -333,17 +252,3 @@ def _pooling(graph: Graph, features: int, pool: str, mask: str | None) -> Poolin
             "Name another input, or none"
         )
     return Pooling(axes, mask=names.index(mask), channel=channel)
-
-
-def _channel_axis(graph: Graph, operand: int) -> int:
-    """The last axis, or where transposes have moved it since the last layer, as in a channels-first file."""
-    activations, rank = graph.downstream(graph.inputs), graph.operands[operand].type.rank
-    order = list(range(rank))  # For each axis of the features: that of `operand`.
-    while (maker := graph.definition(operand)) and not isinstance(maker.op, MatMul | Sliding | Reshape):
-        earlier = [x for x in maker.inputs if x in activations and graph.operands[x].type.rank == rank]
-        if not earlier:
-            break
-        operand = earlier[0]
-        if isinstance(maker.op, Transpose):
-            order = [maker.op.order[axis] for axis in order]
-    return order.index(rank - 1) or rank - 1

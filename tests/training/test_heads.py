@@ -222,7 +222,7 @@ def ending_in(tail):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda: ot.replace_head(built(activation="relu"), 2), "feature extractor.*ot.add_head"),
+        (lambda: ot.replace_head(built(activation="relu"), 2), "activation function.*ot.add_head"),
         (lambda: ot.replace_head(ending_in(lambda net, x, y: x + y), 2), "mixes"),
         (lambda: ot.replace_head(ending_in(lambda net, x, y: net.relu(x)), 2), "no dense layer"),
         (
