@@ -191,8 +191,10 @@ class Source:
         for labels in self._opened.main.labels():
             if self._opened.main.kind == "sample" or self._arguments.labels:
                 field("Labels", f"{labels.origin}: {_type(labels.stored.dtype, labels.stored.shape)}")
+            elif self._opened.main.kind == "file":
+                field("Labels", "the folders' names")
             else:
-                field("Labels", "the folders' names" if self._opened.main.kind == "file" else labels.origin)
+                field("Labels", f"{labels.origin}: a column of {'names' if labels.names else 'numbers'}")
         _show_classes(data, is_assumed=data.classes != model.classes)
         return data
 
@@ -237,9 +239,14 @@ def show_inputs(inputs: Inputs, model: ot.Model, arguments: argparse.Namespace) 
     reason = "saved with the model" if is_saved else "the scaling fills the quantized input's range"
     steps = _steps(used, has_images=bool(inputs.description and used.resize))
     if steps:
-        field("Preprocess", ", ".join(steps), reason if used.has_scaling and not is_given else "")
+        field("Preprocess", ", ".join(steps), reason if used.changes_values and not is_given else "")
     for x in inputs.x if not is_given else ():
-        if not used.has_scaling and x.stored.dtype.kind in "iu" and x.dtype.kind == "f":
+        # A model that remembers its preprocessing, and no scaling, was trained on the values as they are.
+        if (
+            not (used.has_scaling or model.preprocessing)
+            and x.stored.dtype.kind in "iu"
+            and x.dtype.kind == "f"
+        ):
             _show_unscaled(x)
         elif x.scale < 1 and x.stored.dtype.kind == "f" and value_range(x.stored)[1] <= 1:
             caution(f"The values of {x.origin} are at most 1. If they are scaled already, add --scale 1.")

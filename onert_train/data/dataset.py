@@ -43,7 +43,11 @@ class Dataset(_Pair):
         if len(self.y) != 1 or prod(self.y[0].sample_shape) != 1:
             return None
         labels = self.y[0][:].reshape(-1)
-        return labels.astype(np.int32) if labels.dtype.kind == "i" or np.isin(labels, (0, 1)).all() else None
+        return (
+            labels.astype(np.int32, copy=False)
+            if labels.dtype.kind == "i" or np.isin(labels, (0, 1)).all()
+            else None
+        )
 
     def split(self, fraction: float, seed: int = 0) -> tuple[Dataset, Dataset]:
         """The rest, and a random `fraction` of the samples: at least one, and each class's share of them."""
@@ -53,10 +57,10 @@ class Dataset(_Pair):
                 f"cannot hold out {fraction:g} of {self.size} sample(s) and train on the rest. "
                 "Choose a smaller fraction, above 0, or give more samples."
             )
-        order = np.random.default_rng(seed).permutation(self.size)
-        if (numbers := self.class_numbers()) is not None:
-            order = _dealt(order, numbers)
-        return self.subset(np.sort(order[held:])), self.subset(np.sort(order[:held]))._augmented(())
+        order, numbers = np.random.default_rng(seed).permutation(self.size), self.class_numbers()
+        is_held = np.zeros(self.size, bool)
+        is_held[order[:held] if numbers is None else _first_of_each_class(order, numbers, held)] = True
+        return self.subset(np.flatnonzero(~is_held)), self.subset(np.flatnonzero(is_held))._augmented(())
 
     def subset(self, rows: Array) -> Dataset:
         return self._with([x.subset(rows) for x in self.x], [y.subset(rows) for y in self.y])
@@ -175,12 +179,18 @@ def _is_picture(x: SampleView) -> bool:
     return x.layout is not None and len(x.stored.shape) > 2 and min(x.layout[:2]) > 1
 
 
-def _dealt(order: Array, numbers: Array) -> Array:
-    """`order` rearranged so that any start of it has the classes in proportion, and each class's last is late."""
-    order = order[np.argsort(numbers[order], kind="stable")]
+def _first_of_each_class(order: Array, numbers: Array, total: int) -> Array:
+    """`total` samples, with the classes in proportion. A class gives up its last only if it has to."""
     counts = np.bincount(numbers)
-    size, rank = (
-        np.repeat(counts, counts),
-        np.arange(len(order)) - np.repeat(counts.cumsum() - counts, counts),
+    shares = counts * (total / len(order))
+    limits = np.maximum(counts - 1, 0)
+    limits = limits if limits.sum() >= total else counts
+    quotas = np.minimum(shares.astype(np.int64), limits)
+    while rest := total - quotas.sum():
+        neediest = np.argsort(quotas - shares, kind="stable")
+        quotas[neediest[(quotas < limits)[neediest]][:rest]] += 1
+    by_class = np.argsort(numbers[order], kind="stable")
+    starts = counts.cumsum() - counts
+    return np.concatenate(
+        [order[by_class[at : at + quota]] for at, quota in zip(starts, quotas, strict=True)]
     )
-    return order[np.argsort((rank + 0.5) / size + (rank + 1 == size), kind="stable")]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from math import prod
 from pathlib import Path
@@ -44,28 +45,51 @@ def table_part(
     choices, failures, misfits = _choices(given, asked, has_labels), [], []
     for choice in choices:
         try:
-            table = read_table(path, **choice._asdict(), **dialect)
+            table = _respelt(read_table(path, **choice._asdict(), **dialect), asked.columns or ())
         except DataError as error:
+            # With the label column found by name, another choice could only hide the fault.
+            if isinstance(choice.label_column, str) and not _lacks_column(error) and choice == choices[0]:
+                raise
             failures.append(error)
             continue
         if _fits(table, choice, given, asked.columns, model):
             return _part(path, table, choice)
         misfits.append((table, choice))
         others = [name for name in table.feature_names if name not in (asked.columns or ())]
-        if asked.columns and len(others) == 1 and given.label_column is None:
-            # The labels have moved to another position.
+        is_swap = len(others) == 1 and len(table.feature_names) == len(asked.columns or ())
+        if is_swap and given.label_column is None and not _has_positions(choice.ignore_columns):
+            # An input has taken the labels' position, and the one column that is left over has them.
             moved = choice._replace(label_column=others[0])
             choices += [] if moved in choices else [moved]
     if not misfits:
-        # That a remembered column is absent explains the least.
-        raise min(failures, key=lambda error: "has no column" in str(error))
+        raise min(failures, key=_lacks_column)  # That a remembered column is absent explains the least.
     table, choice = misfits[0]
     if _is_doubtful(table, choice, given, asked.columns):
         raise DataError(
-            f"{path} has its columns in another order than the training table, so positions may mean others. "
+            f"{path} has other columns than the training table, or another order, so positions may mislead. "
             "Give --label-column and --ignore-columns by name."
         )
     return _part(path, table, choice)
+
+
+def _respelt(table: Table, columns: Sequence[str]) -> Table:
+    """With `Accel X` as the model's `accel_x`, unless that would make two names one."""
+    spellings = {_folded(name): name for name in columns}
+    names = tuple(spellings.get(_folded(name), name) for name in table.feature_names)
+    is_clear = len(spellings) == len(columns) and len(set(names)) == len(names)
+    return replace(table, feature_names=names) if is_clear else table
+
+
+def _folded(name: str) -> str:
+    return "".join(name.casefold().replace("_", " ").split())
+
+
+def _has_positions(columns: Sequence[str | int]) -> bool:
+    return any(isinstance(column, int) for column in columns)
+
+
+def _lacks_column(error: DataError) -> bool:
+    return "has no column" in str(error)
 
 
 def _choices(given: Preprocessing, asked: Preprocessing, has_labels: bool) -> list[_Choice]:
@@ -73,7 +97,7 @@ def _choices(given: Preprocessing, asked: Preprocessing, has_labels: bool) -> li
     label, ignored = asked.label_column, asked.ignore_columns or ()
     own = _Choice(given.label_column, given.ignore_columns or (), has_labels)
     choices = [_Choice(label, ignored, has_labels), own._replace(label_column=label)]
-    if all(isinstance(column, str) for column in ignored):  # Positions would shift without the labels.
+    if not _has_positions(ignored):  # Positions would shift without the labels.
         choices.append(own._replace(ignore_columns=ignored))
     choices.append(own)
     if not has_labels and label is None:
@@ -94,8 +118,8 @@ def _is_doubtful(table: Table, choice: _Choice, given: Preprocessing, columns: S
     is_remembered = choice.has_labels and isinstance(choice.label_column, int) and given.label_column is None
     if not (is_remembered and columns and set(columns) <= set(table.feature_names)):
         return False
-    has_spare = bool(choice.ignore_columns) or len(table.feature_names) > len(columns)
-    return has_spare and table.feature_names[: len(columns)] != tuple(columns)
+    has_spare = _has_positions(choice.ignore_columns) or len(table.feature_names) > len(columns)
+    return has_spare and table.feature_names != tuple(columns)
 
 
 def _part(path: Path, table: Table, choice: _Choice) -> Part:

@@ -1,0 +1,88 @@
+import argparse
+import csv
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import onert_train as ot
+from onert_train.cli import data as data_flags
+
+X = np.random.default_rng(0).normal(size=(130, 12)).astype(np.float32)
+
+
+@pytest.fixture
+def inputs(tmp_path):
+    np.save(tmp_path / "x.npy", X)
+    return tmp_path / "x.npy"
+
+
+def read_csv(path):
+    with path.open(encoding="utf-8", newline="") as file:
+        return list(csv.reader(file))
+
+
+def test_rows_rank_the_classes(cli, model, tmp_path):
+    np.savetxt(tmp_path / "x.csv", X, delimiter=",")
+    [expected] = ot.Session(ot.load(model)).run([X])
+    assert (
+        cli("predict", model, "--data", tmp_path / "x.csv", "--top", 2, "--out", tmp_path / "y.csv").status
+        == 0
+    )
+    header, *rows = read_csv(tmp_path / "y.csv")
+    assert header == ["line", "class", "probability", "class_2", "probability_2"]
+    rows = np.array(rows, float)
+    np.testing.assert_array_equal(rows[:, 0], np.arange(1, 131))
+    np.testing.assert_array_equal(rows[:, [1, 3]], np.argsort(-expected)[:, :2])
+    np.testing.assert_allclose(rows[:, [2, 4]], -np.sort(-expected)[:, :2], rtol=1e-5)
+    printed = cli("predict", model, "--data", tmp_path / "x.csv").out.splitlines()
+    assert [line.split()[1] for line in printed[1:]] == list(map(str, expected.argmax(1)))
+
+
+def test_raw_values(cli, save_model, inputs, tmp_path):
+    model = save_model(activation=None)
+    [expected] = ot.Session(ot.load(model)).run([X * 2])
+    for name in "y.npy", "y.csv":
+        assert cli("predict", model, "--data", inputs, "--scale", 2, "--out", tmp_path / name).status == 0
+    np.testing.assert_allclose(np.load(tmp_path / "y.npy"), expected, atol=1e-5)
+    np.testing.assert_allclose(np.array(read_csv(tmp_path / "y.csv")[1:], float)[:, 1:], expected, atol=1e-5)
+
+
+def test_names_stay_text(cli, save_model, inputs, tmp_path, monkeypatch):
+    named = replace(ot.load(save_model(1, "sigmoid")), classes=("=1+1", "\x1b[2Jb,c"))
+    monkeypatch.setattr(ot, "load", lambda path, signature: named)
+    cli("predict", "model", "--data", inputs, "--top", 5, "--out", tmp_path / "y.csv")
+    _, first, chance, second, rest = read_csv(tmp_path / "y.csv")[1]
+    assert {first, second} == {"'=1+1", "\x1b[2Jb,c"}
+    assert float(chance) + float(rest) == pytest.approx(1)
+    assert "\x1b" not in cli("predict", "model", "--data", inputs, "--top", 2).out
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("--out y.txt", ".csv or .npy"), ("--out x.npy", "overwrite"), ("--out y.npy --top 2", "--top")],
+)
+def test_refusals(cli, model, inputs, monkeypatch, flags, message):
+    monkeypatch.chdir(inputs.parent)
+    outcome = cli("predict", model, "--data", inputs, *flags.split())
+    assert outcome.status == 1 and message in outcome.err
+
+
+def test_five_photos_a_class(cli, model, tmp_path, capsys):
+    image = pytest.importorskip("PIL.Image").new("RGB", (8, 6), "red")
+    photos = tmp_path / "photos"
+    for name in "ant", "bee", "cat":
+        (photos / name).mkdir(parents=True)
+        for number in range(5):
+            image.save(photos / name / f"{number}.jpg")
+    (photos / "cat/notes.txt").touch()
+    parser = argparse.ArgumentParser()
+    data_flags.add_arguments(parser, training=True)
+    arguments = parser.parse_args(["--data", str(photos), "--image-size", "3x4"], argparse.Namespace(seed=0))
+    _, held = data_flags.open_source(arguments, ot.load(model)).for_training(ot.load(model))
+    assert held.y[0][:].tolist() == [0, 1, 2]
+    printed = capsys.readouterr().out
+    for expected in "0 = ant (5), 1 = bee (5)", "order is assumed", "'notes.txt'", "grey, stretched to 3x4":
+        assert expected in printed
+    rows = cli("predict", model, "--data", photos, "--image-size", "3x4").out.splitlines()
+    assert (len(rows), rows[-1].split()[0]) == (16, str(photos / "cat/4.jpg"))
