@@ -74,7 +74,9 @@ def with_head(model: ot.Model, classes: Sequence[str], arguments: argparse.Names
     old = numbers if are_positions or not model.classes else model.classes
     if not (new := [name for name in classes if name not in old]):
         raise OptionError("--add-classes finds no class in the data that the model lacks. Leave it out.")
-    field("Head", f"keeps its {width:,} classes, and gains {len(new):,}: {shortened(', '.join(map(repr, new)))}")
+    field(
+        "Head", f"keeps its {width:,} classes, and gains {len(new):,}: {shortened(', '.join(map(repr, new)))}"
+    )
     return ot.add_classes(model, new, seed=arguments.seed)
 
 

@@ -23,7 +23,7 @@ class Adapter:
     alpha: float
     targets: Sequence[str]  # The kernels that have adapters.
     base: Mapping[str, str]  # A digest of each weight of the model that it was trained on.
-    head: Mapping[str, Any]  # The shapes and a digest of the structure of its new head, if it had one.
+    head: Sequence[Mapping[str, Any]]  # The calls that made its new head.
     classes: Sequence[str]
     preprocessing: Mapping[str, Any]
 

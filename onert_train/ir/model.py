@@ -46,12 +46,14 @@ class Model:
     # Each input's shape with UNKNOWN where the file leaves a size open. Empty if it leaves none.
     open_shapes: tuple[Shape, ...] = ()
     inference_only: str = ""  # Why it cannot be trained, if its graph does not show that.
-    classes: tuple[
-        str, ...
-    ] = ()  # The names of the classes, in the order of the output. Saved with an export.
+    # The names of the classes, in the order of the output. Saved with an export.
+    classes: tuple[str, ...] = ()
     # How files became its inputs, as JSON values. Saved with an export.
     preprocessing: Mapping[str, Any] = field(default_factory=dict)
     added: tuple[str, ...] = ()  # The weights that a new head or an adapter brought.
+    head_calls: tuple[
+        Mapping[str, Any], ...
+    ] = ()  # What made its new head, as JSON, for an adapter to repeat.
     is_adapted: bool = False  # It has adapters, so by default only `added` trains.
     # How it was opened: its signature, and the argument of each `with_outputs`. An export is opened likewise.
     signature: str | None = None

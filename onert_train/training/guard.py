@@ -35,7 +35,9 @@ class Comparison(NamedTuple):
         return [name for name in self.after if name.startswith("accuracy")] or ["loss"]
 
     def __str__(self) -> str:
-        before, after = ({name: shown_score(name, scores[name]) for name in self._deciding} for scores in self)
+        before, after = (
+            {name: shown_score(name, scores[name]) for name in self._deciding} for scores in self
+        )
         return "; ".join(f"{name} {after[name]}, against {before[name]} before training" for name in after)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from math import sqrt
 from numbers import Integral
@@ -43,7 +43,8 @@ def replace_head(
         if node.output in head.logits:
             draft.set_range(node.position, *_LOGITS)
     added = set_weights(draft, head, rows, [np.zeros(count, FLOAT32) for _ in head.biases], kept=0)
-    return _resized(model, draft, head, count, added).with_classes(names)
+    new = _resized(model, draft, head, count, added).with_classes(names)
+    return _with_call(model, new, replace_head, classes=count, output=output)
 
 
 def add_classes(
@@ -76,9 +77,10 @@ def add_classes(
     added = set_weights(draft, head, rows, biases, kept=old)
     taken = set(old_names)
     numbers = [str(number) for number in range(old, 2 * old + count) if str(number) not in taken]
-    return _resized(model, draft, head, old + count, added).with_classes(
+    new = _resized(model, draft, head, old + count, added).with_classes(
         [*old_names, *(names or numbers[:count])]
     )
+    return _with_call(model, new, add_classes, classes=count, output=output)
 
 
 def add_head(
@@ -99,7 +101,26 @@ def add_head(
     pooling = _pooling(draft.graph, features, pool, mask)
     kernel = _glorot(random, count, draft.graph.operands[features].type.shape[pooling.channel])
     added = draft.append_head(features, pooling, kernel, np.zeros(count, FLOAT32))
-    return _finished(model, draft, added).with_classes(names)
+    new = _finished(model, draft, added).with_classes(names)
+    return _with_call(model, new, add_head, classes=count, pool=pool, mask=mask, output=output)
+
+
+def repeat_calls(model: Model, calls: Sequence[Mapping[str, Any]]) -> Model:
+    """The model with the head that another's `head_calls` made, and fresh weights in it."""
+    functions: dict[str, Callable[..., Model]] = {
+        f.__name__: f for f in (replace_head, add_classes, add_head)
+    }
+    for call in calls:
+        for outputs in call["with_outputs"][len(model.redirections) :]:
+            model = model.with_outputs(outputs)
+        model = functions[call["function"]](model, **call["arguments"])
+    return model
+
+
+def _with_call(old: Model, new: Model, function: Callable[..., Model], **arguments: object) -> Model:
+    outputs = list(map(list, old.redirections))
+    call = {"with_outputs": outputs, "function": function.__name__, "arguments": arguments}
+    return replace(new, head_calls=(*old.head_calls, call))
 
 
 def _classes(given: int | Sequence[str]) -> tuple[int, tuple[str, ...]]:

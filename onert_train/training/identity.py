@@ -1,11 +1,7 @@
-"""Recognises the model that an adapter was trained on, and gives it the head that it had."""
+"""Recognises the model that an adapter was trained on."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
-from functools import partial
 from hashlib import sha256
 
 import numpy as np
@@ -14,9 +10,7 @@ from onert_train.backends.memory import give_back_pages
 from onert_train.compiler.weights import find_weights
 from onert_train.formats.adapter import Adapter
 from onert_train.ir import Graph, Operand
-from onert_train.ir.errors import Error
 from onert_train.ir.model import Model
-from onert_train.ir.notes import class_counts
 
 _DIGITS = 16
 
@@ -32,42 +26,6 @@ def weight_digests(model: Model) -> dict[str, str]:
     return {name: _digest(constants[name]) for name in names if name in constants and name not in model.added}
 
 
-def head_of(model: Model) -> dict[str, object]:
-    """What tells one new head from another, at any input shapes and whatever its weights. Empty if it has none."""
-    if not model.added:
-        return {}
-    graph, constants = model.graph, named_constants(model.graph)
-    structure = (
-        [layer.kind for layer in model.layers],
-        # A mask is read last by the head.
-        [
-            max((graph.operations[at].origin.position for at in graph.users[x]), default=-1)
-            for x in graph.inputs
-        ],
-        sorted(
-            {
-                own.key
-                for x in graph.operands
-                if (own := x.quantization) and x.data is None and not own.scale.ndim
-            }
-        ),
-    )
-    return {
-        "shapes": {name: list(constants[name].type.shape) for name in model.added},
-        "structure": sha256(json.dumps(structure).encode()).hexdigest()[:_DIGITS],
-    }
-
-
-def with_head_of(model: Model, adapter: Adapter) -> Model:
-    """The model with a head like the adapter's, if one call makes that. Otherwise as it is."""
-    if adapter.head and not model.added:
-        for make in _head_calls(model, adapter.head["shapes"]):
-            with suppress(Error):
-                if head_of(headed := make()) == adapter.head:
-                    return headed
-    return model
-
-
 def difference(model: Model, adapter: Adapter) -> str | None:
     """Why the adapter is not this model's, and what to do."""
     constants, advice = named_constants(model.graph), "Give the model that it was trained on"
@@ -75,29 +33,11 @@ def difference(model: Model, adapter: Adapter) -> str | None:
         if name in constants and _digest(constants[name]) != digest:
             return f"the model has other values in {name!r}. {advice}, and not a merged export"
     missing = [name for name in adapter.base if name not in constants]
-    if head_of(model) != adapter.head and len(missing) < max(len(adapter.base), 1):
-        if not adapter.head:
-            return f"the model has a new head, and the adapter has none. {advice}"
+    if list(model.head_calls) != adapter.head:
         return (
-            f"it was trained with a new head of the shapes {list(adapter.head['shapes'].values())}, which the model "
-            "lacks. Give the original model, or first call ot.replace_head, ot.add_classes or ot.add_head as then"
+            f"the model has a new head, and the adapter has {'another' if adapter.head else 'none'}. {advice}"
         )
     return f"the model has no weight {missing[0]!r}. {advice}, with the same signature" if missing else None
-
-
-def _head_calls(model: Model, shapes: Mapping[str, list[int]]) -> Iterator[Callable[[], Model]]:
-    from onert_train.training.heads import add_classes, add_head, replace_head
-
-    graph = model.graph
-    # The number of classes is a size of the kernel and of the bias.
-    for count in sorted(set.intersection(*map(set, shapes.values())), key=lambda size: (size == 1, size)):
-        for output in range(len(graph.outputs)) if len(graph.outputs) > 1 else [None]:
-            yield partial(replace_head, model, count, output=output)
-            for old in class_counts(graph):
-                yield partial(add_classes, model, count - old, output=output)
-            for mask in (None, *(graph.operands[x].name for x in graph.inputs)):
-                yield partial(add_head, model, count, mask=mask, output=output)
-            yield partial(add_head, model, count, pool="first", output=output)
 
 
 def _digest(weight: Operand) -> str:

@@ -16,9 +16,9 @@ from onert_train.compiler.passes.low_rank import Kernels, Layout, factor_names, 
 from onert_train.compiler.passes.values import combined, with_values
 from onert_train.formats.adapter import Adapter, read_adapter, write_adapter
 from onert_train.ir import FLOAT32, Array, Graph, Shape
-from onert_train.ir.errors import FileError, OptionError, UnsupportedError
+from onert_train.ir.errors import Error, FileError, OptionError, UnsupportedError
 from onert_train.ir.model import Model
-from onert_train.training.identity import difference, head_of, named_constants, weight_digests, with_head_of
+from onert_train.training.identity import difference, named_constants, weight_digests
 from onert_train.training.loading import as_path, require_model
 from onert_train.training.selection import Trainable, select_weights
 
@@ -59,7 +59,7 @@ def save_adapter(model: Model, weights: Mapping[str, Array], path: Path) -> None
         alpha=source.alpha,
         targets=list(source.layouts),
         base=weight_digests(base),
-        head=head_of(base),
+        head=base.head_calls,
         classes=model.classes,
         preprocessing=dict(model.preprocessing),
     )
@@ -70,7 +70,15 @@ def load_adapter(model: Model, path: str | os.PathLike[str]) -> Model:
     """The adapted model, any new head included, from the original and a file that `Trainer.save_adapter` wrote."""
     _require_plain(model)
     adapter = read_adapter(as_path(path))
-    model = with_head_of(model, adapter)
+    if adapter.head and not model.head_calls:
+        from onert_train.training.heads import repeat_calls
+
+        try:
+            model = repeat_calls(model, adapter.head)
+        except Error as error:
+            raise FileError(
+                f"{path} does not fit {model.name}, which cannot be given its head: {error}"
+            ) from None
     if problem := difference(model, adapter):
         raise FileError(f"{path} does not fit {model.name}: {problem}")
     kernels, values = Kernels(model.graph), dict(adapter.tensors)

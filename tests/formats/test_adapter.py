@@ -115,17 +115,19 @@ def test_heads_that_pool_differently_are_told_apart(tmp_path):
         trainer = trained(ot.add_lora(ot.add_head(base, 3, **pooling)), tmp_path / "a", x)
         (y,) = ot.Session(ot.load_adapter(base, tmp_path / "a")).run(x)
         np.testing.assert_allclose(y, trainer.predict(x), atol=1e-6)
-        with pytest.raises(ot.Error, match=r"trained with a new head.*ot\.add_head"):
+        with pytest.raises(ot.Error, match="the adapter has another"):
             ot.load_adapter(ot.add_head(base, 3, mask="other"), tmp_path / "a")
 
 
-def test_a_head_behind_an_inner_tensor_must_be_made_first(tmp_path):
-    headed = ot.add_head(small_classifier(), 3, output="conv")
-    trained(ot.add_lora(ot.add_head(small_classifier(), 3, output="hidden")), tmp_path / "a")
-    for model in (small_classifier(), headed):
-        with pytest.raises(ot.Error, match=r"first call ot\.replace_head"):
-            ot.load_adapter(model, tmp_path / "a")
-    assert ot.load_adapter(ot.add_head(small_classifier(), 3, output="hidden"), tmp_path / "a").is_adapted
+def test_a_head_behind_an_inner_tensor_comes_back_too(tmp_path):
+    inner = small_classifier().with_outputs(["hidden"])
+    for headed in (
+        ot.add_head(small_classifier(), 3, output="hidden"),
+        ot.add_classes(ot.add_head(inner, 2), 1),
+    ):
+        trainer = trained(ot.add_lora(headed), tmp_path / "a")
+        again = ot.load_adapter(small_classifier(), tmp_path / "a")
+        np.testing.assert_allclose(run(again), trainer.predict(X), atol=1e-6)
 
 
 def sample_base():
