@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import ClassVar, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -121,9 +122,9 @@ class _Crossentropy(Loss):
         super().__init__(reduction=reduction)
         if from_logits not in (None, True, False):
             raise OptionError(f"from_logits must be True, False or None, but is {from_logits!r}")
-        if not isinstance(label_smoothing, int | float) or not 0 <= label_smoothing < 1:
+        if not isinstance(label_smoothing, float | Real) or not 0 <= float(label_smoothing) < 1:
             raise OptionError(f"label_smoothing must be from 0 to below 1, but is {label_smoothing!r}")
-        self.from_logits, self.label_smoothing = from_logits, label_smoothing
+        self.from_logits, self.label_smoothing = from_logits, float(label_smoothing)
         self.class_weights = None if class_weights is None else _class_weights(class_weights)
 
     def smoothed(self, target: Value, classes: int) -> Value:
@@ -291,7 +292,12 @@ class Custom(Loss):
         """A batch runs in slices, so a loss that compares samples would silently see only a few of them."""
         tracer, samples = Tracer(), 7
         given = [tracer.declare(Storage.INPUT, x.with_shape((samples, *x.shape[1:]))) for x in types]
-        result = self._function(*given)
+        try:
+            result = self._function(*given)
+        except (TypeError, AttributeError) as error:
+            raise OptionError(
+                f"the loss {self.name} failed on two values ({error}). Use their own methods, not NumPy's functions"
+            ) from error
         if not isinstance(result, Value) or result.tracer is not tracer:
             raise OptionError(
                 f"the loss {self.name} must return a value made from its arguments, not {result!r}"

@@ -1,7 +1,16 @@
 import os
+import sys
+
+import pytest
 
 # The tests compile thousands of tiny functions and run each once.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+
+
+@pytest.fixture(autouse=True)
+def _same_numbers_in_any_order():
+    if files := sys.modules.get("tests.formats.onnx.files"):
+        files.reseed()
 
 
 def pytest_addoption(parser):

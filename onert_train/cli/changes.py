@@ -74,6 +74,11 @@ def with_head(model: ot.Model, classes: Sequence[str], arguments: argparse.Names
     old = numbers if are_positions or not model.classes else model.classes
     if not (new := [name for name in classes if name not in old]):
         raise OptionError("--add-classes finds no class in the data that the model lacks. Leave it out.")
+    if (absent := [name for name in old if name not in classes]) and not arguments.force:
+        raise OptionError(
+            f"the data has no samples of {shortened(', '.join(map(repr, absent)))}, so training would make the model "
+            "forget them, unnoticed by the guard. Add some samples of every class to keep; --force goes on without."
+        )
     field(
         "Head", f"keeps its {width:,} classes, and gains {len(new):,}: {shortened(', '.join(map(repr, new)))}"
     )

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onert_train.cli import changes, data, options, shapes, summary
+from onert_train.cli import changes, data, options, runtime, shapes, summary
 from onert_train.cli.display import say, table
 from onert_train.compiler.executor_factory import ExecutorFactory
 from onert_train.compiler.options import Options
@@ -16,7 +16,7 @@ from onert_train.ir import Array
 from onert_train.losses import resolve_loss
 from onert_train.observers.text import count, shortened
 from onert_train.training.defaults import infer_losses
-from onert_train.training.guard import score_model
+from onert_train.training.evaluation import Evaluation
 from onert_train.training.metrics import applies
 from onert_train.training.progress import shown_score
 
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_loss(group, default_loss="chosen from the model and the labels")
     options.add_metrics(group)
     options.add_batch_size(group)
-    group.add_argument("--backends", type=options.names, metavar="NAMES", help="(default: native,reference)")
+    runtime.add_resources(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -44,8 +44,12 @@ def run(arguments: argparse.Namespace) -> int:
     summary.show_losses(choices)
     losses = [resolve_loss(choice.name) for choice in choices]
     metrics = [*arguments.metrics, *(["confusion"] if applies("confusion", losses[0].kind) else [])]
-    factory = ExecutorFactory(Options.parse(arguments.backends))
-    scores = score_model(model, options.one_or_each(losses), samples, factory, arguments.batch_size, metrics)
+    factory = ExecutorFactory(
+        Options.parse(arguments.backends, threads=arguments.threads, memory_budget=arguments.memory_budget)
+    )
+    scores = Evaluation(model, options.one_or_each(losses), factory, arguments.batch_size).scores(
+        samples, metrics
+    )
     if scores.confusion is not None:
         say()
         _show_classes(scores.confusion, samples.classes)

@@ -19,14 +19,13 @@ class Curve(ot.Callback):
     """The loss of the steps, averaged in ever longer stretches so that the points stay few."""
 
     def __init__(self, samples: int) -> None:
-        self.samples, self.first_epoch = samples, 0
+        self.samples = samples
         self.points: list[tuple[float, float]] = []
         self._stretch, self._losses, self._epoch, self._seen = 1, list[float](), 0, 0.0
 
     def on_step(self, trainer: ot.Trainer, record: Mapping[str, float]) -> None:
         if record["epoch"] != self._epoch:
             self._epoch, self._seen = int(record["epoch"]), 0
-            self.first_epoch = self.first_epoch or self._epoch
         self._seen += record["samples"]
         self._losses.append(record["loss"])
         if len(self._losses) == self._stretch:
@@ -54,7 +53,7 @@ def write(
 ) -> None:
     from onert_train.report import Run, write_report
 
-    model, (before, after) = trainer._model, result.comparison
+    model, before, after = trainer._model, result.comparison.before, result.comparison.after
     outcome = (
         f"Wrote {' and '.join(map(str, result.written))}. It" if result.written else "Not saved. The model"
     )
@@ -62,7 +61,7 @@ def write(
         title=model.name,
         facts=facts,
         history=history,
-        first_epoch=curve.first_epoch or 1,
+        first_epoch=history.epochs.start,
         best_epoch=history.best_epoch,
         step_losses=curve.points,
         subject=result.subject,

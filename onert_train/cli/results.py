@@ -5,13 +5,13 @@ from __future__ import annotations
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import onert_train as ot
 from onert_train.cli.display import caution, field
 from onert_train.data import Dataset
 from onert_train.observers.text import count, size
-from onert_train.training.guard import Comparison
+from onert_train.training.guard import Comparison, deciding_scores
 from onert_train.training.scores import Scores
 
 
@@ -39,16 +39,23 @@ def deliver(
         if scores is not None and scores.is_worse:
             caution(f"It has {scores}.")
 
+    # A score on the training data can stop a run, but cannot judge it.
+    monitor = arguments.monitor if is_held_out and (arguments.monitor or "").startswith("val_") else None
+
+    def as_trained() -> Comparison:
+        deciding = deciding_scores(trainer._losses, metrics, monitor)
+        return Comparison(before, trainer.evaluate(data, metrics=metrics), deciding)
+
     of_file = of_trainer = None
     if path := arguments.export:
         try:
-            validation = data if is_held_out else None
-            of_file = trainer.export(path, validation=validation, metrics=metrics, force=arguments.force)
+            guard: dict[str, Any] = {"validation": data, "metrics": metrics, "monitor": monitor}
+            of_file = trainer.export(path, force=arguments.force, **(guard if is_held_out else {}))
             note("Exported", path, of_file, "opened again for the scores below" if of_file else "")
         except ot.WorseModelError as error:
             refused.append((path, of_file := error.comparison))
     if path := arguments.save_adapter:
-        of_trainer = Comparison(before, trainer.evaluate(data, metrics=metrics))
+        of_trainer = as_trained()
         if is_held_out and of_trainer.is_worse and not arguments.force:
             refused.append((path, of_trainer))
         else:
@@ -57,7 +64,7 @@ def deliver(
     if not (arguments.export or arguments.save_adapter or arguments.checkpoint):
         suffix = arguments.model.suffix if arguments.model.is_file() else ".tflite"
         field("Not saved", f"--export tuned{suffix} writes the tuned model")
-    comparison = of_file or of_trainer or Comparison(before, trainer.evaluate(data, metrics=metrics))
+    comparison = of_file or of_trainer or as_trained()
     subject = f"On {count(data.size, 'held-out sample' if is_held_out else 'training sample')}"
     return Result(subject, comparison, written, _refusal(refused) if refused else "")
 

@@ -43,7 +43,7 @@ def add_backends(group: argparse._ActionsContainer) -> None:
     )
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_resources(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     group = parser.add_argument_group("runtime")
     group.add_argument(
         "--memory-budget",
@@ -51,7 +51,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SIZE",
         help="the most memory for weights, optimizer state and a step, such as 64MiB (default: no limit)",
     )
+    group.add_argument(
+        "--threads", type=options.at_least(1), metavar="N", help="(default: one for each core)"
+    )
     add_backends(group)
+    return group
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = add_resources(parser)
     placing = group.add_mutually_exclusive_group()
     placing.add_argument(
         "--place",
@@ -77,9 +85,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=options.at_least(1),
         metavar="N",
         help="the most operations in one kernel call (default: no limit)",
-    )
-    group.add_argument(
-        "--threads", type=options.at_least(1), metavar="N", help="(default: one for each core)"
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
+from typing import get_args
 
 import onert_train as ot
 from onert_train.cli import (
@@ -25,6 +26,7 @@ from onert_train.data import Dataset
 from onert_train.data.matching import sized_for
 from onert_train.ir.errors import OptionError, WorseModelError
 from onert_train.training.defaults import infer_losses
+from onert_train.training.metrics import Kind, applies
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -91,6 +93,7 @@ def add_run_arguments(group: argparse._ActionsContainer, epochs: int) -> None:
 def run(arguments: argparse.Namespace) -> int:
     model = shapes.load_model(arguments)
     _check_destinations(model, arguments)
+    _check_monitor(arguments)
     with watching.watchers(arguments) as watchers:
         return _train(model, arguments, watchers)
 
@@ -132,7 +135,7 @@ def _train(model: ot.Model, arguments: argparse.Namespace, watchers: watching.Wa
     if arguments.report:
         reporting.write(arguments, trainer, facts, history, curve, result)
     say()
-    summary.show_comparison(result.subject, *result.comparison)
+    summary.show_comparison(result.subject, result.comparison.before, result.comparison.after)
     if result.refusal:
         say()
         raise WorseModelError(result.refusal)
@@ -178,6 +181,14 @@ def _trainer(
     )
     summary.show_plan(trainer, ot.list_weights(model), arguments.memory_budget)
     return trainer
+
+
+def _check_monitor(arguments: argparse.Namespace) -> None:
+    if arguments.monitor and not arguments.patience:
+        raise OptionError("--monitor names the score for early stopping. Add --patience N.")
+    metric = (arguments.monitor or "").removeprefix("val_")
+    if metric not in arguments.metrics and any(applies(metric, kind) for kind in get_args(Kind)):
+        arguments.metrics = [*arguments.metrics, metric]
 
 
 def _check_destinations(model: ot.Model, arguments: argparse.Namespace) -> None:

@@ -18,6 +18,7 @@ from onert_train.data.part import Inputs, Part, require_one_input
 from onert_train.data.preprocessing import Preprocessing
 from onert_train.data.rows import SMALL_BYTES, FileRows, Rows, spooled, stretches, take
 from onert_train.data.tables import Table, read_table
+from onert_train.data.tables.columns import NoColumnError
 from onert_train.data.view import SampleView
 from onert_train.ir import FLOAT32, DType, Shape
 from onert_train.ir.errors import DataError
@@ -89,7 +90,7 @@ def _has_positions(columns: Sequence[str | int]) -> bool:
 
 
 def _lacks_column(error: DataError) -> bool:
-    return "has no column" in str(error)
+    return isinstance(error, NoColumnError)
 
 
 def _choices(given: Preprocessing, asked: Preprocessing, has_labels: bool) -> list[_Choice]:

@@ -7,7 +7,8 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import IO
+from typing import IO, Any
+from zlib import crc32
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from onert_train.training.steps import Shortcut
 # The system's page cache makes a file nearly as fast, and gives the memory back when another program needs it.
 MOST_IN_MEMORY = 32 * 2**20
 _SHARE_OF_FREE_DISK = 0.5
+_SAMPLES_WATCHED = 4
 
 
 class FrozenOutputs:
@@ -31,12 +33,20 @@ class FrozenOutputs:
         self.is_in_memory = self.nbytes <= memory
         self._store = mmap.mmap(-1, self.nbytes) if self.is_in_memory else _scratch_file(self.nbytes)
         self._known = np.zeros(samples, bool)
+        self._seen: list[int] = []
 
     def __str__(self) -> str:
         amount = f"{self.nbytes / 2**20:,.1f} MiB of outputs"
         if self._store is None:
             return f"frozen layers run every epoch: {tempfile.gettempdir()} has no room for their {amount}; set TMPDIR"
         return f"frozen layers run once: {amount} are kept {'in memory' if self.is_in_memory else 'on disk'}"
+
+    def notice_changes(self, inputs: Sequence[Any]) -> None:
+        """Forgets all if a spread of the caller's samples has changed, as when a callback augments them in place."""
+        arrays = [x for x in inputs if isinstance(x, np.ndarray) and x.flags.writeable]
+        seen = [crc32(row.tobytes()) for x in arrays for row in x[:: -(-len(x) // _SAMPLES_WATCHED)]]
+        if seen != self._seen:
+            self._known[:], self._seen = False, seen
 
     def holds(self, indices: Array | range) -> bool:
         return self._store is not None and bool(self._known[indices].all())

@@ -53,7 +53,7 @@ class Feed(ABC):
     def read(self, epoch: Epoch | None = None) -> Iterator[Batch]:
         """One pass: for training in an epoch, or else in order and as it is."""
 
-    def prepare(self, passes: int) -> None:  # noqa: B027 (optional)
+    def prepare(self, passes: int, is_training: bool) -> None:  # noqa: B027 (optional)
         """Refuses before a run what would otherwise stop it midway."""
 
     def keep_frozen_outputs(self, memory: int, is_training: bool) -> None:  # noqa: B027 (optional)
@@ -109,7 +109,7 @@ class _Arrays(Feed):
         self._inputs = len(self._steps.problem.inputs)
         self.size = self._samples.count
 
-    def prepare(self, passes: int) -> None:
+    def prepare(self, passes: int, is_training: bool) -> None:
         self._samples.check_targets()
 
     def keep_frozen_outputs(self, memory: int, is_training: bool) -> None:
@@ -123,6 +123,8 @@ class _Arrays(Feed):
 
     def read(self, epoch: Epoch | None = None) -> Iterator[Batch]:
         samples, order = self._samples, None
+        if self.cache is not None:
+            self.cache.notice_changes(samples.data[: self._inputs])
         if epoch is not None:
             samples = samples.for_epoch(epoch.seed, epoch.number)
             if epoch.shuffles:
@@ -165,13 +167,17 @@ class _Stream(Feed):
     def __init__(self, variants: Variants[Steps], source: Any) -> None:
         self._variants, self._source = variants, source
 
-    def prepare(self, passes: int) -> None:
+    def prepare(self, passes: int, is_training: bool) -> None:
         if passes > 1 and isinstance(self._source, Iterator):
             raise DataError(f"a generator can be read once, and {passes} passes are needed. {self._AGAIN}")
+        if not (is_training or isinstance(self._source, Iterator)):
+            next(self.read())
 
     def read(self, epoch: Epoch | None = None) -> Iterator[Batch]:
-        samples = 0
-        for number, item in enumerate(self._source if isinstance(self._source, Iterable) else self._source()):
+        samples, source = 0, self._source if isinstance(self._source, Iterable) else self._source()
+        if not isinstance(source, Iterable):
+            raise DataError(f"the function for the data must return or yield batches, but gave {source!r}")
+        for number, item in enumerate(source):
             try:
                 if not (isinstance(item, tuple | list) and len(item) in (2, 3)):
                     raise DataError(

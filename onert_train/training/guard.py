@@ -1,60 +1,57 @@
-"""Scores a model as its file has it, and keeps a worse one from being written."""
+"""Decides whether a tuned model is worse than the original."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from dataclasses import dataclass
 from math import isnan
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from onert_train.compiler.executor_factory import ExecutorFactory
+from onert_train.ir.errors import DataError, OptionError
 from onert_train.ir.model import Model
-from onert_train.losses import Losses
-from onert_train.training.feeds import feed
+from onert_train.losses import Loss
 from onert_train.training.loading import load
-from onert_train.training.problem import Problem
+from onert_train.training.metrics import higher_is_better
 from onert_train.training.progress import shown_score
-from onert_train.training.scores import Scores, score
-from onert_train.training.steps import Steps
-from onert_train.training.variants import Variants
+from onert_train.training.scores import Scorer, Scores, score_name
 
 
-class Comparison(NamedTuple):
+@dataclass(frozen=True)
+class Comparison:
     before: Scores  # Of the model that the trainer was given.
-    after: Scores  # Of the exported file, opened again.
+    after: Scores
+    deciding: Sequence[str]  # The scores of which none may be worse.
+
+    def __post_init__(self) -> None:
+        if any(isnan(self.before[name]) for name in self.deciding):
+            raise DataError(
+                f"even the original model has no {self.deciding[0]} on the validation data: it is NaN. Clean the data"
+            )
 
     @property
     def is_worse(self) -> bool:
-        """By any output's accuracy or, where there is none, by the loss."""
-        gains = [self.after[name] - self.before[name] for name in self._deciding]
-        is_lost = any(isnan(self.after[name]) for name in self._deciding)
-        return is_lost or any(gain > 0 if self._deciding == ["loss"] else gain < 0 for gain in gains)
+        def holds(name: str) -> bool:
+            before, after = self.before[name], self.after[name]
+            return after >= before if higher_is_better(name) else after <= before
 
-    @property
-    def _deciding(self) -> list[str]:
-        return [name for name in self.after if name.startswith("accuracy")] or ["loss"]
+        return not all(map(holds, self.deciding))
 
     def __str__(self) -> str:
-        before, after = (
-            {name: shown_score(name, scores[name]) for name in self._deciding} for scores in self
-        )
-        return "; ".join(f"{name} {after[name]}, against {before[name]} before training" for name in after)
+        shown = ((x, shown_score(x, self.after[x]), shown_score(x, self.before[x])) for x in self.deciding)
+        return "; ".join(f"{name} {after}, against {before} before training" for name, after, before in shown)
 
 
-def score_model(
-    model: Model,
-    loss: Losses,
-    data: Any,
-    factory: ExecutorFactory,
-    batch_size: int,
-    metrics: Iterable[str] = (),
-) -> Scores:
-    """It needs no gradients, so the model need not be trainable."""
-    problem = Problem(model, loss, (), factory.options, trains=False)
-    variants = Variants(model, lambda variant: Steps(problem.at(variant), factory, batch_size))
-    batches = feed(variants, batch_size, data)
-    batches.prepare(passes=1)
-    return score(batches.read(), problem.objective.losses, metrics)
+def deciding_scores(losses: Sequence[Loss], metrics: Sequence[str], monitor: str | None) -> list[str]:
+    """Each output's accuracy or, where it has none or class weights trade some of it away, its loss."""
+    if monitor is not None:
+        known, name = Scorer(losses, metrics).names, str(monitor).removeprefix("val_")
+        if name not in known:
+            raise OptionError(f"there is no score {monitor!r} to monitor; choose from {', '.join(known)}")
+        return [name]
+    by_loss = [
+        loss.kind == "regression" or getattr(loss, "class_weights", None) is not None for loss in losses
+    ]
+    return [score_name("loss" if each else "accuracy", at, losses) for at, each in enumerate(by_loss)]
 
 
 def reopened(path: Path, like: Model) -> Model:

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from math import isnan
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-from onert_train.ir.errors import OptionError
-from onert_train.training.feeds import Epoch, Feed
+from onert_train.compiler.options import whole_number
+from onert_train.executors.trainable import StepResult
+from onert_train.ir.errors import DataError, NonFiniteError, OptionError
+from onert_train.losses import Loss
+from onert_train.training.feeds import Batch, Epoch, Feed
 from onert_train.training.progress import EpochProgress, describe
-from onert_train.training.scores import Tally, score, score_names
+from onert_train.training.scores import Scorer, Tally, score
+from onert_train.training.state import State
 
 if TYPE_CHECKING:
     from onert_train.training.trainer import Trainer
@@ -30,66 +35,85 @@ class Callback:
 
 
 class History(dict[str, list[float]]):
-    best_epoch: int | None = None  # With `patience`: the one whose weights the trainer ends with, from 1.
+    epochs = range(0)  # The number of each entry's epoch. A trainer counts them from 1, over all its runs.
+    best_epoch: int | None = None  # With `patience`: the one whose weights the trainer ends with.
 
 
 @dataclass(frozen=True)
 class Loop:
-    trainer: Trainer
+    """One call of `fit`. Making it checks the settings."""
+
+    trainer: Trainer  # For the callbacks.
+    state: State
+    step: Callable[[Batch], StepResult]
+    lock: AbstractContextManager[object]
+    losses: Sequence[Loss]
     data: Feed
     validation: Feed | None
-    metrics: Iterable[str]
+    metrics: Sequence[str]
     callbacks: Sequence[Callback]
     patience: int | None
-    monitor: str
+    monitor: str | None
     seed: int
     shuffles: bool
     is_shown: bool
 
-    def run(self, epochs: int) -> History:
-        state, history = self.trainer._state, History()
-        last = state.epochs + epochs
-        known = score_names(self.trainer._losses)
-        known += [
-            f"val_{name}" for name in score_names(self.trainer._losses, self.metrics) if self.validation
-        ]
-        if self.patience is not None and self.monitor not in known:
+    def __post_init__(self) -> None:
+        if not isinstance(self.callbacks, Sequence) or not all(
+            isinstance(x, Callback) for x in self.callbacks
+        ):
+            raise OptionError(f"callbacks must be a list of ot.Callback, but is {self.callbacks!r}")
+        on_validation = [f"val_{name}" for name in Scorer(self.losses, self.metrics).names]
+        if self.validation is None and (self.metrics or (self.patience and self._monitor in on_validation)):
+            raise OptionError(
+                f"{'metrics' if self.metrics else 'early stopping'} in fit needs validation data"
+            )
+        if self.patience is not None:
+            whole_number("patience", self.patience, 1)
+        elif self.monitor is not None:
+            raise OptionError("monitor names the score for early stopping, which needs `patience` too")
+        if self._monitor not in (known := [*Scorer(self.losses).names, *on_validation]):
             raise OptionError(
                 f"there is no score {self.monitor!r} to monitor; choose from {', '.join(known)}"
             )
+
+    @property
+    def _monitor(self) -> str:
+        return self.monitor or "val_loss"
+
+    def run(self, epochs: int) -> History:
+        state, history, first = self.state, History(), self.state.epochs + 1
+        if state.best is not None and (self.patience is None or state.best.monitor != self._monitor):
+            state.best = None  # It was another run's, which was interrupted.
         if self.is_shown and self.data.cache is not None:
             print(self.data.cache, flush=True)
         must_stop = self._is_out_of_patience()
-        while state.epochs < last and not must_stop:
-            record, must_stop = self._epoch(last)
-            for name, value in record.items():
-                history.setdefault(name, []).append(value)
-            if self.patience is not None:
-                self._judge(record)
-            told = {"epoch": state.epochs, "step": state.steps, **record}
-            answers = [callback.on_epoch(self.trainer, told) for callback in self.callbacks]
-            must_stop = must_stop or any(answers) or self._is_out_of_patience()
-        if self.patience is not None and (best := state.best) is not None:
-            history.best_epoch = best.epoch
-            if self.is_shown and best.epoch != state.epochs:
-                print(
-                    f"back to epoch {best.epoch}, the best: {describe({best.monitor: best.value})}",
-                    flush=True,
-                )
-            with self.trainer._lock:
-                state.restore_best()
+        try:
+            while state.epochs + 1 < first + epochs and not must_stop:
+                record, must_stop = self._epoch(first + epochs - 1)
+                for name, value in record.items():
+                    history.setdefault(name, []).append(value)
+                if self.patience is not None:
+                    self._judge(record[self._monitor])
+                told = {"epoch": state.epochs, "step": state.steps, **record}
+                answers = [callback.on_epoch(self.trainer, told) for callback in self.callbacks]
+                must_stop = must_stop or any(answers) or self._is_out_of_patience()
+        except NonFiniteError:
+            self._return_to_best()
+            raise
+        history.epochs, history.best_epoch = range(first, state.epochs + 1), self._return_to_best()
         return history
 
     def _epoch(self, last: int) -> tuple[dict[str, float], bool]:
-        trainer, state = self.trainer, self.trainer._state
-        number, tally, must_stop = state.epochs + 1, Tally(trainer._losses), False
+        state = self.state
+        number, tally, must_stop = state.epochs + 1, Tally(self.losses), False
         with EpochProgress(number, last, self.data.size, self.is_shown) as bar:
             started, batches = perf_counter(), self.data.read(Epoch(self.seed, state.epochs, self.shuffles))
             while not must_stop:
-                with trainer._lock:  # Fetching a batch may run the frozen layers.
+                with self.lock:  # Fetching a batch may run the frozen layers.
                     if (batch := next(batches, None)) is None:
                         break
-                    result = trainer._step(batch)
+                    result = self.step(batch)
                 tally.add(result, batch.size)
                 bar.advance(batch.size, tally.means)
                 if self.callbacks:
@@ -99,30 +123,39 @@ class Loop:
                         "loss": sum(result.losses),
                         "samples": batch.size,
                     }
-                    answers = [callback.on_step(trainer, told) for callback in self.callbacks]
+                    answers = [callback.on_step(self.trainer, told) for callback in self.callbacks]
                     must_stop = any(answers)
             record = dict(tally.means())
             if self.validation is not None:
-                with trainer._lock:
-                    scores = score(self.validation.read(), trainer._losses, self.metrics)
+                with self.lock:
+                    scores = score(self.validation.read(), self.losses, self.metrics)
                 record.update({f"val_{name}": value for name, value in scores.items()})
             state.epochs = number
             record["seconds"] = perf_counter() - started
             bar.finish(record)
         return record, must_stop
 
-    def _judge(self, record: Mapping[str, float]) -> None:
+    def _judge(self, value: float) -> None:
         from onert_train.training.metrics import higher_is_better
 
-        state, value = self.trainer._state, record[self.monitor]
-        best = state.best if state.best is not None and state.best.monitor == self.monitor else None
-        sign = 1 if higher_is_better(self.monitor) else -1
-        if not isnan(value) and (best is None or sign * value > sign * best.value):
-            with self.trainer._lock:
-                state.keep_as_best(self.monitor, value)
+        best, sign = self.state.best, 1 if higher_is_better(self._monitor) else -1
+        if best is None and isnan(value):
+            raise DataError(
+                f"{self._monitor} is NaN, so early stopping cannot follow it. Check the validation data"
+            )
+        if best is None or sign * value > sign * best.value:
+            with self.lock:
+                self.state.keep_as_best(self._monitor, value)
 
     def _is_out_of_patience(self) -> bool:
-        state = self.trainer._state
-        if self.patience is None or state.best is None or state.best.monitor != self.monitor:
-            return False
-        return state.epochs - state.best.epoch >= self.patience
+        best = self.state.best
+        return best is not None and self.state.epochs - best.epoch >= (self.patience or 0)
+
+    def _return_to_best(self) -> int | None:
+        if (best := self.state.best) is None:
+            return None
+        if self.is_shown and best.epoch != self.state.epochs:
+            print(f"back to epoch {best.epoch}, the best: {describe({best.monitor: best.value})}", flush=True)
+        with self.lock:
+            self.state.restore_best()
+        return best.epoch

@@ -184,6 +184,7 @@ class State:
         else:
             self.steps, self.epochs = checkpoint.steps, checkpoint.epochs
             self.updates, self.pending = checkpoint.updates, checkpoint.pending
+        self.best = None
         for key, array in ours.items():
             array[...] = saved[key]
             give_back_pages([saved[key]])

@@ -34,7 +34,7 @@ from onert_train.training.feeds import Batch, feed
 from onert_train.training.loading import as_path
 from onert_train.training.loop import Callback, History, Loop
 from onert_train.training.problem import Problem
-from onert_train.training.scores import Scores, score
+from onert_train.training.scores import Scorer, Scores, score
 from onert_train.training.selection import Trainable
 from onert_train.training.state import State
 from onert_train.training.steps import Steps
@@ -144,21 +144,16 @@ class Trainer:
         once `monitor` has not improved for so many epochs, and ends with the weights of its best one.
         """
         whole_number("epochs", epochs, 0)
-        if patience is not None:
-            whole_number("patience", patience, 1)
-        elif monitor is not None:
-            raise OptionError("monitor names the score for early stopping, which needs `patience` too")
-        monitor = monitor or "val_loss"
-        if validation is None and (metrics or (patience and monitor.startswith("val_"))):
-            raise OptionError(f"{'metrics' if metrics else 'early stopping'} in fit needs validation data")
-        if not isinstance(callbacks, Sequence) or not all(isinstance(each, Callback) for each in callbacks):
-            raise OptionError(f"callbacks must be a list of ot.Callback, but is {callbacks!r}")
+        data = feed(self._variants, self._batch_size, x, y, sample_weights)
+        held_out = None if validation is None else feed(self._variants, self._batch_size, validation)
+        parts = self, self._state, self._step, self._lock, self._losses
+        loop = Loop(
+            *parts, data, held_out, metrics, callbacks, patience, monitor, self._seed, shuffle, progress
+        )
         if log is not None:
             from onert_train.training.log import Log
 
-            callbacks = [Log(as_path(log)), *callbacks]
-        data = feed(self._variants, self._batch_size, x, y, sample_weights)
-        held_out = None if validation is None else feed(self._variants, self._batch_size, validation)
+            loop = replace(loop, callbacks=[Log(as_path(log)), *callbacks])
         if isinstance(x, tuple) and (preprocessing := getattr(x, "preprocessing", None)) is not None:
             # What `load_data` knows of the data goes into the export.
             classes = getattr(x, "classes", ()) or self._model.classes
@@ -166,13 +161,12 @@ class Trainer:
         with ExitStack() as stack:
             room = self._spare_memory() if cache else 0
             for each in filter(None, (data, held_out)):
-                each.prepare(epochs)
+                each.prepare(epochs, is_training=each is data)
                 stack.callback(each.close)
                 if cache:
                     each.keep_frozen_outputs(room, is_training=each is data)
                     room -= each.cache.nbytes if each.cache and each.cache.is_in_memory else 0
-            settings = metrics, callbacks, patience, monitor, self._seed, shuffle, progress
-            return Loop(self, data, held_out, *settings).run(epochs)
+            return loop.run(epochs)
 
     def evaluate(
         self, x: Any, y: Any = None, *, sample_weights: Any = None, metrics: Sequence[str] = ()
@@ -213,22 +207,27 @@ class Trainer:
         calibration: Any = None,
         validation: Any = None,
         metrics: Sequence[str] = (),
+        monitor: str | None = None,
         force: bool = False,
     ) -> Comparison | None:
         """Writes the model with the present weights, in the format that the suffix names.
 
         Quantized activations get the ranges that training has come to, or those of the inputs in `calibration`.
-        With `validation`, the file is first opened again and scored. If it is worse than the original, only `force`
-        writes it.
+        With `validation`, the file is first opened again and scored. If it is worse than the original, by `monitor`
+        or else by accuracy or loss, only `force` writes it.
         """
         problem = None if calibration is None else self._variants.for_inputs(calibration).problem
         samples = None if problem is None else Samples((problem.inputs, calibration))
         target, comparison = as_path(path), None
+        if validation is None and (metrics or monitor):
+            raise OptionError("metrics and monitor are for scoring the export, which needs `validation` too")
         with self._lock:
             self._state.require_finite("exported")
             constants = {**self._state.constants(), **self._calibration.ranges(problem, samples)}
             if validation is not None:
-                comparison = self._compare(constants, target, validation, metrics)
+                with rehearsal(target) as stand_in:
+                    self._model._export(constants, stand_in)
+                    comparison = self._compare(stand_in, validation, metrics, monitor)
                 if comparison.is_worse and not force:
                     raise WorseModelError(
                         f"{target} was not written: on the validation data it has {comparison}. Try a lower "
@@ -249,21 +248,26 @@ class Trainer:
             )
 
     def _compare(
-        self, constants: Mapping[str, Array], path: Path, validation: Any, metrics: Sequence[str]
+        self, export: Path, validation: Any, metrics: Sequence[str], monitor: str | None
     ) -> Comparison:
-        from onert_train.training.guard import Comparison, reopened, score_model
+        from onert_train.training.evaluation import Evaluation
+        from onert_train.training.guard import Comparison, deciding_scores, reopened
 
-        feed(self._variants, self._batch_size, validation).prepare(passes=2)
-        factory = self._factory.beside(observers=(), placement={})
-        with rehearsal(path) as stand_in:
-            self._model._export(constants, stand_in)
-            models = self._model, reopened(stand_in, self._model)
-            return Comparison(
-                *(
-                    score_model(x, self._losses, validation, factory, self._batch_size, metrics)
-                    for x in models
-                )
-            )
+        deciding = deciding_scores(self._losses, metrics, monitor)
+        factory, models = (
+            self._factory.beside(observers=(), placement={}),
+            (self._model, reopened(export, self._model)),
+        )
+        sides = [
+            (Evaluation(x, self._losses, factory, self._batch_size), Scorer(self._losses, metrics))
+            for x in models
+        ]
+        # In one pass, since an iterable may give other samples the next time.
+        for batch in feed(self._variants, self._batch_size, validation).read():
+            for evaluation, scorer in sides:
+                scorer.add(evaluation.adopt(batch))
+        before, after = (scorer.result() for _, scorer in sides)
+        return Comparison(before, after, deciding)
 
     @property
     def _dropout_key(self) -> tuple[int, int, int]:

@@ -105,3 +105,7 @@ def test_flags_that_cannot_work_cost_no_epoch(
     outcome = cli(model, *table(samples[1]), *flags)
     assert (outcome.status, "epoch" in outcome.out) == (1, False)
     assert message in outcome.err
+
+
+def test_adding_a_class_without_samples_of_the_old_ones_is_refused(cli, model, table):
+    assert "would make the model forget" in cli(model, *table([3] * 200), "--add-classes").err

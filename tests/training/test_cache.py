@@ -66,3 +66,17 @@ def test_the_bits_are_the_same_in_memory_on_disk_without_room_and_after_a_break(
     monkeypatch.setattr(cache, "_SHARE_OF_FREE_DISK", 0)
     assert_identical(tuned(), in_memory)
     assert "has no room" in capsys.readouterr().out
+
+
+def test_arrays_that_a_callback_changes_are_read_again():
+    def losses(use_cache):
+        x = X.copy()
+
+        class Darken(ot.Callback):
+            def on_epoch(self, trainer, record):
+                x[...] *= -3
+
+        tuner = classifier_trainer(backbone(), trainable="last:4")
+        return tuner.fit(x, Y, epochs=3, callbacks=[Darken()], cache=use_cache)["loss"]
+
+    assert losses(True) == pytest.approx(losses(False), rel=1e-4)

@@ -190,5 +190,36 @@ def test_the_guard_scores_where_the_loss_attaches(tmp_path):
     model = ot.load(tmp_path / "source.tflite").with_outputs(["op:3"])
     trainer, targets = classifier_trainer(model, loss="mse"), np.ones((40, 8), np.float32)
     trainer.fit(X, targets, epochs=2, progress=False)
-    before, after = trainer.export(tmp_path / "tuned.circle", validation=(X, targets))
-    assert before["loss"] > after["loss"] == pytest.approx(trainer.evaluate(X, targets)["loss"])
+    scores = trainer.export(tmp_path / "tuned.circle", validation=(X, targets))
+    assert scores.before["loss"] > scores.after["loss"] == pytest.approx(trainer.evaluate(X, targets)["loss"])
+
+
+def test_a_ruined_regression_output_is_not_hidden_by_an_accuracy(tmp_path):
+    b = ot.Builder()
+    x = b.flatten(b.input([1, 6, 6, 2]))
+    model = b.finish([b.dense(x, 1, name="size"), b.dense(x, 3, name="kind")])
+    trainer = classifier_trainer(model, loss=["mse", "sparse_categorical_crossentropy"], trainable="size")
+    trainer.fit(X, [np.full(40, 50.0), Y], epochs=3, progress=False)
+    with pytest.raises(ot.WorseModelError, match=r"loss_0 .*; accuracy_1"):
+        trainer.export(tmp_path / "out.tflite", validation=(X, [np.zeros(40), Y]))
+
+
+def test_the_guard_reads_an_iterable_once_and_judges_by_the_score_named(tmp_path):
+    comparison = classifier_trainer().export(
+        tmp_path / "a.tflite", validation=batches(), metrics=["f1"], monitor="f1"
+    )
+    assert comparison.before == comparison.after
+    assert str(comparison).startswith("f1 ")
+
+
+def test_the_best_epoch_of_an_interrupted_run_does_not_haunt_later_ones():
+    class Interrupt(ot.Callback):
+        def on_epoch(self, trainer, record):
+            raise KeyboardInterrupt
+
+    trainer = classifier_trainer()
+    with pytest.raises(KeyboardInterrupt):
+        trainer.fit(X, Y, validation=HELD_OUT, patience=1, callbacks=[Interrupt()], progress=False)
+    trainer.fit(X, Y, epochs=2, progress=False)
+    history = trainer.fit(X, Y, validation=HELD_OUT, patience=1, progress=False)
+    assert (history.epochs, history.best_epoch) == (range(4, 5), 4)

@@ -22,6 +22,10 @@ _REMARK_NAMES = ("note", "notes", "remark", "remarks", "comment", "comments")
 _ROWS_TO_REPEAT = 20
 
 
+class NoColumnError(DataError):
+    """A column that was asked for is absent."""
+
+
 @dataclass(frozen=True)
 class Columns:
     features: list[int]
@@ -57,7 +61,9 @@ def choose_columns(
     notes += [f"{layout.shown(column)} ignored as it holds no numbers" for column in prose]
     features = [column for column in free if column != chosen and column not in prose]
     if not features:
-        raise DataError(f"{path} has no column left for features. Check --delimiter and --ignore-columns.")
+        raise NoColumnError(
+            f"{path} has no column left for features. Check --delimiter and --ignore-columns."
+        )
     return Columns(features, chosen, sorted([*ignored, *index, *prose]), blank, notes)
 
 
@@ -73,11 +79,11 @@ def _position(path: Path, layout: Layout, wanted: str | int, flag: str) -> int:
                 f"{path}: columns {found[0]} and {found[1]} are both named {wanted!r}. Give {flag} a position."
             )
         if not re.fullmatch(r"\s*[-+]?\d{1,9}\s*", wanted):
-            raise DataError(
+            raise NoColumnError(
                 f"{path} has no column named {wanted!r}, which {flag} asks for. {_choices(layout)}"
             )
     if not -layout.width <= int(wanted) < layout.width:
-        raise DataError(f"{path} has no column {wanted}, which {flag} asks for. {_choices(layout)}")
+        raise NoColumnError(f"{path} has no column {wanted}, which {flag} asks for. {_choices(layout)}")
     return int(wanted) % layout.width
 
 

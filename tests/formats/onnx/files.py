@@ -10,6 +10,10 @@ import onert_train as ot
 _RNG = np.random.default_rng(0)
 
 
+def reseed():
+    _RNG.bit_generator.state = np.random.default_rng(0).bit_generator.state
+
+
 def normal(*shape):
     return _RNG.standard_normal(shape).astype(np.float32)
 
@@ -52,6 +56,7 @@ def save(path, main, opset=18, ir_version=9, functions=(), **storage):
 def stock(path, xs):
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
+    options.add_session_config_entry("session.x64quantprecision", "1")  # Or sums saturate without VNNI.
     session = onnxruntime.InferenceSession(path, options)
     return session.run(None, {each.name: x for each, x in zip(session.get_inputs(), xs, strict=True)})
 
