@@ -10,10 +10,11 @@ import argparse
 import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 from onert_train.cli import demo, evaluate, gradcheck, inspect, plan, predict, profile, train, verify
-from onert_train.cli.display import complain
+from onert_train.cli.display import complain, warn
 from onert_train.ir.errors import Error
 
 _COMMANDS = {
@@ -42,9 +43,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
     try:
         arguments = _parse(list(sys.argv[1:] if argv is None else argv))
-        return int(arguments.run(arguments))
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *details: warn(str(message))
+            return int(arguments.run(arguments))
     except Error as error:
-        complain(str(error))
+        complain("\n".join([str(error), *getattr(error, "__notes__", ())]))
         return 1
     except MemoryError:
         complain(

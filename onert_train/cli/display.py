@@ -52,6 +52,10 @@ def complain(message: str) -> None:
     print(_styled("error:", _RED, sys.stderr), _printable_lines(message), file=sys.stderr)
 
 
+def warn(message: str) -> None:
+    print(_styled("warning:", _YELLOW, sys.stderr), _printable_lines(message), file=sys.stderr)
+
+
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> None:
     """Aligned columns; those at the positions in `right` are flush right."""
     for number, line in enumerate(aligned([header, *rows], right)):

@@ -109,11 +109,6 @@ def for_training(arguments: argparse.Namespace, samples: int) -> tuple[Any, str]
             f"--accumulate {arguments.accumulate} would never update: the run has {batches} batches"
         )
     if arguments.lr_schedule:
-        if arguments.resume and not arguments.lr_steps:
-            raise OptionError(
-                "a resumed schedule goes on from the checkpoint's count of updates. "
-                "Give --lr-steps: the updates of all the runs together."
-            )
         steps = arguments.lr_steps or batches // arguments.accumulate
         if arguments.warmup >= steps:
             raise OptionError(f"--warmup {arguments.warmup} must be less than the schedule's {steps} updates")

@@ -50,7 +50,12 @@ def deliver(
     if path := arguments.export:
         try:
             guard: dict[str, Any] = {"validation": data, "metrics": metrics, "monitor": monitor}
-            of_file = trainer.export(path, force=arguments.force, **(guard if is_held_out else {}))
+            of_file = trainer.export(
+                path,
+                force=arguments.force,
+                overwrite_source=arguments.overwrite_source,
+                **(guard if is_held_out else {}),
+            )
             note("Exported", path, of_file, "opened again for the scores below" if of_file else "")
         except ot.WorseModelError as error:
             refused.append((path, of_file := error.comparison))

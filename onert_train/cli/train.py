@@ -15,6 +15,7 @@ from onert_train.cli import (
     reporting,
     results,
     runtime,
+    saving,
     shapes,
     summary,
     watching,
@@ -26,6 +27,7 @@ from onert_train.data import Dataset
 from onert_train.data.matching import sized_for
 from onert_train.ir.errors import OptionError, WorseModelError
 from onert_train.training.defaults import infer_losses
+from onert_train.training.loading import destination
 from onert_train.training.metrics import Kind, applies
 
 
@@ -61,13 +63,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     outputs.add_argument("--report", type=Path, metavar="FILE", help="write the run as one HTML page")
     outputs.add_argument("--log", type=Path, metavar="FILE", help="add a line of JSON for each epoch")
-    outputs.add_argument(
-        "--checkpoint",
-        type=Path,
-        metavar="FILE",
-        help="save the weights and the optimizer's state here, at the end or on Ctrl-C",
-    )
-    outputs.add_argument("--resume", type=Path, metavar="FILE", help="start from this checkpoint")
+    outputs.add_argument("--overwrite-source", action="store_true", help="let --export replace MODEL itself")
+    saving.add_arguments(parser)
 
     optimizer.add_rate_arguments(optimizer.add_arguments(parser))
     runtime.add_arguments(parser)
@@ -94,6 +91,7 @@ def run(arguments: argparse.Namespace) -> int:
     model = shapes.load_model(arguments)
     _check_destinations(model, arguments)
     _check_monitor(arguments)
+    saving.check(arguments)
     with watching.watchers(arguments) as watchers:
         return _train(model, arguments, watchers)
 
@@ -106,13 +104,10 @@ def _train(model: ot.Model, arguments: argparse.Namespace, watchers: watching.Wa
     measured = train if validation is None else validation
     metrics = [*arguments.metrics, *reporting.metrics(trainer, arguments)]
     before = trainer.evaluate(measured, metrics=metrics)
-    if arguments.resume:
-        trainer.load_checkpoint(arguments.resume)
-        field("Resumed", str(arguments.resume))
     summary.show_scores("Before", before)
     say()
     curve = reporting.Curve(train.size)
-    try:
+    with saving.rescuing(trainer, arguments):
         history = trainer.fit(
             train,
             epochs=arguments.epochs,
@@ -123,22 +118,19 @@ def _train(model: ot.Model, arguments: argparse.Namespace, watchers: watching.Wa
             callbacks=[curve] if arguments.report else [],
             log=arguments.log,
             cache=arguments.cache,
+            **saving.keywords(arguments),
         )
-    except KeyboardInterrupt:
         say()
-        _save_checkpoint(trainer, arguments.checkpoint)
-        raise
-    say()
-    # Saved before anything else can fail or be interrupted.
-    _save_checkpoint(trainer, arguments.checkpoint)
-    result = results.deliver(trainer, before, measured, validation is not None, metrics, arguments)
-    if arguments.report:
-        reporting.write(arguments, trainer, facts, history, curve, result)
-    say()
-    summary.show_comparison(result.subject, result.comparison.before, result.comparison.after)
-    if result.refusal:
+        if arguments.checkpoint:
+            field("Checkpoint", str(arguments.checkpoint), "--resume with more --epochs goes on from it")
+        result = results.deliver(trainer, before, measured, validation is not None, metrics, arguments)
+        if arguments.report:
+            reporting.write(arguments, trainer, facts, history, curve, result)
         say()
-        raise WorseModelError(result.refusal)
+        summary.show_comparison(result.subject, result.comparison.before, result.comparison.after)
+        if result.refusal:
+            say()
+            raise WorseModelError(result.refusal)
     return 0
 
 
@@ -175,6 +167,7 @@ def _trainer(
         trainable=options.trainable(arguments),
         rate_factors=factors,
         seed=arguments.seed,
+        non_finite=arguments.non_finite,
         observers=watchers.all,
         **options.modes(arguments),
         **runtime.keywords(model, arguments, names),
@@ -193,6 +186,8 @@ def _check_monitor(arguments: argparse.Namespace) -> None:
 
 def _check_destinations(model: ot.Model, arguments: argparse.Namespace) -> None:
     if arguments.export:
+        if not arguments.overwrite_source:
+            destination(arguments.export, model, ", or add --overwrite-source.")
         others = other_files(arguments, "export", "model")
         check_destination("--export", arguments.export, lambda path: model._export({}, path), others)
     if arguments.checkpoint:
@@ -201,9 +196,3 @@ def _check_destinations(model: ot.Model, arguments: argparse.Namespace) -> None:
     for name in ("save_adapter", "report", "log"):
         if path := getattr(arguments, name):
             check_destination(f"--{name.replace('_', '-')}", path, Path.touch, other_files(arguments, name))
-
-
-def _save_checkpoint(trainer: ot.Trainer, path: Path | None) -> None:
-    if path is not None:
-        trainer.save_checkpoint(path)
-        field("Checkpoint", str(path), "--resume continues from it")

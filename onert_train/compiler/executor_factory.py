@@ -78,7 +78,7 @@ class ExecutorFactory:
         runs, update = -(-batch_size // samples_per_run), objective.update
 
         def draft(slicing: Slicing, updates_early: bool) -> Draft | None:
-            if updates_early and (update is None or update.accumulates):
+            if updates_early and (update is None or update.accumulates or update.is_all_or_nothing):
                 return None
             samples = slicing.runs * samples_per_run
             step = build_trainable_graph(

@@ -174,10 +174,10 @@ class Samples:
     def batches(self, size: int) -> Iterator[tuple[list[Column], int]]:
         return ((self.columns(each), len(each)) for each in self.batch_indices(size))
 
-    def batch_indices(self, size: int, order: Array | None = None) -> Iterator[Array | range]:
+    def batch_indices(self, size: int, order: Array | None = None, first: int = 0) -> Iterator[Array | range]:
         """The indices of each batch, the short last one included."""
         indices = range(self.count) if order is None else order
-        return (indices[start : start + size] for start in range(0, self.count, size))
+        return (indices[start : start + size] for start in range(first, self.count, size))
 
     def check_targets(self, chunk: int = 4096) -> None:
         """Reads all bounded targets once, so that a bad label stops a run before it starts."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -33,21 +32,11 @@ _SETTINGS = [field.name for field in fields(Adapter) if field.name != "tensors"]
 
 def write_adapter(adapter: Adapter, path: Path) -> None:
     metadata = {name: json.dumps(getattr(adapter, name)) for name in _SETTINGS}
-    _FORMAT.write(adapter.tensors, {**metadata, "sha256": _checksum(adapter.tensors, metadata)}, path)
+    _FORMAT.write(adapter.tensors, metadata, path)
 
 
 def read_adapter(path: Path) -> Adapter:
     with _FORMAT.reading(path) as (mapped, metadata):
         # Copies, so that a model does not change when its adapter is written over.
         tensors = {name: array.copy() for name, array in mapped.items()}
-        if metadata["sha256"] != _checksum(tensors, metadata):
-            raise ValueError("its checksum does not match")
         return Adapter(tensors, **{name: json.loads(metadata[name]) for name in _SETTINGS})
-
-
-def _checksum(tensors: Mapping[str, Array], metadata: Mapping[str, str]) -> str:
-    digest = sha256(json.dumps([metadata[name] for name in _SETTINGS]).encode())
-    for name, array in sorted(tensors.items()):
-        digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
-        digest.update(array.tobytes())
-    return digest.hexdigest()

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import errno
+import fcntl
 import mmap
 import os
+import re
 import stat
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from time import time
 from typing import BinaryIO
 
 import numpy as np
 
 from onert_train.ir import Array
 from onert_train.ir.errors import Error, FileError
+
+_CLAIMED_WITHIN = 10  # Seconds.
 
 
 def map_file(path: Path) -> Array:
@@ -58,25 +64,93 @@ def spilled(arrays: Mapping[str, Array]) -> dict[str, Array]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A seekable file that becomes `path` when the block ends. After any failure, `path` is as it was."""
-    target = Path(os.path.realpath(path))  # A link keeps pointing at the file.
-    temporary = target.parent / f".{target.name[:64]}.{os.urandom(6).hex()}.tmp"
+def replacing(path: Path, keeps: Path | None = None) -> Iterator[BinaryIO]:
+    """A seekable file that becomes `path` when the block ends. After any failure, `path` is whole: old or new.
+
+    `keeps` is a second name for the old file.
+    """
+    try:
+        target = Path(os.path.realpath(path))  # A link keeps pointing at the file.
+    except ValueError as error:
+        raise _cannot_write(path, error) from None
+    temporary, spare = _temporary(target), _temporary(target)
     try:
         if target.exists() and not target.is_file():
             raise FileError(f"cannot write {path}: it is a folder or a device. Name a file.")
+        _sweep(target)
         with temporary.open("xb") as file:
+            _claim(file.fileno())
             with suppress(OSError):  # A new file has no mode to keep, and some file systems have none.
                 temporary.chmod(stat.S_IMODE(target.stat().st_mode))
             yield file
             file.flush()
             os.fsync(file.fileno())
-        temporary.replace(target)
+            if keeps is not None and target.exists():
+                try:
+                    spare.hardlink_to(target)
+                except OSError:  # FAT has no links. For a moment, only the second name is there.
+                    target.replace(keeps)
+                else:
+                    spare.replace(keeps)
+            temporary.replace(target)
+        _sync_folder(target.parent)
     except OSError as error:
         raise _cannot_write(path, error) from None
     finally:
-        with suppress(OSError):
-            temporary.unlink()
+        for leftover in (temporary, spare):
+            with suppress(OSError):
+                leftover.unlink()
+
+
+def _temporary(target: Path) -> Path:
+    return target.parent / f".{target.name[:48]}.{os.urandom(6).hex()}.tmp"
+
+
+def _claim(descriptor: int) -> None:
+    """The lock goes when the process does, which is how a later one knows a leftover."""
+    with suppress(OSError):
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def _sweep(target: Path) -> None:
+    """Removes what a killed process left of its attempts to write `target`."""
+    pattern = re.compile(rf"\.{re.escape(target.name[:48])}\.[0-9a-f]{{12}}\.tmp")
+    with suppress(OSError):
+        for name in filter(pattern.fullmatch, os.listdir(target.parent)):  # noqa: PTH208 (a Path each is slow)
+            with suppress(OSError), _opened(leftover := target.parent / name) as descriptor:
+                # A writer makes its file a moment before it claims it.
+                if time() - os.fstat(descriptor).st_mtime > _CLAIMED_WITHIN:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    if leftover.is_dir():
+                        _remove_folder(leftover)
+                    else:
+                        leftover.unlink()
+
+
+def _remove_folder(folder: Path) -> None:
+    from shutil import rmtree
+
+    rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _sync_folder(folder: Path) -> None:
+    """Makes a rename outlast a loss of power."""
+    try:
+        with _opened(folder) as descriptor:
+            os.fsync(descriptor)
+    except OSError as error:
+        # Some file systems cannot, and a folder may be writable without being readable.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES):
+            raise
 
 
 def append_line(path: Path, line: bytes) -> None:
@@ -96,20 +170,20 @@ def append_line(path: Path, line: bytes) -> None:
 @contextmanager
 def rehearsal(path: Path) -> Iterator[Path]:
     """A path of the same name on the same disk, removed afterwards. Errors speak of `path` itself."""
-    from tempfile import TemporaryDirectory
-
+    folder = _temporary(path)
+    stand_in = folder / path.name
     try:
-        with TemporaryDirectory(
-            prefix=".onert-train-", dir=path.parent, ignore_cleanup_errors=True
-        ) as folder:
-            stand_in = Path(folder, path.name)
-            try:
-                yield stand_in
-            except Error as error:
-                error.args = (str(error).replace(str(stand_in), str(path)),)
-                raise
+        folder.mkdir()
+        with _opened(folder) as descriptor:
+            _claim(descriptor)
+            yield stand_in
+    except Error as error:
+        error.args = (str(error).replace(str(stand_in), str(path)),)
+        raise
     except OSError as error:
         raise _cannot_write(path, error) from None
+    finally:
+        _remove_folder(folder)
 
 
 def _cannot_write(path: Path, error: Exception) -> FileError:

@@ -1,10 +1,11 @@
-"""safetensors files with a format name and a version, written and read without a copy of their tensors."""
+"""safetensors files with a format name, a version and a checksum, written and read without a copy of their tensors."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from hashlib import sha256
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +17,9 @@ from onert_train.ir import Array
 from onert_train.ir.errors import FileError
 
 _LENGTH_BYTES = 8
+# The checksum is the SHA-256 of the whole file, with these digits in its own place.
+_BLANK = b"0" * 64
+_CHUNK_BYTES = 2**18
 _CODES = {
     "bool": "BOOL",
     "bfloat16": "BF16",
@@ -29,12 +33,19 @@ class TensorFormat(NamedTuple):
     version: int
     if_damaged: str  # Completes "... is damaged or", with {} for the cause.
 
-    def write(self, tensors: Mapping[str, Array], metadata: Mapping[str, str], path: Path) -> None:
+    def write(
+        self, tensors: Mapping[str, Array], metadata: Mapping[str, str], path: Path, keeps: Path | None = None
+    ) -> None:
         """Tensor by tensor. The library's writer would first copy them all, which a budget has no room for."""
         # The widest elements first, so that every tensor is aligned.
         ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)
         header: dict[str, object] = {
-            "__metadata__": {"format": f"onert_train.{self.kind}", "version": str(self.version), **metadata}
+            "__metadata__": {
+                "sha256": _BLANK.decode(),
+                "format": f"onert_train.{self.kind}",
+                "version": str(self.version),
+                **metadata,
+            }
         }
         for (name, array), end in zip(ordered, accumulate(array.nbytes for _, array in ordered), strict=True):
             header[name] = {
@@ -44,10 +55,13 @@ class TensorFormat(NamedTuple):
             }
         text = json.dumps(header).encode()
         text += b" " * (-len(text) % _LENGTH_BYTES)
-        with replacing(path) as file:
-            file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
-            for _, array in ordered:
-                file.write(array.reshape(-1).view(np.uint8).data)
+        text, digest = len(text).to_bytes(_LENGTH_BYTES, "little") + text, sha256()
+        with replacing(path, keeps) as file:
+            for part in (text, *(array.reshape(-1).view(np.uint8).data for _, array in ordered)):
+                file.write(part)
+                digest.update(part)
+            file.seek(text.index(_BLANK))
+            file.write(digest.hexdigest().encode())
 
     @contextmanager
     def reading(self, path: Path) -> Iterator[tuple[dict[str, Array], dict[str, str]]]:
@@ -65,9 +79,31 @@ class TensorFormat(NamedTuple):
                     f"{path} has {self.kind} format {metadata['version']!r}, and this release reads format "
                     f"{self.version}; upgrade onert_train"
                 )
+            if _checksum(path, metadata["sha256"]) != metadata["sha256"]:
+                raise ValueError("its checksum does not match")
             yield _mapped_tensors(data), metadata
-        except (SafetensorError, OSError, KeyError, TypeError, ValueError, AttributeError) as error:
+        except (
+            SafetensorError,
+            OSError,
+            LookupError,
+            TypeError,
+            ValueError,
+            AttributeError,
+            OverflowError,
+            RecursionError,
+        ) as error:
             raise FileError(f"{path} is damaged or {self.if_damaged.format(error)}") from None
+
+
+def _checksum(path: Path, stated: str) -> str:
+    """Read and not mapped, so that the file does not become resident."""
+    with path.open("rb") as file:
+        length = file.read(_LENGTH_BYTES)
+        header = file.read(int.from_bytes(length, "little"))
+        digest = sha256(length + header.replace(stated.encode(), _BLANK, 1))
+        while chunk := file.read(_CHUNK_BYTES):
+            digest.update(chunk)
+    return digest.hexdigest()
 
 
 def _mapped_tensors(data: Array) -> dict[str, Array]:

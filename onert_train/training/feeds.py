@@ -23,12 +23,16 @@ class Batch(NamedTuple):
     columns: Sequence[Column]  # The inputs, then the targets.
     size: int
     sample_weights: Array | None = None
+    indices: Array | range | None = None  # Of its samples in the whole data.
+    whole_way: Batch | None = None  # If it starts behind the frozen layers: the batch that does not.
 
     @staticmethod
-    def of(steps: Steps, columns: Sequence[Column], size: int) -> Batch:
+    def of(steps: Steps, columns: Sequence[Column], size: int, indices: Array | range | None = None) -> Batch:
         """From the columns of `Problem.samples`."""
         count = len(steps.problem.inputs) + len(steps.problem.targets)
-        return Batch(steps, columns[:count], size, columns[count][:] if len(columns) > count else None)
+        return Batch(
+            steps, columns[:count], size, columns[count][:] if len(columns) > count else None, indices
+        )
 
     @staticmethod
     def whole(variants: Variants[Steps], x: Any, y: Any, sample_weights: Any = None) -> Batch:
@@ -43,6 +47,7 @@ class Epoch(NamedTuple):
     seed: int
     number: int
     shuffles: bool
+    start: int = 0  # The samples that it has been through already.
 
 
 class Feed(ABC):
@@ -129,15 +134,15 @@ class _Arrays(Feed):
             samples = samples.for_epoch(epoch.seed, epoch.number)
             if epoch.shuffles:
                 order = np.random.default_rng([epoch.seed, epoch.number]).permutation(samples.count)
-        batches = (
-            (each, self._columns(samples, each)) for each in samples.batch_indices(self._batch_size, order)
-        )
+        remaining = samples.batch_indices(self._batch_size, order, epoch.start if epoch else 0)
+        batches = ((each, self._columns(samples, each)) for each in remaining)
         for indices, columns in batches if self._steps.has_budget else prefetched(batches):
             steps = self._steps_for(len(indices)) if self._is_open else self._steps
+            batch = Batch.of(steps, columns, len(indices), indices)
             if self.cache is not None and steps is self._steps and steps.shortcut is not None:
-                columns = [*self.cache.of(indices, columns[: self._inputs]), *columns[self._inputs :]]
-                steps = steps.shortcut.rest
-            yield Batch.of(steps, columns, len(indices))
+                columns = [*self.cache.of(indices, columns[: self._inputs]), *batch.columns[self._inputs :]]
+                batch = batch._replace(steps=steps.shortcut.rest, columns=columns, whole_way=batch)
+            yield batch
 
     def _columns(self, samples: Samples, indices: Array | range) -> list[Column]:
         columns = samples.columns(indices)
@@ -188,7 +193,8 @@ class _Stream(Feed):
             except DataError as error:
                 raise DataError(f"batch {number} of the data: {error}") from None
             samples += batch.size
-            yield batch
+            if epoch is None or samples > epoch.start:
+                yield batch
         if not samples:
             raise DataError(
                 "the data gave no batches" + (f" on a later pass. {self._AGAIN}" if self.size else "")

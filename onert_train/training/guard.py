@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from math import isnan
 from pathlib import Path
@@ -10,6 +10,8 @@ from pathlib import Path
 from onert_train.ir.errors import DataError, OptionError
 from onert_train.ir.model import Model
 from onert_train.losses import Loss
+from onert_train.training.evaluation import Evaluation
+from onert_train.training.feeds import Batch
 from onert_train.training.loading import load
 from onert_train.training.metrics import higher_is_better
 from onert_train.training.progress import shown_score
@@ -54,7 +56,26 @@ def deciding_scores(losses: Sequence[Loss], metrics: Sequence[str], monitor: str
     return [score_name("loss" if each else "accuracy", at, losses) for at, each in enumerate(by_loss)]
 
 
-def reopened(path: Path, like: Model) -> Model:
+def compare_export(
+    model: Model,
+    export: Path,
+    batches: Iterable[Batch],
+    evaluation_of: Callable[[Model], Evaluation],
+    losses: Sequence[Loss],
+    metrics: Sequence[str],
+    monitor: str | None,
+) -> Comparison:
+    deciding = deciding_scores(losses, metrics, monitor)
+    sides = [(evaluation_of(each), Scorer(losses, metrics)) for each in (model, _reopened(export, model))]
+    # In one pass, since an iterable may give other samples the next time.
+    for batch in batches:
+        for evaluation, scorer in sides:
+            scorer.add(evaluation.adopt(batch))
+    before, after = (scorer.result() for _, scorer in sides)
+    return Comparison(before, after, deciding)
+
+
+def _reopened(path: Path, like: Model) -> Model:
     """An export of `like`, with the same entry point and outputs."""
     shapes = [type.shape for type in like.graph.types(like.graph.inputs)] if like.open_shapes else None
     model = load(path, signature=like.signature, shapes=shapes)

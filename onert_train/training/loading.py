@@ -30,6 +30,7 @@ def load(
     `shapes`, one for each input, are those at which a model with open sizes is described and its weights found.
     """
     model = replace(read_model(as_path(path), evaluate, signature), signature=signature)
+    model = replace(model, path=Path(os.path.realpath(path)))
     if shapes is not None:
         model = replace(model, graph=model.graph_at(_input_shapes(model, shapes)))
     return _with_notes(model, path)
@@ -63,6 +64,18 @@ def as_path(path: object) -> Path:
     if not isinstance(path, (str, os.PathLike)):
         raise OptionError(f"expected the path of a file, but was given a {type(path).__name__}")
     return Path(path)
+
+
+def destination(path: object, model: Model, advice: str = "") -> Path:
+    """A path to write to, which is not the model's own file or one in its package."""
+    target, source = as_path(path), model.path
+    with suppress(OSError, ValueError):
+        real = Path(os.path.realpath(target))
+        if source and real.is_file() and any(map(source.samefile, (real, *real.parents))):
+            raise OptionError(
+                f"{target} is the file that the model was loaded from. Choose another name{advice}"
+            )
+    return target
 
 
 def require_model(model: object) -> Model:

@@ -1,24 +1,27 @@
-"""Epochs: the order of steps, validation, callbacks and early stopping."""
+"""Epochs: the order of steps, validation, callbacks, checkpoints and early stopping."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import isnan
 from time import perf_counter
 from typing import TYPE_CHECKING
 
 from onert_train.compiler.options import whole_number
 from onert_train.executors.trainable import StepResult
-from onert_train.ir.errors import DataError, NonFiniteError, OptionError
+from onert_train.formats.checkpoint import Best, Progress
+from onert_train.ir.errors import DataError, Error, NonFiniteError, OptionError
 from onert_train.losses import Loss
 from onert_train.training.feeds import Batch, Epoch, Feed
 from onert_train.training.progress import EpochProgress, describe
 from onert_train.training.scores import Scorer, Tally, score
+from onert_train.training.signals import Signals
 from onert_train.training.state import State
 
 if TYPE_CHECKING:
+    from onert_train.training.checkpoints import Schedule
     from onert_train.training.trainer import Trainer
 
 
@@ -39,13 +42,13 @@ class History(dict[str, list[float]]):
     best_epoch: int | None = None  # With `patience`: the one whose weights the trainer ends with.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Loop:
     """One call of `fit`. Making it checks the settings."""
 
     trainer: Trainer  # For the callbacks.
     state: State
-    step: Callable[[Batch], StepResult]
+    step: Callable[[Batch], StepResult | None]  # None if it skipped the batch.
     lock: AbstractContextManager[object]
     losses: Sequence[Loss]
     data: Feed
@@ -54,9 +57,11 @@ class Loop:
     callbacks: Sequence[Callback]
     patience: int | None
     monitor: str | None
+    schedule: Schedule | None
     seed: int
     shuffles: bool
     is_shown: bool
+    _signals: Signals = field(default_factory=Signals)
 
     def __post_init__(self) -> None:
         if not isinstance(self.callbacks, Sequence) or not all(
@@ -81,61 +86,120 @@ class Loop:
     def _monitor(self) -> str:
         return self.monitor or "val_loss"
 
-    def run(self, epochs: int) -> History:
-        state, history, first = self.state, History(), self.state.epochs + 1
+    def run(self, last_epoch: int, is_resumed: bool) -> History:
+        state, progress = self.state, self._progress(is_resumed)
         if state.best is not None and (self.patience is None or state.best.monitor != self._monitor):
-            state.best = None  # It was another run's, which was interrupted.
-        if self.is_shown and self.data.cache is not None:
-            print(self.data.cache, flush=True)
-        must_stop = self._is_out_of_patience()
-        try:
-            while state.epochs + 1 < first + epochs and not must_stop:
-                record, must_stop = self._epoch(first + epochs - 1)
-                for name, value in record.items():
-                    history.setdefault(name, []).append(value)
-                if self.patience is not None:
-                    self._judge(record[self._monitor])
-                told = {"epoch": state.epochs, "step": state.steps, **record}
-                answers = [callback.on_epoch(self.trainer, told) for callback in self.callbacks]
-                must_stop = must_stop or any(answers) or self._is_out_of_patience()
-        except NonFiniteError:
-            self._return_to_best()
-            raise
-        history.epochs, history.best_epoch = range(first, state.epochs + 1), self._return_to_best()
+            state.forget_best()  # It was another run's, which was interrupted.
+        if self.data.cache is not None and state.epochs < last_epoch:
+            self._say(str(self.data.cache))
+        with self._signals.watching():
+            try:
+                must_stop = False
+                while state.epochs < last_epoch and not (must_stop or self._is_out_of_patience()):
+                    must_stop = self._epoch(progress, last_epoch)
+            except BaseException as reason:
+                self._save_after(reason)
+                if isinstance(reason, NonFiniteError):
+                    self._return_to_best()
+                raise
+            if self.schedule is not None:
+                # With the last weights, and the best beside them, so that more epochs can follow.
+                with self._signals, self.lock:
+                    self.schedule.save()
+            records = progress.history
+            names = dict.fromkeys(name for record in records for name in record)
+            history = History(
+                {name: [record.get(name, float("nan")) for record in records] for name in names}
+            )
+            history.epochs = range(state.epochs - len(records) + 1, state.epochs + 1)
+            history.best_epoch = self._return_to_best()
         return history
 
-    def _epoch(self, last: int) -> tuple[dict[str, float], bool]:
-        state = self.state
-        number, tally, must_stop = state.epochs + 1, Tally(self.losses), False
-        with EpochProgress(number, last, self.data.size, self.is_shown) as bar:
-            started, batches = perf_counter(), self.data.read(Epoch(self.seed, state.epochs, self.shuffles))
-            while not must_stop:
-                with self.lock:  # Fetching a batch may run the frozen layers.
-                    if (batch := next(batches, None)) is None:
-                        break
-                    result = self.step(batch)
-                tally.add(result, batch.size)
-                bar.advance(batch.size, tally.means)
-                if self.callbacks:
-                    told = {
-                        "epoch": number,
-                        "step": state.steps,
-                        "loss": sum(result.losses),
-                        "samples": batch.size,
-                    }
-                    answers = [callback.on_step(self.trainer, told) for callback in self.callbacks]
-                    must_stop = any(answers)
+    def _progress(self, is_resumed: bool) -> Progress:
+        """An epoch that was cut short goes on, if its samples come in the same order."""
+        old, new = self.state.progress, Progress(self.seed, self.data.size, self.shuffles)
+        if old is not None:
+            if (old.seed, old.size, old.shuffles) == (new.seed, new.size, new.shuffles):
+                new = old
+            elif old.position:
+                self._say(
+                    f"epoch {self.state.epochs + 1} starts again, since the data or its order has changed"
+                )
+            new.history = old.history if is_resumed else []
+        self.state.progress = new
+        return new
+
+    def _epoch(self, progress: Progress, last: int) -> bool:
+        """Returns whether a callback stops the run."""
+        state, started = self.state, perf_counter()
+        with EpochProgress(state.epochs + 1, last, self.data.size, progress.position, self.is_shown) as bar:
+            tally, must_stop = self._steps(progress, bar)
+            if not tally.samples:
+                raise NonFiniteError(
+                    f"every batch of epoch {state.epochs + 1} was skipped. See the first one's warning"
+                )
             record = dict(tally.means())
             if self.validation is not None:
                 with self.lock:
                     scores = score(self.validation.read(), self.losses, self.metrics)
                 record.update({f"val_{name}": value for name, value in scores.items()})
-            state.epochs = number
+            if state.full_update.is_all_or_nothing:
+                record["skipped"] = progress.skipped
             record["seconds"] = perf_counter() - started
+            with self._signals, self.lock:
+                if self.patience is not None:
+                    self._judge(record[self._monitor], state.epochs + 1)
+                state.epochs += 1
+                progress.position = progress.skipped = progress.scored = 0
+                progress.history.append(record)
             bar.finish(record)
-        return record, must_stop
+        told = {"epoch": state.epochs, "step": state.steps, **record}
+        answers = [callback.on_epoch(self.trainer, told) for callback in self.callbacks]
+        self._save_if_due()
+        return must_stop or any(answers)
 
-    def _judge(self, value: float) -> None:
+    def _steps(self, progress: Progress, bar: EpochProgress) -> tuple[Tally, bool]:
+        state, tally = self.state, Tally(self.losses)
+        if progress.scored and len(progress.losses) == len(progress.hits) == len(self.losses):
+            tally.sums, tally.hits, tally.samples = progress.losses, progress.hits, progress.scored
+        progress.losses, progress.hits = tally.sums, tally.hits
+        batches = self.data.read(Epoch(self.seed, state.epochs, self.shuffles, progress.position))
+        while True:
+            with self.lock:  # Fetching a batch may run the frozen layers.
+                if (batch := next(batches, None)) is None:
+                    return tally, False
+                with self._signals:
+                    if (result := self.step(batch)) is None:
+                        progress.skipped += 1
+                    else:
+                        tally.add(result, batch.size)
+                    progress.position, progress.scored = progress.position + batch.size, tally.samples
+            bar.advance(batch.size, tally.means)
+            if self.callbacks and result is not None:
+                loss = sum(result.losses)
+                told = {"epoch": state.epochs + 1, "step": state.steps, "loss": loss, "samples": batch.size}
+                if any([callback.on_step(self.trainer, told) for callback in self.callbacks]):  # noqa: C419 (all hear)
+                    return tally, True
+            self._save_if_due()
+
+    def _save_if_due(self) -> None:
+        if self.schedule is not None:
+            with self._signals, self.lock:
+                self.schedule.save_if_due()
+
+    def _save_after(self, reason: BaseException) -> None:
+        if self.schedule is not None:
+            try:
+                with self._signals, self.lock:
+                    self.schedule.save()
+            except Error as failure:
+                reason.add_note(f"The last steps were not saved: {failure}")
+            else:
+                self._say(
+                    f"saved {self.schedule.path} after step {self.state.steps:,}; resume to go on from there"
+                )
+
+    def _judge(self, value: float, epoch: int) -> None:
         from onert_train.training.metrics import higher_is_better
 
         best, sign = self.state.best, 1 if higher_is_better(self._monitor) else -1
@@ -144,8 +208,7 @@ class Loop:
                 f"{self._monitor} is NaN, so early stopping cannot follow it. Check the validation data"
             )
         if best is None or sign * value > sign * best.value:
-            with self.lock:
-                self.state.keep_as_best(self._monitor, value)
+            self.state.keep_as_best(Best(self._monitor, value, epoch))
 
     def _is_out_of_patience(self) -> bool:
         best = self.state.best
@@ -154,8 +217,12 @@ class Loop:
     def _return_to_best(self) -> int | None:
         if (best := self.state.best) is None:
             return None
-        if self.is_shown and best.epoch != self.state.epochs:
-            print(f"back to epoch {best.epoch}, the best: {describe({best.monitor: best.value})}", flush=True)
-        with self.lock:
+        if best.epoch != self.state.epochs:
+            self._say(f"back to epoch {best.epoch}, the best: {describe({best.monitor: best.value})}")
+        with self._signals, self.lock:
             self.state.restore_best()
         return best.epoch
+
+    def _say(self, line: str) -> None:
+        if self.is_shown:
+            print(line, flush=True)

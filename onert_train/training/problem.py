@@ -41,8 +41,6 @@ _SAMPLE_WEIGHTS = Port("sample weight", "", FLOAT32, (), bounds=(0, 10**12))
 
 
 class Problem:
-    is_partial = False  # Its inputs are the frozen layers' outputs.
-
     def __init__(
         self,
         model: Model,
@@ -122,7 +120,7 @@ class Problem:
     def from_within(self, graph: Graph) -> Problem:
         """The same losses and weights on a later part of `self.graph`, with inputs of its own."""
         problem = copy(self)
-        problem.graph, problem.variant, problem.is_partial = graph, self.variant._replace(graph=graph), True
+        problem.graph, problem.variant = graph, self.variant._replace(graph=graph)
         problem.inputs = problem.variant.ports("input", graph.inputs)
         return problem
 

@@ -18,6 +18,8 @@ def shown_score(name: str, value: float) -> str:
 
 def describe(scores: Mapping[str, float]) -> str:
     def one(name: str, value: float) -> str:
+        if name == "skipped":
+            return f"skipped {value:.0f}"
         return (
             f"{value:.{1 if value >= 1 else 2}f} s"
             if name == "seconds"
@@ -30,7 +32,7 @@ def describe(scores: Mapping[str, float]) -> str:
 class EpochProgress:
     """A bar while the epoch runs, on a terminal only, and then one line that stays."""
 
-    def __init__(self, epoch: int, epochs: int, samples: int | None, shown: bool) -> None:
+    def __init__(self, epoch: int, epochs: int, samples: int | None, done: int, shown: bool) -> None:
         self._title = f"epoch {epoch}/{epochs}"
         self._shown = shown
         self._bar: Any = None
@@ -42,7 +44,12 @@ class EpochProgress:
             if samples is None:
                 layout = "{desc} {n_fmt} samples {elapsed}{postfix}"
             self._bar = tqdm(
-                total=samples, desc=self._title, leave=False, bar_format=layout, dynamic_ncols=True
+                total=samples,
+                initial=done,
+                desc=self._title,
+                leave=False,
+                bar_format=layout,
+                dynamic_ncols=True,
             )
 
     def __enter__(self) -> EpochProgress:

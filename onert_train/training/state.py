@@ -4,27 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from onert_train.backends.memory import Variables, aligned_zeros, give_back_pages
 from onert_train.compiler.updates import PENDING, RATE, STEP, Update, pending_variable, state_variable
-from onert_train.formats.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from onert_train.formats.checkpoint import Best, Checkpoint, Progress
 from onert_train.formats.files import spilled
 from onert_train.ir import FLOAT32, Array, TensorType
 from onert_train.ir.errors import FileError, NonFiniteError
 from onert_train.optimizers.base import Optimizer
 
 
-class Best(NamedTuple):
-    """The best epoch of a run with early stopping."""
-
-    monitor: str
-    value: float
-    epoch: int
-    weights: Mapping[str, Array]
+class Misfit(FileError):
+    """Arrays from elsewhere do not fit. The message completes "... does not fit this trainer:"."""
 
 
 class State:
@@ -38,9 +31,12 @@ class State:
         scales: Mapping[str, Array],
         rate_factors: Mapping[str, float],
         has_budget: bool,
+        skips: bool,
     ) -> None:
         self._has_budget = has_budget
+        self.progress: Progress | None = None
         self.best: Best | None = None
+        self.best_weights: Mapping[str, Array] = {}
         self._starts: list[tuple[Array, Array]] = []
         self.steps = 0  # Batches.
         self.epochs = 0
@@ -70,7 +66,9 @@ class State:
         )
         types = {key: TensorType.of(array) for key, array in self._state.items()}
         weight_types = {name: TensorType.of(data) for name, data in weights.items()}
-        self.full_update = Update(optimizer, weight_types, types, accumulates, rate_factors=rate_factors)
+        self.full_update = Update(
+            optimizer, weight_types, types, accumulates, is_all_or_nothing=skips, rate_factors=rate_factors
+        )
         self._only_accumulate = replace(self.full_update, applies=False)
 
     def _reserve(self, start: Array) -> Array:
@@ -116,6 +114,9 @@ class State:
         self.variables.update_host(self._statistics)
         return {**self.current_weights(), **self._statistics}
 
+    def skip_step(self) -> None:
+        self.steps += 1
+
     def set_weights(self, weights: Mapping[str, Array]) -> None:
         """Statistics and scales may be among them."""
         for name, array in weights.items():
@@ -123,24 +124,36 @@ class State:
             give_back_pages([array])
         self.variables.host_changed(weights)
 
-    def keep_as_best(self, monitor: str, value: float) -> None:
-        present = {**self.constants(), **self.scales}
-        self.best = None  # The old copy goes first.
-        copies = spilled(present) if self._has_budget else {name: x.copy() for name, x in present.items()}
-        self.best = Best(monitor, value, self.epochs, copies)
+    def keep_as_best(self, best: Best) -> None:
+        self.best_weights, self.best = self._copies(self._restorable()), best
 
     def restore_best(self) -> None:
-        if self.best is not None:
-            self.set_weights(self.best.weights)
-        self.best = None
+        self.set_weights(self.best_weights)
+        self.forget_best()
 
-    def _tensors(self, pending: int) -> dict[str, Array]:
+    def forget_best(self) -> None:
+        self.best, self.best_weights = None, {}
+
+    def optimizer_state(self) -> Mapping[str, Array]:
+        self.variables.update_host(map(state_variable, self._state))
+        return self._state
+
+    def _restorable(self) -> dict[str, Array]:
+        return {**self.constants(), **self.scales}
+
+    def _copies(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        copies = spilled(arrays) if self._has_budget else {name: x.copy() for name, x in arrays.items()}
+        give_back_pages(arrays.values())
+        return copies
+
+    def _tensors(self, pending: int, best: Mapping[str, Array] = {}) -> dict[str, Array]:
         """By their names in a checkpoint. With no batch pending, the sums mean nothing."""
         self.variables.update_host(self.variables.host)
         groups = {
-            "weights": {**self.constants(), **self.scales},
+            "weights": self._restorable(),
             "optimizer": self._state,
             "pending": self._sums if pending else {},
+            "best": best,
         }
         return {f"{group}/{key}": array for group, arrays in groups.items() for key, array in arrays.items()}
 
@@ -156,39 +169,51 @@ class State:
                     "and lower the learning rate or mend the optimizer"
                 )
 
-    def save(self, path: Path) -> None:
+    def checkpoint(self, model: Mapping[str, str]) -> Checkpoint:
+        """Its tensors are the state's own, so it must be written before the next step."""
         self.require_finite("saved")
-        tensors, optimizer = self._tensors(self.pending), self._optimizer._identity(self.weights)
-        write_checkpoint(
-            Checkpoint(tensors, optimizer, self.steps, self.epochs, self.updates, self.pending), path
+        tensors, optimizer = (
+            self._tensors(self.pending, self.best_weights),
+            self._optimizer._identity(self.weights),
         )
+        counts = self.steps, self.epochs, self.updates, self.pending
+        return Checkpoint(tensors, optimizer, *counts, model, self.progress, self.best)
 
-    def load(self, path: Path, weights_only: bool) -> None:
-        """Changes nothing unless the whole checkpoint fits."""
-        checkpoint = read_checkpoint(path)
+    def restore(self, checkpoint: Checkpoint, weights_only: bool) -> None:
+        """Changes nothing unless the whole checkpoint fits. Otherwise raises `Misfit`."""
+        best = self._restorable() if checkpoint.best else {}
         ours, saved = (
             {key: array for key, array in tensors.items() if key.startswith("weights/") or not weights_only}
-            for tensors in (self._tensors(checkpoint.pending), checkpoint.tensors)
+            for tensors in (self._tensors(checkpoint.pending, best), checkpoint.tensors)
         )
         if problem := (not weights_only and self._other_optimizer(checkpoint)) or self._mismatch(saved, ours):
-            raise FileError(
-                f"{path} does not fit this trainer: {problem}. Make the trainer with the model, optimizer and "
-                "`trainable` of the run that saved it; with weights_only=True the optimizer may differ"
-            )
+            raise Misfit(problem)
         if weights_only:
-            # State may hold a copy of the weights, which would drag them back.
-            fresh = self._optimizer.init_all({name: saved[f"weights/{name}"] for name in self.weights})
-            for key, array in self._state.items():
-                array[...] = fresh[key]
-            self.updates = self.pending = 0
-        else:
-            self.steps, self.epochs = checkpoint.steps, checkpoint.epochs
-            self.updates, self.pending = checkpoint.updates, checkpoint.pending
-        self.best = None
-        for key, array in ours.items():
+            self.adopt({key.removeprefix("weights/"): array for key, array in saved.items()}, None, 0)
+            return
+        self.best_weights = self._copies({name: saved[f"best/{name}"] for name in best})
+        for key, array in self._tensors(checkpoint.pending).items():
             array[...] = saved[key]
             give_back_pages([saved[key]])
         self.variables.host_changed(self.variables.host)
+        self.steps, self.epochs = checkpoint.steps, checkpoint.epochs
+        self.updates, self.pending = checkpoint.updates, checkpoint.pending
+        self.progress, self.best = checkpoint.progress, checkpoint.best
+
+    def adopt(
+        self, weights: Mapping[str, Array], optimizer: Mapping[str, Array] | None, updates: int
+    ) -> None:
+        """Takes some weights, and the optimizer's whole state or else a fresh one. Raises `Misfit`, changing nothing."""
+        ours = self._restorable()
+        problem = self._mismatch(weights, {name: array for name, array in ours.items() if name in weights})
+        if problem := problem or (optimizer is not None and self._mismatch(optimizer, self._state)):
+            raise Misfit(problem)
+        self.set_weights(weights)
+        # State may hold a copy of the weights, which would drag them back.
+        state = self._optimizer.init_all(self.weights) if optimizer is None else optimizer
+        self.set_weights({state_variable(key): np.asarray(array) for key, array in state.items()})
+        self.updates, self.pending, self.progress = updates, 0, None
+        self.forget_best()
 
     def _other_optimizer(self, checkpoint: Checkpoint) -> str | None:
         if checkpoint.optimizer != (ours := self._optimizer._identity(self.weights)):

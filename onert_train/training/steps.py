@@ -15,6 +15,7 @@ from onert_train.compiler.passes.modes import with_batch_statistics, with_dropou
 from onert_train.compiler.passes.rebatch import rebatch
 from onert_train.compiler.summary import Plan
 from onert_train.compiler.updates import Update
+from onert_train.executors.observer import Observer
 from onert_train.executors.trainable import StepResult, TrainableExecutor
 from onert_train.ir import INT32, Array
 from onert_train.ir.errors import BudgetError, DataError
@@ -107,6 +108,10 @@ class Steps:
     def _compile_evaluation(self, reads_out: bool) -> TrainableExecutor:
         problem, objective = self.problem, replace(self.problem.objective, weights=(), reads_out=reads_out)
         return self._factory.trainable(problem.graph, objective, problem.samples_per_run, self._batch_size)[0]
+
+    def watched_by(self, observer: Observer) -> Steps:
+        factory = self._factory.beside(observers=(observer,), executor="linear")
+        return Steps(self.problem, factory, self._batch_size, self._dropout)
 
     @cached_property
     def predictor(self) -> Predictor:

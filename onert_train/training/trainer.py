@@ -6,10 +6,13 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cached_property, partial
+from math import nan
 from pathlib import Path
-from threading import RLock
+from threading import Lock, RLock
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Unpack
+from warnings import warn
 
 import numpy as np
 
@@ -23,24 +26,25 @@ from onert_train.formats.files import rehearsal
 from onert_train.ir import Array
 from onert_train.ir.errors import NonFiniteError, OptionError, WorseModelError
 from onert_train.ir.model import Model
-from onert_train.ir.types import UNKNOWN, Column
+from onert_train.ir.types import UNKNOWN
 from onert_train.losses import Losses
 from onert_train.ops.narrow import FORMATS
 from onert_train.optimizers import Optimizer, as_optimizer
 from onert_train.training import selection
 from onert_train.training.cache import MOST_IN_MEMORY
 from onert_train.training.calibration import Calibration
-from onert_train.training.feeds import Batch, feed
-from onert_train.training.loading import as_path
+from onert_train.training.feeds import Batch, Feed, feed
+from onert_train.training.loading import as_path, destination
 from onert_train.training.loop import Callback, History, Loop
 from onert_train.training.problem import Problem
-from onert_train.training.scores import Scorer, Scores, score
+from onert_train.training.scores import Scores, score
 from onert_train.training.selection import Trainable
 from onert_train.training.state import State
 from onert_train.training.steps import Steps
 from onert_train.training.variants import Variants
 
 if TYPE_CHECKING:
+    from onert_train.training.checkpoints import Checkpoints
     from onert_train.training.guard import Comparison
 
 
@@ -64,6 +68,7 @@ class Trainer:
         batch_norm: str = "stored",
         dropout: bool = True,
         saved_activations: str = "float32",
+        non_finite: str = "stop",
         **runtime: Unpack[RuntimeArguments],
     ) -> None:
         self._model, self._optimizer = model, as_optimizer(optimizer)
@@ -76,6 +81,8 @@ class Trainer:
             raise OptionError(
                 f"saved_activations must be 'float32', 'bfloat16' or 'float16', but is {saved_activations!r}"
             )
+        if non_finite not in ("stop", "skip"):
+            raise OptionError(f"non_finite must be 'stop' or 'skip', but is {non_finite!r}")
         trainable = selection.with_frozen(trainable, freeze)
         problem = Problem(model, loss, trainable, options, updates_statistics=batch_norm == "update")
         self._losses = problem.objective.losses
@@ -86,12 +93,13 @@ class Trainer:
             problem.initial_scales,
             selection.rate_factors(model, rate_factors, problem.initial_weights),
             has_budget=options.memory_budget is not None,
+            skips=non_finite == "skip",
         )
         self._factory = factory = ExecutorFactory(options, self._state.variables)
         settings = self._batch_size, dropout, saved_activations, self._state.full_update
         self._variants = Variants(model, lambda variant: Steps(problem.at(variant), factory, *settings))
         self._calibration = Calibration(problem, self._state, factory)
-        self._lock = RLock()
+        self._lock, self._fitting, self._has_skipped = RLock(), Lock(), False
         self._latest: Steps | None = None
         if not model.open_shapes or (
             options.memory_budget and all(UNKNOWN not in x[1:] for x in model.open_shapes)
@@ -118,8 +126,9 @@ class Trainer:
             )
 
     def step(self, x: Any, y: Any, sample_weights: Any = None) -> float:
-        """Trains on one batch, of any size, and returns its loss from before the update."""
-        return sum(self._step(Batch.whole(self._variants, x, y, sample_weights)).losses)
+        """Trains on one batch, of any size, and returns its loss from before the update; NaN if it was skipped."""
+        result = self._step(Batch.whole(self._variants, x, y, sample_weights))
+        return nan if result is None else sum(result.losses)
 
     def fit(
         self,
@@ -134,6 +143,9 @@ class Trainer:
         monitor: str | None = None,
         callbacks: Sequence[Callback] = (),
         log: str | os.PathLike[str] | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_every: int | str = "1min",
+        resume: bool | str | os.PathLike[str] = False,
         shuffle: bool = True,
         cache: bool = True,
         progress: bool = True,
@@ -141,32 +153,45 @@ class Trainer:
         """Trains for `epochs` more epochs, and returns each one's scores and seconds.
 
         Without `y`, `x` is a data set or an iterable of batches, as `validation` is. With `patience`, the run stops
-        once `monitor` has not improved for so many epochs, and ends with the weights of its best one.
+        once `monitor` has not improved for so many epochs, and ends with the weights of its best one. With `resume`,
+        it goes on from that checkpoint, or from `checkpoint` if there is one yet, and `epochs` is the run's total.
         """
         whole_number("epochs", epochs, 0)
         data = feed(self._variants, self._batch_size, x, y, sample_weights)
         held_out = None if validation is None else feed(self._variants, self._batch_size, validation)
-        parts = self, self._state, self._step, self._lock, self._losses
         loop = Loop(
-            *parts, data, held_out, metrics, callbacks, patience, monitor, self._seed, shuffle, progress
+            trainer=self,
+            state=self._state,
+            step=self._step,
+            lock=self._lock,
+            losses=self._losses,
+            data=data,
+            validation=held_out,
+            metrics=metrics,
+            callbacks=callbacks,
+            patience=patience,
+            monitor=monitor,
+            schedule=None if checkpoint is None else self._checkpoints.schedule(checkpoint, checkpoint_every),
+            seed=self._seed,
+            shuffles=shuffle,
+            is_shown=progress,
         )
         if log is not None:
             from onert_train.training.log import Log
 
-            loop = replace(loop, callbacks=[Log(as_path(log)), *callbacks])
-        if isinstance(x, tuple) and (preprocessing := getattr(x, "preprocessing", None)) is not None:
-            # What `load_data` knows of the data goes into the export.
-            classes = getattr(x, "classes", ()) or self._model.classes
-            self._model = replace(self._model, classes=classes, preprocessing=preprocessing)
+            loop = replace(loop, callbacks=[Log(destination(log, self._model)), *callbacks])
         with ExitStack() as stack:
-            room = self._spare_memory() if cache else 0
-            for each in filter(None, (data, held_out)):
-                each.prepare(epochs, is_training=each is data)
-                stack.callback(each.close)
-                if cache:
-                    each.keep_frozen_outputs(room, is_training=each is data)
-                    room -= each.cache.nbytes if each.cache and each.cache.is_in_memory else 0
-            return loop.run(epochs)
+            if not self._fitting.acquire(blocking=False):
+                raise OptionError(
+                    "this trainer is in `fit` already. Wait for that run, or make a trainer for each"
+                )
+            stack.callback(self._fitting.release)
+            with self._lock:
+                self._note_data(x)
+                self._prepare([data, held_out], epochs, cache, stack)
+                if resume:
+                    self._checkpoints.resume(resume, loop.schedule, is_shown=progress)
+            return loop.run(epochs if resume else self._state.epochs + epochs, is_resumed=bool(resume))
 
     def evaluate(
         self, x: Any, y: Any = None, *, sample_weights: Any = None, metrics: Sequence[str] = ()
@@ -186,19 +211,19 @@ class Trainer:
 
     def gradients(self, x: Any, y: Any, sample_weights: Any = None) -> dict[str, Array]:
         """The gradient of one batch's loss for each trainable weight. Changes nothing."""
-        steps, columns, size, weights = Batch.whole(self._variants, x, y, sample_weights)
+        steps, columns, size, weights, *_ = Batch.whole(self._variants, x, y, sample_weights)
         with self._lock:
             found = steps.train(None, columns, size, self._dropout_key, weights).gradients
         return {name: found.get(name, np.zeros_like(array)) for name, array in self._state.weights.items()}
 
-    def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
+    def save_checkpoint(self, path: str | os.PathLike[str], *, format: str = "safetensors") -> None:
         with self._lock:
-            self._state.save(as_path(path))
+            self._checkpoints.save(path, format)
 
     def load_checkpoint(self, path: str | os.PathLike[str], *, weights_only: bool = False) -> None:
         """Restores state, not settings: the seed, learning rate and the like stay as they were given."""
         with self._lock:
-            self._state.load(as_path(path), weights_only)
+            self._checkpoints.load(as_path(path), weights_only)
 
     def export(
         self,
@@ -209,16 +234,23 @@ class Trainer:
         metrics: Sequence[str] = (),
         monitor: str | None = None,
         force: bool = False,
+        overwrite_source: bool = False,
+        circle_plus: bool = False,
     ) -> Comparison | None:
         """Writes the model with the present weights, in the format that the suffix names.
 
         Quantized activations get the ranges that training has come to, or those of the inputs in `calibration`.
         With `validation`, the file is first opened again and scored. If it is worse than the original, by `monitor`
-        or else by accuracy or loss, only `force` writes it.
+        or else by accuracy or loss, only `force` writes it. `circle_plus` adds the settings as onert reads them.
         """
         problem = None if calibration is None else self._variants.for_inputs(calibration).problem
         samples = None if problem is None else Samples((problem.inputs, calibration))
-        target, comparison = as_path(path), None
+        target = (
+            as_path(path)
+            if overwrite_source
+            else destination(path, self._model, ", or say overwrite_source=True")
+        )
+        metadata, comparison = self._training_metadata() if circle_plus else {}, None
         if validation is None and (metrics or monitor):
             raise OptionError("metrics and monitor are for scoring the export, which needs `validation` too")
         with self._lock:
@@ -226,7 +258,7 @@ class Trainer:
             constants = {**self._state.constants(), **self._calibration.ranges(problem, samples)}
             if validation is not None:
                 with rehearsal(target) as stand_in:
-                    self._model._export(constants, stand_in)
+                    self._model._export(constants, stand_in, metadata)
                     comparison = self._compare(stand_in, validation, metrics, monitor)
                 if comparison.is_worse and not force:
                     raise WorseModelError(
@@ -234,7 +266,7 @@ class Trainer:
                         "learning rate, fewer trainable layers or early stopping; force=True writes it anyway",
                         comparison,
                     )
-            self._model._export(constants, target)
+            self._model._export(constants, target, metadata)
         return comparison
 
     def save_adapter(self, path: str | os.PathLike[str]) -> None:
@@ -244,30 +276,49 @@ class Trainer:
         with self._lock:
             self._state.require_finite("saved")
             save_adapter(
-                self._model, {**self._state.constants(), **self._calibration.ranges()}, as_path(path)
+                self._model,
+                {**self._state.constants(), **self._calibration.ranges()},
+                destination(path, self._model),
             )
+
+    @cached_property
+    def _checkpoints(self) -> Checkpoints:
+        from onert_train.training.checkpoints import Checkpoints
+
+        return Checkpoints(self._model, self._state, self._optimizer, self._seed)
 
     def _compare(
         self, export: Path, validation: Any, metrics: Sequence[str], monitor: str | None
     ) -> Comparison:
         from onert_train.training.evaluation import Evaluation
-        from onert_train.training.guard import Comparison, deciding_scores, reopened
+        from onert_train.training.guard import compare_export
 
-        deciding = deciding_scores(self._losses, metrics, monitor)
-        factory, models = (
-            self._factory.beside(observers=(), placement={}),
-            (self._model, reopened(export, self._model)),
-        )
-        sides = [
-            (Evaluation(x, self._losses, factory, self._batch_size), Scorer(self._losses, metrics))
-            for x in models
-        ]
-        # In one pass, since an iterable may give other samples the next time.
-        for batch in feed(self._variants, self._batch_size, validation).read():
-            for evaluation, scorer in sides:
-                scorer.add(evaluation.adopt(batch))
-        before, after = (scorer.result() for _, scorer in sides)
-        return Comparison(before, after, deciding)
+        factory = self._factory.beside(observers=(), placement={})
+        evaluation_of = partial(Evaluation, loss=self._losses, factory=factory, batch_size=self._batch_size)
+        batches = feed(self._variants, self._batch_size, validation).read()
+        return compare_export(self._model, export, batches, evaluation_of, self._losses, metrics, monitor)
+
+    def _training_metadata(self) -> Mapping[str, bytes]:
+        from onert_train.formats.circle_plus import training_metadata
+        from onert_train.training.onert_files import training_info
+
+        settings = self._losses, self._optimizer, self._batch_size, list(self._state.weights)
+        return training_metadata(training_info(self._model, *settings))
+
+    def _note_data(self, data: Any) -> None:
+        """What `load_data` knows of a data set goes into the export."""
+        if isinstance(data, tuple) and (preprocessing := getattr(data, "preprocessing", None)) is not None:
+            classes = getattr(data, "classes", ()) or self._model.classes
+            self._model = replace(self._model, classes=classes, preprocessing=preprocessing)
+
+    def _prepare(self, feeds: Sequence[Feed | None], epochs: int, cache: bool, stack: ExitStack) -> None:
+        room = self._spare_memory() if cache else 0
+        for each in filter(None, feeds):
+            each.prepare(epochs, is_training=each is feeds[0])
+            stack.callback(each.close)
+            if cache:
+                each.keep_frozen_outputs(room, is_training=each is feeds[0])
+                room -= each.cache.nbytes if each.cache and each.cache.is_in_memory else 0
 
     @property
     def _dropout_key(self) -> tuple[int, int, int]:
@@ -282,27 +333,32 @@ class Trainer:
         # With open sizes, the plan is not known before the data is.
         return 0 if self._model.open_shapes else min(MOST_IN_MEMORY, budget - self.plan.peak_bytes)
 
-    def _step(self, batch: Batch) -> StepResult:
-        steps, columns, size, weights = batch
+    def _step(self, batch: Batch) -> StepResult | None:
+        """None if the batch was skipped."""
+        steps, columns, size, weights, _, whole_way = batch
         with self._lock:
-            if not steps.problem.is_partial:
-                self._latest = steps
+            self._latest = (whole_way or batch).steps
             try:
                 result = steps.train(self._state.begin_step(), columns, size, self._dropout_key, weights)
             except NonFiniteError:
-                raise NonFiniteError(self._explain_non_finite(steps, columns)) from None
+                if not self._state.full_update.is_all_or_nothing:
+                    raise NonFiniteError(self._explain_non_finite(batch)) from None
+                if not self._has_skipped:
+                    warn(
+                        f"{self._explain_non_finite(batch)}. Later such batches are skipped silently",
+                        stacklevel=3,
+                    )
+                self._has_skipped = True
+                self._state.skip_step()
+                return None
             self._state.end_step()
             self._calibration.follow(steps.problem, columns[: len(steps.problem.inputs)])
         return result
 
-    def _explain_non_finite(self, steps: Steps, arrays: Sequence[Column]) -> str:
-        problem = steps.problem
+    def _explain_non_finite(self, batch: Batch) -> str:
+        from onert_train.training.diagnosis import cause
+
         what = f"step {self._state.steps + 1} gave a NaN or overflowing loss or gradient, and was not applied"
-        if EARLY_UPDATES in steps.plan.choices:
+        if EARLY_UPDATES in batch.steps.plan.choices:
             what += " in full (updates are early, so those of finite gradients may have been made)"
-        for port, column in zip((*problem.inputs, *problem.targets), arrays, strict=True):
-            array = column[:]
-            if not (finite := np.isfinite(array)).all():
-                sample = int(np.argwhere(~finite)[0][0])
-                return f"{what}: {port} holds {array[~finite][0]} in sample {sample} of the batch. Clean the data"
-        return f"{what}. Lower the learning rate, or check that the inputs are scaled as the model expects"
+        return f"{what}: {cause(batch, self._dropout_key)}"

@@ -1,0 +1,160 @@
+"""Saves and loads a trainer's state, and does so regularly while it fits."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from numbers import Integral
+from pathlib import Path
+from time import monotonic
+from warnings import warn
+
+from onert_train.backends.memory import give_back_pages
+from onert_train.formats.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from onert_train.formats.files import rehearsal
+from onert_train.ir.errors import FileError, OptionError
+from onert_train.ir.model import Model
+from onert_train.optimizers import Optimizer
+from onert_train.training.loading import as_path, destination
+from onert_train.training.state import Misfit, State
+
+_SECONDS = {"s": 1, "min": 60, "h": 3600}
+
+
+def previous(path: Path) -> Path:
+    return path.with_name(f"{path.name}.previous")
+
+
+class Checkpoints:
+    def __init__(self, model: Model, state: State, optimizer: Optimizer, seed: int) -> None:
+        self._model, self._state, self._optimizer, self._seed = model, state, optimizer, seed
+
+    def save(self, path: object, format: str = "safetensors", keeps_previous: bool = False) -> None:
+        target = destination(path, self._model)
+        if format == "onert":
+            from onert_train.training.onert_files import save_onert_checkpoint
+
+            save_onert_checkpoint(self._model, self._state, self._optimizer, target)
+        elif format == "safetensors":
+            keeps = destination(previous(target), self._model) if keeps_previous else None
+            write_checkpoint(self._state.checkpoint(self._identity), target, keeps)
+            give_back_pages(self._state.best_weights.values())
+        else:
+            raise OptionError(f"a checkpoint's format is 'safetensors' or 'onert', not {format!r}")
+
+    def load(self, path: Path, weights_only: bool = False, same_run: bool = False) -> None:
+        from onert_train.training.onert_files import is_onert_checkpoint, load_onert_checkpoint
+
+        try:
+            if is_onert_checkpoint(path):
+                load_onert_checkpoint(self._model, self._state, self._optimizer, path, weights_only)
+                return
+            checkpoint = read_checkpoint(path)
+            self._require_own_model(checkpoint, path, weights_only)
+            if same_run and checkpoint.progress and checkpoint.progress.seed != self._seed:
+                raise FileError(
+                    f"{path} is from a run with the seed {checkpoint.progress.seed}, which decides the order of the "
+                    "samples and any that are held out. Give that seed"
+                )
+            self._state.restore(checkpoint, weights_only)
+        except Misfit as misfit:
+            raise FileError(
+                f"{path} does not fit this trainer: {misfit}. Make the trainer with the model, optimizer and "
+                "`trainable` of the run that saved it; with weights_only=True the optimizer may differ"
+            ) from None
+
+    def schedule(self, path: object, every: int | str) -> Schedule:
+        target = destination(path, self._model)
+        with rehearsal(target) as stand_in:  # A place that cannot be written must not cost any steps.
+            stand_in.touch()
+        return Schedule(self, self._state, target, every)
+
+    def resume(self, given: object, schedule: Schedule | None, is_shown: bool) -> None:
+        """Loads a checkpoint or, failing that, the one before it. True means the schedule's, if there is one yet."""
+        if given is not True:
+            path = as_path(given)
+        elif schedule is None:
+            raise OptionError("resume=True goes on from `checkpoint`, and none is named. Name one in either")
+        elif not any(map(os.path.lexists, (path := schedule.path, previous(path)))):
+            return
+        try:
+            self.load(path, same_run=True)
+        except FileError as refusal:
+            try:
+                self.load(previous(path), same_run=True)
+            except FileError:
+                raise refusal from None
+            warn(f"{str(refusal).rstrip('.')}. Going on from {(path := previous(path))}", stacklevel=3)
+        if schedule is not None and schedule.path == path:
+            schedule.note_saved()
+        if is_shown:
+            state = self._state
+            print(
+                f"resuming from {path}, after {state.epochs:,} epoch(s) and {state.steps:,} step(s)",
+                flush=True,
+            )
+
+    @cached_property
+    def _identity(self) -> Mapping[str, str]:
+        from onert_train.training.identity import weight_digests
+
+        return weight_digests(self._model)
+
+    def _require_own_model(self, checkpoint: Checkpoint, path: Path, weights_only: bool) -> None:
+        ours, theirs = self._identity, checkpoint.model
+        # Names on one side alone are left to the check of the tensors, unless the two have nothing in common.
+        differing = [name for name in ours if theirs.get(name, ours[name]) != ours[name]]
+        if weights_only:
+            differing = [name for name in differing if name not in self._state.weights]
+        if differing or (ours and theirs and ours.keys().isdisjoint(theirs)):
+            cause = f"whose file has other values in {differing[0]!r}" if differing else "with other weights"
+            raise FileError(
+                f"{path} belongs to another model than {self._model.name}, {cause}. "
+                "Load the model that its run started from"
+            )
+
+
+class Schedule:
+    """When `fit` saves: every so many steps, after so much time, or after each epoch."""
+
+    def __init__(self, checkpoints: Checkpoints, state: State, path: Path, every: int | str) -> None:
+        self._checkpoints, self._state, self.path = checkpoints, state, path
+        self._steps, self._seconds = parse_interval(every)
+        self._saved, self._saved_at, self._has_saved = self._place, monotonic(), False
+
+    @property
+    def _place(self) -> tuple[int, int]:
+        return self._state.steps, self._state.epochs
+
+    def note_saved(self) -> None:
+        self._saved, self._saved_at, self._has_saved = self._place, monotonic(), True
+
+    def save_if_due(self) -> None:
+        (steps, epochs), state = self._saved, self._state
+        if self._steps:
+            is_due = state.steps // self._steps > steps // self._steps
+        else:
+            is_due = monotonic() - self._saved_at >= self._seconds if self._seconds else state.epochs > epochs
+        if is_due:
+            self.save()
+
+    def save(self) -> None:
+        if self._place != self._saved or not self._has_saved:
+            self._checkpoints.save(self.path, keeps_previous=True)
+            self.note_saved()
+
+
+def parse_interval(every: object) -> tuple[int, float]:
+    """Steps and seconds, of which at most one is above 0."""
+    if isinstance(every, Integral) and not isinstance(every, bool) and int(every) > 0:
+        return int(every), 0
+    found = re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?) ?(s|min|h)", every) if isinstance(every, str) else None
+    if found and float(found[1]):
+        return 0, float(found[1]) * _SECONDS[found[2]]
+    if every != "epoch":
+        raise OptionError(
+            f"checkpoints are taken every so many steps, every '30s', '10min' or '2h', or every 'epoch', not {every!r}"
+        )
+    return 0, 0
