@@ -1,0 +1,93 @@
+"""Models: each damaged one is loaded, compiled, run, trained for a step and exported."""
+
+import json
+from contextlib import suppress
+from importlib import import_module
+
+import numpy as np
+
+import onert_train as ot
+from onert_train.ir.types import UNKNOWN
+from tests.fuzz import structure
+from tests.fuzz.mutations import any_file, damaged
+from tests.fuzz.target import Target
+
+# Damage can make a valid model that simply takes long. Such a one is compiled, and not run.
+_MOST_WORK = 2**23
+
+
+def _samples(name):
+    return lambda folder: getattr(import_module("tests.fuzz.model_samples"), name)(folder)
+
+
+def _manifest(content, random):
+    manifest = json.loads(content)
+    odd = (
+        None,
+        1,
+        "",
+        "0:0:9",
+        "1:0:0",
+        "-1:0:0",
+        "..",
+        "metadata",
+        "\0",
+        [],
+        {},
+        [[]],
+        {"from": 1, "to": 1},
+    )
+    key = random.choice(sorted(manifest))
+    changed = structure.sequence(manifest[key], random, lambda _: random.choice(odd))
+    return json.dumps(manifest | {key: random.choice((changed, changed, random.choice(odd)))}).encode()
+
+
+_STRUCTURES = {".tflite": structure.flatbuffer, ".circle": structure.flatbuffer, ".onnx": structure.protobuf}
+
+
+def damage(path, random):
+    file = any_file(path, random)
+    aimed = _manifest if file.name == "MANIFEST" else _STRUCTURES.get(file.suffix, damaged)
+    file.write_bytes(random.choices((aimed, damaged), (3, 1))[0](file.read_bytes(), random))
+
+
+def _work(graph):
+    elements = sum(abs(operand.type.size) for operand in graph.operands)
+    return elements + sum(map(graph.work, graph.operations))
+
+
+def _input(type, random):
+    shape = [3 if size == UNKNOWN else size for size in type.shape]
+    if type.is_float:
+        return random.standard_normal(shape, np.float32).astype(type.dtype)
+    return random.integers(0, 3, shape).astype(type.dtype)
+
+
+def exercise(path):
+    model = ot.load(path / "model.onnx" if (path / "model.onnx").exists() else path)
+    random = np.random.default_rng(0)
+    ot.list_weights(model)
+    session = ot.Session(model, threads=1)
+    if _work(model.graph) > _MOST_WORK:
+        ot.Trainer(model, loss="mse", optimizer=ot.optimizers.SGD(0.01), batch_size=1, threads=1)
+        return "too large to run"
+    inputs = [_input(type, random) for type in model.graph.types(model.graph.inputs)]
+    outputs = session.run(inputs)
+    # Many a sound model has no weights, or an operator without a gradient.
+    with suppress(ot.Error):
+        batch = max(len(inputs[0]), 1) if inputs and inputs[0].ndim else 1
+        trainer = ot.Trainer(model, loss="mse", optimizer=ot.optimizers.Adam(), batch_size=batch, threads=1)
+        trainer.step(inputs, [np.zeros_like(output) for output in outputs])
+        is_onnx = path.suffix == ".onnx" or (path / "model.onnx").exists()
+        trainer.export(path.with_name("tuned.onnx" if is_onnx else f"tuned{path.suffix or '.circle'}"))
+        return "trained and exported"
+    return "ran"
+
+
+TARGETS = [
+    Target("tflite-operators", _samples("tflite_operators"), exercise, damage, share=6),
+    Target("tflite", _samples("tflite_networks"), exercise, damage, (".tflite", ".circle"), share=3),
+    Target("onnx-operators", _samples("onnx_operators"), exercise, damage, share=5),
+    Target("onnx", _samples("onnx_networks"), exercise, damage, (".onnx",), share=2),
+    Target("nnpackage", _samples("packages"), exercise, damage),
+]
