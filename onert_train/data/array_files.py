@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import io
 import struct
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -30,7 +31,10 @@ _ZIP_MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 # A member's local header: 26 bytes that the directory repeats, then the lengths of its name and extra field.
 _ZIP_LOCAL_HEADER = struct.Struct("<26xHH")
+_ZIP_ENTRY_MAGIC = b"PK\x01\x02"
+_ZIP_UTF8_FLAG = 1 << 11
 _LONGEST_HEADER = 1 << 14
+_MAX_AXES = 16
 _CHUNK = 1 << 20
 
 
@@ -70,7 +74,9 @@ def list_arrays(path: Path) -> dict[str, StoredArray]:
 
         import zipfile
 
-        with zipfile.ZipFile(path) as archive:
+        with path.open("rb") as file, zipfile.ZipFile(file) as archive:
+            for member in archive.infolist():
+                _check_entry(file, member)
             members = [member for member in archive.infolist() if not member.is_dir()]
     arrays: dict[str, StoredArray] = {}
     for member in members:
@@ -94,6 +100,15 @@ def is_array_file(path: Path) -> bool:
     return head.startswith((_NPY_MAGIC, _GZIP_MAGIC)) or _is_idx(head)
 
 
+def _check_entry(file: IO[bytes], member: ZipInfo) -> None:
+    """No checksum covers a zip's directory, where damage could rename or hide the arrays to train on."""
+    file.seek(member.header_offset)
+    length, _ = _ZIP_LOCAL_HEADER.unpack(file.read(_ZIP_LOCAL_HEADER.size))
+    name = file.read(length).decode("utf-8" if member.flag_bits & _ZIP_UTF8_FLAG else "cp437")
+    if name != member.orig_filename or _ZIP_ENTRY_MAGIC in member.extra + member.comment:
+        raise ValueError("its directory does not match its contents")
+
+
 def _is_idx(head: bytes) -> bool:
     return len(head) >= 4 and head[:2] == b"\0\0" and head[2] in _IDX_TYPES
 
@@ -115,6 +130,12 @@ def _read_file(path: Path) -> Rows:
 def _read_member(path: Path, member: ZipInfo, origin: str) -> Rows:
     import zipfile
 
+    # zipfile would unpack a block of bzip2 or LZMA whole, into any amount of memory.
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise FileError(
+            f"{origin} is damaged, or compressed in a way that NumPy does not use. "
+            "Unpack the archive, or save it again with numpy.savez_compressed."
+        )
     with _reading(origin):
         with zipfile.ZipFile(path) as archive, archive.open(member) as stream:
             if member.compress_type != zipfile.ZIP_STORED:
@@ -142,7 +163,7 @@ def _inflate(stream: IO[bytes], origin: str) -> Rows:
     header = _read_header(stream, origin)
     stream.seek(header.length)
     if header.data_bytes > SMALL_BYTES:
-        with spooled(_chunks(stream, header.data_bytes), origin) as file:
+        with spooled(_chunks(stream, header.data_bytes), header.data_bytes, origin) as file:
             return _in_file(file, 0, file.tell(), header._replace(length=0), origin)
     data = b"".join(_chunks(stream, header.data_bytes))
     _check_size(header, len(data), origin)
@@ -186,6 +207,10 @@ def _read_header(stream: IO[bytes], origin: str) -> _Header:
             f"{origin} holds {held.get(header.dtype.kind, f'{header.dtype} values')}. Save it as a plain "
             "array of real numbers, with samples of one shape and classes as numbers from 0."
         )
+    if len(header.shape) > _MAX_AXES:
+        raise FileError(
+            f"{origin} has {len(header.shape)} axes, and the limit is {_MAX_AXES}. Copy or save it again."
+        )
     if not header.shape or min(header.shape) < 1:
         raise FileError(f"{origin} has shape {list(header.shape)}, so it holds no samples.")
     return header
@@ -198,7 +223,8 @@ def _parse_npy_header(head: bytes, origin: str) -> _Header:
         major, _ = npy.read_magic(stream)
         # Version 3 differs from 2 only in the encoding of field names, and fields are refused anyway.
         parse = {1: npy.read_array_header_1_0, 2: npy.read_array_header_2_0, 3: npy.read_array_header_2_0}
-        shape, is_fortran, dtype = parse[major](stream)
+        with warnings.catch_warnings(action="ignore"):  # Of Python 2's spellings, which are read well.
+            shape, is_fortran, dtype = parse[major](stream)
     except Exception:  # The header is a Python literal, and parsing one fails in many ways.
         raise FileError(f"{origin} has a damaged .npy header. Copy or save it again.") from None
     return _Header(dtype, tuple(map(int, shape)), "F" if is_fortran else "C", stream.tell())

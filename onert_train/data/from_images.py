@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -25,6 +26,8 @@ from onert_train.ir.model import Model
 from onert_train.ir.types import UNKNOWN, fits, shown
 
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "__pycache__", "lost+found")
+_MAX_DEPTH = 64
+_MAX_VISITS = 100  # Links among folders multiply the ways to reach one.
 
 
 @dataclass
@@ -37,22 +40,34 @@ class Folder:
     strays: list[str] = field(default_factory=list)
 
     @staticmethod
-    def read(path: Path, above: tuple[Path, ...] = ()) -> Folder:
+    def read(path: Path) -> Folder:
+        return Folder._read(path, (path.resolve(),), Counter())
+
+    @staticmethod
+    def _read(path: Path, trail: tuple[Path, ...], visits: Counter[Path]) -> Folder:
+        """`trail` has the real paths of the folders that lead here, and this one's last."""
         import unicodedata
 
-        folder, above = Folder(path), (*above, path.resolve())
+        visits[trail[-1]] += 1
+        if visits[trail[-1]] > _MAX_VISITS:
+            raise FileError(f"links lead to {trail[-1]} in more than {_MAX_VISITS} ways. Remove those links.")
+        if len(trail) > _MAX_DEPTH:
+            raise FileError(f"{path} lies more than {_MAX_DEPTH} folders deep. Move its images further up.")
+        folder = Folder(path)
         try:
             with os.scandir(path) as listing:
-                entries = [(entry.name, entry.is_dir(), entry.is_file()) for entry in listing]
+                entries = [(entry.name, *_kind(entry)) for entry in listing]
         except OSError as error:
             raise FileError(f"cannot list {path}: {error.strerror}") from None
         for name, is_folder, is_file in sorted(entries, key=lambda entry: natural_order(entry[0])):
             is_wanted = not name.startswith(".") and name not in _SYSTEM_FOLDERS
-            if is_wanted and is_folder and (path / name).resolve() not in above:
+            real = (path / name).resolve() if is_wanted and is_folder else None
+            if real and not any(above.is_relative_to(real) for above in trail):
                 # macOS spells é as two characters, and a class must keep its name from machine to machine.
                 plain = unicodedata.normalize("NFC", name)
-                folder.folders[name if plain in folder.folders else plain] = Folder.read(path / name, above)
-            elif is_wanted and is_image(name) and (is_file or not (path / name).exists()):
+                below = Folder._read(path / name, (*trail, real), visits)
+                folder.folders[name if plain in folder.folders else plain] = below
+            elif is_wanted and is_image(name) and (is_file or not os.path.exists(path / name)):  # noqa: PTH110
                 folder.images.append(name)
             else:
                 folder.strays.append(name)
@@ -71,6 +86,14 @@ class Folder:
 
     def all_images(self) -> list[str]:
         return [f"{folder.path}{os.sep}{name}" for folder in self.walk() for name in folder.images]
+
+
+def _kind(entry: os.DirEntry[str]) -> tuple[bool, bool]:
+    """Whether it is a folder, and whether a regular file. A link to itself is neither."""
+    try:
+        return entry.is_dir(), entry.is_file()
+    except OSError:
+        return False, False
 
 
 def labelled_parts(root: Folder) -> tuple[Part, Part | None]:

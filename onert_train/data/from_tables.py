@@ -207,8 +207,9 @@ def _columns(table: Table, order: list[int] | None, origin: str) -> Rows:
         return features
     columns = slice(None) if order is None else order
     chunks = (take(features, each, FLOAT32)[:, columns].tobytes() for each in stretches(features.shape))
-    with spooled(chunks, origin) as file:
-        return FileRows(file, 0, FLOAT32, (len(features), len(order or features[0])), origin)
+    shape = (len(features), len(order or features[0]))
+    with spooled(chunks, prod(shape) * FLOAT32.itemsize, origin) as file:
+        return FileRows(file, 0, FLOAT32, shape, origin)
 
 
 def _check_whole(path: Path, table: Table, stored: Rows, dtype: DType) -> None:

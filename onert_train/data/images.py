@@ -17,6 +17,7 @@ from onert_train.ir.errors import FileError, UnsupportedError
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+    from PIL.ImageFile import ImageFile
 
 _SUFFIXES = (
     ".jpg",
@@ -34,6 +35,13 @@ _SUFFIXES = (
 )
 # Pillow goes by content, and would otherwise hand PostScript under any name to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_MAX_PIXELS = 1 << 27
+_MAX_JPEG_PIXELS = 1 << 28  # Phones reach 200 million, and these are decoded at a fraction of their size.
+_MAX_SIDE = (1 << 16) - 1
+_TOO_LARGE = (
+    f"it is larger than the limit of {_MAX_PIXELS:,} pixels ({_MAX_JPEG_PIXELS:,} for JPEG) "
+    f"and {_MAX_SIDE:,} a side"
+)
 _MOST_THREADS = 4  # Each holds a whole photograph.
 _FILES_PER_TASK = 8
 _FAULTS_SHOWN = 10
@@ -53,9 +61,10 @@ def read_images(paths: Sequence[str], layout: Layout, resize: str, origin: str) 
     with warnings.catch_warnings():
         # Pillow warns of odd metadata and of sizes that today's cameras reach, and reads both well.
         warnings.filterwarnings("ignore", module=r"PIL\.")
-        with spooled(_decoded(paths, layout, resize, faults), origin) as file:
+        shape = (len(paths), *layout.shape)
+        with spooled(_decoded(paths, layout, resize, faults), prod(shape), origin) as file:
             if not faults:
-                return FileRows(file, 0, np.dtype(np.uint8), (len(paths), *layout.shape), origin)
+                return FileRows(file, 0, np.dtype(np.uint8), shape, origin)
     lines = [*faults[:_FAULTS_SHOWN], *(["..."] if len(faults) > _FAULTS_SHOWN else [])]
     raise FileError(
         f"{len(faults):,} of {len(paths):,} image(s) cannot be read. Remove them, or save them again:"
@@ -87,16 +96,22 @@ def _decode_several(layout: Layout, resize: str, paths: Sequence[str]) -> tuple[
         except UnidentifiedImageError:
             faults.append(f"{path}: it is empty, or in no known image format")
         except MemoryError:
-            raise
+            faults.append(f"{path}: it is too large for the memory that is free")
         except Exception as error:  # Each decoder fails in its own ways.
             faults.append(f"{path}: {getattr(error, 'strerror', None) or error}")
     return b"".join(pixels), faults
 
 
 def _decode(path: str, layout: Layout, resize: str) -> bytes:
-    from PIL import Image, ImageOps
+    from PIL import ImageOps
 
-    with Image.open(path, formats=_FORMATS) as file:
+    with _opened(path) as file:
+        most = _MAX_JPEG_PIXELS if file.format in ("JPEG", "MPO") else _MAX_PIXELS
+        if prod(file.size) > most or max(file.size) > _MAX_SIDE:
+            raise ValueError(_TOO_LARGE)
+        if file.format == "PNG":
+            with _opened(path) as again:
+                again.verify()  # Decoding skips the checksums of the pixels.
         # JPEG can decode at a fraction of its size. Twice what is needed leaves the result much the same.
         side = 2 * max(layout.height, layout.width)
         file.draft(None, (side, side))
@@ -105,6 +120,19 @@ def _decode(path: str, layout: Layout, resize: str) -> bytes:
         image = _opaque(_in_8_bits(file)).convert("RGB" if layout.channels == 3 else "L")
     pixels = np.asarray(_resized(image, layout.width, layout.height, resize))
     return (pixels.transpose(2, 0, 1) if layout.is_channels_first and pixels.ndim == 3 else pixels).tobytes()
+
+
+def _opened(path: str) -> ImageFile:
+    from PIL import Image, JpegImagePlugin
+
+    try:
+        return Image.open(path, formats=_FORMATS)
+    except Image.DecompressionBombError:
+        # Pillow's own limit lies between our two, and is a global that is not ours to change.
+        try:
+            return JpegImagePlugin.JpegImageFile(path)
+        except SyntaxError:
+            raise ValueError(_TOO_LARGE) from None
 
 
 def _in_8_bits(image: Image) -> Image:

@@ -12,6 +12,7 @@ from typing import IO, Any, TypeAlias
 
 import numpy as np
 
+from onert_train.data.room import require_room
 from onert_train.ir import Array, DType, Shape
 from onert_train.ir.errors import FileError
 
@@ -60,11 +61,12 @@ Rows: TypeAlias = "Array | FileRows"
 
 
 @contextmanager
-def spooled(chunks: Iterable[bytes], origin: str) -> Iterator[IO[bytes]]:
+def spooled(chunks: Iterable[bytes], nbytes: int, origin: str) -> Iterator[IO[bytes]]:
     """A nameless temporary file of these bytes, at its end. It lasts as long as any array that is made of it."""
     import tempfile
 
     with _needing_room(origin):
+        require_room(nbytes, origin)
         file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (closed below, outside the translation)
     with file:
         for chunk in chunks:
@@ -87,9 +89,11 @@ def _needing_room(origin: str) -> Iterator[None]:
 
 def take(stored: Rows, index: Array | slice, dtype: DType) -> Array:
     """A C-ordered copy of some rows."""
-    if isinstance(stored, FileRows):
-        return stored[index].astype(dtype, copy=False)
-    batch = stored[index].astype(dtype, order="C")
+    # What does not fit the type becomes infinite, and is reported by whoever uses it.
+    with np.errstate(over="ignore", invalid="ignore"):
+        if isinstance(stored, FileRows):
+            return stored[index].astype(dtype, copy=False)
+        batch = stored[index].astype(dtype, order="C")
     if stored.nbytes > SMALL_BYTES:
         _give_back_pages(stored)
     return batch

@@ -12,7 +12,7 @@ from onert_train.data.images import is_image
 from onert_train.data.part import Part
 from onert_train.data.preprocessing import Preprocessing
 from onert_train.data.tables import is_table
-from onert_train.ir.errors import DataError, OptionError
+from onert_train.ir.errors import DataError, FileError, OptionError
 from onert_train.ir.model import Model
 
 _FOR_IMAGES = ("resize", "size")
@@ -66,6 +66,8 @@ def open_source(
     asked = given.with_defaults(model.preprocessing if model else {})
     # Held-out data may be of another kind than the training data, whose options it is given.
     refuse = partial(_refuse, Reading() if prefers_held_out else reading)
+    for each in filter(None, (path, labels)):
+        _require_reachable(each)
     images = _images(path, model)
     if images is not None:
         refuse(_FOR_TABLES, f"{path} holds images")
@@ -92,6 +94,13 @@ def open_source(
             main, held_out = from_arrays.unlabelled_arrays(path, model), None
         refuse((*_FOR_IMAGES, *_FOR_TABLES), f"{path} holds arrays")
     return Source(held_out, None, asked) if prefers_held_out and held_out else Source(main, held_out, asked)
+
+
+def _require_reachable(path: Path) -> None:
+    try:
+        path.stat()
+    except (OSError, ValueError) as error:
+        raise FileError(f"cannot read {path}: {getattr(error, 'strerror', error)}. Check the path.") from None
 
 
 def _images(path: Path, model: Model | None) -> from_images.Folder | Path | None:

@@ -50,6 +50,7 @@ class SampleView:
     def for_epoch(self, seed: int, epoch: int) -> SampleView:
         return replace(self, key=(seed, epoch))
 
+    @np.errstate(over="ignore", invalid="ignore")  # The trainer names the sample that is not finite.
     def __getitem__(self, index: Array | slice) -> Array:
         rows = index if self.rows is None else self.rows[index]
         if self.augment and self.key and (layout := self.layout):

@@ -195,7 +195,7 @@ def test_every_damaged_file_is_named_at_once(folder):
     Image.fromarray(PIXELS).save(root / "a/2.png")
     (root / "a/2.png").write_bytes((root / "a/2.png").read_bytes()[:70])
     (root / "b/4.jpg").touch()
-    with pytest.raises(FileError, match=r"(?s)2 of 4 .*a/2.png: .*truncated.*b/4.jpg: it is empty"):
+    with pytest.raises(FileError, match=r"(?s)2 of 4 .*a/2.png: .*[Tt]runcated.*b/4.jpg: it is empty"):
         load_data(root, model_of())
 
 

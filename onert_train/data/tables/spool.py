@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from onert_train.data.room import require_room
 from onert_train.ir import Array
 from onert_train.ir.errors import FileError
 
@@ -23,10 +24,16 @@ class Spool:
     def __init__(self, dtype: DTypeLike) -> None:
         self._dtype = np.dtype(dtype)
         self._file = tempfile.SpooledTemporaryFile(_MEMORY_BYTES)  # noqa: SIM115 (see close)
+        self._checked = _MEMORY_BYTES  # The size that the disk is known to have room for.
 
     def append(self, values: ArrayLike) -> None:
+        data = np.asarray(values, self._dtype).tobytes()
         with _storing():
-            self._file.write(np.asarray(values, self._dtype).tobytes())
+            # A table does not declare its size, so the room is checked as it grows.
+            if (written := self._file.tell()) + len(data) > self._checked:
+                self._checked = written + len(data) + _MEMORY_BYTES
+                require_room(self._checked, "the table, so far,", written)
+            self._file.write(data)
 
     def chunks(self) -> Iterator[Array]:
         with _storing():

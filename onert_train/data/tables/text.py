@@ -12,13 +12,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import NamedTuple
 
+from onert_train.data.tables.lines import Lines
 from onert_train.ir.errors import DataError, FileError, OptionError
 
 _BLOCK_CHARACTERS = 1 << 17
 # Where one line fills a block, the head needs some more to reach the data.
 _LONG_LINES = 16
+_MAX_COLUMNS = 1 << 20
+# Tables of numbers shrink some 2 to 100 times, and gzip can reach 1,000.
+_MAX_INFLATION = 500
+_ANY_INFLATION_BYTES = 1 << 22
 # UTF-32 comes first, because its little-endian mark starts with UTF-16's.
 _BYTE_ORDER_MARKS = {
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
@@ -73,6 +78,8 @@ class TextFile:
                 is_compressed = file.read(2) == b"\x1f\x8b"
             with gzip.open(path) if is_compressed else path.open("rb") as stream:
                 head = stream.read(64)
+            if is_compressed:
+                _check_gzip(path)
         for magics, what in _OTHER_FILES.items():
             if head.startswith(magics):
                 raise FileError(f"{path} is {what}.")
@@ -86,24 +93,23 @@ class TextFile:
 
     def head(self) -> list[str]:
         with self._lines() as stream:
-            return stream.readlines(_BLOCK_CHARACTERS) + list(islice(stream, _LONG_LINES))
+            return stream.block(_BLOCK_CHARACTERS) + list(islice(stream, _LONG_LINES))
 
     def blocks(self, delimiter: str, first_line: int = 1) -> Iterator[Block]:
         with self._lines() as stream:
             for _ in islice(stream, first_line - 1):
                 pass
-            next_line = first_line
 
             def overrun() -> Iterator[str]:
-                nonlocal next_line
+                start, characters = stream.count, 0
                 with self._decoding():
                     for line in stream:
-                        next_line += 1
+                        stream.check(characters := characters + len(line), start)
                         yield line
 
-            while lines := stream.readlines(_BLOCK_CHARACTERS):
-                first_line, next_line = next_line, next_line + len(lines)
-                rows = self.rows(chain(lines, overrun()), delimiter, first_line, next_line)
+            while lines := stream.block(_BLOCK_CHARACTERS):
+                first_line = stream.count - len(lines) + 1
+                rows = self.rows(chain(lines, overrun()), delimiter, first_line, stream.count + 1)
                 yield Block(first_line, lines, rows)
 
     def rows(self, lines: Iterable[str], delimiter: str, line: int, end_line: int) -> Iterator[Row]:
@@ -119,11 +125,16 @@ class TextFile:
             ending = iter([""])
             reader = csv.reader(chain(text, ending), delimiter=delimiter, skipinitialspace=True)
             try:
-                cells = [cell.strip().strip(_INVISIBLE) for cell in next(reader)]
+                cells = next(reader)
             except csv.Error:
                 raise self.error(
                     line, "a cell is too long. Close its quote, or name the separator with --delimiter."
                 ) from None
+            if len(cells) > _MAX_COLUMNS:
+                raise self.error(
+                    line, f"the row has more than {_MAX_COLUMNS:,} cells. Save such samples in an .npz."
+                )
+            cells = [cell.strip().strip(_INVISIBLE) for cell in cells]
             ran_off = next(ending, None) is None
             if ran_off and not first.startswith("#"):
                 raise self.error(line, "a quote is opened and never closed. Close or remove it.")
@@ -133,12 +144,14 @@ class TextFile:
                 yield Row(line, cells)
             line += reader.line_num - ran_off
 
-    def _open(self, errors: str) -> TextIO:
+    @contextmanager
+    def _open(self, errors: str) -> Iterator[Lines]:
         stream = gzip.GzipFile(self.path) if self.is_compressed else self.path.open("rb")
-        return io.TextIOWrapper(stream, self.encoding, errors)
+        with io.TextIOWrapper(stream, self.encoding, errors) as text:
+            yield Lines(text, self.path)
 
     @contextmanager
-    def _lines(self) -> Iterator[TextIO]:
+    def _lines(self) -> Iterator[Lines]:
         with self._decoding(), self._open("strict") as stream:
             yield stream
 
@@ -159,6 +172,18 @@ class TextFile:
                 return next((at for at, line in enumerate(stream, 1) if "\ufffd" in line), 1)
         except UnicodeError:  # UTF-16 without its byte order mark.
             return 1
+
+
+def _check_gzip(path: Path) -> None:
+    """Reads to the checksum at the end, so that damage is not blamed on a cell. The declared size may lie."""
+    most = max(_MAX_INFLATION * path.stat().st_size, _ANY_INFLATION_BYTES)
+    with gzip.open(path) as stream:
+        while stream.read(_BLOCK_CHARACTERS):
+            if stream.tell() > most:
+                raise FileError(
+                    f"{path} unpacks to more than {_MAX_INFLATION} times its size. "
+                    "If it really is a table, unpack it first with gunzip."
+                )
 
 
 @contextmanager
