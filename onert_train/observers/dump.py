@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from itertools import count
 
 from onert_train.executors.observer import Compiled, Observer
+from onert_train.formats.files import replacing
 from onert_train.ir import Graph
 from onert_train.ir.errors import FileError
 from onert_train.observers.graphviz import dot
@@ -42,9 +43,9 @@ class Dump(Observer):
     def _write(self, stage: str, graph: Graph, compiled: Compiled | None) -> None:
         self._stages += 1
         picture = dot(stage, graph, compiled.sequences if compiled else ())
-        with self._writing():
-            for suffix, text in (("txt", listing(stage, graph, compiled)), ("dot", picture)):
-                (self._folder / f"{self._stages}-{stage}.{suffix}").write_text(text, "utf-8")
+        for suffix, text in (("txt", listing(stage, graph, compiled)), ("dot", picture)):
+            with replacing(self._folder / f"{self._stages}-{stage}.{suffix}") as file:
+                file.write(text.encode())
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

@@ -84,7 +84,9 @@ class Trace(Timer):
                 self._write_ending(b"")
 
     def _write_ending(self, records: bytes) -> None:
+        # In place, as a log is: replacing the file after each run would take quadratic time.
         with self._path.open("r+b") as file:
             file.seek(self._length)
             file.write(records + _ENDING)
             file.truncate()
+            os.fsync(file.fileno())
