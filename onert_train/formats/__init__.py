@@ -7,26 +7,35 @@ import re
 from pathlib import Path
 
 from onert_train.formats.files import map_file
+from onert_train.ir import Array
 from onert_train.ir.errors import FileError, OptionError, UnsupportedError
 from onert_train.ir.model import Evaluator, Model
 
+_IDENTIFIERS = (b"TFL3", b"CIR0")
 _OTHER_FORMATS = {".h5": "a Keras", ".keras": "a Keras", ".pt": "a PyTorch"}
 
 
 def read_model(path: Path, evaluate: Evaluator, signature: str | None = None) -> Model:
-    """A model file, or the folder of an nnpackage."""
-    if os.path.isdir(path):  # noqa: PTH112 (it raises nothing, and `map_file` explains a bad path)
-        from onert_train.formats.nnpackage import read_package
+    """A model file, or an nnpackage."""
+    if not os.path.isdir(path):  # noqa: PTH112 (it raises nothing, and `map_file` explains a bad path)
+        data = map_file(path)
+        # Keras and PyTorch write zips too.
+        if not is_zip(data) or path.suffix.lower() in _OTHER_FORMATS:
+            return _read_file(data, path, evaluate, signature)
+    from onert_train.formats.nnpackage import read_package
 
-        return read_package(path, lambda file: _read_file(file, evaluate, signature))
-    return _read_file(path, evaluate, signature)
+    return read_package(path, lambda data, file: _read_file(data, file, evaluate, signature))
 
 
-def _read_file(path: Path, evaluate: Evaluator, signature: str | None) -> Model:
+def is_zip(data: Array) -> bool:
+    """By its first member, or the end of an empty one. A model with a zip appended is none."""
+    return data[:4].tobytes() in (b"PK\x03\x04", b"PK\x05\x06") and data[4:8].tobytes() not in _IDENTIFIERS
+
+
+def _read_file(data: Array, path: Path, evaluate: Evaluator, signature: str | None) -> Model:
     """The file's content decides its format; its suffix counts only where the content does not say."""
-    data = map_file(path)
     start = data[:32].tobytes()
-    if start[4:8] in (b"TFL3", b"CIR0"):
+    if start[4:8] in _IDENTIFIERS:
         from onert_train.formats.tflite.reader import read
 
         return read(data, path, evaluate, signature)

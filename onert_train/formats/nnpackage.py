@@ -1,23 +1,28 @@
-"""Reads an nnpackage: a folder of model files, and a manifest that says how they connect."""
+"""Reads an nnpackage: a folder or zip of model files, and a manifest that says how they connect."""
 
 from __future__ import annotations
 
 import json
 import os
 import re
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
 from typing import Any
 
+from onert_train.formats import is_zip
 from onert_train.formats.files import map_file
+from onert_train.formats.package_files import Archive, BadName, Folder
 from onert_train.formats.pipeline import End, Pipeline
+from onert_train.ir import Array
 from onert_train.ir.errors import FileError, GraphError, UnsupportedError
 from onert_train.ir.model import Model
 
 MANIFEST = "metadata/MANIFEST"
 
 _MODEL_TYPES = ("circle", "tflite")
-_MAX_MANIFEST_BYTES = 2**20
+_MAX_TEXT_BYTES = 2**20
+_MAX_MODELS = 1000
 _WIRING = ("pkg-inputs", "pkg-outputs", "model-connect")
 
 
@@ -25,33 +30,55 @@ class _Fault(Exception):
     """Something is wrong in the manifest."""
 
 
-def read_package(root: Path, read_file: Callable[[Path], Model]) -> Model:
-    if not os.path.lexists(root / MANIFEST):
-        raise FileError(f"{root} is a folder, and no nnpackage: it lacks {MANIFEST}. Name a model file.")
-    try:
-        manifest = _manifest(_inside(root, MANIFEST))
-        models = [read_file(_inside(root, name)) for name in _model_names(root, manifest)]
+def is_package(path: Path) -> bool:
+    """Whether `path` is a folder or a zip, whatever it holds."""
+    # `Path.is_dir` raises for some bad paths, which `map_file` explains.
+    return os.path.isdir(path) or is_zip(map_file(path))  # noqa: PTH112
+
+
+def read_package(root: Path, read_file: Callable[[Array, Path], Model]) -> Model:
+    with _opened(root) as (files, manifest):
+        names = _model_names(root, manifest)
+        read = {name: read_file(files.read(name), root / name) for name in dict.fromkeys(names)}
+        models = [read[name] for name in names]
         return models[0] if len(models) == 1 else _pipeline(manifest, models).model(root.resolve().name)
-    except (_Fault, GraphError) as error:
+
+
+def package_config(path: Path) -> dict[str, str]:
+    """The settings in a package's first config file. A model file has none, nor has a package that lacks the file."""
+    if not is_package(path):
+        return {}
+    with _opened(path) as (files, manifest):
+        names = [str(PurePosixPath("metadata", name)) for name in _list(manifest, "configs", str)]
+        if not names or files.size(names[0]) is None:
+            return {}
+        text = _small_file(files, names[0]).decode("utf-8-sig", "replace")
+    entries = (line.partition("#")[0].partition("=") for line in text.splitlines())
+    return {key.strip(): value.strip() for key, equals, value in entries if equals and key.strip()}
+
+
+@contextmanager
+def _opened(root: Path) -> Iterator[tuple[Folder | Archive, dict[str, Any]]]:
+    files = Folder(root) if root.is_dir() else Archive(root, MANIFEST)
+    try:
+        if files.size(MANIFEST) is None:
+            raise FileError(
+                f"{root} is a {files.kind}, and no nnpackage: it lacks {MANIFEST}. Name a model file."
+            )
+        yield files, _manifest(_small_file(files, MANIFEST))
+    except (_Fault, BadName, GraphError) as error:
         raise FileError(f"{root} is not a valid nnpackage: {error}. Correct its {MANIFEST}.") from None
 
 
-def _inside(root: Path, name: str) -> Path:
-    try:
-        is_inside = Path(os.path.realpath(root / name)).is_relative_to(os.path.realpath(root))
-    except ValueError:
-        raise _Fault(f"{name!r} is not a path") from None
-    if not is_inside or Path(name).is_absolute():
-        raise _Fault(f"{name!r} must be a relative path that stays, links included, inside the package")
-    return root / name
+def _small_file(files: Folder | Archive, name: str) -> bytes:
+    if (size := files.size(name) or 0) > _MAX_TEXT_BYTES:
+        raise _Fault(f"{name} has over {_MAX_TEXT_BYTES:,} bytes")
+    return files.read(name).tobytes() if size else b""
 
 
-def _manifest(path: Path) -> dict[str, Any]:
-    content = map_file(path)
-    if len(content) > _MAX_MANIFEST_BYTES:
-        raise _Fault(f"the manifest has over {_MAX_MANIFEST_BYTES:,} bytes")
+def _manifest(content: bytes) -> dict[str, Any]:
     try:
-        manifest = json.loads(content.tobytes())
+        manifest = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise _Fault(f"the manifest is not JSON ({error})") from None
     if not isinstance(manifest, dict):
@@ -63,6 +90,8 @@ def _model_names(root: Path, manifest: dict[str, Any]) -> list[str]:
     names, types = _list(manifest, "models", str), _list(manifest, "model-types", str)
     if not names:
         raise _Fault("'models' names no model")
+    if len(names) > _MAX_MODELS:
+        raise _Fault(f"'models' has {len(names):,} entries, and the limit is {_MAX_MODELS:,}")
     if types and len(types) != len(names):
         raise _Fault(f"'model-types' has {len(types)} entries, and 'models' has {len(names)}")
     for name, type in zip(names, types, strict=False):
