@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from typing import Any
 import onert_train as ot
 from onert_train.cli.display import field, say, warn
 from onert_train.ir.errors import OptionError
-from onert_train.training.checkpoints import parse_interval
+from onert_train.training.checkpoints import parse_interval, previous
 from onert_train.training.signals import Signals
 
 
@@ -59,6 +60,12 @@ def _interval(text: str) -> int | str:
 def check(arguments: argparse.Namespace) -> None:
     if not arguments.checkpoint and (arguments.checkpoint_every or arguments.resume is True):
         raise OptionError("--checkpoint-every, and --resume without a file, need --checkpoint FILE.")
+    if isinstance(path := arguments.resume, Path) and not any(map(os.path.lexists, (path, previous(path)))):
+        raise OptionError(f"--resume {path} does not exist. Check the path.")
+    if arguments.checkpoint and not arguments.resume and os.path.isfile(arguments.checkpoint):  # noqa: PTH113
+        raise OptionError(
+            f"--checkpoint {arguments.checkpoint} exists. Add --resume to go on from it, or remove it to start anew."
+        )
 
 
 def keywords(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -57,7 +57,7 @@ class TensorFormat(NamedTuple):
         text += b" " * (-len(text) % _LENGTH_BYTES)
         text, digest = len(text).to_bytes(_LENGTH_BYTES, "little") + text, sha256()
         with replacing(path, keeps) as file:
-            for part in (text, *(array.reshape(-1).view(np.uint8).data for _, array in ordered)):
+            for part in (memoryview(text), *(array.reshape(-1).view(np.uint8).data for _, array in ordered)):
                 file.write(part)
                 digest.update(part)
             file.seek(text.index(_BLANK))

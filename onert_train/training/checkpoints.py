@@ -24,7 +24,7 @@ _SECONDS = {"s": 1, "min": 60, "h": 3600}
 
 
 def previous(path: Path) -> Path:
-    return path.with_name(f"{path.name}.previous")
+    return Path(f"{path}.previous")
 
 
 class Checkpoints:

@@ -203,10 +203,10 @@ class State:
     def adopt(
         self, weights: Mapping[str, Array], optimizer: Mapping[str, Array] | None, updates: int
     ) -> None:
-        """Takes some weights, and the optimizer's whole state or else a fresh one. Raises `Misfit`, changing nothing."""
+        """Takes some weights, and the optimizer's state or else a fresh one. `Misfit` leaves all as it was."""
         ours = self._restorable()
         problem = self._mismatch(weights, {name: array for name, array in ours.items() if name in weights})
-        if problem := problem or (optimizer is not None and self._mismatch(optimizer, self._state)):
+        if problem := problem or (None if optimizer is None else self._mismatch(optimizer, self._state)):
             raise Misfit(problem)
         self.set_weights(weights)
         # State may hold a copy of the weights, which would drag them back.

@@ -71,7 +71,9 @@ def test_a_worse_model_is_written_only_by_force(cli, model, table, samples, tmp_
     assert (refused.status, bad.exists()) == (1, False)
     assert "--force" in refused.err
     assert "was not written" in report.read_text()
-    assert after(cli(*words, "--force")) < 50
+    insisting = cli(*words, *refused.field("Saved").partition("add: ")[2].split())
+    assert after(insisting) < 50
+    assert "val_loss" not in insisting.out
     assert bad.exists()
 
 

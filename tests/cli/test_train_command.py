@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import onert_train as ot
+from onert_train.training.progress import EpochProgress
 
 QUICK = ("--scale", "1/255", "--learning-rate", "0.02")
 
@@ -96,19 +97,43 @@ def test_resuming_equals_not_stopping(cli, model, data, tmp_path):
     common = (model, "--data", data, *QUICK, "--threads", 1)
     cli(*common, "--epochs", 2, "--export", tmp_path / "straight.tflite")
     cli(*common, "--checkpoint", tmp_path / "run.safetensors")
-    cli(*common, "--resume", tmp_path / "run.safetensors", "--export", tmp_path / "resumed.tflite")
+    cli(
+        *common,
+        "--epochs",
+        2,
+        "--resume",
+        tmp_path / "run.safetensors",
+        "--export",
+        tmp_path / "resumed.tflite",
+    )
     assert (tmp_path / "resumed.tflite").read_bytes() == (tmp_path / "straight.tflite").read_bytes()
 
 
-def test_ctrl_c_saves_the_checkpoint_and_no_model(cli, model, data, tmp_path, monkeypatch):
-    def interrupt(*_, **__):
+@pytest.mark.parametrize("flags", [(), ("--checkpoint", "tuned.ckpt")])
+def test_ctrl_c_saves_the_run_and_says_how_to_go_on(cli, model, data, tmp_path, monkeypatch, flags):
+    def interrupt(self, samples, scores):
         raise KeyboardInterrupt
 
-    checkpoint, tuned = tmp_path / "run.safetensors", tmp_path / "tuned.tflite"
-    monkeypatch.setattr(ot.Trainer, "fit", interrupt)
-    outcome = cli(model, "--data", data, "--checkpoint", checkpoint, "--export", tuned)
+    monkeypatch.chdir(tmp_path)
+    words = model, "--data", data, *QUICK, "--epochs", 2, *flags, "--export", "tuned.tflite"
+    with monkeypatch.context() as patch:
+        patch.setattr(EpochProgress, "advance", interrupt)
+        outcome = cli(*words)
     assert (outcome.status, outcome.err.strip()) == (130, "Interrupted.")
-    assert checkpoint.exists() and not tuned.exists()
+    assert outcome.field("Saved").endswith("add: --resume tuned.ckpt")
+    assert not (tmp_path / "tuned.tflite").exists()
+    assert "Add --resume" in cli(*words, "--checkpoint", "tuned.ckpt").err
+    assert "after 0 epoch(s) and 1 step(s)" in cli(*words, "--resume", "tuned.ckpt").out
+    cli(model, "--data", data, *QUICK, "--epochs", 2, "--export", "straight.tflite")
+    assert (tmp_path / "tuned.tflite").read_bytes() == (tmp_path / "straight.tflite").read_bytes()
+
+
+def test_the_source_is_replaced_only_when_asked(cli, model, data):
+    before = model.read_bytes()
+    assert "--overwrite-source" in cli(model, "--data", data, *QUICK, "--export", model).err
+    assert model.read_bytes() == before
+    assert cli(model, "--data", data, *QUICK, "--export", model, "--overwrite-source").status == 0
+    assert model.read_bytes() != before
 
 
 @pytest.mark.parametrize(

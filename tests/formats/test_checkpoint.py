@@ -23,16 +23,17 @@ def test_a_resumed_run_matches_an_unbroken_one(tmp_path):
 
 @pytest.mark.parametrize("version", range(1, VERSION + 1))
 def test_every_format_version_opens_whole(version, tmp_path):
-    """Each sample is `classifier_trainer()` after one epoch of `classifier_data(30)`."""
+    """Each sample is `classifier_trainer()` after six steps of a run with early stopping on `classifier_data(30)`."""
     sample = SAMPLES / f"checkpoint-v{version}.safetensors"
     trainer = classifier_trainer()
     trainer.load_checkpoint(sample)
     trainer.save_checkpoint(tmp_path / "again")
     assert_identical(load_file(tmp_path / "again"), load_file(sample))
-    fresh = classifier_trainer()
-    fresh.fit(*classifier_data(30), progress=False)
-    resumed, unbroken = (each.fit(*classifier_data(30), progress=False)["loss"] for each in (trainer, fresh))
-    assert resumed == pytest.approx(unbroken, rel=1e-3)
+    run = {"epochs": 3, "patience": 3, "monitor": "loss", "progress": False}
+    resumed = classifier_trainer().fit(*classifier_data(30), resume=sample, **run)
+    assert resumed["loss"] == pytest.approx(
+        classifier_trainer().fit(*classifier_data(30), **run)["loss"], rel=1e-3
+    )
 
 
 @pytest.mark.parametrize(

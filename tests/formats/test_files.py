@@ -1,4 +1,5 @@
 import os
+import stat
 
 import pytest
 
@@ -55,3 +56,38 @@ def test_failure_leaves_the_old_file_and_no_litter(tmp_path, raised, seen):
 def test_unwritable_paths(tmp_path, name):
     with pytest.raises(FileError, match="cannot write"), replacing(tmp_path / name):
         pass
+
+
+def test_the_file_is_synced_before_the_rename_and_its_folder_after(tmp_path, monkeypatch):
+    path, synced = tmp_path / "file", []
+    monkeypatch.setattr(
+        os, "fsync", lambda fd: synced.append((stat.S_ISDIR(os.fstat(fd).st_mode), path.exists()))
+    )
+    with replacing(path) as file:
+        file.write(b"new")
+    assert synced == [(False, False), (True, True)]
+
+
+def test_what_a_killed_writer_left_is_removed_and_a_living_ones_is_not(tmp_path):
+    path, leftover = tmp_path / "file", tmp_path / ".file.0123456789ab.tmp"
+    with replacing(path) as living:
+        leftover.touch()
+        for each in tmp_path.iterdir():
+            os.utime(each, (0, 0))
+        with replacing(path):
+            assert not leftover.exists()
+        living.write(b"last")
+    assert path.read_bytes() == b"last"
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+def test_the_old_file_can_be_kept(tmp_path, monkeypatch, has_links):
+    def refuse(*paths):
+        raise PermissionError
+
+    if not has_links:
+        monkeypatch.setattr(os, "link", refuse)
+    for content in (b"1", b"2", b"3"):
+        with replacing(tmp_path / "file", keeps=tmp_path / "old") as file:
+            file.write(content)
+    assert {each.name: each.read_bytes() for each in tmp_path.iterdir()} == {"file": b"3", "old": b"2"}

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from contextlib import ExitStack
-from itertools import count
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, suppress
+from itertools import count, islice
 from pathlib import Path
 
 import numpy as np
 
-from onert_train.formats.files import replacing
+from onert_train.formats.files import map_file, replacing
 from onert_train.formats.onnx.file import METADATA_PROPS, File, GraphProto, Initializer, Layer, blaming
 from onert_train.formats.onnx.quantization import requantize, stored_constants
 from onert_train.formats.onnx.tensors import Tensor, TensorProto, raw_bytes, tensor_content
 from onert_train.formats.onnx.wire import Chunks, Field, Message, bytes_field, edited, spliced
 from onert_train.formats.weights import checked_weights
 from onert_train.ir import FLOAT32, Array, Graph, TensorType
-from onert_train.ir.errors import OptionError
+from onert_train.ir.errors import FileError, OptionError
 
 _PAGE = 4096  # Runtimes map a tensor of a data file only if it starts on one.
 _ALIGNMENT = 64
@@ -30,8 +31,27 @@ def export(
         raise OptionError(
             f"cannot write {path}: a model that was read from ONNX is exported as ONNX. End the name with .onnx."
         )
+    usual, spare = islice(_data_paths(file, path), 2)
+    # An earlier export must find its own data until the moment that it is replaced, so that takes two moves.
+    if os.path.isfile(usual) and _mentions(path, usual.name):  # noqa: PTH113
+        _write(file, graph, weights, path, spare, metadata)
+    uses_spare = os.path.isfile(spare) and _mentions(path, spare.name)  # noqa: PTH113
+    _write(file, graph, weights, path, usual, metadata)
+    if uses_spare:
+        with suppress(OSError):
+            spare.unlink()
+
+
+def _write(
+    file: File,
+    graph: Graph,
+    weights: Mapping[str, Array],
+    path: Path,
+    data_path: Path,
+    metadata: Mapping[str, bytes],
+) -> None:
     with blaming(file.path):
-        edit = Edit(file, _data_path(file, path))
+        edit = Edit(file, data_path)
         types = {name: file.constants[name].tensor.type for name in weights if name in file.constants}
         types |= {
             name: TensorType(FLOAT32, each.data.shape) for name, each in stored_constants(graph).items()
@@ -53,11 +73,17 @@ def export(
                 os.fsync(written.fileno())
 
 
-def _data_path(file: File, path: Path) -> Path:
+def _data_paths(file: File, path: Path) -> Iterator[Path]:
     """Beside `path`, and none of the source's files."""
     taken = {os.path.realpath(each) for each in (file.path, *file.data_files.paths)}
     paths = (path.with_name(f"{path.name}{f'.{number}' if number else ''}.data") for number in count())
-    return next(each for each in paths if os.path.realpath(each) not in taken and not os.path.islink(each))  # noqa: PTH114
+    return (each for each in paths if os.path.realpath(each) not in taken and not os.path.islink(each))  # noqa: PTH114
+
+
+def _mentions(model: Path, name: str) -> bool:
+    with suppress(FileError):
+        return re.search(re.escape(os.fsencode(name)), map_file(model).data) is not None
+    return False
 
 
 class Edit:

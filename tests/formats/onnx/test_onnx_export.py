@@ -1,5 +1,7 @@
 """An export is the source with new weights."""
 
+import os
+
 import numpy as np
 import onnx
 import pytest
@@ -48,7 +50,7 @@ def test_only_the_bytes_of_the_weights_change(path, raw):
     unknown_field = b"\xfa\x07\x03new"
     path.write_bytes(source := save(path, main).read_bytes() + unknown_field)
     training = trained(path, trainable=["v"])
-    training.export(path)
+    training.export(path, overwrite_source=True)
     assert path.read_bytes() == source.replace(old.tobytes(), training.weights["v"].tobytes()) != source
 
 
@@ -75,7 +77,7 @@ def test_external_data_goes_to_a_file_of_its_own(path):
 def test_an_export_over_the_source_leaves_its_data_file(path):
     training = trained(save(path, dense(), **OUTSIDE))
     before = contents(path.parent)
-    training.export(path)
+    training.export(path, overwrite_source=True)
     assert contents(path.parent)["model.onnx.data"] == before["model.onnx.data"]
     assert_same(stock(path, [X]), [training.predict(X)])
 
@@ -122,3 +124,24 @@ def test_weights_that_were_equal_by_chance_train_apart(path, storage):
 def test_an_untrained_export_is_the_source(path):
     trainer(save(path, deduplicated())).export(path.with_name("same.onnx"))
     assert path.with_name("same.onnx").read_bytes() == path.read_bytes()
+
+
+def test_an_earlier_export_keeps_its_own_data_until_it_is_replaced(tmp_path, monkeypatch):
+    main = graph([node("MatMul", "x w", "y")], {"x": (1, 32)}, "y", w=normal(32, 32))
+    source, path, x = (
+        ot.load(save(tmp_path / "model.onnx", main, **OUTSIDE)).source,
+        tmp_path / "tuned.onnx",
+        normal(1, 32),
+    )
+    rename = os.replace
+
+    def fail_for_the_model(old, new):
+        return rename(old, new) if new != path else rename(old, tmp_path / "absent" / "folder")
+
+    for factor in (1, 2, 3):
+        source.export({"w": factor * np.eye(32, dtype="float32")}, path)
+        assert len(list(tmp_path.glob("tuned.*data"))) == 1
+        with monkeypatch.context() as patch, pytest.raises(ot.Error, match="cannot write"):
+            patch.setattr(os, "replace", fail_for_the_model)
+            source.export({"w": np.zeros((32, 32), "float32")}, path)
+        np.testing.assert_allclose(stock(path, [x])[0], factor * x)

@@ -1,0 +1,214 @@
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import onert_train as ot
+from tests.support import assert_identical, classifier_data, classifier_trainer, small_classifier
+
+X, Y = classifier_data(30)
+NOISY = classifier_data(24, seed=1)[0], np.arange(24) % 3
+RUN = {"epochs": 9, "validation": NOISY, "patience": 2, "progress": False}
+
+
+class At(ot.Callback):
+    def __init__(self, step, action):
+        self._step, self._action = step, action
+
+    def on_step(self, trainer, record):
+        if record["step"] == self._step:
+            self._action(trainer)
+
+
+def fail(trainer):
+    raise ZeroDivisionError
+
+
+def without_times(history):
+    return {name: values for name, values in history.items() if name != "seconds"}, history.best_epoch
+
+
+@pytest.mark.parametrize(
+    "data", [(X, Y), [(X[at : at + 8], Y[at : at + 8]) for at in range(0, 30, 8)]], ids=type
+)
+def test_a_run_that_fails_at_any_step_resumes_to_the_same_weights_and_history(data, tmp_path):
+    unbroken = classifier_trainer()
+    wanted = unbroken.fit(data, **RUN)
+    assert wanted.best_epoch < len(wanted.epochs) < 9
+    for step in range(1, 4 * len(wanted.epochs) + 1):
+        saving = {"checkpoint": tmp_path / f"{step}", "resume": True}
+        with pytest.raises(ZeroDivisionError):
+            classifier_trainer().fit(data, callbacks=[At(step, fail)], **saving, **RUN)
+        for _ in range(2):  # The second time, the run has ended already.
+            resumed = classifier_trainer()
+            assert without_times(resumed.fit(data, **saving, **RUN)) == without_times(wanted)
+            assert_identical(resumed.weights, unbroken.weights)
+
+
+class Signaller(ot.observers.Observer):
+    def __init__(self, number):
+        self._number, self._runs = number, 0
+
+    def before_run(self, kind, inputs):
+        self._runs += 1
+        if self._runs == 3:
+            os.kill(os.getpid(), self._number)
+
+
+@pytest.mark.parametrize(
+    ("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+)
+def test_a_signal_within_a_step_lets_it_finish(number, raised, tmp_path, capsys):
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(raised):
+            classifier_trainer(observers=[Signaller(number)]).fit(X, Y, checkpoint=tmp_path / "run")
+    finally:
+        assert signal.signal(signal.SIGINT, usual) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+    assert "after step 3; resume" in capsys.readouterr().out
+    resumed, unbroken = classifier_trainer(), classifier_trainer()
+    resumed.fit(X, Y, resume=tmp_path / "run")
+    unbroken.fit(X, Y)
+    assert_identical(resumed.weights, unbroken.weights)
+
+
+@pytest.mark.parametrize(
+    ("every", "saved"), [(3, [3, 6, 8]), ("epoch", [4, 8]), ("2h", [8]), ("0.000001s", None)]
+)
+def test_checkpoints_are_taken_by_steps_epochs_or_time(every, saved, tmp_path, monkeypatch):
+    from onert_train.training import checkpoints
+
+    steps = []
+    monkeypatch.setattr(
+        checkpoints, "write_checkpoint", lambda checkpoint, *paths: steps.append(checkpoint.steps)
+    )
+    classifier_trainer().fit(
+        X, Y, epochs=2, checkpoint=tmp_path / "run", checkpoint_every=every, progress=False
+    )
+    assert sorted(set(steps)) == (saved or list(range(1, 9)))
+
+
+def test_a_damaged_checkpoint_falls_back_on_the_one_before(tmp_path):
+    path, unbroken = tmp_path / "run", classifier_trainer()
+    unbroken.fit(X, Y, epochs=2, checkpoint=path, checkpoint_every=3, progress=False)
+    content = bytearray(path.read_bytes())
+    content[-5] ^= 1
+    path.write_bytes(content)
+    resumed = classifier_trainer()
+    with pytest.warns(UserWarning, match=r"checksum does not match.*Going on from .*run\.previous"):
+        resumed.fit(X, Y, epochs=2, resume=path, progress=False)
+    assert_identical(resumed.weights, unbroken.weights)
+    (tmp_path / "run.previous").write_bytes(b"")
+    with pytest.raises(ot.Error, match="run is damaged"):
+        classifier_trainer().fit(X, Y, checkpoint=path, resume=True)
+    assert path.read_bytes() == content
+
+
+def test_another_models_checkpoint_or_seed_is_refused(tmp_path):
+    first = classifier_trainer(trainable="head")
+    first.fit(X, Y, checkpoint=tmp_path / "run", progress=False)
+    for weights_only in (False, True):
+        with pytest.raises(ot.Error, match=r"another model.*'conv/kernel'"):
+            other = classifier_trainer(small_classifier(seed=1), trainable="head")
+            other.load_checkpoint(tmp_path / "run", weights_only=weights_only)
+    with pytest.raises(ot.Error, match="with the seed 0"):
+        classifier_trainer(trainable="head", seed=1).fit(X, Y, resume=tmp_path / "run")
+
+
+def test_nothing_replaces_the_source_model_unasked(tmp_path):
+    source, link = tmp_path / "model.tflite", tmp_path / "link.tflite"
+    classifier_trainer().export(source)
+    link.symlink_to(source)
+    trainer, content = (
+        classifier_trainer(ot.add_lora(ot.replace_head(ot.load(source), 3))),
+        source.read_bytes(),
+    )
+    writers = [trainer.export, trainer.save_checkpoint, trainer.save_adapter]
+    writers += [lambda path, name=name: trainer.fit(X, Y, **{name: path}) for name in ("checkpoint", "log")]
+    for write in writers:
+        with pytest.raises(ot.Error, match="the file that the model was loaded from"):
+            write(link)
+    assert source.read_bytes() == content
+    trainer.export(source, overwrite_source=True)
+    assert source.read_bytes() != content
+
+
+def test_a_bad_batch_is_named_and_stops_the_run_or_is_skipped():
+    x = X.copy()
+    x[17, 2, 2, 1] = np.inf
+    with pytest.raises(ot.NonFiniteError, match="'image' holds inf in sample 17 of the data"):
+        classifier_trainer().fit(x, Y, progress=False)
+    skipping, clean = classifier_trainer(non_finite="skip"), classifier_trainer()
+    with pytest.warns(UserWarning, match="sample 17") as warned:
+        history = skipping.fit(x, Y, epochs=2, shuffle=False, progress=False)
+    wanted = clean.fit(
+        *(np.delete(a, range(16, 24), 0) for a in (X, Y)), epochs=2, shuffle=False, progress=False
+    )
+    assert (len(warned), history["skipped"], history["loss"]) == (1, [1, 1], wanted["loss"])
+    assert_identical(skipping.weights, clean.weights)
+    assert np.isnan(skipping.step(x, Y))
+    with pytest.raises(ot.NonFiniteError, match="every batch of epoch 3"):
+        skipping.fit(x * np.inf, Y, progress=False)
+
+
+@pytest.mark.parametrize("backend", ["native", "reference", "xla"])
+@pytest.mark.parametrize(
+    ("last", "message"),
+    [
+        (lambda z: (z - 9).log(), "first nan comes from the forward pass of LOG"),
+        (lambda z: (z * 0).sqrt(), "comes from the backward pass of SQRT"),
+        (lambda z: z * 1e15, "too large to square"),
+    ],
+)
+def test_the_first_bad_operation_is_named(last, message, backend):
+    b = ot.Builder()
+    model = b.finish(last(b.dense(b.flatten(b.input([1, 6, 6, 2])), 3)))
+    trainer = classifier_trainer(model, loss="mse", backends=backend)
+    before = trainer.weights
+    with pytest.raises(ot.NonFiniteError, match=message):
+        trainer.step(X[:8], np.ones((8, 3)))
+    assert_identical(trainer.weights, before)
+
+
+def test_skipping_rules_out_early_updates():
+    b = ot.Builder()
+    model = b.finish(b.dense(b.dense(b.dense(b.input([1, 256]), 256), 256), 256))
+    settings = {"loss": "mse", "optimizer": ot.optimizers.SGD(), "batch_size": 1}
+    with pytest.raises(ot.BudgetError) as refusal:
+        ot.Trainer(model, memory_budget=1, **settings)
+    settings["memory_budget"] = refusal.value.smallest_bytes
+    assert "as soon as" in ot.Trainer(model, **settings).plan.choices[0]
+    with pytest.raises(ot.BudgetError):
+        ot.Trainer(model, non_finite="skip", **settings)
+
+
+def test_threads_take_turns_on_one_trainer_and_run_side_by_side_on_several(tmp_path):
+    shared, alone = classifier_trainer(), classifier_trainer()
+
+    def use(number):
+        shared.step(X[:8], Y[:8])
+        shared.evaluate(X, Y), shared.predict(X[:3]), shared.gradients(X, Y)
+        shared.save_checkpoint(tmp_path / "run")
+        own = classifier_trainer()
+        own.fit(X, Y, progress=False)
+        return own.weights
+
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(use, range(12)))
+    for _ in range(12):
+        alone.step(X[:8], Y[:8])
+    assert_identical(shared.weights, alone.weights)
+    for weights in results:
+        assert_identical(weights, results[0])
+
+
+def test_a_second_fit_on_a_fitting_trainer_is_refused():
+    def fit_from_another_thread(trainer):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(trainer.fit, X, Y).result()
+
+    with pytest.raises(ot.Error, match="in `fit` already"):
+        classifier_trainer().fit(X, Y, callbacks=[At(1, fit_from_another_thread)], progress=False)
