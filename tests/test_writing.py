@@ -30,7 +30,7 @@ def writes(call):
     name, arguments = ast.unparse(call.func), [*call.args, *(each.value for each in call.keywords)]
     words = list(map(ast.unparse, arguments))
     # A variable called `file` or `archive` is one that is open already.
-    if words[:1] in (["file"], ["os.devnull"]) or name.startswith("archive."):
+    if words[:1] in (["file"], ["os.devnull"]) or "'r'" in words or name.startswith("archive."):
         return False
     is_opened = OPENERS.fullmatch(name) and any(map(WRITING_MODE.fullmatch, words))
     return bool(is_opened or WRITERS.fullmatch(name))
