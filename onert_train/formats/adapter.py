@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from onert_train.formats.adapter_fields import check_fields
 from onert_train.formats.tensor_files import TensorFormat
 from onert_train.ir import Array
 
@@ -39,4 +40,6 @@ def read_adapter(path: Path) -> Adapter:
     with _FORMAT.reading(path) as (mapped, metadata):
         # Copies, so that a model does not change when its adapter is written over.
         tensors = {name: array.copy() for name, array in mapped.items()}
-        return Adapter(tensors, **{name: json.loads(metadata[name]) for name in _SETTINGS})
+        settings = {name: json.loads(metadata[name]) for name in _SETTINGS}
+        check_fields(tensors, settings)
+        return Adapter(tensors, **settings)

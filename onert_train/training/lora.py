@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from math import inf, sqrt
+from math import sqrt
 from numbers import Real
 from pathlib import Path
 
@@ -15,14 +15,13 @@ from onert_train.compiler.options import whole_number
 from onert_train.compiler.passes.low_rank import Kernels, Layout, factor_names, with_adapters
 from onert_train.compiler.passes.values import combined, with_values
 from onert_train.formats.adapter import Adapter, read_adapter, write_adapter
+from onert_train.formats.adapter_fields import LARGEST_FLOAT, MAX_RANK
 from onert_train.ir import FLOAT32, Array, Graph, Shape
-from onert_train.ir.errors import Error, FileError, OptionError, UnsupportedError
+from onert_train.ir.errors import Error, FileError, NonFiniteError, OptionError, UnsupportedError
 from onert_train.ir.model import Model
-from onert_train.training.identity import difference, named_constants, weight_digests
+from onert_train.training.identity import difference, misfit, named_constants, weight_digests
 from onert_train.training.loading import as_path, require_model
 from onert_train.training.selection import Trainable, select_weights
-
-_MAX_RANK = 4096
 
 
 def add_lora(
@@ -34,8 +33,8 @@ def add_lora(
     computes what it did. A trainer trains the adapters and any new head, and its export merges them into W.
     """
     _require_plain(model)
-    rank = whole_number("rank", rank, 1, _MAX_RANK)
-    if alpha is not None and not (isinstance(alpha, Real) and 0 < alpha < inf):
+    rank = whole_number("rank", rank, 1, MAX_RANK)
+    if alpha is not None and not (isinstance(alpha, Real) and 0 < float(alpha) <= LARGEST_FLOAT):
         raise OptionError(f"alpha must be a number above 0, but is {alpha!r}")
     random = np.random.default_rng(whole_number("seed", seed, 0))
     layouts, factors = _selected_kernels(model, layers), {}
@@ -82,8 +81,15 @@ def load_adapter(model: Model, path: str | os.PathLike[str]) -> Model:
     if problem := difference(model, adapter):
         raise FileError(f"{path} does not fit {model.name}: {problem}")
     kernels, values = Kernels(model.graph), dict(adapter.tensors)
-    layouts = {name: kernels.layout(name) for name in adapter.targets}
-    factors = {factor: values.pop(factor) for name in layouts for factor in factor_names(name)}
+    try:
+        layouts = {name: kernels.layout(name) for name in adapter.targets}
+    except UnsupportedError as error:
+        raise FileError(f"{path} does not fit {model.name}: {error}. Save the adapter again") from None
+    if problem := misfit(model, adapter, layouts):
+        raise FileError(f"{path} does not fit {model.name}: {problem}. Save the adapter again")
+    factors = {
+        factor: values.pop(factor).astype(FLOAT32) for name in layouts for factor in factor_names(name)
+    }
     adapted = _Adapted(model, adapter.rank, adapter.alpha, layouts, factors, values).model()
     return replace(adapted, classes=tuple(adapter.classes), preprocessing=adapter.preprocessing)
 
@@ -111,7 +117,13 @@ class _Adapted:
         for name, layout in self.layouts.items():
             a, b = (factors[factor] for factor in factor_names(name))
             kernel = np.asarray(values[name] if name in values else constants[name].real)
-            values[name] = layout.added(kernel, (self.alpha / self.rank * b) @ a)
+            with np.errstate(over="ignore", invalid="ignore"):
+                values[name] = layout.added(kernel, (self.alpha / self.rank * b) @ a)
+            if not np.isfinite(values[name]).all():
+                raise NonFiniteError(
+                    f"nothing was exported: merging its adapter makes {name!r} infinite or NaN. "
+                    "Train it again with a lower alpha or learning rate"
+                )
         self.base.source.export(values, path, metadata)
 
     def metadata(self, name: str) -> bytes:
