@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Iterator, Sequence
 from functools import partial
 from math import prod
@@ -57,10 +56,10 @@ def read_images(paths: Sequence[str], layout: Layout, resize: str, origin: str) 
         import PIL  # noqa: F401
     except ImportError:
         raise UnsupportedError("reading images needs Pillow: pip install 'onert-train[images]'") from None
+    from onert_train.data.quiet_pillow import quiet_pillow
+
     faults: list[str] = []
-    with warnings.catch_warnings():
-        # Pillow warns of odd metadata and of sizes that today's cameras reach, and reads both well.
-        warnings.filterwarnings("ignore", module=r"PIL\.")
+    with quiet_pillow():
         shape = (len(paths), *layout.shape)
         with spooled(_decoded(paths, layout, resize, faults), prod(shape), origin) as file:
             if not faults:

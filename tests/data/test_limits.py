@@ -1,6 +1,7 @@
 """Files that would fill the disk or the memory, never end, or be misread."""
 
 import gzip
+import logging
 import os
 import shutil
 import struct
@@ -134,6 +135,16 @@ def test_a_pngs_pixels_are_held_to_their_checksum(write):
     whole, other = (picture("PNG", pixels, compress_level=0) for pixels in (PIXELS, ~PIXELS))
     with pytest.raises(ot.Error, match="checksum"):
         load_inputs(write("a.png", other[:-16] + whole[-16:]), model_of())
+
+
+def test_a_damaged_tiff_is_reported_once(write, capfd, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])
+    packed = picture("TIFF", compression="tiff_lzw")
+    channels = (struct.pack("<2H2I", 277, 3, 1, count) for count in (3, 999))
+    for content in (packed[:8] + b"\xff" * 16 + packed[24:], picture("TIFF").replace(*channels)):
+        with pytest.raises(ot.Error, match=r"a\.tif: "):
+            load_inputs(write("a.tif", content), model_of())
+    assert capfd.readouterr().err == ""
 
 
 def test_pipes_and_links_in_a_class(write, tmp_path):
