@@ -33,7 +33,7 @@ class Supervisor:
             self._start()
         self._log.truncate(0)
         print(json.dumps([target, str(path)]), file=self._process.stdin, flush=True)
-        if (broken := self._broken_cap()) is None and (line := self._process.stdout.readline()):
+        if (broken := self._broken_cap(self._seconds)) is None and (line := self._process.stdout.readline()):
             return json.loads(line)
         if broken:
             self._process.send_signal(signal.SIGUSR1)  # It writes where it is.
@@ -60,7 +60,7 @@ class Supervisor:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
         root = Path(__file__).parents[2]
         self._process = subprocess.Popen(self._command, cwd=root, env=self._environment, text=True, **pipes)
-        if not self._process.stdout.readline():
+        if self._broken_cap(SECONDS) or not self._process.stdout.readline():
             raise RuntimeError(f"the worker did not start:\n{self.close()}")
 
     def _usage(self):
@@ -69,13 +69,13 @@ class Supervisor:
         ticks, pages = int(fields[11]) + int(fields[12]), int(fields[21])
         return ticks / os.sysconf("SC_CLK_TCK"), pages * os.sysconf("SC_PAGE_SIZE") >> 20
 
-    def _broken_cap(self):
+    def _broken_cap(self, cap):
         """Waits for an answer."""
-        before, deadline = self._usage()[0], time.monotonic() + _PATIENCE * self._seconds
+        before, deadline = self._usage()[0], time.monotonic() + _PATIENCE * cap
         while not select.select([self._process.stdout], [], [], 0.05)[0]:
             seconds, resident = self._usage()
             if resident > MEMORY_MIB:
                 return "memory cap"
-            if seconds - before > self._seconds or time.monotonic() > deadline:
+            if seconds - before > cap or time.monotonic() > deadline:
                 return "timeout"
         return None

@@ -13,7 +13,7 @@ from tests.fuzz.mutations import any_file, damaged
 from tests.fuzz.target import Target
 
 # Damage can make a valid model that simply takes long. Such a one is compiled, and not run.
-_MOST_WORK = 2**23
+_MOST_WORK = 2**22
 
 
 def _samples(name):
@@ -75,6 +75,9 @@ def exercise(path):
     outputs = session.run(inputs)
     # Many a sound model has no weights, or an operator without a gradient.
     with suppress(ot.Error):
+        # Three runs at once, where they can be joined, so that the graph is rebatched.
+        if all(x.ndim for x in (*inputs, *outputs)) and not model.open_shapes:
+            inputs, outputs = ([np.concatenate([x] * 3) for x in side] for side in (inputs, outputs))
         batch = max(len(inputs[0]), 1) if inputs and inputs[0].ndim else 1
         trainer = ot.Trainer(model, loss="mse", optimizer=ot.optimizers.Adam(), batch_size=batch, threads=1)
         trainer.step(inputs, [np.zeros_like(output) for output in outputs])

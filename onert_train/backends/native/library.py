@@ -6,6 +6,7 @@ import ctypes
 import os
 from collections.abc import Callable
 from functools import cache
+from itertools import count, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,9 +45,9 @@ def load() -> Library:
     c.ot_kernel_names.restype = ctypes.c_char_p
     c.ot_isa.argtypes, c.ot_isa.restype = (ctypes.c_int64,), ctypes.POINTER(_IsaInfo)
     isas: dict[str, Isa] = {}
-    while found := c.ot_isa(len(isas)):
+    for number, found in enumerate(takewhile(bool, map(c.ot_isa, count()))):
         info = found.contents
-        isas[info.name.decode()] = Isa(len(isas), info.lanes, info.tile_vectors)
+        isas[info.name.decode()] = Isa(number, info.lanes, info.tile_vectors)
     names = c.ot_kernel_names().decode().split()
     return Library(c.ot_run, {name: number for number, name in enumerate(names)}, isas)
 
