@@ -80,26 +80,20 @@ def rescuing(trainer: ot.Trainer, arguments: argparse.Namespace) -> Iterator[Non
         with Signals().watching():
             yield
     except BaseException as reason:
-        # A note says that `fit` could not write its checkpoint.
-        if (
-            trainer._state.updates
-            and not hasattr(reason, "__notes__")
-            and (path := _rescue(trainer, arguments))
-        ):
-            is_judged = isinstance(reason, ot.WorseModelError)
-            flags = [
-                "--resume",
-                str(path),
-                *(["--epochs", str(trainer._state.epochs), "--force"] if is_judged else []),
-            ]
+        if trainer._state.updates and (path := _rescue(trainer, arguments)):
+            aim, flags = "go on", ["--resume", str(path)]
+            if isinstance(reason, ot.WorseModelError):
+                aim, flags = "write it anyway", [*flags, "--epochs", str(trainer._state.epochs), "--force"]
+            elif isinstance(reason, ot.NonFiniteError):
+                aim, flags = "go on past bad data", [*flags, "--non-finite", "skip"]
             say()
-            field("Saved", f"to {'write it anyway' if is_judged else 'go on'}, add: {shlex.join(flags)}")
+            field("Saved", f"to {aim}, add: {shlex.join(flags)}")
         raise
 
 
 def _rescue(trainer: ot.Trainer, arguments: argparse.Namespace) -> Path | None:
     if arguments.checkpoint:
-        return Path(arguments.checkpoint)
+        return Path(arguments.checkpoint) if arguments.checkpoint.is_file() else None
     beside = arguments.export or Path(arguments.model.absolute().name)
     names = (beside.with_name(f"{beside.stem}{f'-{number}' if number else ''}.ckpt") for number in count())
     path: Path = next(name for name in names if not name.exists())

@@ -193,7 +193,8 @@ class Loop:
                 with self._signals, self.lock:
                     self.schedule.save()
             except Error as failure:
-                reason.add_note(f"The last steps were not saved: {failure}")
+                cause = "" if str(failure) == str(reason) else f": {failure}"
+                reason.add_note(f"The steps since the last checkpoint were not saved{cause or '.'}")
             else:
                 self._say(
                     f"saved {self.schedule.path} after step {self.state.steps:,}; resume to go on from there"

@@ -87,7 +87,7 @@ def main():
         for at, name in enumerate(JOBS):
             job = Job(name, Path(folder, f"long {at}"), samples=200)
             for number, share in ((signal.SIGKILL, 1), (signal.SIGTERM, 5), (signal.SIGINT, 5)):
-                runs = len(range(at, arguments.kills // share, len(JOBS)))
+                runs = len(range(at, -(-arguments.kills // share), len(JOBS)))
                 totals.setdefault(number.name, Counter()).update(kill(job, runs, number, chance))
             job = Job(name, Path(folder, f"short {at}"), epochs=3)
             for mode in MODES:
