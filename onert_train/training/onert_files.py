@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -18,6 +19,7 @@ from onert_train.ir.errors import FileError, OptionError, UnsupportedError
 from onert_train.ir.model import Model
 from onert_train.losses import CategoricalCrossentropy, Loss, MeanSquaredError, SparseCategoricalCrossentropy
 from onert_train.optimizers import SGD, Adam, Optimizer
+from onert_train.training.loading import load
 from onert_train.training.selection import list_weights
 
 if TYPE_CHECKING:
@@ -84,8 +86,6 @@ def with_onert_weights(model: Model, path: Path) -> Model:
     """The model with all the weights of a checkpoint, so that a trainer may freeze layers that onert trained."""
     from tempfile import TemporaryDirectory, gettempdir
 
-    from onert_train.training.guard import reopened
-
     constants = checkpoint_constants(model)
     saved = _weights(read_checkpoint(path), constants, path)
     if not (changed := {name: saved[name] for name, data in constants if not _same(saved[name], data)}):
@@ -94,11 +94,14 @@ def with_onert_weights(model: Model, path: Path) -> Model:
         # The mapping outlives the file.
         with TemporaryDirectory(prefix="onert-train-", ignore_cleanup_errors=True) as folder:
             model._export(changed, copy := Path(folder, f"model{suffix_of(model)}"))
-            return replace(reopened(copy, model), name=model.name, added=model.added)
+            shapes = [type.shape for type in model.graph.types(model.graph.inputs)]
+            loaded = load(copy, signature=model.signature, shapes=shapes)
     except OSError as error:
         raise FileError(
             f"cannot write in {gettempdir()}: {error}. Set TMPDIR to a folder with room"
         ) from None
+    loaded = reduce(Model.with_outputs, model.redirections, loaded)
+    return replace(model, graph=loaded.graph, layers=loaded.layers, source=loaded.source)
 
 
 def _constants(model: Model, trained: Mapping[str, Array]) -> list[Constant]:
@@ -159,7 +162,7 @@ def _shaped(raw: Array, constant: Constant, path: Path) -> Array:
 
 def _same(a: Array, b: Array) -> bool:
     """Bit for bit."""
-    return np.array_equal(*(x.reshape(-1).view(np.uint8) for x in (a, b)))
+    return np.array_equal(a.reshape(-1).view(np.uint8), b.reshape(-1).view(np.uint8))
 
 
 def _foreign(path: Path, cause: str) -> FileError:
