@@ -11,6 +11,7 @@ from onert_train.backends.memory import give_back_pages
 from onert_train.compiler.passes.low_rank import Layout, factor_names
 from onert_train.compiler.weights import find_weights
 from onert_train.formats.adapter import Adapter
+from onert_train.formats.adapter_fields import LARGEST_FLOAT
 from onert_train.ir import Graph, Operand
 from onert_train.ir.model import Model
 from onert_train.ir.notes import class_counts
@@ -67,7 +68,11 @@ def misfit(model: Model, adapter: Adapter, layouts: Mapping[str, Layout]) -> str
     for x in model.graph.operands:
         if (own := x.quantization) and not own.scale.ndim and (new := own.updated(tensors)) is not own:
             (low, high), zero = own.levels, new.zero_point.item()
-            if not (new.scale > 0 and low <= zero <= high and zero.is_integer()):
+            if not (
+                0 < new.scale.item() * (high - low) <= LARGEST_FLOAT
+                and low <= zero <= high
+                and zero.is_integer()
+            ):
                 return f"its range for {x.name!r} has the scale {new.scale:g} and the zero point {zero:g}"
     return None
 

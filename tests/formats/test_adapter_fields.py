@@ -66,7 +66,7 @@ def test_tensors(saved, change, message):
         ot.load_adapter(small_classifier(), saved)
 
 
-@pytest.mark.parametrize(("kind", "value"), [("scale", -1), ("zero point", 1e9)])
+@pytest.mark.parametrize(("kind", "value"), [("scale", -1), ("scale", 3e38), ("zero point", 1e9)])
 def test_ranges(tmp_path, kind, value):
     base = ot.load(int8_file(tmp_path))
     trained(ot.add_lora(base, rank=2), tmp_path / "a", trainable="all")
