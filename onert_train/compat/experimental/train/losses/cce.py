@@ -1,0 +1,5 @@
+from onert_train.compat.experimental.train.losses.loss import LossFunction
+
+
+class CategoricalCrossentropy(LossFunction):
+    """For one-hot rows. An output that no softmax made is taken as logits."""
