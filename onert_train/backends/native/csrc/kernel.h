@@ -24,9 +24,12 @@
   X(accumulate) X(sum_lanes) X(sgd) X(momentum) X(adam) X(rmsprop) X(lion)
 /* clang-format on */
 
+/* A float at any address. Constants are read where they lie in the file, and ONNX does not align them. */
+typedef float f32 __attribute__((aligned(1)));
+
 /* One thread's part in one command. Kernels neither allocate nor wait for other threads. */
 struct call {
-  float *tensors[OT_MAX_TENSORS]; /* Those written come first; NULL where absent. */
+  f32 *tensors[OT_MAX_TENSORS]; /* Those written come first; NULL where absent. */
   const void *parameters;
   ptrdiff_t thread, threads;
   ptrdiff_t lanes, lane_stride; /* Of the first tensor, in floats. */

@@ -54,7 +54,7 @@ INLINE struct columns columns_of(const struct sweep *s, isize x, isize count, is
     _Pragma("GCC unroll 32") for (int k = 0; k < (RUN - 1) * step + taps; k++) {       \
       __asm__("" : "+r"(address));                                                     \
       if (__builtin_expect(present >> k & 1, 1)) {                                     \
-        vf32 pixel = load_first((const float *)address, n);                            \
+        vf32 pixel = load_first((const f32 *)address, n);                              \
         EACH_TAP {                                                                     \
           const int i = (k - j) / step;                                                \
           if (k >= j && (k - j) % step == 0 && i < RUN) __VA_ARGS__;                   \
@@ -72,12 +72,12 @@ struct run {
 
 /* The hardware does not foresee a walk across a run's pixels for each vector of channels. So each vector
  * fetches its share of `spread` times RUN pixels from `at` on, which the next row of positions will use. */
-INLINE void prefetch_run(const float *p, isize at, isize c, const int spread) {
+INLINE void prefetch_run(const f32 *p, isize at, isize c, const int spread) {
   UNROLL for (int i = 0; i < spread * RUN * LANES / CACHE_LINE; i++)
       prefetch(p, at + c * spread * RUN + i * CACHE_LINE);
 }
 
-INLINE void prefetch_pixels(const struct window_parameters *p, const float *image, struct run run,
+INLINE void prefetch_pixels(const struct window_parameters *p, const f32 *image, struct run run,
                             struct columns columns, isize c, const int step) {
   UNROLL for (int i = 0; i < step; i++)
       prefetch_run(image, run.pixel + tap_offset(p, run.rows + i, 0) + columns.first, c, step);
@@ -86,7 +86,7 @@ INLINE void prefetch_pixels(const struct window_parameters *p, const float *imag
 INLINE void convolve_run(const struct call *call, const struct window_parameters *p, const struct finish *f,
                          struct run run, struct columns columns, isize c, isize n, const int taps,
                          const int step) {
-  const float *image = call->tensors[A], *filter = call->tensors[B];
+  const f32 *image = call->tensors[A], *filter = call->tensors[B];
   isize row_step = tap_offset(p, 1, 0), stride = p->x.position_stride;
   isize next = run.position + p->y.position_stride + run.half;
   prefetch_pixels(p, image, run, columns, c, step);
@@ -97,7 +97,7 @@ INLINE void convolve_run(const struct call *call, const struct window_parameters
   for (isize tx = 0; tx < (taps == 1 ? p->x.taps : 1); tx++) {
     if (tx) columns = columns_of(&p->x, run.x, run.count, tx, taps, step);
     for (isize ty = 0; ty < run.rows; ty++) {
-      const float *weights = filter + run.filter + ty * p->y.filter_stride + tx * p->x.filter_stride + c;
+      const f32 *weights = filter + run.filter + ty * p->y.filter_stride + tx * p->x.filter_stride + c;
       vf32 w[MAX_TAPS];
       EACH_TAP w[j] = load_first(weights + j * p->x.filter_stride, n);
       EACH_PRODUCT(image + run.pixel + ty * row_step + c, columns, n, sums[i] += pixel * w[j]);
@@ -172,7 +172,7 @@ struct filter_part {
 INLINE void correlate_run(const struct call *call, struct run run, struct columns columns, vf32 *totals,
                           isize c, isize n, const int taps, const int step) {
   const struct window_parameters *p = call->parameters;
-  const float *image = call->tensors[A], *dy = call->tensors[B];
+  const f32 *image = call->tensors[A], *dy = call->tensors[B];
   isize row_step = tap_offset(p, 1, 0), stride = p->x.position_stride;
   prefetch_pixels(p, image, run, columns, c, step);
   prefetch_run(dy, run.position + p->y.position_stride, c, 1);

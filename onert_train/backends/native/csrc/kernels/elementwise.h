@@ -11,11 +11,11 @@ struct map_parameters {
   int64_t loop[];
 };
 
-typedef void dense_function(const struct map_parameters *p, float *out, const float *a, const float *b,
+typedef void dense_function(const struct map_parameters *p, float *out, const f32 *a, const f32 *b,
                             isize count);
 
 /* `count` elements `stride` apart as a dense run, which is in `buffer` unless they are one already. */
-INLINE const float *dense(const float *from, isize stride, isize count, float *buffer) {
+INLINE const f32 *dense(const f32 *from, isize stride, isize count, float *buffer) {
   if (stride == 1) return from;
   if (stride == 0) {
     for (isize i = 0; i < count; i += LANES) store(buffer + i, splat(*from));
@@ -33,7 +33,7 @@ NOINLINE void map(const struct call *call, dense_function *function) {
   struct range own = share(call, loop->count, CACHE_LINE);
   for (isize at = own.first, count; at < own.end; at += count) {
     count = lesser(lesser(CHUNK, own.end - at), inner->size - at % inner->size);
-    const float *in[OPERANDS] = {NULL};
+    const f32 *in[OPERANDS] = {NULL};
     for (int i = A; i < OPERANDS && call->tensors[i]; i++) {
       in[i] = dense(call->tensors[i] + offset_at(loop, at, i), inner->stride[i], count, buffers[i]);
     }
@@ -45,16 +45,16 @@ NOINLINE void map(const struct call *call, dense_function *function) {
 }
 
 /* Defines a kernel from an expression in the vectors `a` and `b`. */
-#define ELEMENTWISE(name, arity, expression)                                                     \
-  static void name##_dense(const struct map_parameters *parameters, float *out, const float *as, \
-                           const float *bs, isize count) {                                       \
-    __attribute__((unused)) const struct map_parameters p = *parameters;                         \
-    FOR_VECTORS(i, n, 0, count, {                                                                \
-      __attribute__((unused)) vf32 a = arity > 0 ? load_first(as + i, n) : splat(0);             \
-      __attribute__((unused)) vf32 b = arity > 1 ? load_first(bs + i, n) : splat(0);             \
-      store_first(out + i, expression, n);                                                       \
-    });                                                                                          \
-  }                                                                                              \
+#define ELEMENTWISE(name, arity, expression)                                                   \
+  static void name##_dense(const struct map_parameters *parameters, float *out, const f32 *as, \
+                           const f32 *bs, isize count) {                                       \
+    __attribute__((unused)) const struct map_parameters p = *parameters;                       \
+    FOR_VECTORS(i, n, 0, count, {                                                              \
+      __attribute__((unused)) vf32 a = arity > 0 ? load_first(as + i, n) : splat(0);           \
+      __attribute__((unused)) vf32 b = arity > 1 ? load_first(bs + i, n) : splat(0);           \
+      store_first(out + i, expression, n);                                                     \
+    });                                                                                        \
+  }                                                                                            \
   static void name##_kernel(const struct call *call) { map(call, name##_dense); }
 
 ELEMENTWISE(fill, 0, (vf32)((vi32){0} + (int32_t)p.bits))

@@ -12,7 +12,7 @@ struct finish_parameters {
 /* The addend and the mask are laid out as the output is. */
 struct finish {
   float *out;
-  const float *bias, *addend, *mask;
+  const f32 *bias, *addend, *mask;
   bool clips;
   float low, high, mask_low, mask_high;
 };
@@ -20,7 +20,7 @@ struct finish {
 INLINE struct finish finish_of(const struct call *call) {
   const struct finish_parameters *p = call->parameters;
   float *const *tensors = call->tensors;
-  const float *addend = tensors[KEEP] && *tensors[KEEP] != 0 ? tensors[OUT] : tensors[ADDEND];
+  const f32 *addend = tensors[KEEP] && *tensors[KEEP] != 0 ? tensors[OUT] : tensors[ADDEND];
   bool clips = p->low > -INFINITY || p->high < INFINITY;
   return (struct finish){
       tensors[OUT],       tensors[BIAS],      addend, tensors[MASK], clips, (float)p->low, (float)p->high,

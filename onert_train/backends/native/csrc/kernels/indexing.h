@@ -45,7 +45,7 @@ static void scatter_add_kernel(const struct call *call) {
       isize named = row_named(call, at), row = outer * p->size + named;
       if (named < 0 || row < own.first || row >= own.end) continue;
       float *out = call->tensors[OUT] + row * length;
-      const float *in = call->tensors[A] + (outer * p->count + at) * length;
+      const f32 *in = call->tensors[A] + (outer * p->count + at) * length;
       FOR_VECTORS(i, n, 0, length, store_first(out + i, load_first(out + i, n) + load_first(in + i, n), n));
     }
   }

@@ -19,7 +19,7 @@ static void one_hot_kernel(const struct call *call) {
 }
 
 /* As in NumPy, NaN counts as the greatest. */
-static isize argmax(const float *row, isize count, isize stride) {
+static isize argmax(const f32 *row, isize count, isize stride) {
   isize best = 0;
   for (isize i = 1; i < count && !isnan(row[best * stride]); i++) {
     if (!(row[i * stride] <= row[best * stride])) best = i;
@@ -31,7 +31,7 @@ static void same_argmax_kernel(const struct call *call) {
   const struct label_parameters *p = call->parameters;
   struct range own = share(call, p->rows, 1);
   for (isize row = own.first; row < own.end; row++) {
-    const float *scores = call->tensors[A] + row * p->classes, *targets = call->tensors[B] + row * p->classes;
+    const f32 *scores = call->tensors[A] + row * p->classes, *targets = call->tensors[B] + row * p->classes;
     call->tensors[OUT][row] = argmax(scores, p->classes, 1) == argmax(targets, p->classes, 1);
   }
 }
@@ -43,6 +43,7 @@ static void argmax_kernel(const struct call *call) {
   int64_t *out = (void *)call->tensors[OUT];
   struct range own = share(call, p->outer * p->inner, 1);
   for (isize at = own.first; at < own.end; at++) {
-    out[at] = argmax(call->tensors[A] + at / p->inner * p->size * p->inner + at % p->inner, p->size, p->inner);
+    out[at] =
+        argmax(call->tensors[A] + at / p->inner * p->size * p->inner + at % p->inner, p->size, p->inner);
   }
 }

@@ -42,7 +42,7 @@ static void narrow_kernel(const struct call *call) {
   } *p = call->parameters;
   struct range own = share(call, p->count, 2 * CACHE_LINE);
   uint16_t *out = (uint16_t *)call->tensors[OUT];
-  const float *in = call->tensors[A];
+  const f32 *in = call->tensors[A];
   float low = (float)p->low, high = (float)p->high, least = (float)p->least, greatest = (float)p->greatest;
   bool is_half = p->is_half;
   FOR_VECTORS(i, n, own.first, own.end, {
@@ -100,7 +100,7 @@ INLINE void narrow_adam_block(const struct call *call, struct adam_rates r, vbit
                               isize count) {
   float *w = call->tensors[0] + first, *scales = call->tensors[3] + first / MOMENT_BLOCK * 2;
   uint8_t *m = (uint8_t *)call->tensors[1] + first, *v = (uint8_t *)call->tensors[2] + first;
-  const float *g = call->tensors[4] + first;
+  const f32 *g = call->tensors[4] + first;
   union {
     int32_t each[MOMENT_BLOCK];
     vi32 codes[MOMENT_BLOCK / LANES];

@@ -6,7 +6,7 @@
 #define EACH_TAP_OF(patch) \
   PAIRED for (isize i = 0; i < (patch).rows; i++) PAIRED for (isize j = 0; j < (patch).columns; j++)
 
-INLINE vf32 patch_maximum(const struct window_parameters *p, const float *in, struct patch patch, isize n) {
+INLINE vf32 patch_maximum(const struct window_parameters *p, const f32 *in, struct patch patch, isize n) {
   vf32 best = splat(-INFINITY);
   EACH_TAP_OF(patch) {
     vf32 v = load_first(in + tap_offset(p, i, j), n);
@@ -16,7 +16,7 @@ INLINE vf32 patch_maximum(const struct window_parameters *p, const float *in, st
   return best;
 }
 
-INLINE vf32 patch_average(const struct window_parameters *p, const float *in, struct patch patch, isize n) {
+INLINE vf32 patch_average(const struct window_parameters *p, const f32 *in, struct patch patch, isize n) {
   vf32 sum = {0};
   EACH_TAP_OF(patch) sum += load_first(in + tap_offset(p, i, j), n);
   return sum / (float)(patch.rows * patch.columns);
@@ -51,7 +51,7 @@ INLINE void pool(const struct call *call, const bool maximum) {
   for (isize row = own.first; row < own.end; row++) {
     isize image = row / p->y.count, y = row % p->y.count;
     EACH_PATCH(patch, p, image, y) {
-      const float *in = call->tensors[A] + patch.pixel;
+      const f32 *in = call->tensors[A] + patch.pixel;
       float *out = call->tensors[OUT] + patch.position;
       WITH_PATCH(patch, FOR_VECTORS(c, n, 0, p->channels, {
                    store_first(
@@ -67,7 +67,7 @@ static void average_pool_kernel(const struct call *call) { pool(call, false); }
 
 /* Adds one position's gradient to its patch: all to the first maximum of `x`, or evenly if there is no `x`.
  */
-INLINE void spread(const struct window_parameters *p, const struct finish *f, const float *dy, const float *x,
+INLINE void spread(const struct window_parameters *p, const struct finish *f, const f32 *dy, const f32 *x,
                    struct patch patch, isize c, isize n, const bool adds) {
   vf32 gradient = load_first(dy + patch.position + c, n), best = {0};
   if (x) {
@@ -94,9 +94,9 @@ INLINE void spread(const struct window_parameters *p, const struct finish *f, co
 INLINE bool abuts(const struct sweep *s) { return s->step == s->taps && s->tap_step == 1 && s->origin <= 0; }
 
 /* Where patches abut, each pixel is written once, and only those beyond the last patch need clearing. */
-INLINE void abutting_gradient(const struct call *call, const struct finish *f, const float *x) {
+INLINE void abutting_gradient(const struct call *call, const struct finish *f, const f32 *x) {
   const struct window_parameters *p = call->parameters;
-  const float *dy = call->tensors[A];
+  const f32 *dy = call->tensors[A];
   struct range own = share(call, p->images * p->y.count, 1);
   isize covered = greater(0, pixel_offset(&p->x, p->x.count, 0)), width = p->y.pixel_stride;
   for (isize row = own.first; row < own.end; row++) {
@@ -114,10 +114,10 @@ INLINE void abutting_gradient(const struct call *call, const struct finish *f, c
 }
 
 /* Patches may overlap, so threads take whole images, or else channels. Only a mask can be fused into it. */
-INLINE void pool_gradient(const struct call *call, const float *x) {
+INLINE void pool_gradient(const struct call *call, const f32 *x) {
   const struct window_parameters *p = call->parameters;
   const struct finish f = finish_of(call);
-  const float *dy = call->tensors[A];
+  const f32 *dy = call->tensors[A];
   if (abuts(&p->y) && abuts(&p->x)) {
     abutting_gradient(call, &f, x);
     return;

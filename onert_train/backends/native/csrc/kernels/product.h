@@ -10,7 +10,7 @@
 #define TILE_ROWS(vectors) (REGISTERS == 32 ? ((vectors) < 4 ? 8 : 6) : (vectors) == 1 ? 8 : 12 / (vectors))
 
 enum { MAX_TILE_ROWS = 8, MAX_WIDTH = TILE_VECTORS * LANES, MAX_BLOCK_ROWS = 384, MAX_BLOCK_DEPTH = 256 };
-enum { SPILL_ROWS = 48 }; /* A multiple of every tile's rows, and of LANES. */
+enum { SPILL_ROWS = 48 };                          /* A multiple of every tile's rows, and of LANES. */
 enum { PANEL_SIZE = 6144, STAGED_A_SIZE = 18432 }; /* In floats. */
 enum { STEPS_PER_FETCH = 6 }; /* Of the depth, for each row of the next panel that is fetched. */
 enum source { IN_PLACE, STAGED, PACKED };
@@ -29,7 +29,7 @@ struct product_parameters {
 
 /* A block of rows against one panel of b, over a block of the depth. */
 struct block {
-  const float *a, *b;
+  const f32 *a, *b;
   const isize *a_rows, *out_rows, *a_depth, *b_depth;
   isize rows, depth, origin, channel;
   struct finish finish;
@@ -38,14 +38,14 @@ struct block {
 
 /* The rows of the next panel of b that are still to be fetched. */
 struct lookahead {
-  const float *b;
+  const f32 *b;
   const isize *b_depth;
   isize left;
 };
 
 #define EACH_ACCUMULATOR UNROLL for (int i = 0; i < rows; i++) UNROLL for (int j = 0; j < vectors; j++)
 
-INLINE void multiply_add(vf32 sums[][TILE_VECTORS], const float *const *a, isize a_at, const float *b_row,
+INLINE void multiply_add(vf32 sums[][TILE_VECTORS], const f32 *const *a, isize a_at, const f32 *b_row,
                          const int rows, const int vectors) {
   vf32 b[TILE_VECTORS];
   UNROLL for (int j = 0; j < vectors; j++) b[j] = load(b_row + j * LANES);
@@ -55,7 +55,7 @@ INLINE void multiply_add(vf32 sums[][TILE_VECTORS], const float *const *a, isize
 /* Rows beyond the block repeat its last row. They store the same values again, since all loads come first. */
 INLINE void tile(const struct block *block, isize row, const int rows, const int vectors) {
   const struct finish *f = &block->finish;
-  const float *a[MAX_TILE_ROWS];
+  const f32 *a[MAX_TILE_ROWS];
   vf32 sums[MAX_TILE_ROWS][TILE_VECTORS];
   UNROLL for (int i = 0; i < rows; i++) {
     a[i] = block->a + block->a_rows[row + i];
@@ -67,12 +67,12 @@ INLINE void tile(const struct block *block, isize row, const int rows, const int
     UNROLL for (int i = 0; i < rows; i++) sums[i][j] = bias;
   }
   /* Accumulators are seldom in the cache, and the loop below has time to fetch them. */
-  const float *cold = f->addend ? f->addend : f->out;
+  const f32 *cold = f->addend ? f->addend : f->out;
   UNROLL for (int i = 0; i < rows; i++) {
     prefetch(cold, block->origin + block->out_rows[row + i] + vectors * LANES - 1);
   }
   const isize *a_depth = block->a_depth + block->depth, *b_depth = block->b_depth + block->depth;
-  const float *panel = block->b;
+  const f32 *panel = block->b;
   isize k = -block->depth;
   struct lookahead *next = block->next;
   if (next->left) {
@@ -80,7 +80,7 @@ INLINE void tile(const struct block *block, isize row, const int rows, const int
     isize count = lesser(next->left, block->depth / STEPS_PER_FETCH);
     const isize *row_ahead = next->b_depth, *end = next->b_depth += count;
     next->left -= count;
-    for (const float *ahead = next->b; row_ahead != end; row_ahead++) {
+    for (const f32 *ahead = next->b; row_ahead != end; row_ahead++) {
       UNROLL for (int j = 0; j < vectors * LANES; j += CACHE_LINE) prefetch(ahead, *row_ahead + j);
       for (isize stop = k + STEPS_PER_FETCH; k != stop; k++) {
         multiply_add(sums, a, a_depth[k], panel + b_depth[k], rows, vectors);
@@ -155,12 +155,12 @@ INLINE bool consecutive(const isize *offsets, isize count) {
 }
 
 /* Copies a panel of b into rows `width` apart, filling the last vector of each with zeros. */
-NOINLINE void stage(float *panel, isize width, const float *b, const isize *b_depth, isize depth,
+NOINLINE void stage(float *panel, isize width, const f32 *b, const isize *b_depth, isize depth,
                     const isize *b_columns, isize columns) {
   if (columns % LANES == 0 && consecutive(b_columns, columns)) {
     /* Whole rows, since a second visit to a row would miss the cache again. */
     for (isize k = 0; k < depth; k++) {
-      const float *from = b + b_columns[0] + b_depth[k];
+      const f32 *from = b + b_columns[0] + b_depth[k];
       UNROLL for (int j = 0; j < MAX_WIDTH; j += LANES) {
         if (j < columns) store(panel + k * width + j, load(from + j));
       }
@@ -170,7 +170,7 @@ NOINLINE void stage(float *panel, isize width, const float *b, const isize *b_de
   isize quads = consecutive(b_depth, depth) ? depth / 4 * 4 : 0;
   FOR_VECTORS(j, n, 0, columns, {
     if (consecutive(b_columns + j, n)) {
-      const float *from = b + b_columns[j];
+      const f32 *from = b + b_columns[j];
       for (isize k = 0; k < depth; k++) store(panel + k * width + j, load_first(from + b_depth[k], n));
     } else {
       isize k = 0;
@@ -180,7 +180,7 @@ NOINLINE void stage(float *panel, isize width, const float *b, const isize *b_de
         }
       }
       for (; k < depth; k++) {
-        const float *from = b + b_depth[k];
+        const f32 *from = b + b_depth[k];
         vf32 v = {0};
         UNROLL for (int lane = 0; lane < LANES; lane++) v[lane] = lane < n ? from[b_columns[j + lane]] : 0;
         store(panel + k * width + j, v);
@@ -199,10 +199,10 @@ struct product {
   _Alignas(64) float panel[PANEL_SIZE], staged_a[STAGED_A_SIZE];
 };
 
-INLINE void copy_strips(float *to, const float *a, const isize *a_depth, isize depth, isize rows,
+INLINE void copy_strips(float *to, const f32 *a, const isize *a_depth, isize depth, isize rows,
                         const int strip) {
   for (isize k = 0; k < depth; k++) {
-    const float *from = a + a_depth[k];
+    const f32 *from = a + a_depth[k];
     for (isize row = 0; row < rows; row += CACHE_LINE) prefetch(a, a_depth[lesser(k + 8, depth - 1)] + row);
     isize row = 0;
     for (; row + strip <= rows; row += strip) {
@@ -213,7 +213,7 @@ INLINE void copy_strips(float *to, const float *a, const isize *a_depth, isize d
 }
 
 /* Copies a block of a into strips as high as a tile, which then reads its elements in order. */
-NOINLINE void stage_a(struct product *s, struct block *block, const float *a, isize k) {
+NOINLINE void stage_a(struct product *s, struct block *block, const f32 *a, isize k) {
   isize strip = TILE_ROWS(s->p->width / LANES), depth = block->depth;
   list_offsets(s->depth, k, depth, A, s->a_depth);
   switch (strip) {
@@ -229,7 +229,7 @@ NOINLINE void stage_a(struct product *s, struct block *block, const float *a, is
 }
 
 /* Has the block's tiles fetch the panel at `column` while they work on their own. */
-INLINE void plan_lookahead(struct product *s, struct block *block, const float *b, isize k, isize column) {
+INLINE void plan_lookahead(struct product *s, struct block *block, const f32 *b, isize k, isize column) {
   const struct product_parameters *p = s->p;
   bool packed = p->source == PACKED;
   *block->next = (struct lookahead){
@@ -240,7 +240,7 @@ INLINE void plan_lookahead(struct product *s, struct block *block, const float *
 }
 
 /* Points the block at `columns` columns of b, from depth `k` on. */
-INLINE void find_panel(struct product *s, struct block *block, const float *b, isize k, isize column,
+INLINE void find_panel(struct product *s, struct block *block, const f32 *b, isize k, isize column,
                        isize columns) {
   block->b_depth = s->panel_depth;
   if (s->p->source == PACKED) {
@@ -258,7 +258,7 @@ INLINE void find_panel(struct product *s, struct block *block, const float *b, i
   }
 }
 
-static void multiply_depth_block(struct product *s, struct block *block, const float *a, const float *b,
+static void multiply_depth_block(struct product *s, struct block *block, const f32 *a, const f32 *b,
                                  isize batch, isize k) {
   const struct product_parameters *p = s->p;
   isize origin = offset_at(s->batch, batch, OUT), column_step = innermost(s->columns)->stride[OUT];
@@ -312,8 +312,8 @@ static void product_kernel(const struct call *call) {
   struct lookahead next = {0};
   struct block block = {.a_rows = s.a_rows, .out_rows = s.out_rows, .a_depth = s.a_depth, .next = &next};
   for (isize batch = batches.first; batch < batches.end; batch++) {
-    const float *a = call->tensors[A] + offset_at(s.batch, batch, A);
-    const float *b = call->tensors[B] + offset_at(s.batch, batch, B);
+    const f32 *a = call->tensors[A] + offset_at(s.batch, batch, A);
+    const f32 *b = call->tensors[B] + offset_at(s.batch, batch, B);
     /* A depth of zero still writes the output. */
     for (isize k = 0; k == 0 || k < s.depth->count; k += p->block_depth) {
       block.depth = lesser(p->block_depth, s.depth->count - k);
@@ -336,10 +336,11 @@ static void pack_kernel(const struct call *call) {
   struct range own = share(call, p->groups * panels, 1);
   for (isize panel = own.first; panel < own.end; panel++) {
     isize column = panel % panels * p->width;
-    const float *b = call->tensors[A] + (panel / panels * p->columns + column) * p->depth;
+    const f32 *b = call->tensors[A] + (panel / panels * p->columns + column) * p->depth;
     for (isize k = 0; k < p->depth; k += MAX_BLOCK_DEPTH) {
-      stage(call->tensors[OUT] + (panel * p->depth + k) * p->width, p->width, b + k, b_depth,
-            lesser(MAX_BLOCK_DEPTH, p->depth - k), b_columns, lesser(p->width, p->columns - column));
+      float *out = call->tensors[OUT] + (panel * p->depth + k) * p->width;
+      stage(out, p->width, b + k, b_depth, lesser(MAX_BLOCK_DEPTH, p->depth - k), b_columns,
+            lesser(p->width, p->columns - column));
     }
   }
 }
@@ -355,7 +356,7 @@ static void pad_image_kernel(const struct call *call) {
     float *out = call->tensors[OUT] + row * p->padded_length;
     isize y = row % p->padded_height - p->top, filled = 0;
     if (0 <= y && y < p->height) {
-      const float *in = call->tensors[A] + (row / p->padded_height * p->height + y) * p->length;
+      const f32 *in = call->tensors[A] + (row / p->padded_height * p->height + y) * p->length;
       memset(out, 0, (size_t)p->left * sizeof(float));
       memcpy(out + p->left, in, (size_t)p->length * sizeof(float));
       filled = p->left + p->length;

@@ -21,14 +21,15 @@ INLINE vf32 widen_half(vi32 bits) {
   return (vf32)((vi32)value | (((bits & 0x8000) != 0) & INT32_MIN));
 }
 
-#define LOAD_STORED(type)                                                    \
-  do {                                                                       \
-    type __attribute__((vector_size(LANES * sizeof(type)))) narrow = {0};    \
-    memcpy(&narrow, (const type *)from + at, (size_t)n * sizeof(type));      \
-    whole = __builtin_convertvector(narrow, vi32);                           \
+#define LOAD_STORED(type)                                                 \
+  do {                                                                    \
+    type __attribute__((vector_size(LANES * sizeof(type)))) narrow = {0}; \
+    memcpy(&narrow, bytes + at * sizeof(type), (size_t)n * sizeof(type)); \
+    whole = __builtin_convertvector(narrow, vi32);                        \
   } while (0)
 
 INLINE vf32 load_stored(const void *from, int64_t type, isize at, isize n) {
+  const char *bytes = from;
   vi32 whole;
   switch (type) {
     case STORED_INT8: LOAD_STORED(int8_t); break;
@@ -40,28 +41,28 @@ INLINE vf32 load_stored(const void *from, int64_t type, isize at, isize n) {
 }
 
 /* Defines a kernel from statements that set `result` for the `n` elements from `i` on. */
-#define SCALED(name, ...)                                                                       \
-  static void name##_kernel(const struct call *call) {                                          \
-    const struct scaled_parameters *parameters = call->parameters, p = *parameters;             \
-    const struct loop *loop = (const void *)parameters->loop;                                   \
-    const struct level inner = *innermost(loop);                                                \
-    float *out = call->tensors[OUT];                                                            \
-    const float *first = call->tensors[SCALED_FIRST];                                           \
-    struct range own = share(call, loop->count, CACHE_LINE);                                    \
-    for (isize start = own.first, end; start < own.end; start = end) {                          \
-      end = lesser(own.end, start + inner.size - start % inner.size);                           \
-      const float *scales = call->tensors[SCALED_SCALE] + offset_at(loop, start, B);            \
-      const float *zero_points = call->tensors[SCALED_ZERO_POINT] + offset_at(loop, start, B);  \
-      vf32 scale = splat(*scales), zero_point = splat(*zero_points), result;                    \
-      FOR_VECTORS(i, n, start, end, {                                                           \
-        if (inner.stride[B]) {                                                                  \
-          scale = load_first(scales + (i - start), n);                                          \
-          zero_point = load_first(zero_points + (i - start), n);                                \
-        }                                                                                       \
-        __VA_ARGS__;                                                                            \
-        store_first(out + i, result, n);                                                        \
-      });                                                                                       \
-    }                                                                                           \
+#define SCALED(name, ...)                                                                    \
+  static void name##_kernel(const struct call *call) {                                       \
+    const struct scaled_parameters *parameters = call->parameters, p = *parameters;          \
+    const struct loop *loop = (const void *)parameters->loop;                                \
+    const struct level inner = *innermost(loop);                                             \
+    float *out = call->tensors[OUT];                                                         \
+    const f32 *first = call->tensors[SCALED_FIRST];                                          \
+    struct range own = share(call, loop->count, CACHE_LINE);                                 \
+    for (isize start = own.first, end; start < own.end; start = end) {                       \
+      end = lesser(own.end, start + inner.size - start % inner.size);                        \
+      const f32 *scales = call->tensors[SCALED_SCALE] + offset_at(loop, start, B);           \
+      const f32 *zero_points = call->tensors[SCALED_ZERO_POINT] + offset_at(loop, start, B); \
+      vf32 scale = splat(*scales), zero_point = splat(*zero_points), result;                 \
+      FOR_VECTORS(i, n, start, end, {                                                        \
+        if (inner.stride[B]) {                                                               \
+          scale = load_first(scales + (i - start), n);                                       \
+          zero_point = load_first(zero_points + (i - start), n);                             \
+        }                                                                                    \
+        __VA_ARGS__;                                                                         \
+        store_first(out + i, result, n);                                                     \
+      });                                                                                    \
+    }                                                                                        \
   }
 
 SCALED(dequantize, result = (load_stored(first, p.stored_type, i, n) - zero_point) * scale)

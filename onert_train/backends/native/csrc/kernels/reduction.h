@@ -14,7 +14,7 @@ struct sum_parameters {
 };
 
 /* sums += `rows` rows of `width` floats. Taking a few rows at a time reads memory nearly in order. */
-INLINE void add_rows(vf32 *sums, const float *in, isize stride, isize width, const int rows) {
+INLINE void add_rows(vf32 *sums, const f32 *in, isize stride, isize width, const int rows) {
   FOR_VECTORS(c, n, 0, width, {
     vf32 sum = load_first(in + c, n);
     UNROLL for (int i = 1; i < rows; i++) sum += load_first(in + i * stride + c, n);
@@ -35,13 +35,13 @@ static void sum_columns_kernel(const struct call *call) {
   for (isize line = own.first, width; line < own.end; line += divide_up(width, CACHE_LINE)) {
     isize at = line / lines, first = line % lines * CACHE_LINE;
     width = lesser(lesser(SUM_STRIP, p->length - first), (own.end - line) * CACHE_LINE);
-    const float *in = call->tensors[A] + offset_at(kept, at, A) + first;
+    const f32 *in = call->tensors[A] + offset_at(kept, at, A) + first;
     vf32 totals[SUM_STRIP / LANES], sums[SUM_STRIP / LANES];
     isize vectors = divide_up(width, LANES);
     for (isize j = 0; j < vectors; j++) totals[j] = sums[j] = splat(0);
     for (isize row = 0, count; row < summed->count; row += count) {
       count = lesser(SUM_CHUNK, size - row % size);
-      const float *from = in + offset_at(summed, row, A);
+      const f32 *from = in + offset_at(summed, row, A);
       isize i = 0;
       for (; i + SUM_ROWS <= count; i += SUM_ROWS) add_rows(sums, from + i * stride, stride, width, SUM_ROWS);
       for (; i < count; i++) add_rows(sums, from + i * stride, stride, width, 1);
@@ -61,7 +61,7 @@ static void sum_rows_kernel(const struct call *call) {
   for (isize at = own.first; at < own.end; at++) {
     double total = 0;
     for (isize row = 0; row < summed->count; row++) {
-      const float *in = call->tensors[A] + offset_at(kept, at, A) + offset_at(summed, row, A);
+      const f32 *in = call->tensors[A] + offset_at(kept, at, A) + offset_at(summed, row, A);
       for (isize first = 0; first < p->length; first += SUM_CHUNK * LANES) {
         vf32 sum = {0};
         FOR_VECTORS(i, n, first, lesser(first + SUM_CHUNK * LANES, p->length), sum += load_first(in + i, n));
@@ -82,7 +82,7 @@ static void max_columns_kernel(const struct call *call) {
     isize at = strip / strips, first = strip % strips * SUM_CHUNK;
     float *out = call->tensors[OUT] + at * p->length;
     for (isize row = 0; row < reduced->count; row++) {
-      const float *in = call->tensors[A] + offset_at(kept, at, A) + offset_at(reduced, row, A);
+      const f32 *in = call->tensors[A] + offset_at(kept, at, A) + offset_at(reduced, row, A);
       FOR_VECTORS(i, n, first, lesser(first + SUM_CHUNK, p->length), {
         vf32 x = load_first(in + i, n);
         store_first(out + i, row ? vector_maximum(load_first(out + i, n), x) : x, n);
@@ -98,7 +98,7 @@ static void max_rows_kernel(const struct call *call) {
   for (isize at = own.first; at < own.end; at++) {
     vf32 top = splat(-INFINITY);
     for (isize row = 0; row < reduced->count; row++) {
-      const float *in = call->tensors[A] + offset_at(kept, at, A) + offset_at(reduced, row, A);
+      const f32 *in = call->tensors[A] + offset_at(kept, at, A) + offset_at(reduced, row, A);
       FOR_VECTORS(i, n, 0, p->length,
                   top = vector_maximum(top, where(first_lanes(n), load_first(in + i, n), top)));
     }
@@ -110,7 +110,7 @@ static void max_rows_kernel(const struct call *call) {
 
 /* Softmax over vectors `step` apart, as far as `end`. With `across`, their lanes belong to one distribution;
  * without, each of the first `lanes` lanes is a distribution. */
-INLINE void softmax(float *out, const float *in, isize end, isize step, isize lanes, bool log,
+INLINE void softmax(float *out, const f32 *in, isize end, isize step, isize lanes, bool log,
                     const bool across) {
 #define EACH_VECTOR for (isize i = 0, n; n = across ? lesser(LANES, end - i) : lanes, i < end; i += step)
   vf32 top = splat(-INFINITY), sum = {0};
@@ -139,7 +139,7 @@ static void softmax_kernel(const struct call *call) {
   for (isize strip = own.first; strip < own.end; strip++) {
     isize first = strip % strips * LANES, at = strip / strips * length + first;
     float *out = call->tensors[OUT] + at;
-    const float *in = call->tensors[A] + at;
+    const f32 *in = call->tensors[A] + at;
     if (p->inner == 1) {
       softmax(out, in, length, LANES, LANES, p->log, true);
     } else {

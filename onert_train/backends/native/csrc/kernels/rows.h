@@ -12,16 +12,16 @@ struct row_parameters {
 };
 
 /* Sets `total` to the sum of an expression in `i` and `n` over a row. */
-#define ROW_SUM(total, length, expression)                                                   \
-  do {                                                                                       \
-    double all_ = 0;                                                                         \
-    for (isize first_ = 0; first_ < (length); first_ += SUM_CHUNK * LANES) {                 \
-      vf32 sum_ = {0};                                                                       \
-      FOR_VECTORS(i, n, first_, lesser(first_ + SUM_CHUNK * LANES, length),                  \
-                  sum_ += n == LANES ? (expression) : only(first_lanes(n), (expression)));   \
-      all_ += lane_sum(sum_);                                                                \
-    }                                                                                        \
-    total = (float)all_;                                                                     \
+#define ROW_SUM(total, length, expression)                                                 \
+  do {                                                                                     \
+    double all_ = 0;                                                                       \
+    for (isize first_ = 0; first_ < (length); first_ += SUM_CHUNK * LANES) {               \
+      vf32 sum_ = {0};                                                                     \
+      FOR_VECTORS(i, n, first_, lesser(first_ + SUM_CHUNK * LANES, length),                \
+                  sum_ += n == LANES ? (expression) : only(first_lanes(n), (expression))); \
+      all_ += lane_sum(sum_);                                                              \
+    }                                                                                      \
+    total = (float)all_;                                                                   \
   } while (0)
 
 struct moments {
@@ -29,7 +29,7 @@ struct moments {
 };
 
 /* Two passes, since the mean square less the squared mean cancels. */
-INLINE struct moments moments_of(const float *x, const struct row_parameters *p) {
+INLINE struct moments moments_of(const f32 *x, const struct row_parameters *p) {
   float sum = 0, squares;
   if (p->option) ROW_SUM(sum, p->length, load_first(x + i, n));
   float mean = sum / (float)p->length;
@@ -37,18 +37,18 @@ INLINE struct moments moments_of(const float *x, const struct row_parameters *p)
   return (struct moments){mean, 1 / sqrtf(squares / (float)p->length + (float)p->epsilon)};
 }
 
-INLINE vf32 standardized(const float *x, isize n, struct moments m) {
+INLINE vf32 standardized(const f32 *x, isize n, struct moments m) {
   return (load_first(x, n) - m.mean) * m.reciprocal_deviation;
 }
 
 /* (out, x, [scale, offset]) */
 INLINE void scale_rows(const struct call *call, const bool normalizes) {
   const struct row_parameters *p = call->parameters;
-  const float *scale = call->tensors[B], *offset = call->tensors[C];
+  const f32 *scale = call->tensors[B], *offset = call->tensors[C];
   struct range own = share(call, p->rows, 1);
   for (isize row = own.first; row < own.end; row++) {
     float *out = call->tensors[OUT] + row * p->length;
-    const float *x = call->tensors[A] + row * p->length;
+    const f32 *x = call->tensors[A] + row * p->length;
     struct moments m = normalizes ? moments_of(x, p) : (struct moments){0, 1};
     FOR_VECTORS(i, n, 0, p->length, {
       vf32 y = standardized(x + i, n, m);
@@ -66,7 +66,7 @@ static void normalize_gradient_kernel(const struct call *call) {
   struct range own = share(call, p->rows, 1);
   for (isize row = own.first; row < own.end; row++) {
     float *dx = call->tensors[OUT] + row * p->length, along_y, along_ones = 0;
-    const float *dy = call->tensors[A] + row * p->length, *x = call->tensors[B] + row * p->length;
+    const f32 *dy = call->tensors[A] + row * p->length, *x = call->tensors[B] + row * p->length;
     struct moments m = moments_of(x, p);
     ROW_SUM(along_y, p->length, load_first(dy + i, n) * standardized(x + i, n, m));
     if (p->option) ROW_SUM(along_ones, p->length, load_first(dy + i, n));
@@ -90,7 +90,7 @@ static void masked_softmax_kernel(const struct call *call) {
   struct range own = share(call, p->rows, 1);
   for (isize row = own.first; row < own.end; row++) {
     float *out = call->tensors[OUT] + row * p->length;
-    const float *x = call->tensors[A] + row * p->length, *mask = call->tensors[B];
+    const f32 *x = call->tensors[A] + row * p->length, *mask = call->tensors[B];
     if (mask) mask += offset_at((const void *)p->loop, row, B);
     FOR_VECTORS(i, n, 0, p->length, {
       store_first(out + i, load_first(x + i, n) * factor + (mask ? load_first(mask + i, n) : splat(0)), n);
@@ -106,7 +106,7 @@ static void softmax_gradient_kernel(const struct call *call) {
   struct range own = share(call, p->rows, 1);
   for (isize row = own.first; row < own.end; row++) {
     float *dx = call->tensors[OUT] + row * p->length, mean;
-    const float *dy = call->tensors[A] + row * p->length, *y = call->tensors[B] + row * p->length;
+    const f32 *dy = call->tensors[A] + row * p->length, *y = call->tensors[B] + row * p->length;
     ROW_SUM(mean, p->length, load_first(dy + i, n) * load_first(y + i, n));
     FOR_VECTORS(i, n, 0, p->length,
                 store_first(dx + i, load_first(y + i, n) * (load_first(dy + i, n) - mean) * factor, n));

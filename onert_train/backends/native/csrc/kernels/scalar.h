@@ -11,7 +11,8 @@ struct number {
   float real;
 };
 
-#define ELEMENT(type, tensor, at) (((type *)(tensor))[at])
+/* Packed, because a constant may lie at any address. */
+#define ELEMENT(type, tensor, at) (((struct __attribute__((packed, may_alias)) { type x; } *)(tensor))[at].x)
 
 INLINE struct number read_number(const void *tensor, isize at, int64_t element) {
   switch (element) {

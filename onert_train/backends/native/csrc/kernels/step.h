@@ -6,7 +6,7 @@
 static void accumulate_kernel(const struct call *call) {
   struct range own = share(call, *(const int64_t *)call->parameters, CACHE_LINE);
   float *total = call->tensors[0];
-  const float *x = call->tensors[1];
+  const f32 *x = call->tensors[1];
   bool keep = *call->tensors[2] != 0;
   FOR_VECTORS(i, n, own.first, own.end, {
     store_first(total + i, keep ? load_first(total + i, n) + load_first(x + i, n) : load_first(x + i, n), n);
@@ -42,7 +42,7 @@ static void sum_lanes_kernel(const struct call *call) {
 static void sgd_kernel(const struct call *call) {
   struct range own = share(call, *(const int64_t *)call->parameters, CACHE_LINE);
   float *w = call->tensors[0], rate = *call->tensors[2];
-  const float *g = call->tensors[1];
+  const f32 *g = call->tensors[1];
   FOR_VECTORS(i, n, own.first, own.end,
               store_first(w + i, load_first(w + i, n) - rate * load_first(g + i, n), n));
 }
@@ -54,7 +54,7 @@ static void momentum_kernel(const struct call *call) {
   } *p = call->parameters;
   struct range own = share(call, p->count, CACHE_LINE);
   float *w = call->tensors[0], *v = call->tensors[1], rate = *call->tensors[3], momentum = (float)p->momentum;
-  const float *g = call->tensors[2];
+  const f32 *g = call->tensors[2];
   FOR_VECTORS(i, n, own.first, own.end, {
     vf32 gradient = load_first(g + i, n), velocity = momentum * load_first(v + i, n) + gradient;
     store_first(v + i, velocity, n);
@@ -70,7 +70,7 @@ static void adam_kernel(const struct call *call) {
   } *p = call->parameters;
   struct range own = share(call, p->count, CACHE_LINE);
   float *w = call->tensors[0], *m = call->tensors[1], *v = call->tensors[2];
-  const float *g = call->tensors[3];
+  const f32 *g = call->tensors[3];
   double rate = *call->tensors[4], t = *call->tensors[5];
   float step = (float)(rate * sqrt(1 - pow(p->beta2, t)) / (1 - pow(p->beta1, t)));
   float gain1 = (float)(1 - p->beta1), gain2 = (float)(1 - p->beta2);
@@ -93,7 +93,7 @@ static void rmsprop_kernel(const struct call *call) {
   } *p = call->parameters;
   struct range own = share(call, p->count, CACHE_LINE);
   float *w = call->tensors[0], *v = call->tensors[1], rate = *call->tensors[3];
-  const float *g = call->tensors[2];
+  const f32 *g = call->tensors[2];
   float gain = (float)(1 - p->rho), epsilon = (float)p->epsilon;
   FOR_VECTORS(i, n, own.first, own.end, {
     vf32 gradient = load_first(g + i, n), square = load_first(v + i, n);
@@ -110,7 +110,7 @@ static void lion_kernel(const struct call *call) {
   } *p = call->parameters;
   struct range own = share(call, p->count, CACHE_LINE);
   float *w = call->tensors[0], *m = call->tensors[1], rate = *call->tensors[3];
-  const float *g = call->tensors[2];
+  const f32 *g = call->tensors[2];
   float beta1 = (float)p->beta1, gain1 = (float)(1 - p->beta1), gain2 = (float)(1 - p->beta2);
   float decay = (float)p->decay;
   FOR_VECTORS(i, n, own.first, own.end, {

@@ -10,7 +10,7 @@ struct transpose_parameters {
   int64_t loop[];
 };
 
-INLINE void transpose_block(float *out, isize out_stride, const float *in, isize in_stride, isize rows,
+INLINE void transpose_block(float *out, isize out_stride, const f32 *in, isize in_stride, isize rows,
                             isize columns) {
   const isize in_rows[4] = {0, in_stride, 2 * in_stride, 3 * in_stride};
   isize whole_rows = rows / 4 * 4, whole_columns = columns / 4 * 4;
@@ -35,7 +35,7 @@ static void transpose_kernel(const struct call *call) {
   for (isize strip = own.first; strip < own.end; strip++) {
     isize row = strip % strips * TRANSPOSE_BLOCK;
     float *out = call->tensors[OUT] + offset_at(loop, strip / strips, OUT) + row * p->out_stride;
-    const float *in = call->tensors[A] + offset_at(loop, strip / strips, A) + row;
+    const f32 *in = call->tensors[A] + offset_at(loop, strip / strips, A) + row;
     for (isize column = 0; column < p->columns; column += TRANSPOSE_BLOCK) {
       transpose_block(out + column, p->out_stride, in + column * p->in_stride, p->in_stride,
                       lesser(TRANSPOSE_BLOCK, p->rows - row), lesser(TRANSPOSE_BLOCK, p->columns - column));

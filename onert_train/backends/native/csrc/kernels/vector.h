@@ -12,20 +12,20 @@
 typedef ptrdiff_t isize;
 typedef float vf32 __attribute__((vector_size(LANES * sizeof(float))));
 typedef int32_t vi32 __attribute__((vector_size(LANES * sizeof(float))));
-typedef float unaligned_vf32 __attribute__((vector_size(LANES * sizeof(float)), aligned(sizeof(float))));
+typedef float unaligned_vf32 __attribute__((vector_size(LANES * sizeof(float)), aligned(1)));
 
 INLINE isize lesser(isize a, isize b) { return a < b ? a : b; }
 INLINE isize greater(isize a, isize b) { return a > b ? a : b; }
 INLINE isize divide_up(isize a, isize b) { return (a + b - 1) / b; }
 
 INLINE vf32 splat(float x) { return x - (vf32){0}; }
-INLINE vf32 load(const float *p) { return *(const unaligned_vf32 *)p; }
+INLINE vf32 load(const f32 *p) { return *(const unaligned_vf32 *)p; }
 INLINE void store(float *p, vf32 v) { *(unaligned_vf32 *)p = v; }
 INLINE vf32 where(vi32 mask, vf32 a, vf32 b) { return (vf32)((mask & (vi32)a) | (~mask & (vi32)b)); }
 INLINE vf32 only(vi32 mask, vf32 a) { return (vf32)(mask & (vi32)a); }
 
 /* The address need not be inside the tensor. */
-INLINE void prefetch(const float *p, isize at) {
+INLINE void prefetch(const f32 *p, isize at) {
   __builtin_prefetch((void *)((uintptr_t)p + (uintptr_t)at * sizeof *p));
 }
 
@@ -36,10 +36,10 @@ INLINE vi32 first_lanes(isize n) {
 }
 
 /* The first n floats, then zeros. Touches no memory beyond them. */
-INLINE vf32 load_first(const float *p, isize n) {
+INLINE vf32 load_first(const f32 *p, isize n) {
   if (__builtin_expect(n >= LANES, 1)) return load(p);
 #ifdef LOAD_FIRST
-  return LOAD_FIRST(p, n);
+  return LOAD_FIRST((const void *)p, n);
 #else
   vf32 v = {0};
   UNROLL for (int i = 0; i < LANES - 1; i++) v[i] = i < n ? p[i] : 0;
@@ -102,14 +102,14 @@ INLINE vf32 vector_exp(vf32 x) {
 }
 
 /* Four floats make a vector on every instruction set, and its shuffles are cheap on all of them. */
-typedef float quad __attribute__((vector_size(4 * sizeof(float)), aligned(sizeof(float))));
+typedef float quad __attribute__((vector_size(4 * sizeof(float)), aligned(1)));
 
 INLINE quad interleave(quad a, quad b, const int half) {
   return (quad){a[2 * half], b[2 * half], a[2 * half + 1], b[2 * half + 1]};
 }
 
 /* to[j * to_stride + i] = from[from_rows[i] + j], for i and j below four. */
-INLINE void transpose_quads(float *to, isize to_stride, const float *from, const isize *from_rows) {
+INLINE void transpose_quads(float *to, isize to_stride, const f32 *from, const isize *from_rows) {
   quad rows[4];
   UNROLL for (int i = 0; i < 4; i++) rows[i] = *(const quad *)(from + from_rows[i]);
   UNROLL for (int j = 0; j < 4; j++) {

@@ -34,7 +34,7 @@ INLINE vf32 collect(const vf32 m[4], const int i) { return i == 0 ? m[0] + m[1] 
 
 static void winograd_input_kernel(const struct call *call) {
   const struct patch_parameters *p = call->parameters;
-  const float *image = call->tensors[A];
+  const f32 *image = call->tensors[A];
   const isize plane = p->plane;
   struct range own = share(call, p->count, 4);
   for (isize patch = own.first; patch < own.end; patch++) {
@@ -65,7 +65,7 @@ static void winograd_output_kernel(const struct call *call) {
   for (isize patch = own.first; patch < own.end; patch++) {
     isize at[4][4];
     find_pixels(p, patch, 2, at);
-    const float *in = call->tensors[A] + patch * p->channels;
+    const f32 *in = call->tensors[A] + patch * p->channels;
     FOR_VECTORS(c, n, 0, p->channels, {
       vf32 t[2][4];
       UNROLL for (int i = 0; i < 4; i++) {
@@ -95,7 +95,7 @@ static void winograd_filter_kernel(const struct call *call) {
   for (isize panel = own.first; panel < own.end; panel++) {
     for (isize k = 0; k < p->depth; k += DEPTH) {
       isize column = panel * p->width, depth = lesser(DEPTH, p->depth - k);
-      const float *w = call->tensors[A] + column * p->column_step + k * p->depth_step;
+      const f32 *w = call->tensors[A] + column * p->column_step + k * p->depth_step;
       for (int tap = 0; tap < 9; tap++) {
         stage(taps[tap], p->width, w + tap * p->tap_step, b_depth, depth, b_columns,
               lesser(p->width, p->columns - column));
