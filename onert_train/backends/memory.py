@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from onert_train.backends.machine import memory_bytes
 from onert_train.ir import Array, DType, Graph, Shape
 from onert_train.ir.errors import OptionError
 
@@ -19,21 +20,34 @@ ALIGNMENT = 64
 SHARED = 0
 LANE = 1
 
+_SURELY_THERE = 2**25  # Bytes, below which the system is not asked.
+
 
 class Place(NamedTuple):
     region: int
     offset: int  # In bytes.
 
 
+def require_memory(nbytes: int) -> None:
+    """Linux grants more than there is, and kills the process once that is used."""
+    if nbytes > _SURELY_THERE and nbytes > (most := memory_bytes()):
+        raise _cannot_be_had(nbytes, f", as this machine or container has {most / 2**20:,.0f} MiB")
+
+
+def _cannot_be_had(nbytes: int, why: str = "") -> OptionError:
+    return OptionError(
+        f"{nbytes / 2**20:,.0f} MiB of memory are needed and cannot be had{why}; use a smaller batch or fewer threads"
+    )
+
+
 def aligned_zeros(shape: Shape, dtype: DType) -> Array:
     """Zeros that start on a cache line. Pages become resident only once they are written."""
     nbytes = int(np.prod(shape, dtype=np.int64)) * dtype.itemsize
+    require_memory(nbytes)
     try:
         raw = np.zeros(nbytes + ALIGNMENT, np.uint8)
     except MemoryError:
-        raise OptionError(
-            f"{nbytes / 2**20:,.0f} MiB of memory are needed and cannot be had; use a smaller batch or fewer threads"
-        ) from None
+        raise _cannot_be_had(nbytes) from None
     start = -raw.ctypes.data % ALIGNMENT
     return raw[start : start + nbytes].view(dtype).reshape(shape)
 
@@ -98,7 +112,7 @@ class Memory:
 
     An operand's address is `base + lane * lane_stride + slice * slice_stride + offset`, and `table` holds
     the first three for each region. Kernels read it on every call, since the caller's arrays change.
-    Constants, inputs and outputs are aligned to their element only, and nothing may be read beyond them.
+    Inputs and outputs are aligned to their element only, constants not at all, and nothing may be read beyond them.
     """
 
     def __init__(

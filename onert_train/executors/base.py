@@ -10,6 +10,7 @@ import numpy as np
 from onert_train.backends.memory import give_back_pages
 from onert_train.executors.program import Program
 from onert_train.ir import Array, Stage
+from onert_train.ir.limits import out_of_memory
 
 _ONCE = range(1)
 
@@ -72,8 +73,11 @@ class Executor(ABC):
 
     def run_slices(self, inputs: Sequence[Array], slices: int) -> list[Array]:
         """Runs on the caller's own arrays, each of exactly `slices` slices, and returns the per-slice outputs."""
-        outputs = [np.empty((slices, *type.shape), type.dtype) for _, type in self._outputs]
-        self.run_rounds(lambda _: (*inputs, *outputs), 1, slices)
+        try:
+            outputs = [np.empty((slices, *type.shape), type.dtype) for _, type in self._outputs]
+            self.run_rounds(lambda _: (*inputs, *outputs), 1, slices)
+        except MemoryError as error:
+            raise out_of_memory("running the model", error) from None
         return outputs
 
     def run_rounds(self, arrays_of: Callable[[int], Sequence[Array]], rounds: int, slices: int) -> None:

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from onert_train.ir import Array, Graph, Op, Operand, Operation, Origin, Shape, Storage, TensorType
 from onert_train.ir.errors import ShapeError, UnsupportedError
+from onert_train.ir.limits import LimitError, require_operations
 from onert_train.ir.model import Evaluator
 from onert_train.ops.base import Unsupported
 from onert_train.ops.control import Deferred, Specialized
@@ -46,6 +47,7 @@ class FileTracer(Tracer):
         self._named: dict[str, Value] = {}
         self._scopes: list[str] = []
         self._work = 0
+        self._emitted = 0  # Operations, with those that were set aside.
         self._subgraph_work = 0
 
     def input(self, type: TensorType, name: str = "") -> Value:
@@ -64,6 +66,8 @@ class FileTracer(Tracer):
         return self._named[name]
 
     def add_operation(self, op: Op, inputs: Sequence[int]) -> tuple[int, ...]:
+        self._emitted += 1
+        require_operations(self._emitted)
         outputs = super().add_operation(op, inputs)
         if isinstance(op, Unsupported) or not self._guessed.isdisjoint(inputs):
             self._guessed.update(outputs)
@@ -122,6 +126,8 @@ class FileTracer(Tracer):
             if allows_dynamic or not any(value.type.is_dynamic for value in inputs):
                 return convert(inputs)
             reason = None
+        except LimitError:
+            raise
         except _NotStatic:
             reason = None
         except UnsupportedError as error:

@@ -8,13 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from onert_train.ir import Array, DType, GraphBuilder, Op, Operand, Shape, Storage, TensorType
-from onert_train.ir.errors import GraphError, ShapeError
+from onert_train.ir import INT64, Array, DType, GraphBuilder, Op, Operand, Shape, Storage, TensorType
+from onert_train.ir.errors import GraphError, ShapeError, UnsupportedError
+from onert_train.ir.limits import MAX_TABLE, MAX_TABLES, LimitError
 from onert_train.ops import elementwise, maths, movement, reduction
 
 
 class Tracer(GraphBuilder):
     """A graph builder that speaks in values."""
+
+    _table_elements = 0
 
     def value(self, operand: int) -> Value:
         return Value(self, operand)
@@ -24,6 +27,22 @@ class Tracer(GraphBuilder):
 
     def constant(self, data: Array, name: str = "") -> Value:
         return Value(self, self.add_operand(Operand(TensorType.of(data), Storage.CONSTANT, name, data)))
+
+    def reserve_table(self, count: int) -> None:
+        """To be called before making an array whose size is only a number in a file."""
+        if count > MAX_TABLE:
+            raise UnsupportedError(f"it needs a table of {count:,} elements; the limit is {MAX_TABLE:,}")
+        self._table_elements += count
+        if self._table_elements > MAX_TABLES:
+            raise LimitError(
+                f"the model's ranges and tables of positions take over {MAX_TABLES:,} elements, which is the "
+                "limit. Use smaller inputs, or split the model"
+            )
+
+    def counting(self, count: int, dtype: DType = INT64) -> Array:
+        """A table of 0, 1 and so on."""
+        self.reserve_table(count)
+        return np.arange(count, dtype=dtype)
 
     def emit(self, op: Op, *inputs: Value) -> tuple[Value, ...]:
         if any(value.tracer is not self for value in inputs):

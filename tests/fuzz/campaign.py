@@ -68,14 +68,14 @@ class Campaign:
         tally, scratch = Tally(), self._folder / "case"
         with closing(Supervisor(sanitize, seconds)) as supervisor:
             for case in cases:
-                result = supervisor.run(case.partition("/")[0], self._write(case, scratch))
+                result = supervisor.run(case.partition("/")[0], self.write(case, scratch))
                 tally.add(case, result)
                 if keep and result["outcome"] == "finding":
-                    path = self._write(case, keep / case.replace("/", "-"))
+                    path = self.write(case, keep / case.replace("/", "-"))
                     path.with_name("finding.txt").write_text(f"{case}\n{result['kind']}\n{result['detail']}")
         return tally
 
-    def _write(self, case, folder):
+    def write(self, case, folder):
         name, sample, seed = case.split("/")
         shutil.rmtree(folder, ignore_errors=True)
         path = _copy(self.samples[name][sample], folder)

@@ -11,6 +11,7 @@ from tests.formats import (
     test_control_flow,
     test_nnpackage,
     test_operators,
+    test_package_zips,
     test_state,
 )
 from tests.formats import test_quantized_onnx as quantized_onnx
@@ -119,4 +120,8 @@ def packages(folder):
     ):
         for name in unused.split():
             (root / name).unlink()
-    return [single, joined]
+    zips = [
+        test_package_zips.zipped(folder / f"method-{method}.zip", test_package_zips.members(), method)
+        for method in test_package_zips.METHODS
+    ]
+    return [single, joined, *zips]

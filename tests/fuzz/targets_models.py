@@ -82,7 +82,11 @@ def exercise(path):
         trainer = ot.Trainer(model, loss="mse", optimizer=ot.optimizers.Adam(), batch_size=batch, threads=1)
         trainer.step(inputs, [np.zeros_like(output) for output in outputs])
         is_onnx = path.suffix == ".onnx" or (path / "model.onnx").exists()
-        trainer.export(path.with_name("tuned.onnx" if is_onnx else f"tuned{path.suffix or '.circle'}"))
+        trainer.export(
+            path.with_name(
+                "tuned.onnx" if is_onnx else "tuned.tflite" if path.suffix == ".tflite" else "tuned.circle"
+            )
+        )
         return "trained and exported"
     return "ran"
 

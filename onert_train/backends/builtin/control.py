@@ -3,22 +3,47 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
-from itertools import count
 
 import numpy as np
 
 from onert_train.backends.builtin.services import Function, Site
+from onert_train.backends.memory import require_memory
 from onert_train.ir import INT64, Array, Graph, Storage
 from onert_train.ir.errors import DataError, FileError, GraphError, UnsupportedError
 from onert_train.ops.control import Deferred, If, NonZero, While, WhileGradient
 
 MAX_TRIPS = 100_000  # Of a loop and all the loops inside it together.
+MAX_COMPILING_TRIPS = 10_000  # Of those, the slow ones that meet new shapes.
 MAX_SPECIALIZATIONS = 32  # Kept for each deferred operator.
 
-_trips: ContextVar[Iterator[int]] = ContextVar("trips")
+
+class _Trips:
+    """Shared by a running loop and all that runs inside it."""
+
+    def __init__(self) -> None:
+        self.has_compiled = False
+        self._all = self._compiling = 0
+
+    def begin(self, site: Site) -> None:
+        self._all += 1
+        self._compiling += self.has_compiled
+        self.has_compiled = False
+        if self._all > MAX_TRIPS:
+            done = f"{MAX_TRIPS:,} trips"
+        elif self._compiling >= MAX_COMPILING_TRIPS:
+            done = f"{MAX_COMPILING_TRIPS:,} trips with new shapes"
+        else:
+            return
+        raise DataError(
+            f"{site.origin} has not ended after {done}, which is the limit. "
+            "Check the inputs that its condition depends on"
+        )
+
+
+_trips: ContextVar[_Trips | None] = ContextVar("trips", default=None)
 
 
 def branch(op: If, site: Site) -> Function:
@@ -35,15 +60,11 @@ def _runner(op: While, site: Site) -> Callable[[Sequence[Array], Callable[[list[
     def run(inputs: Sequence[Array], visit: Callable[[list[Array]], None]) -> list[Array]:
         # A copy, since the results of a loop without trips must outlive its inputs' memory.
         state, invariant = [np.array(array) for array in inputs[:carried]], inputs[carried:]
-        trips = _trips.get(count())
+        trips = _trips.get() or _Trips()
         outer = _trips.set(trips)
         try:
             while _holds(condition(*state, *invariant)[0], site):
-                if next(trips) >= MAX_TRIPS:
-                    raise DataError(
-                        f"{site.origin} has not ended after {MAX_TRIPS:,} trips, which is the limit. "
-                        "Check the inputs that its condition depends on"
-                    )
+                trips.begin(site)
                 visit(state)
                 state = body(*state, *invariant)
         finally:
@@ -65,7 +86,13 @@ def loop_gradient(op: WhileGradient, site: Site) -> Function:
 
     def differentiate(*inputs: Array) -> Sequence[Array]:
         states: list[list[Array]] = []
-        run(inputs[:taken], states.append)
+
+        def keep(state: list[Array]) -> None:
+            states.append(state)
+            if len(states).bit_count() <= 2:  # Ever more rarely, since asking the system is slow.
+                require_memory(len(states) * sum(array.nbytes for array in state))
+
+        run(inputs[:taken], keep)
         seeds = [np.array(seed) for seed in inputs[taken:]]
         sums = [np.zeros_like(inputs[at]) for at in op.wanted[len(seeds) :]]
         while states:
@@ -99,6 +126,8 @@ def deferred(op: Deferred, site: Site) -> Function:
                 ) from None
             except UnsupportedError as error:
                 raise UnsupportedError(f"{site.origin} cannot be run: {error}") from None
+            if trips := _trips.get():
+                trips.has_compiled = True
             read.update(specialized.read)
             compiled[known := key(arrays)] = _compile(specialized.graph, site.constants, site)
             if len(compiled) > MAX_SPECIALIZATIONS:

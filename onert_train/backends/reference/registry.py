@@ -11,6 +11,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from onert_train.ir import Array, Op, TensorType
+from onert_train.ir.limits import out_of_memory
 
 ArrayLibrary: TypeAlias = Any
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -35,8 +36,11 @@ def kernels(table: Mapping[type[Op], Callable[..., Any]]) -> None:
 
 def compute(op: Op, inputs: Sequence[Array]) -> tuple[Array, ...]:
     # Overflow and NaN are values like any other here; the finite check decides what they mean.
-    with np.errstate(all="ignore"):
-        results = KERNELS[type(op)](np, op, *inputs)
+    try:
+        with np.errstate(all="ignore"):
+            results = KERNELS[type(op)](np, op, *inputs)
+    except MemoryError as error:
+        raise out_of_memory(op.name, error) from None
     return results if isinstance(results, tuple) else (results,)
 
 

@@ -16,6 +16,7 @@ from onert_train.formats.onnx.wire import Message
 from onert_train.formats.tracing import unique_names
 from onert_train.ir import FLOAT32, Array, DType, Origin
 from onert_train.ir.errors import FileError, GraphError, UnsupportedError
+from onert_train.ir.limits import enough_memory
 
 METADATA_PROPS = 14  # The field of a ModelProto.
 _MAX_DEPTH = 32  # Protocol buffers themselves stop at about this many graphs inside each other.
@@ -87,6 +88,16 @@ class Initializer:
     @cached_property
     def array(self) -> Array:
         return self.tensor.array()
+
+    @cached_property
+    def is_uniform(self) -> bool:
+        """Whether it holds one float throughout."""
+        try:
+            flat = self.array.reshape(-1)
+        except UnsupportedError:
+            return False
+        # The first elements rule out most weights without reading more.
+        return flat.dtype.kind == "f" and all(np.all(part == flat[:1]) for part in (flat[:64], flat))
 
 
 class Body:
@@ -221,17 +232,8 @@ def _deduplicated(layers: list[Layer], initializers: dict[str, Initializer]) -> 
         if layer.origin.kind != "Identity" or len(layer.inputs) != 1 or len(layer.outputs) != 1:
             continue
         source, (name,) = initializers.get(layer.inputs[0]), layer.outputs
-        if source is not None and name and name not in initializers and _is_uniform(source):
+        if source is not None and name and name not in initializers and source.is_uniform:
             yield Initializer(name, source.tensor, layer)
-
-
-def _is_uniform(initializer: Initializer) -> bool:
-    try:
-        flat = initializer.array.reshape(-1)
-    except UnsupportedError:
-        return False
-    # The first elements rule out most weights without reading more.
-    return flat.dtype.kind == "f" and all(np.all(part == flat[:1]) for part in (flat[:64], flat))
 
 
 def _domain(name: str) -> str:
@@ -259,7 +261,8 @@ def _declaration(value_info: Message) -> Declaration:
 def blaming(path: Path, faults: tuple[type[Exception], ...] = (FileError, GraphError)) -> Iterator[None]:
     """Reports whatever is wrong inside the block as a fault of the file."""
     try:
-        yield
+        with enough_memory(str(path)):
+            yield
     except DataFileError:
         raise
     except faults as error:

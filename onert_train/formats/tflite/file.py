@@ -15,6 +15,7 @@ from onert_train.formats.tflite.schema import CIRCLE, DTYPES, RESOURCE, TFLITE
 from onert_train.formats.tracing import unique_names
 from onert_train.ir import FLOAT32, Array, TensorType
 from onert_train.ir.errors import FileError, GraphError, UnsupportedError
+from onert_train.ir.limits import enough_memory
 from onert_train.ir.quantization import Quantization
 from onert_train.ir.types import MAX_RANK
 
@@ -139,7 +140,8 @@ def item(items: Sequence[Item], index: int, kind: str) -> Item:
 def blaming(path: Path, faults: tuple[type[Exception], ...] = (FileError, GraphError)) -> Iterator[None]:
     """Reports whatever is wrong inside the block as a fault of the file."""
     try:
-        yield
+        with enough_memory(str(path)):
+            yield
     except faults as error:
         raise FileError(
             f"{path} is damaged or not valid: {error}. Copy or convert the model again."

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from onert_train.ir import INT64, Shape
+from onert_train.ir import Shape
 from onert_train.ir.errors import ShapeError
 from onert_train.ops.base import require_type
 from onert_train.ops.comparison import And, Equal, Less
@@ -24,13 +24,13 @@ Combine: TypeAlias = Callable[[Value, Value], Value]
 
 def _checked(indices: Value, size: int) -> Value:
     """The indices counted from the front. Once flattened, one out of range would land on another element."""
-    return indices.tracer.constant(np.arange(size, dtype=INT64)).apply(Gather(0), indices)
+    return indices.tracer.constant(indices.tracer.counting(size)).apply(Gather(0), indices)
 
 
 def positions(like: Value, shape: Shape, axis: int) -> Value:
     """The position along `axis`, ready to broadcast against `shape`."""
     aligned = [size if each == axis else 1 for each, size in enumerate(shape)]
-    return like.tracer.constant(np.arange(shape[axis], dtype=INT64).reshape(aligned))
+    return like.tracer.constant(like.tracer.counting(shape[axis]).reshape(aligned))
 
 
 def _flat(coordinates: list[Value], sizes: Shape) -> Value:
@@ -107,10 +107,11 @@ def _scatter(x: Value, flat: Value, depth: int, updates: Value, combine: Combine
     # Sorted, the updates of one row are neighbours, and keep their order.
     order = flat.reshape(count).apply(ArgSort(0))
     targets, new = gather(flat.reshape(count), order, 0), gather(updates.reshape((count, *inner)), order, 0)
-    at, aligned = np.arange(count), (-1, *(1,) * len(inner))
+    at, aligned = x.tracer.counting(count), (-1, *(1,) * len(inner))
     if combine is not None:
         # A scan by doubling, after which the last update of each row has taken in the others.
         for step in range((count - 1).bit_length()):
+            x.tracer.reserve_table(count)
             earlier = np.maximum(at - 2**step, 0)
             joins = targets.apply(Equal(), take(targets, 0, earlier))
             joins = joins.apply(And(), x.tracer.constant(at >= 2**step))

@@ -20,7 +20,7 @@ def resample(x: Value, axis: int, indices: Array, weights: Array | None = None) 
     for tap, positions in enumerate(inside):
         if weights is not None and terms and not weights[tap].any():
             continue
-        is_identity = np.array_equal(positions, np.arange(x.shape[axis]))
+        is_identity = len(positions) == x.shape[axis] and np.array_equal(positions, np.arange(len(positions)))
         term = x if is_identity else take(x, axis, positions)
         terms.append(
             term if weights is None or (weights[tap] == 1).all() else term * weights[tap].reshape(aligned)

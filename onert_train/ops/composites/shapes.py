@@ -9,6 +9,7 @@ import numpy as np
 
 from onert_train.ir import INT32
 from onert_train.ir.errors import ShapeError
+from onert_train.ir.limits import require_operations
 from onert_train.ops.base import require_rank
 from onert_train.ops.indexing import Gather
 from onert_train.ops.movement import Concat, Slice
@@ -37,6 +38,7 @@ def split(x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
 
 
 def unstack(x: Value, axis: int) -> list[Value]:
+    require_operations(2 * x.shape[axis])
     shape = (*x.shape[:axis], *x.shape[axis + 1 :])
     return [part.reshape(shape) for part in split(x, axis, [1] * x.shape[axis])]
 
@@ -86,6 +88,7 @@ def pad_with_self(x: Value, widths: Sequence[tuple[int, int]], mode: str) -> Val
             raise ShapeError(f"axis {axis} of {x.type} cannot be padded by {list(pair)}")
         if max(pair):
             x.type.with_shape((*x.shape[:axis], x.shape[axis] + sum(pair), *x.shape[axis + 1 :])).check()
+            x.tracer.reserve_table(x.shape[axis] + sum(pair))
             x = take(x, axis, np.pad(np.arange(x.shape[axis], dtype=INT32), pair, mode))  # type: ignore[call-overload]
     return x
 

@@ -43,7 +43,7 @@ def test_weights_of_one_name_in_two_branches_are_two_weights(path):
     before = {name: weight.copy() for name, weight in training.weights.items()}
     training.step(np.concatenate([X, -X]), normal(2, 2))
     assert {name for name in before if (training.weights[name] != before[name]).any()} == {"k", "w", "w_1"}
-    training.export(path)
+    training.export(path, overwrite_source=True)
     np.testing.assert_allclose(ot.Session(ot.load(path)).run([X])[0], training.predict(X), rtol=1e-5)
     assert_runs_like_stock(path, -X)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from onert_train.formats.onnx.node import Node
 from onert_train.formats.onnx.operators.registry import operator
-from onert_train.formats.tracing import MAX_STATIC_WORK, integers, known_shape, static
+from onert_train.formats.tracing import integers, known_shape, static
 from onert_train.ir import FLOAT32, INT64, Array, TensorType
 from onert_train.ir.errors import FileError, ShapeError, UnsupportedError
 from onert_train.ops.base import require_rank, require_same_dtype
@@ -72,15 +72,16 @@ def numbers(node: Node, start: Value, limit: Value, delta: Value) -> Value:
     first, last, step = (static(x, "bound").item() for x in (start, limit, delta))
     if not step or not isfinite(steps := (last - first) / step):
         raise ShapeError(f"there is no range from {first} to {last} in steps of {step}")
-    count = _limited(max(ceil(steps), 0))
-    return node.tracer.constant((first + np.arange(count) * step).astype(start.dtype))
+    return node.tracer.constant(
+        (first + node.tracer.counting(max(ceil(steps), 0)) * step).astype(start.dtype)
+    )
 
 
 @operator("EyeLike")
 def eye_like(node: Node, x: Value) -> Value:
     require_rank(x.type, 2, "input")
     rows, columns = known_shape(x)
-    _limited(rows * columns)
+    node.tracer.reserve_table(rows * columns)
     diagonal = min(max(node.int("k", 0), -rows), columns)
     return node.tracer.constant(np.eye(rows, columns, diagonal, node.dtype("dtype", x.dtype)))
 
@@ -92,9 +93,3 @@ def non_zero(node: Node, x: Value) -> Value:
         return node.tracer.constant(np.array(np.nonzero(content), INT64))
     rows = x.apply(NonZero())
     return node.tracer.attempt(lambda given: [given[0].transpose((1, 0))], [rows], (rows.type,))[0]
-
-
-def _limited(count: int) -> int:
-    if count > MAX_STATIC_WORK:
-        raise UnsupportedError(f"it gives {count:,} elements; the limit is {MAX_STATIC_WORK:,}")
-    return count

@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
 from onert_train.formats.onnx.node import Node
 from onert_train.formats.onnx.operators.registry import operator
 from onert_train.ir import Shape
@@ -184,7 +182,9 @@ def _real_steps(node: Node, lengths: Value | None, x: Value) -> Value | None:
     _require_shape(lengths, (batch,), "sequence lengths")
     if lengths is None or ((known := node.tracer.known(lengths)) is not None and (known == time).all()):
         return None
-    return lengths.lift(np.arange(time).reshape(time, 1)).apply(Less(), lengths.reshape((batch, 1, 1)))
+    return lengths.lift(x.tracer.counting(time).reshape(time, 1)).apply(
+        Less(), lengths.reshape((batch, 1, 1))
+    )
 
 
 def _activations(node: Node, defaults: list[str]) -> Iterator[Activation]:

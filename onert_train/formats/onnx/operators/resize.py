@@ -11,7 +11,7 @@ from onert_train.formats.onnx.node import Node
 from onert_train.formats.onnx.operators.attributes import choice
 from onert_train.formats.onnx.operators.images import channels_first, channels_last
 from onert_train.formats.onnx.operators.registry import operator
-from onert_train.formats.tracing import MAX_STATIC_WORK, integers, static
+from onert_train.formats.tracing import integers, static
 from onert_train.ir import Array
 from onert_train.ir.errors import ShapeError, UnsupportedError
 from onert_train.ops.composites.activations import select
@@ -80,8 +80,6 @@ def _resized(
         if policy != "stretch":
             scales = [min(scales) if policy == "not_larger" else max(scales)] * len(axes)
             sizes = [floor(scales[0] * size + 0.5) for size in given]
-    if max(sizes, default=0) > MAX_STATIC_WORK:
-        raise UnsupportedError(f"it resizes an axis to over {MAX_STATIC_WORK:,} elements")
     is_image = x.rank in (3, 4)
     y, order = (channels_last(x), [0, *range(2, x.rank), 1]) if is_image else (x, list(range(x.rank)))
     outside = np.zeros((1,) * x.rank, bool)
@@ -89,10 +87,12 @@ def _resized(
         bounds = region[at], region[len(axes) + at]
         if scale == 1 and bounds == (0, 1):
             continue
+        x.tracer.reserve_table(size)
         sources = _sources(_coordinates(node), given[at], size, scale, bounds)
         y = _sampled(node, y, axis, sources, scale)
         if _coordinates(node) == _CROP:
             beyond = (sources < 0) | (sources > given[at] - 1)
+            x.tracer.reserve_table(outside.size * size)
             outside = outside | beyond.reshape((-1, *(1,) * (x.rank - 1 - axis)))
     if outside.any():
         y = select(y.tracer.constant(~outside), y, node.float("extrapolation_value", 0.0))
@@ -130,6 +130,7 @@ def _sampled(node: Node, x: Value, axis: int, sources: Array, scale: float) -> V
     radius = ceil((2 if mode == "cubic" else 1) / squeeze)
     if radius > _MAX_RADIUS:
         raise UnsupportedError(f"its antialiasing filter is over {2 * _MAX_RADIUS:,} elements wide")
+    x.tracer.reserve_table(2 * radius * len(sources))
     indices = np.floor(sources).astype(np.int64) + np.arange(1 - radius, 1 + radius)[:, None]
     distances = np.abs(indices - sources) * squeeze
     weights = (

@@ -160,6 +160,7 @@ def _winners(image: Value, window: Window, steps: Pair, by_columns: bool) -> Val
     """The place of each window's maximum in the flattened, channels-first input."""
     batch, height, width, channels = image.shape
     image.type.with_shape((batch, *steps, prod(window.size), channels)).check()
+    image.tracer.reserve_table(steps[0] * window.size[0] + steps[1] * window.size[1] + batch * channels)
     rows, columns = (
         np.arange(steps[axis])[:, None] * window.stride[axis]
         + np.arange(window.size[axis]) * window.dilation[axis]

@@ -49,7 +49,10 @@ def _positions(options: Table, x: Value, size: Value) -> Iterator[tuple[int, Arr
     for axis, old, new in zip((1, 2), old_sizes, new_sizes, strict=True):
         corner = int(options["align_corners"] and new > 1)
         scale = np.float32(old - corner) / np.float32(new - corner)
-        yield axis, (np.arange(new, dtype=np.float32) + 0.5 * options["half_pixel_centers"]) * scale
+        yield (
+            axis,
+            (x.tracer.counting(new, np.dtype(np.float32)) + 0.5 * options["half_pixel_centers"]) * scale,
+        )
 
 
 @operator("DEPTH_TO_SPACE", Options("DepthToSpaceOptions", 94, block_size="i"))

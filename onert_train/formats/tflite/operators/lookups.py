@@ -61,7 +61,7 @@ def dynamic_update_slice(options: Table, x: Value, update: Value, starts: Value)
         return x
     for axis, (start, (whole, part)) in enumerate(zip(unstack(starts, 0), sizes, strict=True)):
         if part < whole:
-            offsets = np.arange(whole) - start.maximum(0).minimum(whole - part)
+            offsets = x.tracer.counting(whole) - start.maximum(0).minimum(whole - part)
             nearest = offsets.maximum(0).minimum(part - 1)
             is_inside = offsets.apply(Equal(), nearest).reshape((whole, *(1,) * (x.rank - 1 - axis)))
             # What this axis leaves alone: x along the axes done so far, and its window along the others.
@@ -75,7 +75,7 @@ def dynamic_update_slice(options: Table, x: Value, update: Value, starts: Value)
 def _window(x: Value, axis: int, start: Value, size: int) -> Value:
     if size == x.shape[axis]:
         return x
-    return lookups.gather(x, np.arange(size) + start.maximum(0).minimum(x.shape[axis] - size), axis)
+    return lookups.gather(x, x.tracer.counting(size) + start.maximum(0).minimum(x.shape[axis] - size), axis)
 
 
 @operator("SEGMENT_SUM")
@@ -120,4 +120,4 @@ _register_segments("UNSORTED_SEGMENT_PROD", lambda x: x.reduce(Prod, [0], False)
 def _matches(indices: Value, count: int) -> Value:
     """Along a new last axis, whether the index is 0, 1 and so on."""
     indices.type.with_shape((count,)).check()
-    return indices.reshape((*indices.shape, 1)).apply(Equal(), np.arange(count, dtype=INT32))
+    return indices.reshape((*indices.shape, 1)).apply(Equal(), indices.tracer.counting(count, INT32))

@@ -11,9 +11,9 @@ from onert_train.formats.tflite.flatbuffer import Table
 from onert_train.formats.tflite.operators.movement import padding_widths
 from onert_train.formats.tflite.operators.registry import Site, integer, operator
 from onert_train.formats.tflite.schema import Options
-from onert_train.formats.tracing import MAX_STATIC_WORK, integers, known_shape, scalar
+from onert_train.formats.tracing import integers, known_shape, scalar
 from onert_train.ir import INT32
-from onert_train.ir.errors import FileError, ShapeError, UnsupportedError
+from onert_train.ir.errors import FileError, ShapeError
 from onert_train.ops.base import broadcast_shape
 from onert_train.ops.composites import shapes
 from onert_train.ops.value import Value
@@ -94,6 +94,4 @@ def range_(options: Table, start: Value, limit: Value, delta: Value) -> Value:
     steps = float(start.dtype.type(last - first) / start.dtype.type(step)) if step else -1.0
     if not isfinite(steps) or steps < 0:
         raise ShapeError(f"steps of {step:g} do not lead from {first:g} to {last:g}")
-    if steps > MAX_STATIC_WORK:
-        raise UnsupportedError(f"it has over {MAX_STATIC_WORK:,} elements")
-    return start.lift(first + step * np.arange(ceil(steps)))
+    return start.lift(first + step * start.tracer.counting(ceil(steps)))
