@@ -31,6 +31,7 @@ class BiasedLayer(NamedTuple):
     bias: str
 
 
+@np.errstate(over="ignore", invalid="ignore")  # A scale that overflows is refused below.
 def requantized(
     constants: Mapping[str, Stored], layers: Iterable[BiasedLayer], changes: Mapping[str, Array]
 ) -> dict[str, Stored]:
@@ -56,6 +57,9 @@ def requantized(
         new[layer.bias] = _store(
             replace(bias.quantization, scale=scale, zero_point=np.zeros_like(scale)), real
         )
+    for name, stored in sorted(new.items()):
+        if not np.isfinite(stored.quantization.scale).all():
+            raise NonFiniteError(f"{name!r} or its bias is too large to quantize. Train with a lower rate")
     return dict(sorted(new.items()))
 
 

@@ -77,6 +77,14 @@ def test_ranges(tmp_path, kind, value):
         ot.load_adapter(base, tmp_path / "a")
 
 
+def test_a_bias_too_large_to_quantize_exports_nothing(tmp_path):
+    base = ot.load(int8_file(tmp_path))
+    trained(ot.add_lora(base, rank=2), tmp_path / "a", trainable="all")
+    rewrite(tmp_path / "a", lambda tensors, _: tensors["hidden/bias"].fill(3e38))
+    with pytest.raises(ot.Error, match="too large to quantize"):
+        classifier_trainer(ot.load_adapter(base, tmp_path / "a")).export(tmp_path / "m.tflite")
+
+
 def test_a_merge_that_overflows_exports_nothing(saved, tmp_path):
     rewrite(saved, lambda tensors, _: [tensors[name].fill(1e30) for name in (A, B)])
     with pytest.raises(ot.Error, match="merging its adapter makes 'hidden/kernel' infinite"):
