@@ -59,7 +59,7 @@ def selectors(text: str) -> list[str | int]:
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "model", type=Path, metavar="MODEL", help="a .tflite, .circle or .onnx file, or an nnpackage folder"
+        "model", type=Path, metavar="MODEL", help="a .tflite, .circle or .onnx file, or an nnpackage"
     )
     parser.add_argument("--signature", metavar="NAME", help="the file's entry point (default: its first)")
 

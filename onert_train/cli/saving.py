@@ -62,10 +62,6 @@ def check(arguments: argparse.Namespace) -> None:
         raise OptionError("--checkpoint-every, and --resume without a file, need --checkpoint FILE.")
     if isinstance(path := arguments.resume, Path) and not any(map(os.path.lexists, (path, previous(path)))):
         raise OptionError(f"--resume {path} does not exist. Check the path.")
-    if arguments.checkpoint and not arguments.resume and os.path.isfile(arguments.checkpoint):  # noqa: PTH113
-        raise OptionError(
-            f"--checkpoint {arguments.checkpoint} exists. Add --resume to go on from it, or remove it to start anew."
-        )
 
 
 def keywords(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -83,11 +79,23 @@ def rescuing(trainer: ot.Trainer, arguments: argparse.Namespace) -> Iterator[Non
         if trainer._state.updates and (path := _rescue(trainer, arguments)):
             aim, flags = "go on", ["--resume", str(path)]
             if isinstance(reason, ot.WorseModelError):
-                aim, flags = "write it anyway", [*flags, "--epochs", str(trainer._state.epochs), "--force"]
+                aim, flags = (
+                    "write it anyway",
+                    [
+                        *flags,
+                        "--epochs",
+                        str(len(progress.history) if (progress := trainer._state.progress) else 1),
+                        "--force",
+                    ],
+                )
             elif isinstance(reason, ot.NonFiniteError):
                 aim, flags = "go on past bad data", [*flags, "--non-finite", "skip"]
             say()
-            field("Saved", f"to {aim}, add: {shlex.join(flags)}")
+            # A note says that `fit` could not write its last checkpoint.
+            field(
+                "Saved earlier " if hasattr(reason, "__notes__") else "Saved",
+                f"to {aim}, add: {shlex.join(flags)}",
+            )
         raise
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onert_train.formats.files import map_file
+from onert_train.formats.nnpackage import is_package
 from onert_train.formats.tflite.file import File
 from onert_train.formats.tflite.schema import CIRCLE, TFLITE
 from onert_train.formats.tflite.signatures import entry_point, signatures
@@ -28,7 +29,7 @@ class Runtime(NamedTuple):
 
 def open_runtime(path: Path, model: Model, signature: str | None, folder: Path) -> Runtime:
     """`folder` takes a converted copy of the file, if one is needed."""
-    identifier = CIRCLE.identifier if path.is_dir() else map_file(path)[4:8].tobytes()
+    identifier = CIRCLE.identifier if is_package(path) else map_file(path)[4:8].tobytes()
     if identifier == TFLITE.identifier:
         return _litert(_required(_LITERT, "ai-edge-litert"), path, signature)
     if identifier != CIRCLE.identifier:
@@ -42,6 +43,8 @@ def open_runtime(path: Path, model: Model, signature: str | None, folder: Path) 
             return _litert(litert, folder / "model.tflite", signature)._replace(name="LiteRT, as .tflite")
     if signature is not None:
         raise UnsupportedError("only onert can run this file, and only its first signature. Leave it out.")
+    if path.is_file() and is_package(path):
+        raise UnsupportedError("only onert can run this package, and it opens no zip. Unpack it first.")
     return _onert(_required(["onert.infer"], "onert" if litert else "ai-edge-litert onert"), path)
 
 

@@ -27,7 +27,7 @@ from onert_train.data import Dataset
 from onert_train.data.matching import sized_for
 from onert_train.ir.errors import OptionError, WorseModelError
 from onert_train.training.defaults import infer_losses
-from onert_train.training.loading import destination
+from onert_train.training.destinations import destination
 from onert_train.training.metrics import Kind, applies
 
 

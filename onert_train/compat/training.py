@@ -17,7 +17,7 @@ from onert_train.formats.files import map_file, rehearsal, replacing
 from onert_train.ir import FLOAT32, Array, TensorType
 from onert_train.ir.errors import FileError, OptionError
 from onert_train.optimizers import Optimizer
-from onert_train.training.loading import destination
+from onert_train.training.destinations import destination
 from onert_train.training.onert_files import is_onert_checkpoint, with_onert_weights
 
 # onert trains no other weights. The last three are ONNX's names.

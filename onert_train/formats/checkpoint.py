@@ -28,10 +28,10 @@ class Best(NamedTuple):
 class Progress:
     """How far `fit` has come."""
 
-    # What the order of the samples depends on.
     seed: int
-    size: int | None  # Unknown for an iterable.
-    shuffles: bool
+    # In words, all else that the run's numbers depend on: its data, its batch size and so on.
+    settings: dict[str, str]
+    has_ended: bool = False  # Before its last epoch, so that resuming trains no more.
     # Of the unfinished epoch.
     position: int = 0  # In samples.
     skipped: int = 0  # Batches.
@@ -88,8 +88,8 @@ def _progress(saved: Mapping[str, Any]) -> Progress:
         raise ValueError("the seed is no whole number")
     return Progress(
         saved["seed"],
-        None if saved["size"] is None else _count(saved["size"]),
-        bool(saved["shuffles"]),
+        {name: str(value) for name, value in saved["settings"].items()},
+        bool(saved["has_ended"]),
         position=_count(saved["position"]),
         skipped=_count(saved["skipped"]),
         scored=_count(saved["scored"]),

@@ -77,6 +77,8 @@ def replacing(path: Path, keeps: Path | None = None) -> Iterator[BinaryIO]:
     try:
         if target.exists() and not target.is_file():
             raise FileError(f"cannot write {path}: it is a folder or a device. Name a file.")
+        if target.exists() and not target.stat().st_mode & 0o222:
+            raise FileError(f"cannot write {path}: it is read-only. Choose another name.")
         _sweep(target)
         with temporary.open("xb") as file:
             _claim(file.fileno())

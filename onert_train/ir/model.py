@@ -55,7 +55,7 @@ class Model:
         Mapping[str, Any], ...
     ] = ()  # What made its new head, as JSON, for an adapter to repeat.
     is_adapted: bool = False  # It has adapters, so by default only `added` trains.
-    path: Path | None = None  # The file or package that it was loaded from.
+    files: tuple[Path, ...] = ()  # The file or package that it was loaded from, and any external data.
     # How it was opened: its signature, and the argument of each `with_outputs`. An export is opened likewise.
     signature: str | None = None
     redirections: tuple[tuple[str | int, ...], ...] = ()

@@ -14,10 +14,11 @@ from warnings import warn
 from onert_train.backends.memory import give_back_pages
 from onert_train.formats.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from onert_train.formats.files import rehearsal
-from onert_train.ir.errors import FileError, OptionError
+from onert_train.ir.errors import Error, FileError, OptionError
 from onert_train.ir.model import Model
 from onert_train.optimizers import Optimizer
-from onert_train.training.loading import as_path, destination
+from onert_train.training.destinations import destination
+from onert_train.training.loading import as_path
 from onert_train.training.state import Misfit, State
 
 _SECONDS = {"s": 1, "min": 60, "h": 3600}
@@ -27,18 +28,25 @@ def previous(path: Path) -> Path:
     return Path(f"{path}.previous")
 
 
+def _present(path: Path) -> list[Path]:
+    """An empty file is a name that was only reserved."""
+    return [each for each in (path, previous(path)) if os.path.isfile(each) and each.stat().st_size]  # noqa: PTH113
+
+
 class Checkpoints:
     def __init__(self, model: Model, state: State, optimizer: Optimizer, seed: int) -> None:
         self._model, self._state, self._optimizer, self._seed = model, state, optimizer, seed
+        self._own: set[str] = set()  # The files that were written or loaded.
 
-    def save(self, path: object, format: str = "safetensors", keeps_previous: bool = False) -> None:
+    def save(self, path: object, format: str = "safetensors", keeps: Path | None = None) -> None:
         target = destination(path, self._model)
+        self._own.add(os.path.realpath(target))
         if format == "onert":
             from onert_train.training.onert_files import save_onert_checkpoint
 
             save_onert_checkpoint(self._model, self._state, self._optimizer, target)
         elif format == "safetensors":
-            keeps = destination(previous(target), self._model) if keeps_previous else None
+            keeps = keeps and destination(keeps, self._model)
             write_checkpoint(self._state.checkpoint(self._identity), target, keeps)
             give_back_pages(self._state.best_weights.values())
         else:
@@ -54,11 +62,12 @@ class Checkpoints:
             checkpoint = read_checkpoint(path)
             self._require_own_model(checkpoint, path, weights_only)
             if same_run and checkpoint.progress and checkpoint.progress.seed != self._seed:
-                raise FileError(
+                raise OptionError(
                     f"{path} is from a run with the seed {checkpoint.progress.seed}, which decides the order of the "
                     "samples and any that are held out. Give that seed"
                 )
             self._state.restore(checkpoint, weights_only)
+            self._own.add(os.path.realpath(path))
         except Misfit as misfit:
             raise FileError(
                 f"{path} does not fit this trainer: {misfit}. Make the trainer with the model, optimizer and "
@@ -71,30 +80,47 @@ class Checkpoints:
             stand_in.touch()
         return Schedule(self, self._state, target, every)
 
-    def resume(self, given: object, schedule: Schedule | None, is_shown: bool) -> None:
-        """Loads a checkpoint or, failing that, the one before it. True means the schedule's, if there is one yet."""
-        if given is not True:
-            path = as_path(given)
-        elif schedule is None:
+    def start(self, resume: object, schedule: Schedule | None, is_shown: bool) -> bool:
+        """Returns whether a run was resumed. True for `resume` means the schedule's file, if there is one yet."""
+        if resume is True and schedule is None:
             raise OptionError("resume=True goes on from `checkpoint`, and none is named. Name one in either")
-        elif not any(map(os.path.lexists, (path := schedule.path, previous(path)))):
-            return
+        path = as_path(resume) if resume and resume is not True else None
+        if schedule is not None and (found := _present(schedule.path)):
+            real = os.path.realpath(schedule.path)
+            path = schedule.path if resume is True else path
+            if real not in self._own and (path is None or os.path.realpath(path) != real):
+                raise OptionError(
+                    f"another run's checkpoint is there already. Resume it, choose another name, or remove "
+                    f"{' and '.join(map(str, found))}"
+                )
+        if path is None:
+            return False
+        loaded = self._load_or_fall_back(path)
+        if schedule is not None and os.path.realpath(schedule.path) == os.path.realpath(path):
+            self._own.add(os.path.realpath(path))
+            if loaded == path:
+                schedule.note_saved()
+            else:
+                schedule.set_aside()
+        if is_shown:
+            state = self._state
+            print(
+                f"resuming from {loaded}, after {state.epochs:,} epoch(s) and {state.steps:,} step(s)",
+                flush=True,
+            )
+        return True
+
+    def _load_or_fall_back(self, path: Path) -> Path:
         try:
             self.load(path, same_run=True)
         except FileError as refusal:
             try:
                 self.load(previous(path), same_run=True)
-            except FileError:
+            except Error:
                 raise refusal from None
-            warn(f"{str(refusal).rstrip('.')}. Going on from {(path := previous(path))}", stacklevel=3)
-        if schedule is not None and schedule.path == path:
-            schedule.note_saved()
-        if is_shown:
-            state = self._state
-            print(
-                f"resuming from {path}, after {state.epochs:,} epoch(s) and {state.steps:,} step(s)",
-                flush=True,
-            )
+            warn(f"{str(refusal).rstrip('.')}. Going on from {previous(path)}", stacklevel=4)
+            return previous(path)
+        return path
 
     @cached_property
     def _identity(self) -> Mapping[str, str]:
@@ -121,6 +147,7 @@ class Schedule:
 
     def __init__(self, checkpoints: Checkpoints, state: State, path: Path, every: int | str) -> None:
         self._checkpoints, self._state, self.path = checkpoints, state, path
+        self._keeps = previous(path)
         self._steps, self._seconds = parse_interval(every)
         self._saved, self._saved_at, self._has_saved = self._place, monotonic(), False
 
@@ -130,6 +157,10 @@ class Schedule:
 
     def note_saved(self) -> None:
         self._saved, self._saved_at, self._has_saved = self._place, monotonic(), True
+
+    def set_aside(self) -> None:
+        """The file was refused. It must neither be lost nor take the place of the sound one before it."""
+        self._keeps = Path(f"{self.path}.refused")
 
     def save_if_due(self) -> None:
         (steps, epochs), state = self._saved, self._state
@@ -142,7 +173,8 @@ class Schedule:
 
     def save(self) -> None:
         if self._place != self._saved or not self._has_saved:
-            self._checkpoints.save(self.path, keeps_previous=True)
+            self._checkpoints.save(self.path, keeps=self._keeps)
+            self._keeps = previous(self.path)
             self.note_saved()
 
 

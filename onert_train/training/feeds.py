@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from itertools import product
 from typing import Any, NamedTuple
+from zlib import crc32
 
 import numpy as np
 
@@ -16,6 +19,8 @@ from onert_train.ir.types import Column
 from onert_train.training.cache import FrozenOutputs
 from onert_train.training.steps import Steps
 from onert_train.training.variants import Variants, with_batch
+
+_SAMPLES_IN_FINGERPRINT = 8
 
 
 class Batch(NamedTuple):
@@ -53,6 +58,8 @@ class Epoch(NamedTuple):
 class Feed(ABC):
     size: int | None = None  # In samples, once that is known.
     cache: FrozenOutputs | None = None
+    # Tells this data from other data. An iterable's is that of the latest pass's first batch.
+    fingerprint = ""
 
     @abstractmethod
     def read(self, epoch: Epoch | None = None) -> Iterator[Batch]:
@@ -61,7 +68,9 @@ class Feed(ABC):
     def prepare(self, passes: int, is_training: bool) -> None:  # noqa: B027 (optional)
         """Refuses before a run what would otherwise stop it midway."""
 
-    def keep_frozen_outputs(self, memory: int, is_training: bool) -> None:  # noqa: B027 (optional)
+    def keep_frozen_outputs(  # noqa: B027 (optional)
+        self, memory: int, is_training: bool, lock: AbstractContextManager[object]
+    ) -> None:
         """Has the frozen layers run once for each sample, where that is right and pays."""
 
     def close(self) -> None:
@@ -91,6 +100,19 @@ def feed(
     return _Stream(variants, x)
 
 
+def _is_repeatable(data: Any, is_training: bool) -> bool:
+    # Any other lazy array might be augmenting its samples.
+    is_plain = not is_training and hasattr(data, "for_epoch")
+    return isinstance(data, np.ndarray) or is_plain or getattr(data, "is_repeatable", False)
+
+
+def _fingerprint(columns: Sequence[Column], count: int) -> str:
+    checksum = 0
+    for column, at in product(columns, range(min(count, _SAMPLES_IN_FINGERPRINT))):
+        checksum = crc32(column[at : at + 1].tobytes(), checksum)
+    return f"{checksum:08x}"
+
+
 def _is_one_set(data: Any) -> bool:
     if isinstance(data, list) and all(isinstance(each, list | tuple) for each in data):
         return False
@@ -113,17 +135,22 @@ class _Arrays(Feed):
         self._samples = self._steps.problem.samples(x, y, sample_weights)
         self._inputs = len(self._steps.problem.inputs)
         self.size = self._samples.count
+        self._lock: AbstractContextManager[object] = nullcontext()
 
     def prepare(self, passes: int, is_training: bool) -> None:
         self._samples.check_targets()
+        count = self._samples.count
+        spread = np.unique(np.linspace(0, count - 1, _SAMPLES_IN_FINGERPRINT, dtype=np.int64))
+        columns = zip(self._samples.columns(spread), self._samples.data, strict=True)
+        steady = [column for column, data in columns if _is_repeatable(data, is_training=False)]
+        self.fingerprint = f"{count} samples, {_fingerprint(steady, len(spread))}"
 
-    def keep_frozen_outputs(self, memory: int, is_training: bool) -> None:
-        def is_repeatable(data: Any) -> bool:
-            # Any other lazy array might be augmenting its samples.
-            is_plain = not is_training and hasattr(data, "for_epoch")
-            return isinstance(data, np.ndarray) or is_plain or getattr(data, "is_repeatable", False)
-
-        if all(map(is_repeatable, self._samples.data[: self._inputs])) and (shortcut := self._steps.shortcut):
+    def keep_frozen_outputs(
+        self, memory: int, is_training: bool, lock: AbstractContextManager[object]
+    ) -> None:
+        inputs = self._samples.data[: self._inputs]
+        if all(_is_repeatable(data, is_training) for data in inputs) and (shortcut := self._steps.shortcut):
+            self._lock = lock
             self.cache = FrozenOutputs(shortcut, self._samples.count, memory - shortcut.reserved_bytes)
 
     def read(self, epoch: Epoch | None = None) -> Iterator[Batch]:
@@ -140,7 +167,9 @@ class _Arrays(Feed):
             steps = self._steps_for(len(indices)) if self._is_open else self._steps
             batch = Batch.of(steps, columns, len(indices), indices)
             if self.cache is not None and steps is self._steps and steps.shortcut is not None:
-                columns = [*self.cache.of(indices, columns[: self._inputs]), *batch.columns[self._inputs :]]
+                with self._lock:  # The frozen layers may have to run.
+                    outputs = self.cache.of(indices, columns[: self._inputs])
+                columns = [*outputs, *batch.columns[self._inputs :]]
                 batch = batch._replace(steps=steps.shortcut.rest, columns=columns, whole_way=batch)
             yield batch
 
@@ -192,6 +221,8 @@ class _Stream(Feed):
                 batch = batch._replace(columns=[column[:] for column in batch.columns])
             except DataError as error:
                 raise DataError(f"batch {number} of the data: {error}") from None
+            if not number:
+                self.fingerprint = _fingerprint(batch.columns, batch.size)
             samples += batch.size
             if epoch is None or samples > epoch.start:
                 yield batch

@@ -233,7 +233,7 @@ def _finished(model: Model, draft: Draft[Any], added: Sequence[str]) -> Model:
         preprocessing=model.preprocessing,
         added=tuple(name for name in added if name in weights),
         signature=model.signature,
-        path=model.path,
+        files=model.files,
     )
 
 

@@ -24,13 +24,13 @@ def load(
     signature: str | None = None,
     shapes: Sequence[Sequence[int]] | None = None,
 ) -> Model:
-    """Reads a .tflite, .circle or .onnx file, or an nnpackage folder. Its weights are mapped, not copied.
+    """Reads a .tflite, .circle or .onnx file, or an nnpackage. Its weights are mapped, not copied.
 
     `signature` names the entry point of a file that has several; the default is the first.
     `shapes`, one for each input, are those at which a model with open sizes is described and its weights found.
     """
     model = replace(read_model(as_path(path), evaluate, signature), signature=signature)
-    model = replace(model, path=Path(os.path.realpath(path)))
+    model = replace(model, files=tuple(Path(os.path.realpath(each)) for each in (path, *model.files)))
     if shapes is not None:
         model = replace(model, graph=model.graph_at(_input_shapes(model, shapes)))
     return _with_notes(model, path)
@@ -64,18 +64,6 @@ def as_path(path: object) -> Path:
     if not isinstance(path, (str, os.PathLike)):
         raise OptionError(f"expected the path of a file, but was given a {type(path).__name__}")
     return Path(path)
-
-
-def destination(path: object, model: Model, advice: str = "") -> Path:
-    """A path to write to, which is not the model's own file or one in its package."""
-    target, source = as_path(path), model.path
-    with suppress(OSError, ValueError):
-        real = Path(os.path.realpath(target))
-        if source and real.is_file() and any(map(source.samefile, (real, *real.parents))):
-            raise OptionError(
-                f"{target} is the file that the model was loaded from. Choose another name{advice}"
-            )
-    return target
 
 
 def require_model(model: object) -> Model:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import isnan
 from time import perf_counter
 from typing import TYPE_CHECKING
+from warnings import warn
 
 from onert_train.compiler.options import whole_number
 from onert_train.executors.trainable import StepResult
@@ -22,7 +23,10 @@ from onert_train.training.state import State
 
 if TYPE_CHECKING:
     from onert_train.training.checkpoints import Schedule
+    from onert_train.training.log import Log
     from onert_train.training.trainer import Trainer
+
+_NOT_THE_SAME = "the run goes on, but not as an unbroken one would"
 
 
 class Callback:
@@ -58,7 +62,9 @@ class Loop:
     patience: int | None
     monitor: str | None
     schedule: Schedule | None
+    log: Log | None
     seed: int
+    settings: Mapping[str, str]  # Those of `Progress`, but for the data and the shuffling.
     shuffles: bool
     is_shown: bool
     _signals: Signals = field(default_factory=Signals)
@@ -86,17 +92,19 @@ class Loop:
     def _monitor(self) -> str:
         return self.monitor or "val_loss"
 
-    def run(self, last_epoch: int, is_resumed: bool) -> History:
+    def run(self, epochs: int, is_resumed: bool) -> History:
         state, progress = self.state, self._progress(is_resumed)
+        last_epoch = state.epochs - len(progress.history) + epochs
         if state.best is not None and (self.patience is None or state.best.monitor != self._monitor):
             state.forget_best()  # It was another run's, which was interrupted.
         if self.data.cache is not None and state.epochs < last_epoch:
             self._say(str(self.data.cache))
         with self._signals.watching():
             try:
-                must_stop = False
-                while state.epochs < last_epoch and not (must_stop or self._is_out_of_patience()):
-                    must_stop = self._epoch(progress, last_epoch)
+                while state.epochs < last_epoch and not (progress.has_ended or self._is_out_of_patience()):
+                    self._epoch(progress, last_epoch)
+                with self.lock:
+                    state.require_finite("the run has failed")
             except BaseException as reason:
                 self._save_after(reason)
                 if isinstance(reason, NonFiniteError):
@@ -117,70 +125,77 @@ class Loop:
 
     def _progress(self, is_resumed: bool) -> Progress:
         """An epoch that was cut short goes on, if its samples come in the same order."""
-        old, new = self.state.progress, Progress(self.seed, self.data.size, self.shuffles)
+        order = {"data": self.data.fingerprint, "shuffling": str(self.shuffles)}
+        old, new = self.state.progress, Progress(self.seed, {**order, **self.settings})
         if old is not None:
-            if (old.seed, old.size, old.shuffles) == (new.seed, new.size, new.shuffles):
-                new = old
-            elif old.position:
-                self._say(
-                    f"epoch {self.state.epochs + 1} starts again, since the data or its order has changed"
-                )
-            new.history = old.history if is_resumed else []
+            is_stream = self.data.size is None
+            if is_stream and is_resumed:
+                new.settings["data"] = old.settings.get("data", "")  # Its first batch will tell.
+            changed = [name for name, value in new.settings.items() if old.settings.get(name) != value]
+            goes_on = old.seed == self.seed and order.keys().isdisjoint(changed)
+            if changed and is_resumed:
+                again = "" if goes_on or not old.position else f". Epoch {self.state.epochs + 1} starts again"
+                warn(f"{_NOT_THE_SAME}, since these have changed: {', '.join(changed)}{again}", stacklevel=4)
+            new = replace(old, settings=new.settings) if goes_on else new
+            new.history, new.has_ended = (old.history, old.has_ended) if is_resumed else ([], False)
         self.state.progress = new
         return new
 
-    def _epoch(self, progress: Progress, last: int) -> bool:
-        """Returns whether a callback stops the run."""
+    def _epoch(self, progress: Progress, last: int) -> None:
         state, started = self.state, perf_counter()
         with EpochProgress(state.epochs + 1, last, self.data.size, progress.position, self.is_shown) as bar:
-            tally, must_stop = self._steps(progress, bar)
+            tally, is_stopped = self._steps(progress, bar)
             if not tally.samples:
                 raise NonFiniteError(
                     f"every batch of epoch {state.epochs + 1} was skipped. See the first one's warning"
                 )
             record = dict(tally.means())
             if self.validation is not None:
-                with self.lock:
-                    scores = score(self.validation.read(), self.losses, self.metrics)
+                scores = score(self.validation.read(), self.losses, self.metrics, self.lock)
                 record.update({f"val_{name}": value for name, value in scores.items()})
             if state.full_update.is_all_or_nothing:
                 record["skipped"] = progress.skipped
             record["seconds"] = perf_counter() - started
+            told = {"epoch": state.epochs + 1, "step": state.steps, **record}
             with self._signals, self.lock:
                 if self.patience is not None:
                     self._judge(record[self._monitor], state.epochs + 1)
                 state.epochs += 1
                 progress.position = progress.skipped = progress.scored = 0
                 progress.history.append(record)
+                progress.has_ended = is_stopped
+                if self.log is not None:
+                    self.log.add(told)
             bar.finish(record)
-        told = {"epoch": state.epochs, "step": state.steps, **record}
         answers = [callback.on_epoch(self.trainer, told) for callback in self.callbacks]
+        progress.has_ended = is_stopped or any(answers)
         self._save_if_due()
-        return must_stop or any(answers)
 
     def _steps(self, progress: Progress, bar: EpochProgress) -> tuple[Tally, bool]:
+        """The rest of an epoch, and whether a callback stopped it."""
         state, tally = self.state, Tally(self.losses)
         if progress.scored and len(progress.losses) == len(progress.hits) == len(self.losses):
             tally.sums, tally.hits, tally.samples = progress.losses, progress.hits, progress.scored
         progress.losses, progress.hits = tally.sums, tally.hits
-        batches = self.data.read(Epoch(self.seed, state.epochs, self.shuffles, progress.position))
-        while True:
-            with self.lock:  # Fetching a batch may run the frozen layers.
-                if (batch := next(batches, None)) is None:
-                    return tally, False
-                with self._signals:
-                    if (result := self.step(batch)) is None:
-                        progress.skipped += 1
-                    else:
-                        tally.add(result, batch.size)
-                    progress.position, progress.scored = progress.position + batch.size, tally.samples
+        for batch in self.data.read(Epoch(self.seed, state.epochs, self.shuffles, progress.position)):
+            if progress.position and progress.settings["data"] != self.data.fingerprint:
+                warn(f"{_NOT_THE_SAME}: the iterable starts with another batch than it did", stacklevel=5)
+            with self._signals, self.lock:
+                if (result := self.step(batch)) is None:
+                    progress.skipped += 1
+                else:
+                    tally.add(result, batch.size)
+                progress.position, progress.scored = progress.position + batch.size, tally.samples
+                progress.settings["data"] = self.data.fingerprint
             bar.advance(batch.size, tally.means)
             if self.callbacks and result is not None:
                 loss = sum(result.losses)
                 told = {"epoch": state.epochs + 1, "step": state.steps, "loss": loss, "samples": batch.size}
-                if any([callback.on_step(self.trainer, told) for callback in self.callbacks]):  # noqa: C419 (all hear)
+                answers = [callback.on_step(self.trainer, told) for callback in self.callbacks]
+                if any(answers):
                     return tally, True
             self._save_if_due()
+        return tally, False
 
     def _save_if_due(self) -> None:
         if self.schedule is not None:
@@ -222,6 +237,8 @@ class Loop:
             self._say(f"back to epoch {best.epoch}, the best: {describe({best.monitor: best.value})}")
         with self._signals, self.lock:
             self.state.restore_best()
+            if self.state.progress is not None and best.epoch != self.state.epochs:
+                self.state.progress.has_ended = True  # The last epoch's weights are gone.
         return best.epoch
 
     def _say(self, line: str) -> None:

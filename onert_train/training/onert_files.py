@@ -47,7 +47,7 @@ def save_onert_checkpoint(model: Model, state: State, optimizer: Optimizer, path
             f"the gradients of {state.pending} batch(es) wait for an update, and onert's checkpoints cannot hold "
             "them. Save right after an update, or save an ordinary checkpoint"
         )
-    state.require_finite("saved")
+    state.require_finite("nothing was saved")
     trained, slots = state.constants(), state.optimizer_state()
     constants = _constants(model, trained)
     weights = [trained.get(name, data) for name, data in constants]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from math import isnan, nan
 from typing import TYPE_CHECKING
 
@@ -104,8 +105,15 @@ class Scorer:
         return scores
 
 
-def score(batches: Iterable[Batch], losses: Sequence[Loss], metrics: Sequence[str] = ()) -> Scores:
+def score(
+    batches: Iterable[Batch],
+    losses: Sequence[Loss],
+    metrics: Sequence[str] = (),
+    lock: AbstractContextManager[object] | None = None,
+) -> Scores:
+    """The lock is not held while a batch is awaited, since its maker may need the trainer."""
     scorer = Scorer(losses, metrics)
     for batch in batches:
-        scorer.add(batch)
+        with lock or nullcontext():
+            scorer.add(batch)
     return scorer.result()

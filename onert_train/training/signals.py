@@ -1,54 +1,54 @@
-"""Lets Ctrl-C and SIGTERM stop a run only where its state is whole."""
+"""Lets signals stop a run only where its state is whole."""
 
 from __future__ import annotations
 
-import signal
+# What `signal` wraps. Its enums take ten times as long, which shows in a step of half a millisecond.
+import _signal as signal  # type: ignore[import-not-found]
 from collections.abc import Iterator
 from contextlib import contextmanager
 from threading import current_thread, main_thread
 from typing import Any
 
-_USUAL = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Signals:
-    """In a `with` block, a signal waits for the block's end. Elsewhere it raises at once."""
+    """In a `with` block, a watched signal waits for the block's end.
+
+    Then, or at once outside a block, its usual handler runs. One that would end the process raises `SystemExit`.
+    """
 
     def __init__(self) -> None:
         self._depth = 0
-        self._waiting: int | None = None
+        self._waiting: list[tuple[int, Any]] = []
+        self._usual: dict[int, Any] = {}
 
     @contextmanager
-    def watching(self) -> Iterator[Signals]:
-        """Handlers that the application has set are left alone."""
-        present = {number: signal.getsignal(number) for number in _USUAL if current_thread() is main_thread()}
-        taken = {
-            number: handler
-            for number, handler in present.items()
-            if handler == _USUAL[number] or isinstance(getattr(handler, "__self__", None), Signals)
-        }
+    def watching(self, numbers: tuple[int, ...] = STOPPING) -> Iterator[Signals]:
         try:
-            for number in taken:
-                signal.signal(number, self._handle)
+            for number in numbers if current_thread() is main_thread() else ():
+                if (usual := signal.getsignal(number)) not in (signal.SIG_IGN, None):
+                    self._usual[number] = usual
+                    signal.signal(number, self._handle)
             yield self
         finally:
-            for number, handler in taken.items():
-                signal.signal(number, handler)
+            for number, usual in self._usual.items():
+                signal.signal(number, usual)
 
     def __enter__(self) -> None:
         self._depth += 1
 
-    def __exit__(self, kind: object, *details: object) -> None:
+    def __exit__(self, *exception: object) -> None:
         self._depth -= 1
-        if self._waiting is not None and not self._depth:
-            number, self._waiting = self._waiting, None
-            raise _exception(number)
+        if self._waiting and not self._depth:
+            waiting, self._waiting = self._waiting, []
+            for each in waiting:
+                self._handle(*each)
 
     def _handle(self, number: int, frame: Any) -> None:
-        if not self._depth:
-            raise _exception(number)
-        self._waiting = number
-
-
-def _exception(number: int) -> BaseException:
-    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+        if self._depth:
+            self._waiting.append((number, frame))
+        elif callable(usual := self._usual[number]):
+            usual(number, frame)
+        else:
+            raise SystemExit(128 + number)

@@ -160,18 +160,18 @@ class State:
     def _is_sound(self, key: str, array: Array) -> bool:
         return bool((~np.isnan(array) if key in self._unbounded else np.isfinite(array)).all())
 
-    def require_finite(self, action: str) -> None:
+    def require_finite(self, failure: str) -> None:
         """Gradients are checked at each step, but an update can still overflow or divide by zero."""
         for key, array in self._tensors(self.pending).items():
             if not self._is_sound(key, array):
                 raise NonFiniteError(
-                    f"nothing was {action}: an update made {key!r} infinite or NaN. Load the last checkpoint, "
+                    f"{failure}: an update made {key!r} infinite or NaN. Load the last checkpoint, "
                     "and lower the learning rate or mend the optimizer"
                 )
 
     def checkpoint(self, model: Mapping[str, str]) -> Checkpoint:
         """Its tensors are the state's own, so it must be written before the next step."""
-        self.require_finite("saved")
+        self.require_finite("nothing was saved")
         tensors, optimizer = (
             self._tensors(self.pending, self.best_weights),
             self._optimizer._identity(self.weights),

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from math import nan
 from pathlib import Path
+from signal import SIGINT
 from threading import Lock, RLock
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Unpack
@@ -33,12 +34,14 @@ from onert_train.optimizers import Optimizer, as_optimizer
 from onert_train.training import selection
 from onert_train.training.cache import MOST_IN_MEMORY
 from onert_train.training.calibration import Calibration
+from onert_train.training.destinations import destination
 from onert_train.training.feeds import Batch, Feed, feed
-from onert_train.training.loading import as_path, destination
+from onert_train.training.loading import as_path
 from onert_train.training.loop import Callback, History, Loop
 from onert_train.training.problem import Problem
 from onert_train.training.scores import Scores, score
 from onert_train.training.selection import Trainable
+from onert_train.training.signals import Signals
 from onert_train.training.state import State
 from onert_train.training.steps import Steps
 from onert_train.training.variants import Variants
@@ -46,6 +49,7 @@ from onert_train.training.variants import Variants
 if TYPE_CHECKING:
     from onert_train.training.checkpoints import Checkpoints
     from onert_train.training.guard import Comparison
+    from onert_train.training.log import Log
 
 
 class Trainer:
@@ -118,6 +122,11 @@ class Trainer:
         return self._optimizer
 
     @property
+    def steps(self) -> int:
+        """The batches so far, those before a loaded checkpoint included."""
+        return self._state.steps
+
+    @property
     def weights(self) -> Mapping[str, Array]:
         """A copy of the trainable weights, by name and in the file's own layout."""
         with self._lock:
@@ -127,7 +136,10 @@ class Trainer:
 
     def step(self, x: Any, y: Any, sample_weights: Any = None) -> float:
         """Trains on one batch, of any size, and returns its loss from before the update; NaN if it was skipped."""
-        result = self._step(Batch.whole(self._variants, x, y, sample_weights))
+        batch = Batch.whole(self._variants, x, y, sample_weights)
+        # Ctrl-C must not come between the update and its count.
+        with Signals().watching((SIGINT,)) as signals, signals:
+            result = self._step(batch)
         return nan if result is None else sum(result.losses)
 
     def fit(
@@ -154,7 +166,7 @@ class Trainer:
 
         Without `y`, `x` is a data set or an iterable of batches, as `validation` is. With `patience`, the run stops
         once `monitor` has not improved for so many epochs, and ends with the weights of its best one. With `resume`,
-        it goes on from that checkpoint, or from `checkpoint` if there is one yet, and `epochs` is the run's total.
+        it goes on from that checkpoint, or from `checkpoint` if there is one yet, and `epochs` is that run's.
         """
         whole_number("epochs", epochs, 0)
         data = feed(self._variants, self._batch_size, x, y, sample_weights)
@@ -172,34 +184,32 @@ class Trainer:
             patience=patience,
             monitor=monitor,
             schedule=None if checkpoint is None else self._checkpoints.schedule(checkpoint, checkpoint_every),
+            log=None if log is None else self._log(log, checkpoint),
             seed=self._seed,
+            settings=self._settings(),
             shuffles=shuffle,
             is_shown=progress,
         )
-        if log is not None:
-            from onert_train.training.log import Log
-
-            loop = replace(loop, callbacks=[Log(destination(log, self._model)), *callbacks])
         with ExitStack() as stack:
             if not self._fitting.acquire(blocking=False):
                 raise OptionError(
                     "this trainer is in `fit` already. Wait for that run, or make a trainer for each"
                 )
             stack.callback(self._fitting.release)
+            self._prepare([data, held_out], epochs, cache, stack)
             with self._lock:
                 self._note_data(x)
-                self._prepare([data, held_out], epochs, cache, stack)
-                if resume:
-                    self._checkpoints.resume(resume, loop.schedule, is_shown=progress)
-            return loop.run(epochs if resume else self._state.epochs + epochs, is_resumed=bool(resume))
+                is_resumed = bool(resume or checkpoint) and self._checkpoints.start(
+                    resume, loop.schedule, progress
+                )
+            return loop.run(epochs, is_resumed)
 
     def evaluate(
         self, x: Any, y: Any = None, *, sample_weights: Any = None, metrics: Sequence[str] = ()
     ) -> Scores:
         """The loss, a classifier's accuracy, and the metrics that are named."""
         batches = feed(self._variants, self._batch_size, x, y, sample_weights)
-        with self._lock:
-            return score(batches.read(), self._losses, metrics)
+        return score(batches.read(), self._losses, metrics, self._lock)
 
     def predict(self, x: Any) -> Any:
         """The model's output with the present weights: an array, or a list if there are several."""
@@ -254,7 +264,7 @@ class Trainer:
         if validation is None and (metrics or monitor):
             raise OptionError("metrics and monitor are for scoring the export, which needs `validation` too")
         with self._lock:
-            self._state.require_finite("exported")
+            self._state.require_finite("nothing was exported")
             constants = {**self._state.constants(), **self._calibration.ranges(problem, samples)}
             if validation is not None:
                 with rehearsal(target) as stand_in:
@@ -274,7 +284,7 @@ class Trainer:
         from onert_train.training.lora import save_adapter
 
         with self._lock:
-            self._state.require_finite("saved")
+            self._state.require_finite("nothing was saved")
             save_adapter(
                 self._model,
                 {**self._state.constants(), **self._calibration.ranges()},
@@ -305,6 +315,27 @@ class Trainer:
         settings = self._losses, self._optimizer, self._batch_size, list(self._state.weights)
         return training_metadata(training_info(self._model, *settings))
 
+    def _log(self, path: object, checkpoint: object) -> Log:
+        from onert_train.training.log import Log
+
+        target = destination(path, self._model)
+        if checkpoint is not None and os.path.realpath(as_path(checkpoint)) == os.path.realpath(target):
+            raise OptionError(f"the log and the checkpoint are both {target}. Give each its own file")
+        return Log(target)
+
+    def _settings(self) -> dict[str, str]:
+        """What a resumed run must share with the first to give the same bits, as far as that can be told."""
+        options, numbers = self._factory.options, vars(self._optimizer).items()
+        return {
+            "batch size": str(self._batch_size),
+            "optimizer's settings": ", ".join(
+                f"{name} {x}" for name, x in numbers if isinstance(x, int | float)
+            ),
+            "threads": str(options.threads),
+            "backends": ", ".join(options.backends),
+            "memory budget": str(options.memory_budget),
+        }
+
     def _note_data(self, data: Any) -> None:
         """What `load_data` knows of a data set goes into the export."""
         if isinstance(data, tuple) and (preprocessing := getattr(data, "preprocessing", None)) is not None:
@@ -317,7 +348,8 @@ class Trainer:
             each.prepare(epochs, is_training=each is feeds[0])
             stack.callback(each.close)
             if cache:
-                each.keep_frozen_outputs(room, is_training=each is feeds[0])
+                with self._lock:
+                    each.keep_frozen_outputs(room, each is feeds[0], self._lock)
                 room -= each.cache.nbytes if each.cache and each.cache.is_in_memory else 0
 
     @property

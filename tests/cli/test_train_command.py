@@ -122,7 +122,10 @@ def test_ctrl_c_saves_the_run_and_says_how_to_go_on(cli, model, data, tmp_path, 
     assert (outcome.status, outcome.err.strip()) == (130, "Interrupted.")
     assert outcome.field("Saved").endswith("add: --resume tuned.ckpt")
     assert not (tmp_path / "tuned.tflite").exists()
-    assert "Add --resume" in cli(*words, "--checkpoint", "tuned.ckpt").err
+    assert (
+        "Resume it, choose another name, or remove tuned.ckpt"
+        in cli(*words, "--checkpoint", "tuned.ckpt").err
+    )
     assert "after 0 epoch(s) and 1 step(s)" in cli(*words, "--resume", "tuned.ckpt").out
     cli(model, "--data", data, *QUICK, "--epochs", 2, "--export", "straight.tflite")
     assert (tmp_path / "tuned.tflite").read_bytes() == (tmp_path / "straight.tflite").read_bytes()

@@ -30,7 +30,7 @@ def test_every_format_version_opens_whole(version, tmp_path):
     trainer.save_checkpoint(tmp_path / "again")
     assert_identical(load_file(tmp_path / "again"), load_file(sample))
     run = {"epochs": 3, "patience": 3, "monitor": "loss", "progress": False}
-    resumed = classifier_trainer().fit(*classifier_data(30), resume=sample, **run)
+    resumed = classifier_trainer(threads=1).fit(*classifier_data(30), resume=sample, **run)
     assert resumed["loss"] == pytest.approx(
         classifier_trainer().fit(*classifier_data(30), **run)["loss"], rel=1e-3
     )

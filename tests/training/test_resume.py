@@ -129,7 +129,7 @@ def test_nothing_replaces_the_source_model_unasked(tmp_path):
     writers = [trainer.export, trainer.save_checkpoint, trainer.save_adapter]
     writers += [lambda path, name=name: trainer.fit(X, Y, **{name: path}) for name in ("checkpoint", "log")]
     for write in writers:
-        with pytest.raises(ot.Error, match="the file that the model was loaded from"):
+        with pytest.raises(ot.Error, match="a file that the model was loaded from"):
             write(link)
     assert source.read_bytes() == content
     trainer.export(source, overwrite_source=True)
@@ -212,3 +212,90 @@ def test_a_second_fit_on_a_fitting_trainer_is_refused():
 
     with pytest.raises(ot.Error, match="in `fit` already"):
         classifier_trainer().fit(X, Y, callbacks=[At(1, fit_from_another_thread)], progress=False)
+
+
+def test_the_applications_handler_runs_once_the_step_is_whole(tmp_path):
+    trainer, seen = classifier_trainer(observers=[Signaller(signal.SIGTERM)]), []
+    usual = signal.signal(signal.SIGTERM, lambda *details: seen.append(trainer.steps))
+    try:
+        trainer.fit(X, Y, progress=False)
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+    assert (seen, trainer.steps) == ([3], 4)
+
+
+def test_ctrl_c_in_ones_own_loop_counts_the_step_that_was_made():
+    trainer = classifier_trainer(observers=[Signaller(signal.SIGINT)])
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            for _ in range(9):
+                trainer.step(X, Y)
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    assert trainer.steps == 3
+
+
+def test_resuming_says_what_has_changed(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        classifier_trainer().fit(X, Y, checkpoint=tmp_path / "run", callbacks=[At(2, fail)])
+    changed = classifier_trainer(optimizer=ot.optimizers.Adam(0.5), batch_size=5)
+    with pytest.warns(
+        UserWarning, match="changed: data, batch size, optimizer's settings. Epoch 1 starts again"
+    ):
+        changed.fit(X[::-1], Y[::-1], resume=tmp_path / "run")
+    assert changed.steps == 2 + 6
+
+
+def test_an_iterables_position_holds_only_for_its_own_resumed_run(tmp_path):
+    batches = [(X[at : at + 5], Y[at : at + 5]) for at in range(0, 30, 5)]
+    trainer = classifier_trainer()
+    with pytest.raises(ZeroDivisionError):
+        trainer.fit(batches, checkpoint=tmp_path / "run", callbacks=[At(4, fail)])
+    trainer.fit(batches[:1] * 3)
+    assert trainer.steps == 4 + 3
+    with pytest.warns(UserWarning, match="starts with another batch"):
+        classifier_trainer().fit(batches[::-1], resume=tmp_path / "run")
+
+
+def test_epochs_are_the_runs_own_and_a_stopped_run_stays_stopped(tmp_path):
+    class Stop(ot.Callback):
+        def on_step(self, trainer, record):
+            return record["step"] == 14
+
+    for _ in range(2):
+        trainer = classifier_trainer()
+        trainer.fit(X, Y, epochs=2)
+        history = trainer.fit(X, Y, epochs=3, checkpoint=tmp_path / "run", resume=True, callbacks=[Stop()])
+        assert (history.epochs, trainer.steps) == (range(3, 5), 14)
+
+
+def test_another_runs_checkpoint_is_not_replaced(tmp_path):
+    first, path = classifier_trainer(), tmp_path / "run"
+    for _ in range(2):
+        first.fit(X, Y, checkpoint=path)
+    first.save_checkpoint(tmp_path / "other")
+    for resume in (False, tmp_path / "other"):
+        with pytest.raises(ot.Error, match=r"remove .*run and .*run\.previous"):
+            classifier_trainer().fit(X, Y, checkpoint=path, resume=resume)
+    path.write_bytes(b"damaged")
+    with pytest.warns(UserWarning, match="Going on from"):
+        classifier_trainer().fit(X, Y, checkpoint=path, resume=True)
+    assert (tmp_path / "run.refused").read_bytes() == b"damaged"
+
+
+def test_the_maker_of_the_batches_may_use_the_trainer_from_another_thread():
+    trainer = classifier_trainer()
+
+    def batches():
+        with ThreadPoolExecutor(1) as pool:
+            yield X, pool.submit(trainer.predict, X).result(timeout=20).argmax(1)
+
+    assert trainer.fit(batches, validation=batches)["accuracy"] == [1]
+
+
+def test_an_update_that_overflows_in_the_last_step_is_reported():
+    with pytest.raises(ot.NonFiniteError, match="the run has failed"):
+        classifier_trainer(
+            optimizer=ot.optimizers.SGD(9e29), loss="mse", model=small_classifier(activation=None)
+        ).fit(X[:8], np.full((8, 3), 1e9))

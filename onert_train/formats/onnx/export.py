@@ -33,13 +33,20 @@ def export(
         )
     usual, spare = islice(_data_paths(file, path), 2)
     # An earlier export must find its own data until the moment that it is replaced, so that takes two moves.
-    if os.path.isfile(usual) and _mentions(path, usual.name):  # noqa: PTH113
-        _write(file, graph, weights, path, spare, metadata)
-    uses_spare = os.path.isfile(spare) and _mentions(path, spare.name)  # noqa: PTH113
-    _write(file, graph, weights, path, usual, metadata)
-    if uses_spare:
-        with suppress(OSError):
-            spare.unlink()
+    for data_path, outdated in ((spare, usual), (usual, spare))[not os.path.isfile(usual) :]:  # noqa: PTH113
+        was_there = os.path.lexists(data_path)
+        try:
+            _write(file, graph, weights, path, data_path, metadata)
+        except FileError:
+            if not (was_there or _mentions(path, data_path.name)):
+                _remove(data_path)
+            raise
+        _remove(outdated)
+
+
+def _remove(data: Path) -> None:
+    with suppress(OSError):
+        data.unlink()
 
 
 def _write(
@@ -74,10 +81,13 @@ def _write(
 
 
 def _data_paths(file: File, path: Path) -> Iterator[Path]:
-    """Beside `path`, and none of the source's files."""
+    """Beside `path`: names that are free, or that the export there uses. Any other file may be another model's."""
     taken = {os.path.realpath(each) for each in (file.path, *file.data_files.paths)}
-    paths = (path.with_name(f"{path.name}{f'.{number}' if number else ''}.data") for number in count())
-    return (each for each in paths if os.path.realpath(each) not in taken and not os.path.islink(each))  # noqa: PTH114
+    for number in count():
+        each = path.with_name(f"{path.name}{f'.{number}' if number else ''}.data")
+        is_anothers = os.path.islink(each) or (os.path.isfile(each) and not _mentions(path, each.name))  # noqa: PTH113, PTH114
+        if os.path.realpath(each) not in taken and not is_anothers:
+            yield each
 
 
 def _mentions(model: Path, name: str) -> bool:

@@ -51,7 +51,14 @@ def read(data: Array, path: Path, evaluate: Evaluator, data_files: DataFiles | N
         )
     layers = tuple(layer.origin for layer in file.main.layers)
     open_shapes = () if list(signatures) == smallest else signatures
-    return Model(path.stem, graph, layers, FileSource(file, evaluate, graph), open_shapes)
+    return Model(
+        path.stem,
+        graph,
+        layers,
+        FileSource(file, evaluate, graph),
+        open_shapes,
+        files=tuple(file.data_files.paths),
+    )
 
 
 def _inputs(file: File) -> list[Declaration]:

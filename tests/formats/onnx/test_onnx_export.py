@@ -145,3 +145,14 @@ def test_an_earlier_export_keeps_its_own_data_until_it_is_replaced(tmp_path, mon
             patch.setattr(os, "replace", fail_for_the_model)
             source.export({"w": np.zeros((32, 32), "float32")}, path)
         np.testing.assert_allclose(stock(path, [x])[0], factor * x)
+
+
+def test_no_write_replaces_the_data_of_the_source_or_of_a_renamed_export(path):
+    training, tuned = trained(save(path, dense(), **OUTSIDE)), path.with_name("tuned.onnx")
+    with pytest.raises(ot.Error, match="that the model was loaded from"):
+        training.save_checkpoint(path.with_name("model.onnx.data"))
+    training.export(tuned)
+    best, wanted = tuned.rename(path.with_name("best.onnx")), training.predict(X)
+    training.step(X, wanted + 1)
+    training.export(tuned)
+    assert_same(stock(best, [X]) + stock(tuned, [X]), [wanted, training.predict(X)])
