@@ -23,10 +23,10 @@ _model = cache(small_classifier)
 
 
 def _quiet(exercise, path):
-    """A warning is a finding too, as is whatever a C library writes to the worker's log."""
+    """A warning is a finding too, unless it is meant for the user, as is what a C library writes to the log."""
     before = os.fstat(2).st_size
     with warnings.catch_warnings(record=True, action="always") as caught:
-        warnings.filterwarnings("ignore", "the notes in .* are ignored")
+        warnings.filterwarnings("ignore", "the notes in .* are ignored|the run goes on, but not as")
         try:
             return exercise(path)
         finally:

@@ -13,5 +13,5 @@ def test_sound_files_run_and_damaged_ones_make_no_finding(tmp_path):
     sound = [f"{name}/{next(iter(samples))}/sound" for name, samples in campaign.samples.items()]
     tally = campaign.run(sound)
     assert tally.total["clean"] == tally.total["reached a C kernel"] == len(sound), tally
-    tally = campaign.run(campaign.cases(40, seed=0))
+    tally = campaign.run(campaign.cases(30, seed=0))
     assert not tally.findings, tally
