@@ -4,9 +4,11 @@ from contextlib import closing
 
 import pytest
 
+from tests.formats.onnx.files import save
 from tests.fuzz import sanitizers, targets_models
 from tests.fuzz.campaign import Campaign
 from tests.fuzz.supervisor import Supervisor
+from tests.fuzz.test_limits import endless
 
 
 @pytest.fixture(scope="module")
@@ -47,3 +49,10 @@ def test_the_kernels_read_constants_at_any_address(campaign, tmp_path):
                 (path := tmp_path / f"{name}{shift}.onnx").write_bytes(doc_string + content)
                 result = supervisor.run("onnx", path)
                 assert result["outcome"] == "clean", result
+
+
+def test_a_case_that_takes_too_long_is_a_finding_and_the_next_still_runs(tmp_path):
+    with closing(Supervisor(seconds=0.7)) as supervisor:
+        slow = supervisor.run("onnx", save(tmp_path / "endless.onnx", endless("last rows")))
+        assert (slow["outcome"], slow["kind"].split()[0]) == ("finding", "timeout")
+        assert supervisor.run("onnx", tmp_path / "missing.onnx")["outcome"] == "refused"
