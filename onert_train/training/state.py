@@ -142,7 +142,7 @@ class State:
         return {**self.constants(), **self.scales}
 
     def _copies(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        copies = spilled(arrays) if self._has_budget else {name: x.copy() for name, x in arrays.items()}
+        copies = spilled(arrays) if self._has_budget and arrays else {name: x.copy() for name, x in arrays.items()}
         give_back_pages(arrays.values())
         return copies
 

@@ -139,7 +139,7 @@ def test_the_optimizer_flags_match_python(flags, make, train, model, samples, tm
         ("--optimizer optax.chain", 1, "lamb"),
         ("--warmup 2", 1, "Add --lr-schedule"),
         ("--lr-schedule cosine --warmup 5", 1, "schedule's 5 updates"),
-        ("--lr-schedule cosine --resume c.ckpt", 1, "--lr-steps"),
+        ("--resume", 1, "need --checkpoint"),
         ("--accumulate 6", 1, "never update"),
     ],
 )

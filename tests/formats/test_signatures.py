@@ -52,6 +52,6 @@ def test_export_changes_a_shared_weight_in_every_signature(tmp_path):
     for _ in range(2):  # The weights must still be shared in the export.
         trainer = ot.Trainer(ot.load(path), loss="mse", optimizer=ot.optimizers.SGD(0.1))
         trainer.step(x, -x)
-        trainer.export(path)
+        trainer.export(path, overwrite_source=True)
         kernel, bias = trainer.weights["short/kernel"], trainer.weights["short/kernel/bias"]
         np.testing.assert_allclose(litert(path, "long", x), hidden @ kernel.T + bias, atol=1e-5)

@@ -55,7 +55,7 @@ def quantized(path, scheme, units=3, activation="SOFTMAX"):
 
 
 def assert_litert_agrees(trainer, path, x, tolerance=1e-5):
-    trainer.export(path)
+    trainer.export(path, overwrite_source=True)
     (theirs,) = run_litert(path, [x[:1]])
     np.testing.assert_allclose(theirs, trainer.predict(x)[:1], atol=tolerance, strict=True)
     graph = parse(path).subgraphs[0]

@@ -13,7 +13,7 @@ ROWS, SCORES = {"x": ("n", 3)}, {"y": ("n", 3)}
 
 
 def assert_stock_agrees(trainer, path, inputs, tolerance=1e-5):
-    trainer.export(path)
+    trainer.export(path, overwrite_source=True)
     onnx.checker.check_model(path, full_check=True)
     np.testing.assert_allclose(stock(path, inputs)[0], trainer.predict(inputs), atol=tolerance, strict=True)
     main = onnx.load(path).graph
