@@ -15,6 +15,7 @@ from onert_train.ir import Array
 from onert_train.ir.errors import DataError
 from onert_train.ir.quantization import Quantization
 from onert_train.ir.types import Column
+from onert_train.training.feeds import Feed
 from onert_train.training.problem import Problem
 from onert_train.training.session import Predictor
 from onert_train.training.state import State
@@ -28,6 +29,8 @@ _STEPS_BETWEEN = 16
 _SHRINKING = 0.1
 # Kernels refuse scales that are too far apart, as that of a layer which has fallen silent would be.
 _MOST_SHRINKING = 16
+# What converters suggest for a representative data set: a few hundred.
+_SAMPLES_TO_MEASURE = 256
 
 
 class Calibration:
@@ -38,15 +41,34 @@ class Calibration:
         self._state, self._factory = state, factory
         self._recorder = lru_cache(MAX_VARIANTS)(self._compile)
 
-    def follow(self, problem: Problem, inputs: Sequence[Column]) -> None:
+    def follow(self, problem: Problem, columns: Sequence[Column]) -> None:
         """To be called after each step, with its batch."""
         state, step = self._state, self._state.steps
-        if self._weights:
-            state.set_weights(weight_parameters(self._weights, state.current_weights()))
+        self.follow_weights()
         if self._ranges and (step % _STEPS_BETWEEN == 0 or step.bit_count() == 1):
-            extremes = self._record(problem, Samples((problem.inputs, [column[:] for column in inputs])))
+            extremes = self._record_batch(problem, columns)
             followed = {key: self._followed(key, *pair) for key, pair in extremes.items()}
             state.set_weights(self._parameters(followed))
+
+    def follow_weights(self) -> None:
+        if self._weights:
+            self._state.set_weights(weight_parameters(self._weights, self._state.current_weights()))
+
+    def measure(self, data: Feed) -> None:
+        """Takes the ranges from the first samples, for weights that training did not lead up to."""
+        if not self._ranges:
+            return
+        data.prepare(passes=2, is_training=True)  # The caller will read it again.
+        found: list[Extremes] = []
+        samples = 0
+        for batch in data.read():
+            found.append(self._record_batch(batch.steps.problem, batch.columns))
+            if (samples := samples + batch.size) >= _SAMPLES_TO_MEASURE:
+                break
+        values = {key: [each[key] for each in found if key in each] for key in found[0]}
+        self._state.set_weights(
+            self._parameters({key: (float(np.min(x)), float(np.max(x))) for key, x in values.items()})
+        )
 
     def ranges(self, problem: Problem | None = None, samples: Samples | None = None) -> dict[str, Array]:
         """The activations' parameters for an export: those that training has come to, or those for `samples`."""
@@ -72,6 +94,10 @@ class Calibration:
     def _compile(self, problem: Problem) -> tuple[Predictor, list[str]]:
         graph, keys = measuring_ranges(problem.graph, self._ranges, problem.samples_per_run)
         return Predictor(problem.variant._replace(graph=graph), self._factory), keys
+
+    def _record_batch(self, problem: Problem, columns: Sequence[Column]) -> Extremes:
+        inputs = [column[:] for column in columns[: len(problem.inputs)]]
+        return self._record(problem, Samples((problem.inputs, inputs)))
 
     def _record(self, problem: Problem, samples: Samples) -> Extremes:
         """The least and the greatest value of all the activations that share each range."""

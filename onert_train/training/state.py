@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from onert_train.compiler.updates import PENDING, RATE, STEP, Update, pending_va
 from onert_train.formats.checkpoint import Best, Checkpoint, Progress
 from onert_train.formats.files import spilled
 from onert_train.ir import FLOAT32, Array, TensorType
-from onert_train.ir.errors import FileError, NonFiniteError
+from onert_train.ir.errors import FileError, NonFiniteError, OptionError
 from onert_train.optimizers.base import Optimizer
 
 
@@ -142,7 +143,9 @@ class State:
         return {**self.constants(), **self.scales}
 
     def _copies(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        copies = spilled(arrays) if self._has_budget and arrays else {name: x.copy() for name, x in arrays.items()}
+        copies = (
+            spilled(arrays) if self._has_budget and arrays else {name: x.copy() for name, x in arrays.items()}
+        )
         give_back_pages(arrays.values())
         return copies
 
@@ -215,6 +218,22 @@ class State:
         self.updates, self.pending, self.progress = updates, 0, None
         self.forget_best()
 
+    def conformed(self, given: Mapping[str, Any]) -> dict[str, Array]:
+        """A user's values for some of the weights and statistics, checked and in the state's own types."""
+        if not isinstance(given, Mapping):
+            raise OptionError(
+                f"weights must be a mapping of names to arrays, but is a {type(given).__name__}"
+            )
+        ours = {**self.weights, **self._statistics}
+        for name in given:
+            if name not in ours:
+                known = ", ".join(map(repr, list(ours)[:3])) + (", ..." if len(ours) > 3 else "")
+                raise OptionError(
+                    f"the trainer does not train a weight {name!r}; it trains {known}. "
+                    "Check the model, `trainable` and `batch_norm`"
+                )
+        return {name: _conformed(name, value, ours[name]) for name, value in given.items()}
+
     def _other_optimizer(self, checkpoint: Checkpoint) -> str | None:
         if checkpoint.optimizer != (ours := self._optimizer._identity(self.weights)):
             return f"it was saved with {checkpoint.optimizer!r}, and the trainer uses {ours!r}"
@@ -233,3 +252,25 @@ class State:
             give_back_pages([saved[key]])
         extra = [key for key in saved if key not in ours]
         return f"it holds {extra[0]!r}, which the trainer does not train" if extra else None
+
+
+def _conformed(name: str, value: Any, ours: Array) -> Array:
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise OptionError(f"the value for {name!r} is not an array ({error}). Give a NumPy array") from None
+    # Integers might be quantized values, whose scale is not known here.
+    if array.dtype.kind != "f":
+        raise OptionError(f"the value for {name!r} holds {array.dtype}. Give real values, as floats")
+    if array.shape != ours.shape:
+        raise OptionError(
+            f"the value for {name!r} has the shape {list(array.shape)}, and the trainer's has "
+            f"{list(ours.shape)}. Use the same model, and the layout of `trainer.weights`"
+        )
+    with np.errstate(over="ignore"):
+        array = array.astype(ours.dtype, copy=False)
+    if not np.isfinite(array).all():
+        raise OptionError(
+            f"the value for {name!r} is infinite or NaN in {ours.dtype}. If training made it, lower the learning rate"
+        )
+    return array

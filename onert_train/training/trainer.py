@@ -87,6 +87,22 @@ class Trainer:
             )
         if non_finite not in ("stop", "skip"):
             raise OptionError(f"non_finite must be 'stop' or 'skip', but is {non_finite!r}")
+        # For a trainer that differs only in its optimizer.
+        self._another = partial(
+            Trainer,
+            model,
+            loss=loss,
+            batch_size=batch_size,
+            trainable=trainable,
+            freeze=freeze,
+            rate_factors=rate_factors,
+            seed=seed,
+            batch_norm=batch_norm,
+            dropout=dropout,
+            saved_activations=saved_activations,
+            non_finite=non_finite,
+            **runtime,
+        )
         trainable = selection.with_frozen(trainable, freeze)
         problem = Problem(model, loss, trainable, options, updates_statistics=batch_norm == "update")
         self._losses = problem.objective.losses
@@ -115,7 +131,7 @@ class Trainer:
     def plan(self) -> Plan:
         """For a model with open sizes, the plan for those of the last step."""
         with self._lock:
-            return (self._latest or self._variants.for_own_shapes(self._batch_size)).plan
+            return self._current_steps().plan
 
     @property
     def optimizer(self) -> Optimizer:
@@ -133,6 +149,20 @@ class Trainer:
             return MappingProxyType(
                 {name: array.copy() for name, array in self._state.current_weights().items()}
             )
+
+    def set_weights(self, weights: Mapping[str, Any]) -> None:
+        """Gives real values to the trainable weights and running statistics that are named: to all, or to none.
+
+        The optimizer starts afresh, since its state and any pending gradients belong to the old weights.
+        """
+        with self._lock:
+            if self._fitting.locked():
+                raise OptionError("this trainer is in `fit`. Set its weights before or after that run")
+            checked = self._state.conformed(weights)
+            # Ctrl-C must not leave half of them set.
+            with Signals().watching((SIGINT,)) as signals, signals:
+                self._state.adopt(checked, None, 0)
+                self._calibration.follow_weights()
 
     def step(self, x: Any, y: Any, sample_weights: Any = None) -> float:
         """Trains on one batch, of any size, and returns its loss from before the update; NaN if it was skipped."""
@@ -169,8 +199,8 @@ class Trainer:
         it goes on from that checkpoint, or from `checkpoint` if there is one yet, and `epochs` is that run's.
         """
         whole_number("epochs", epochs, 0)
-        data = feed(self._variants, self._batch_size, x, y, sample_weights)
-        held_out = None if validation is None else feed(self._variants, self._batch_size, validation)
+        data = self._feed(x, y, sample_weights)
+        held_out = None if validation is None else self._feed(validation)
         loop = Loop(
             trainer=self,
             state=self._state,
@@ -208,8 +238,7 @@ class Trainer:
         self, x: Any, y: Any = None, *, sample_weights: Any = None, metrics: Sequence[str] = ()
     ) -> Scores:
         """The loss, a classifier's accuracy, and the metrics that are named."""
-        batches = feed(self._variants, self._batch_size, x, y, sample_weights)
-        return score(batches.read(), self._losses, metrics, self._lock)
+        return self._score(self._feed(x, y, sample_weights), metrics)
 
     def predict(self, x: Any) -> Any:
         """The model's output with the present weights: an array, or a list if there are several."""
@@ -291,11 +320,20 @@ class Trainer:
                 destination(path, self._model),
             )
 
+    def _current_steps(self) -> Steps:
+        return self._latest or self._variants.for_own_shapes(self._batch_size)
+
     @cached_property
     def _checkpoints(self) -> Checkpoints:
         from onert_train.training.checkpoints import Checkpoints
 
         return Checkpoints(self._model, self._state, self._optimizer, self._seed)
+
+    def _feed(self, x: Any, y: Any = None, sample_weights: Any = None) -> Feed:
+        return feed(self._variants, self._batch_size, x, y, sample_weights)
+
+    def _score(self, data: Feed, metrics: Sequence[str]) -> Scores:
+        return score(data.read(), self._losses, metrics, self._lock)
 
     def _compare(
         self, export: Path, validation: Any, metrics: Sequence[str], monitor: str | None
@@ -305,7 +343,7 @@ class Trainer:
 
         factory = self._factory.beside(observers=(), placement={})
         evaluation_of = partial(Evaluation, loss=self._losses, factory=factory, batch_size=self._batch_size)
-        batches = feed(self._variants, self._batch_size, validation).read()
+        batches = self._feed(validation).read()
         return compare_export(self._model, export, batches, evaluation_of, self._losses, metrics, monitor)
 
     def _training_metadata(self) -> Mapping[str, bytes]:
@@ -384,7 +422,7 @@ class Trainer:
                 self._state.skip_step()
                 return None
             self._state.end_step()
-            self._calibration.follow(steps.problem, columns[: len(steps.problem.inputs)])
+            self._calibration.follow(steps.problem, columns)
         return result
 
     def _explain_non_finite(self, batch: Batch) -> str:

@@ -1,0 +1,13 @@
+"""Federated training: a Flower client app over `ot.Trainer`. See docs/federated.md."""
+
+from importlib.util import find_spec
+
+from onert_train.ir.errors import UnsupportedError
+
+if find_spec("flwr") is None:
+    raise UnsupportedError("federated training needs Flower: pip install 'onert-train[federated]'")
+
+from onert_train.federated.arrays import get_arrays, set_arrays
+from onert_train.federated.client import Node, client_app
+
+__all__ = ["Node", "client_app", "get_arrays", "set_arrays"]
