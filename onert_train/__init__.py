@@ -19,6 +19,7 @@ from onert_train.training.trainer import Trainer
 
 if TYPE_CHECKING:
     from onert_train import observers
+    from onert_train.c_export import export_c
     from onert_train.training.builder import Builder
     from onert_train.training.defaults import infer_losses
     from onert_train.training.gradcheck import gradcheck
@@ -43,6 +44,8 @@ else:
     def __getattr__(name: str) -> object:
         if name == "observers":
             return import_module(f"{__name__}.observers")
+        if name == "export_c":
+            return import_module(f"{__name__}.c_export").export_c
         if name in _LAZY:
             return getattr(import_module(f"{__name__}.training.{_LAZY[name]}"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -66,6 +69,7 @@ __all__ = [
     "add_classes",
     "add_head",
     "add_lora",
+    "export_c",
     "gradcheck",
     "infer_losses",
     "list_weights",

@@ -13,7 +13,18 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from onert_train.cli import demo, evaluate, gradcheck, inspect, plan, predict, profile, train, verify
+from onert_train.cli import (
+    demo,
+    evaluate,
+    export_c,
+    gradcheck,
+    inspect,
+    plan,
+    predict,
+    profile,
+    train,
+    verify,
+)
 from onert_train.cli.display import complain, warn
 from onert_train.ir.errors import Error
 
@@ -26,6 +37,7 @@ _COMMANDS = {
     "profile": profile,
     "gradcheck": gradcheck,
     "verify": verify,
+    "export-c": export_c,
     "demo": demo,
 }
 # A shell's statuses for a process ended by SIGINT and by SIGPIPE.

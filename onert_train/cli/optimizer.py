@@ -63,13 +63,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     return group
 
 
-def add_rate_arguments(group: argparse._ActionsContainer) -> None:
+def add_learning_rate(group: argparse._ActionsContainer) -> None:
     group.add_argument(
         "--learning-rate",
         type=options.positive,
         metavar="X",
         help="(default: 0.001; 0.01 for sgd, 0.0001 for lion)",
     )
+
+
+def add_rate_arguments(group: argparse._ActionsContainer) -> None:
+    add_learning_rate(group)
     group.add_argument(
         "--lr-factor",
         type=_rate_factor,
@@ -99,9 +103,13 @@ def add_rate_arguments(group: argparse._ActionsContainer) -> None:
     )
 
 
+def peak_rate(arguments: argparse.Namespace) -> float:
+    return arguments.learning_rate or _OTHER_RATES.get(arguments.optimizer.removeprefix(_OPTAX), _USUAL_RATE)
+
+
 def for_training(arguments: argparse.Namespace, samples: int) -> tuple[Any, str]:
     """The optimizer for a run over so many samples, and its description."""
-    peak = arguments.learning_rate or _OTHER_RATES.get(arguments.optimizer.removeprefix(_OPTAX), _USUAL_RATE)
+    peak = peak_rate(arguments)
     rate, words = peak, [arguments.optimizer, f"learning rate {peak:g}"]
     batches = arguments.epochs * -(-samples // arguments.batch_size)
     if batches < arguments.accumulate:

@@ -31,10 +31,14 @@ def show_step(plan: Plan, optimizer: str, batch_size: int) -> None:
 
 
 def show_plan(trainer: ot.Trainer, weights: Sequence[ot.Weight], budget: int | None) -> None:
+    show_trained(trainer, weights)
+    show_memory(trainer.plan, budget)
+
+
+def show_trained(trainer: ot.Trainer, weights: Sequence[ot.Weight]) -> None:
     trained = trainer.weights
     values = sum(prod(weight.shape) for weight in weights if weight.name in trained)
     field("Trains", f"{len(trained)} of {count(len(weights), 'weight')}, {count(values, 'value')}")
-    show_memory(trainer.plan, budget)
 
 
 def show_memory(plan: Plan, budget: int | None) -> None:
@@ -42,7 +46,11 @@ def show_memory(plan: Plan, budget: int | None) -> None:
     field("Memory", f"{size(plan.peak_bytes)} planned, on {' and '.join(backends)}")
     if budget is not None:
         field("Budget", size(budget), "" if plan.choices else "the fastest plan fits")
-    for number, choice in enumerate(plan.choices):
+    show_choices(plan.choices)
+
+
+def show_choices(choices: Sequence[str]) -> None:
+    for number, choice in enumerate(choices):
         field("" if number else "To fit", choice)
 
 

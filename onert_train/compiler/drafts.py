@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from onert_train.backends.memory import Variables, mapping_of
+from onert_train.backends.memory import LANE, SHARED, Variables, mapping_of
 from onert_train.compiler.costs import cost
 from onert_train.compiler.lowering import LoweredGraph, OptimizedGraph, finish
 from onert_train.compiler.memory.narrowing import narrow_waiting
 from onert_train.compiler.memory.plan import MemoryPlan, plan_memory
-from onert_train.compiler.memory.planners import PLANNERS
+from onert_train.compiler.memory.planners import PLANNERS, Planner
+from onert_train.compiler.memory.races import verify_no_races
+from onert_train.compiler.memory.verifier import verify_plan
 from onert_train.compiler.options import Options
 from onert_train.compiler.sequences import OpSequence
 from onert_train.executors.trainable import StepInterface
@@ -79,7 +81,16 @@ class Draft:
     def memory(self) -> MemoryPlan:
         if self._narrowed is not None:
             return self._narrowed.memory
-        return plan_memory(self.lowered.graph, PLANNERS[self.options.planner], self.unordered)
+        return plan_memory(self.lowered.graph, self.planner, self.unordered)
+
+    @property
+    def planner(self) -> Planner:
+        return PLANNERS[self.options.planner]
+
+    def verify(self) -> None:
+        graph, plan = self.lowered.graph, self.memory
+        verify_plan(graph, plan.places, {SHARED: plan.shared_bytes, LANE: plan.lane_bytes})
+        verify_no_races(graph, plan.places, self.unordered)
 
     @property
     def peak_bytes(self) -> int:

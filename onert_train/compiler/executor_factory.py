@@ -9,14 +9,12 @@ from typing import Any
 from onert_train.backends.builtin.backend import BuiltinBackend
 from onert_train.backends.builtin.services import Services
 from onert_train.backends.contract import Team
-from onert_train.backends.memory import LANE, SHARED, Memory, Variables, Workspace
+from onert_train.backends.memory import Memory, Variables, Workspace
 from onert_train.compiler.budget import fit_budget
 from onert_train.compiler.drafts import Draft
 from onert_train.compiler.jobs import generate_jobs, show_compiled
 from onert_train.compiler.lowering import can_run_lanes, optimize
 from onert_train.compiler.memory.narrowing import narrowing_choices, roundable
-from onert_train.compiler.memory.races import verify_no_races
-from onert_train.compiler.memory.verifier import verify_plan
 from onert_train.compiler.options import Options
 from onert_train.compiler.passes.outputs import separate_outputs
 from onert_train.compiler.passes.simplify import simplify
@@ -64,17 +62,26 @@ class ExecutorFactory:
 
     def inference(self, graph: Graph, runs: int = 1) -> Executor:
         """An executor for `graph`, at its fastest when given `runs` runs at a time."""
+        return self._executor("inference", self.draft_inference(graph, runs), len(graph.inputs))
 
+    def draft_inference(self, graph: Graph, runs: int = 1) -> Draft:
         def draft(slicing: Slicing, updates_early: bool) -> Draft | None:
             return None if updates_early else self._draft(separate_outputs(slicing.graph), slicing, runs)
 
-        return self._executor(
-            "inference", self._choose(self._prepared(graph), runs, draft), len(graph.inputs)
-        )
+        return self._choose(self._prepared(graph), runs, draft)
 
     def trainable(
         self, graph: Graph, objective: Objective, samples_per_run: int, batch_size: int
     ) -> tuple[TrainableExecutor, Plan]:
+        chosen = self.draft_step(graph, objective, samples_per_run, batch_size)
+        assert chosen.interface is not None
+        slice_size, backends = chosen.interface.samples_per_slice, backends_by_layer(chosen.placed)
+        choices = (*narrowing_choices(chosen.lowered.graph, objective.saved_activations), *chosen.choices)
+        plan = Plan(chosen.bytes_by_kind, slice_size, chosen.lanes, backends, choices)
+        executor = self._executor(objective.kind, chosen, len(graph.inputs))
+        return TrainableExecutor(executor, chosen.interface), plan
+
+    def draft_step(self, graph: Graph, objective: Objective, samples_per_run: int, batch_size: int) -> Draft:
         runs, update = -(-batch_size // samples_per_run), objective.update
 
         def draft(slicing: Slicing, updates_early: bool) -> Draft | None:
@@ -87,16 +94,7 @@ class ExecutorFactory:
             found = self._draft(self.options.show("trainable", step.graph), slicing, runs, step.interface)
             return found and replace(found, narrows=roundable(found.placed, objective.saved_activations))
 
-        chosen = self._choose(
-            self._prepared(graph, [each.measured for each in objective.statistics]), runs, draft
-        )
-        assert chosen.interface is not None
-        slice_size, backends = chosen.interface.samples_per_slice, backends_by_layer(chosen.placed)
-        choices = (*narrowing_choices(chosen.lowered.graph, objective.saved_activations), *chosen.choices)
-        plan = Plan(chosen.bytes_by_kind, slice_size, chosen.lanes, backends, choices)
-        return TrainableExecutor(
-            self._executor(objective.kind, chosen, len(graph.inputs)), chosen.interface
-        ), plan
+        return self._choose(self._prepared(graph, [x.measured for x in objective.statistics]), runs, draft)
 
     def _choose(self, graph: Graph, runs: int, draft: Callable[[Slicing, bool], Draft | None]) -> Draft:
         fastest = next(filter(None, (draft(each, False) for each in slicings(graph, runs, self.options))))
@@ -126,8 +124,7 @@ class ExecutorFactory:
 
     def _executor(self, kind: str, draft: Draft, model_inputs: int) -> Executor:
         lowered, plan = draft.lowered, draft.memory
-        verify_plan(lowered.graph, plan.places, {SHARED: plan.shared_bytes, LANE: plan.lane_bytes})
-        verify_no_races(lowered.graph, plan.places, draft.unordered)
+        draft.verify()
         self.options.show("lowered", lowered.graph)
         show_compiled(kind, lowered, plan, self.options)
         graph = lowered.graph

@@ -58,11 +58,11 @@ class TrainableExecutor:
         at_once = program.lanes if program.stages_inputs else slices
         rounds, size = -(-slices // at_once), at_once * interface.samples_per_slice
         dtype = program.graph.operands[program.graph.inputs[-1]].type.dtype
-        weights = [_shares(each, samples, rounds * size, dtype) for each in interface.reductions]
+        weights = [shares(each, samples, rounds * size, dtype) for each in interface.reductions]
         if sample_weights is not None:
             factors = np.resize(sample_weights, rounds * size).astype(dtype)
             pairs = zip(interface.reductions, weights, strict=True)
-            weights = [shares if each == "count" else shares * factors for each, shares in pairs]
+            weights = [own if each == "count" else own * factors for each, own in pairs]
         returned = program.graph.types(
             program.graph.outputs[len(program.graph.outputs) - interface.readouts :]
         )
@@ -89,7 +89,7 @@ class TrainableExecutor:
 
 
 @lru_cache(maxsize=32)
-def _shares(reduction: str, samples: int, padded: int, dtype: DType) -> Array:
+def shares(reduction: str, samples: int, padded: int, dtype: DType) -> Array:
     """The loss's denominator covers the whole batch, and padding counts for nothing."""
     weights = np.zeros(padded, dtype)
     weights[:samples] = 1 / samples if reduction == "mean" else 1

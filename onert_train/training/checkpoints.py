@@ -12,13 +12,15 @@ from time import monotonic
 from warnings import warn
 
 from onert_train.backends.memory import give_back_pages
+from onert_train.formats.c_state import Layout, SavedState, is_c_state, read_c_state
 from onert_train.formats.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
-from onert_train.formats.files import rehearsal
+from onert_train.formats.files import rehearsal, replacing
 from onert_train.ir.errors import Error, FileError, OptionError
 from onert_train.ir.model import Model
 from onert_train.optimizers import Optimizer
 from onert_train.training.destinations import destination
 from onert_train.training.loading import as_path
+from onert_train.training.selection import list_weights
 from onert_train.training.state import Misfit, State
 
 _SECONDS = {"s": 1, "min": 60, "h": 3600}
@@ -49,8 +51,16 @@ class Checkpoints:
             keeps = keeps and destination(keeps, self._model)
             write_checkpoint(self._state.checkpoint(self._identity), target, keeps)
             give_back_pages(self._state.best_weights.values())
+        elif format == "c":
+            self._state.require_finite("nothing was saved")
+            if self._state.pending:
+                raise OptionError(
+                    "a C library's state cannot hold gradients that wait for an update. Save after one"
+                )
+            with replacing(target) as file:
+                file.write(self.c_layout().encode(self._state.steps, self._state.updates))
         else:
-            raise OptionError(f"a checkpoint's format is 'safetensors' or 'onert', not {format!r}")
+            raise OptionError(f"a checkpoint's format is 'safetensors', 'onert' or 'c', not {format!r}")
 
     def load(self, path: Path, weights_only: bool = False, same_run: bool = False) -> None:
         from onert_train.training.onert_files import is_onert_checkpoint, load_onert_checkpoint
@@ -58,6 +68,9 @@ class Checkpoints:
         try:
             if is_onert_checkpoint(path):
                 load_onert_checkpoint(self._model, self._state, self._optimizer, path, weights_only)
+                return
+            if is_c_state(path):
+                self._load_c_state(read_c_state(path), weights_only)
                 return
             checkpoint = read_checkpoint(path)
             self._require_own_model(checkpoint, path, weights_only)
@@ -121,6 +134,35 @@ class Checkpoints:
             warn(f"{str(refusal).rstrip('.')}. Going on from {previous(path)}", stacklevel=4)
             return previous(path)
         return path
+
+    def c_layout(self) -> Layout:
+        state = self._state
+        # Kernels alone, since a later release may count other constants as weights.
+        kernels = sorted(
+            x.name for x in list_weights(self._model) if x.kind == "kernel" and x.name in self._identity
+        )
+        model, optimizer = (
+            " ".join(map(self._identity.__getitem__, kernels)),
+            self._optimizer._identity(state.weights),
+        )
+        return Layout({**state.constants(), **state.scales}, state.optimizer_state(), model, optimizer)
+
+    def _load_c_state(self, saved: SavedState, weights_only: bool) -> None:
+        layout = self.c_layout()
+        if saved.identities[0] != layout.identities[0]:
+            raise Misfit("it is the state of another model, or of other trainable weights")
+        if not weights_only and saved.identities[1] != layout.identities[1]:
+            raise Misfit("it was saved with another optimizer")
+        try:
+            weights, optimizer = (
+                layout.views(saved.content, 0),
+                None if weights_only else layout.views(saved.content, 1),
+            )
+        except ValueError:
+            raise Misfit("it is too short") from None
+        self._state.adopt(weights, optimizer, 0 if weights_only else saved.updates)
+        if not weights_only:
+            self._state.steps = saved.steps
 
     @cached_property
     def _identity(self) -> Mapping[str, str]:

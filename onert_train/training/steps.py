@@ -7,19 +7,19 @@ from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-import numpy as np
-
 from onert_train.compiler.executor_factory import ExecutorFactory
 from onert_train.compiler.passes.frozen import cut_off_frozen
 from onert_train.compiler.passes.modes import with_batch_statistics, with_dropout
 from onert_train.compiler.passes.rebatch import rebatch
 from onert_train.compiler.summary import Plan
+from onert_train.compiler.trainable_graph import Objective
 from onert_train.compiler.updates import Update
 from onert_train.executors.observer import Observer
 from onert_train.executors.trainable import StepResult, TrainableExecutor
-from onert_train.ir import INT32, Array
+from onert_train.ir import Array, Graph
 from onert_train.ir.errors import BudgetError, DataError
 from onert_train.ir.types import Column
+from onert_train.training.dropout import dropout_keys
 from onert_train.training.problem import Problem
 from onert_train.training.session import Predictor
 
@@ -77,8 +77,7 @@ class Steps:
         # Statistics cover a batch as it is, so then each size has its own plan and nothing is padded.
         executor, _ = self._trainer(update, count if self.problem.statistics else self._batch_size)
         if len(self._training_graph.inputs) > (inputs := len(self.problem.inputs)):
-            keys = np.random.default_rng(key).integers(-(2**31), 2**31, count, INT32)
-            arrays = [*arrays[:inputs], keys, *arrays[inputs:]]
+            arrays = [*arrays[:inputs], dropout_keys(key[0], key[1], count), *arrays[inputs:]]
         return executor.step(arrays, count, sample_weights)
 
     @cached_property
@@ -118,9 +117,13 @@ class Steps:
         return Predictor(self.problem.variant._replace(graph=self.problem.graph), self._factory)
 
     def _compile_training(self, update: Update | None, count: int) -> tuple[TrainableExecutor, Plan]:
+        return self._factory.trainable(*self.job(update, count))
+
+    def job(self, update: Update | None, count: int) -> tuple[Graph, Objective, int, int]:
+        """What a factory needs for a step on `count` samples."""
         problem, objective = self.problem, replace(self._objective, update=update)
         if not problem.statistics:
-            return self._factory.trainable(self._training_graph, objective, problem.samples_per_run, count)
+            return self._training_graph, objective, problem.samples_per_run, count
         runs, spare = divmod(count, problem.samples_per_run)
         if spare or (whole := rebatch(self._training_graph, runs)) is None:
             raise DataError(
@@ -128,6 +131,4 @@ class Steps:
                 "Export it with an open batch size, or keep the stored statistics"
             )
         graph, statistics = with_batch_statistics(whole, problem.statistics)
-        return self._factory.trainable(
-            graph, replace(objective, statistics=statistics if update else ()), count, count
-        )
+        return graph, replace(objective, statistics=statistics if update else ()), count, count

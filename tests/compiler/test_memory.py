@@ -5,7 +5,7 @@ from onert_train.backends.contract import Team
 from onert_train.backends.memory import LANE, SHARED
 from onert_train.compiler.lowering import lower
 from onert_train.compiler.memory.plan import plan_memory
-from onert_train.compiler.memory.planners import PLANNERS, Block, weighted_interval_colouring
+from onert_train.compiler.memory.planners import PLANNERS, Block, squeeze, weighted_interval_colouring
 from onert_train.compiler.memory.verifier import PlanError, verify_plan
 from onert_train.compiler.options import Options
 from onert_train.compiler.placement import place
@@ -14,12 +14,12 @@ from onert_train.training.problem import Problem
 from tests.support import small_classifier
 
 
-@pytest.mark.parametrize("planner", PLANNERS)
+@pytest.mark.parametrize("planner", [*PLANNERS.values(), squeeze])
 @pytest.mark.parametrize("seed", range(10))
 def test_blocks_that_are_live_together_never_overlap(seed, planner):
     random = np.random.default_rng(seed)
     blocks = [Block(int(random.integers(0, 9)) * 64, *sorted(random.integers(0, 30, 2))) for _ in range(40)]
-    offsets = PLANNERS[planner](blocks)
+    offsets = planner(blocks)
     for moment in range(30):
         live = [(at, b.size) for at, b in zip(offsets, blocks, strict=True) if b.first <= moment <= b.last]
         cells = [cell for at, size in live for cell in range(at, at + size, 64)]
@@ -33,6 +33,15 @@ def test_each_planner_has_its_own_rule():
         [0, 64, 128],
         [0, 128, 0],
     ]
+
+
+def test_squeezing_closes_the_gap_that_largest_first_leaves():
+    blocks = [Block(72, 0, 1), Block(110, 0, 0), Block(72, 1, 2), Block(144, 2, 3)]
+    ends = [
+        max(at + x.size for at, x in zip(plan(blocks), blocks, strict=True))
+        for plan in (PLANNERS["wic"], squeeze)
+    ]
+    assert ends == [254, 216]
 
 
 def test_a_chain_needs_two_blocks():

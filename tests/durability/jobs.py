@@ -18,7 +18,7 @@ from tests.training.test_cache import backbone
 CRASHED = 99
 
 
-def _with_dropout_and_batch_norm(path):
+def with_dropout_and_batch_norm(path):
     nodes = [
         node("Conv", "x k", "c"),
         node("BatchNormalization", "c scale offset mean variance", "n"),
@@ -37,7 +37,7 @@ def _with_dropout_and_batch_norm(path):
 JOBS = {
     "dropout, statistics, augmentation, a schedule and accumulation": (
         "model.onnx",
-        _with_dropout_and_batch_norm,
+        with_dropout_and_batch_norm,
         (3, 8, 8),
         "--batch-norm update --augment flip,brightness --lr-schedule cosine --warmup 2 --accumulate 3",
     ),

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onert_train.backends.contract import Backend, BackendContext, Kernel, PartialGraph, Team
+from onert_train.backends.contract import Backend, BackendContext, PartialGraph, Team
 from onert_train.backends.memory import Memory
 from onert_train.backends.native.commands import ELEMENT_BYTES, LOWERINGS, Command, Site, reals
 from onert_train.backends.native.convolution import bordered_size
 from onert_train.backends.native.fused import UNFUSED, Fused
 from onert_train.backends.native.fusion import Rewriter
-from onert_train.backends.native.library import chosen_isa
+from onert_train.backends.native.library import Isa, chosen_isa
 from onert_train.backends.native.loops import SCALAR_FUNCTIONS
 from onert_train.backends.native.program import SECTIONS, Program
 from onert_train.backends.native.quantization import STORED_TYPES
@@ -28,9 +28,9 @@ from onert_train.ops.step import Assign
 
 
 class NativeContext(BackendContext):
-    def __init__(self, team: Team) -> None:
+    def __init__(self, team: Team, isa: Isa) -> None:
         super().__init__(team)
-        self.isa = chosen_isa()
+        self.isa = isa
 
     def optimize(self, part: PartialGraph) -> None:
         Rewriter(part, self.isa).rewrite()
@@ -46,7 +46,7 @@ class NativeContext(BackendContext):
             else ()
         )
 
-    def generate(self, graph: Graph, sequence: Sequence[Operation], memory: Memory) -> Kernel:
+    def generate(self, graph: Graph, sequence: Sequence[Operation], memory: Memory) -> Program:
         sections: dict[Stage, list[Command]] = {stage: [] for stage in SECTIONS}
         for operation in sequence:
             op, site = self._site(graph, operation)
@@ -108,7 +108,7 @@ class NativeBackend(Backend):
         return 0
 
     def context(self, team: Team) -> BackendContext:
-        return NativeContext(team)
+        return NativeContext(team, chosen_isa())
 
 
 def _gives_nothing(op: Op, inputs: tuple[TensorType, ...]) -> bool:

@@ -20,6 +20,7 @@ class Isa(NamedTuple):
     number: int
     lanes: int  # Floats in a vector.
     tile_vectors: int  # The widest tile of a matrix product.
+    has_small_stack: bool = False  # The kernels will be compiled with SMALL_STACK.
 
 
 class Library(NamedTuple):

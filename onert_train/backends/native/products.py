@@ -117,6 +117,7 @@ def _blocking(
         width = widest
     # Rows that lie far apart fall into few sets of the cache, and evict each other.
     stages_a = a_is_transposed and a_step >= LONG_STRIDE and breadth >= MANY_PANELS * width
+    stages_a &= not site.isa.has_small_stack
     source = PACKED if site.packed else IN_PLACE
     if not site.packed and height >= MANY_ROWS and abs(b_step) > 4 * width:
         source = STAGED

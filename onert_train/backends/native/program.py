@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -21,6 +21,8 @@ from onert_train.ops.indexing import out_of_range
 SECTIONS = (Stage.PROLOGUE, Stage.BODY, Stage.EPILOGUE, Stage.UPDATE)
 ALL_THREADS, NO_REGION = -1, -1
 NOT_FINITE, NO_THREADS, OUT_OF_RANGE = 1, 2, 3
+HEADER_WORDS = 4 + len(SECTIONS)
+KERNEL_WORD = 1  # In a command.
 Lookup = ctypes.c_int64 * 2
 
 # Below this, a barrier and moving the data between cores cost more than sharing saves.
@@ -92,6 +94,14 @@ def _encode(commands: Sequence[Command], threads: int, graph: Graph, memory: Mem
         words[0] = len(words) + len(command.parameters) // 8
         parts += [integers(*words), command.parameters]
     return b"".join(parts)
+
+
+def command_starts(words: Sequence[int]) -> Iterator[int]:
+    """Where each command begins in a program's words."""
+    at = HEADER_WORDS
+    while at < len(words):
+        yield at
+        at += words[at]
 
 
 class Program:

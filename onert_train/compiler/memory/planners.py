@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
+from math import inf
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+
+_MOST_ROUNDS, _MOST_PLACEMENTS = 100, 20_000
 
 
 class Block(NamedTuple):
@@ -31,6 +34,30 @@ def first_fit(blocks: Sequence[Block]) -> list[int]:
 def weighted_interval_colouring(blocks: Sequence[Block]) -> list[int]:
     """Places the largest blocks first, each as low as its placed neighbours allow."""
     return _lowest_fit(blocks, sorted(range(len(blocks)), key=lambda index: -blocks[index].size))
+
+
+def squeeze(blocks: Sequence[Block]) -> list[int]:
+    """Starts as WIC does, and then again and again gives the block that ends highest an earlier turn.
+
+    It takes up to a hundred times as long, and mostly reaches the peak of live bytes.
+    """
+    from random import Random
+
+    live = np.zeros(max((block.last for block in blocks), default=0) + 1, np.int64)
+    for size, first, last in blocks:
+        live[first : last + 1] += size
+    order = sorted(range(len(blocks)), key=lambda index: -blocks[index].size)
+    best, least, chance = list[int](), inf, Random(0)
+    for _ in range(min(_MOST_ROUNDS, 1 + _MOST_PLACEMENTS // len(blocks)) if blocks else 0):
+        offsets = _lowest_fit(blocks, order)
+        top = max(order, key=lambda index: offsets[index] + blocks[index].size)
+        if (end := offsets[top] + blocks[top].size) < least:
+            best, least = offsets, end
+        if least == live.max():
+            break
+        turn = order.index(top)
+        order.insert(chance.randrange(turn + 1), order.pop(turn))  # A fixed rule would go round in circles.
+    return best
 
 
 def _lowest_fit(blocks: Sequence[Block], order: Iterable[int]) -> list[int]:

@@ -7,6 +7,8 @@
 
 #include "runtime.h"
 
+/* An exported library lists only those that it uses. */
+#ifndef OT_KERNELS
 /* clang-format off */
 #define OT_KERNELS(X) \
   X(product) X(pack) X(pad_image) X(depthwise) X(depthwise_filter_gradient) \
@@ -23,6 +25,7 @@
   X(dequantize) X(fake_quantize) X(fake_quantize_gradient) X(fake_half) \
   X(accumulate) X(sum_lanes) X(sgd) X(momentum) X(adam) X(rmsprop) X(lion)
 /* clang-format on */
+#endif
 
 /* A float at any address. Constants are read where they lie in the file, and ONNX does not align them. */
 typedef float f32 __attribute__((aligned(1)));

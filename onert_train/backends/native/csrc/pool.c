@@ -70,9 +70,26 @@ static struct pool *idle_pools;
 static void lock_registry(void) { pthread_mutex_lock(&registry); }
 static void unlock_registry(void) { pthread_mutex_unlock(&registry); }
 
+/* A pool, then a barrier and a handle for each thread. */
+#define POOL_BYTES(threads) (sizeof(struct pool) + (size_t)(threads) * 2 * sizeof(struct ot_barrier))
+
+#ifdef OT_THREADS
+/* An exported library allocates nothing, so it has one pool. */
+static _Alignas(struct pool) unsigned char only_pool[POOL_BYTES(OT_THREADS)];
+static atomic_bool is_pool_taken;
+static struct pool *allocate_pool(int threads) {
+  return threads > OT_THREADS || atomic_exchange(&is_pool_taken, true) ? NULL : (void *)only_pool;
+}
+static void free_pool(struct pool *pool) { (void)pool, atomic_store(&is_pool_taken, false); }
+#else
+static struct pool *allocate_pool(int threads) { return aligned_alloc(_Alignof(struct pool), POOL_BYTES(threads)); }
+static void free_pool(struct pool *pool) { free(pool); }
+#endif
+
 /* A forked child has none of its parent's workers. */
 static void forget_pools(void) {
   idle_pools = NULL;
+  free_pool(NULL);
   unlock_registry();
 }
 
@@ -95,8 +112,7 @@ static void *work(void *argument) {
 }
 
 static bool start_workers(struct pool *pool) {
-  pthread_t *workers = calloc((size_t)pool->threads, sizeof *workers);
-  if (!workers) return false;
+  pthread_t *workers = (void *)(pool->barriers + pool->threads);
   /* Workers inherit the mask, which leaves signals to the application's threads. */
   sigset_t all, previous;
   sigfillset(&all);
@@ -114,7 +130,6 @@ static bool start_workers(struct pool *pool) {
       pthread_join(workers[i], NULL);
     }
   }
-  free(workers);
   return pool->complete;
 }
 
@@ -124,15 +139,14 @@ static void init_barrier(struct ot_barrier *barrier) {
 }
 
 static struct pool *new_pool(int threads) {
-  size_t size = sizeof(struct pool) + (size_t)threads * sizeof(struct ot_barrier);
-  struct pool *pool = aligned_alloc(_Alignof(struct pool), size);
+  struct pool *pool = allocate_pool(threads);
   if (!pool) return NULL;
-  memset(pool, 0, size);
+  memset(pool, 0, POOL_BYTES(threads));
   pool->threads = threads;
   init_barrier(&pool->gate);
   for (int i = 0; i < threads; i++) init_barrier(&pool->barriers[i]);
   if (start_workers(pool)) return pool;
-  free(pool);
+  free_pool(pool);
   return NULL;
 }
 

@@ -4,9 +4,22 @@
 #include <stdbool.h>
 
 #include "kernel.h"
+
+/* An exported library defines OT_THREADS, and OT_ONLY_ISA as the one table of kernels that it holds. */
+#if defined(OT_THREADS) && OT_THREADS == 1
+struct ot_barrier {
+  char unused;
+};
+#define ot_barrier_wait(barrier, threads) ((void)0)
+#define ot_parallel(threads, job, argument) false
+#else
 #include "pool.h"
+#endif
 
 static const struct ot_kernels *kernels_for(int64_t index) {
+#ifdef OT_ONLY_ISA
+  return index >= 0 ? &OT_ONLY_ISA : NULL;
+#else
   if (index == 0) return &ot_baseline;
 #if defined(__x86_64__)
   bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
@@ -16,6 +29,7 @@ static const struct ot_kernels *kernels_for(int64_t index) {
   if (index == 1) return &ot_neon;
 #endif
   return NULL;
+#endif
 }
 
 const struct ot_isa_info *ot_isa(int64_t index) {
@@ -48,7 +62,7 @@ static uint64_t float_mode(void) { return 0; }
 static void set_float_mode(uint64_t mode) { (void)mode; }
 #endif
 
-struct run {
+struct execution {
   const struct ot_program *program;
   const struct ot_kernels *kernels;
   const struct ot_region *regions;
@@ -68,7 +82,7 @@ static void synchronize(struct crew crew) {
   if (crew.threads > 1) ot_barrier_wait(crew.barrier, crew.threads);
 }
 
-static void run_command(struct run *run, const struct ot_command *command, struct crew crew, int64_t slice) {
+static void run_command(struct execution *run, const struct ot_command *command, struct crew crew, int64_t slice) {
   bool shared = command->thread == OT_ALL_THREADS;
   if (!shared && command->thread != crew.thread) return;
   struct call call = {
@@ -92,7 +106,7 @@ static void run_command(struct run *run, const struct ot_command *command, struc
 }
 
 /* Ends with all of the crew's work done. */
-static void run_section(struct run *run, enum ot_section section, struct crew crew, int64_t slice) {
+static void run_section(struct execution *run, enum ot_section section, struct crew crew, int64_t slice) {
   const struct ot_program *program = run->program;
   int64_t at = program->starts[section], end = program->starts[section + 1];
   if (at == end) return;
@@ -106,7 +120,7 @@ static void run_section(struct run *run, enum ot_section section, struct crew cr
 }
 
 static void run_thread(void *argument, int thread, struct ot_barrier *barriers) {
-  struct run *run = argument;
+  struct execution *run = argument;
   int threads = (int)run->program->threads, lanes = (int)run->program->lanes, width = threads / lanes;
   struct crew all = {barriers, thread, threads, 0};
   struct crew own = {width > 1 ? barriers + 1 + thread / width : NULL, thread % width, width, thread / width};
@@ -126,7 +140,7 @@ static void run_thread(void *argument, int thread, struct ot_barrier *barriers) 
 
 int ot_run(const struct ot_program *program, const struct ot_region *regions, int64_t first, int64_t end,
            struct ot_lookup *lookup) {
-  struct run run = {
+  struct execution run = {
       program, kernels_for(program->isa), regions, first, end, float_mode() | FLUSH_DENORMALS, lookup, false, false,
   };
   if (program->threads == 1) {

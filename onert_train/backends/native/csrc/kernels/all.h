@@ -15,6 +15,9 @@ PRAGMA(clang attribute push(__attribute__((target(TARGET))), apply_to = function
 PRAGMA(GCC target(TARGET))
 #endif
 
+#ifdef OT_KERNEL_FILES
+#include OT_KERNEL_FILES
+#else
 #include "depthwise.h"
 #include "elementwise.h"
 #include "indexing.h"
@@ -29,6 +32,7 @@ PRAGMA(GCC target(TARGET))
 #include "step.h"
 #include "transpose.h"
 #include "winograd.h"
+#endif
 
 #if defined(TARGET) && defined(__clang__)
 #pragma clang attribute pop

@@ -5,7 +5,7 @@
 #pragma once
 #include "window.h"
 
-enum { RUN = 8, MAX_TAPS = 5, CHANNEL_BLOCK = 512 };
+enum { RUN = 8, MAX_TAPS = 5, CHANNEL_BLOCK = SMALL_STACK ? 64 : 512 };
 
 #define EACH_POSITION UNROLL for (int i = 0; i < RUN; i++)
 #define EACH_TAP UNROLL for (int j = 0; j < taps; j++)

@@ -11,7 +11,9 @@
 
 enum { MAX_TILE_ROWS = 8, MAX_WIDTH = TILE_VECTORS * LANES, MAX_BLOCK_ROWS = 384, MAX_BLOCK_DEPTH = 256 };
 enum { SPILL_ROWS = 48 };                          /* A multiple of every tile's rows, and of LANES. */
-enum { PANEL_SIZE = 6144, STAGED_A_SIZE = 18432 }; /* In floats. */
+/* In floats. */
+enum { PANEL_SIZE = MAX_BLOCK_DEPTH * MAX_WIDTH < 6144 ? MAX_BLOCK_DEPTH * MAX_WIDTH : 6144 };
+enum { STAGED_A_SIZE = SMALL_STACK ? 1 : 18432 };
 enum { STEPS_PER_FETCH = 6 }; /* Of the depth, for each row of the next panel that is fetched. */
 enum source { IN_PLACE, STAGED, PACKED };
 enum split { BY_BATCH, BY_ROWS, BY_COLUMNS };
@@ -267,7 +269,7 @@ static void multiply_depth_block(struct product *s, struct block *block, const f
   if (p->source != PACKED) list_offsets(s->depth, k, block->depth, B, s->b_depth);
   for (isize row = s->own_rows.first; row < s->own_rows.end; row += p->block_rows) {
     isize rows = block->rows = lesser(p->block_rows, s->own_rows.end - row);
-    if (p->stages_a) {
+    if (!SMALL_STACK && p->stages_a) {
       stage_a(s, block, a + row, k);
     } else {
       list_offsets(s->rows, row, rows, A, s->a_rows);

@@ -9,6 +9,10 @@
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
 
+#ifndef SMALL_STACK /* As `Isa.has_small_stack`, for which the commands must have been made. */
+#define SMALL_STACK 0
+#endif
+
 typedef ptrdiff_t isize;
 typedef float vf32 __attribute__((vector_size(LANES * sizeof(float))));
 typedef int32_t vi32 __attribute__((vector_size(LANES * sizeof(float))));

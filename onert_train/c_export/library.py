@@ -1,0 +1,143 @@
+"""Compiles a trainer's step and its prediction for a device, and lays out their memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onert_train.backends.memory import ALIGNMENT, Place
+from onert_train.backends.native import library as native
+from onert_train.backends.native.program import KERNEL_WORD, command_starts
+from onert_train.c_export.drafting import DeviceDraft, DeviceFactory
+from onert_train.c_export.linking import Constants, Linked, Region
+from onert_train.compiler.updates import RATE, STEP, state_variable
+from onert_train.data.batching import Port
+from onert_train.executors.trainable import shares
+from onert_train.ir import FLOAT32
+from onert_train.ir.errors import OptionError, UnsupportedError
+from onert_train.training.dropout import first_key
+from onert_train.training.trainer import Trainer
+
+_WORD = 4  # Bytes in a float, and in a dropout key.
+
+
+@dataclass(frozen=True)
+class Library:
+    isa: str
+    threads: int
+    kernels: Sequence[str]  # In the order of their numbers in the programs.
+    training: Linked
+    prediction: Linked
+    constants: bytes
+    state: bytes  # At the start.
+    inputs: Sequence[Port]
+    targets: Sequence[Port]
+    outputs: Sequence[Port]
+    batch_size: int
+    prediction_size: int  # In samples.
+    learning_rate: float
+    # Offsets in the arena, but for `keep`, which is among the constants.
+    rate: int
+    step: int
+    keys: int
+    keep: int
+    losses: Sequence[int]
+    key_count: int
+    first_key: int
+    choices: Sequence[str]
+
+    @property
+    def arena_bytes(self) -> int:
+        return max(self.training.arena_bytes, self.prediction.arena_bytes)
+
+
+def compile_library(trainer: Trainer, isa: str, threads: int, budget: object) -> Library:
+    state, size = trainer._state, trainer._batch_size
+    steps = trainer._current_steps()
+    problem = steps.problem
+    _require_exportable(trainer, isa, problem.samples_per_run)
+    graph, objective, per_run, _ = steps.job(state.full_update, size)
+
+    layout = trainer._checkpoints.c_layout()
+    weights, optimizer = layout.offsets
+    rate, step, keys = layout.nbytes, layout.nbytes + _WORD, layout.nbytes + 2 * _WORD
+    key_count = size if len(graph.inputs) > len(problem.inputs) else 0
+    variables = {
+        **weights,
+        **{state_variable(key): at for key, at in optimizer.items()},
+        RATE: rate,
+        STEP: step,
+    }
+    state_bytes = -(-(keys + key_count * _WORD) // ALIGNMENT) * ALIGNMENT
+    factory = DeviceFactory(native.load().isas[isa], threads, budget, state.variables, state_bytes)
+    constants = Constants()
+
+    draft = factory.draft_step(graph, objective, per_run, size)
+    assert isinstance(draft, DeviceDraft) and draft.interface is not None
+    given, interface = list(draft.lowered.graph.inputs), draft.interface
+    others = {given.pop(): Place(Region.KEEP, 0)}
+    for reduction in reversed(interface.reductions):
+        each = shares(reduction, size, size, FLOAT32)[: interface.samples_per_slice]
+        others[given.pop()] = Place(Region.CONSTANTS, constants.add(each))
+    if key_count:
+        others[given.pop(len(problem.inputs))] = Place(Region.KEYS, 0)
+    training = Linked(draft, given, others, variables, constants)
+
+    forward = factory.draft_inference(problem.graph)
+    assert isinstance(forward, DeviceDraft)
+    ends = forward.lowered.graph
+    prediction = Linked(forward, [*ends.inputs, *ends.outputs], {}, variables, constants)
+    keep = constants.add((np.arange(draft.slices) >= draft.lanes).astype(FLOAT32))
+    return Library(
+        isa=isa,
+        threads=threads,
+        kernels=_renumber_kernels([training, prediction]),
+        training=training,
+        prediction=prediction,
+        constants=bytes(constants.content),
+        state=bytes(layout.encode(state.steps, state.updates)),
+        inputs=problem.inputs,
+        targets=problem.targets,
+        outputs=problem.variant.ports("output", problem.variant.graph.outputs),
+        batch_size=size,
+        prediction_size=problem.samples_per_run,
+        learning_rate=trainer.optimizer._rate(state.updates),
+        rate=rate,
+        step=step,
+        keys=keys,
+        keep=keep,
+        losses=[training.offset_in_arena(x) for x in draft.lowered.graph.outputs[: interface.losses]],
+        key_count=key_count,
+        first_key=first_key(trainer._seed),
+        choices=draft.choices,
+    )
+
+
+def _require_exportable(trainer: Trainer, isa: str, samples_per_run: int) -> None:
+    if not isinstance(isa, str) or isa not in native.load().isas:
+        raise OptionError(
+            f"the instruction set must be one that this machine runs, {', '.join(native.load().isas)}, and not "
+            f"{isa!r}. baseline compiles for any processor"
+        )
+    if type(trainer.optimizer).__module__.endswith("from_optax"):
+        raise UnsupportedError("an optax optimizer runs in JAX, and has no C. Use one of ot.optimizers")
+    if trainer.optimizer.accumulate > 1:
+        raise OptionError(
+            "an exported step does not accumulate. Raise the batch size: under a budget, it takes no more"
+        )
+    if trainer._batch_size % samples_per_run:
+        raise OptionError(
+            f"the model runs {samples_per_run} samples at once. Make the batch size a multiple of that"
+        )
+    trainer._state.require_finite("nothing was exported")
+
+
+def _renumber_kernels(programs: Sequence[Linked]) -> list[str]:
+    """The kernels that the programs use, which they then number from 0."""
+    names, used = list(native.load().kernels), dict[str, int]()
+    for words in (program.words for program in programs):
+        for at in command_starts(words.tolist()):
+            words[at + KERNEL_WORD] = used.setdefault(names[words[at + KERNEL_WORD]], len(used))
+    return list(used)

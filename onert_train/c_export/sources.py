@@ -1,0 +1,199 @@
+"""Turns a compiled library into the text of its files."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from math import prod
+from pathlib import Path
+from string import Template
+from typing import NamedTuple
+
+import numpy as np
+
+from onert_train.backends import native
+from onert_train.c_export.library import Library
+from onert_train.c_export.linking import Linked
+from onert_train.data.batching import Port
+from onert_train.ir import Array
+from onert_train.ir.model import Model
+
+BANNER = "Written by onert-train export-c"
+_TEMPLATES = Path(__file__).with_name("templates")
+_NATIVE = Path(native.__file__).with_name("csrc")
+_WORDS_IN_A_LINE = 6
+_LONGEST_COMMENT = 80
+
+
+class _Argument(NamedTuple):
+    name: str  # In C.
+    port: Port
+
+    @property
+    def type(self) -> str:
+        dtype = self.port.dtype
+        return {"float32": "float", "float64": "double", "bool": "uint8_t"}.get(dtype.name, f"{dtype.name}_t")
+
+    @property
+    def size(self) -> int:
+        return prod(self.port.sample_shape)
+
+
+def files(library: Library, model: Model, name: str) -> Iterator[tuple[str, bytes]]:
+    """Each file's path in the folder, and its content. The header comes first, since it marks the folder as ours."""
+    kernel_files = _kernel_files(library.kernels)
+    values = _values(library, model, name)
+    for template, path in (
+        ("library.h", f"{name}.h"),
+        ("library.c", f"{name}.c"),
+        ("example.c", "example.c"),
+        ("CMakeLists.txt", "CMakeLists.txt"),
+    ):
+        yield path, Template((_TEMPLATES / f"{template}.in").read_text()).substitute(values).encode()
+    yield f"{name}_data.c", "".join(_data(library, name)).encode()
+    yield "ot/driver.h", (_TEMPLATES / "driver.h").read_bytes()
+    yield "ot/kernels/used.h", "".join(f'#include "{each}"\n' for each in kernel_files).encode()
+    pool = ["pool.h", "pool.c"] if library.threads > 1 else []
+    common = ["runtime.h", "runtime.c", "kernel.h", f"isa_{library.isa}.c", "kernels/all.h", *pool]
+    for path in (*common, *(f"kernels/{each}" for each in kernel_files)):
+        yield f"ot/{path}", (_NATIVE / path).read_bytes()
+
+
+def _kernel_files(kernels: Sequence[str]) -> list[str]:
+    """Those that define the kernels, by hand or through a macro, and those that they include."""
+    texts = {path.name: path.read_text() for path in sorted((_NATIVE / "kernels").glob("*.h"))}
+    defines = re.compile(
+        rf"^(static void ({'|'.join(kernels)})_kernel\(|[A-Z_]+\(({'|'.join(kernels)}),)", re.M
+    )
+    found = [name for name, text in texts.items() if defines.search(text)]
+    for name in found:
+        found += [
+            each for each in re.findall(r'^#include "(\w+\.h)"', texts[name], re.M) if each not in found
+        ]
+    return sorted(found)
+
+
+def _values(library: Library, model: Model, name: str) -> dict[str, object]:
+    upper = name.upper()
+    inputs, targets, outputs = (
+        [_Argument(stem if len(ports) == 1 else f"{stem}{at}", port) for at, port in enumerate(ports)]
+        for stem, ports in (
+            ("input", library.inputs),
+            ("target", library.targets),
+            ("output", library.outputs),
+        )
+    )
+    batch = [*inputs, *targets]
+
+    def parameters(read: Sequence[_Argument], written: Sequence[_Argument] = ()) -> str:
+        return ", ".join(
+            [*(f"const {x.type} *{x.name}" for x in read), *(f"{x.type} *{x.name}" for x in written)]
+        )
+
+    def size(x: _Argument) -> str:
+        return f"{upper}_{x.name.upper()}_SIZE"
+
+    def joined(arguments: Sequence[_Argument]) -> str:
+        return ", ".join(x.name for x in arguments)
+
+    return {
+        "banner": BANNER,
+        "name": name,
+        "NAME": upper,
+        "model": _comment(model.name),
+        "notes": "".join(f" * {line}\n" for line in _notes(model)),
+        "isa": library.isa,
+        "threads": library.threads,
+        "pool": '#include "ot/pool.c"\n' if library.threads > 1 else "",
+        "link_threads": _LINK_THREADS.format(name) if library.threads > 1 else "",
+        "kernels": " \\\n".join(f"  X({kernel})" for kernel in library.kernels),
+        "arena_bytes": library.arena_bytes,
+        "state_bytes": len(library.state),
+        "initial_bytes": len(library.state.rstrip(b"\0")),
+        "batch_size": library.batch_size,
+        "prediction_size": library.prediction_size,
+        "learning_rate": f"{np.format_float_scientific(np.float32(library.learning_rate), trim='-')}f",
+        "sizes": "\n".join(
+            f"#define {size(x)} {x.size} /* {_described(x.port)} */" for x in (*batch, *outputs)
+        ),
+        "step_parameters": parameters(batch),
+        "step_arguments": joined(batch),
+        "prediction_parameters": parameters(inputs, outputs),
+        "prediction_arguments": joined([*inputs, *outputs]),
+        "label_checks": "".join(
+            f"  REQUIRE_WITHIN({x.name}, {upper}_BATCH_SIZE * {size(x)}, {x.port.bounds[0]}, {x.port.bounds[1]});\n"
+            for x in targets
+            if x.port.bounds
+        ),
+        "training": _plan(library.training, f"{name}_training"),
+        "prediction": _plan(library.prediction, f"{name}_prediction"),
+        "most_arguments": len(batch),  # As many as a prediction has: a target for each output.
+        "losses": ", ".join(map(str, library.losses)),
+        **{key: getattr(library, key) for key in ("rate", "step", "keys", "keep", "key_count", "first_key")},
+        "keys_in_slice": library.key_count // library.training.slices,
+        "buffers": "\n".join(
+            f"static {x.type} {x.name}[{upper}_BATCH_SIZE * {size(x)}];" for x in (*batch, *outputs)
+        ),
+        "reads": " &&\n         ".join(f"fread({x.name}, sizeof {x.name}, 1, file) == 1" for x in batch),
+        "inventions": "\n".join(f"  INVENT({x.name}, {x.type}, {_invented(x.port)});" for x in batch),
+        "first_output": outputs[0].name,
+        "first_output_size": size(outputs[0]),
+    }
+
+
+_LINK_THREADS = "find_package(Threads REQUIRED)\ntarget_link_libraries({} PUBLIC Threads::Threads)\n"
+
+
+def _plan(program: Linked, words: str) -> str:
+    strides = ", ".join(map(str, program.slice_bytes))
+    return (
+        f"{{\n    .program = {words},\n    .slices = {program.slices},\n    .lane_offset = {program.lane_offset},\n"
+        f"    .lane_bytes = {program.lane_bytes},\n    .slice_bytes = {{{strides}}},\n}}"
+    )
+
+
+def _invented(port: Port) -> str:
+    """The end of the range from which the example draws its numbers."""
+    return "1" if port.dtype.kind == "f" else str(port.bounds[1] + 1 if port.bounds else 2)
+
+
+def _described(port: Port) -> str:
+    values = ""
+    if port.bounds:
+        kind = "class numbers" if port.dtype.kind == "i" else "values"
+        values = f", {kind} from {port.bounds[0]} to {port.bounds[1]}"
+    return f"{_comment(port.name) or port.role}: {list(port.sample_shape) or 'one number'}{values}"
+
+
+def _notes(model: Model) -> Iterator[str]:
+    if model.classes or model.preprocessing:
+        yield ""
+    for number, each in enumerate(model.classes):
+        yield f"Class {number}: {_comment(each)}"
+    for key, value in model.preprocessing.items():
+        yield f"Preprocessing {_comment(key)}: {_comment(str(value))}"
+
+
+def _comment(text: str) -> str:
+    """Users' names must stay inside their comment: no star, backslash, trigraph or line end is left."""
+    return re.sub(r"[^\w .,:;()\[\]'/+-]", "_", text, flags=re.ASCII)[:_LONGEST_COMMENT].rstrip("/")
+
+
+def _data(library: Library, name: str) -> Iterator[str]:
+    yield f"/* {BANNER}: the commands, the frozen weights and the first state, as little-endian words. */\n"
+    yield "#include <stdint.h>\n"
+    for label, content in (
+        ("training", library.training.words.tobytes()),
+        ("prediction", library.prediction.words.tobytes()),
+        ("constants", library.constants),
+        ("initial_state", library.state.rstrip(b"\0")),
+    ):
+        declaration = f"const uint64_t {name}_{label}[]"
+        yield f"\nextern {declaration};\n_Alignas(64) {declaration} = {{\n"
+        yield from _lines(np.frombuffer(content + bytes(-len(content) % 8), "<u8"))
+        yield "};\n"
+
+
+def _lines(words: Array) -> Iterator[str]:
+    for start in range(0, len(words), _WORDS_IN_A_LINE):
+        yield "".join(f"{word:#x}," for word in words[start : start + _WORDS_IN_A_LINE].tolist()) + "\n"
