@@ -13,7 +13,7 @@ from onert_train.training.feeds import Batch
 _TOO_LARGE_TO_SQUARE = 2.0**64
 
 
-def cause(batch: Batch, key: tuple[int, ...]) -> str:
+def cause(batch: Batch, key: tuple[int, int]) -> str:
     """The first bad input or, failing that, the first bad operation; and what to do. `key` seeds the dropout."""
     steps, columns, size, sample_weights, indices, _ = batch.whole_way or batch
     problem = steps.problem

@@ -70,14 +70,14 @@ class Steps:
         update: Update | None,
         arrays: Sequence[Column],
         count: int,
-        key: Sequence[int],
+        key: tuple[int, int],
         sample_weights: Array | None = None,
     ) -> StepResult:
-        """Returns the gradients if there is no update. `key` seeds the dropout."""
+        """Returns the gradients if there is no update. `key` is the seed and the step, for dropout."""
         # Statistics cover a batch as it is, so then each size has its own plan and nothing is padded.
         executor, _ = self._trainer(update, count if self.problem.statistics else self._batch_size)
         if len(self._training_graph.inputs) > (inputs := len(self.problem.inputs)):
-            arrays = [*arrays[:inputs], dropout_keys(key[0], key[1], count), *arrays[inputs:]]
+            arrays = [*arrays[:inputs], dropout_keys(*key, count), *arrays[inputs:]]
         return executor.step(arrays, count, sample_weights)
 
     @cached_property

@@ -391,9 +391,8 @@ class Trainer:
                 room -= each.cache.nbytes if each.cache and each.cache.is_in_memory else 0
 
     @property
-    def _dropout_key(self) -> tuple[int, int, int]:
-        # The 1 keeps these numbers apart from those that shuffle an epoch.
-        return self._seed, self._state.steps, 1
+    def _dropout_key(self) -> tuple[int, int]:
+        return self._seed, self._state.steps
 
     def _spare_memory(self) -> int:
         """What the frozen layers' outputs may take."""

@@ -17,7 +17,7 @@ import numpy as np
 
 import onert_train as ot
 
-from .c_targets import TARGETS, losses, write_batches
+from .c_targets import CORTEX_M, TARGETS, losses, write_batches
 
 STEPS, BATCH_SIZE, TOLERANCE = 20, 4, 1e-3
 LOSS = "sparse_categorical_crossentropy"
@@ -29,11 +29,16 @@ SMALL = [
 
 
 def agreement(models: Path, scratch: Path) -> bool:
-    print(f"| Model | {' | '.join(TARGETS)} |\n" + "| --- " * (1 + len(TARGETS)) + "|")
+    print(f"| Model | {' | '.join(TARGETS)} | Python, `reference` |\n" + "| --- " * (2 + len(TARGETS)) + "|")
     worst = 0.0
     for name in ("cnn", "resnet8", "dscnn"):
         model, random, folder = ot.load(models / f"{name}.tflite"), np.random.default_rng(0), scratch / name
-        trainer = ot.Trainer(model, loss=LOSS, optimizer=ot.optimizers.Adam(1e-4), batch_size=BATCH_SIZE)
+        trainer, in_numpy = (
+            ot.Trainer(
+                model, loss=LOSS, optimizer=ot.optimizers.Adam(1e-4), batch_size=BATCH_SIZE, backends=each
+            )
+            for each in ("native", "reference")
+        )
         ot.export_c(trainer, folder)
         shape = BATCH_SIZE, *model.input_types[0].shape[1:]
         batches = [
@@ -42,7 +47,10 @@ def agreement(models: Path, scratch: Path) -> bool:
         ]
         write_batches(folder / "batches", batches)
         wanted = np.array([trainer.step(*batch) for batch in batches])
-        found = [losses(each.run(each.build(folder), "batches")) for each in TARGETS.values()]
+        levels = {key: "-Os" if key == "cortex-m4" else "-O2" for key in TARGETS}
+        found = [losses(x.run(x.build(folder, flags=levels[key]), "batches")) for key, x in TARGETS.items()]
+        # What another order of the same sums does to the losses.
+        found.append([in_numpy.step(*batch) for batch in batches])
         errors = [float(np.abs(each / wanted - 1).max()) for each in found]
         print(f"| `{name}` | {' | '.join(f'{error:.0e}' for error in errors)} |", flush=True)
         worst = max(worst, *errors)
@@ -50,8 +58,8 @@ def agreement(models: Path, scratch: Path) -> bool:
 
 
 def sizes(models: Path, scratch: Path) -> None:
-    columns = ["Model", "Trains", "Budget", "Arena", "Of it state", "Stack", "Constants", "Code"]
-    columns += ["Step, `baseline`", "Step, `avx2`"]
+    columns = ["Model", "Trains", "Budget", "Arena", "Of it state", "Stack", "Constants"]
+    columns += ["Code, `-O2`", "Code, `-Os`", "Step, `baseline`", "Step, `avx2`"]
     print(f"| {' | '.join(columns)} |\n" + "| --- " * len(columns) + "|")
     probe, host, device = Path(__file__).with_name("c_probe.c"), TARGETS["gcc"], TARGETS["cortex-m4"]
     for at, (name, what, trainable, budget) in enumerate(SMALL):
@@ -63,14 +71,16 @@ def sizes(models: Path, scratch: Path) -> None:
         for isa in ("avx2", "baseline"):
             library = ot.export_c(trainer, folder, memory_budget=budget, isa=isa)
             times.insert(0, f"{int(host.run(host.build(folder, probe), '201').split()[1]) / 1000:.2f} ms")
-        stack = int(device.run(device.build(folder, probe)).split()[0])
-        subprocess.run([*device.compiler.split(), "-O2", "-c", "model.c"], cwd=folder, check=True)
-        code = int(
-            subprocess.check_output(["arm-none-eabi-size", folder / "model.o"]).splitlines()[1].split()[0]
-        )
-        amounts = library.arena_bytes, library.state_bytes, stack, library.constant_bytes, code
+        stack = int(device.run(device.build(folder, probe, "-Os")).split()[0])
+        code = [_code_bytes(folder, level) for level in ("-O2", "-Os")]
+        amounts = library.arena_bytes, library.state_bytes, stack, library.constant_bytes, *code
         cells = [f"`{name}`", what, budget, *(f"{amount / 1024:.1f}" for amount in amounts), *times]
         print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def _code_bytes(folder: Path, level: str) -> int:
+    subprocess.run([*CORTEX_M.split(), level, "-c", "model.c"], cwd=folder, check=True)
+    return int(subprocess.check_output(["arm-none-eabi-size", folder / "model.o"]).splitlines()[1].split()[0])
 
 
 def main() -> int:

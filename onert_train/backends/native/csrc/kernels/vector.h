@@ -1,11 +1,16 @@
 /* The vector type. An instruction set gives LANES and REGISTERS, and may override the portable forms. */
 #pragma once
 
-#define INLINE static inline __attribute__((always_inline))
 #define NOINLINE static __attribute__((noinline))
-#if defined(__clang__)
+/* Inlining and unrolling make a copy of a kernel for each tile, which only a build for speed wants. */
+#if defined(__OPTIMIZE_SIZE__) || !defined(__OPTIMIZE__)
+#define INLINE static inline
+#define UNROLL
+#elif defined(__clang__)
+#define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("clang loop unroll(full)")
 #else
+#define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
 
