@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple
@@ -177,18 +176,3 @@ class Workspace:
         memory.bind(LANE, self._bytes[shared_bytes:], lane_stride=lane_bytes)
         self._borrower = memory
         return False
-
-
-def mapping_of(array: Array) -> mmap.mmap | None:
-    """The read-only mapping of a file that `array` is a view of."""
-    owner: Any = array
-    while isinstance(owner, np.ndarray | memoryview):
-        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    return owner if isinstance(owner, mmap.mmap) and memoryview(owner).readonly else None
-
-
-def give_back_pages(arrays: Iterable[Array]) -> None:
-    """Takes the files behind these arrays out of resident memory. What is still in use comes back by itself."""
-    for mapping in {id(each): each for each in map(mapping_of, arrays) if each is not None}.values():
-        if hasattr(mmap, "MADV_DONTNEED"):
-            mapping.madvise(mmap.MADV_DONTNEED)

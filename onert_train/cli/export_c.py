@@ -40,12 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="baseline for any processor, or one that this machine runs: avx2, avx512 or neon (default: baseline)",
     )
-    group = parser.add_argument_group("training")
-    options.add_objective(group, default_loss="chosen from the model")
-    options.add_batch_size(group)
-    options.add_modes(group)
+    group = shapes.add_step_arguments(parser)
     options.add_seed(group)
-    shapes.add_argument(group)
     changes.add_adapter(group)
     group.add_argument(
         "--state",

@@ -17,11 +17,7 @@ from onert_train.training.defaults import infer_losses
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "onert-train inspect MODEL [options]"
     options.add_model(parser)
-    training = parser.add_argument_group("training")
-    options.add_objective(training, default_loss="chosen from the model")
-    options.add_batch_size(training)
-    shapes.add_argument(training)
-    options.add_modes(training)
+    shapes.add_step_arguments(parser)
     optimizer.add_arguments(parser)
     runtime.add_arguments(parser)
     watching.add_arguments(parser)

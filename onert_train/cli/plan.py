@@ -23,11 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--picture", type=Path, metavar="FILE.svg", help="draw the arena here, tensor by tensor"
     )
-    training = parser.add_argument_group("training")
-    options.add_objective(training, default_loss="chosen from the model")
-    options.add_batch_size(training)
-    shapes.add_argument(training)
-    options.add_modes(training)
+    shapes.add_step_arguments(parser)
     optimizer.add_arguments(parser)
     runtime.add_arguments(parser)
 

@@ -14,7 +14,7 @@ from typing import Any
 import onert_train as ot
 from onert_train.cli.display import field, say, warn
 from onert_train.ir.errors import OptionError
-from onert_train.training.checkpoints import parse_interval, previous
+from onert_train.training.autosave import parse_interval, previous
 from onert_train.training.signals import Signals
 
 

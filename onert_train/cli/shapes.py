@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import onert_train as ot
+from onert_train.cli import options
 from onert_train.cli.display import caution
 from onert_train.ir import Shape
 from onert_train.ir.errors import OptionError
@@ -30,6 +31,16 @@ def add_argument(group: argparse._ActionsContainer) -> None:
         metavar="[NAME=]SHAPE",
         help="for an input with open sizes, such as 1x100x40; repeat it, with names or numbers, for several",
     )
+
+
+def add_step_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    """The flags that describe a training step where there is no data."""
+    group = parser.add_argument_group("training")
+    options.add_objective(group, default_loss="chosen from the model")
+    options.add_batch_size(group)
+    add_argument(group)
+    options.add_modes(group)
+    return group
 
 
 def load_model(arguments: argparse.Namespace) -> ot.Model:

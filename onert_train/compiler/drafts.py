@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from onert_train.backends.memory import LANE, SHARED, Variables, mapping_of
+from onert_train.backends.memory import LANE, SHARED, Variables
 from onert_train.compiler.costs import cost
 from onert_train.compiler.lowering import LoweredGraph, OptimizedGraph, finish
 from onert_train.compiler.memory.narrowing import narrow_waiting
@@ -19,6 +19,7 @@ from onert_train.compiler.sequences import OpSequence
 from onert_train.executors.trainable import StepInterface
 from onert_train.ir import Graph, Op, Stage, Storage, TensorType
 from onert_train.ops.narrow import Narrow
+from onert_train.pages import mapping_of
 
 ACTIVATIONS, BATCH, GRADIENTS, PACKED = "activations and scratch", "batch", "gradients", "packed weights"
 # Threads that share each operation wait for each other; lanes do not.

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import mmap
 import os
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from math import prod
-from typing import IO, Any, TypeAlias
+from typing import IO, TypeAlias
 
 import numpy as np
 
 from onert_train.data.room import require_room
 from onert_train.ir import Array, DType, Shape
 from onert_train.ir.errors import FileError
+from onert_train.pages import give_back_pages
 
 # Up to this size an array may be resident, which makes its batches faster to gather.
 SMALL_BYTES = 4 << 20
@@ -95,7 +95,7 @@ def take(stored: Rows, index: Array | slice, dtype: DType) -> Array:
             return stored[index].astype(dtype, copy=False)
         batch = stored[index].astype(dtype, order="C")
     if stored.nbytes > SMALL_BYTES:
-        _give_back_pages(stored)
+        give_back_pages([stored])
     return batch
 
 
@@ -109,11 +109,3 @@ def value_range(stored: Rows) -> tuple[float, float]:
     chunks = (take(stored, each, stored.dtype) for each in stretches(stored.shape))
     lows, highs = zip(*((chunk.min().item(), chunk.max().item()) for chunk in chunks), strict=True)
     return min(lows), max(highs)
-
-
-def _give_back_pages(array: Array) -> None:
-    owner: Any = array
-    while isinstance(owner, np.ndarray | memoryview):
-        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    if isinstance(owner, mmap.mmap) and memoryview(owner).readonly and hasattr(mmap, "MADV_DONTNEED"):
-        owner.madvise(mmap.MADV_DONTNEED)

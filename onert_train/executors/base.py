@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from onert_train.backends.memory import give_back_pages
 from onert_train.executors.program import Program
 from onert_train.ir import Array, Stage
 from onert_train.ir.limits import out_of_memory
+from onert_train.pages import give_back_pages
 
 _ONCE = range(1)
 

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Container, Iterable, Sequence
 from enum import Enum, auto
 from itertools import count
-from tempfile import TemporaryFile
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from onert_train.formats.tracing import FileTracer
 from onert_train.ir import INT32, Array, DType, Graph
-from onert_train.ir.errors import FileError, OptionError
+from onert_train.ir.errors import OptionError
 from onert_train.ir.model import Model
 from onert_train.ir.quantization import Quantization
 
@@ -23,7 +21,6 @@ Key = TypeVar("Key", int, str)  # What the format calls a tensor by.
 KERNEL, BIAS = "head/kernel", "head/bias"
 # Added to the count of a mask's ones: it changes no whole number, and spares an empty mask 0 / 0.
 COUNT_GUARD = np.array(1e-9, np.float32)
-_PIECE = 2**22
 
 
 class Role(Enum):
@@ -125,36 +122,3 @@ class Draft(ABC, Generic[Key]):
 
 def free_name(stem: str, taken: Container[str]) -> str:
     return next(name for name in (f"{stem}_{n}" if n else stem for n in count()) if name not in taken)
-
-
-def mapped(
-    chunks: Iterable[bytes | memoryview], patches: Iterable[tuple[int, bytes | memoryview]] = ()
-) -> Array:
-    """The bytes, mapped from a file without a name, so that large weights take no memory."""
-    try:
-        with TemporaryFile() as file:
-            unreleased = 0
-            for chunk in chunks:
-                for start in range(0, len(chunk), _PIECE):
-                    unreleased += file.write(chunk[start : start + _PIECE])
-                    if unreleased >= _PIECE:
-                        _release(chunk)
-                        unreleased = 0
-            for position, content in patches:
-                file.seek(position)
-                file.write(content)
-            file.flush()
-            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-    except OSError as error:
-        raise FileError(
-            f"cannot keep the changed model in a temporary file: {error.strerror}. "
-            "Set TMPDIR to a folder that is writable and has room."
-        ) from None
-
-
-def _release(view: object) -> None:
-    """Gives back the pages of the mapping behind `view`, or copying a file would make all of it resident."""
-    while isinstance(view, memoryview | np.ndarray):
-        view = view.obj if isinstance(view, memoryview) else view.base
-    if isinstance(view, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-        view.madvise(mmap.MADV_DONTNEED)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from onert_train.formats.draft import Draft, mapped
+from onert_train.formats.draft import Draft
+from onert_train.formats.files import mapped_copy
 from onert_train.formats.onnx import draft as onnx_draft
 from onert_train.formats.onnx import reader as onnx_reader
 from onert_train.formats.tflite import draft as tflite_draft
@@ -22,7 +23,7 @@ def draft_of(model: Model, evaluate: Evaluator) -> Draft[Any]:
     while isinstance(source, OtherOutputs):
         source = source.source
     if isinstance(source, GraphSource):
-        data = mapped([source.content({}, TFLITE, {})])
+        data = mapped_copy([source.content({}, TFLITE, {})], "the model")
         source = tflite_reader.FileSource(data, Path(model.name), evaluate, 0)
     if isinstance(source, tflite_reader.FileSource):
         return tflite_draft.FileDraft(source, shapes)

@@ -8,7 +8,7 @@ import mmap
 import os
 import re
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from time import time
@@ -18,7 +18,9 @@ import numpy as np
 
 from onert_train.ir import Array
 from onert_train.ir.errors import Error, FileError
+from onert_train.pages import give_back_pages
 
+_PIECE = 2**22
 _CLAIMED_WITHIN = 10  # Seconds.
 
 
@@ -40,26 +42,42 @@ def map_file(path: Path) -> Array:
         raise FileError(f"cannot read {path}: {_cause(error)}. Check the path and its permissions.") from None
 
 
-def spilled(arrays: Mapping[str, Array]) -> dict[str, Array]:
-    """Read-only copies that lie in an unnamed temporary file, and so take no memory."""
+def mapped_copy(
+    chunks: Iterable[bytes | memoryview], what: str, patches: Iterable[tuple[int, bytes | memoryview]] = ()
+) -> Array:
+    """The bytes, mapped from a temporary file without a name, so that they take no memory. `what` they are."""
     from tempfile import TemporaryFile, gettempdir
 
     try:
         with TemporaryFile() as file:
-            starts = {}
-            for name, array in arrays.items():
-                starts[name] = file.tell()
-                file.write(array.reshape(-1).view(np.uint8).data)
-                file.write(bytes(8 - array.nbytes % 8))
+            unreleased = 0
+            for chunk in chunks:
+                for start in range(0, len(chunk), _PIECE):
+                    unreleased += file.write(chunk[start : start + _PIECE])
+                    if unreleased >= _PIECE:  # Or copying a mapped file would make all of it resident.
+                        give_back_pages([chunk])
+                        unreleased = 0
+            for position, content in patches:
+                file.seek(position)
+                file.write(content)
             file.flush()
-            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
     except OSError as error:
         raise FileError(
-            f"cannot write in {gettempdir()}: {_cause(error)}. Set TMPDIR to a folder with room."
+            f"cannot keep {what} in {gettempdir()}: {_cause(error)}. Set TMPDIR to a writable folder with room."
         ) from None
+
+
+def spilled(arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """Read-only copies that take no memory. There must be some."""
+    chunks, starts, end = list[bytes | memoryview](), {}, 0
+    for name, array in arrays.items():
+        chunks += array.reshape(-1).view(np.uint8).data, bytes(8 - array.nbytes % 8)
+        starts[name], end = end, end + array.nbytes + len(chunks[-1])
+    data = mapped_copy(chunks, "a copy of the weights").data
     return {
-        name: np.frombuffer(data, array.dtype, array.size, starts[name]).reshape(array.shape)
-        for name, array in arrays.items()
+        name: np.frombuffer(data, x.dtype, x.size, starts[name]).reshape(x.shape)
+        for name, x in arrays.items()
     }
 
 

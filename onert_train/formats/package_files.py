@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import mmap
 import os
 import posixpath
 import shutil
@@ -15,11 +14,11 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from tempfile import TemporaryFile, gettempdir
+from tempfile import gettempdir
 
 import numpy as np
 
-from onert_train.formats.files import map_file
+from onert_train.formats.files import map_file, mapped_copy
 from onert_train.ir import Array
 from onert_train.ir.errors import Error, FileError, UnsupportedError
 
@@ -132,20 +131,16 @@ class Archive:
         return content
 
     def _inflated(self, member: zipfile.ZipInfo) -> Array:
-        try:
-            if member.file_size <= _CHUNK_BYTES:  # Too small to be worth a disk, which may be read-only.
-                return np.frombuffer(b"".join(self._chunks(member)), np.uint8)
+        if member.file_size <= _CHUNK_BYTES:  # Too small to be worth a disk, which may be read-only.
+            return np.frombuffer(b"".join(self._chunks(member)), np.uint8)
+        what = f"{member.filename!r} from {self._path}"
+        with suppress(OSError):  # `mapped_copy` explains a folder that cannot be used.
             if member.file_size > (free := shutil.disk_usage(gettempdir()).free):
-                raise OSError(f"it takes {member.file_size:,} bytes, and {gettempdir()} has {free:,} free")
-            with TemporaryFile() as file:
-                file.writelines(self._chunks(member))
-                file.flush()
-                return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-        except OSError as error:
-            raise FileError(
-                f"cannot unpack {member.filename!r} from {self._path}: {error.strerror or error}. "
-                "Set TMPDIR to a folder with room, or use a zip without compression."
-            ) from None
+                raise FileError(
+                    f"cannot unpack {what}: it takes {member.file_size:,} bytes, and {gettempdir()} has {free:,} free. "
+                    "Set TMPDIR to a folder with room, or use a zip without compression."
+                )
+        return mapped_copy(self._chunks(member), what)
 
     def _chunks(self, member: zipfile.ZipInfo) -> Iterator[bytes]:
         """zipfile stops at the declared size, and checks the CRC there."""

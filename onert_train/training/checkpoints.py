@@ -1,33 +1,25 @@
-"""Saves and loads a trainer's state, and does so regularly while it fits."""
+"""Saves and loads a trainer's state, in each format, and finds the checkpoint that a run resumes from."""
 
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Mapping
 from functools import cached_property
-from numbers import Integral
 from pathlib import Path
-from time import monotonic
 from warnings import warn
 
-from onert_train.backends.memory import give_back_pages
 from onert_train.formats.c_state import Layout, SavedState, is_c_state, read_c_state
 from onert_train.formats.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from onert_train.formats.files import rehearsal, replacing
 from onert_train.ir.errors import Error, FileError, OptionError
 from onert_train.ir.model import Model
 from onert_train.optimizers import Optimizer
+from onert_train.pages import give_back_pages
+from onert_train.training.autosave import Schedule, previous
 from onert_train.training.destinations import destination
 from onert_train.training.loading import as_path
 from onert_train.training.selection import list_weights
 from onert_train.training.state import Misfit, State
-
-_SECONDS = {"s": 1, "min": 60, "h": 3600}
-
-
-def previous(path: Path) -> Path:
-    return Path(f"{path}.previous")
 
 
 def _present(path: Path) -> list[Path]:
@@ -91,7 +83,7 @@ class Checkpoints:
         target = destination(path, self._model)
         with rehearsal(target) as stand_in:  # A place that cannot be written must not cost any steps.
             stand_in.touch()
-        return Schedule(self, self._state, target, every)
+        return Schedule(lambda keeps: self.save(target, keeps=keeps), self._state, target, every)
 
     def start(self, resume: object, schedule: Schedule | None, is_shown: bool) -> bool:
         """Returns whether a run was resumed. True for `resume` means the schedule's file, if there is one yet."""
@@ -182,53 +174,3 @@ class Checkpoints:
                 f"{path} belongs to another model than {self._model.name}, {cause}. "
                 "Load the model that its run started from"
             )
-
-
-class Schedule:
-    """When `fit` saves: every so many steps, after so much time, or after each epoch."""
-
-    def __init__(self, checkpoints: Checkpoints, state: State, path: Path, every: int | str) -> None:
-        self._checkpoints, self._state, self.path = checkpoints, state, path
-        self._keeps = previous(path)
-        self._steps, self._seconds = parse_interval(every)
-        self._saved, self._saved_at, self._has_saved = self._place, monotonic(), False
-
-    @property
-    def _place(self) -> tuple[int, int]:
-        return self._state.steps, self._state.epochs
-
-    def note_saved(self) -> None:
-        self._saved, self._saved_at, self._has_saved = self._place, monotonic(), True
-
-    def set_aside(self) -> None:
-        """The file was refused. It must neither be lost nor take the place of the sound one before it."""
-        self._keeps = Path(f"{self.path}.refused")
-
-    def save_if_due(self) -> None:
-        (steps, epochs), state = self._saved, self._state
-        if self._steps:
-            is_due = state.steps // self._steps > steps // self._steps
-        else:
-            is_due = monotonic() - self._saved_at >= self._seconds if self._seconds else state.epochs > epochs
-        if is_due:
-            self.save()
-
-    def save(self) -> None:
-        if self._place != self._saved or not self._has_saved:
-            self._checkpoints.save(self.path, keeps=self._keeps)
-            self._keeps = previous(self.path)
-            self.note_saved()
-
-
-def parse_interval(every: object) -> tuple[int, float]:
-    """Steps and seconds, of which at most one is above 0."""
-    if isinstance(every, Integral) and not isinstance(every, bool) and int(every) > 0:
-        return int(every), 0
-    found = re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?) ?(s|min|h)", every) if isinstance(every, str) else None
-    if found and float(found[1]):
-        return 0, float(found[1]) * _SECONDS[found[2]]
-    if every != "epoch":
-        raise OptionError(
-            f"checkpoints are taken every so many steps, every '30s', '10min' or '2h', or every 'epoch', not {every!r}"
-        )
-    return 0, 0

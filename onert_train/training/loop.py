@@ -22,7 +22,7 @@ from onert_train.training.signals import Signals
 from onert_train.training.state import State
 
 if TYPE_CHECKING:
-    from onert_train.training.checkpoints import Schedule
+    from onert_train.training.autosave import Schedule
     from onert_train.training.log import Log
     from onert_train.training.trainer import Trainer
 

@@ -19,7 +19,8 @@ from onert_train.formats.adapter_fields import LARGEST_FLOAT, MAX_RANK
 from onert_train.ir import FLOAT32, Array, Graph, Shape
 from onert_train.ir.errors import Error, FileError, NonFiniteError, OptionError, UnsupportedError
 from onert_train.ir.model import Model
-from onert_train.training.identity import difference, misfit, named_constants, weight_digests
+from onert_train.training.adapter_fit import difference, misfit
+from onert_train.training.identity import named_constants, weight_digests
 from onert_train.training.loading import as_path, require_model
 from onert_train.training.selection import Trainable, select_weights
 

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from onert_train.backends.memory import Variables, aligned_zeros, give_back_pages
+from onert_train.backends.memory import Variables, aligned_zeros
 from onert_train.compiler.updates import PENDING, RATE, STEP, Update, pending_variable, state_variable
 from onert_train.formats.checkpoint import Best, Checkpoint, Progress
 from onert_train.formats.files import spilled
 from onert_train.ir import FLOAT32, Array, TensorType
 from onert_train.ir.errors import FileError, NonFiniteError, OptionError
 from onert_train.optimizers.base import Optimizer
+from onert_train.pages import give_back_pages
 
 
 class Misfit(FileError):

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from onert_train.formats.draft import BIAS, COUNT_GUARD, KERNEL, Draft, Pooling, Role, free_name, mapped
+from onert_train.formats.draft import BIAS, COUNT_GUARD, KERNEL, Draft, Pooling, Role, free_name
+from onert_train.formats.files import mapped_copy
 from onert_train.formats.onnx.file import METADATA_PROPS, GraphProto, Kind, Layer
 from onert_train.formats.onnx.reader import FileSource, read, trace_main
 from onert_train.formats.onnx.tensors import CODES, tensor_content
@@ -166,7 +167,9 @@ class FileDraft(Draft[str]):
             for name, array in self._arrays.items():
                 fields[GraphProto.INPUT] += _declaration(GraphProto.INPUT, name, array.dtype, array.shape)
         stale = [(x, Chunks()) for x in file.root.children(METADATA_PROPS) if x.text(1) in _ABOUT_THE_OUTPUT]
-        data = mapped(spliced(file.root, [(graph, bytes_field(7, edited(graph, fields))), *stale]))
+        data = mapped_copy(
+            spliced(file.root, [(graph, bytes_field(7, edited(graph, fields))), *stale]), "the changed model"
+        )
         return read(data, file.path, self._source.evaluate, file.data_files)
 
     def _declared(self, value_info: Message) -> Chunks:

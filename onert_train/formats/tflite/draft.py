@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from onert_train.formats.draft import BIAS, COUNT_GUARD, KERNEL, Draft, Pooling, Role, free_name, mapped
+from onert_train.formats.draft import BIAS, COUNT_GUARD, KERNEL, Draft, Pooling, Role, free_name
+from onert_train.formats.files import mapped_copy
 from onert_train.formats.tflite import schema
 from onert_train.formats.tflite.export import Edit
 from onert_train.formats.tflite.file import File
@@ -162,7 +163,9 @@ class FileDraft(Draft[int]):
         edit.model_fields["operator_codes"] = self._codes
         edit.replace_metadata(dict.fromkeys(self._stale, b""))
         prefix, patches = edit.finish(self._file.dialect)
-        data = mapped([prefix, source.data[: _archive_start(self._file)].data], patches)
+        data = mapped_copy(
+            [prefix, source.data[: _archive_start(self._file)].data], "the changed model", patches
+        )
         return read(data, source.path, source.evaluate, signature_of(self._file, source.entry))
 
     def _readers(self, tensor: int) -> int:
