@@ -24,7 +24,6 @@ FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]*(?::raw)?")
 # Those of cmake, setup.py, flower-supernode and pytest.
 FOREIGN_FLAGS = {"--build", "--inplace", "--node-config", "--thorough"}
 # `Trainer` calls it on whatever it is given.
-UNLISTED = {"as_optimizer"}
 
 
 def prose(page):
@@ -116,7 +115,7 @@ def test_the_reference_lists_a_modules_names(name):
     # Read from the source, since importing Flower takes seconds.
     source = Path(importlib.util.find_spec(f"onert_train.{name}").origin).read_text("utf-8")
     names = ast.literal_eval(re.search(r"^__all__ = (\[.*?\])", source, re.MULTILINE | re.DOTALL)[1])
-    assert not set(names) - UNLISTED - set(re.findall(r"`(\w+)`", REFERENCE))
+    assert not set(names) - set(re.findall(r"`(\w+)`", REFERENCE))
 
 
 @pytest.mark.parametrize(

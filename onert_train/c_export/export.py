@@ -16,14 +16,14 @@ from onert_train.training.destinations import destination
 from onert_train.training.loading import as_path
 from onert_train.training.trainer import Trainer
 
-_TAKEN = ("ot", "example")
-
 
 @dataclass(frozen=True)
 class CLibrary:
     arena_bytes: int  # All the memory that it writes, but for its stack.
     state_bytes: int  # The part of the arena that is saved.
+    stack_bytes: int  # At most, for each thread.
     constant_bytes: int  # Frozen weights, the first state and the commands.
+    input_shapes: tuple[tuple[int, ...], ...]  # Of one sample.
     kernels: tuple[str, ...]
     choices: tuple[str, ...]  # What the planner did to keep the budget.
 
@@ -46,7 +46,7 @@ def export_c(
     if (
         not isinstance(name, str)
         or not re.fullmatch(r"[A-Za-z]\w{0,31}", name, re.ASCII)
-        or name.lower() in _TAKEN
+        or name.lower() == "ot"
     ):
         raise OptionError(
             f"the name must be a short C identifier, such as 'keywords', and cannot be {name!r}"
@@ -64,7 +64,9 @@ def export_c(
     return CLibrary(
         arena_bytes=library.arena_bytes,
         state_bytes=len(library.state),
+        stack_bytes=library.stack_bytes,
         constant_bytes=len(library.constants) + len(library.state.rstrip(b"\0")) + commands,
+        input_shapes=tuple(port.sample_shape for port in library.inputs),
         kernels=tuple(library.kernels),
         choices=tuple(library.choices),
     )
@@ -76,7 +78,7 @@ def _require_own(root: Path, name: str) -> None:
         if not root.exists() or all(each.name.startswith(".") for each in root.iterdir()):
             return
         with suppress(FileNotFoundError):
-            if BANNER.encode() in (root / f"{name}.h").read_bytes():
+            if BANNER.encode() in (root / f"{name}_train.h").read_bytes():
                 return
     except (OSError, ValueError) as error:
         raise FileError(f"cannot use {root} as a folder: {error}. Name a new one") from None

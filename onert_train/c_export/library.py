@@ -18,6 +18,7 @@ from onert_train.executors.trainable import shares
 from onert_train.ir import FLOAT32
 from onert_train.ir.errors import OptionError, UnsupportedError
 from onert_train.training.dropout import first_key
+from onert_train.training.problem import Problem
 from onert_train.training.trainer import Trainer
 
 _WORD = 4  # Bytes in a float, and in a dropout key.
@@ -43,10 +44,16 @@ class Library:
     step: int
     keys: int
     keep: int
+    weights_end: int
     losses: Sequence[int]
     key_count: int
     first_key: int
     choices: Sequence[str]
+
+    @property
+    def stack_bytes(self) -> int:
+        """A bound for each thread, with room for other compilers. The product's panel is most of it."""
+        return (40 if self.isa == "baseline" else 72) * 1024
 
     @property
     def arena_bytes(self) -> int:
@@ -55,9 +62,11 @@ class Library:
 
 def compile_library(trainer: Trainer, isa: str, threads: int, budget: object) -> Library:
     state, size = trainer._state, trainer._batch_size
-    steps = trainer._current_steps()
-    problem = steps.problem
-    _require_exportable(trainer, isa, problem.samples_per_run)
+    steps = trainer._variants.for_own_shapes(size)
+    problem, single = steps.problem, trainer._variants.for_own_shapes(1).problem
+    if single.inputs != problem.inputs:
+        single = problem
+    _require_exportable(trainer, isa, problem)
     graph, objective, per_run, _ = steps.job(state.full_update, size)
 
     layout = trainer._checkpoints.c_layout()
@@ -85,7 +94,7 @@ def compile_library(trainer: Trainer, isa: str, threads: int, budget: object) ->
         others[given.pop(len(problem.inputs))] = Place(Region.KEYS, 0)
     training = Linked(draft, given, others, variables, constants)
 
-    forward = factory.draft_inference(problem.graph)
+    forward = factory.draft_inference(single.graph)
     assert isinstance(forward, DeviceDraft)
     ends = forward.lowered.graph
     prediction = Linked(forward, [*ends.inputs, *ends.outputs], {}, variables, constants)
@@ -100,14 +109,15 @@ def compile_library(trainer: Trainer, isa: str, threads: int, budget: object) ->
         state=bytes(layout.encode(state.steps, state.updates)),
         inputs=problem.inputs,
         targets=problem.targets,
-        outputs=problem.variant.ports("output", problem.variant.graph.outputs),
+        outputs=single.variant.ports("output", single.variant.graph.outputs),
         batch_size=size,
-        prediction_size=problem.samples_per_run,
+        prediction_size=single.samples_per_run,
         learning_rate=trainer.optimizer._rate(state.updates),
         rate=rate,
         step=step,
         keys=keys,
         keep=keep,
+        weights_end=min(optimizer.values(), default=layout.nbytes),
         losses=[training.offset_in_arena(x) for x in draft.lowered.graph.outputs[: interface.losses]],
         key_count=key_count,
         first_key=first_key(trainer._seed),
@@ -115,7 +125,8 @@ def compile_library(trainer: Trainer, isa: str, threads: int, budget: object) ->
     )
 
 
-def _require_exportable(trainer: Trainer, isa: str, samples_per_run: int) -> None:
+def _require_exportable(trainer: Trainer, isa: str, problem: Problem) -> None:
+    samples_per_run = problem.samples_per_run
     if not isinstance(isa, str) or isa not in native.load().isas:
         raise OptionError(
             f"the instruction set must be one that this machine runs, {', '.join(native.load().isas)}, and not "
@@ -131,6 +142,19 @@ def _require_exportable(trainer: Trainer, isa: str, samples_per_run: int) -> Non
         raise OptionError(
             f"the model runs {samples_per_run} samples at once. Make the batch size a multiple of that"
         )
+    if trainer._model.graph.state:
+        raise UnsupportedError(
+            "the model keeps variables from one run to the next, and a library would forget them at each call. "
+            "Export a form of it that takes the whole sequence, or its state, as an input"
+        )
+    if trainer._state.scales:
+        raise UnsupportedError(
+            "quantized layers would train, and a library cannot move their ranges, so they would saturate. Train float "
+            "layers on the frozen quantized ones (ot.add_head with trainable='new'), or export the float model"
+        )
+    for port in problem.inputs:
+        if port.dtype.kind not in "iub" and port.dtype != FLOAT32:
+            raise UnsupportedError(f"{port} is {port.dtype.name}, and a library takes float32 and integers")
     trainer._state.require_finite("nothing was exported")
 
 

@@ -32,7 +32,7 @@ class _Argument(NamedTuple):
     @property
     def type(self) -> str:
         dtype = self.port.dtype
-        return {"float32": "float", "float64": "double", "bool": "uint8_t"}.get(dtype.name, f"{dtype.name}_t")
+        return {"float32": "float", "bool": "uint8_t"}.get(dtype.name, f"{dtype.name}_t")
 
     @property
     def size(self) -> int:
@@ -44,8 +44,8 @@ def files(library: Library, model: Model, name: str) -> Iterator[tuple[str, byte
     kernel_files = _kernel_files(library.kernels)
     values = _values(library, model, name)
     for template, path in (
-        ("library.h", f"{name}.h"),
-        ("library.c", f"{name}.c"),
+        ("library.h", f"{name}_train.h"),
+        ("library.c", f"{name}_train.c"),
         ("example.c", "example.c"),
         ("CMakeLists.txt", "CMakeLists.txt"),
     ):
@@ -106,6 +106,7 @@ def _values(library: Library, model: Model, name: str) -> dict[str, object]:
         "threads": library.threads,
         "pool": '#include "ot/pool.c"\n' if library.threads > 1 else "",
         "link_threads": _LINK_THREADS.format(name) if library.threads > 1 else "",
+        "needs": _WITH_THREADS.format(library.threads) if library.threads > 1 else "needs only libm",
         "kernels": " \\\n".join(f"  X({kernel})" for kernel in library.kernels),
         "arena_bytes": library.arena_bytes,
         "state_bytes": len(library.state),
@@ -129,7 +130,19 @@ def _values(library: Library, model: Model, name: str) -> dict[str, object]:
         "prediction": _plan(library.prediction, f"{name}_prediction"),
         "most_arguments": len(batch),  # As many as a prediction has: a target for each output.
         "losses": ", ".join(map(str, library.losses)),
-        **{key: getattr(library, key) for key in ("rate", "step", "keys", "keep", "key_count", "first_key")},
+        **{
+            key: getattr(library, key)
+            for key in (
+                "rate",
+                "step",
+                "keys",
+                "keep",
+                "weights_end",
+                "stack_bytes",
+                "key_count",
+                "first_key",
+            )
+        },
         "keys_in_slice": library.key_count // library.training.slices,
         "buffers": "\n".join(
             f"static {x.type} {x.name}[{upper}_BATCH_SIZE * {size(x)}];" for x in (*batch, *outputs)
@@ -141,7 +154,8 @@ def _values(library: Library, model: Model, name: str) -> dict[str, object]:
     }
 
 
-_LINK_THREADS = "find_package(Threads REQUIRED)\ntarget_link_libraries({} PUBLIC Threads::Threads)\n"
+_WITH_THREADS = "needs libm and pthreads.\n * Its {} threads start at the first call, in a static pool"
+_LINK_THREADS = "find_package(Threads REQUIRED)\ntarget_link_libraries({}_train PUBLIC Threads::Threads)\n"
 
 
 def _plan(program: Linked, words: str) -> str:

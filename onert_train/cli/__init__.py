@@ -12,6 +12,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from difflib import get_close_matches
 
 from onert_train.cli import (
     demo,
@@ -82,6 +83,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
         description="Fine-tune the model file you deploy, on the device that runs it.",
         epilog="New here? Try `onert-train demo`. For the training options, see `onert-train train --help`.",
     )
+    parser.add_argument("--version", action="version", version=_version() if "--version" in words else "")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", prog="onert-train", required=True)
     for name, command in _COMMANDS.items():
         # Abbreviated flags would stop working whenever a new flag shared their start.
@@ -92,6 +94,20 @@ def _parse(words: list[str]) -> argparse.Namespace:
         subparser.set_defaults(run=command.run)
     if not words:
         words = ["--help"]
-    elif words[0] not in (*_COMMANDS, "-h", "--help"):
+    elif words[0] not in (*_COMMANDS, "-h", "--help", "--version"):
+        if (meant := get_close_matches(words[0], _COMMANDS, 1, 0.75)) and not os.path.lexists(words[0]):
+            parser.error(f"{words[0]!r} is neither a command nor a file. Did you mean {meant[0]!r}?")
         words = ["train", *words]
-    return parser.parse_args(words)
+    arguments, unknown = parser.parse_known_args(words)
+    if unknown:
+        subparsers.choices[words[0]].error(f"unrecognized arguments: {' '.join(unknown)}")
+    return arguments
+
+
+def _version() -> str:
+    from importlib.metadata import PackageNotFoundError, version
+
+    try:
+        return f"onert-train {version('onert-train')}"
+    except PackageNotFoundError:
+        return "onert-train, not installed"

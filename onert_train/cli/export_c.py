@@ -9,7 +9,7 @@ from pathlib import Path
 
 import onert_train as ot
 from onert_train.cli import changes, optimizer, options, runtime, shapes, summary
-from onert_train.cli.display import caution, field, say
+from onert_train.cli.display import field, say
 from onert_train.compiler import output_activation
 from onert_train.ir.errors import OptionError
 from onert_train.observers.text import count, size
@@ -56,6 +56,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if not (arguments.out or arguments.export):
         raise OptionError("name a folder for the library with --out DIR.")
+    if arguments.export and not arguments.state:
+        raise OptionError("--export writes the weights of a saved state. Name it with --state FILE.")
     model = shapes.load_model(arguments)
     summary.show_model(model)
     shapes.show_assumed(model, arguments)
@@ -89,13 +91,12 @@ def _write_library(trainer: ot.Trainer, name: str, arguments: argparse.Namespace
     library = ot.export_c(trainer, arguments.out, name=name, **settings)
     field("Arena", f"{size(library.arena_bytes)}, of which {size(library.state_bytes)} is the state to save")
     summary.show_choices(library.choices)
+    field("Stack", f"at most {size(library.stack_bytes)}")
     field(
         "Read-only",
         f"{size(library.constant_bytes)}, and the code of {count(len(library.kernels), 'kernel')}",
     )
-    if trainer._state.scales:
-        caution("The library keeps the quantization ranges as they are now; Python would move them.")
-    field("Wrote", str(arguments.out), f"{name}.h documents it")
+    field("Wrote", str(arguments.out), f"{name}_train.h documents it")
     out, build = (shlex.quote(str(path)) for path in (arguments.out, arguments.out / "build"))
     say(f"\ncmake -S {out} -B {build} && cmake --build {build} && {build}/example")
 
@@ -109,4 +110,4 @@ def _losses(model: ot.Model) -> list[Choice]:
 
 def _identifier(text: str) -> str:
     name = re.sub(r"\W+", "_", text.lower(), flags=re.ASCII).strip("_")[:32]
-    return name if name[:1].isalpha() and name not in ("ot", "example") else "model"
+    return name if name[:1].isalpha() and name != "ot" else "model"

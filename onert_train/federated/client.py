@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from logging import getLogger
@@ -18,7 +19,7 @@ from flwr.common.constant import ErrorCode
 from onert_train.compiler.options import whole_number
 from onert_train.federated.arrays import get_arrays, set_arrays
 from onert_train.federated.proximal import Proximal
-from onert_train.ir.errors import DataError, Error, OptionError
+from onert_train.ir.errors import DataError, Error, FileError, NonFiniteError, OptionError
 from onert_train.optimizers.settings import number
 from onert_train.training.loop import Callback
 from onert_train.training.trainer import Trainer
@@ -65,13 +66,24 @@ def _reply(
     context: Context,
 ) -> Message:
     try:
-        node = make_node(context)
+        with _private():
+            node = make_node(context)
         if not (isinstance(node, Node) and isinstance(node.trainer, Trainer)):
             raise OptionError("the function that was given to client_app must return Node(trainer, data)")
         return Message(work(node, message.content, context), reply_to=message)
     except Error as error:
         getLogger("flwr").error("%s", error)
         return Message(flwr.app.Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, str(error)), reply_to=message)
+
+
+@contextmanager
+def _private() -> Iterator[None]:
+    """Messages about the node's data quote its values and paths, so they stay in the node's own log."""
+    try:
+        yield
+    except (DataError, FileError, NonFiniteError) as error:
+        getLogger("flwr").error("%s", error)
+        raise Error(f"the node failed with a {type(error).__name__}, which its own log explains") from None
 
 
 def _train(node: Node, content: RecordDict, context: Context) -> RecordDict:
@@ -83,9 +95,15 @@ def _train(node: Node, content: RecordDict, context: Context) -> RecordDict:
         trainer = trainer._another(optimizer=Proximal(trainer.optimizer, mu))
     _load(trainer, arrays, node.data)
     # Each round has a new trainer, which would otherwise shuffle, augment and drop out as the last one did.
-    trainer._seed = int(np.random.SeedSequence([trainer._seed, _round(config, context)]).generate_state(1)[0])
-    counter = _SampleCounter()
-    history = trainer.fit(node.data, epochs=epochs, callbacks=[counter, *node.callbacks], progress=False)
+    seed, counter = trainer._seed, _SampleCounter()
+    trainer._seed = int(np.random.SeedSequence([seed, _round(config, context)]).generate_state(1)[0])
+    try:
+        with _private():
+            history = trainer.fit(
+                node.data, epochs=epochs, callbacks=[counter, *node.callbacks], progress=False
+            )
+    finally:
+        trainer._seed = seed
     if not trainer._state.updates:
         raise OptionError(
             f"the round ended before the first update: the optimizer accumulates {trainer.optimizer.accumulate} "
@@ -104,8 +122,9 @@ def _evaluate(node: Node, content: RecordDict, context: Context) -> RecordDict:
             "this node has no validation data. Give its Node some, or the strategy fraction_evaluate=0"
         )
     _load(node.trainer, _arrays(content)[1], node.data)
-    data = node.trainer._feed(node.validation)
-    scores = node.trainer._score(data, node.metrics)
+    with _private():
+        data = node.trainer._feed(node.validation)
+        scores = node.trainer._score(data, node.metrics)
     assert data.size is not None  # It has been read.
     return RecordDict({"metrics": _metrics("eval", scores, data.size)})
 
@@ -113,7 +132,8 @@ def _evaluate(node: Node, content: RecordDict, context: Context) -> RecordDict:
 def _load(trainer: Trainer, arrays: ArrayRecord, data: Any) -> None:
     set_arrays(trainer, arrays)
     # Quantized ranges do not travel, since a strategy's arithmetic would not leave them valid.
-    trainer._calibration.measure(trainer._feed(data))
+    with _private():
+        trainer._calibration.measure(trainer._feed(data))
 
 
 def _arrays(content: RecordDict) -> tuple[str, ArrayRecord]:

@@ -13,7 +13,6 @@ __all__ = [
     "Optimizer",
     "RMSprop",
     "Step",
-    "as_optimizer",
     "cosine_decay",
     "exponential_decay",
     "linear_decay",

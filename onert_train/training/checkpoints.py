@@ -18,7 +18,6 @@ from onert_train.pages import give_back_pages
 from onert_train.training.autosave import Schedule, previous
 from onert_train.training.destinations import destination
 from onert_train.training.loading import as_path
-from onert_train.training.selection import list_weights
 from onert_train.training.state import Misfit, State
 
 
@@ -129,14 +128,8 @@ class Checkpoints:
 
     def c_layout(self) -> Layout:
         state = self._state
-        # Kernels alone, since a later release may count other constants as weights.
-        kernels = sorted(
-            x.name for x in list_weights(self._model) if x.kind == "kernel" and x.name in self._identity
-        )
-        model, optimizer = (
-            " ".join(map(self._identity.__getitem__, kernels)),
-            self._optimizer._identity(state.weights),
-        )
+        model = " ".join(digest for _, digest in sorted(self._identity.items()))
+        optimizer = self._optimizer._identity(state.weights)
         return Layout({**state.constants(), **state.scales}, state.optimizer_state(), model, optimizer)
 
     def _load_c_state(self, saved: SavedState, weights_only: bool) -> None:
@@ -160,7 +153,11 @@ class Checkpoints:
     def _identity(self) -> Mapping[str, str]:
         from onert_train.training.identity import weight_digests
 
-        return weight_digests(self._model)
+        if not self._model.is_adapted:
+            return weight_digests(self._model)
+        from onert_train.training.lora import adapter_scale
+
+        return {**weight_digests(self._model), "alpha / rank": repr(adapter_scale(self._model))}
 
     def _require_own_model(self, checkpoint: Checkpoint, path: Path, weights_only: bool) -> None:
         ours, theirs = self._identity, checkpoint.model

@@ -142,6 +142,11 @@ class _Adapted:
         )
 
 
+def adapter_scale(model: Model) -> float:
+    source = _adapted_source(model)
+    return source.alpha / source.rank
+
+
 def _adapted_source(model: Model) -> _Adapted:
     source: object = model.source
     while not isinstance(source, _Adapted):

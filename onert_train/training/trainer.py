@@ -131,7 +131,7 @@ class Trainer:
     def plan(self) -> Plan:
         """For a model with open sizes, the plan for those of the last step."""
         with self._lock:
-            return self._current_steps().plan
+            return (self._latest or self._variants.for_own_shapes(self._batch_size)).plan
 
     @property
     def optimizer(self) -> Optimizer:
@@ -319,9 +319,6 @@ class Trainer:
                 {**self._state.constants(), **self._calibration.ranges()},
                 destination(path, self._model),
             )
-
-    def _current_steps(self) -> Steps:
-        return self._latest or self._variants.for_own_shapes(self._batch_size)
 
     @cached_property
     def _checkpoints(self) -> Checkpoints:

@@ -79,8 +79,10 @@ def sizes(models: Path, scratch: Path) -> None:
 
 
 def _code_bytes(folder: Path, level: str) -> int:
-    subprocess.run([*CORTEX_M.split(), level, "-c", "model.c"], cwd=folder, check=True)
-    return int(subprocess.check_output(["arm-none-eabi-size", folder / "model.o"]).splitlines()[1].split()[0])
+    subprocess.run([*CORTEX_M.split(), level, "-c", "model_train.c"], cwd=folder, check=True)
+    return int(
+        subprocess.check_output(["arm-none-eabi-size", folder / "model_train.o"]).splitlines()[1].split()[0]
+    )
 
 
 def main() -> int:

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <time.h>
 
-#include "model.h"
+#include "model_train.h"
 
 enum { PAINTED = 200000, PAINT = 0xA5, MOST_STEPS = 201 };
 
@@ -37,5 +37,5 @@ int main(int count, char **words) {
   failed |= model_train_step(arena, input, target, 1e-6f, NULL) | model_predict(arena, input, output);
   int stack = touched_stack(0);
   printf("%d %.0f\n", stack, (double)times[steps / 2] * 1e6 / CLOCKS_PER_SEC);
-  return failed;
+  return failed | (stack > MODEL_STACK_BYTES);
 }

@@ -11,8 +11,10 @@ import pytest
 
 import onert_train as ot
 from onert_train.backends.native import available_isas
+from onert_train.backends.native.library import load as load_kernels
+from onert_train.c_export import sources
 from onert_train.formats.c_state import VERSION
-from recipes.benchmarks.c_targets import TARGETS, losses, write_batches
+from recipes.benchmarks.c_targets import TARGETS, Target, losses, write_batches
 from tests.durability.jobs import with_dropout_and_batch_norm
 from tests.formats.onnx import files
 from tests.formats.test_quantized_tflite import network
@@ -37,7 +39,6 @@ class Loaded:
     def __init__(self, trainer, folder, **settings):
         self.summary, self.rate = ot.export_c(trainer, folder, **settings), trainer.optimizer.learning_rate
         self._c = ctypes.CDLL(str(QUICKEST.build(folder, flags="-O0 -shared -fPIC -pthread")))
-        self._c.model_save_state.restype = ctypes.c_void_p
         # Bytes before and behind the arena must stay as they are.
         self._memory = np.full(self.summary.arena_bytes + 256, 0x5A, np.uint8)
         start = 64 + -self._memory.ctypes.data % 64
@@ -65,7 +66,9 @@ class Loaded:
         return loss[0]
 
     def state(self):
-        return ctypes.string_at(self.call("save_state"), self.summary.state_bytes)
+        address = np.zeros(1, np.uintp)
+        assert self.call("save_state", address) == OK
+        return ctypes.string_at(int(address[0]), self.summary.state_bytes)
 
 
 def smallest_budget(trainer, folder, **settings):
@@ -90,7 +93,16 @@ def loaded(write):
     return load
 
 
+def int8_model(folder):
+    return ot.load(network("int8").save(folder / "int8.tflite"))
+
+
 CASES = {
+    "a float head on frozen int8 layers": (
+        lambda folder: ot.add_head(int8_model(folder), 3),
+        {"trainable": "new"},
+        {},
+    ),
     "Adam": (lambda _: every_convolution(), {}, {}),
     "the least memory": (lambda _: every_convolution(), {"batch_size": 1}, {"memory_budget": True}),
     "frozen layers, an odd batch and this CPU's kernels": (
@@ -202,6 +214,10 @@ def test_the_library_refuses_what_is_wrong_and_changes_nothing(tmp_path):
     second = library.step(X, Y)
     assert library.call("load_state", np.r_[np.uint8(0), state][1:], len(state)) == OK
     assert library.step(X, Y) == second
+    assert library.call("load_state", np.r_[state, np.full(99, 255, np.uint8)], len(state) + 99) == OK
+    assert library.call("steps") == 1
+    library.arena[48:52] = 255
+    assert library.call("save_state", np.zeros(1, np.uintp)) == NOT_FINITE
 
 
 @pytest.mark.parametrize("name", TARGETS)
@@ -233,7 +249,7 @@ def test_cmake_builds_a_library_that_needs_only_libm_and_writes_only_its_arena(t
     first, *_, last = losses(subprocess.check_output([tmp_path / "b" / "example"], text=True))
     assert last < first
     symbols = re.findall(
-        r" (\w) (\w+)$", subprocess.check_output(["nm", tmp_path / "b" / "libbands.a"], text=True), re.M
+        r" (\w) (\w+)$", subprocess.check_output(["nm", tmp_path / "b" / "libbands_train.a"], text=True), re.M
     )
     needed = {name for kind, name in symbols if kind == "U" and not name.startswith(("bands_", "_", "mem"))}
     assert needed <= {"sqrt", "sqrtf", "pow", "logf", "expf"}
@@ -256,6 +272,7 @@ def test_what_cannot_be_exported_is_refused_by_name(tmp_path):
             {},
             r"CumSum.*operator 1.*no kernel",
         ),
+        (classifier_trainer(int8_model(tmp_path)), {}, "would saturate"),
         (classifier_trainer(optimizer=optax.sgd(0.1)), {}, "optax"),
         (classifier_trainer(optimizer=ot.optimizers.SGD(accumulate=2)), {}, "does not accumulate"),
         (classifier_trainer(small_classifier(batch=3)), {}, "multiple of that"),
@@ -267,6 +284,52 @@ def test_what_cannot_be_exported_is_refused_by_name(tmp_path):
     assert not (tmp_path / "c").exists()
     with pytest.raises(ot.Error, match="no earlier export"):
         ot.export_c(classifier_trainer(), tmp_path)
+
+
+def test_an_embedding_links_for_a_cortex_m0_whatever_its_name(tmp_path):
+    if not TARGETS["cortex-m4"].can_build:
+        pytest.skip("needs arm-none-eabi-gcc")
+    main = files.graph(
+        [files.node("Gather", "table ids", "y")], {"ids": np.zeros(1, "int64")}, "y", table=files.normal(5, 4)
+    )
+    ot.export_c(
+        classifier_trainer(ot.load(files.save(tmp_path / "m.onnx", main)), loss="mse"),
+        tmp_path / "c",
+        name="math",
+    )
+    program = Target("arm-none-eabi-gcc -mthumb -mcpu=cortex-m0 --specs=rdimon.specs").build(
+        tmp_path / "c", flags="-Os"
+    )
+    assert b"math_train_step" in program.read_bytes()
+
+
+def test_a_state_knows_the_frozen_weights_and_the_adapters_scale(tmp_path):
+    def trainer(alpha=2, bias=0.0):
+        b = ot.Builder()
+        return classifier_trainer(
+            ot.add_lora(b.finish(b.dense(b.input([1, 4]), 3, bias=np.full(3, bias))), alpha=alpha)
+        )
+
+    for format in ("c", "safetensors"):
+        trainer().save_checkpoint(tmp_path / format, format=format)
+        trainer().load_checkpoint(tmp_path / format)
+        for other in (trainer(alpha=32), trainer(bias=1.0)):
+            with pytest.raises(ot.Error, match="another model"):
+                other.load_checkpoint(tmp_path / format)
+
+
+def test_every_kernel_is_found_in_files_that_stand_on_their_own(tmp_path):
+    for files_of_one in {tuple(sources._kernel_files([kernel])) for kernel in load_kernels().kernels}:
+        assert files_of_one
+        (tmp_path / "used.h").write_text("".join(f'#include "{name}"\n' for name in files_of_one))
+        defines = [
+            f'-DOT_KERNEL_FILES="{tmp_path / "used.h"}"',
+            "-DOT_KERNELS(X)=0",
+            f"-I{sources._NATIVE / 'kernels'}",
+        ]
+        subprocess.run(
+            ["gcc", "-fsyntax-only", "-Werror", *defines, sources._NATIVE / "isa_baseline.c"], check=True
+        )
 
 
 def exact_trainer(**options):

@@ -69,3 +69,9 @@ def test_the_demo_improves_on_held_out_pictures(cli):
 
 def test_the_demo_is_small():
     assert sum(path.stat().st_size for path in demo.MODEL.parent.iterdir() if path.is_file()) < 2_000_000
+
+
+def test_a_mistyped_command_or_flag_gets_the_right_help(cli, model):
+    assert "Did you mean 'inspect'?" in cli("inpsect", model).err
+    assert "usage: onert-train inspect MODEL" in cli("inspect", model, "--epochs", 2).err
+    assert cli("--version").out.startswith("onert-train ")

@@ -238,3 +238,10 @@ def test_flower_is_needed_only_for_this():
         "except ot.Error as error: print(error)"
     )
     assert "onert-train[federated]" in subprocess.check_output([sys.executable, "-c", code], text=True)
+
+
+def test_the_values_in_a_nodes_data_do_not_reach_the_server():
+    x, y = classifier_data(8)
+    reason = ask(lambda context: Node(classifier_trainer(), (x, y + 7654))).error.reason
+    assert "DataError" in reason
+    assert "765" not in reason

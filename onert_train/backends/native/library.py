@@ -40,7 +40,8 @@ def load() -> Library:
     except OSError as error:
         raise Error(
             f"the native kernels cannot be loaded: {error}\n"
-            'Build them with `pip install .`, which needs gcc or clang, or use backends=["reference"].'
+            "In the project's folder, Python takes the package from there: build its kernels with `pip install -e .`, "
+            'which needs gcc or clang. Or use backends=["reference"].'
         ) from None
     c.ot_run.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
     c.ot_kernel_names.restype = ctypes.c_char_p

@@ -6,7 +6,7 @@ try:
     from onert_train.backends.xla.backend import XlaBackend
 except ModuleNotFoundError as error:
     raise OptionError(
-        f"the xla backend needs JAX ({error}); install it with `pip install '.[jax]'` in onert_train's folder"
+        f"the xla backend needs JAX ({error}); install it with pip install 'onert-train[jax]'"
     ) from error
 
 __all__ = ["XlaBackend"]

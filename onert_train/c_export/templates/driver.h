@@ -48,7 +48,7 @@ static bool is_ready(const void *arena) { return is_aligned(arena) && has_our_fo
 static enum result initialise(void *arena, size_t bytes) {
   if (!is_aligned(arena) || bytes < ARENA_BYTES) return BAD_ARENA;
   memset(arena, 0, ARENA_BYTES);
-  memcpy(arena, INITIAL_STATE, INITIAL_STATE_BYTES); /* The zeros at its end are not stored. */
+  memcpy(arena, INITIAL_STATE, STORED_BYTES); /* The zeros at its end are not stored. */
   return DONE;
 }
 
@@ -111,11 +111,30 @@ static uint32_t checksum_of(const unsigned char *state) {
   return ~crc;
 }
 
-static const void *seal(unsigned char *arena) {
-  if (!is_ready(arena)) return NULL;
+static uint64_t steps_of(const void *arena) {
+  struct state_header header = {0};
+  if (is_ready(arena)) memcpy(&header, arena, sizeof header);
+  return header.steps;
+}
+
+/* Gradients are checked at each step, but an update can still overflow. */
+static bool has_finite_weights(const unsigned char *state) {
+  for (size_t at = sizeof(struct state_header); at < WEIGHTS_END; at += sizeof(float)) {
+    float weight;
+    memcpy(&weight, state + at, sizeof weight);
+    if (!isfinite(weight)) return false;
+  }
+  return true;
+}
+
+static enum result seal(unsigned char *arena, const void **state) {
+  if (!is_ready(arena)) return BAD_ARENA;
+  if (!state) return BAD_ARGUMENT;
+  if (!has_finite_weights(arena)) return NOT_FINITE;
   uint32_t checksum = checksum_of(arena);
   memcpy(arena + offsetof(struct state_header, checksum), &checksum, sizeof checksum);
-  return arena;
+  *state = arena;
+  return DONE;
 }
 
 static enum result restore(void *arena, const unsigned char *state, size_t bytes) {
@@ -125,7 +144,8 @@ static enum result restore(void *arena, const unsigned char *state, size_t bytes
   if (!has_our_identity(state)) return FOREIGN_STATE;
   uint32_t checksum;
   memcpy(&checksum, state + offsetof(struct state_header, checksum), sizeof checksum);
-  if (bytes != STATE_BYTES || checksum != checksum_of(state)) return DAMAGED_STATE;
+  if (bytes < STATE_BYTES || checksum != checksum_of(state)) return DAMAGED_STATE;
+  if (!has_finite_weights(state)) return NOT_FINITE;
   memmove(arena, state, STATE_BYTES);
   return DONE;
 }

@@ -13,7 +13,13 @@ INLINE isize row_named(const struct call *call, isize at) {
   const struct index_parameters *p = call->parameters;
   int64_t index = read_number(call->tensors[B], at, p->index_element).whole;
   if (-p->size <= index && index < p->size) return index < 0 ? index + p->size : index;
-  if (!atomic_exchange(call->out_of_range, true)) *call->lookup = (struct ot_lookup){index, p->size};
+#if defined(OT_THREADS) && OT_THREADS == 1 /* A Cortex-M0 has no atomic exchange. */
+  bool is_first = !atomic_load(call->out_of_range);
+  atomic_store(call->out_of_range, true);
+#else
+  bool is_first = !atomic_exchange(call->out_of_range, true);
+#endif
+  if (is_first) *call->lookup = (struct ot_lookup){index, p->size};
   return -1;
 }
 

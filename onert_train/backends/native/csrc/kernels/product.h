@@ -6,7 +6,6 @@
 #include "finish.h"
 
 /* The accumulators, one row of b and one broadcast must fit in the registers. */
-#define TILE_VECTORS (REGISTERS == 32 ? 4 : 3)
 #define TILE_ROWS(vectors) (REGISTERS == 32 ? ((vectors) < 4 ? 8 : 6) : (vectors) == 1 ? 8 : 12 / (vectors))
 
 enum { MAX_TILE_ROWS = 8, MAX_WIDTH = TILE_VECTORS * LANES, MAX_BLOCK_ROWS = 384, MAX_BLOCK_DEPTH = 256 };

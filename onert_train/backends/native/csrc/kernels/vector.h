@@ -18,6 +18,8 @@
 #define SMALL_STACK 0
 #endif
 
+#define TILE_VECTORS (REGISTERS == 32 ? 4 : 3) /* The widest tile of a product. */
+
 typedef ptrdiff_t isize;
 typedef float vf32 __attribute__((vector_size(LANES * sizeof(float))));
 typedef int32_t vi32 __attribute__((vector_size(LANES * sizeof(float))));
