@@ -2,7 +2,7 @@
 
 python recipes/lora_text.py tickets.csv --output tuned
 
-The CSV file has the columns `text` and `label`. Needs `pip install huggingface_hub tokenizers`.
+The CSV file has the columns `text` and `label`. Needs `pip install huggingface_hub 'tokenizers<1'`.
 """
 
 import argparse
