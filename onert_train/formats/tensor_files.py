@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from hashlib import sha256
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -37,6 +36,8 @@ class TensorFormat(NamedTuple):
         self, tensors: Mapping[str, Array], metadata: Mapping[str, str], path: Path, keeps: Path | None = None
     ) -> None:
         """Tensor by tensor. The library's writer would first copy them all, which a budget has no room for."""
+        from hashlib import sha256  # It loads OpenSSL, which takes 3 MiB.
+
         # The widest elements first, so that every tensor is aligned.
         ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)
         header: dict[str, object] = {
@@ -97,6 +98,8 @@ class TensorFormat(NamedTuple):
 
 def _checksum(path: Path, stated: str) -> str:
     """Read and not mapped, so that the file does not become resident."""
+    from hashlib import sha256
+
     with path.open("rb") as file:
         length = file.read(_LENGTH_BYTES)
         header = file.read(int.from_bytes(length, "little"))

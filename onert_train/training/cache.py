@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import mmap
-import shutil
-import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import IO, Any
@@ -38,7 +36,7 @@ class FrozenOutputs:
     def __str__(self) -> str:
         amount = f"{self.nbytes / 2**20:,.1f} MiB of outputs"
         if self._store is None:
-            return f"frozen layers run every epoch: {tempfile.gettempdir()} has no room for their {amount}; set TMPDIR"
+            return f"frozen layers run every epoch: the temporary folder has no room for their {amount}; set TMPDIR"
         return f"frozen layers run once: {amount} are kept {'in memory' if self.is_in_memory else 'on disk'}"
 
     def notice_changes(self, inputs: Sequence[Any]) -> None:
@@ -81,6 +79,9 @@ class FrozenOutputs:
 
 
 def _scratch_file(nbytes: int) -> IO[bytes] | None:
+    import shutil
+    import tempfile
+
     with suppress(OSError):
         if nbytes <= _SHARE_OF_FREE_DISK * shutil.disk_usage(tempfile.gettempdir()).free:
             return tempfile.TemporaryFile()

@@ -142,7 +142,7 @@ def test_bad_options_are_refused(options, message):
 def test_training_imports_no_framework():
     script = (
         "import sys; from tests.support import *; classifier_trainer().fit(*classifier_data(9));"
-        "sys.exit(' '.join({'jax', 'optax', 'torch', 'onnx'} & set(sys.modules)) or 0)"
+        "sys.exit(' '.join({'jax', 'optax', 'torch', 'onnx', 'PIL', 'tempfile'} & set(sys.modules)) or 0)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
 
