@@ -77,26 +77,24 @@ def rescuing(trainer: ot.Trainer, arguments: argparse.Namespace) -> Iterator[Non
             yield
     except BaseException as reason:
         if trainer._state.updates and (path := _rescue(trainer, arguments)):
-            aim, flags = "go on", ["--resume", str(path)]
-            if isinstance(reason, ot.WorseModelError):
-                aim, flags = (
-                    "write it anyway",
-                    [
-                        *flags,
-                        "--epochs",
-                        str(len(progress.history) if (progress := trainer._state.progress) else 1),
-                        "--force",
-                    ],
-                )
-            elif isinstance(reason, ot.NonFiniteError):
-                aim, flags = "go on past bad data", [*flags, "--non-finite", "skip"]
+            aim, flags = _way_forward(reason, trainer)
             say()
             # A note says that `fit` could not write its last checkpoint.
             field(
                 "Saved earlier " if hasattr(reason, "__notes__") else "Saved",
-                f"to {aim}, add: {shlex.join(flags)}",
+                f"to {aim}, add: {shlex.join(['--resume', str(path), *flags])}",
             )
         raise
+
+
+def _way_forward(reason: BaseException, trainer: ot.Trainer) -> tuple[str, list[str]]:
+    """What resuming would achieve, and which further flags it takes."""
+    if isinstance(reason, ot.WorseModelError):
+        progress = trainer._state.progress
+        return "write it anyway", ["--epochs", str(len(progress.history) if progress else 1), "--force"]
+    if isinstance(reason, ot.NonFiniteError):
+        return "go on past bad data", ["--non-finite", "skip"]
+    return "go on", []
 
 
 def _rescue(trainer: ot.Trainer, arguments: argparse.Namespace) -> Path | None:

@@ -15,11 +15,8 @@ from onert_train.formats.onert_checkpoint import OnertCheckpoint, write_checkpoi
 from onert_train.formats.onert_constants import checkpoint_constants
 from onert_train.ir import Array
 from onert_train.losses import Loss
-from onert_train.training.feeds import Batch
-from onert_train.training.problem import Problem
-from onert_train.training.scores import Scores, score
-from onert_train.training.steps import Steps
-from onert_train.training.variants import Variants
+from onert_train.training.evaluation import Evaluation
+from onert_train.training.scores import Scores
 
 
 class Frozen:
@@ -28,13 +25,11 @@ class Frozen:
     ) -> None:
         self._model, self._moments = model, 2 if settings.optimizer == "adam" else 0
         factory = ExecutorFactory(Options.parse(**runtime))
-        problem = Problem(model, loss, (), factory.options, trains=False)
-        self._losses = problem.objective.losses
-        self._variants = Variants(model, lambda each: Steps(problem.at(each), factory, settings.batch_size))
+        self._evaluation = Evaluation(model, loss, factory, settings.batch_size)
         self._session = ot.Session(model, **runtime)
 
     def evaluate(self, x: Sequence[Array], y: Sequence[Array]) -> Scores:
-        return score([Batch.whole(self._variants, x, y)], self._losses)
+        return self._evaluation.batch_scores(x, y)
 
     def predict(self, x: Sequence[Array]) -> list[Array]:
         return self._session.run(x)

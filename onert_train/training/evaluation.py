@@ -20,12 +20,16 @@ class Evaluation:
     def __init__(self, model: Model, loss: Losses, factory: ExecutorFactory, batch_size: int) -> None:
         self._model, self._factory, self._batch_size = model, factory, batch_size
         self._problem = Problem(model, loss, (), factory.options, trains=False)
+        self._variants = Variants(model, self._steps)
         self._twin = lru_cache(MAX_VARIANTS)(self._steps_like)
 
     def scores(self, data: Any, metrics: Sequence[str] = ()) -> Scores:
-        batches = feed(Variants(self._model, self._steps), self._batch_size, data)
+        batches = feed(self._variants, self._batch_size, data)
         batches.prepare(passes=1, is_training=False)
         return score(batches.read(), self._problem.objective.losses, metrics)
+
+    def batch_scores(self, x: Any, y: Any) -> Scores:
+        return score([Batch.whole(self._variants, x, y)], self._problem.objective.losses)
 
     def adopt(self, batch: Batch) -> Batch:
         """A batch that was checked for another model with the same inputs and outputs."""

@@ -12,7 +12,7 @@ from onert_train.ir.model import Model
 from onert_train.losses import Loss
 from onert_train.training.evaluation import Evaluation
 from onert_train.training.feeds import Batch
-from onert_train.training.loading import load
+from onert_train.training.loading import load_export
 from onert_train.training.metrics import higher_is_better
 from onert_train.training.progress import shown_score
 from onert_train.training.scores import Scorer, Scores, score_name
@@ -66,19 +66,10 @@ def compare_export(
     monitor: str | None,
 ) -> Comparison:
     deciding = deciding_scores(losses, metrics, monitor)
-    sides = [(evaluation_of(each), Scorer(losses, metrics)) for each in (model, _reopened(export, model))]
+    sides = [(evaluation_of(each), Scorer(losses, metrics)) for each in (model, load_export(export, model))]
     # In one pass, since an iterable may give other samples the next time.
     for batch in batches:
         for evaluation, scorer in sides:
             scorer.add(evaluation.adopt(batch))
     before, after = (scorer.result() for _, scorer in sides)
     return Comparison(before, after, deciding)
-
-
-def _reopened(path: Path, like: Model) -> Model:
-    """An export of `like`, with the same entry point and outputs."""
-    shapes = [type.shape for type in like.graph.types(like.graph.inputs)] if like.open_shapes else None
-    model = load(path, signature=like.signature, shapes=shapes)
-    for outputs in like.redirections:
-        model = model.with_outputs(outputs)
-    return model

@@ -36,6 +36,15 @@ def load(
     return _with_notes(model, path)
 
 
+def load_export(path: Path, like: Model) -> Model:
+    """An export of `like`, with the same entry point, input shapes and outputs."""
+    shapes = [type.shape for type in like.graph.types(like.graph.inputs)]
+    model = load(path, signature=like.signature, shapes=shapes)
+    for outputs in like.redirections:
+        model = model.with_outputs(outputs)
+    return model
+
+
 def _with_notes(model: Model, path: object) -> Model:
     """The model runs without its notes, so a fault in them is no reason to refuse it."""
     try:

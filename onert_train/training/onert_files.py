@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -19,7 +18,7 @@ from onert_train.ir.errors import FileError, OptionError, UnsupportedError
 from onert_train.ir.model import Model
 from onert_train.losses import CategoricalCrossentropy, Loss, MeanSquaredError, SparseCategoricalCrossentropy
 from onert_train.optimizers import SGD, Adam, Optimizer
-from onert_train.training.loading import load
+from onert_train.training.loading import load_export
 from onert_train.training.selection import list_weights
 
 if TYPE_CHECKING:
@@ -94,13 +93,11 @@ def with_onert_weights(model: Model, path: Path) -> Model:
         # The mapping outlives the file.
         with TemporaryDirectory(prefix="onert-train-", ignore_cleanup_errors=True) as folder:
             model._export(changed, copy := Path(folder, f"model{suffix_of(model)}"))
-            shapes = [type.shape for type in model.graph.types(model.graph.inputs)]
-            loaded = load(copy, signature=model.signature, shapes=shapes)
+            loaded = load_export(copy, model)
     except OSError as error:
         raise FileError(
             f"cannot write in {gettempdir()}: {error}. Set TMPDIR to a folder with room"
         ) from None
-    loaded = reduce(Model.with_outputs, model.redirections, loaded)
     return replace(model, graph=loaded.graph, layers=loaded.layers, source=loaded.source)
 
 
