@@ -9,6 +9,7 @@ import numpy as np
 
 from onert_train.cli import changes, data, options, runtime, shapes, summary
 from onert_train.cli.display import say, table
+from onert_train.cli.samples import open_source
 from onert_train.compiler.executor_factory import ExecutorFactory
 from onert_train.compiler.options import Options
 from onert_train.data.matching import sized_for
@@ -25,7 +26,7 @@ _CLASSES_SHOWN = 50
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
-    data.add_arguments(parser, training=False)
+    data.add_arguments(parser)
     group = parser.add_argument_group("scoring")
     changes.add_adapter(group)
     changes.add_class_names(group)
@@ -38,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     model = changes.named(shapes.load_model(arguments), arguments)
     summary.show_model(model)
-    samples = data.open_source(arguments, model).for_evaluation(model)
+    samples = open_source(arguments, model).for_evaluation(model)
     model = sized_for(model, [x.shape for x in samples.x])
     choices = options.given_losses(arguments) or infer_losses(model, samples.y)
     summary.show_losses(choices)

@@ -18,6 +18,7 @@ import onert_train as ot
 from onert_train.cli import data, options, runtime, shapes
 from onert_train.cli.destinations import check_destination, other_files
 from onert_train.cli.display import field, say
+from onert_train.cli.inputs import show_inputs
 from onert_train.compiler import output_activation
 from onert_train.data import SampleView
 from onert_train.data.classes import class_count
@@ -62,7 +63,7 @@ def run(arguments: argparse.Namespace) -> int:
     source = open_source(arguments.data, model, data.reading(arguments), has_labels=False)
     inputs = scaled_inputs(source.main, model, source.preprocessing)
     with redirect_stdout(sys.stdout if out else sys.stderr):  # A pipe gets the rows alone.
-        data.show_inputs(inputs, model, arguments)
+        show_inputs(inputs, model, arguments)
     sized, total = sized_for(model, [x.shape for x in inputs.x]), len(inputs.x[0])
     batches = _predictions(ot.Session(model, backends=arguments.backends), sized, inputs.x)
     if suffix == ".npy":

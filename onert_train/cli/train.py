@@ -15,6 +15,7 @@ from onert_train.cli import (
     reporting,
     results,
     runtime,
+    samples,
     saving,
     shapes,
     summary,
@@ -35,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "onert-train MODEL --data FILE [--epochs N] [--export OUT] [options]"
     options.add_model(parser)
 
-    data.add_arguments(parser, training=True)
+    samples.add_arguments(data.add_arguments(parser))
     changes.add_arguments(parser)
 
     training = parser.add_argument_group("training")
@@ -138,7 +139,7 @@ def _model_and_data(
     model: ot.Model, arguments: argparse.Namespace
 ) -> tuple[ot.Model, Dataset, Dataset | None]:
     model = changes.named(model, arguments)
-    source = data.open_source(arguments, model)
+    source = samples.open_source(arguments, model)
     model = changes.with_head(model, source.classes, arguments)
     train, validation = source.for_training(model)
     if validation is None and arguments.patience and (arguments.monitor or "val_").startswith("val_"):

@@ -17,6 +17,7 @@ from onert_train.data.matching import NEW_CLASSES, ports, sized_for
 from onert_train.data.part import Inputs, Part
 from onert_train.data.preprocessing import Preprocessing
 from onert_train.data.source import Reading, open_source
+from onert_train.data.split import choose_held_out
 from onert_train.data.view import SampleView
 from onert_train.ir import Array
 from onert_train.ir.errors import DataError, OptionError
@@ -51,15 +52,7 @@ class Dataset(_Pair):
 
     def split(self, fraction: float, seed: int = 0) -> tuple[Dataset, Dataset]:
         """The rest, and a random `fraction` of the samples: at least one, and each class's share of them."""
-        held = max(1, round(self.size * fraction)) if 0 < fraction < 1 else self.size
-        if held >= self.size:
-            raise OptionError(
-                f"cannot hold out {fraction:g} of {self.size} sample(s) and train on the rest. "
-                "Choose a smaller fraction, above 0, or give more samples."
-            )
-        order, numbers = np.random.default_rng(seed).permutation(self.size), self.class_numbers()
-        is_held = np.zeros(self.size, bool)
-        is_held[order[:held] if numbers is None else _first_of_each_class(order, numbers, held)] = True
+        is_held = choose_held_out(self.x, self.class_numbers(), fraction, seed)
         return self.subset(np.flatnonzero(~is_held)), self.subset(np.flatnonzero(is_held))._augmented(())
 
     def subset(self, rows: Array) -> Dataset:
@@ -177,20 +170,3 @@ def augmented(data: Dataset, kinds: tuple[str, ...]) -> Dataset:
 def _is_picture(x: SampleView) -> bool:
     # Rows of a table may fill an input of a picture's shape.
     return x.layout is not None and len(x.stored.shape) > 2 and min(x.layout[:2]) > 1
-
-
-def _first_of_each_class(order: Array, numbers: Array, total: int) -> Array:
-    """`total` samples, with the classes in proportion. A class gives up its last only if it has to."""
-    counts = np.bincount(numbers)
-    shares = counts * (total / len(order))
-    limits = np.maximum(counts - 1, 0)
-    limits = limits if limits.sum() >= total else counts
-    quotas = np.minimum(shares.astype(np.int64), limits)
-    while rest := total - quotas.sum():
-        neediest = np.argsort(quotas - shares, kind="stable")
-        quotas[neediest[(quotas < limits)[neediest]][:rest]] += 1
-    by_class = np.argsort(numbers[order], kind="stable")
-    starts = counts.cumsum() - counts
-    return np.concatenate(
-        [order[by_class[at : at + quota]] for at, quota in zip(starts, quotas, strict=True)]
-    )

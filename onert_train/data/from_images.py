@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from math import isqrt, prod
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -96,6 +97,28 @@ def _kind(entry: os.DirEntry[str]) -> tuple[bool, bool]:
         return False, False
 
 
+def find(path: Path) -> Folder | Path | None:
+    """The image at `path`, or the folder if it holds any."""
+    if not path.is_dir():
+        return path if is_image(path.name) and path.is_file() else None
+    folder = Folder.read(path)
+    return folder if folder.has_images else None
+
+
+def parts(
+    images: Folder | Path, labels: Path | None, has_labels: bool, reading: Mapping[str, Any]
+) -> tuple[Part, Part | None]:
+    """The training images, and the held-out ones that come with them."""
+    if not has_labels:
+        return unlabelled_part(images), None
+    if labels is not None or isinstance(images, Path):
+        raise DataError(
+            "images take their classes from folders: put each class in a folder of its name, "
+            "and give the folder above those, without --labels."
+        )
+    return labelled_parts(images)
+
+
 def labelled_parts(root: Folder) -> tuple[Part, Part | None]:
     """The part to train on, and the one to measure on."""
     named = [(PARTS.get(name.lower()), folder) for name, folder in root.filled.items()]
@@ -154,6 +177,7 @@ def _inputs(root: Path, paths: list[str], cautions: list[str], model: Model, ask
         asked.resize or "stretch",
         layout[:2],
         layout.channels,
+        asked.channel_order,
         asked.scale,
         asked.offset,
         asked.mean,

@@ -18,6 +18,7 @@ class Inputs(NamedTuple):
     name_of: Callable[[int], str] = str  # A sample's file, line or number.
     description: str = ""  # Of the files, where the stored type says too little.
     cautions: Sequence[str] = ()
+    skipped: Sequence[str] = ()  # Lines that name what was left out. They are for the terminal, not a report.
 
 
 class Part(NamedTuple):

@@ -15,6 +15,7 @@ from onert_train.ir import Array
 from onert_train.ir.errors import FileError, OptionError
 
 RESIZES = ("stretch", "crop", "pad")
+CHANNEL_ORDERS = ("rgb", "bgr")
 _SCALING = ("scale", "offset", "mean", "std")
 _LARGEST_SIDE = 1 << 14
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
@@ -27,6 +28,7 @@ class Preprocessing:
     resize: str | None = None
     size: tuple[int, int] | None = None  # Height and width.
     channels: int | None = None
+    channel_order: str | None = None
     scale: float | None = None
     offset: float | None = None
     mean: tuple[float, ...] | None = None
@@ -141,6 +143,11 @@ def _resize(value: Any) -> str:
     return str(value)
 
 
+def _channel_order(value: Any) -> str:
+    _require(_text(value) in CHANNEL_ORDERS)
+    return str(value)
+
+
 def _column(value: Any) -> str | int:
     return int(value) if isinstance(value, Integral) else _text(value)
 
@@ -157,6 +164,7 @@ _FIELDS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "resize": (_resize, f"one of {', '.join(RESIZES)}"),
     "size": (_size, f"a side, or a height and a width, from 1 to {_LARGEST_SIDE}"),
     "channels": (_side, "a whole number"),
+    "channel_order": (_channel_order, " or ".join(CHANNEL_ORDERS)),
     "scale": (_not_zero, "a finite number other than 0"),
     "offset": (_number, "a finite number"),
     "mean": (_several(_number), "a finite number, or one for each channel"),

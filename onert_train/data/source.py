@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import NamedTuple, TypedDict
 
 from onert_train.data import from_arrays, from_images, from_tables
-from onert_train.data.images import is_image
 from onert_train.data.part import Part
 from onert_train.data.preprocessing import Preprocessing
 from onert_train.data.tables import is_table
-from onert_train.ir.errors import DataError, FileError, OptionError
+from onert_train.ir.errors import FileError, OptionError
 from onert_train.ir.model import Model
 
-_FOR_IMAGES = ("resize", "size")
+_FOR_IMAGES = ("resize", "size", "channel_order")
 _DIALECT = ("header", "decimal", "delimiter", "encoding")
 _FOR_TABLES = ("label_column", "ignore_columns", *_DIALECT)
 
@@ -29,6 +28,8 @@ class Reading(TypedDict, total=False):
     std: float | Sequence[float] | None
     resize: str | None
     size: int | Sequence[int] | None
+    channel_order: str | None
+    skip_bad: bool | None
     label_column: str | int | None
     ignore_columns: Sequence[str | int] | None
     header: bool | None
@@ -68,17 +69,11 @@ def open_source(
     refuse = partial(_refuse, Reading() if prefers_held_out else reading)
     for each in filter(None, (path, labels)):
         _require_reachable(each)
-    images = _images(path, model)
+    images = None if path.is_dir() and from_arrays.holds_arrays(path, model) else from_images.find(path)
     if images is not None:
-        refuse(_FOR_TABLES, f"{path} holds images")
-        if not has_labels:
-            return Source(from_images.unlabelled_part(images), None, asked)
-        if labels is not None or isinstance(images, Path):
-            raise DataError(
-                "images take their classes from folders: put each class in a folder of its name, "
-                "and give the folder above those, without --labels."
-            )
-        main, held_out = from_images.labelled_parts(images)
+        if labels is None:
+            refuse(_FOR_TABLES, f"{path} holds images")
+        main, held_out = from_images.parts(images, labels, has_labels, reading)
     elif path.is_file() and is_table(path):
         refuse(_FOR_IMAGES, f"{path} is a table")
         dialect = {name: reading.get(name) for name in _DIALECT}
@@ -101,15 +96,6 @@ def _require_reachable(path: Path) -> None:
         path.stat()
     except (OSError, ValueError) as error:
         raise FileError(f"cannot read {path}: {getattr(error, 'strerror', error)}. Check the path.") from None
-
-
-def _images(path: Path, model: Model | None) -> from_images.Folder | Path | None:
-    if not path.is_dir():
-        return path if is_image(path.name) and path.is_file() else None
-    if from_arrays.holds_arrays(path, model):
-        return None
-    folder = from_images.Folder.read(path)
-    return folder if folder.has_images else None
 
 
 def _refuse(reading: Reading, names: Sequence[str], fact: str) -> None:

@@ -1,4 +1,3 @@
-import argparse
 import csv
 from dataclasses import replace
 
@@ -6,7 +5,6 @@ import numpy as np
 import pytest
 
 import onert_train as ot
-from onert_train.cli import data as data_flags
 
 X = np.random.default_rng(0).normal(size=(130, 12)).astype(np.float32)
 
@@ -68,7 +66,7 @@ def test_refusals(cli, model, inputs, monkeypatch, flags, message):
     assert outcome.status == 1 and message in outcome.err
 
 
-def test_five_photos_a_class(cli, model, tmp_path, capsys):
+def test_five_photos_a_class(cli, model, tmp_path):
     image = pytest.importorskip("PIL.Image").new("RGB", (8, 6), "red")
     photos = tmp_path / "photos"
     for name in "ant", "bee", "cat":
@@ -76,12 +74,7 @@ def test_five_photos_a_class(cli, model, tmp_path, capsys):
         for number in range(5):
             image.save(photos / name / f"{number}.jpg")
     (photos / "cat/notes.txt").touch()
-    parser = argparse.ArgumentParser()
-    data_flags.add_arguments(parser, training=True)
-    arguments = parser.parse_args(["--data", str(photos), "--image-size", "3x4"], argparse.Namespace(seed=0))
-    _, held = data_flags.open_source(arguments, ot.load(model)).for_training(ot.load(model))
-    assert held.y[0][:].tolist() == [0, 1, 2]
-    printed = capsys.readouterr().out
+    printed = cli("evaluate", model, "--data", photos, "--image-size", "3x4").out
     for expected in "0 = ant (5), 1 = bee (5)", "order is assumed", "'notes.txt'", "grey, stretched to 3x4":
         assert expected in printed
     rows = cli("predict", model, "--data", photos, "--image-size", "3x4").out.splitlines()
