@@ -11,7 +11,14 @@ from onert_train.ir import Array
 from onert_train.ir.errors import OptionError
 
 
-def choose_held_out(x: Sequence[SampleView], numbers: Array | None, fraction: float, seed: int) -> Array:
+def choose_held_out(
+    x: Sequence[SampleView],
+    numbers: Array | None,
+    fraction: float,
+    seed: int,
+    groups: Array | None = None,
+    in_order: bool = False,
+) -> Array:
     size = len(x[0])
     held = max(1, round(size * fraction)) if 0 < fraction < 1 else size
     if held >= size:
