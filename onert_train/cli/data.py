@@ -63,6 +63,12 @@ def add_input_arguments(parser: argparse.ArgumentParser, images: str) -> argpars
         help="names or positions to leave out, with commas",
     )
     group.add_argument(
+        "--group-column",
+        type=_column,
+        metavar="WHICH",
+        help="a person, device or session whose rows are held out together; it is no input",
+    )
+    group.add_argument(
         "--header", action=argparse.BooleanOptionalAction, help="whether a row names the columns"
     )
     group.add_argument(

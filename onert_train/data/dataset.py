@@ -34,6 +34,7 @@ class Dataset(_Pair):
 
     classes: tuple[str, ...] = ()  # In the order of the output. Empty if the classes have only numbers.
     preprocessing: Mapping[str, Any] = MappingProxyType({})  # What a `Model` needs to repeat it.
+    groups: Array | None = None  # A number for each sample. `split` keeps equal ones together.
 
     @property
     def size(self) -> int:
@@ -50,13 +51,15 @@ class Dataset(_Pair):
             else None
         )
 
-    def split(self, fraction: float, seed: int = 0) -> tuple[Dataset, Dataset]:
-        """The rest, and a random `fraction` of the samples: at least one, and each class's share of them."""
-        is_held = choose_held_out(self.x, self.class_numbers(), fraction, seed)
+    def split(self, fraction: float, seed: int = 0, *, in_order: bool = False) -> tuple[Dataset, Dataset]:
+        """Returns the rest, and a `fraction` of the samples: random ones, or with `in_order` the last."""
+        is_held = choose_held_out(self.x, self.class_numbers(), fraction, seed, self.groups, in_order)
         return self.subset(np.flatnonzero(~is_held)), self.subset(np.flatnonzero(is_held))._augmented(())
 
     def subset(self, rows: Array) -> Dataset:
-        return self._with([x.subset(rows) for x in self.x], [y.subset(rows) for y in self.y])
+        other = self._with([x.subset(rows) for x in self.x], [y.subset(rows) for y in self.y])
+        other.groups = None if self.groups is None else self.groups[rows]
+        return other
 
     def _augmented(self, kinds: tuple[str, ...]) -> Dataset:
         return self._with([replace(x, augment=kinds) if _is_picture(x) else x for x in self.x], self.y)
@@ -133,6 +136,7 @@ def assemble(
     ]
     data = Dataset(inputs.x, [y for y, _ in matched])
     data.classes, data.preprocessing = matched[0][1], inputs.preprocessing.as_json()
+    data.groups = inputs.groups
     for samples in data.x + data.y:
         if len(samples) != data.size:
             raise DataError(

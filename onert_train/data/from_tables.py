@@ -32,6 +32,7 @@ class _Choice(NamedTuple):
     label_column: str | int | None
     ignore_columns: tuple[str | int, ...]
     has_labels: bool
+    group_column: str | int | None = None
 
 
 def table_part(
@@ -103,7 +104,8 @@ def _choices(given: Preprocessing, asked: Preprocessing, has_labels: bool) -> li
     choices.append(own)
     if not has_labels and label is None:
         choices.append(_Choice(None, ignored, has_labels=True))
-    return list(dict.fromkeys(choices))
+    groups = [asked.group_column, given.group_column]
+    return list(dict.fromkeys(each._replace(group_column=group) for each in choices for group in groups))
 
 
 def _fits(
@@ -158,10 +160,11 @@ def _inputs(path: Path, table: Table, choice: _Choice, model: Model, asked: Prep
         columns=asked.columns if is_named_as_saved else table.feature_names,
         label_column=choice.label_column,
         ignore_columns=choice.ignore_columns or None,
+        group_column=choice.group_column,
     )
     x = SampleView(stored, path.name, tensor.dtype, tensor.sample_shape)
     description = f"{len(x):,} row{'s' * (len(x) != 1)} of {width:,} ({table.description})"
-    return Inputs([x], used, lambda row: str(table.line_of(row)), description, cautions)
+    return Inputs([x], used, lambda row: str(table.line_of(row)), description, cautions, (), table.groups)
 
 
 def _sample_shape(model: Model, width: int) -> Shape | None:

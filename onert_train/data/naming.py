@@ -7,6 +7,7 @@ The keys of an .npz and the files of a folder are read alike: `x_train`, `Y_test
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -25,6 +26,8 @@ PARTS: dict[str, Split] = {
     **dict.fromkeys(("test", "testing", "t10k"), "test"),
 }
 _FORMAT_WORDS = re.compile(r"npy|gz|ubyte|idx\d*")
+# Terminal colours, soft hyphens, zero-width spaces and direction marks.
+_UNSEEN = re.compile(r"\x1b\[[\d;]*m|[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
 
 
 class Meaning(NamedTuple):
@@ -129,6 +132,13 @@ def _by_words(name: str) -> Meaning | None:
     if len(roles) != 1 or len(parts) > 1:
         return None
     return Meaning(*roles[0], parts[0] if parts else "", "-".join(others))
+
+
+def folded(name: str) -> str:
+    """Gives one key to the spellings of a class that differ in case, spacing, Unicode form or a final period."""
+    plain = " ".join(unicodedata.normalize("NFKC", _UNSEEN.sub("", name)).split())
+    # In an alphabet, a and A are two classes.
+    return plain if len(plain) == 1 else plain.casefold().rstrip(".") or plain or name
 
 
 def natural_order(name: str) -> tuple[list[str | int], str]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from onert_train.data.classes import Labels
 from onert_train.data.preprocessing import Preprocessing
 from onert_train.data.view import SampleView
+from onert_train.ir import Array
 from onert_train.ir.errors import DataError
 from onert_train.ir.model import Model
 
@@ -19,6 +20,7 @@ class Inputs(NamedTuple):
     description: str = ""  # Of the files, where the stored type says too little.
     cautions: Sequence[str] = ()
     skipped: Sequence[str] = ()  # Lines that name what was left out. They are for the terminal, not a report.
+    groups: Array | None = None  # A number for each sample. Equal ones are held out together.
 
 
 class Part(NamedTuple):

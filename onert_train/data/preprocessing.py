@@ -36,6 +36,7 @@ class Preprocessing:
     columns: tuple[str, ...] | None = None  # The names of a table's inputs, in the model's order.
     label_column: str | int | None = None
     ignore_columns: tuple[str | int, ...] | None = None
+    group_column: str | int | None = None
 
     @staticmethod
     def parse(given: Mapping[str, Any]) -> Preprocessing:
@@ -171,5 +172,6 @@ _FIELDS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "std": (_several(_not_zero), "a finite number other than 0, or one for each channel"),
     "columns": (_several(_text), "a list of names"),
     "label_column": (_column, "a column's name or position"),
+    "group_column": (_column, "a column's name or position"),
     "ignore_columns": (_several(_column), "a list of columns' names or positions"),
 }

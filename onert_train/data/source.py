@@ -16,7 +16,7 @@ from onert_train.ir.model import Model
 
 _FOR_IMAGES = ("resize", "size", "channel_order")
 _DIALECT = ("header", "decimal", "delimiter", "encoding")
-_FOR_TABLES = ("label_column", "ignore_columns", *_DIALECT)
+_FOR_TABLES = ("label_column", "ignore_columns", "group_column", *_DIALECT)
 
 
 class Reading(TypedDict, total=False):
@@ -32,6 +32,7 @@ class Reading(TypedDict, total=False):
     skip_bad: bool | None
     label_column: str | int | None
     ignore_columns: Sequence[str | int] | None
+    group_column: str | int | None
     header: bool | None
     decimal: str | None
     delimiter: str | None

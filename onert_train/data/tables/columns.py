@@ -30,15 +30,22 @@ class NoColumnError(DataError):
 class Columns:
     features: list[int]
     label: int | None
+    group: int | None
     ignored: list[int]
     blank: list[int]  # Nameless, and empty so far.
     notes: list[str]
 
 
 def choose_columns(
-    path: Path, layout: Layout, label: str | int | None, has_labels: bool, ignore: Sequence[str | int]
+    path: Path,
+    layout: Layout,
+    label: str | int | None,
+    has_labels: bool,
+    ignore: Sequence[str | int],
+    group: str | int | None,
 ) -> Columns:
     ignored = {_position(path, layout, each, "--ignore-columns") for each in ignore}
+    grouping = None if group is None else _position(path, layout, group, "--group-column")
     chosen = None if label is None else _position(path, layout, label, "--label-column")
     if chosen is not None and not has_labels:
         ignored, chosen = ignored | {chosen}, None
@@ -47,6 +54,9 @@ def choose_columns(
             f"{path}: {layout.shown(chosen)} holds the labels, so take it out of --ignore-columns."
         )
     notes = [f"{layout.shown(column)} ignored" for column in sorted(ignored)]
+    if grouping is not None:
+        notes.append(f"groups in {layout.shown(grouping)}")
+        ignored.add(grouping)
     free = [column for column in range(layout.width) if column != chosen and column not in ignored]
     blank = [column for column in free if not layout.name(column) and not layout.values(column)]
     index = [column for column in free if column not in blank and _is_index(layout, column)]
@@ -64,7 +74,7 @@ def choose_columns(
         raise NoColumnError(
             f"{path} has no column left for features. Check --delimiter and --ignore-columns."
         )
-    return Columns(features, chosen, sorted([*ignored, *index, *prose]), blank, notes)
+    return Columns(features, chosen, grouping, sorted([*ignored, *index, *prose]), blank, notes)
 
 
 def _position(path: Path, layout: Layout, wanted: str | int, flag: str) -> int:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 
-import numpy as np
-
+from onert_train.data.naming import folded
 from onert_train.data.tables import dialect
 from onert_train.data.tables.columns import choose_columns
 from onert_train.data.tables.labels import LabelColumn, Labels
@@ -39,6 +39,7 @@ class Table:
     numeric_labels: Array | None = field(repr=False)  # float64, if every label is a number.
     lines: Array = field(repr=False)
     description: str
+    groups: Array | None = field(default=None, repr=False)  # int64, equal for rows of one group.
 
     def line_of(self, row: int) -> int:
         """The line of the file, counted from 1, on which a row starts."""
@@ -51,6 +52,7 @@ def read_table(
     label_column: str | int | None = None,
     has_labels: bool = True,
     ignore_columns: Sequence[str | int] = (),
+    group_column: str | int | None = None,
     header: bool | None = None,
     decimal: str | None = None,
     delimiter: str | None = None,
@@ -69,17 +71,18 @@ def read_table(
     delimiter = delimiter or declared or dialect.find_delimiter(head, decimal)
     names = [each for each in (label_column, *ignore_columns) if isinstance(each, str)]
     layout = find_layout(file, _first_rows(file, delimiter, 2 if declared else 1), header, names)
-    columns = choose_columns(path, layout, label_column, has_labels, ignore_columns)
+    columns = choose_columns(path, layout, label_column, has_labels, ignore_columns, group_column)
     numeric = columns.features + [column for column in layout.numeric if column == columns.label]
     decimal = decimal or dialect.find_decimal(file, delimiter, layout.first_line, numeric)
 
     with ExitStack() as stack:
-        features, lines = (stack.enter_context(closing(Spool(dtype))) for dtype in (np.float32, np.int64))
+        features, lines, groups = (stack.enter_context(closing(Spool(dtype))) for dtype in ("f4", "i8", "i8"))
         column = stack.enter_context(closing(LabelColumn(file, layout.shown(columns.label or 0), decimal)))
         converter = Converter(file, layout, columns, delimiter, decimal)
         for samples in converter.samples():
             features.append(samples.features)
             lines.append(samples.lines)
+            groups.append(_group_numbers(samples.groups))
             if columns.label is not None:
                 column.add(samples.labels, samples.lines)
         if not len(line_numbers := lines.array()):
@@ -95,7 +98,14 @@ def read_table(
             labels.numbers,
             line_numbers,
             "; ".join(notes),
+            None if columns.group is None else groups.array(),
         )
+
+
+def _group_numbers(cells: Sequence[str]) -> list[int]:
+    """Hashes each name, so that a group keeps its number, and its side of a split, when rows are added."""
+    numbers = {cell: zlib.crc32(folded(cell).encode(errors="replace")) for cell in set(cells)}
+    return [numbers[cell] for cell in cells]
 
 
 def _first_rows(file: TextFile, delimiter: str, first_line: int) -> list[Row]:

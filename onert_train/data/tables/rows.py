@@ -34,6 +34,7 @@ class Samples(NamedTuple):
     features: Array
     labels: Sequence[str]
     lines: Sequence[int]
+    groups: Sequence[str]
 
 
 class Converter:
@@ -93,7 +94,9 @@ class Converter:
                 return None
         if not self._hashes_are_data and any(cell.startswith("#") for cell in texts.get(0, ())):
             return None
-        return Samples(features, labels, numbers)
+        return Samples(
+            features, labels, numbers, [] if self._columns.group is None else texts[self._columns.group]
+        )
 
     def _parse(self, lines: list[str]) -> tuple[Array, dict[int, list[str]]] | None:
         """The features, and the cells of every other column."""
@@ -143,7 +146,8 @@ class Converter:
         features = np.array([self._numbers(row) for row in rows]).reshape(len(rows), len(self._features))
         label = self._columns.label
         labels = [] if label is None else [row.cell(label) for row in rows]
-        return Samples(features, labels, [row.line for row in rows])
+        groups = [] if self._columns.group is None else [row.cell(self._columns.group) for row in rows]
+        return Samples(features, labels, [row.line for row in rows], groups)
 
     def _is_comment(self, row: Row) -> bool:
         if not is_comment(row):
