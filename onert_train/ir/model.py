@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from onert_train.ir import notes
+from onert_train.ir.convention import Convention
 from onert_train.ir.errors import DataError, FileError, OptionError, ShapeError
 from onert_train.ir.graph import Graph, Origin
 from onert_train.ir.op import Op
@@ -59,7 +60,8 @@ class Model:
     # How it was opened: its signature, and the argument of each `with_outputs`. An export is opened likewise.
     signature: str | None = None
     redirections: tuple[tuple[str | int, ...], ...] = ()
-    notes_entry: str = notes.ENTRY  # Where its file keeps `classes` and `preprocessing`.
+    notes_entry: str = notes.ENTRY  # Where its file keeps what `convention` cannot state.
+    convention: Convention | None = None  # The metadata that applications read in its format.
 
     @property
     def input_types(self) -> tuple[TensorType, ...]:
@@ -107,6 +109,8 @@ class Model:
     def _export(self, weights: Mapping[str, Array], path: Path, metadata: Mapping[str, bytes] = {}) -> None:
         """Writes the file with these constants and metadata entries replaced, and with the model's notes."""
         own, saved = notes.Notes(self.classes, self.preprocessing), notes.Notes()
+        if self.convention:
+            own = self.convention.unstated(own)
         with suppress(FileError):  # Notes that cannot be read are kept, unless there are new ones.
             saved = notes.decoded(self.source.metadata(self.notes_entry))
         entry = {} if own.encoded() == saved.encoded() else {self.notes_entry: own.encoded()}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections import Counter
 from collections.abc import Iterable, Mapping, Set
 from typing import Any, NamedTuple
 
@@ -52,9 +51,6 @@ def class_names(given: object) -> tuple[str, ...]:
     for name in names:
         if not isinstance(name, str) or not name:
             raise OptionError(f"a class name must be a string that is not empty, but one is {name!r}")
-    for name, count in Counter(map(str, names)).items():
-        if count > 1:
-            raise OptionError(f"{count} classes are named {name!r}. Give each a name of its own")
     return tuple(map(str, names))
 
 

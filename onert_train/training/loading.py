@@ -13,6 +13,7 @@ from pathlib import Path
 from onert_train.backends.reference import evaluate
 from onert_train.formats import read_model
 from onert_train.ir import Shape, notes
+from onert_train.ir.convention import disagreements, merged
 from onert_train.ir.errors import FileError, OptionError
 from onert_train.ir.model import Model
 from onert_train.ir.types import fits, shown
@@ -33,7 +34,7 @@ def load(
     model = replace(model, files=tuple(Path(os.path.realpath(each)) for each in (path, *model.files)))
     if shapes is not None:
         model = replace(model, graph=model.graph_at(_input_shapes(model, shapes)))
-    return _with_notes(model, path)
+    return _with_metadata(model, path)
 
 
 def load_export(path: Path, like: Model) -> Model:
@@ -45,16 +46,26 @@ def load_export(path: Path, like: Model) -> Model:
     return model
 
 
-def _with_notes(model: Model, path: object) -> Model:
-    """The model runs without its notes, so a fault in them is no reason to refuse it."""
+def _with_metadata(model: Model, path: object) -> Model:
+    """Adds the classes and the preprocessing. The model runs without them, so a fault there is only a warning."""
+    saved = stated = notes.Notes()
     try:
-        classes, preprocessing = notes.decoded(model.source.metadata(model.notes_entry))
+        saved = notes.decoded(model.source.metadata(model.notes_entry))
     except FileError as error:
         warnings.warn(f"the notes in {path} are ignored, since {error}", stacklevel=3)
-        return model
-    # Another tool may have changed the output.
-    are_its_own = len(classes) in notes.class_counts(model.graph)
-    return replace(model, classes=classes if are_its_own else (), preprocessing=preprocessing)
+    try:
+        stated = model.convention.read() if model.convention else stated
+    except FileError as error:
+        warnings.warn(f"the metadata in {path} is ignored, since it is damaged: {error}", stacklevel=3)
+    if len(saved.classes) not in notes.class_counts(model.graph):  # Another tool changed the output.
+        saved = saved._replace(classes=())
+    for subject in disagreements(saved, stated):
+        warnings.warn(
+            f"{path} was tuned with other {subject} than its metadata gives applications. Those of the tuning are used",
+            stacklevel=3,
+        )
+    classes, preprocessing = merged(saved, stated)
+    return replace(model, classes=classes, preprocessing=preprocessing)
 
 
 def _input_shapes(model: Model, given: Sequence[Sequence[int]]) -> list[Shape]:

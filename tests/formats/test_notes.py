@@ -100,7 +100,6 @@ def test_names_of_another_count_are_not_used(plain):
     [
         ("abc", "list of strings"),
         ([1, 2, 3], "one is 1"),
-        (["a", "a", "b"], "named 'a'"),
         (["a"], "do not fit"),
     ],
 )

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from onert_train.formats.onnx.file import METADATA_PROPS, Declaration, File, blaming
+from onert_train.formats.onnx.metadata import Properties
 from onert_train.formats.onnx.tensors import DataFiles
 from onert_train.formats.onnx.walk import Context, trace
 from onert_train.formats.open_shapes import trace_at_any_size
@@ -49,6 +50,7 @@ def read(data: Array, path: Path, evaluate: Evaluator, data_files: DataFiles | N
         graph = trace_at_any_size(
             lambda shapes: trace_main(file, _tied(file, shapes), FileTracer(evaluate)), smallest, signatures
         )
+        entries = {each.text(1): bytes(each.blob(2)) for each in file.root.children(METADATA_PROPS)}
     layers = tuple(layer.origin for layer in file.main.layers)
     open_shapes = () if list(signatures) == smallest else signatures
     return Model(
@@ -58,6 +60,7 @@ def read(data: Array, path: Path, evaluate: Evaluator, data_files: DataFiles | N
         FileSource(file, evaluate, graph),
         open_shapes,
         files=tuple(file.data_files.paths),
+        convention=Properties(graph, entries),
     )
 
 

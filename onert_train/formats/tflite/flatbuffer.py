@@ -10,8 +10,8 @@ from onert_train.ir.errors import FileError
 
 SCALARS = {code: Struct("<" + code) for code in "?bBHiIqQf"}
 
-# A scalar's `struct` code ("i"), a vector of scalars ("[i]"), "string", "bytes", "opaque" (any other
-# offset, such as a union's value), a table's layout, or a list holding the layout of a vector's tables.
+# A scalar's `struct` code ("i"), a vector of scalars ("[i]"), "string", "[string]", "bytes", "opaque"
+# (any other offset, such as a union's value), a table's layout, or a list holding the layout of a vector's tables.
 Kind: TypeAlias = "str | Layout | list[Layout]"
 
 
@@ -66,6 +66,9 @@ class Document:
 
     def vector(self, position: int, item_size: int, what: str) -> range:
         return self.span(position + 4, self.number("I", position, what) * item_size, what)
+
+    def text(self, span: range) -> str:
+        return str(self.memory[span.start : span.stop], "utf-8", "replace")
 
     def spend(self, size: int) -> None:
         self._allowance -= size
@@ -124,7 +127,8 @@ class Table:
             return None if target is None else Table(document, kind, target)
         if kind == "opaque":
             return target
-        code = "I" if isinstance(kind, list) else "B" if kind in ("string", "bytes") else kind[1]
+        has_offsets = isinstance(kind, list) or kind == "[string]"
+        code = "I" if has_offsets else "B" if kind in ("string", "bytes") else str(kind[1])
         size = SCALARS[code].size
         span = range(0) if target is None else document.vector(target, size, what)
         if kind == "bytes":
@@ -134,7 +138,11 @@ class Table:
         document.spend(len(span))
         if isinstance(kind, list):
             return [Table(document, kind[0], document.follow(item, what)) for item in span[::size]]
+        if kind == "[string]":
+            texts = [document.vector(document.follow(item, what), 1, what) for item in span[::size]]
+            document.spend(sum(map(len, texts)))
+            return list(map(document.text, texts))
         if kind == "string":
-            return str(document.memory[span.start : span.stop], "utf-8", "replace")
+            return document.text(span)
         self._vectors[name] = unpack_from(f"<{len(span) // size}{code}", document.memory, span.start)
         return self._vectors[name]

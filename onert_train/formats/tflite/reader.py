@@ -7,7 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from onert_train.formats.open_shapes import trace_at_any_size
+from onert_train.formats.tflite.archive import ARCHIVE, archive_start
 from onert_train.formats.tflite.file import File, Tensor, blaming, metadata_entry
+from onert_train.formats.tflite.metadata import TFLiteMetadata
+from onert_train.formats.tflite.metadata_schema import ENTRY
 from onert_train.formats.tflite.schema import CIRCLE
 from onert_train.formats.tflite.signatures import entry_point, notes_entry
 from onert_train.formats.tflite.subgraph import Subgraph, Subgraphs
@@ -37,6 +40,8 @@ class FileSource(NamedTuple):
 
     def metadata(self, name: str) -> bytes:
         with blaming(self.path):
+            if name == ARCHIVE:
+                return self.data[archive_start(self.data) :].tobytes()
             return metadata_entry(self.data, name)
 
 
@@ -57,8 +62,15 @@ def read(data: Array, path: Path, evaluate: Evaluator, signature: str | None = N
     layers = tuple(layer.origin for layer in main.layers)
     open_shapes = () if list(signatures) == declared else signatures
     source = FileSource(data, path, evaluate, entry)
+    entries = {name: source.metadata(name) for name in (ENTRY, ARCHIVE)}
     return Model(
-        path.stem, graph, layers, source, open_shapes, notes_entry=notes_entry(subgraphs.file, entry)
+        path.stem,
+        graph,
+        layers,
+        source,
+        open_shapes,
+        notes_entry=notes_entry(subgraphs.file, entry),
+        convention=TFLiteMetadata(graph, entries, subgraph=entry),
     )
 
 

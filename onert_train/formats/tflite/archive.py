@@ -1,0 +1,43 @@
+"""The zip behind a model, which holds the files that its metadata names."""
+
+from __future__ import annotations
+
+from io import BytesIO
+from struct import error as StructError
+from struct import unpack_from
+
+from onert_train.ir import Array
+from onert_train.ir.errors import FileError
+
+ARCHIVE = "onert_train.zip"  # Stands for the zip among a file's metadata entries.
+_MAX_BYTES = 2**28
+
+
+def archive_start(data: Array) -> int:
+    """Finds where the zip begins, or else the file's end. Its offsets may count from anywhere."""
+    memory = data.data
+    last = max(len(memory) - 2**16 - 22, 0)  # Its last record has 22 bytes and a short comment.
+    if (found := bytes(memory[last:]).rfind(b"PK\5\6")) < 0:
+        return len(memory)
+    try:
+        size, offset, comment = unpack_from("<IIH", memory, last + found + 12)
+        directory = last + found - size
+        start: int = directory - offset + unpack_from("<I", memory, directory + 42)[0] if size else directory
+    except StructError:
+        return len(memory)
+    is_last = last + found + 22 + comment == len(memory)
+    return start if is_last and start > 0 and bytes(memory[start : start + 2]) == b"PK" else len(memory)
+
+
+def unzipped(content: bytes) -> dict[str, bytes]:
+    if not content:
+        return {}
+    from zipfile import ZipFile
+
+    try:
+        with ZipFile(BytesIO(content)) as archive:
+            if sum(each.file_size for each in archive.infolist()) > max(_MAX_BYTES, len(content)):
+                raise FileError(f"it unpacks to over {_MAX_BYTES:,} bytes")
+            return {each.filename: archive.read(each) for each in archive.infolist()}
+    except Exception as error:  # On damage, zipfile raises errors of a dozen kinds.
+        raise FileError(f"the zip behind the model cannot be read ({error})") from None

@@ -1,0 +1,94 @@
+"""The metadata that applications read in a format: its labels and its normalisation."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from onert_train.ir.errors import FileError
+from onert_train.ir.graph import Graph
+from onert_train.ir.notes import Notes, class_counts
+from onert_train.ir.types import Array
+
+_SCALING = {"scale": 1.0, "offset": 0.0, "mean": 0.0, "std": 1.0}
+
+
+@dataclass(frozen=True, eq=False)
+class Convention(ABC):
+    graph: Graph  # With the file's own outputs.
+    entries: Mapping[str, bytes]
+
+    @abstractmethod
+    def read(self) -> Notes:
+        """Returns what the entries state, as far as it fits the graph. Raises `FileError`."""
+
+    def unstated(self, own: Notes) -> Notes:
+        """Returns what is left for our own entry, so that each fact is stored once."""
+        stated = Notes()
+        with suppress(FileError):
+            stated = self.read()
+        known = stated.preprocessing
+        if any(own.preprocessing.get(key) != known.get(key) for key in _SCALING):
+            known = _without_scaling(known)
+        rest = {key: x for key, x in own.preprocessing.items() if key not in known or known[key] != x}
+        return Notes(() if own.classes == stated.classes else own.classes, rest)
+
+    def fits(self, count: int, output: int) -> bool:
+        """Tells whether the output at this position can stand for so many classes."""
+        return count in class_counts(replace(self.graph, outputs=(self.graph.outputs[output],)))
+
+    @property
+    def scaled_input(self) -> int | None:
+        """The position of the only input of floats, which is the one that a scaling applies to."""
+        floats = [at for at, type in enumerate(self.graph.types(self.graph.inputs)) if type.is_float]
+        return floats[0] if len(floats) == 1 else None
+
+
+def merged(saved: Notes, stated: Notes) -> Notes:
+    """Lets our own entry win, since it records how the weights were trained. A scaling is taken whole."""
+    has_scaling = any(key in saved.preprocessing for key in _SCALING)
+    defaults = _without_scaling(stated.preprocessing) if has_scaling else stated.preprocessing
+    return Notes(saved.classes or stated.classes, {**defaults, **saved.preprocessing})
+
+
+def disagreements(own: Notes, stated: Notes) -> Iterator[str]:
+    """Names what both state, and differently."""
+    # One unit that tells two classes apart has the label of the second.
+    if own.classes and stated.classes not in ((), own.classes, own.classes[1:]):
+        yield "class names"
+    ours, theirs = normalization(own.preprocessing), normalization(stated.preprocessing)
+    if ours is not None and theirs is not None and not is_same(ours, theirs):
+        yield "input values"
+
+
+def normalization(preprocessing: Mapping[str, Any]) -> Array | None:
+    """Returns the scaling as two rows, the mean and the std of `(x - mean) / std`. None if there is none."""
+    given = {key: preprocessing[key] for key in _SCALING if preprocessing.get(key) is not None}
+    with suppress(ValueError, TypeError, OverflowError), np.errstate(all="ignore"):
+        scale, offset, mean, std = (np.array(x, float).reshape(-1) for x in (_SCALING | given).values())
+        rows = np.array(np.broadcast_arrays((mean - offset) / scale, std / scale))
+        if given and rows.size and np.isfinite(rows.astype(np.float32)).all() and rows[1].all():
+            return rows
+    return None
+
+
+def as_preprocessing(rows: Array) -> dict[str, Any]:
+    """Reverses `normalization`, with the shortest decimals that are the same float32."""
+    mean, std = ([float(str(x)) for x in row.astype(np.float32)] for row in rows)
+    return {"mean": mean, "std": std}
+
+
+def is_same(a: Array, b: Array) -> bool:
+    """Tells whether two normalisations agree to a level of 256, as 127.5 and 128 do."""
+    if 1 not in (a.shape[1], b.shape[1]) and a.shape != b.shape:
+        return False
+    return np.allclose(a[1], b[1], 1 / 200, 0) and bool((abs(a[0] - b[0]) <= abs(b[1]) / 120).all())
+
+
+def _without_scaling(preprocessing: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in preprocessing.items() if key not in _SCALING}
