@@ -1,7 +1,7 @@
 """Losses, with the arithmetic of Keras and PyTorch.
 
 A loss sees an output as rows along its last axis, and gives one number for each row. The reduction "mean"
-averages those over the batch, and "sum" adds them.
+averages those over the batch, and "sum" adds them. A categorical loss gets the classes moved to that axis.
 """
 
 from __future__ import annotations
@@ -33,14 +33,17 @@ __all__ = [
 
 # Bare probabilities are clipped this far from 0 and 1, as in Keras.
 _EPSILON = 1e-7
+# A row of probabilities misses a sum of one by less than this, even in half precision.
+_SUM_SLACK = 1e-3
 
 
 class Prediction(NamedTuple):
     """An output of the model, as [samples, rows, last axis]."""
 
     value: Value
-    sample_shape: Shape  # As the model has it.
-    activation: str | None = None  # "softmax", "softmax along another axis" or "sigmoid", if one made it.
+    sample_shape: Shape  # As the model has it, but for where the classes lie.
+    values: str = "logits"  # Or "probabilities", or "unknown".
+    activation: str | None = None  # As in `OutputInfo`, or "softmax along another axis".
     logits: Value | None = None  # What that was applied to, if that is one tensor.
 
 
@@ -118,7 +121,7 @@ class _Crossentropy(Loss):
         class_weights: Sequence[float] | None = None,
         reduction: str = "mean",
     ) -> None:
-        """`from_logits` says whether the output holds logits; by default it does unless an activation made it."""
+        """`from_logits` says whether the output holds logits; by default the graph's structure tells."""
         super().__init__(reduction=reduction)
         if from_logits not in (None, True, False):
             raise OptionError(f"from_logits must be True, False or None, but is {from_logits!r}")
@@ -143,14 +146,16 @@ class _Crossentropy(Loss):
 
     def logits(self, prediction: Prediction) -> Value | None:
         """None if there are only probabilities to go by."""
-        if self.from_logits or (self.from_logits is None and prediction.activation is None):
+        if self.from_logits:
             return prediction.value
         if prediction.activation == f"{self.activation} along another axis":
             raise OptionError(
-                f"{self.name} takes classes along the output's last axis, but the model's softmax runs along "
-                "another; transpose the output, or use binary_crossentropy or mse"
+                f"{self.name} needs an axis of classes in the output, but the model's softmax runs along "
+                "another; attach the loss to the softmax with --outputs, or use binary_crossentropy or mse"
             )
-        return prediction.logits if prediction.activation == self.activation else None
+        if prediction.logits is not None and prediction.activation == self.activation:
+            return prediction.logits
+        return prediction.value if self.from_logits is None and prediction.values != "probabilities" else None
 
 
 def _class_weights(given: Sequence[float]) -> Array:
@@ -170,13 +175,24 @@ class CategoricalCrossentropy(_Crossentropy):
     kind = "categorical"
     activation = "softmax"
 
+    def logits(self, prediction: Prediction) -> Value | None:
+        scores = super().logits(prediction)
+        if scores is None or self.from_logits is not None or prediction.values != "unknown":
+            return scores
+        # The structure does not tell, so each row does: logits next to never sum to one with none below zero.
+        misfit = abs(scores.sum([-1], keepdims=True) - 1) + (-scores).clip(0).sum([-1], keepdims=True)
+        fits = (_SUM_SLACK - misfit).sign().clip(0)
+        return fits * scores.clip(_EPSILON).log() + (1 - fits) * scores
+
     def emit(self, prediction: Prediction, target: Value) -> tuple[Value, Value]:
         if (classes := prediction.value.shape[-1]) == 1:
             raise OptionError(f"{self.name} of a single class is always zero; use binary_crossentropy")
         scores = self.logits(prediction)
         if scores is None:
             scores = prediction.value
-            log_p = (scores / scores.sum([-1], keepdims=True)).clip(_EPSILON, 1 - _EPSILON).log()
+            log_p = (
+                (scores / scores.sum([-1], keepdims=True).clip(_EPSILON)).clip(_EPSILON, 1 - _EPSILON).log()
+            )
         else:
             log_p = scores.log_softmax()
         rows = -(self.smoothed(target, classes) * log_p).sum([-1], keepdims=True)
@@ -270,7 +286,7 @@ class Custom(Loss):
 
     def emit(self, prediction: Prediction, target: Value) -> tuple[Value, Value | None]:
         value, shape, right = prediction.value, prediction.sample_shape or (1,), None
-        if self._wants_logits and prediction.activation is not None:
+        if self._wants_logits and prediction.values == "probabilities":
             if prediction.logits is None:
                 raise OptionError("no one tensor of logits lies behind this output. Leave out logits=True")
             value = prediction.logits

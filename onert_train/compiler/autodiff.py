@@ -71,10 +71,17 @@ class Backward:
         if operand not in self._active:
             return
         last = self._tracer.operations[-1] if self._tracer.operations else None
-        if last and isinstance(last.op, SliceGradient) and last.outputs == (gradient.index,):
+        shape = self._tracer.operands[operand].type.shape
+        # An Add hands its gradient on as it is, also to an operand that it broadcast.
+        if (
+            last
+            and isinstance(last.op, SliceGradient)
+            and last.outputs == (gradient.index,)
+            and gradient.shape == shape
+        ):
             self._pieces.setdefault(operand, []).append((last.op, self._tracer.value(last.inputs[0])))
         else:
-            self._add(operand, unbroadcast(gradient, self._tracer.operands[operand].type.shape))
+            self._add(operand, unbroadcast(gradient, shape))
 
     def complete(self, operand: int) -> Value | None:
         """The derivative of an operand that will get no more contributions."""

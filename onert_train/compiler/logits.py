@@ -9,8 +9,9 @@ import numpy as np
 
 from onert_train.compiler.passes.simplify import simplify
 from onert_train.ir import Graph
-from onert_train.ops.elementwise import Clip, Elementwise, Exp, Sigmoid
-from onert_train.ops.movement import Concat, Copy, Reshape, Slice, Transpose
+from onert_train.ops.elementwise import Clip, Elementwise, Exp, Log, Sigmoid
+from onert_train.ops.movement import Copy, Reshape, Transpose
+from onert_train.ops.outputs import OutputInfo, describe_output
 from onert_train.ops.reduction import LogSoftmax, Softmax
 from onert_train.ops.value import Value
 
@@ -20,7 +21,7 @@ _GUARD = 1e-6
 
 class Logits(NamedTuple):
     activation: str  # "softmax" or "sigmoid".
-    operand: int | None = None  # None if the output is only some, or several, of the activation's results.
+    operand: int
     axis: int = 0  # A softmax's.
     moves: tuple[Reshape | Transpose, ...] = ()  # What rearranges the activation's result into the output.
 
@@ -48,7 +49,7 @@ class Logits(NamedTuple):
 
 
 def find_logits(graph: Graph, output: int) -> Logits | None:
-    """Sees through reshapes, transposes, casts and quantization."""
+    """Finds the one softmax or sigmoid that makes an output, through reshapes, transposes, casts and quantization."""
     moves: list[Reshape | Transpose] = []
     while (operation := graph.definition(output)) is not None:
         op, output = operation.op, operation.inputs[0] if operation.inputs else -1
@@ -56,15 +57,15 @@ def find_logits(graph: Graph, output: int) -> Logits | None:
             return Logits("sigmoid", output, moves=tuple(moves))
         if isinstance(op, Softmax):
             return Logits("softmax", output, op.axis, tuple(moves))
-        if isinstance(op, Exp) and (inner := graph.definition(output)) and isinstance(inner.op, LogSoftmax):
+        inner = graph.definition(output)
+        if (
+            inner
+            and isinstance(inner.op, LogSoftmax if isinstance(op, Exp) else Softmax)
+            and isinstance(op, Exp | Log)
+        ):
             return Logits("softmax", inner.inputs[0], inner.op.axis, tuple(moves))
         if isinstance(op, Clip) and op.low <= _GUARD and op.high >= 1 - _GUARD:
             continue
-        if isinstance(op, Concat | Slice):
-            parts = {
-                found and found.activation for found in (find_logits(graph, x) for x in operation.inputs)
-            }
-            return Logits(activation) if len(parts) == 1 and (activation := parts.pop()) else None
         if isinstance(op, Reshape | Transpose):
             moves.insert(0, op)
         elif not (isinstance(op, Copy) or (isinstance(op, Elementwise) and op.rearranges)):
@@ -72,6 +73,15 @@ def find_logits(graph: Graph, output: int) -> Logits | None:
     return None
 
 
+def output_info(graph: Graph, output: int) -> OutputInfo:
+    """Describes an output as the file spells it or, failing that, with its formulas recognised."""
+    info = describe_output(graph, output)
+    if info.values == "unknown":
+        return describe_output(simplify(graph), output)._replace(class_axis=info.class_axis)
+    return info
+
+
 def output_activation(graph: Graph, output: int) -> str | None:
-    logits = find_logits(simplify(graph), output)
-    return logits.activation if logits else None
+    """Returns "softmax" or "sigmoid" for an output of probabilities that come from one."""
+    info = output_info(graph, output)
+    return info.activation if info.values == "probabilities" else None

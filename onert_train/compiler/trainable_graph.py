@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from math import prod
 
 import numpy as np
 
 from onert_train.compiler.autodiff import Backward, active_operands
-from onert_train.compiler.logits import find_logits
+from onert_train.compiler.logits import find_logits, output_info
 from onert_train.compiler.passes.constants import fold_constants
 from onert_train.compiler.passes.modes import Statistic
 from onert_train.compiler.updates import Update
@@ -17,7 +18,8 @@ from onert_train.executors.trainable import StepInterface
 from onert_train.ir import Graph, Origin, Phase, Shape, Storage, TensorType
 from onert_train.losses import Loss, Prediction
 from onert_train.ops.elementwise import ClipGradient
-from onert_train.ops.movement import Copy
+from onert_train.ops.movement import Copy, Reshape, Transpose
+from onert_train.ops.outputs import OutputInfo, without_axis
 from onert_train.ops.step import Accumulate, Assign, CheckFinite, SumLanes
 from onert_train.ops.value import Tracer, Value
 
@@ -37,6 +39,14 @@ class Objective:
     updates_early: bool = False
     saved_activations: str = "float32"  # The format of those that wait for the backward pass.
     reads_out: bool = False  # An evaluation also returns each output, for metrics.
+    outputs: Sequence[
+        OutputInfo
+    ] = ()  # Of the whole model, as a part of it may not show what an output holds.
+
+    def class_axis(self, output: int) -> int:
+        """Gives the axis of an output that its loss takes as the last."""
+        is_categorical = self.outputs and self.losses[output].kind == "categorical"
+        return self.outputs[output].class_axis if is_categorical else -1
 
     @property
     def kind(self) -> str:
@@ -95,6 +105,10 @@ def build_trainable_graph(inference: Graph, objective: Objective, samples: int) 
     return TrainableGraph(fold_constants(graph), indices, interface)
 
 
+def _moved(x: Value, moves: Sequence[Reshape | Transpose]) -> Value:
+    return reduce(Value.apply, moves, x)
+
+
 class _StepBuilder:
     def __init__(self, inference: Graph, objective: Objective, samples: int) -> None:
         self.inference, self.objective, self.samples = inference, objective, samples
@@ -113,6 +127,9 @@ class _StepBuilder:
             prediction = self._prediction(position)
             target = self.tracer.declare(Storage.INPUT, loss.target_type(prediction.value.type), "target")
             self.targets.append(target)
+            if target.type.is_float and target.shape == prediction.value.shape:
+                # Class numbers have no axis to move.
+                target = _moved(target, self._classes_last(position)).reshape(target.shape)
             rows, right = loss.emit(prediction, target)
             losses.append(self._over_samples(rows, loss.reduction, mean_of_rows=loss.reduction == "mean"))
             if right is not None:
@@ -121,19 +138,34 @@ class _StepBuilder:
                 self.readouts.append(loss.readout(prediction).apply(Copy()))
         return losses, hits
 
+    def _classes_last(self, position: int) -> tuple[Reshape | Transpose, ...]:
+        """Lists the operations that move an output's classes to its last axis."""
+        shape = (self.samples, *self.objective.sample_shapes[position])
+        if (axis := self.objective.class_axis(position)) == -1:
+            return ()
+        axes = tuple(range(len(shape)))
+        return Reshape(shape), Transpose((*without_axis(axes, axis), axes[axis]))
+
     def _prediction(self, position: int) -> Prediction:
-        output, sample_shape = self.inference.outputs[position], self.objective.sample_shapes[position]
+        output, moves = self.inference.outputs[position], self._classes_last(position)
+        value = _moved(self.tracer.value(output), moves)
+        sample_shape = value.shape[1:] if moves else self.objective.sample_shapes[position]
         shape = (self.samples, prod(sample_shape[:-1]), sample_shape[-1] if sample_shape else 1)
-        value = self.tracer.value(output).reshape(shape).astype(self.dtype)
+        value = value.reshape(shape).astype(self.dtype)
+        info = (
+            self.objective.outputs[position]
+            if self.objective.outputs
+            else output_info(self.inference, output)
+        )
         logits = find_logits(self.inference, output)
         if logits is None:
-            return Prediction(value, sample_shape)
-        if logits.operand is None:
-            return Prediction(value, sample_shape, logits.activation)
+            return Prediction(value, sample_shape, info.values, info.activation)
+        logits = logits._replace(moves=(*logits.moves, *moves))
         behind = logits.arranged(self.tracer.value(logits.operand), shape[-1])
         if behind is None:
-            return Prediction(value, sample_shape, "softmax along another axis")
-        return Prediction(value, sample_shape, logits.activation, behind.reshape(shape).astype(self.dtype))
+            return Prediction(value, sample_shape, info.values, "softmax along another axis")
+        behind = behind.reshape(shape).astype(self.dtype)
+        return Prediction(value, sample_shape, info.values, logits.activation, behind)
 
     def _over_samples(self, rows: Value, reduction: str, mean_of_rows: bool) -> Value:
         if reduction not in self.sample_weights:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from onert_train.compiler import output_activation
+from onert_train.compiler.logits import output_info
 from onert_train.data import SampleView
 from onert_train.ir import Array
 from onert_train.ir.model import Model
+from onert_train.ops.outputs import OutputInfo
 
 
 class Choice(NamedTuple):
@@ -17,28 +18,36 @@ class Choice(NamedTuple):
 
 
 def infer_losses(model: Model, labels: Sequence[SampleView] | None = None) -> list[Choice]:
-    """A loss for each output, from its activation and, where they are at hand, its labels."""
-    activations = [output_activation(model.graph, output) for output in model.graph.outputs]
-    return [
-        _infer_loss(activation, labels[at] if labels else None) for at, activation in enumerate(activations)
-    ]
+    """A loss for each output, from what the output holds and, where they are at hand, its labels."""
+    choices = []
+    for at, output in enumerate(model.graph.outputs):
+        info = output_info(model.graph, output)
+        name, reason = _infer_loss(info, labels[at] if labels else None)
+        if "categorical" in name and info.class_axis != -1:
+            reason += (
+                f", with the classes along axis {model.graph.operands[output].type.rank + info.class_axis}"
+            )
+        if name != "mse" and info.values == "unknown":
+            reason += "; the output is unknown, and taken as logits (--no-from-logits for probabilities)"
+        choices.append(Choice(name, reason))
+    return choices
 
 
-def _infer_loss(activation: str | None, labels: SampleView | None) -> Choice:
+def _infer_loss(info: OutputInfo, labels: SampleView | None) -> Choice:
     if labels is not None and labels.dtype.kind == "i":
         return Choice("sparse_categorical_crossentropy", "the labels are class numbers")
-    if activation == "softmax":
-        return Choice("categorical_crossentropy", "the output is a softmax")
-    if activation == "sigmoid":
-        return Choice("binary_crossentropy", "the output is a sigmoid")
+    if info.activation:
+        name = "binary_crossentropy" if info.activation == "sigmoid" else "categorical_crossentropy"
+        return Choice(name, f"the output is a {info.activation.replace('_', '-')}")
     if labels is None:
         return Choice("mse", "the output is neither a softmax nor a sigmoid")
     if not all(((chunk == 0) | (chunk == 1)).all() for chunk in labels.chunks()):
         return Choice("mse", "the labels are real values")
-    if all(map(_is_one_hot, labels.chunks())):
-        return Choice("categorical_crossentropy", "the labels are one-hot, so the output is taken as logits")
-    return Choice("binary_crossentropy", "the labels are all 0 or 1, so the output is taken as logits")
+    holds = "" if info.values == "unknown" else f", and the output holds {info.values}"
+    if all(_is_one_hot(chunk, info.class_axis) for chunk in labels.chunks()):
+        return Choice("categorical_crossentropy", f"the labels are one-hot{holds}")
+    return Choice("binary_crossentropy", f"the labels are all 0 or 1{holds}")
 
 
-def _is_one_hot(flags: Array) -> bool:
-    return flags.ndim > 1 and flags.shape[-1] > 1 and bool((flags.sum(axis=-1) == 1).all())
+def _is_one_hot(flags: Array, axis: int) -> bool:
+    return flags.ndim > -axis and flags.shape[axis] > 1 and bool((flags.sum(axis=axis) == 1).all())

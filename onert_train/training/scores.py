@@ -7,6 +7,8 @@ from contextlib import AbstractContextManager, nullcontext
 from math import isnan, nan
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from onert_train.executors.trainable import StepResult
 from onert_train.ir import Array
 from onert_train.ir.errors import OptionError
@@ -90,6 +92,14 @@ class Scorer:
             from onert_train.training.metrics import Metrics
 
             readout, targets = result.readouts[output], batch.columns[output - len(self._losses)][:]
+            objective = batch.steps.problem.objective
+            if objective.outputs and (axis := objective.outputs[output].class_axis) != -1:
+                # Metrics take the classes last, and a categorical loss has moved its readout's already.
+                layout, kind = (-1, *objective.sample_shapes[output]), self._losses[output].kind
+                if kind != "regression" and targets.dtype.kind == "f":
+                    targets = np.moveaxis(targets.reshape(layout), axis, -1)
+                if kind == "binary":
+                    readout = np.moveaxis(readout.reshape(layout), axis, -1)
             shape = readout.shape if targets.dtype.kind == "f" else readout.shape[:-1]
             if targets.dtype.kind == "f" and targets.size != readout.size:
                 raise OptionError(f"{names[0]} needs targets of the output's own shape. Leave it out")

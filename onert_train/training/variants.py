@@ -4,17 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
+from warnings import warn
 
 from onert_train.compiler.independence import is_independent_runs
-from onert_train.compiler.logits import output_activation
+from onert_train.compiler.logits import output_activation, output_info
+from onert_train.compiler.trainable_graph import Objective
 from onert_train.data.batching import Port, one_array_each, port
-from onert_train.ir import Graph, Shape
+from onert_train.ir import Graph, Shape, TensorType
 from onert_train.ir.errors import DataError
 from onert_train.ir.model import Model
 from onert_train.ir.types import MAX_ELEMENTS, UNKNOWN, fits, shown
+from onert_train.losses import Custom, Loss
 from onert_train.ops.batching import samples_per_run
+from onert_train.ops.outputs import OutputInfo, without_axis
 
 Built = TypeVar("Built")
 Shapes: TypeAlias = tuple[Shape, ...]
@@ -37,6 +42,48 @@ class Variant(NamedTuple):
     def ports(self, role: str, operands: Sequence[int]) -> list[Port]:
         tensors = [self.graph.operands[each] for each in operands]
         return [port(role, x.name, x.type, self.samples_per_run, x.quantization) for x in tensors]
+
+    def objective(self, losses: Sequence[Loss], weights: Sequence[int]) -> Objective:
+        """Pairs the losses with the outputs, and warns where a cross-entropy has to guess what one holds."""
+        graph, outputs = self.graph, self.ports("output", self.graph.outputs)
+        infos = [
+            output_info(graph, output)
+            if loss.kind != "regression" or isinstance(loss, Custom)
+            else OutputInfo()
+            for loss, output in zip(losses, graph.outputs, strict=True)
+        ]
+        for loss, info, output in zip(losses, infos, outputs, strict=True):
+            if info.values == "unknown" and getattr(loss, "from_logits", False) is None:
+                warn(
+                    f"the model does not show whether {output} holds logits or probabilities, so it is taken as "
+                    "logits. To say which, give --from-logits or --no-from-logits (the loss's from_logits=)",
+                    stacklevel=1,
+                )
+        return Objective(losses, [output.sample_shape for output in outputs], weights, outputs=infos)
+
+    def targets(self, objective: Objective) -> list[Port]:
+        outputs = self.ports("output", self.graph.outputs)
+        return [
+            _target(replace(output, dtype=outputs[0].dtype), objective.losses[at], objective.class_axis(at))
+            for at, output in enumerate(outputs)
+        ]
+
+
+def _target(output: Port, loss: Loss, axis: int) -> Port:
+    """Rows of targets are laid out as the output is, and class numbers lack its class axis."""
+    shape = output.sample_shape or (1,)
+    type = loss.target_type(TensorType(output.dtype, (*without_axis(shape, axis), shape[axis])))
+    bounds = loss.target_range(shape[axis])
+    return Port(
+        "target",
+        output.name,
+        type.dtype,
+        shape if axis != -1 and type.is_float else type.shape,
+        output.has_rows and bool(type.shape),
+        bounds,
+        # Class numbers and one-hot rows mean the same whatever their type.
+        None if bounds else output.quantization,
+    )
 
 
 def _rows(graph: Graph) -> int:
