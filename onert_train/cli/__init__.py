@@ -7,8 +7,8 @@ exit status.
 from __future__ import annotations
 
 import argparse
-import io
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -27,6 +27,7 @@ from onert_train.cli import (
     verify,
 )
 from onert_train.cli.display import complain, warn
+from onert_train.cli.streams import Stream, guarded_streams
 from onert_train.ir.errors import Error
 
 _COMMANDS = {
@@ -41,6 +42,7 @@ _COMMANDS = {
     "export-c": export_c,
     "demo": demo,
 }
+_WRITERS = (train.run, export_c.run, demo.run)
 # A shell's statuses for a process ended by SIGINT and by SIGPIPE.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
@@ -51,11 +53,15 @@ onert-train MODEL --data FILE [--epochs N] [--export OUT] [options]
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command and returns its exit status."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # Progress must reach a log file as it happens, and an unencodable name is no error.
-        sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
+    with guarded_streams() as output:
+        return _run(list(sys.argv[1:] if argv is None else argv), output)
+
+
+def _run(words: list[str], output: Stream) -> int:
     try:
-        arguments = _parse(list(sys.argv[1:] if argv is None else argv))
+        arguments = _parse(words)
+        # A run that makes files must outlive its log. Any other has nothing to give but what it prints.
+        output.is_result = arguments.run not in _WRITERS and not getattr(arguments, "out", None)
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *details: warn(str(message))
             return int(arguments.run(arguments))
@@ -71,8 +77,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("\nInterrupted.", file=sys.stderr)
         return _INTERRUPTED
     except BrokenPipeError:
-        # Otherwise Python reports the closed pipe again as it flushes on the way out.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED
 
 
@@ -98,10 +102,21 @@ def _parse(words: list[str]) -> argparse.Namespace:
         if (meant := get_close_matches(words[0], _COMMANDS, 1, 0.75)) and not os.path.lexists(words[0]):
             parser.error(f"{words[0]!r} is neither a command nor a file. Did you mean {meant[0]!r}?")
         words = ["train", *words]
-    arguments, unknown = parser.parse_known_args(words)
+    arguments, unknown = parser.parse_known_args(_with_values_attached(words))
     if unknown:
         subparsers.choices[words[0]].error(f"unrecognized arguments: {' '.join(unknown)}")
     return arguments
+
+
+def _with_values_attached(words: list[str]) -> list[str]:
+    """Writes `--mean -1,2` as `--mean=-1,2`, since argparse takes any but a plain negative number for a flag."""
+    joined: list[str] = []
+    for word in words:
+        if joined and re.match(r"-\.?\d", word) and re.fullmatch(r"--[\w-]+", joined[-1]):
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined
 
 
 def _version() -> str:

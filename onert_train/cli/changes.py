@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 import onert_train as ot
 from onert_train.cli import options
 from onert_train.cli.display import field
+from onert_train.data.naming import ClassIndex
+from onert_train.data.tables.class_names import read_class_names
 from onert_train.ir.errors import OptionError
 from onert_train.observers.text import count, shortened
 
@@ -39,10 +42,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def add_class_names(group: argparse._ActionsContainer) -> None:
     group.add_argument(
         "--class-names",
-        type=options.names,
+        type=_class_names,
         metavar="NAMES",
-        help="of the model's present classes, in order, with commas (default: those saved with it)",
+        help="of the model's present classes, in order: with commas, or a file of them (default: as saved)",
     )
+
+
+def _class_names(text: str) -> Sequence[str]:
+    if "," in text and not os.path.isfile(text):  # noqa: PTH113 (Path.is_file fails on a long list)
+        return options.names(text)
+    is_file = os.path.lexists(text) or Path(text).suffix
+    return read_class_names(Path(text)) if is_file else options.names(text)
 
 
 def add_adapter(group: argparse._ActionsContainer) -> None:
@@ -72,9 +82,11 @@ def with_head(model: ot.Model, classes: Sequence[str], arguments: argparse.Names
     # Labels that are all numbers are positions, unless the model's names are numbers too.
     are_positions = all(map(str.isdecimal, classes)) and not any(map(str.isdecimal, model.classes))
     old = numbers if are_positions or not model.classes else model.classes
-    if not (new := [name for name in classes if name not in old]):
+    index = ClassIndex(old)
+    found = {name: index.find(name, "the data") for name in classes}
+    if not (new := [name for name, number in found.items() if number < 0]):
         raise OptionError("--add-classes finds no class in the data that the model lacks. Leave it out.")
-    if (absent := [name for name in old if name not in classes]) and not arguments.force:
+    if (absent := [old[at] for at in sorted({*range(len(old))} - {*found.values()})]) and not arguments.force:
         raise OptionError(
             f"the data has no samples of {shortened(', '.join(map(repr, absent)))}, so training would make the model "
             "forget them, unnoticed by the guard. Add some samples of every class to keep; --force goes on without."

@@ -52,6 +52,9 @@ def add_input_arguments(parser: argparse.ArgumentParser, images: str) -> argpars
     group.add_argument(
         "--channel-order", choices=CHANNEL_ORDERS, help="in which the model takes colours (default: rgb)"
     )
+    group.add_argument(
+        "--bit-depth", type=int, metavar="N", help="how many bits of 16-bit images are used, such as 12"
+    )
     group = parser.add_argument_group("tables (default: found from the file)")
     group.add_argument(
         "--label-column", type=_column, metavar="WHICH", help="its name, or its position from 0"

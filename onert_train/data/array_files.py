@@ -1,6 +1,7 @@
 """Reads arrays from .npy, .npz and IDX files, told apart by their content.
 
-Arrays stay in their files, and large compressed ones go to a temporary file. Nothing is unpickled, and no
+Large arrays stay in their files, or go to a temporary one if they are compressed. No user's file is mapped, since
+writing it again would kill the process. Nothing is unpickled, and no
 header is trusted: only the bytes that a file really holds take room.
 """
 
@@ -10,14 +11,14 @@ import io
 import struct
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from math import prod
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Literal, NamedTuple, cast
+from typing import IO, TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
+from onert_train.data.files import gunzipped, reading
 from onert_train.data.rows import SMALL_BYTES, FileRows, Rows, spooled
 from onert_train.ir import DType, Shape
 from onert_train.ir.errors import FileError
@@ -26,13 +27,9 @@ if TYPE_CHECKING:
     from zipfile import ZipInfo
 
 _NPY_MAGIC = b"\x93NUMPY"
-_GZIP_MAGIC = b"\x1f\x8b"
 _ZIP_MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-# A member's local header: 26 bytes that the directory repeats, then the lengths of its name and extra field.
-_ZIP_LOCAL_HEADER = struct.Struct("<26xHH")
 _ZIP_ENTRY_MAGIC = b"PK\x01\x02"
-_ZIP_UTF8_FLAG = 1 << 11
 _LONGEST_HEADER = 1 << 14
 _MAX_AXES = 16
 _CHUNK = 1 << 20
@@ -60,10 +57,14 @@ class _Header(NamedTuple):
     def data_bytes(self) -> int:
         return prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def stays_in_file(self) -> bool:
+        return self.data_bytes > SMALL_BYTES and self.order == "C"
+
 
 def list_arrays(path: Path) -> dict[str, StoredArray]:
     """The members of an .npz by key, or any other file's one array under the file's name."""
-    with _reading(str(path)):
+    with reading(str(path)):
         if path.exists() and not path.is_file():
             raise FileError(
                 f"{path} is not a regular file. Name a table, an image, or an .npy, .npz or IDX file."
@@ -74,9 +75,12 @@ def list_arrays(path: Path) -> dict[str, StoredArray]:
 
         import zipfile
 
-        with path.open("rb") as file, zipfile.ZipFile(file) as archive:
+        with zipfile.ZipFile(path) as archive:
             for member in archive.infolist():
-                _check_entry(file, member)
+                # No checksum covers the directory, where damage could rename or hide an array.
+                archive.open(member).close()
+                if _ZIP_ENTRY_MAGIC in member.extra + member.comment:
+                    raise ValueError("its directory does not match its contents")
             members = [member for member in archive.infolist() if not member.is_dir()]
     arrays: dict[str, StoredArray] = {}
     for member in members:
@@ -94,19 +98,10 @@ def stored_array(path: Path) -> StoredArray:
 
 
 def is_array_file(path: Path) -> bool:
-    """Whether the file starts as an .npy or IDX file does, or is gzipped."""
-    with _reading(str(path)), path.open("rb") as file:
-        head = file.read(len(_NPY_MAGIC))
-    return head.startswith((_NPY_MAGIC, _GZIP_MAGIC)) or _is_idx(head)
-
-
-def _check_entry(file: IO[bytes], member: ZipInfo) -> None:
-    """No checksum covers a zip's directory, where damage could rename or hide the arrays to train on."""
-    file.seek(member.header_offset)
-    length, _ = _ZIP_LOCAL_HEADER.unpack(file.read(_ZIP_LOCAL_HEADER.size))
-    name = file.read(length).decode("utf-8" if member.flag_bits & _ZIP_UTF8_FLAG else "cp437")
-    if name != member.orig_filename or _ZIP_ENTRY_MAGIC in member.extra + member.comment:
-        raise ValueError("its directory does not match its contents")
+    """Tells whether the file, gzipped or not, starts as an .npy or IDX file does."""
+    with reading(str(path)), path.open("rb") as file:
+        head = gunzipped(file).read(len(_NPY_MAGIC))
+    return head.startswith(_NPY_MAGIC) or _is_idx(head)
 
 
 def _is_idx(head: bytes) -> bool:
@@ -115,16 +110,14 @@ def _is_idx(head: bytes) -> bool:
 
 def _read_file(path: Path) -> Rows:
     origin = str(path)
-    with _reading(origin), path.open("rb") as file:
-        compressed = file.read(2) == _GZIP_MAGIC
-        file.seek(0)
-        if not compressed:
-            return _in_file(file, 0, path.stat().st_size, _read_header(file, origin), origin)
-
-        import gzip
-
-        with gzip.GzipFile(fileobj=file) as stream:
-            return _inflate(cast(IO[bytes], stream), origin)
+    with reading(origin), path.open("rb") as file:
+        stream = gunzipped(file)
+        header = _read_header(stream, origin)
+        if stream is file:
+            _check_size(header, path.stat().st_size - header.length, origin)
+            if header.stays_in_file:
+                return FileRows(file, header.length, header.dtype, header.shape, origin)
+        return _copied(stream, header, origin)
 
 
 def _read_member(path: Path, member: ZipInfo, origin: str) -> Rows:
@@ -136,38 +129,33 @@ def _read_member(path: Path, member: ZipInfo, origin: str) -> Rows:
             f"{origin} is damaged, or compressed in a way that NumPy does not use. "
             "Unpack the archive, or save it again with numpy.savez_compressed."
         )
-    with _reading(origin):
-        with zipfile.ZipFile(path) as archive, archive.open(member) as stream:
-            if member.compress_type != zipfile.ZIP_STORED:
-                return _inflate(stream, origin)
-            header = _read_header(stream, origin)
-            # Reading to the end checks the CRC, which reading rows later would skip.
-            while stream.read(_CHUNK):
-                pass
-            size = stream.tell()
-        with path.open("rb") as file:
-            file.seek(member.header_offset)
-            lengths = _ZIP_LOCAL_HEADER.unpack(file.read(_ZIP_LOCAL_HEADER.size))
-            return _in_file(file, file.tell() + sum(lengths), size, header, origin)
+    with (
+        reading(origin),
+        path.open("rb") as file,
+        zipfile.ZipFile(file) as archive,
+        archive.open(member) as stream,
+    ):
+        header = _read_header(stream, origin)
+        if member.compress_type != zipfile.ZIP_STORED or not header.stays_in_file:
+            return _copied(stream, header, origin)
+        # Reading to the end checks the CRC, which reading rows later would skip, and shows where the rows lie.
+        while stream.read(_CHUNK):
+            pass
+        _check_size(header, stream.tell() - header.length, origin)
+        return FileRows(file, file.tell() - header.data_bytes, header.dtype, header.shape, origin)
 
 
-def _in_file(file: IO[bytes], start: int, size: int, header: _Header, origin: str) -> Rows:
-    _check_size(header, size - header.length, origin)
-    start += header.length
-    if header.data_bytes > SMALL_BYTES and header.order == "C":
-        return FileRows(file, start, header.dtype, header.shape, origin)
-    return np.asarray(np.memmap(file, header.dtype, "r", start, header.shape, header.order))
-
-
-def _inflate(stream: IO[bytes], origin: str) -> Rows:
-    header = _read_header(stream, origin)
+def _copied(stream: IO[bytes], header: _Header, origin: str) -> Rows:
     stream.seek(header.length)
-    if header.data_bytes > SMALL_BYTES:
-        with spooled(_chunks(stream, header.data_bytes), header.data_bytes, origin) as file:
-            return _in_file(file, 0, file.tell(), header._replace(length=0), origin)
-    data = b"".join(_chunks(stream, header.data_bytes))
-    _check_size(header, len(data), origin)
-    return np.frombuffer(data, header.dtype).reshape(header.shape, order=header.order)
+    if header.data_bytes <= SMALL_BYTES:
+        data = b"".join(_chunks(stream, header.data_bytes))
+        _check_size(header, len(data), origin)
+        return np.frombuffer(data, header.dtype).reshape(header.shape, order=header.order)
+    with spooled(_chunks(stream, header.data_bytes), header.data_bytes, origin) as file:
+        _check_size(header, file.tell(), origin)
+        if header.order == "C":
+            return FileRows(file, 0, header.dtype, header.shape, origin)
+        return np.asarray(np.memmap(file, header.dtype, "r", 0, header.shape, "F"))
 
 
 def _chunks(stream: IO[bytes], expected: int) -> Iterator[bytes]:
@@ -198,14 +186,14 @@ def _read_header(stream: IO[bytes], origin: str) -> _Header:
         header = _Header(np.dtype(_IDX_TYPES[head[2]]), shape, "C", 4 + 4 * rank)
     else:
         raise FileError(
-            f"{origin} {_describe_unknown(head)}. Arrays must be in .npy, .npz or IDX files; "
-            "numpy.savez('data.npz', x=inputs, y=labels) writes one."
+            f"{origin} is in no known format: it {f'starts with {head[:24]!r}' if head else 'is empty'}. Give images, "
+            "a table, a zip of them, or arrays as numpy.savez('data.npz', x=inputs, y=labels) writes them."
         )
-    if header.dtype.kind not in "biuf":
-        held = {"O": "pickled Python objects, which are never loaded", "U": "text", "S": "text"}
+    if header.dtype.kind not in "biufUS" or not header.dtype.itemsize:
+        held = "pickled Python objects, which are never loaded" if header.dtype.hasobject else header.dtype
         raise FileError(
-            f"{origin} holds {held.get(header.dtype.kind, f'{header.dtype} values')}. Save it as a plain "
-            "array of real numbers, with samples of one shape and classes as numbers from 0."
+            f"{origin} holds {held}. Save it as a plain array of real numbers, with samples of one shape, "
+            "or names of classes as numpy.array(names, dtype=str)."
         )
     if len(header.shape) > _MAX_AXES:
         raise FileError(
@@ -228,28 +216,3 @@ def _parse_npy_header(head: bytes, origin: str) -> _Header:
     except Exception:  # The header is a Python literal, and parsing one fails in many ways.
         raise FileError(f"{origin} has a damaged .npy header. Copy or save it again.") from None
     return _Header(dtype, tuple(map(int, shape)), "F" if is_fortran else "C", stream.tell())
-
-
-def _describe_unknown(head: bytes) -> str:
-    if not head:
-        return "is empty"
-    if head.startswith(_ZIP_MAGICS):
-        return "is an archive that must be unpacked, or named itself"
-    if head.startswith(b"version https://git-lfs"):
-        return "is a Git LFS pointer, which `git lfs pull` replaces with the data"
-    if head.startswith((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
-        return "is a Python pickle, which is never loaded because it can run code"
-    return f"is in no known format: it starts with {head[:16]!r}"
-
-
-@contextmanager
-def _reading(origin: str) -> Iterator[None]:
-    """Turns the ways in which the system and the decompressors fail into errors that name the file."""
-    try:
-        yield
-    except (FileError, MemoryError):
-        raise
-    except Exception as error:  # zipfile, gzip, zlib, bz2 and lzma share no narrower base.
-        if isinstance(error, OSError) and error.strerror:
-            raise FileError(f"cannot read {origin}: {error.strerror}") from None
-        raise FileError(f"{origin} is damaged or cut short ({error}). Copy or save it again.") from None

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from onert_train.data.naming import ClassIndex, column_key, listed
 from onert_train.ir import Array, DType, Shape, TensorType
 from onert_train.ir.errors import DataError
+from onert_train.ir.model import Model
 from onert_train.ir.quantization import Quantization
 from onert_train.ir.types import Column
 
@@ -28,12 +31,18 @@ class Port:
     bounds: tuple[int, int] | None = None
     # Arrays of its integer type are quantized values.
     quantization: Quantization | None = field(default=None, compare=False)
+    # What the model calls an input's columns, or a target's classes.
+    names: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     def __str__(self) -> str:
         return f"{self.role} {self.name!r}" if self.name else f"the {self.role}"
 
     def samples(self, data: Any) -> Any:
         """`data`, array or lazy, as [samples, ...], once its shape and type have been checked."""
+        if hasattr(data, "iloc"):  # pandas indexes by label and not by position, so it is never left lazy.
+            data = _array(self._by_name(data) if self.role == "input" else data)
+        if self.role == "target" and _is_text(data):
+            data = self._class_numbers(data)
         shape = tuple(data.shape)
         if shape and shape[1:] == self.sample_shape and data.dtype == self.dtype:
             return data
@@ -47,6 +56,38 @@ class Port:
             )
         self._check_dtype(np.dtype(data.dtype))
         return data
+
+    def _by_name(self, frame: Any) -> Any:
+        """Picks the model's columns from a DataFrame, or from a Series that is one of its rows."""
+        axis = frame.ndim - 1
+        given = list(map(str, frame.axes[axis]))
+        keys, wanted = list(map(column_key, given)), list(map(column_key, self.names))
+        if len(set(wanted)) < len(wanted):
+            keys, wanted = given, list(self.names)
+        if keys != wanted and set(keys) & set(wanted):
+            at, counts = {key: position for position, key in enumerate(keys)}, Counter(keys)
+            if unclear := [name for name, key in zip(self.names, wanted, strict=True) if counts[key] != 1]:
+                raise DataError(f"{self} needs one column named {listed(unclear)}, but has {listed(given)}")
+            frame = frame.take([at[key] for key in wanted], axis=axis)
+        # Columns of several types would become an array of objects.
+        is_mixed = (
+            axis and {dtype.kind for dtype in frame.dtypes} <= set("biuf") and frame.dtypes.nunique() > 1
+        )
+        return frame.astype(self.dtype) if is_mixed and self.dtype.kind == "f" else frame
+
+    def _class_numbers(self, labels: Array) -> Array:
+        texts, codes = distinct_texts(labels, str(self))
+        index = ClassIndex(self.names)
+        numbers = np.array([index.find(text, str(self)) for text in texts])
+        if (numbers < 0).any():
+            known = f"its classes are {listed(self.names)}" if self.names else "it does not name its classes"
+            raise DataError(
+                f"{self} holds {texts[numbers.argmin()]!r}, which the model does not know: {known}. "
+                "Use Model.with_classes or ot.replace_head, or convert it to numbers"
+            )
+        if self.dtype.kind == "f" and self.sample_shape == (len(self.names),):
+            return np.asarray(numbers[codes, None] == np.arange(len(self.names)))
+        return np.reshape(numbers[codes], labels.shape)
 
     def _holds_samples(self, shape: Shape) -> bool:
         if not shape:
@@ -118,6 +159,35 @@ def port(
     return Port(role, name, type.dtype, shape, has_rows, quantization=quantization)
 
 
+def with_names(ports: Sequence[Port], model: Model) -> list[Port]:
+    """Gives a model's only input the names of its columns, or its only target those of its classes."""
+    if len(ports) != 1:
+        return list(ports)
+    names = model.preprocessing.get("columns") if ports[0].role == "input" else model.classes
+    return [replace(ports[0], names=tuple(map(str, names)) if isinstance(names, list | tuple) else ())]
+
+
+def _is_text(data: Any) -> bool:
+    if not isinstance(data, np.ndarray):
+        return False
+    return data.dtype.kind in "UST" or (data.dtype.kind == "O" and any(isinstance(x, str) for x in data.flat))
+
+
+def distinct_texts(labels: Array, origin: str) -> tuple[list[str], Array]:
+    """Returns the distinct texts of an array of labels, and each label's position among them."""
+    found: dict[str, int] = {}
+    codes = np.empty(labels.size, np.int32)
+    for at, label in enumerate(labels.reshape(-1).tolist()):
+        text = label.decode(errors="replace") if isinstance(label, bytes) else label
+        # astype(str) spells a missing value so.
+        if not isinstance(text, str) or text.strip() in ("", "nan", "<NA>"):
+            raise DataError(
+                f"{origin}: sample {at} has {text!r} in place of a class's name. Correct or remove it."
+            )
+        codes[at] = found.setdefault(text, len(found))
+    return list(found), codes
+
+
 class _Column:
     __slots__ = ("_data", "_indices", "_port")
 
@@ -187,7 +257,7 @@ class Samples:
 
 
 def one_array_each(names: list[str], given: Any) -> list[Any]:
-    """The user's data for each of these tensors, as something with a shape and an element type."""
+    """The user's data for each of these tensors, as something with a shape."""
     if isinstance(given, Mapping):
         if given.keys() != set(names) or len(given) != len(names):
             raise DataError(f"expected arrays named {names}, but was given {list(given)}")
@@ -207,10 +277,11 @@ def _array_like(data: Any) -> Any:
         return data
     if type(data).__name__ == "MaskedArray" and data.mask.any():
         raise DataError("a masked array has hidden values; fill them with .filled(), or drop those samples")
-    # pandas indexes by label and not by position, so it is never left lazy.
-    is_lazy = isinstance(getattr(data, "dtype", None), np.dtype) and not hasattr(data, "iloc")
-    if is_lazy and not isinstance(data, np.generic):
-        return data
+    is_lazy = isinstance(getattr(data, "dtype", None), np.dtype) and not isinstance(data, np.generic)
+    return data if is_lazy or hasattr(data, "iloc") else _array(data)
+
+
+def _array(data: Any) -> Array:
     try:
         return np.asarray(data)
     except (ValueError, TypeError, RuntimeError) as error:

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from math import prod
 
 import numpy as np
 
-from onert_train.data.batching import Port
-from onert_train.data.matching import NEW_CLASSES, as_labels
-from onert_train.data.naming import listed
+from onert_train.data.batching import Port, distinct_texts
+from onert_train.data.matching import NEW_CLASSES, as_labels, counting_from_one
+from onert_train.data.naming import ClassIndex, folded, listed, natural_order
 from onert_train.data.rows import Rows, stretches, take
 from onert_train.data.view import SampleView
 from onert_train.ir import FLOAT32, FLOAT64, INT32, Array
 from onert_train.ir.errors import DataError
+
+_LISTED_MERGES = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +29,18 @@ class Labels:
     stored: Rows  # Positions in `names`, or else the labels themselves.
     place: Callable[[int], str]  # Where a sample is, for messages.
     names: tuple[str, ...] | None = None
+    values: Rows | None = None  # Names such as 1.5 as numbers, for an output that takes values.
+    cautions: Sequence[str] = ()
+
+    @staticmethod
+    def of(origin: str, stored: Rows) -> Labels:
+        """Takes an array of numbers, or of one text for each sample."""
+        place = partial("{}: sample {}".format, origin)
+        if stored.dtype.kind in "biuf":
+            return Labels(origin, stored, place)
+        if prod(stored.shape[1:]) != 1:
+            raise DataError(f"{origin} has several texts for each sample. Give each sample one class.")
+        return named_labels(origin, *distinct_texts(stored[:], origin), place)
 
     @cached_property
     def classes(self) -> tuple[str, ...]:
@@ -51,6 +65,21 @@ class Labels:
         return np.searchsorted(np.array(self.classes, FLOAT64), self.stored[:].reshape(-1))
 
 
+def named_labels(origin: str, texts: Sequence[str], codes: Array, place: Callable[[int], str]) -> Labels:
+    """Merges the spellings of each class under the commonest. `codes` are positions in `texts`."""
+    counts, spellings = np.bincount(codes, minlength=len(texts)), dict[str, str]()
+    for code in np.argsort(-counts, kind="stable").tolist():
+        spellings.setdefault(folded(texts[code]), texts[code].strip())
+    names = sorted(spellings.values(), key=natural_order)
+    ranks = {folded(name): rank for rank, name in enumerate(names)}
+    merged = [text for text in dict.fromkeys(texts) if text.strip() != spellings[folded(text)]]
+    cautions = [
+        f"Read the label {text!r} as {spellings[folded(text)]!r}." for text in merged[:_LISTED_MERGES]
+    ]
+    stored = np.array([ranks[folded(text)] for text in texts], INT32)[codes]
+    return Labels(origin, stored, place, tuple(names), cautions=cautions)
+
+
 def class_count(output: Port) -> int:
     """How many classes the output can tell apart: a single unit has two. 0 if it is not one row of scores."""
     units = prod(output.sample_shape)
@@ -63,6 +92,8 @@ def match_labels(
     """The labels for this output, and the names of its classes if they have any. `known` are the model's."""
     count = class_count(output)
     known = tuple(known) if len(known) == count else ()
+    if labels.values is not None and not known and (prod(output.sample_shape) == 1 or not count):
+        labels = replace(labels, stored=labels.values, names=None)
     if labels.names is None and not (known and prod(labels.stored.shape[1:]) == 1 and labels.classes):
         return as_labels(labels.stored, labels.origin, output, labels.place), known
     names = labels.classes
@@ -86,18 +117,41 @@ def match_labels(
 
 def _numbers(labels: Labels, known: tuple[str, ...], count: int, advice: str) -> list[int]:
     """The class number for each of the labels' classes."""
-    by_name = {name: number for number, name in enumerate(known)}
+    index = ClassIndex(known)
     # Among classes called 3, 5 and 8, the label 1 is a mistake and not the second class.
-    takes_numbers = all(_number(name) in (-1, number) for name, number in by_name.items())
-    numbers = [by_name.get(name, _number(name) if takes_numbers else -1) for name in labels.classes]
+    takes_numbers = all(_number(name) in (-1, number) for number, name in enumerate(known))
+    found = [index.find(name, labels.origin) for name in labels.classes]
+    numbers = [
+        _number(name) if at < 0 and takes_numbers else at
+        for name, at in zip(labels.classes, found, strict=True)
+    ]
     if unknown := [code for code, number in enumerate(numbers) if not 0 <= number < count]:
         codes = labels.codes()
         row = int(np.isin(codes, unknown).argmax())
+        if min(numbers) >= 1 and max(numbers) == count:
+            advice = f"{counting_from_one(count)} {advice}"
         raise DataError(
             f"{labels.place(row)} has the class {labels.classes[codes[row]]!r}, "
             f"but the model's classes are {listed(known)}. {advice}"
         )
     return numbers
+
+
+def require_binary(labels: Labels) -> None:
+    """Checks the labels of a single sigmoid, whose two classes R and MATLAB would number 1 and 2."""
+    if labels.names is None and (others := [name for name in labels.classes if name not in ("0", "1")]):
+        row = int((labels.codes() == labels.classes.index(others[0])).argmax())
+        advice = f"Name its two classes in order, as in --class-names={','.join(labels.classes)}."
+        raise DataError(
+            f"{labels.place(row)} has the label {others[0]}, but the model's sigmoid needs 0 or 1. "
+            + (
+                counting_from_one(2)
+                if labels.classes == ("1", "2")
+                else advice
+                if len(labels.classes) == 2
+                else NEW_CLASSES
+            )
+        )
 
 
 def _number(name: str) -> int:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Unpack
 import numpy as np
 
 from onert_train.data.augmentation import MOVES, parse_kinds
-from onert_train.data.classes import match_labels
+from onert_train.data.classes import match_labels, require_binary
 from onert_train.data.matching import NEW_CLASSES, ports, sized_for
 from onert_train.data.part import Inputs, Part
 from onert_train.data.preprocessing import Preprocessing
@@ -54,6 +54,12 @@ class Dataset(_Pair):
     def split(self, fraction: float, seed: int = 0, *, in_order: bool = False) -> tuple[Dataset, Dataset]:
         """Returns the rest, and a `fraction` of the samples: random ones, or with `in_order` the last."""
         is_held = choose_held_out(self.x, self.class_numbers(), fraction, seed, self.groups, in_order)
+        held = np.flatnonzero(is_held)
+        # One NaN would spoil every score. Among the training samples it is refused or skipped, as the user chose.
+        spoilt = np.concatenate([held[_not_finite(each.subset(held))] for each in self.x + self.y])
+        is_held[spoilt] = False
+        if not is_held.any():
+            raise DataError(f"{self.x[0].origin} holds NaN or infinity, as in sample {held[0]}. Correct it.")
         return self.subset(np.flatnonzero(~is_held)), self.subset(np.flatnonzero(is_held))._augmented(())
 
     def subset(self, rows: Array) -> Dataset:
@@ -131,12 +137,17 @@ def assemble(
             "Choose one with --outputs (Model.with_outputs)."
         )
     known = model.classes if len(outputs) == 1 else ()
+    if len(outputs) == 1 and not known and _is_one_sigmoid(model):
+        require_binary(labels[0])
     matched = [
         match_labels(each, output, known, advice) for each, output in zip(labels, outputs, strict=True)
     ]
     data = Dataset(inputs.x, [y for y, _ in matched])
     data.classes, data.preprocessing = matched[0][1], inputs.preprocessing.as_json()
     data.groups = inputs.groups
+    inputs = inputs._replace(
+        cautions=[*inputs.cautions, *(text for each in labels for text in each.cautions)]
+    )
     for samples in data.x + data.y:
         if len(samples) != data.size:
             raise DataError(
@@ -156,6 +167,12 @@ def assemble_like(train: Dataset, part: Part, model: Model) -> tuple[Dataset, In
         raise DataError(
             f"{data.y[0].origin} has names for classes that the training data only numbers. Label both alike."
         )
+    for samples in data.x + data.y:
+        if len(rows := _not_finite(samples)):
+            raise DataError(
+                f"{samples.origin}: sample {rows[0]} holds NaN or infinity, as {len(rows):,} in all do, "
+                "so no score could be measured. Correct or remove them."
+            )
     return data, inputs
 
 
@@ -169,6 +186,21 @@ def augmented(data: Dataset, kinds: tuple[str, ...]) -> Dataset:
             "Use only brightness and colour."
         )
     return data._augmented(kinds)
+
+
+def _not_finite(samples: SampleView) -> Array:
+    """Finds the samples that hold NaN or infinity."""
+    chunks = samples.chunks() if samples.stored.dtype.kind == "f" else ()
+    flags = [~np.isfinite(chunk).reshape(len(chunk), -1).all(axis=1) for chunk in chunks]
+    return np.flatnonzero(np.hstack(flags) if flags else [])
+
+
+def _is_one_sigmoid(model: Model) -> bool:
+    graph = model.graph
+    last = graph.definition(graph.outputs[0])
+    while last and last.op.name in ("Reshape", "Cast", "FakeQuantize"):
+        last = graph.definition(last.inputs[0])
+    return bool(last and last.op.name == "Sigmoid" and prod(ports(model, "y")[0].sample_shape) == 1)
 
 
 def _is_picture(x: SampleView) -> bool:

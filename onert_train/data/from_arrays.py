@@ -12,12 +12,15 @@ from onert_train.data.matching import as_input, ports, sized_for
 from onert_train.data.naming import Catalogue, Role, Split, listed
 from onert_train.data.part import Inputs, Part
 from onert_train.data.preprocessing import Preprocessing
+from onert_train.data.rows import value_range
+from onert_train.data.view import SampleView
 from onert_train.ir.errors import DataError, FileError
 from onert_train.ir.model import Model
 
 _ROLES: tuple[Role, ...] = ("x", "y")
 _FOR_TRAINING: tuple[Split, ...] = ("train", "", "validation", "test")
 _HELD_OUT: tuple[Split, ...] = ("validation", "test")
+_PIXEL_STD, _NORMALISED = 8, 4  # ImageNet's std is 57 levels, and takes pixels to within 2.7 of 0.
 
 
 def holds_arrays(folder: Path, model: Model | None) -> bool:
@@ -62,11 +65,30 @@ def _inputs(stored: list[StoredArray], model: Model, asked: Preprocessing) -> In
     tensors = ports(sized_for(model, [array.shape for array in arrays]), "x")
     triples = zip(arrays, stored, tensors, strict=True)
     x = [as_input(array, each.origin, tensor, asked.changes_values) for array, each, tensor in triples]
+    if asked == Preprocessing().with_defaults(model.preprocessing):
+        for each in x:
+            _refuse_normalised(each, asked)
     return Inputs(x, asked)
 
 
+def _refuse_normalised(x: SampleView, saved: Preprocessing) -> None:
+    """Keeps a model's own mean and std, which are for pixels of 0 to 255, off floats that have had them."""
+    if (
+        x.stored.dtype.kind == "f"
+        and x.layout
+        and len(x.sample_shape) > 2
+        and min(saved.std or [1]) / abs(saved.scale or 1) > _PIXEL_STD
+    ):
+        low, high = value_range(x.stored)
+        if max(-low, high) < _NORMALISED:
+            raise DataError(
+                f"the model normalises pixels of 0 to 255, but {x.origin} holds {low:.3g} to {high:.3g}. If that is "
+                "what the model takes, add --scale 1. Otherwise give the --scale and --offset that make it so."
+            )
+
+
 def _labels(stored: list[StoredArray]) -> list[Labels]:
-    return [Labels(each.origin, each.read(), partial("{}: sample {}".format, each.origin)) for each in stored]
+    return [Labels.of(each.origin, each.read()) for each in stored]
 
 
 class _Arrays:

@@ -24,6 +24,11 @@ NEW_CLASSES = (
 )
 
 
+def counting_from_one(classes: int) -> str:
+    names = ",".join(map(str, range(1, classes + 1))) if classes < 6 else f"1,2,...,{classes}"
+    return f"These labels seem to count from 1: subtract 1, or add --class-names {names}."
+
+
 def ports(model: Model, role: Role) -> list[Port]:
     graph = model.graph
     side, operands = ("input", graph.inputs) if role == "x" else ("output", graph.outputs)
@@ -58,6 +63,10 @@ def as_input(stored: Rows, origin: str, tensor: Port, is_scaled: bool = False) -
     So do values in a quantized input's own type, unless they are to be scaled to real ones.
     """
     wanted = tensor.sample_shape
+    if stored.dtype.kind in "US":
+        raise DataError(
+            f"{origin} holds text, but the model's input {tensor.name!r} takes numbers. Encode it."
+        )
     if not _has_same_order(stored.shape[1:], wanted):
         raise DataError(
             f"{origin} has samples of shape {list(stored.shape[1:])}, but the model's input {tensor.name!r} "
@@ -109,11 +118,10 @@ def _check_class_numbers(labels: SampleView, classes: int, place: Callable[[int]
         wrong = (chunk != np.floor(chunk)) | (chunk < 0) | (chunk >= classes)
         if wrong.any():
             row, column = np.argwhere(wrong)[0]
-            counts_from_one = value_range(labels.stored) == (1, classes)
             raise DataError(
                 f"{place(start + row)} has label {chunk[row, column]:g}, but the model has "
                 f"{classes} classes, numbered 0 to {classes - 1}."
-                + (" These labels seem to count from 1; subtract 1." if counts_from_one else "")
+                + (f" {counting_from_one(classes)}" if value_range(labels.stored) == (1, classes) else "")
                 + (f" {NEW_CLASSES}" if chunk[row, column].is_integer() else "")
             )
         start += len(chunk)

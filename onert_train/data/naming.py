@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -94,7 +95,8 @@ def _by_order(names: list[str], inputs: int, outputs: int) -> dict[str, Meaning]
         Meaning("y", at, "") for at in range(outputs)
     ]
     numbered = {f"arr_{at}": meaning for at, meaning in enumerate(meanings)}
-    return numbered if set(names) == set(numbered) else {}
+    stems = {name.removesuffix(".npy"): name for name in names}
+    return {stems[stem]: numbered[stem] for stem in stems} if stems.keys() == numbered.keys() else {}
 
 
 def _by_tensor(names: list[str], inputs: Sequence[str], outputs: Sequence[str]) -> dict[str, Meaning]:
@@ -141,10 +143,48 @@ def folded(name: str) -> str:
     return plain if len(plain) == 1 else plain.casefold().rstrip(".") or plain or name
 
 
+class ClassIndex:
+    """Finds a label among a model's classes: as it is spelt, or else folded."""
+
+    def __init__(self, classes: Sequence[str]) -> None:
+        self._exact, self._folded = defaultdict[str, list[int]](list), defaultdict[str, list[int]](list)
+        for number, name in enumerate(classes):
+            self._exact[name].append(number)
+            self._folded[self._key(name)].append(number)
+
+    def find(self, label: str, origin: str) -> int:
+        """Returns the class number, or -1. Published models repeat names, which matters only if one is used."""
+        found = self._exact.get(label) or self._folded.get(self._key(label)) or [-1]
+        if len(found) > 1:
+            raise DataError(
+                f"{origin} has the class {label!r}, which could be the model's class {found[0]} or {found[1]}. "
+                "Label the samples with class numbers, or give each class its own name with --class-names."
+            )
+        return found[0]
+
+    @staticmethod
+    def _key(name: str) -> str:
+        # Label files write hot_dog for a folder's "hot dog", and spreadsheets turn 07 into 7.
+        return folded(name.lstrip("0") or "0" if name.isdecimal() else name.replace("_", " "))
+
+
+def column_key(name: str) -> str:
+    """Gives `Accel X` and `accel_x` one key."""
+    return "".join(name.casefold().replace("_", " ").split())
+
+
 def natural_order(name: str) -> tuple[list[str | int], str]:
     """A sort key that ignores case and puts `class2` before `class10`."""
     pieces = re.split(r"([0-9]{1,18})", name.casefold())
     return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)], name
+
+
+def require_few_bad(bad: int, total: int, what: str, first: str) -> None:
+    """Limits --skip-bad: where more than a tenth is bad, the cause is no stray `what`, such as "rows of a.csv"."""
+    if bad > max(1, total // 10) or bad == total > 0:
+        raise DataError(
+            f"{bad:,} of the {total:,} {what} are bad, and --skip-bad leaves out a tenth at most. The first: {first}"
+        )
 
 
 def listed(names: Sequence[str], most: int = 12) -> str:

@@ -37,6 +37,8 @@ class Preprocessing:
     label_column: str | int | None = None
     ignore_columns: tuple[str | int, ...] | None = None
     group_column: str | int | None = None
+    encoding: str | None = None  # Of tables that are not Unicode.
+    bit_depth: int | None = None  # How many bits of 16-bit images are used.
 
     @staticmethod
     def parse(given: Mapping[str, Any]) -> Preprocessing:
@@ -128,6 +130,11 @@ def _side(value: Any) -> int:
     return int(value)
 
 
+def _bit_depth(value: Any) -> int:
+    _require(8 <= _side(value) <= 16)
+    return int(value)
+
+
 def _size(value: Any) -> tuple[int, int]:
     sides = _several(_side)(value)
     _require(len(sides) in (1, 2))
@@ -166,12 +173,14 @@ _FIELDS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "size": (_size, f"a side, or a height and a width, from 1 to {_LARGEST_SIDE}"),
     "channels": (_side, "a whole number"),
     "channel_order": (_channel_order, " or ".join(CHANNEL_ORDERS)),
+    "bit_depth": (_bit_depth, "a whole number from 8 to 16"),
     "scale": (_not_zero, "a finite number other than 0"),
     "offset": (_number, "a finite number"),
     "mean": (_several(_number), "a finite number, or one for each channel"),
     "std": (_several(_not_zero), "a finite number other than 0, or one for each channel"),
     "columns": (_several(_text), "a list of names"),
     "label_column": (_column, "a column's name or position"),
+    "encoding": (_text, "the name of a text encoding"),
     "group_column": (_column, "a column's name or position"),
     "ignore_columns": (_several(_column), "a list of columns' names or positions"),
 }

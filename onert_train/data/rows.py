@@ -30,6 +30,8 @@ class FileRows:
         self._row_bytes = prod(shape[1:]) * dtype.itemsize
         self._descriptor = os.dup(file.fileno())
         weakref.finalize(self, os.close, self._descriptor)
+        # Nobody else can write a temporary file, which has no name.
+        self._version = self._current_version() if os.fstat(self._descriptor).st_nlink else None
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -44,7 +46,13 @@ class FileRows:
         else:
             for at, row in enumerate(taken):
                 self._fill(buffer[at * size : (at + 1) * size], self._start + row * size)
+        if self._version and self._version != self._current_version():
+            raise FileError(f"{self._origin} was written again while in use. Leave it alone during a run.")
         return batch
+
+    def _current_version(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
 
     def _fill(self, buffer: memoryview, position: int) -> None:
         while buffer:

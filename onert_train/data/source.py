@@ -14,7 +14,7 @@ from onert_train.data.tables import is_table
 from onert_train.ir.errors import FileError, OptionError
 from onert_train.ir.model import Model
 
-_FOR_IMAGES = ("resize", "size", "channel_order")
+_FOR_IMAGES = ("resize", "size", "channel_order", "bit_depth")
 _DIALECT = ("header", "decimal", "delimiter", "encoding")
 _FOR_TABLES = ("label_column", "ignore_columns", "group_column", *_DIALECT)
 
@@ -29,6 +29,7 @@ class Reading(TypedDict, total=False):
     resize: str | None
     size: int | Sequence[int] | None
     channel_order: str | None
+    bit_depth: int | None
     skip_bad: bool | None
     label_column: str | int | None
     ignore_columns: Sequence[str | int] | None

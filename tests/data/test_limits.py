@@ -95,7 +95,7 @@ def test_too_many_axes(write):
 def test_damage_in_a_zips_directory_does_not_change_the_parts(write, offset):
     content = bytearray(saved(np.savez, x_train=PIXELS, x_test=PIXELS))
     content[content.index(b"PK\x01\x02") + offset] ^= 0x40
-    with pytest.raises(ot.Error, match="directory does not match"):
+    with pytest.raises(ot.Error, match=r"damaged.*directory"):
         list_arrays(write("data.npz", content))
 
 

@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 
@@ -29,6 +31,14 @@ def test_large_arrays_stay_in_files(read, save, order):
         np.testing.assert_array_equal(rows[index], VALUES[index], strict=True)
     with pytest.raises(IndexError):
         rows[np.array([5])]
+
+
+def test_a_file_that_is_written_again(read, tmp_path):
+    rows = read(np.savez, VALUES)
+    read(np.savez, -VALUES)
+    os.utime(tmp_path / "x", (1, 1))  # The clock may not have moved since the first writing.
+    with pytest.raises(FileError, match="written again"):
+        rows[:]
 
 
 def test_a_file_that_shrinks(read, tmp_path):

@@ -37,7 +37,7 @@ class Columns:
 
 
 def choose_columns(
-    path: Path,
+    path: Path | str,
     layout: Layout,
     label: str | int | None,
     has_labels: bool,
@@ -77,7 +77,7 @@ def choose_columns(
     return Columns(features, chosen, grouping, sorted([*ignored, *index, *prose]), blank, notes)
 
 
-def _position(path: Path, layout: Layout, wanted: str | int, flag: str) -> int:
+def _position(path: Path | str, layout: Layout, wanted: str | int, flag: str) -> int:
     if isinstance(wanted, str):
         columns = range(layout.width if layout.header else 0)
         found = [at for at in columns if layout.name(at) == wanted.strip()]
@@ -118,7 +118,7 @@ def _is_index(layout: Layout, column: int) -> bool:
     return all(map(str.isdigit, values)) or (len(set(values)) == len(values) and column not in layout.numeric)
 
 
-def _find_label(path: Path, layout: Layout, free: list[int]) -> tuple[int, str]:
+def _find_label(path: Path | str, layout: Layout, free: list[int]) -> tuple[int, str]:
     names = {column: folded(layout.name(column)) for column in free}
     named = [column for column in free if names[column] in LABEL_NAMES]
     if len(named) == 1:

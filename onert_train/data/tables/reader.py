@@ -12,6 +12,7 @@ from pathlib import Path
 from onert_train.data.naming import folded
 from onert_train.data.tables import dialect
 from onert_train.data.tables.columns import choose_columns
+from onert_train.data.tables.formats import open_table
 from onert_train.data.tables.labels import LabelColumn, Labels
 from onert_train.data.tables.layout import Layout, find_layout, is_comment
 from onert_train.data.tables.rows import Converter
@@ -100,6 +101,23 @@ def read_table(
             "; ".join(notes),
             None if columns.group is None else groups.array(),
         )
+
+
+def read_cells(path: Path, delimiter: str | None = None, encoding: str | None = None) -> list[Row]:
+    """Reads the rows of any kind of table as text, without the empty ones."""
+    file = open_table(path, encoding)
+    delimiter, first_line = _delimiter(file, delimiter, None)
+    return [row for block in file.blocks(delimiter, first_line) for row in block.rows]
+
+
+def _delimiter(file: TextFile, given: str | None, decimal: str | None) -> tuple[str, int]:
+    """Returns the delimiter, and the first line that is not there to declare it."""
+    if file.form:
+        return ",", file.first_line
+    head = file.head()
+    declared = dialect.declared_delimiter(head[0]) if head else None
+    chosen = declared if given is None else dialect.chosen_delimiter(given)
+    return chosen or dialect.find_delimiter(head, decimal), 2 if declared else 1
 
 
 def _group_numbers(cells: Sequence[str]) -> list[int]:

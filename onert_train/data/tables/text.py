@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
-import gzip
 import io
-import zlib
-from collections.abc import Iterable, Iterator
+import json
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
+from onert_train.data.files import gunzipped, limit_inflation, reading
 from onert_train.data.tables.lines import Lines
 from onert_train.ir.errors import DataError, FileError, OptionError
 
@@ -21,26 +20,8 @@ _BLOCK_CHARACTERS = 1 << 17
 # Where one line fills a block, the head needs some more to reach the data.
 _LONG_LINES = 16
 _MAX_COLUMNS = 1 << 20
-# Tables of numbers shrink some 2 to 100 times, and gzip can reach 1,000.
-_MAX_INFLATION = 500
-_ANY_INFLATION_BYTES = 1 << 22
-# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
-_BYTE_ORDER_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-    "utf-8-sig": (codecs.BOM_UTF8,),
-}
-_OTHER_FILES = {
-    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "a workbook or an archive, not text. Save or unpack it as CSV",
-    (b"\x93NUMPY",): "a NumPy array, not text. Rename it to end in .npy",
-    (b"version https://git-lfs",): "a Git LFS pointer, which `git lfs pull` replaces with the data",
-}
 # Files that were joined end to end keep their byte order marks, and fixed-width exports pad with NUL.
 _INVISIBLE = "\ufeff\u200b\0\x1a"
-
-
-def is_table(path: Path) -> bool:
-    return path.name.lower().removesuffix(".gz").endswith((".csv", ".tsv", ".txt"))
 
 
 class Row(NamedTuple):
@@ -59,50 +40,53 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class TextFile:
-    path: Path
+    path: Path | str  # For messages.
     encoding: str
-    is_compressed: bool
+    open: Callable[[], IO[bytes]]
+    form: str = ""  # What this CSV text was made from, such as "Parquet".
+    has_records: bool = False  # Line 0 is the header, and every other line is data.
 
     @classmethod
     def at(cls, path: Path, encoding: str | None) -> TextFile:
+        """`encoding` is for text that does not show itself to be Unicode, as by a byte order mark."""
         try:
             "".encode(encoding or "utf-8")
         except LookupError:
             raise OptionError(
                 f"--encoding {encoding} is not a text encoding. Try utf-8, utf-16, cp1252 or shift_jis."
             ) from None
-        with _reading(path):
-            if path.exists() and not path.is_file():
-                raise FileError(f"{path} is not a regular file. Name a CSV or TSV file.")
-            with path.open("rb") as file:
-                is_compressed = file.read(2) == b"\x1f\x8b"
-            with gzip.open(path) if is_compressed else path.open("rb") as stream:
-                head = stream.read(64)
-            if is_compressed:
-                _check_gzip(path)
-        for magics, what in _OTHER_FILES.items():
-            if head.startswith(magics):
-                raise FileError(f"{path} is {what}.")
-        marked = next((name for name, marks in _BYTE_ORDER_MARKS.items() if head.startswith(marks)), None)
-        if not (marked or encoding) and head.count(0) > len(head) // 3:
-            raise FileError(f"{path} is not UTF-8 text. If it is UTF-16, add --encoding utf-16-le.")
-        return cls(path, marked or encoding or "utf-8", is_compressed)
+        if path.exists() and not path.is_file():
+            raise FileError(f"{path} is not a regular file. Name a CSV or TSV file.")
+        with reading(path), path.open("rb") as file:
+            stream = gunzipped(file)
+            found = json.detect_encoding(stream.read(4))
+            # Reading to gzip's checksum keeps damage from being blamed on a cell. The declared size may lie.
+            while stream is not file and stream.read(_BLOCK_CHARACTERS):
+                limit_inflation(path, stream.tell(), "gunzip")
+        return cls(path, encoding if encoding and found == "utf-8" else found, lambda: path.open("rb"))
+
+    @property
+    def first_line(self) -> int:
+        return 0 if self.has_records else 1
 
     def error(self, line: int, problem: str) -> DataError:
-        return DataError(f"{self.path}, line {line}: {problem}")
+        return DataError(f"{self.place(line)}: {problem}")
+
+    def place(self, line: int) -> str:
+        return f"{self.path}, {'row' if self.form else 'line'} {line}"
 
     def head(self) -> list[str]:
-        with self._lines() as stream:
+        with self.lines() as stream:
             return stream.block(_BLOCK_CHARACTERS) + list(islice(stream, _LONG_LINES))
 
-    def blocks(self, delimiter: str, first_line: int = 1) -> Iterator[Block]:
-        with self._lines() as stream:
-            for _ in islice(stream, first_line - 1):
+    def blocks(self, delimiter: str, first_line: int) -> Iterator[Block]:
+        with self.lines() as stream:
+            for _ in islice(stream, first_line - self.first_line):
                 pass
 
             def overrun() -> Iterator[str]:
                 start, characters = stream.count, 0
-                with self._decoding():
+                with reading(self.path):
                     for line in stream:
                         stream.check(characters := characters + len(line), start)
                         yield line
@@ -145,55 +129,11 @@ class TextFile:
             line += reader.line_num - ran_off
 
     @contextmanager
-    def _open(self, errors: str) -> Iterator[Lines]:
-        stream = gzip.GzipFile(self.path) if self.is_compressed else self.path.open("rb")
-        with io.TextIOWrapper(stream, self.encoding, errors) as text:
-            yield Lines(text, self.path)
-
-    @contextmanager
-    def _lines(self) -> Iterator[Lines]:
-        with self._decoding(), self._open("strict") as stream:
-            yield stream
-
-    @contextmanager
-    def _decoding(self) -> Iterator[None]:
-        with _reading(self.path):
-            try:
-                yield
-            except UnicodeError:
-                raise FileError(
-                    f"{self.path}, line {self._undecodable_line()}: the text is not {self.encoding}. Save it as "
-                    "UTF-8, or name its encoding, as in --encoding cp1252 for Excel in western languages."
-                ) from None
-
-    def _undecodable_line(self) -> int:
-        try:
-            with self._open("replace") as stream:
-                return next((at for at, line in enumerate(stream, 1) if "\ufffd" in line), 1)
-        except UnicodeError:  # UTF-16 without its byte order mark.
-            return 1
-
-
-def _check_gzip(path: Path) -> None:
-    """Reads to the checksum at the end, so that damage is not blamed on a cell. The declared size may lie."""
-    most = max(_MAX_INFLATION * path.stat().st_size, _ANY_INFLATION_BYTES)
-    with gzip.open(path) as stream:
-        while stream.read(_BLOCK_CHARACTERS):
-            if stream.tell() > most:
-                raise FileError(
-                    f"{path} unpacks to more than {_MAX_INFLATION} times its size. "
-                    "If it really is a table, unpack it first with gunzip."
-                )
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, EOFError, zlib.error) as error:
-        if isinstance(error, OSError) and error.strerror:
-            raise FileError(f"cannot read {path}: {error.strerror}") from None
-        raise FileError(f"{path} is damaged or cut short ({error}). Copy or save it again.") from None
+    def lines(self) -> Iterator[Lines]:
+        with reading(self.path), self.open() as file:
+            text = io.TextIOWrapper(gunzipped(file), self.encoding, "surrogateescape")
+            with text:
+                yield Lines(text, self.path, self.first_line)
 
 
 def quoted(cell: str) -> str:

@@ -1,0 +1,105 @@
+"""Opens users' data files: plain, gzipped, or in a zip."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, cast
+
+from onert_train.data.room import require_room
+from onert_train.ir.errors import Error, FileError
+
+if TYPE_CHECKING:
+    from zipfile import ZipFile
+
+# Tables of numbers shrink some 2 to 100 times, and deflate can reach 1,000.
+_MAX_INFLATION = 500
+_ANY_INFLATION_BYTES = 1 << 22
+_DISK_BLOCK = 4096
+
+
+@contextmanager
+def reading(origin: object) -> Iterator[None]:
+    """Turns the ways in which the system and the decoders fail into errors that name the file."""
+    try:
+        yield
+    except (Error, MemoryError):
+        raise
+    except Exception as error:  # zipfile, gzip, zlib and the readers of tables share no narrower base.
+        if isinstance(error, OSError) and error.strerror:
+            raise FileError(f"cannot read {origin}: {error.strerror}") from None
+        raise FileError(f"{origin} is damaged or cut short ({error}). Copy or save it again.") from None
+
+
+def gunzipped(file: IO[bytes]) -> IO[bytes]:
+    """Returns the file itself, unless it is gzipped."""
+    import gzip
+
+    is_compressed = file.read(2) == b"\x1f\x8b"
+    file.seek(0)
+    return cast(IO[bytes], gzip.GzipFile(fileobj=file)) if is_compressed else file
+
+
+def limit_inflation(path: Path, nbytes: int, tool: str) -> None:
+    if nbytes > max(_MAX_INFLATION * path.stat().st_size, _ANY_INFLATION_BYTES):
+        raise FileError(
+            f"{path} unpacks to more than {_MAX_INFLATION} times its size. If that is right, unpack it with {tool}."
+        )
+
+
+def visible(folder: Path) -> list[Path]:
+    """Lists a folder without what systems and editors leave in it."""
+    with reading(folder):
+        return sorted(each for each in folder.iterdir() if not each.name.startswith((".", "~$", "__MACOSX")))
+
+
+def innermost(folder: Path) -> Path:
+    """Steps into the folder that unzipping adds."""
+    while len(inside := visible(folder)) == 1 and inside[0].is_dir() and not inside[0].is_symlink():
+        folder = inside[0]
+    return folder
+
+
+class Unpacked:
+    """A zip's files, in a temporary folder that lasts as long as this object."""
+
+    def __init__(self, path: Path) -> None:
+        import shutil
+        import tempfile
+        import zipfile
+
+        self._path, self.folder = path, Path(tempfile.mkdtemp(prefix="onert-train-"))
+        weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
+        with reading(path):
+            try:
+                # macOS and Linux write UTF-8 names without saying so.
+                archive = zipfile.ZipFile(path, metadata_encoding="utf-8")
+            except UnicodeDecodeError:
+                archive = zipfile.ZipFile(path)
+            with archive:
+                self._extract(archive)
+
+    def shown(self, text: str) -> str:
+        """Names the zip in place of the temporary folder."""
+        return text.replace(str(self.folder), str(self._path)).replace(self.folder.name, self._path.name)
+
+    def _extract(self, archive: ZipFile) -> None:
+        import zipfile
+
+        members = archive.infolist()
+        nbytes = sum(member.file_size for member in members)
+        limit_inflation(self._path, nbytes, "unzip")
+        require_room(nbytes + _DISK_BLOCK * len(members), str(self._path))
+        written = set()
+        for member in members:
+            # zipfile would unpack a block of bzip2 or LZMA whole, into any amount of memory.
+            if member.flag_bits & 1 or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise FileError(f"{self._path} has a password or an unusual compression. Unpack it first.")
+            member.filename = member.filename.replace("\\", "/")  # As PowerShell writes them.
+            # `extract` keeps every name inside the folder, makes no links, and stops at the declared size.
+            target = archive.extract(member, self.folder)
+            if target in written and not member.is_dir():
+                raise FileError(f"{self._path} holds two files named {member.filename!r}. Zip it again.")
+            written.add(target)
