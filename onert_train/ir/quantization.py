@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 
 from onert_train.ir.types import FLOAT32, Array, DType
 
 _PREFIX = "(quantization) "
+_GROUP = " of "
+_RANGE = re.compile(rf"{re.escape(_PREFIX)}(scale|zero point)/u?int\d+ ([-+.e\d]+) (-?\d+){_GROUP}")
 _SMALLEST_SCALE = (
     1e-20  # Some converters give a channel of zeros the scale 0, which nothing can be divided by.
 )
@@ -91,6 +95,21 @@ class Quantization:
 
     def has_parameters_of(self, other: Quantization) -> bool:
         return np.array_equal(self.scale, other.scale) and np.array_equal(self.zero_point, other.zero_point)
+
+
+def _ungrouped(name: str) -> str:
+    """Returns a parameter's name in version 1 of checkpoints and adapters, whose ranges have no groups."""
+    return name.partition(_GROUP)[0]
+
+
+def with_grouped_ranges(tensors: Mapping[str, Array], names: Iterable[str]) -> dict[str, Array]:
+    """Gives a version 1 checkpoint the ranges in `names`. One that it lacks is the file's, which its name tells."""
+    found, old = dict(tensors), set()
+    for part, name in product({name.partition("/")[0] for name in tensors} & {"weights", "best"}, names):
+        if (key := _RANGE.match(name)) and (name := f"{part}/{name}") not in tensors:
+            old.add(_ungrouped(name))
+            found[name] = tensors.get(_ungrouped(name), np.array(key[2 if key[1] == "scale" else 3], FLOAT32))
+    return {name: array for name, array in found.items() if name not in old}
 
 
 def without_parameters(arrays: Mapping[str, Array]) -> dict[str, Array]:
