@@ -7,7 +7,10 @@ The CSV file has the columns `text` and `label`. Needs `pip install huggingface_
 
 import argparse
 import csv
+import os
 from pathlib import Path
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # It is read on import.
 
 import numpy as np
 from huggingface_hub import hf_hub_download

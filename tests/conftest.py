@@ -5,6 +5,13 @@ import pytest
 
 # The tests compile thousands of tiny functions and run each once.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+# Libraries read these when they are imported.
+os.environ.update(
+    ORT_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    FLWR_TELEMETRY_ENABLED="0",
+    FLWR_DISABLE_UPDATE_CHECK="1",
+)
 
 
 @pytest.fixture(autouse=True)

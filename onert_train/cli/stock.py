@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
@@ -33,6 +34,7 @@ def open_runtime(path: Path, model: Model, signature: str | None, folder: Path) 
     if identifier == TFLITE.identifier:
         return _litert(_required(_LITERT, "ai-edge-litert"), path, signature)
     if identifier != CIRCLE.identifier:
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # It is read on import.
         return _onnx_runtime(_required(["onnxruntime"], "onnxruntime"), path)
     if (litert := _installed(_LITERT)) is not None:
         try:

@@ -38,6 +38,11 @@ class Optax(Optimizer):
         )
 
     def init_all(self, weights: Mapping[str, Array]) -> Mapping[str, Array]:
+        if "ScheduleFree" in self._identity(weights):
+            raise OptionError(
+                "a schedule-free optimizer's weights are only where it takes gradients, so scores and exports would "
+                "miss its result. Use one with a schedule, such as optax.adamw(optax.cosine_decay_schedule(...))"
+            )
         with _tracing(weights):
             template = self._template(weights)
             start = self.transformation.init({name: jnp.array(array) for name, array in weights.items()})

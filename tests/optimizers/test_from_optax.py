@@ -101,7 +101,7 @@ def test_another_chains_checkpoint_is_refused(other, message, tmp_path):
 def test_state_that_copies_the_weights_starts_from_the_loaded_ones(tmp_path):
     other = train(small_trainer(ot.optimizers.SGD(0.1)), BATCHES)
     other.save_checkpoint(tmp_path / "other")
-    trainer = small_trainer(optax.contrib.schedule_free_sgd(1e-6))
+    trainer = small_trainer(optax.contrib.mechanize(optax.sgd(1e-6)))
     trainer.load_checkpoint(tmp_path / "other", weights_only=True)
     assert_close(train(trainer, BATCHES[:2]).weights, other.weights)
 
@@ -119,6 +119,7 @@ def test_a_non_finite_batch_never_reaches_the_transformation():
         (optax.lbfgs(), "leave out the line search"),
         (optax.masked(optax.sgd(0.1), {"absent": True}), "by weight name, such as 'head/kernel'"),
         (optax.contrib.dpsgd(0.1, 1.0, 1.0, 0), "an update of shape"),
+        (optax.chain(optax.clip(1), optax.contrib.schedule_free_adamw(0.1)), "schedule-free"),
         (optax.adam, "not an optimizer"),
     ],
 )

@@ -100,7 +100,7 @@ class TrainSession(BaseSession):
                 *(f"{name}: {value:.4f}" for name, value in scores.items()),
                 sep=" - ",
             )
-            if checkpoint_path is not None:
+            if checkpoint_path:
                 self.session.train_export_checkpoint(checkpoint_path)
         self.total_time |= {"EXECUTE": sum(times), "EPOCH_TIMES": times}
         return self.total_time
