@@ -9,13 +9,14 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from time import time
 from typing import BinaryIO
 
 import numpy as np
 
+from onert_train.formats.snapshots import snapshot
 from onert_train.ir import Array
 from onert_train.ir.errors import Error, FileError
 from onert_train.pages import give_back_pages
@@ -25,7 +26,7 @@ _CLAIMED_WITHIN = 10  # Seconds.
 
 
 def map_file(path: Path) -> Array:
-    """The file's bytes as a read-only uint8 array. It stays valid if the file is deleted or renamed over."""
+    """The file's bytes as a read-only uint8 array. It keeps them whatever becomes of the file."""
     try:
         status = path.stat()
         if stat.S_ISDIR(status.st_mode):
@@ -35,7 +36,7 @@ def map_file(path: Path) -> Array:
         if status.st_size == 0:
             raise FileError(f"{path} is empty. Copy or download it again.")
         with path.open("rb") as file:
-            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+            return np.frombuffer(snapshot(file), np.uint8)
     except FileNotFoundError:
         raise FileError(f"{path} does not exist. Check the path.") from None
     except (OSError, ValueError) as error:
@@ -122,6 +123,37 @@ def replacing(path: Path, keeps: Path | None = None) -> Iterator[BinaryIO]:
                 leftover.unlink()
 
 
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keeps other runs from `path` during the block. The lock goes when the process does."""
+    target = Path(os.path.realpath(path))
+    lock = target.with_name(f".{os.fsdecode(os.fsencode(target.name)[:240])}.lock")
+    with ExitStack() as stack:
+        try:
+            while not _holds(stack.enter_context(_opened(lock, os.O_CREAT)), lock):
+                pass
+        except BlockingIOError:
+            raise FileError(f"another run is using {path}. Wait for it, or choose another name.") from None
+        except OSError as error:
+            raise _cannot_write(path, error) from None
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                lock.unlink()
+
+
+def _holds(descriptor: int, lock: Path) -> bool:
+    """Takes the lock, and returns False if its last holder has removed the file meanwhile."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return os.path.samestat(os.fstat(descriptor), lock.stat())
+    except BlockingIOError:
+        raise
+    except OSError as error:  # Some file systems have no locks.
+        return error.errno != errno.ENOENT
+
+
 def _temporary(target: Path) -> Path:
     return target.parent / f".{target.name[:48]}.{os.urandom(6).hex()}.tmp"
 
@@ -154,8 +186,8 @@ def _remove_folder(folder: Path) -> None:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+def _opened(path: Path, flags: int = 0) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW | flags, 0o666)
     try:
         yield descriptor
     finally:

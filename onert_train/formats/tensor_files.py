@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -64,6 +64,14 @@ class TensorFormat(NamedTuple):
             file.seek(text.index(_BLANK))
             file.write(digest.hexdigest().encode())
 
+    def peek(self, path: Path) -> tuple[list[str], dict[str, str]]:
+        """Reads the tensors' names and the metadata, unchecked. Both are empty if the header cannot be read."""
+        from safetensors import SafetensorError, safe_open
+
+        with suppress(SafetensorError, OSError), safe_open(path, framework="numpy") as file:
+            return list(file.keys()), file.metadata() or {}
+        return [], {}
+
     @contextmanager
     def reading(self, path: Path) -> Iterator[tuple[dict[str, Array], dict[str, str]]]:
         """The mapped tensors and the metadata. A missing or bad value in the block is reported as damage."""
@@ -75,9 +83,9 @@ class TensorFormat(NamedTuple):
                 metadata = file.metadata() or {}
             if metadata.get("format") != f"onert_train.{self.kind}":
                 raise FileError(f"{path} is a safetensors file, but not one that save_{self.kind} wrote")
-            if metadata["version"] != str(self.version):
+            if metadata["version"] not in map(str, range(1, self.version + 1)):
                 raise FileError(
-                    f"{path} has {self.kind} format {metadata['version']!r}, and this release reads format "
+                    f"{path} has {self.kind} format {metadata['version']!r}, and this release reads up to "
                     f"{self.version}; upgrade onert_train"
                 )
             if _checksum(path, metadata["sha256"]) != metadata["sha256"]:

@@ -5,7 +5,9 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import reduce
 from itertools import product
+from numbers import Number
 from typing import Any, NamedTuple
 from zlib import crc32
 
@@ -17,6 +19,7 @@ from onert_train.ir import Array
 from onert_train.ir.errors import DataError
 from onert_train.ir.types import Column
 from onert_train.training.cache import FrozenOutputs
+from onert_train.training.provenance import Digests, combined, sample_digests
 from onert_train.training.steps import Steps
 from onert_train.training.variants import Variants, with_batch
 
@@ -58,7 +61,7 @@ class Epoch(NamedTuple):
 class Feed(ABC):
     size: int | None = None  # In samples, once that is known.
     cache: FrozenOutputs | None = None
-    # Tells this data from other data. An iterable's is that of the latest pass's first batch.
+    # Of a few samples: all that version 1 checkpoints hold. An iterable's is that of the latest pass's first batch.
     fingerprint = ""
 
     @abstractmethod
@@ -67,6 +70,10 @@ class Feed(ABC):
 
     def prepare(self, passes: int, is_training: bool) -> None:  # noqa: B027 (optional)
         """Refuses before a run what would otherwise stop it midway."""
+
+    @abstractmethod
+    def digests(self) -> Digests:
+        """Hashes all that is the same at every reading."""
 
     def keep_frozen_outputs(  # noqa: B027 (optional)
         self, memory: int, is_training: bool, lock: AbstractContextManager[object]
@@ -113,6 +120,13 @@ def _fingerprint(columns: Sequence[Column], count: int) -> str:
     return f"{checksum:08x}"
 
 
+def _checksum(start: int, data: Any) -> int:
+    """Adds all the numbers in nested batches to a checksum."""
+    if isinstance(data, list | tuple | Mapping):
+        return reduce(_checksum, data.values() if isinstance(data, Mapping) else data, start)
+    return crc32(np.asarray(data).tobytes(), start) if isinstance(data, np.ndarray | Number) else start
+
+
 def _is_one_set(data: Any) -> bool:
     if isinstance(data, list) and all(isinstance(each, list | tuple) for each in data):
         return False
@@ -144,6 +158,19 @@ class _Arrays(Feed):
         columns = zip(self._samples.columns(spread), self._samples.data, strict=True)
         steady = [column for column, data in columns if _is_repeatable(data, is_training=False)]
         self.fingerprint = f"{count} samples, {_fingerprint(steady, len(spread))}"
+
+    def digests(self) -> Digests:
+        samples, inputs = self._samples, self._inputs
+        steady = [
+            column if _is_repeatable(data, is_training=False) else None
+            for column, data in zip(samples.columns(), samples.data, strict=True)
+        ]
+        x, y = (
+            sample_digests([each for each in side if each is not None], samples.count)
+            for side in (steady[:inputs], steady[inputs:])
+        )
+        is_split = getattr(samples.data[0], "rows", None) is not None
+        return Digests(x[:0] if None in steady[:inputs] else x, combined([x, y]), is_split)
 
     def keep_frozen_outputs(
         self, memory: int, is_training: bool, lock: AbstractContextManager[object]
@@ -206,6 +233,12 @@ class _Stream(Feed):
             raise DataError(f"a generator can be read once, and {passes} passes are needed. {self._AGAIN}")
         if not (is_training or isinstance(self._source, Iterator)):
             next(self.read())
+
+    def digests(self) -> Digests:
+        # Any other iterable may shuffle, augment or never end.
+        return Digests(
+            whole=f"{_checksum(0, self._source):08x}" if type(self._source) in (list, tuple) else ""
+        )
 
     def read(self, epoch: Epoch | None = None) -> Iterator[Batch]:
         samples, source = 0, self._source if isinstance(self._source, Iterable) else self._source()

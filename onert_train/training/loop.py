@@ -17,6 +17,7 @@ from onert_train.ir.errors import DataError, Error, NonFiniteError, OptionError
 from onert_train.losses import Loss
 from onert_train.training.feeds import Batch, Epoch, Feed
 from onert_train.training.progress import EpochProgress, describe
+from onert_train.training.provenance import RunData
 from onert_train.training.scores import Scorer, Tally, score
 from onert_train.training.signals import Signals
 from onert_train.training.state import State
@@ -92,8 +93,18 @@ class Loop:
     def _monitor(self) -> str:
         return self.monitor or "val_loss"
 
-    def run(self, epochs: int, is_resumed: bool) -> History:
-        state, progress = self.state, self._progress(is_resumed)
+    def run(self, epochs: int, is_resumed: bool, given: RunData) -> History:
+        with self.lock:
+            if is_resumed and (changed := self._changed_data(given)):
+                warn(
+                    f"the {changed} data has changed since the checkpoint, so a new run starts from its weights",
+                    stacklevel=3,
+                )
+                self.state.restore_best()
+                self.state.adopt({}, None, 0)  # A schedule that has run out would learn nothing.
+            state, progress = self.state, self._progress(is_resumed, given)
+            if epochs:
+                state.provenance = given.added_to(state.provenance)
         last_epoch = state.epochs - len(progress.history) + epochs
         if state.best is not None and (self.patience is None or state.best.monitor != self._monitor):
             state.forget_best()  # It was another run's, which was interrupted.
@@ -123,7 +134,15 @@ class Loop:
             history.best_epoch = self._return_to_best()
         return history
 
-    def _progress(self, is_resumed: bool) -> Progress:
+    def _changed_data(self, given: RunData) -> str | None:
+        state = self.state
+        if given.is_other_data(state.provenance, state.progress):
+            return "training"
+        # The best epoch's score cannot be compared with scores on other samples.
+        is_comparable = state.best is None or state.provenance.validation in ("", given.validation.whole)
+        return None if is_comparable else "validation"
+
+    def _progress(self, is_resumed: bool, given: RunData) -> Progress:
         """An epoch that was cut short goes on, if its samples come in the same order."""
         order = {"data": self.data.fingerprint, "shuffling": str(self.shuffles)}
         old, new = self.state.progress, Progress(self.seed, {**order, **self.settings})
@@ -133,6 +152,7 @@ class Loop:
                 new.settings["data"] = old.settings.get("data", "")  # Its first batch will tell.
             changed = [name for name, value in new.settings.items() if old.settings.get(name) != value]
             goes_on = old.seed == self.seed and order.keys().isdisjoint(changed)
+            goes_on &= not given.is_other_data(self.state.provenance, old)
             if changed and is_resumed:
                 again = "" if goes_on or not old.position else f". Epoch {self.state.epochs + 1} starts again"
                 warn(f"{_NOT_THE_SAME}, since these have changed: {', '.join(changed)}{again}", stacklevel=4)

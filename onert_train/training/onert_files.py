@@ -81,6 +81,16 @@ def load_onert_checkpoint(
     state.adopt(weights, moments, checkpoint.updates)
 
 
+def trained_by_onert(model: Model, path: Path) -> set[str]:
+    """Finds the constants that a checkpoint has other values or moments for."""
+    checkpoint, constants = read_checkpoint(path), checkpoint_constants(model)
+    saved = _weights(checkpoint, constants, path)
+    moved = {
+        x.name for block in checkpoint.moments for x, raw in zip(constants, block, strict=True) if raw.size
+    }
+    return moved | {name for name, data in constants if not _same(saved[name], data)}
+
+
 def with_onert_weights(model: Model, path: Path) -> Model:
     """The model with all the weights of a checkpoint, so that a trainer may freeze layers that onert trained."""
     from tempfile import TemporaryDirectory, gettempdir

@@ -10,7 +10,7 @@ import numpy as np
 
 from onert_train.backends.memory import Variables, aligned_zeros
 from onert_train.compiler.updates import PENDING, RATE, STEP, Update, pending_variable, state_variable
-from onert_train.formats.checkpoint import Best, Checkpoint, Progress
+from onert_train.formats.checkpoint import Best, Checkpoint, Progress, Provenance
 from onert_train.formats.files import spilled
 from onert_train.ir import FLOAT32, Array, TensorType
 from onert_train.ir.errors import FileError, NonFiniteError, OptionError
@@ -37,6 +37,7 @@ class State:
     ) -> None:
         self._has_budget = has_budget
         self.progress: Progress | None = None
+        self.provenance = Provenance()
         self.best: Best | None = None
         self.best_weights: Mapping[str, Array] = {}
         self._starts: list[tuple[Array, Array]] = []
@@ -181,7 +182,7 @@ class State:
             self._optimizer._identity(self.weights),
         )
         counts = self.steps, self.epochs, self.updates, self.pending
-        return Checkpoint(tensors, optimizer, *counts, model, self.progress, self.best)
+        return Checkpoint(tensors, optimizer, *counts, model, self.progress, self.best, self.provenance)
 
     def restore(self, checkpoint: Checkpoint, weights_only: bool) -> None:
         """Changes nothing unless the whole checkpoint fits. Otherwise raises `Misfit`."""
@@ -194,6 +195,7 @@ class State:
             raise Misfit(problem)
         if weights_only:
             self.adopt({key.removeprefix("weights/"): array for key, array in saved.items()}, None, 0)
+            self.provenance = replace(checkpoint.provenance, classes=())
             return
         self.best_weights = self._copies({name: saved[f"best/{name}"] for name in best})
         for key, array in self._tensors(checkpoint.pending).items():
@@ -203,6 +205,7 @@ class State:
         self.steps, self.epochs = checkpoint.steps, checkpoint.epochs
         self.updates, self.pending = checkpoint.updates, checkpoint.pending
         self.progress, self.best = checkpoint.progress, checkpoint.best
+        self.provenance = checkpoint.provenance
 
     def adopt(
         self, weights: Mapping[str, Array], optimizer: Mapping[str, Array] | None, updates: int

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from math import nan
@@ -24,21 +24,24 @@ from onert_train.compiler.summary import Plan
 from onert_train.data.batching import Samples
 from onert_train.executors.trainable import StepResult
 from onert_train.formats.files import rehearsal
+from onert_train.formats.snapshots import originals, require_unchanged
 from onert_train.ir import Array
-from onert_train.ir.errors import NonFiniteError, OptionError, WorseModelError
+from onert_train.ir.errors import FileError, NonFiniteError, OptionError, WorseModelError
 from onert_train.ir.model import Model
 from onert_train.ir.types import UNKNOWN
 from onert_train.losses import Losses
 from onert_train.ops.narrow import FORMATS
 from onert_train.optimizers import Optimizer, as_optimizer
 from onert_train.training import selection
+from onert_train.training.autosave import previous
 from onert_train.training.cache import MOST_IN_MEMORY
 from onert_train.training.calibration import Calibration
 from onert_train.training.destinations import destination
 from onert_train.training.feeds import Batch, Feed, feed
-from onert_train.training.loading import as_path
+from onert_train.training.loading import as_path, require_model
 from onert_train.training.loop import Callback, History, Loop
 from onert_train.training.problem import Problem
+from onert_train.training.provenance import Digests, RunData
 from onert_train.training.scores import Scores, score
 from onert_train.training.selection import Trainable
 from onert_train.training.signals import Signals
@@ -76,6 +79,8 @@ class Trainer:
         **runtime: Unpack[RuntimeArguments],
     ) -> None:
         self._model, self._optimizer = model, as_optimizer(optimizer)
+        self._originals = originals(require_model(model).graph)
+        require_unchanged(self._originals)
         self._batch_size = whole_number("batch_size", batch_size, 1)
         self._seed = whole_number("seed", seed, 0)
         options = Options.parse(**runtime)
@@ -87,7 +92,7 @@ class Trainer:
             )
         if non_finite not in ("stop", "skip"):
             raise OptionError(f"non_finite must be 'stop' or 'skip', but is {non_finite!r}")
-        # For a trainer that differs only in its optimizer.
+        # For a trainer that differs only in its optimizer or its weights.
         self._another = partial(
             Trainer,
             model,
@@ -103,7 +108,7 @@ class Trainer:
             non_finite=non_finite,
             **runtime,
         )
-        trainable = selection.with_frozen(trainable, freeze)
+        self._trainable = trainable = selection.with_frozen(trainable, freeze)
         problem = Problem(model, loss, trainable, options, updates_statistics=batch_norm == "update")
         self._losses = problem.objective.losses
         self._state = State(
@@ -199,6 +204,11 @@ class Trainer:
         it goes on from that checkpoint, or from `checkpoint` if there is one yet, and `epochs` is that run's.
         """
         whole_number("epochs", epochs, 0)
+        if (source := checkpoint if resume is True else resume) and not self._fitting.locked():
+            for path in (as_path(source), previous(as_path(source))):
+                with self._lock, suppress(FileError):  # Resuming says what is wrong with it.
+                    self._take_selection(path)
+                    break
         data = self._feed(x, y, sample_weights)
         held_out = None if validation is None else self._feed(validation)
         loop = Loop(
@@ -226,13 +236,17 @@ class Trainer:
                     "this trainer is in `fit` already. Wait for that run, or make a trainer for each"
                 )
             stack.callback(self._fitting.release)
+            if loop.schedule is not None:
+                stack.enter_context(self._checkpoints.holding(loop.schedule.path))
             self._prepare([data, held_out], epochs, cache, stack)
+            digests = data.digests(), held_out.digests() if held_out else Digests()
             with self._lock:
                 self._note_data(x)
+                given = RunData(self._model, *digests, data.fingerprint if data.size else "")
                 is_resumed = bool(resume or checkpoint) and self._checkpoints.start(
-                    resume, loop.schedule, progress
+                    resume, loop.schedule, given, progress
                 )
-            return loop.run(epochs, is_resumed)
+            return loop.run(epochs, is_resumed, given)
 
     def evaluate(
         self, x: Any, y: Any = None, *, sample_weights: Any = None, metrics: Sequence[str] = ()
@@ -242,6 +256,7 @@ class Trainer:
 
     def predict(self, x: Any) -> Any:
         """The model's output with the present weights: an array, or a list if there are several."""
+        require_unchanged(self._originals)
         steps = self._variants.for_inputs(x)
         samples = Samples((steps.problem.inputs, x))
         with self._lock:
@@ -260,9 +275,13 @@ class Trainer:
             self._checkpoints.save(path, format)
 
     def load_checkpoint(self, path: str | os.PathLike[str], *, weights_only: bool = False) -> None:
-        """Restores state, not settings: the seed, learning rate and the like stay as they were given."""
+        """Restores state, not settings: the seed, learning rate and the like stay as they were given.
+
+        With the default `trainable`, the trainer goes on with the weights that the checkpoint's run trained.
+        """
         with self._lock:
-            self._checkpoints.load(as_path(path), weights_only)
+            if not self._take_selection(as_path(path), weights_only):
+                self._checkpoints.load(as_path(path), weights_only)
 
     def export(
         self,
@@ -282,6 +301,7 @@ class Trainer:
         With `validation`, the file is first opened again and scored. If it is worse than the original, by `monitor`
         or else by accuracy or loss, only `force` writes it. `circle_plus` adds the settings as onert reads them.
         """
+        require_unchanged(self._originals)
         problem = None if calibration is None else self._variants.for_inputs(calibration).problem
         samples = None if problem is None else Samples((problem.inputs, calibration))
         target = (
@@ -305,6 +325,7 @@ class Trainer:
                         "learning rate, fewer trainable layers or early stopping; force=True writes it anyway",
                         comparison,
                     )
+            require_unchanged(self._originals)
             self._model._export(constants, target, metadata)
         return comparison
 
@@ -312,6 +333,7 @@ class Trainer:
         """Writes only what training changed in a model with adapters. `ot.load_adapter` applies it."""
         from onert_train.training.lora import save_adapter
 
+        require_unchanged(self._originals)
         with self._lock:
             self._state.require_finite("nothing was saved")
             save_adapter(
@@ -326,7 +348,27 @@ class Trainer:
 
         return Checkpoints(self._model, self._state, self._optimizer, self._seed)
 
+    def _take_selection(self, path: Path, weights_only: bool = False) -> bool:
+        """Becomes a trainer of the checkpoint's weights and loads it, if those are others. Returns whether it did."""
+        from onert_train.training.saved_selection import saved_selection
+
+        names = saved_selection(self._model, self._trainable, self._state, path)
+        if not names or self._fitting.locked():
+            return False
+        other = self._another(optimizer=self._optimizer, trainable=names)
+        other._model = self._model
+        other._checkpoints.load(path, weights_only)
+        other._checkpoints.own |= self._checkpoints.own
+        warn(
+            f"{path} is from a run that trained {len(names):,} weight(s), and those train on, in place of the "
+            f"{len(self._state.weights):,} that were selected",
+            stacklevel=3,
+        )
+        vars(self).update(vars(other), _lock=self._lock, _fitting=self._fitting, _trainable=self._trainable)
+        return True
+
     def _feed(self, x: Any, y: Any = None, sample_weights: Any = None) -> Feed:
+        require_unchanged(self._originals)
         return feed(self._variants, self._batch_size, x, y, sample_weights)
 
     def _score(self, data: Feed, metrics: Sequence[str]) -> Scores:
@@ -376,6 +418,7 @@ class Trainer:
         if isinstance(data, tuple) and (preprocessing := getattr(data, "preprocessing", None)) is not None:
             classes = getattr(data, "classes", ()) or self._model.classes
             self._model = replace(self._model, classes=classes, preprocessing=preprocessing)
+            self._checkpoints.model = self._model
 
     def _prepare(self, feeds: Sequence[Feed | None], epochs: int, cache: bool, stack: ExitStack) -> None:
         room = self._spare_memory() if cache else 0
@@ -402,6 +445,7 @@ class Trainer:
     def _step(self, batch: Batch) -> StepResult | None:
         """None if the batch was skipped."""
         steps, columns, size, weights, _, whole_way = batch
+        require_unchanged(self._originals)
         with self._lock:
             self._latest = (whole_way or batch).steps
             try:

@@ -44,7 +44,7 @@ def test_every_format_version_opens_whole(version, tmp_path):
     ],
 )
 def test_another_runs_checkpoint_changes_nothing(options, message, tmp_path):
-    other, trainer = classifier_trainer(**options), classifier_trainer()
+    other, trainer = classifier_trainer(**options), classifier_trainer(trainable="all")
     other.step(*classifier_data(8))
     other.save_checkpoint(tmp_path / "other")
     before = trainer.weights

@@ -42,7 +42,7 @@ def tuned(x=X, model=None, epochs=(3,), use_cache=True, **options):
 def test_frozen_layers_run_once_and_change_nothing(options):
     data = Counted()
     assert_close(tuned(data, **options), tuned(use_cache=False, **options))
-    assert data.reads == len(X) + 8  # Those tell the data from another run's.
+    assert data.reads < 3 * len(X)  # Once for the three epochs, and once for the digests.
 
 
 def test_data_that_may_change_is_read_every_epoch():

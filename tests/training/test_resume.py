@@ -241,9 +241,9 @@ def test_resuming_says_what_has_changed(tmp_path):
         classifier_trainer().fit(X, Y, checkpoint=tmp_path / "run", callbacks=[At(2, fail)])
     changed = classifier_trainer(optimizer=ot.optimizers.Adam(0.5), batch_size=5)
     with pytest.warns(
-        UserWarning, match="changed: data, batch size, optimizer's settings. Epoch 1 starts again"
+        UserWarning, match="changed: shuffling, batch size, optimizer's settings. Epoch 1 starts again"
     ):
-        changed.fit(X[::-1], Y[::-1], resume=tmp_path / "run")
+        changed.fit(X, Y, shuffle=False, resume=tmp_path / "run")
     assert changed.steps == 2 + 6
 
 
@@ -251,11 +251,11 @@ def test_an_iterables_position_holds_only_for_its_own_resumed_run(tmp_path):
     batches = [(X[at : at + 5], Y[at : at + 5]) for at in range(0, 30, 5)]
     trainer = classifier_trainer()
     with pytest.raises(ZeroDivisionError):
-        trainer.fit(batches, checkpoint=tmp_path / "run", callbacks=[At(4, fail)])
+        trainer.fit(iter(batches), checkpoint=tmp_path / "run", callbacks=[At(4, fail)])
     trainer.fit(batches[:1] * 3)
     assert trainer.steps == 4 + 3
     with pytest.warns(UserWarning, match="starts with another batch"):
-        classifier_trainer().fit(batches[::-1], resume=tmp_path / "run")
+        classifier_trainer().fit(reversed(batches), resume=tmp_path / "run")
 
 
 def test_epochs_are_the_runs_own_and_a_stopped_run_stays_stopped(tmp_path):
