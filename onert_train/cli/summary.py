@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from math import prod
 
@@ -36,9 +37,20 @@ def show_plan(trainer: ot.Trainer, weights: Sequence[ot.Weight], budget: int | N
 
 
 def show_trained(trainer: ot.Trainer, weights: Sequence[ot.Weight]) -> None:
-    trained = trainer.weights
-    values = sum(prod(weight.shape) for weight in weights if weight.name in trained)
-    field("Trains", f"{len(trained)} of {count(len(weights), 'weight')}, {count(values, 'value')}")
+    chosen = set(trainer.weights)
+    trained = {w.name: prod(w.shape) for w in weights if w.name in chosen and w.role != "unreached"}
+    following = {w.name for w in weights if w.tie and w.tie.original in trained and w.name not in trained}
+    field(
+        "Trains",
+        f"{len(trained)} of {count(len(weights), 'weight')}, {count(sum(trained.values()), 'value')}",
+        f"and {count(len(following), 'tied weight')} with them" if following else "",
+    )
+    frozen = [w for w in weights if w.frozen_because and w.name not in trained and not w.tie]
+    # The largest first, so that scalars come last.
+    reasons = Counter(w.frozen_because for w in sorted(frozen, key=lambda w: -prod(w.shape)))
+    if reasons:
+        listed = "; ".join(f"{reason} ({number})" for reason, number in reasons.items())
+        field("Frozen", listed, "`inspect` names them")
 
 
 def show_memory(plan: Plan, budget: int | None) -> None:

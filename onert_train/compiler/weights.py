@@ -1,22 +1,36 @@
-"""Finds the constants of a graph that are weights."""
+"""Gives each constant of a graph a role: what the author learned trains, and what the author computed stays.
+
+The evidence is a constant's place in the graph and the regularity of its values, never its name.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import cache
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from onert_train.compiler.reach import unreached
+from onert_train.compiler.regularity import Sample
+from onert_train.compiler.ties import Tie, find_ties
 from onert_train.ir import Array, Graph, Operation, Origin, Shape, Storage
 from onert_train.ops.base import Differentiable
+from onert_train.ops.comparison import Select
+from onert_train.ops.elementwise import Add, BiasAdd, Clip, Div, Elementwise, Mul, Sigmoid, Sqrt, Sub
+from onert_train.ops.indexing import Gather
+from onert_train.ops.maths import Cos, Gelu, Pow, PRelu, Sin
+from onert_train.ops.matmul import MatMul
+from onert_train.ops.movement import Concat
+from onert_train.ops.normalization import BatchNorm, Normalize
+from onert_train.ops.reduction import Softmax
 from onert_train.ops.subgraphs import flattened
-
-# A constant of these kinds is a weight only by its use: any number might be added or multiplied.
-_AFFINE = ("offset", "scale", "statistic")
-_LAYERS = ("kernel", "embedding")
-_MASKED = -1e4  # Added to a logit, this or less takes it out of a softmax.
+from onert_train.ops.window import Sliding
+from onert_train.pages import give_back_pages
 
 
 @dataclass(frozen=True)
@@ -24,89 +38,377 @@ class Weight:
     name: str
     kind: str  # "kernel", "embedding", "bias", "scale", "offset", "slope" or "statistic".
     shape: Shape
-    layers: tuple[Origin, ...]
+    layers: tuple[Origin, ...]  # With those of its copies.
     frozen_because: str | None  # Why it trains only when asked for by its exact name.
     operand: int = field(repr=False)
+    role: str = "learned"  # Or "computed", "doubtful", "unreached" or "copy".
+    tie: Tie | None = field(default=None, repr=False)  # Of a copy.
+
+
+class _Verdict(NamedTuple):
+    role: str
+    reason: str | None = None
+
+
+class _Path(IntEnum):
+    """The most that happens to a constant on the way to its layer."""
+
+    MOVED = 0  # Reshaped, sliced, gathered, cast or dequantized.
+    COMBINED = 1  # As in 1 + w, a resize, or a masked kernel.
+    FED = 2  # It is the input of a layer, as learned queries and initial states are.
+    STATISTIC = 3  # Subtracted, divided by, or under a root.
+    ANGLE = 4
 
 
 class _Use(NamedTuple):
-    kind: str
+    kind: str  # A weight's kind, or "joined" if it becomes part of the activation.
     operation: Operation
-    is_direct: bool  # Nothing but rearrangements lie between the constant and its layer.
+    position: int
+    path: _Path
+
+    @property
+    def result(self) -> int:
+        return self.operation.outputs[0]
+
+
+_LEARNED = _Verdict("learned")
+_found: WeakKeyDictionary[Graph, list[Weight]] = WeakKeyDictionary()
 
 
 def find_weights(graph: Graph) -> list[Weight]:
-    """Every named constant that a layer applies to an activation, in the order of first use."""
-    graph = flattened(graph)
-    activations = graph.downstream(graph.inputs)
-    uses: dict[int, list[_Use]] = defaultdict(list)
-    kernels_at: dict[Origin, set[int]] = defaultdict(set)
-    for constant, use in _weight_uses(graph, activations):
-        uses[constant].append(use)
-        if use.kind in _LAYERS:
-            kernels_at[use.operation.origin].add(constant)
-    normalised = _normalised_inputs(graph, activations) if kernels_at else set()
+    """Lists every named constant that a layer applies to an activation, in the order of first use."""
+    if graph not in _found:
+        with np.errstate(all="ignore"):
+            _found[graph] = _weights(graph)
+        give_back_pages(x.data for x in graph.operands if x.data is not None)
+    return list(_found[graph])
 
-    def frozen_because(constant: int) -> str | None:
-        operand, kinds = graph.operands[constant], {use.kind for use in uses[constant]}
-        if not any(use.is_direct for use in uses[constant]):
-            return "arithmetic lies between it and its layer, as with a mask or running statistics"
-        if kinds <= set(_AFFINE) and operand.type.size == 1:
-            return "a scalar"
-        if all(use.operation.outputs[0] in normalised for use in uses[constant]):
-            return "input normalisation"
-        if kinds == {"statistic"}:
-            return "subtracted or divided by, as running statistics are"
-        values = None if "kernel" in kinds else operand.real
-        if values is not None and "bias" not in kinds and (table := _fixed_table(values)):
-            return table
-        layers = {frozenset(kernels_at.get(use.operation.origin, ())) for use in uses[constant]}
-        if "bias" in kinds and len(layers) > 1 and values is not None and not values.any():
-            return "zeros that the converter shared among layers without a bias"
-        return None
 
+def ties_of(graph: Graph, changed: Collection[str]) -> dict[str, Tie]:
+    """Maps the copies that follow the `changed` weights to their ties. One that is changed itself is on its own."""
+    copies = (weight for weight in find_weights(graph) if weight.name not in changed)
+    return {x.name: x.tie for x in copies if x.tie and x.tie.original in changed}
+
+
+def with_copies(graph: Graph, values: Mapping[str, Array]) -> dict[str, Array]:
+    """Adds to the values for an export those of the copies that follow them."""
+    copies = {name: tie.copy_of(values[tie.original]) for name, tie in ties_of(graph, values).items()}
+    return {**values, **copies}
+
+
+def _weights(graph: Graph) -> list[Weight]:
+    judge, stops = _Judge(flattened(graph)), unreached(graph)
+    operands, uses = judge.graph.operands, judge.uses
+    verdicts = {constant: judge.verdict(constant) for constant in uses}
+    learned = [x for x in uses if verdicts[x] == _LEARNED]
+    ties = find_ties(graph, (x for x in learned if x < len(graph.operands) and judge.is_distinctive(x)))
+    layers = {operands[x].name: [use.operation.origin for use in uses[x]] for x in uses}
+    for copy, tie in ties.items():
+        layers[tie.original] += layers[operands[copy].name]
+        verdicts[copy] = _Verdict("copy", f"a copy of {tie.original!r}, which it follows")
+    reached = {tie.original for copy, tie in ties.items() if copy not in stops}
+    for x in learned:
+        if x in stops and x not in ties and operands[x].name not in reached:
+            verdicts[x] = _Verdict("unreached", f"no gradient reaches it through {stops[x].kind}")
     return [
         Weight(
-            name=graph.operands[constant].name,
-            kind=max(its_uses, key=lambda use: use.is_direct).kind,
-            shape=graph.operands[constant].type.shape,
-            layers=tuple(dict.fromkeys(use.operation.origin for use in its_uses)),
-            frozen_because=frozen_because(constant),
-            operand=constant,
+            name=operands[x].name,
+            kind=min(uses[x], key=lambda use: use.path).kind.replace("joined", "embedding"),
+            shape=operands[x].type.shape,
+            layers=tuple(dict.fromkeys(layers[operands[x].name])),
+            frozen_because=verdicts[x].reason,
+            operand=x,
+            role=verdicts[x].role,
+            tie=ties.get(x),
         )
-        for constant, its_uses in uses.items()
+        for x in uses
     ]
 
 
-def _is_mask(values: Array, kept: int) -> bool:
-    """Ones and zeros to multiply by, or zeros and huge negative numbers to add."""
-    return bool(((values == kept) | (values == 0 if kept else values <= _MASKED)).all())
+class _Judge:
+    """Judges kernels and embeddings first, and the other constants by where they stand among those."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self._activations = graph, graph.downstream(graph.inputs)
+        self._sample = cache(lambda constant: Sample(graph.operands[constant]))
+        self.uses: dict[int, list[_Use]] = defaultdict(list)
+        self._kernels_at: dict[Origin, set[int]] = defaultdict(set)
+        for constant, use in _uses(graph, self._activations):
+            self.uses[constant].append(use)
+            if use.kind in ("kernel", "embedding"):
+                self._kernels_at[use.operation.origin].add(constant)
+        self._kernels = {
+            x: self._kernel_verdict(x, its_uses)
+            for x, uses in self.uses.items()
+            if (its_uses := [use for use in uses if use.kind in ("kernel", "embedding")])
+        }
+        if _LEARNED not in self._kernels.values():
+            # Regular values that no learned layer stands beside are how the model was initialised.
+            self._kernels = {
+                x: _LEARNED if own.role == "computed" else own for x, own in self._kernels.items()
+            }
+        layers = {
+            use.result: use
+            for x, verdict in self._kernels.items()
+            for use in self.uses[x]
+            if verdict == _LEARNED and use.kind in ("kernel", "embedding")
+        }
+        self._after_layer = graph.downstream(layers)
+        self._open = self._awaiting_bias(layers)
+        hidden = [
+            each.outputs[0]
+            for each in graph.operations
+            if isinstance(each.op, PRelu | Gelu) or self._normalises(each) or _is_relu(each)
+        ]
+        self._before_layer = _upstream(graph, [*layers, *hidden])
+        self._before_attention = _upstream(
+            graph, [x.outputs[0] for x in graph.operations if self._attends(x)]
+        )
+
+    def verdict(self, constant: int) -> _Verdict:
+        uses = self.uses[constant]
+        if constant in self._kernels:
+            is_decoded = all(
+                use.kind == "embedding"
+                and use.operation.inputs[1] in self._after_layer
+                and not self._leads_to_layer(use.result)
+                for use in uses
+            )
+            return _Verdict("doubtful", "it decodes the outputs") if is_decoded else self._kernels[constant]
+        sample = self._sample(constant)
+        layers = {frozenset(self._kernels_at.get(use.operation.origin, ())) for use in uses}
+        if any(use.kind == "bias" for use in uses) and len(layers) > 1 and sample.is_zero:
+            return _Verdict("computed", "zeros that the converter shared among layers without a bias")
+        if sample.is_zero and any(use.path is _Path.FED or self._is_gated(use) for use in uses):
+            return _Verdict("computed", "an initial state")
+        verdicts = [self._use_verdict(constant, use) for use in sorted(uses, key=lambda use: use.path)]
+        # Converters merge equal constants, and a formula's number must not move with a bias.
+        is_shared = sample.is_uniform and (scalar := _Verdict("doubtful", "a scalar")) in verdicts
+        return scalar if is_shared else _LEARNED if _LEARNED in verdicts else verdicts[0]
+
+    def is_distinctive(self, constant: int) -> bool:
+        """Whether an equal constant can be no coincidence, as the zeros and ones of new layers are."""
+        values = self._sample(constant).values
+        is_layer = constant in self._kernels
+        return values.size >= 4 and len(np.unique(np.abs(values.ravel()[-256:]))) > (2 if is_layer else 3)
+
+    def _kernel_verdict(self, constant: int, uses: list[_Use]) -> _Verdict:
+        sample, use = self._sample(constant), min(uses, key=lambda use: use.path)
+        if verdict := self._path_verdict(constant, use):
+            return verdict
+        source = self._source(use)
+        if use.kind == "embedding":
+            reason = sample.as_table(is_looked_up=True)
+        elif source and isinstance(source.op, Softmax) and sample.as_table():
+            reason = "the values that an expectation is taken over"
+        elif use.path is not _Path.MOVED and sample.is_mask:
+            reason = "a mask"
+        elif self._is_typed_filter(constant, use):
+            reason = "a fixed filter"
+        else:
+            reason = sample.as_kernel()
+        if reason:
+            return _Verdict("computed", reason)
+        if sample.is_zero and use.path is _Path.FED:
+            return _Verdict("doubtful", "an initial state")
+        return _LEARNED
+
+    def _is_typed_filter(self, constant: int, use: _Use) -> bool:
+        """Recognises averages, and pre-emphasis or a change of colour space at the input."""
+        sample, graph = self._sample(constant), self.graph
+        if any(self._is_bias(graph.operations[at], use.result) for at in graph.users[use.result]):
+            return False
+        if sample.is_uniform:
+            terms = graph.work(use.operation) / max(graph.operands[use.result].type.size, 1)
+            return bool(terms > 1 and abs(sample.values.flat[0] * terms - 1) < 1e-3)
+        is_small = sample.values.size <= 9 and use.path is _Path.MOVED
+        return is_small and self._source(use) is None and sample.is_typed
+
+    def _is_bias(self, operation: Operation, x: int) -> bool:
+        """Whether the operation adds a constant to `x`, other than the zeros that TFLite's layers must have."""
+        others = [each for each in operation.inputs if each not in self._activations]
+        return isinstance(operation.op, Add) and bool(others) and not self._holds_zeros(others[0])
+
+    def _holds_zeros(self, operand: int) -> bool:
+        while (maker := self.graph.definition(operand)) and _moves(maker):
+            operand = maker.inputs[0]
+        return operand in self.uses and self._sample(operand).is_zero
+
+    def _path_verdict(self, constant: int, use: _Use) -> _Verdict | None:
+        is_scalar = self.graph.operands[constant].type.size == 1
+        if is_scalar and use.path is not _Path.MOVED:
+            return _Verdict("doubtful", "a scalar")
+        if use.path is _Path.ANGLE:
+            return _Verdict("computed", "a formula of positions")
+        if use.path is _Path.STATISTIC:
+            reason = "a mask" if self._sample(constant).is_mask else "running statistics"
+            return _Verdict("doubtful", reason)
+        return None
+
+    def _use_verdict(self, constant: int, use: _Use) -> _Verdict:
+        sample, type, op = self._sample(constant), self.graph.operands[constant].type, use.operation.op
+        x = next(each for each in use.operation.inputs if each in self._activations)
+        if isinstance(op, BatchNorm | PRelu) and use.path <= _Path.COMBINED and type.size > use.path:
+            return _LEARNED
+        # Whether it is the bias, or a folded batch normalisation, of the layer or normalisation that gave `x`.
+        units = self._open.get(x)
+        is_own = units in (0, type.size) and use.kind != "joined"
+        is_raw = bool(self._kernels) and x not in self._after_layer and units is None
+        if use.kind == "bias" and (type.size > 1 or use.path is _Path.MOVED):
+            kernels = self._kernels_at.get(use.operation.origin, ())
+            is_fixed = bool(kernels) and all(self._kernels[each] != _LEARNED for each in kernels)
+            if is_fixed and (is_raw or sample.is_uniform):
+                return _Verdict("computed", "the offset of a fixed transform")
+            return self._path_verdict(constant, use) or _LEARNED
+        if type.size == 1:
+            is_bias = units == 1 and type.rank and isinstance(op, Add) and use.path is _Path.MOVED
+            return _LEARNED if is_bias else _Verdict("doubtful", "a scalar")
+        if is_raw and use.kind != "joined" and not self._may_be_positions(use, sample):
+            return _Verdict("doubtful", "input normalisation")
+        if use.kind == "statistic":
+            return _Verdict("doubtful", "running statistics")
+        if verdict := self._path_verdict(constant, use):
+            return verdict
+        if is_own and sample.values.ndim == 1:
+            # A forget gate's bias starts as zeros and ones.
+            is_mask = sample.is_mask and (use.kind == "scale" or sample.values.min() < 0)
+            return _Verdict("computed", "a mask") if is_mask else _LEARNED
+        if reason := sample.as_table():
+            return _Verdict("computed", reason)
+        if sample.is_uniform and not is_own and (reason := self._as_filler(constant, use)):
+            return _Verdict("doubtful", reason)
+        if is_own or not self._kernels or self._leads_to_layer(use.result) or self._joins_residual(use):
+            return _LEARNED
+        return _Verdict("doubtful", "it decodes the outputs")
+
+    def _as_filler(self, constant: int, use: _Use) -> str | None:
+        """Says why one number throughout is not how a new layer starts."""
+        sample, shape = self._sample(constant), self.graph.operands[use.result].type.shape
+        if use.kind == "joined":
+            is_token = sample.values.shape == shape[-1:] and use.result in self._before_attention
+            return None if is_token else "padding"
+        source = self._source(use, through=(Mul, Div, Add))
+        if use.kind == "offset" and source and self._attends(source):
+            readers = (self.graph.operations[at].op for at in self.graph.users[constant])
+            is_table = any(isinstance(op, Gather) for op in readers)
+            if (
+                not is_table
+                and source.outputs[0] in self._before_attention
+                and self._feeds_softmax(use.result)
+            ):
+                return "a mask"
+        return "one number of a formula" if use.kind == "offset" and not sample.is_zero else None
+
+    def _feeds_softmax(self, x: int) -> bool:
+        while users := [self.graph.operations[at] for at in self.graph.users[x]]:
+            if not (_moves(users[0]) or isinstance(users[0].op, Add)):
+                return isinstance(users[0].op, Softmax)
+            x = users[0].outputs[0]
+        return False
+
+    def _may_be_positions(self, use: _Use, sample: Sample) -> bool:
+        """A table that is added to the input of attention is centred, which a mean image is not."""
+        values = sample.values
+        is_centred = values.ndim > 1 and abs(values.mean()) <= values.std() / 2
+        return use.kind == "offset" and is_centred and use.result in self._before_attention
+
+    def _source(self, use: _Use, through: tuple[type, ...] = ()) -> Operation | None:
+        """Finds the operation that computed the activation, looking through moves. None for a model's input."""
+        maker: Operation | None = use.operation
+        while maker and (maker is use.operation or _moves(maker) or isinstance(maker.op, through)):
+            maker = self.graph.definition(next(x for x in maker.inputs if x in self._activations))
+        return maker
+
+    def _is_gated(self, use: _Use) -> bool:
+        source = self._source(use, through=(Sub,)) if use.kind == "scale" else None
+        return source is not None and isinstance(source.op, Sigmoid)
+
+    def _leads_to_layer(self, x: int) -> bool:
+        return x in self._before_layer
+
+    def _joins_residual(self, use: _Use) -> bool:
+        """A LayerScale multiplies the channels of a branch, which is then added to its own input."""
+        users = (self.graph.operations[at] for at in self.graph.users[use.result])
+        skips = [x for each in users if isinstance(each.op, Add) for x in each.inputs if x != use.result]
+        return use.kind == "scale" and not _upstream(self.graph, [use.result]).isdisjoint(
+            self._activations.intersection(skips)
+        )
+
+    def _attends(self, operation: Operation) -> bool:
+        return isinstance(operation.op, MatMul) and self._activations.issuperset(operation.inputs)
+
+    def _normalises(self, operation: Operation) -> bool:
+        """Also where a file spells it out, as a product or quotient with a root."""
+        if isinstance(operation.op, Normalize | BatchNorm):
+            return True
+        if not isinstance(operation.op, Mul | Div) or self._activations.isdisjoint(operation.inputs):
+            return False
+        size = self.graph.operands[operation.outputs[0]].type.size
+        return any(self._is_root(x) and self.graph.operands[x].type.size < size for x in operation.inputs)
+
+    def _is_root(self, x: int) -> bool:
+        for _ in range(6):
+            if (maker := self.graph.definition(x)) is None or isinstance(maker.op, Sqrt | Pow):
+                return maker is not None
+            computed = [each for each in maker.inputs if each in self.graph.producer]
+            varying = [each for each in computed if each in self._activations] or computed
+            if not varying or not (isinstance(maker.op, Elementwise) or _moves(maker)):
+                break
+            x = varying[-1]
+        return False
+
+    def _awaiting_bias(self, layers: Mapping[int, _Use]) -> dict[int, int]:
+        """Maps the results of layers that have had no bias yet to their units, and of normalisations to 0."""
+        graph, units = self.graph, dict[int, int]()
+        for operation in graph.operations:
+            op, result = operation.op, operation.outputs[0] if operation.outputs else -1
+            known = [units[x] for x in operation.inputs if x in units]
+            if use := layers.get(result):
+                kernel, size = (
+                    graph.operands[operation.inputs[use.position]].type,
+                    graph.operands[result].type.size,
+                )
+                if isinstance(op, Gather):
+                    units[result] = kernel.size // max(kernel.shape[op.axis], 1)
+                else:
+                    units[result] = kernel.size * size // max(graph.work(operation), 1)
+            elif self._normalises(operation) and not isinstance(op, BatchNorm):
+                units[result] = 0
+            elif known and self._keeps_open(operation):
+                units[result] = known[0]
+        return units
+
+    def _keeps_open(self, operation: Operation) -> bool:
+        op, constants = operation.op, [x for x in operation.inputs if x not in self._activations]
+        if isinstance(op, BiasAdd) and constants:
+            # A converter gives a convolution zeros where it could not fold the bias.
+            maker = self.graph.definition(operation.inputs[0])
+            return maker is not None and isinstance(maker.op, Sliding) and self._holds_zeros(constants[0])
+        return _moves(operation) or isinstance(op, Mul | Div if constants else Add)
 
 
-def _fixed_table(data: Array) -> str | None:
-    """Recognises what was computed and not learnt. The first elements rule out most weights without reading more."""
-    flat = data.ravel()
-    for kept in (0, 1):
-        if _is_mask(flat[:64], kept) and _is_mask(flat, kept) and 0 < (flat == kept).sum() < flat.size:
-            return "a mask"
-    rows = data.squeeze()
-    if rows.ndim == 2 and np.isin(rows[0], (0, 1)).all() and len(rows) > 2:
-        # A sampled sine or cosine f of step w has f(t - 1) + f(t + 1) = 2 cos(w) f(t) for all t.
-        middle, sides = rows[1:-1], rows[:-2] + rows[2:]
-        twice_cosine = (sides * middle).sum(0) / np.maximum((middle * middle).sum(0), 1e-30)
-        if (
-            0 < np.abs(middle).max() <= 1
-            and np.ptp(rows, 0).any()
-            and np.allclose(sides, twice_cosine * middle, atol=1e-2)
-        ):
-            return "a table of sines and cosines of positions"
-    return None
+def _moves(operation: Operation) -> bool:
+    op = operation.op
+    return isinstance(op, Differentiable) and op.rearranges and not isinstance(op, Gather)
 
 
-def _weight_uses(graph: Graph, activations: set[int]) -> Iterator[tuple[int, _Use]]:
-    # For each operand that depends on constants alone: those constants, and whether it only rearranges them.
+def _is_relu(operation: Operation) -> bool:
+    return isinstance(operation.op, Clip) and operation.op.low == 0 and operation.op.high in (6, np.inf)
+
+
+def _upstream(graph: Graph, results: Collection[int]) -> set[int]:
+    """Collects the operands that any of `results` is computed from."""
+    reached, ends = set[int](), set(results)
+    for operation in reversed(graph.operations):
+        if any(x in reached or x in ends for x in operation.outputs):
+            reached.update(operation.inputs)
+    return reached
+
+
+def _uses(graph: Graph, activations: set[int]) -> Iterator[tuple[int, _Use]]:
+    # For each operand that depends on constants alone: those constants, and the plainest path from each.
     made_of = {
-        index: {index: True}
+        index: {index: _Path.MOVED}
         for index, operand in enumerate(graph.operands)
         if operand.storage is Storage.CONSTANT
         and operand.name
@@ -118,26 +420,27 @@ def _weight_uses(graph: Graph, activations: set[int]) -> Iterator[tuple[int, _Us
         if not isinstance(op, Differentiable):
             continue
         if activations.isdisjoint(operation.inputs):
-            made_of[operation.outputs[0]] = {
-                constant: is_direct and op.rearranges
-                for operand in operation.inputs
-                for constant, is_direct in made_of.get(operand, {}).items()
-            }
+            paths = made_of[operation.outputs[0]] = {}
+            for position, operand in enumerate(operation.inputs):
+                for constant, path in made_of.get(operand, {}).items():
+                    path = max(path, _step(op, position))
+                    paths[constant] = min(path, paths.get(constant, path))
             continue
         for position, operand in enumerate(operation.inputs):
-            if position in op.weight_kinds:
-                for constant, is_direct in made_of.get(operand, {}).items():
-                    yield constant, _Use(op.weight_kinds[position], operation, is_direct)
+            joins = isinstance(op, Concat) or (isinstance(op, Select) and position > 0)
+            for constant, path in made_of.get(operand, {}).items():
+                if position in op.weight_kinds:
+                    yield constant, _Use(op.weight_kinds[position], operation, position, path)
+                elif joins and graph.operands[constant].type.size > 1:
+                    yield constant, _Use("joined", operation, position, path)
 
 
-def _normalised_inputs(graph: Graph, activations: set[int]) -> set[int]:
-    """The inputs, and what constant scales, offsets and rearrangements alone make of them."""
-    raw = set(graph.inputs)
-    for operation in graph.operations:
-        op, varying = operation.op, [operand for operand in operation.inputs if operand in activations]
-        if isinstance(op, Differentiable) and varying and raw.issuperset(varying):
-            is_affine = len(varying) == 1 and any(kind in _AFFINE for kind in op.weight_kinds.values())
-            is_lookup = op.weight_kinds.get(0) == "embedding" and operation.inputs[0] not in activations
-            if (op.rearranges and not is_lookup) or is_affine:
-                raw.update(operation.outputs)
-    return raw
+def _step(op: Differentiable, position: int) -> _Path:
+    if op.rearranges and (position == 0 or isinstance(op, Concat)):
+        return _Path.MOVED
+    if isinstance(op, Sin | Cos):
+        return _Path.ANGLE
+    is_parameter = op.rearranges or (isinstance(op, BatchNorm) and position > 2)
+    if is_parameter or isinstance(op, Sqrt | Pow) or op.weight_kinds.get(position) == "statistic":
+        return _Path.STATISTIC
+    return _Path.FED if position == 0 and "kernel" in op.weight_kinds.values() else _Path.COMBINED

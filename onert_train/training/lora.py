@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import sqrt
 from numbers import Real
@@ -14,6 +14,8 @@ import numpy as np
 from onert_train.compiler.options import whole_number
 from onert_train.compiler.passes.low_rank import Kernels, Layout, factor_names, with_adapters
 from onert_train.compiler.passes.values import combined, with_values
+from onert_train.compiler.ties import with_ties
+from onert_train.compiler.weights import ties_of, with_copies
 from onert_train.formats.adapter import Adapter, read_adapter, write_adapter
 from onert_train.formats.adapter_fields import LARGEST_FLOAT, MAX_RANK
 from onert_train.ir import FLOAT32, Array, Graph, Shape
@@ -81,7 +83,7 @@ def load_adapter(model: Model, path: str | os.PathLike[str]) -> Model:
             ) from None
     if problem := difference(model, adapter):
         raise FileError(f"{path} does not fit {model.name}: {problem}")
-    kernels, values = Kernels(model.graph), dict(adapter.tensors)
+    kernels, values = _kernels(model, adapter.targets), dict(adapter.tensors)
     try:
         layouts = {name: kernels.layout(name) for name in adapter.targets}
     except UnsupportedError as error:
@@ -125,7 +127,7 @@ class _Adapted:
                     f"nothing was exported: merging its adapter makes {name!r} infinite or NaN. "
                     "Train it again with a lower alpha or learning rate"
                 )
-        self.base.source.export(values, path, metadata)
+        self.base.source.export(with_copies(self.base.graph, values), path, metadata)
 
     def metadata(self, name: str) -> bytes:
         return self.base.source.metadata(name)
@@ -137,9 +139,14 @@ class _Adapted:
         return factors, combined(self.base.graph, self.values, others)
 
     def _adapt(self, graph: Graph) -> Graph:
-        return with_adapters(
-            with_values(graph, self.values), self.layouts, self.factors, self.alpha / self.rank
-        )
+        graph = with_values(graph, with_copies(self.base.graph, self.values))
+        tied = with_ties(graph, ties_of(self.base.graph, self.layouts))
+        return with_adapters(tied, self.layouts, self.factors, self.alpha / self.rank)
+
+
+def _kernels(model: Model, names: Collection[str]) -> Kernels:
+    """Merging changes a kernel's copies too, so their layers count as its own."""
+    return Kernels(with_ties(model.graph, ties_of(model.graph, names)))
 
 
 def adapter_scale(model: Model) -> float:
@@ -168,9 +175,10 @@ def _require_plain(model: Model) -> None:
 
 def _selected_kernels(model: Model, layers: Trainable) -> dict[str, Layout]:
     """Groups such as "all" hold weights that can take no adapter; only one that is asked for by name must."""
-    kernels, layouts, reasons = Kernels(model.graph), {}, []
+    chosen = select_weights(model, layers)
+    kernels, layouts, reasons = _kernels(model, {weight.name for weight in chosen}), {}, []
     named = layers if isinstance(layers, list | tuple | set) else [layers]
-    for weight in sorted(select_weights(model, layers), key=lambda weight: weight.kind != "kernel"):
+    for weight in sorted(chosen, key=lambda weight: weight.kind != "kernel"):
         try:
             if weight.name in model.added:
                 raise UnsupportedError(f"{weight.name!r} is new, and trains whole")

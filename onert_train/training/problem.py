@@ -22,8 +22,9 @@ from onert_train.compiler.passes.quantization import (
     without_rounding,
 )
 from onert_train.compiler.placement import check_placement, refuse, unrunnable
+from onert_train.compiler.ties import with_ties
 from onert_train.compiler.trainable_graph import Objective
-from onert_train.compiler.weights import find_weights
+from onert_train.compiler.weights import find_weights, ties_of
 from onert_train.data.batching import Port, Samples
 from onert_train.ir import FLOAT32, Array, Graph, Op, Origin, TensorType
 from onert_train.ir.errors import OptionError, UnsupportedError
@@ -61,17 +62,21 @@ class Problem:
         if any(type.is_dynamic for type in graph.types(graph.inputs)):
             raise OptionError(f"no input size that was tried fits {model.name}. {_NAME_SHAPES}")
         self._losses = _one_loss_per_output(loss, len(graph.outputs))
-        weights = [weight.operand for weight in select_weights(model, trainable)] if trains else []
+        chosen = select_weights(model, trainable) if trains else []
+        weights = [weight.operand for weight in chosen]
+        self._ties = ties_of(model.graph, {weight.name for weight in chosen}) if trains else {}
+        tied = with_ties(graph, self._ties)
         for backend in options.backends.values():
             if trains and not backend.trains:
                 raise OptionError(
                     f"the backend {backend.name!r} only runs inference; leave it out of `backends`"
                 )
         self._options = with_builtin(options)
-        self._trains_all = trains and selects_all(model, trainable)
-        refuse(_obstacles(graph, weights, self._options), "trained" if trains else "evaluated")
+        # If all weights train: the constants that were judged, at the shapes that the model was loaded with.
+        self._judged = set(_named(graph)) if trains and selects_all(model, trainable) else set()
+        refuse(_obstacles(tied, weights, self._options), "trained" if trains else "evaluated")
         check_placement(flattened(graph), model.layers, options)
-        if trains and not weights:
+        if trains and all(weight.role == "unreached" for weight in chosen):
             raise refuse_empty(model, trainable)
         self.initial_weights = _contents(graph, weights)
         self.initial_statistics = _contents(
@@ -85,7 +90,7 @@ class Problem:
         self._rounds = rounds
         rounded = (x for x in map(graph.operands.__getitem__, weights) if rounds and is_rounded(x))
         self.rounded_weights = {x.name: x.quantization for x in rounded if x.quantization}
-        self.ranges = movable_ranges(graph, weights) if rounds else {}
+        self.ranges = movable_ranges(tied, weights) if rounds else {}
         self.initial_scales = weight_parameters(self.rounded_weights, self.initial_weights)
         for key, quantization in self.ranges.items():
             self.initial_scales |= quantization.named(key)
@@ -96,14 +101,12 @@ class Problem:
         graph = variant.graph
         if graph.operands is self.variant.graph.operands and variant.is_whole == self.variant.is_whole:
             return self
-        constants = {
-            x.name: at for at, x in enumerate(graph.operands) if x.data is not None and graph.users[at]
-        }
+        constants = _named(graph)
         weights = [constants[name] for name in self.initial_weights if name in constants]
-        refuse(_obstacles(graph, weights, self._options), "trained")
+        refuse(_obstacles(with_ties(graph, self._ties), weights, self._options), "trained")
         # A branch that only these shapes take must not stay frozen unnoticed.
-        for weight in find_weights(graph) if self._trains_all else ():
-            if not weight.frozen_because and weight.name not in self.initial_weights:
+        for weight in find_weights(graph) if self._judged and constants.keys() - self._judged else ():
+            if not weight.frozen_because and weight.name not in self._judged:
                 raise UnsupportedError(
                     f"at these input shapes the model uses the weight {weight.name!r}, which it did not when it "
                     f"was loaded. {_NAME_SHAPES}, or list the weights to train in `trainable`"
@@ -132,7 +135,7 @@ class Problem:
             for at, x in enumerate(graph.operands)
             if x.data is not None and x.name in self.initial_statistics
         ]
-        masters = with_master_weights(graph, weights, self._rounds)
+        masters = with_master_weights(with_ties(graph, self._ties), weights, self._rounds)
         masters = make_variables(masters, [*weights, *self.statistics])
         self.graph = with_variable_ranges(masters, self.ranges) if self._rounds else without_rounding(masters)
         self.inputs = variant.ports("input", graph.inputs)
@@ -142,6 +145,10 @@ class Problem:
             _target(replace(out, dtype=dtype), each) for out, each in zip(outputs, losses, strict=True)
         ]
         self.objective = Objective(losses, [output.sample_shape for output in outputs], weights)
+
+
+def _named(graph: Graph) -> dict[str, int]:
+    return {x.name: at for at, x in enumerate(graph.operands) if x.data is not None and graph.users[at]}
 
 
 def _contents(graph: Graph, constants: Sequence[int]) -> dict[str, Array]:

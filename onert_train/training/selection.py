@@ -4,20 +4,26 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from math import prod
 from numbers import Integral
 from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from onert_train.compiler.weights import Weight, find_weights
+from onert_train.ir import Graph
 from onert_train.ir.errors import OptionError
 from onert_train.ir.model import Model
 from onert_train.optimizers.settings import number
 from onert_train.training.loading import require_model
 
 _NAMES_LISTED = 8
+_pruned: WeakKeyDictionary[Graph, Graph] = (
+    WeakKeyDictionary()
+)  # `find_weights` remembers a graph by its identity.
 
 
 @dataclass(frozen=True)
@@ -37,15 +43,23 @@ def with_frozen(trainable: Trainable, freeze: Trainable) -> Trainable:
 
 def list_weights(model: Model) -> list[Weight]:
     """The model's weights. `trainable="all"` means those whose `frozen_because` is None."""
-    return find_weights(require_model(model).graph.pruned())
+    graph = require_model(model).graph
+    if graph not in _pruned:
+        _pruned[graph] = graph.pruned()
+    return find_weights(graph if len(_pruned[graph].operations) == len(graph.operations) else _pruned[graph])
 
 
 def select_weights(model: Model, trainable: Trainable) -> list[Weight]:
     """What any of the selectors picks, in the model's order. May be empty."""
-    weights, chosen, frozen = list_weights(model), set[str](), set[str]()
+    return _selected(model, trainable, list_weights(model))
+
+
+def _selected(model: Model, trainable: Trainable, weights: Sequence[Weight]) -> list[Weight]:
+    chosen, frozen = set[str](), set[str]()
     for selector in _several(trainable):
         if isinstance(selector, Frozen):
-            frozen.update(weight.name for weight in _select(selector.selector, weights, model))
+            for weight in _select(selector.selector, weights, model):
+                frozen.update([weight.name, *([weight.tie.original] if weight.tie else [])])
         else:
             chosen.update(weight.name for weight in _select(selector, weights, model))
     return [weight for weight in weights if weight.name in chosen and weight.name not in frozen]
@@ -76,15 +90,34 @@ def _several(given: Trainable) -> list[Any]:
 
 
 def refuse_empty(model: Model, trainable: Trainable) -> OptionError:
-    positions = [layer.position for w in list_weights(model) if not w.frozen_because for layer in w.layers]
+    """Says why no weight that `trainable` selects can learn."""
+    weights = list_weights(model)
+    positions = [layer.position for w in weights if not w.frozen_because for layer in w.layers]
+    thawed = [replace(w, frozen_because=None) if w.role == "unreached" else w for w in weights]
+    meant = {weight.name for weight in _selected(model, trainable, thawed)}
+    if cut_off := next((w for w in weights if w.name in meant and w.role == "unreached"), None):
+        return OptionError(
+            f"nothing that is selected can learn, such as {cut_off.name!r}: {cut_off.frozen_because}, whose slope "
+            "is zero. Train the layers after that operator, attach the loss before it, or export the model "
+            "without it"
+        )
     if not positions:
-        return OptionError(f"{model.name} has no floating-point weights that can be trained")
+        largest = max(weights, key=lambda weight: prod(weight.shape), default=None)
+        hint = f". {_frozen_hint(largest)}" if largest else ""
+        return OptionError(f"{model.name} has no floating-point weights that can be trained{hint}")
     if any(isinstance(selector, Frozen) for selector in _several(trainable)):
         return OptionError("every weight that `trainable` selects is frozen too. Freeze fewer")
+    thawed = [replace(w, frozen_because=None) if prod(w.shape) > 1 else w for w in weights]
+    meant = {weight.name for weight in _selected(model, trainable, thawed)}
+    hint = next((f"{_frozen_hint(weight)}. " for weight in weights if weight.name in meant), "")
     return OptionError(
-        f"trainable={trainable!r} selects no weights. The last operator that has any is number {max(positions)}, "
+        f"trainable={trainable!r} selects no weights. {hint}The last operator that has any is number {max(positions)}, "
         f"which 'last:{len(model.layers) - max(positions)}' reaches; `onert-train inspect` lists them all"
     )
+
+
+def _frozen_hint(weight: Weight) -> str:
+    return f"{weight.name!r} is frozen ({weight.frozen_because}), and trains only if given by that exact name"
 
 
 def _select(selector: object, weights: Sequence[Weight], model: Model) -> list[Weight]:
@@ -120,8 +153,10 @@ def _select(selector: object, weights: Sequence[Weight], model: Model) -> list[W
         return in_layers(positions)
     if selector.startswith("kind:"):
         return _of_kind(selector.removeprefix("kind:"), usual)
-    matches = [weight for weight in usual if _is_named_like(weight, selector)]
-    if not matches and usual:
+    alike = [weight for weight in weights if _is_named_like(weight, selector)]
+    meant = {weight.tie.original if weight.tie else weight.name for weight in alike}
+    matches = [weight for weight in usual if weight.name in meant]
+    if not alike and usual:
         names = ", ".join(repr(weight.name) for weight in usual[:_NAMES_LISTED])
         raise OptionError(
             f"no weight or layer is named like {selector!r}. The weights include {names}; "
