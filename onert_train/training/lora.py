@@ -94,7 +94,11 @@ def load_adapter(model: Model, path: str | os.PathLike[str]) -> Model:
         factor: values.pop(factor).astype(FLOAT32) for name in layouts for factor in factor_names(name)
     }
     adapted = _Adapted(model, adapter.rank, adapter.alpha, layouts, factors, values).model()
-    return replace(adapted, classes=tuple(adapter.classes), preprocessing=adapter.preprocessing)
+    return replace(
+        adapted,
+        classes=tuple(adapter.classes) or adapted.classes,
+        preprocessing=adapter.preprocessing or adapted.preprocessing,
+    )
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import replace
 from typing import Any
 
 from onert_train.compiler.autodiff import without_gradient
@@ -23,10 +22,9 @@ from onert_train.compiler.passes.quantization import (
 )
 from onert_train.compiler.placement import check_placement, refuse, unrunnable
 from onert_train.compiler.ties import with_ties
-from onert_train.compiler.trainable_graph import Objective
 from onert_train.compiler.weights import find_weights, ties_of
-from onert_train.data.batching import Port, Samples
-from onert_train.ir import FLOAT32, Array, Graph, Op, Origin, TensorType
+from onert_train.data.batching import Port, Samples, with_names
+from onert_train.ir import FLOAT32, Array, Graph, Op, Origin
 from onert_train.ir.errors import OptionError, UnsupportedError
 from onert_train.ir.model import Model
 from onert_train.losses import Loss, Losses, resolve_loss
@@ -61,6 +59,7 @@ class Problem:
         graph = model.graph.pruned()
         if any(type.is_dynamic for type in graph.types(graph.inputs)):
             raise OptionError(f"no input size that was tried fits {model.name}. {_NAME_SHAPES}")
+        self._model = model
         self._losses = _one_loss_per_output(loss, len(graph.outputs))
         chosen = select_weights(model, trainable) if trains else []
         weights = [weight.operand for weight in chosen]
@@ -138,13 +137,9 @@ class Problem:
         masters = with_master_weights(with_ties(graph, self._ties), weights, self._rounds)
         masters = make_variables(masters, [*weights, *self.statistics])
         self.graph = with_variable_ranges(masters, self.ranges) if self._rounds else without_rounding(masters)
-        self.inputs = variant.ports("input", graph.inputs)
-        outputs = variant.ports("output", graph.outputs)
-        dtype = outputs[0].dtype
-        self.targets = [
-            _target(replace(out, dtype=dtype), each) for out, each in zip(outputs, losses, strict=True)
-        ]
-        self.objective = Objective(losses, [output.sample_shape for output in outputs], weights)
+        self.objective = variant.objective(losses, weights)
+        self.inputs = with_names(variant.ports("input", graph.inputs), self._model)
+        self.targets = with_names(variant.targets(self.objective), self._model)
 
 
 def _named(graph: Graph) -> dict[str, int]:
@@ -204,20 +199,3 @@ def _without_gradient(op: Op) -> str:
     if isinstance(op, Deferred):
         return "its shapes are known only at run time, so it has no gradient"
     return f"{op.name} has no gradient"
-
-
-def _target(output: Port, loss: Loss) -> Port:
-    shape = output.sample_shape or (1,)
-    type = loss.target_type(TensorType(output.dtype, shape))
-    has_rows = output.has_rows and bool(type.shape)
-    bounds = loss.target_range(shape[-1])
-    # Class numbers and one-hot rows mean the same whatever their type.
-    return Port(
-        "target",
-        output.name,
-        type.dtype,
-        type.shape,
-        has_rows,
-        bounds,
-        None if bounds else output.quantization,
-    )

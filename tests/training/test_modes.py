@@ -146,5 +146,6 @@ def test_masks_position_tables_and_running_statistics_stay_frozen():
     x = (x * b.weight(np.tril(np.ones((6, 6))), "keep") - b.weight(np.ones(6), "mean")) * b.weight(
         np.ones(6), "ones"
     )
-    trained = [weight.name for weight in ot.list_weights(b.finish(x)) if not weight.frozen_because]
-    assert trained == ["d/kernel", "learnt", "zeros", "ones"]
+    model = b.finish(b.dense(x, 2, bias=False, name="last"))
+    trained = [weight.name for weight in ot.list_weights(model) if not weight.frozen_because]
+    assert trained == ["d/kernel", "learnt", "zeros", "ones", "last/kernel"]

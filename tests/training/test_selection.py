@@ -75,11 +75,11 @@ def test_freezing_saves_memory():
         assert head.bytes_by_kind[kind] < whole.bytes_by_kind[kind]
 
 
-def test_a_weight_behind_arithmetic_is_listed_and_trains_when_named():
+def test_a_masked_kernel_trains_and_its_mask_stays():
     b = ot.Builder()
-    kernel = b.weight(np.ones((3, 4)), "w") * b.constant(np.tril(np.ones((3, 4))))
+    kernel = b.weight(np.ones((3, 4)), "w") * b.weight(np.tril(np.ones((3, 4))), "mask")
     model = b.finish(b.dense(b.input([1, 4]), 3, kernel=kernel))
-    assert "arithmetic" in ot.list_weights(model)[0].frozen_because
+    assert [weight.frozen_because for weight in ot.list_weights(model)] == [None, "a mask", None]
     assert ot.gradcheck(model, trainable="w").ok
 
 
