@@ -1,4 +1,4 @@
-"""Random changes to pictures, each decided by the seed, the epoch and the sample alone."""
+"""Changes images at random, each decided by the seed, the epoch and the sample alone."""
 
 from __future__ import annotations
 
@@ -29,52 +29,66 @@ def parse_kinds(given: str | Iterable[str]) -> tuple[str, ...]:
     return tuple(kind for kind in KINDS if kind in words)
 
 
-def augment(pictures: Array, kinds: Sequence[str], key: tuple[int, int], rows: Iterable[int]) -> None:
+def augment(images: Array, kinds: Sequence[str], key: tuple[int, int], rows: Iterable[int]) -> None:
     """Changes [samples, height, width, channels] in place. `rows` are the samples' numbers."""
-    for picture, row in zip(pictures, rows, strict=True):
+    for image, row in zip(images, rows, strict=True):
         draws = np.random.default_rng([*key, row]).uniform(-1, 1, (len(KINDS), 3)).tolist()
         chosen = {kind: draw for kind, draw in zip(KINDS, draws, strict=True) if kind in kinds}
-        changed = _recoloured(_moved(picture, chosen), chosen)
-        if changed.dtype != picture.dtype and picture.dtype.kind != "f":
-            limits = np.iinfo(picture.dtype) if picture.dtype.kind != "b" else None
+        changed = _recoloured(_moved(image, chosen), chosen)
+        if changed.dtype != image.dtype and image.dtype.kind != "f":
+            limits = np.iinfo(image.dtype) if image.dtype.kind != "b" else None
             changed = np.rint(changed).clip(*((limits.min, limits.max) if limits else (0, 1)))
-        picture[...] = changed
+        image[...] = changed
 
 
-def _moved(picture: Array, chosen: dict[str, list[float]]) -> Array:
-    height, width = picture.shape[:2]
+def _moved(image: Array, chosen: dict[str, list[float]]) -> Array:
+    height, width = image.shape[:2]
     if "flip" in chosen and chosen["flip"][0] < 0:
-        picture = picture[:, ::-1]
+        image = image[:, ::-1]
     down, across, _ = chosen.get("shift", (0, 0, 0))
     down, across = round(down * _SHIFT * height), round(across * _SHIFT * width)
-    if "crop" not in chosen and "rotate" not in chosen:
-        if not (down or across):
-            return picture
-        picture = picture.take(np.arange(height) + down, axis=0, mode="clip")
-        return np.asarray(picture.take(np.arange(width) + across, axis=1, mode="clip"))
-
     cut, top, left = chosen.get("crop", (0, 0, 0))
     cut = abs(cut) * _CROP
-    angle = chosen.get("rotate", (0,))[0] * _ANGLE
-    cos, sin = (1 - cut) * math.cos(angle), (1 - cut) * math.sin(angle)
     middle_y, middle_x = (height - 1) / 2, (width - 1) / 2
-    y, x = np.arange(height, dtype=FLOAT32)[:, None] - middle_y, np.arange(width, dtype=FLOAT32) - middle_x
-    return _bilinear(
-        picture,
-        cos * y + sin * x + (middle_y * (1 + top * cut) + down),
-        cos * x - sin * y + (middle_x * (1 + left * cut) + across),
-    )
+    y, x = (np.arange(side, dtype=FLOAT32) - (side - 1) / 2 for side in (height, width))
+    y, x = (1 - cut) * y, (1 - cut) * x
+    centre_y, centre_x = middle_y * (1 + top * cut) + down, middle_x * (1 + left * cut) + across
+    if "rotate" in chosen:
+        angle = chosen["rotate"][0] * _ANGLE
+        cos, sin, y = math.cos(angle), math.sin(angle), y[:, None]
+        return _bilinear(image, cos * y + sin * x + centre_y, cos * x - sin * y + centre_x)
+    if not (cut or down or across):
+        return image
+    # Without a rotation, rows and columns are resampled apart, which takes a fraction of the time.
+    channels = image.shape[2]
+    rows = _resampled(image.reshape(height, -1), y + centre_y, 0, 1)
+    return _resampled(rows, x + centre_x, 1, channels).reshape(image.shape)
 
 
-def _bilinear(picture: Array, y: Array, x: Array) -> Array:
-    """The picture at these positions. Beyond its edges, the edges go on."""
-    height, width, channels = picture.shape
+def _resampled(plane: Array, positions: Array, axis: int, channels: int) -> Array:
+    """Interpolates along one axis of a matrix, in which each pixel takes `channels` places."""
+    positions = positions.clip(0, len(positions) - 1)
+    before = np.floor(positions)
+    places = (before.astype(np.intp)[:, None] * channels + np.arange(channels)).ravel()
+    near: Array = plane.take(places, axis)
+    if not (weights := (positions - before).repeat(channels)).any():
+        return near
+    blended: Array = plane.take(places + channels, axis, mode="clip").astype(FLOAT32, copy=False)
+    blended -= near
+    blended *= weights if axis else weights[:, None]
+    blended += near
+    return blended
+
+
+def _bilinear(image: Array, y: Array, x: Array) -> Array:
+    """Samples the image at these positions. Beyond its edges, the edges go on."""
+    height, width, channels = image.shape
     y, x = y.clip(0, height - 1), x.clip(0, width - 1)
     top, left = np.floor(y), np.floor(x)
     y, x = y - top, x - left
     # Planes of one channel give NumPy long inner loops. The spare row and column have no weight.
     planes = np.zeros((channels, height + 1, width + 1), FLOAT32)
-    planes[:, :height, :width] = picture.transpose(2, 0, 1)
+    planes[:, :height, :width] = image.transpose(2, 0, 1)
     planes = planes.reshape(channels, -1)
     corner = top.astype(np.intp) * (width + 1) + left.astype(np.intp)
     a, b, c, d = (planes.take(corner + step, axis=1) for step in (0, 1, width + 1, width + 2))
@@ -83,13 +97,13 @@ def _bilinear(picture: Array, y: Array, x: Array) -> Array:
     return blended.transpose(1, 2, 0)
 
 
-def _recoloured(picture: Array, chosen: dict[str, list[float]]) -> Array:
+def _recoloured(image: Array, chosen: dict[str, list[float]]) -> Array:
     if "colour" in chosen:
         contrast, saturation, _ = (1 + draw * _COLOUR for draw in chosen["colour"])
-        planes = picture.transpose(2, 0, 1).astype(FLOAT32, order="C")
+        planes = image.transpose(2, 0, 1).astype(FLOAT32, order="C")
         grey = planes.mean(axis=0)
         level = grey.mean()
-        picture = (level + contrast * (grey - level + saturation * (planes - grey))).transpose(1, 2, 0)
+        image = (level + contrast * (grey - level + saturation * (planes - grey))).transpose(1, 2, 0)
     if "brightness" in chosen:
-        picture = picture.astype(FLOAT32) * (1 + chosen["brightness"][0] * _BRIGHTNESS)
-    return picture
+        image = image.astype(FLOAT32) * (1 + chosen["brightness"][0] * _BRIGHTNESS)
+    return image

@@ -1,4 +1,4 @@
-"""How a picture lies in an array."""
+"""Describes how an image lies in an array."""
 
 from __future__ import annotations
 

@@ -39,7 +39,7 @@ class SampleView:
 
     @property
     def layout(self) -> Layout | None:
-        """None unless the samples could be pictures."""
+        """None unless the samples could be images."""
         return Layout.of(self.sample_shape) or Layout.of(self.stored.shape[1:])
 
     @property
