@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
 import onert_train as ot
 from onert_train.cli.data import reading
-from onert_train.cli.display import caution, field
+from onert_train.cli.display import caution, coloured, field
 from onert_train.data import SampleView
 from onert_train.data.part import Inputs
 from onert_train.data.preprocessing import Preprocessing
 from onert_train.data.rows import value_range
+from onert_train.ir.convention import is_same, normalization
+from onert_train.ir.errors import FileError
 from onert_train.observers.text import shortened
 
 _RESIZED = {"stretch": "stretched", "crop": "cropped", "pad": "padded"}
+_INDENT, _YELLOW = " " * 12, 3
 
 
 def show_inputs(inputs: Inputs, model: ot.Model, arguments: argparse.Namespace) -> None:
@@ -26,40 +30,54 @@ def show_inputs(inputs: Inputs, model: ot.Model, arguments: argparse.Namespace) 
         field("Inputs", f"{x.origin}: {stored}{_reshaping(x)}")
     show_cautions(inputs)
     is_given = Preprocessing.parse(reading(arguments)).has_scaling
-    is_saved = not is_given and Preprocessing().with_defaults(model.preprocessing).has_scaling
-    reason = "saved with the model" if is_saved else "the scaling fills the quantized input's range"
     steps = _steps(used, has_images=bool(inputs.description and used.resize))
     if steps:
-        field("Preprocess", ", ".join(steps), reason if used.changes_values and not is_given else "")
+        field(
+            "Preprocess",
+            ", ".join(steps),
+            _scaling_source(model) if used.changes_values and not is_given else "",
+        )
     for x in inputs.x if not is_given else ():
-        # A model that remembers its preprocessing, and no scaling, was trained on the values as they are.
-        if (
-            not (used.has_scaling or model.preprocessing)
-            and x.stored.dtype.kind in "iu"
-            and x.dtype.kind == "f"
-        ):
+        # An export that records no scaling has chosen none: only --scale 1 does that.
+        if not used.has_scaling and x.dtype.kind == "f" and (x.stored.dtype.kind in "iu" or used.resize):
             _show_unscaled(x)
-        elif x.scale < 1 and x.stored.dtype.kind == "f" and value_range(x.stored)[1] <= 1:
+        elif x.scale < 1 and x.stored.dtype.kind == "f" and not used.resize and value_range(x.stored)[1] <= 1:
             caution(f"The values of {x.origin} are at most 1. If they are scaled already, add --scale 1.")
 
 
+def _scaling_source(model: ot.Model) -> str:
+    if (own := normalization(model.preprocessing)) is None:
+        return "the scaling fills the quantized input's range"
+    with suppress(FileError):
+        stated = normalization(model.convention.read().preprocessing) if model.convention else None
+        if stated is not None and is_same(own, stated):
+            return "from the model's metadata"
+    return "saved with the model"
+
+
 def show_cautions(inputs: Inputs) -> None:
-    for text in (*inputs.cautions, *inputs.skipped):
+    for text in inputs.cautions:
         caution(text)
+    for text in inputs.skipped:  # A caution would be recorded for the report.
+        print(_INDENT + coloured(text, _YELLOW))
 
 
 def _show_unscaled(x: SampleView) -> None:
     low, high = value_range(x.stored)
     if high > 1:
-        caution(f"The model gets these values as they are, {low} to {high}.")
-        caution(f"If it expects 0 to 1, add --scale 1/{max(high, 255)}. If this is right, --scale 1 says so.")
+        caution(f"The model gets these values as they are, {low:.10g} to {high:.10g}.")
+        caution(
+            f"If it expects 0 to 1, add --scale 1/{max(round(high), 255)}. If this is right, --scale 1 says so."
+        )
 
 
 def _steps(used: Preprocessing, has_images: bool) -> list[str]:
     steps = []
     if has_images and used.size and used.resize:
-        colours = "RGB" if used.channels == 3 else "grey"
+        colours = (used.channel_order or "rgb").upper() if used.channels == 3 else "grey"
         steps.append(f"{colours}, {_RESIZED[used.resize]} to {used.size[0]}x{used.size[1]}")
+        if used.bit_depth:
+            steps.append(f"16-bit values from 0 to {(1 << used.bit_depth) - 1:,} as 0 to 255")
     if used.scale and used.scale != 1:
         steps.append(f"divided by {1 / used.scale:g}" if used.scale < 1 else f"times {used.scale:g}")
     if used.offset:

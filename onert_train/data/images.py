@@ -1,39 +1,35 @@
-"""Decodes and resizes image files, once, into a temporary file of 8-bit pixels."""
+"""Decodes and resizes image files, once, into a temporary file of pixels."""
 
 from __future__ import annotations
 
+import logging
 import os
-from collections.abc import Iterator, Sequence
-from functools import partial
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from math import prod
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 import numpy as np
 
 from onert_train.data.layout import Layout
 from onert_train.data.rows import FileRows, spooled
-from onert_train.ir.errors import FileError, UnsupportedError
+from onert_train.ir import FLOAT32, Array, DType
+from onert_train.ir.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from PIL.Image import Image
     from PIL.ImageFile import ImageFile
 
 _SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".ppm",
-    ".pgm",
-    ".pbm",
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".heic", ".heif", ".hif"),
 )
 # Pillow goes by content, and would otherwise hand PostScript under any name to Ghostscript.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
+_HEIF_BRANDS = (b"ftyphe", b"ftypmif", b"ftypmsf")
 _MAX_PIXELS = 1 << 27
 _MAX_JPEG_PIXELS = 1 << 28  # Phones reach 200 million, and these are decoded at a fraction of their size.
 _MAX_SIDE = (1 << 16) - 1
@@ -43,127 +39,225 @@ _TOO_LARGE = (
 )
 _MOST_THREADS = 4  # Each holds a whole photograph.
 _FILES_PER_TASK = 8
-_FAULTS_SHOWN = 10
+_FULL_16_BITS = 0xFFFF
+_ORIENTATION, _BITS_PER_SAMPLE, _PHOTOMETRIC = 0x112, 0x102, 0x106  # TIFF and EXIF tags.
+# EXIF orientations as members of PIL.Image.Transpose.
+_TRANSPOSES = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
+_FAINT = 176  # White strokes are never darker on white, even if their edges were blended with black.
+
+# Without a handler, Pillow's logger would print the faults that are reported here with the file's name.
+logging.getLogger("PIL").addHandler(logging.NullHandler())
+
+
+class Decoding(NamedTuple):
+    """What to make of each image."""
+
+    layout: Layout
+    resize: str
+    is_bgr: bool = False
+    bit_depth: int | None = None  # Of 16-bit images that do not state theirs.
+    keeps_values: bool = False  # 16-bit values stay as stored, instead of spanning 0 to 255.
+    takes_floats: bool = True  # Else 16-bit values are rounded to 8 bits.
+
+
+@dataclass
+class Findings:
+    faults: dict[int, str] = field(default_factory=dict)  # By the file's position. These have no row.
+    peak: int | None = None  # The highest value in 16-bit images that do not state their depth.
+    on_black: int = 0
+
+
+class _NeedsFloatsError(Exception):
+    """An image has more levels than a byte holds."""
 
 
 def is_image(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES)
 
 
-def read_images(paths: Sequence[str], layout: Layout, resize: str, origin: str) -> FileRows:
-    """uint8[images, *layout.shape]. All the damaged files are reported together."""
+def read_images(paths: Sequence[str], decoding: Decoding, origin: str) -> tuple[FileRows, Findings]:
+    """Returns [images, *layout.shape] as uint8, or as float32 if any is 16-bit grey."""
     try:
         import PIL  # noqa: F401
     except ImportError:
         raise UnsupportedError("reading images needs Pillow: pip install 'onert-train[images]'") from None
-    from onert_train.data.quiet_pillow import quiet_pillow
-
-    faults: list[str] = []
-    with quiet_pillow():
-        shape = (len(paths), *layout.shape)
-        with spooled(_decoded(paths, layout, resize, faults), prod(shape), origin) as file:
-            if not faults:
-                return FileRows(file, 0, np.dtype(np.uint8), shape, origin)
-    lines = [*faults[:_FAULTS_SHOWN], *(["..."] if len(faults) > _FAULTS_SHOWN else [])]
-    raise FileError(
-        f"{len(faults):,} of {len(paths):,} image(s) cannot be read. Remove them, or save them again:"
-        + "".join(f"\n  {line}" for line in lines)
-    )
-
-
-def _decoded(paths: Sequence[str], layout: Layout, resize: str, faults: list[str]) -> Iterator[bytes]:
-    from concurrent.futures import ThreadPoolExecutor
-
-    # Small pictures take less time to decode than threads lose in taking turns at the interpreter.
-    threads = min(os.cpu_count() or 1, _MOST_THREADS) if prod(layout.shape) > 1 << 13 else 1
-    window = 2 * threads * _FILES_PER_TASK
-    with ThreadPoolExecutor(threads, "onert_train decoder") as pool:
-        for start in range(0, len(paths), window):
-            tasks = [paths[at : at + _FILES_PER_TASK] for at in range(start, start + window, _FILES_PER_TASK)]
-            for pixels, failed in pool.map(partial(_decode_several, layout, resize), tasks):
-                faults += failed
-                yield pixels
-
-
-def _decode_several(layout: Layout, resize: str, paths: Sequence[str]) -> tuple[bytes, list[str]]:
-    from PIL import UnidentifiedImageError
-
-    pixels, faults = [], []
-    for path in paths:
+    with warnings.catch_warnings():
+        # Pillow warns of odd metadata and of sizes that today's cameras reach, and reads both well.
+        warnings.filterwarnings("ignore", module=r"PIL\.")
         try:
-            pixels.append(_decode(path, layout, resize))
-        except UnidentifiedImageError:
-            faults.append(f"{path}: it is empty, or in no known image format")
+            return _Decoder(decoding, np.dtype(np.uint8)).read(paths, origin)
+        except _NeedsFloatsError:
+            return _Decoder(decoding, FLOAT32).read(paths, origin)
+
+
+@dataclass(frozen=True)
+class _Decoder:
+    decoding: Decoding
+    dtype: DType
+    found: Findings = field(default_factory=Findings)
+
+    def read(self, paths: Sequence[str], origin: str) -> tuple[FileRows, Findings]:
+        shape = self.decoding.layout.shape
+        with spooled(self._chunks(paths), len(paths) * prod(shape) * self.dtype.itemsize, origin) as file:
+            rows = len(paths) - len(self.found.faults)
+            return FileRows(file, 0, self.dtype, (rows, *shape), origin), self.found
+
+    def _chunks(self, paths: Sequence[str]) -> Iterator[bytes]:
+        from concurrent.futures import ThreadPoolExecutor
+
+        def decode(start: int) -> tuple[bytes, Findings]:
+            own = replace(self, found=Findings())
+            numbers = range(len(paths))[start : start + _FILES_PER_TASK]
+            return b"".join(own._attempt(paths[number], number) for number in numbers), own.found
+
+        # Small images take less time to decode than threads lose in taking turns at the interpreter.
+        is_large = prod(self.decoding.layout.shape) > 1 << 13
+        threads = min(os.cpu_count() or 1, _MOST_THREADS) if is_large else 1
+        starts = range(0, len(paths), _FILES_PER_TASK)
+        with ThreadPoolExecutor(threads, "onert_train decoder") as pool:
+            for at in range(0, len(starts), 2 * threads):
+                for pixels, found in pool.map(decode, starts[at : at + 2 * threads]):
+                    self.found.faults |= found.faults
+                    self.found.on_black += found.on_black
+                    self._note_peak(found.peak)
+                    yield pixels
+
+    def _note_peak(self, peak: int | None) -> None:
+        if peak is not None:
+            self.found.peak = max(peak, self.found.peak or 0)
+
+    def _attempt(self, path: str, number: int) -> bytes:
+        try:
+            # Given a name, Pillow would map the file, and then scramble a turned TIFF.
+            with Path(path).open("rb") as stream:
+                return self._decode(stream, path).tobytes()
+        except (_NeedsFloatsError, UnsupportedError):
+            raise
         except MemoryError:
-            faults.append(f"{path}: it is too large for the memory that is free")
+            self.found.faults[number] = "it is too large for the memory that is free"
         except Exception as error:  # Each decoder fails in its own ways.
-            faults.append(f"{path}: {getattr(error, 'strerror', None) or error}")
-    return b"".join(pixels), faults
+            self.found.faults[number] = str(getattr(error, "strerror", None) or error)
+        return b""
 
-
-def _decode(path: str, layout: Layout, resize: str) -> bytes:
-    from PIL import ImageOps
-
-    with _opened(path) as file:
+    def _decode(self, stream: BinaryIO, path: str) -> Array:
+        layout, file = self.decoding.layout, _opened(stream, path)
         most = _MAX_JPEG_PIXELS if file.format in ("JPEG", "MPO") else _MAX_PIXELS
         if prod(file.size) > most or max(file.size) > _MAX_SIDE:
             raise ValueError(_TOO_LARGE)
         if file.format == "PNG":
-            with _opened(path) as again:
-                again.verify()  # Decoding skips the checksums of the pixels.
+            file.verify()  # Decoding skips the checksums of the pixels.
+            file = _opened(stream, path)
         # JPEG can decode at a fraction of its size. Twice what is needed leaves the result much the same.
         side = 2 * max(layout.height, layout.width)
         file.draft(None, (side, side))
+        image = self._deep_grey(file) if file.mode.startswith(("I", "F")) else self._in_8_bits(file)
+        image = _resized(_upright(image, file), layout.width, layout.height, self.decoding.resize)
+        pixels = np.atleast_3d(np.asarray(image))
+        if image.mode == "F":
+            pixels = (pixels if self.dtype == FLOAT32 else np.rint(pixels)).repeat(layout.channels, axis=2)
+        pixels = (pixels[..., ::-1] if self.decoding.is_bgr else pixels).astype(self.dtype, copy=False)
+        return pixels.transpose(2, 0, 1) if layout.is_channels_first else pixels
+
+    def _in_8_bits(self, file: ImageFile) -> Image:
+        mode = "RGB" if self.decoding.layout.channels == 3 else "L"
+        is_cut = file.format in ("PNG", "TIFF") and any(";16" in str(tile.args) for tile in file.tile)
+        if is_cut and (self.decoding.keeps_values or self.decoding.bit_depth not in (None, 16)):
+            raise ValueError("of 16-bit colour only the upper 8 bits can be read. Save it in 8 bits")
         file.load()
-        ImageOps.exif_transpose(file, in_place=True)
-        image = _opaque(_in_8_bits(file)).convert("RGB" if layout.channels == 3 else "L")
-    pixels = np.asarray(_resized(image, layout.width, layout.height, resize))
-    return (pixels.transpose(2, 0, 1) if layout.is_channels_first and pixels.ndim == 3 else pixels).tobytes()
+        if is_cut:
+            self._note_peak(257 * int(np.asarray(file.convert("RGB")).max()))
+        if not file.has_transparency_data:
+            return file if file.mode == mode else file.convert(mode)
+        image = _opaque(file, "white").convert(mode)
+        if np.asarray(image).min() >= _FAINT and np.asarray(file.convert("RGBA"))[..., 3].min() < 128:
+            self.found.on_black += 1
+            return _opaque(file, "black").convert(mode)
+        return image
+
+    def _deep_grey(self, file: ImageFile) -> Image:
+        """Converts to floats from 0 to 255. Pillow's own conversion would clip the values at 255."""
+        from PIL.Image import fromarray
+
+        decoding, tags = self.decoding, getattr(file, "tag_v2", {})
+        white = 4095 if tags.get(_BITS_PER_SAMPLE) == (12,) else None
+        # Pillow stretches a PGM's own range, which is the decoder's last argument, to 16 bits.
+        args = file.tile[0].args if file.format == "PPM" else None
+        own_range = args[-1] if file.mode == "I" and isinstance(args, tuple) else None
+        values = np.asarray(file)
+        if file.mode == "F" or values.min() < 0 or values.max() > _FULL_16_BITS:
+            raise ValueError("its pixels are floats or 32-bit integers, whose range is unknown")
+        if decoding.takes_floats and self.dtype != FLOAT32:
+            raise _NeedsFloatsError
+        if own_range:
+            values, white = np.rint(values * (own_range / _FULL_16_BITS)), own_range
+        if tags.get(_PHOTOMETRIC) == 0:  # White is zero, which Pillow obeys only up to 8 bits.
+            values = _FULL_16_BITS - values
+        if white is None:
+            white = (1 << (decoding.bit_depth or 16)) - 1
+            if (peak := int(values.max())) > white:
+                raise ValueError(
+                    f"its values reach {peak:,}, more than --bit-depth {decoding.bit_depth} holds"
+                )
+            self._note_peak(peak)
+        return fromarray(values.astype(FLOAT32) / (1 if decoding.keeps_values else white / 255))
 
 
-def _opened(path: str) -> ImageFile:
-    from PIL import Image, JpegImagePlugin
+def _opened(stream: BinaryIO, path: str) -> ImageFile:
+    from PIL import Image, JpegImagePlugin, UnidentifiedImageError
 
     try:
-        return Image.open(path, formats=_FORMATS)
+        return Image.open(stream, formats=_FORMATS)
     except Image.DecompressionBombError:
         # Pillow's own limit lies between our two, and is a global that is not ours to change.
+        stream.seek(0)
         try:
-            return JpegImagePlugin.JpegImageFile(path)
+            return JpegImagePlugin.JpegImageFile(stream)
         except SyntaxError:
             raise ValueError(_TOO_LARGE) from None
+    except UnidentifiedImageError:
+        stream.seek(4)
+        if not stream.read(8).startswith(_HEIF_BRANDS):
+            raise ValueError("it is empty, or in no known image format") from None
+    try:
+        from pillow_heif import HeifImageFile
+    except ImportError:
+        raise UnsupportedError(
+            f"{path} is a HEIC image, which needs pillow-heif: pip install 'onert-train[heic]'"
+        ) from None
+    stream.seek(0)
+    heif_file: Callable[[BinaryIO], ImageFile] = HeifImageFile
+    return heif_file(stream)
 
 
-def _in_8_bits(image: Image) -> Image:
-    """Pillow's own conversion would clip 16-bit grey at 255."""
-    from PIL.Image import fromarray
+def _upright(image: Image, file: ImageFile) -> Image:
+    """Applies the EXIF orientation. `ImageOps.exif_transpose` writes the other tags again, and fails on odd ones."""
+    from PIL.Image import Transpose
 
-    if not image.mode.startswith(("I", "F")):
-        return image
-    values = np.asarray(image)
-    if image.mode == "F" or values.min() < 0 or values.max() > 0xFFFF:
-        raise ValueError("its pixels are floats or 32-bit integers, whose range is unknown")
-    return fromarray(((values.astype(np.uint32) + 128) // 257).astype(np.uint8))
+    name = None
+    with suppress(Exception):  # Viewers show an image whose EXIF block is beyond reading as it is stored.
+        # Pillow has turned a TIFF in loading it.
+        name = None if file.format == "TIFF" else _TRANSPOSES.get(file.getexif().get(_ORIENTATION, 1))
+    return image.transpose(Transpose[name]) if name else image
 
 
-def _opaque(image: Image) -> Image:
+def _opaque(image: Image, ground: str) -> Image:
     from PIL.Image import alpha_composite, new
 
-    if image.mode not in ("RGBA", "LA", "PA") and "transparency" not in image.info:
-        return image
-    return alpha_composite(new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return alpha_composite(new("RGBA", image.size, ground), image.convert("RGBA"))
 
 
 def _resized(image: Image, width: int, height: int, resize: str) -> Image:
     from PIL import Image, ImageOps
 
-    bilinear = Image.Resampling.BILINEAR
+    size, bilinear = (width, height), Image.Resampling.BILINEAR
     if resize == "stretch":
-        return image.resize((width, height), bilinear)
-    if resize == "crop":
-        return ImageOps.fit(image, (width, height), bilinear)
-    ratio = min(width / image.width, height / image.height)
-    inner = image.resize((max(1, round(image.width * ratio)), max(1, round(image.height * ratio))), bilinear)
-    padded = Image.new(image.mode, (width, height))
-    padded.paste(inner, ((width - inner.width) // 2, (height - inner.height) // 2))
-    return padded
+        return image.resize(size, bilinear)
+    return (ImageOps.fit if resize == "crop" else ImageOps.pad)(image, size, bilinear)

@@ -1,3 +1,5 @@
+import struct
+import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -55,14 +57,79 @@ def shades(data):
         (1, PIXELS),
         (2, PIXELS[:, ::-1]),
         (3, PIXELS[::-1, ::-1]),
+        (4, PIXELS[::-1]),
+        (5, PIXELS.transpose(1, 0, 2)),
         (6, np.rot90(PIXELS)),
+        (7, PIXELS[::-1, ::-1].transpose(1, 0, 2)),
         (8, np.rot90(PIXELS, -1)),
     ],
 )
 def test_exif_orientation(read, orientation, stored):
     exif = Image.Exif()
     exif[0x0112] = orientation
-    np.testing.assert_array_equal(read(stored, saving={"exif": exif}), PIXELS)
+    for name in "a.png", "a.tif":
+        np.testing.assert_array_equal(read(stored, name=name, saving={"exif": exif}), PIXELS)
+    np.testing.assert_array_equal(read(stored[..., 0], name="a.tif", saving={"exif": exif})[..., 0], GREY)
+
+
+def test_orientation_among_damaged_tags(read):
+    entries = struct.pack("<HHIIHHI4s", 0x112, 3, 1, 8, 0x11A, 2, 4, b"300")  # A resolution as text.
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + entries + bytes(4)
+    np.testing.assert_array_equal(read(np.rot90(PIXELS, -1), saving={"exif": exif}), PIXELS)
+    np.testing.assert_array_equal(read(PIXELS, saving={"exif": b"Exif\0\0nonsense"}), PIXELS)
+
+
+def test_sensor_values_in_16_bits(read, tmp_path):
+    values, grey = GREY.astype(np.uint16) * 4 + 1, model_of((4, 6))
+    with pytest.raises(DataError, match=r"16-bit.*--bit-depth 10"):
+        read(values, grey, scale=1 / 255)
+    for reading in {"bit_depth": 10, "scale": 1 / 255}, {"scale": 1 / 1023}:
+        np.testing.assert_allclose(read(values, grey, **reading), values / 1023, rtol=1e-6)
+    thermal = values + 7000
+    np.testing.assert_allclose(read(thermal, grey, mean=7500, std=100), (thermal - 7500.0) / 100, rtol=1e-6)
+    as_bytes = read(values, model_of((4, 6), np.uint8), bit_depth=10)
+    np.testing.assert_array_equal(as_bytes, np.rint(values / 1023 * 255))
+    with pytest.raises(FileError, match="more than --bit-depth 9"):
+        read(values, grey, bit_depth=9)
+    (tmp_path / "a.pgm").write_bytes(b"P5 6 4 1023\n" + values.astype(">u2").tobytes())
+    np.testing.assert_allclose(load_inputs(tmp_path / "a.pgm", grey)[0][:][0], values / 1023 * 255, rtol=1e-6)
+
+
+def test_a_dark_frame_is_read_at_the_training_images_depth(read, folder):
+    root, dark = folder("a/1.png", "b/1.png"), GREY.astype(np.uint16)
+    Image.fromarray(dark * 257).save(root / "b/2.png")
+    train, _ = load_data(root, model_of())
+    np.testing.assert_allclose(train.x[0][:][1:, ..., 2], [np.ones_like(GREY), GREY], rtol=1e-6)
+    np.testing.assert_allclose(read(dark, model_of(preprocessing=train.preprocessing))[..., 0], dark / 257)
+
+
+def test_a_tiff_whose_zero_is_white(tmp_path):
+    Image.fromarray(~(GREY.astype(np.uint16) * 257)).save(path := tmp_path / "a.tif")
+    black, white = (struct.pack("<2H2I", 262, 3, 1, polarity) for polarity in (1, 0))
+    path.write_bytes(path.read_bytes().replace(black, white))
+    np.testing.assert_array_equal(load_inputs(path, model_of((4, 6)))[0][:][0], GREY)
+
+
+def test_avif_and_heic(read, tmp_path, monkeypatch):
+    orange = Image.new("RGB", (64, 64), (250, 120, 10))
+    np.testing.assert_allclose(read(orange, name="a.avif")[0, 0], [250, 120, 10], atol=4)
+    pytest.importorskip("pillow_heif").from_pillow(orange).save(tmp_path / "b.HEIC")
+    np.testing.assert_allclose(
+        load_inputs(tmp_path / "b.HEIC", model_of())[0][:][0, 0, 0], [250, 120, 10], atol=4
+    )
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(ot.Error, match=r"b.HEIC.*onert-train\[heic\]"):
+        load_inputs(tmp_path, model_of(), skip_bad=True)
+
+
+def test_white_strokes_lie_on_black(read):
+    strokes = np.dstack([np.full_like(PIXELS, 255), GREY])
+    np.testing.assert_array_equal(read(strokes, model_of((4, 6))), GREY)
+
+
+def test_bgr_has_its_mean_in_that_order(read):
+    got = read(PIXELS, model_of((3, 4, 6)), channel_order="bgr", mean=[1, 2, 3])
+    np.testing.assert_array_equal(got.transpose(1, 2, 0), PIXELS[..., ::-1] - np.array([1, 2, 3]))
 
 
 def test_a_large_jpeg_on_its_side(read):
@@ -98,7 +165,8 @@ def test_resizing(read):
     assert read(thirds, square)[0, [0, 5]].tolist() == [50, 200]
     np.testing.assert_allclose(read(thirds, square, resize="crop")[:, 1:5], 100)
     assert read(thirds, square, resize="pad")[:, 0].tolist() == [0, 0, 50, 50, 0, 0]
-    assert read(np.full((1, 500), 9, np.uint8), square, resize="pad").sum() == 6 * 9
+    bilinear = Image.fromarray(PIXELS).resize((3, 7), Image.Resampling.BILINEAR)
+    np.testing.assert_array_equal(read(PIXELS, model_of((7, 3, 3))), bilinear)
 
 
 def test_layouts_and_normalisation(read):
@@ -136,7 +204,7 @@ def test_integer_and_quantized_inputs(read):
     ("shape", "reading", "message"),
     [
         ((48,), {}, "order of the values is unknown"),
-        ((4, 6, 5), {}, "not pictures"),
+        ((4, 6, 5), {}, "not images"),
         ((4, 6, 3), {"size": 8}, r"not \[8, 8\]"),
         ((4, 6, 3), {"mean": [1, 2]}, "mean has 2 values"),
         ((4, 6, 3), {"std": 0}, "other than 0"),
@@ -197,6 +265,25 @@ def test_every_damaged_file_is_named_at_once(folder):
     (root / "b/4.jpg").touch()
     with pytest.raises(FileError, match=r"(?s)2 of 4 .*a/2.png: .*[Tt]runcated.*b/4.jpg: it is empty"):
         load_data(root, model_of())
+
+
+def test_bad_files_are_skipped_with_their_labels(folder):
+    root = folder("a/1.png", "a/2.png", "b/3.png", "b/4.png")
+    (root / "a/1.png").write_text("<html>")
+    with pytest.raises(FileError, match="--skip-bad"):
+        load_data(root, model_of())
+    train, _ = load_data(root, model_of(), skip_bad=True)
+    assert (shades(train), train.y[0][:].tolist()) == ([1, 2, 3], [0, 1, 1])
+    (root / "a/2.png").unlink()
+    with pytest.raises(FileError, match="no image of the class 'a'"):
+        load_data(root, model_of(), skip_bad=True)
+
+
+def test_a_class_in_an_unread_format_is_not_lost(folder):
+    root = folder("a/1.png", "a/1.CR2", "b/1.png", "notes/read.txt")
+    assert load_data(root, model_of())[0].size == 2
+    with pytest.raises(FileError, match=r"c: .*'1.DNG'"):
+        load_data(folder("c/1.DNG"), model_of())
 
 
 def test_images_need_class_folders(folder):

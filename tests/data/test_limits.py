@@ -126,7 +126,7 @@ def test_a_photograph_beyond_pillows_limit_is_read(write, monkeypatch):
 
 
 def test_a_picture_that_memory_cannot_hold_is_named(write, monkeypatch):
-    monkeypatch.setattr(images, "_opaque", lambda _: bytearray(1 << 62))
+    monkeypatch.setattr(images, "_resized", lambda *_: bytearray(1 << 62))
     with pytest.raises(ot.Error, match=r"a\.png: it is too large for the memory"):
         load_inputs(write("a.png", picture("PNG")), model_of())
 
@@ -137,14 +137,14 @@ def test_a_pngs_pixels_are_held_to_their_checksum(write):
         load_inputs(write("a.png", other[:-16] + whole[-16:]), model_of())
 
 
-def test_a_damaged_tiff_is_reported_once(write, capfd, monkeypatch):
+def test_a_damaged_tiff_is_reported_once(write, capsys, monkeypatch):
     monkeypatch.setattr(logging.root, "handlers", [])
     packed = picture("TIFF", compression="tiff_lzw")
     channels = (struct.pack("<2H2I", 277, 3, 1, count) for count in (3, 999))
     for content in (packed[:8] + b"\xff" * 16 + packed[24:], picture("TIFF").replace(*channels)):
         with pytest.raises(ot.Error, match=r"a\.tif: "):
             load_inputs(write("a.tif", content), model_of())
-    assert capfd.readouterr().err == ""
+    assert capsys.readouterr().err == ""
 
 
 def test_pipes_and_links_in_a_class(write, tmp_path):
