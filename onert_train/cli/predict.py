@@ -17,12 +17,13 @@ import numpy as np
 import onert_train as ot
 from onert_train.cli import data, options, runtime, shapes
 from onert_train.cli.destinations import check_destination, other_files
-from onert_train.cli.display import field, say
+from onert_train.cli.display import field, say, warn
 from onert_train.cli.inputs import show_inputs
-from onert_train.compiler import output_activation
+from onert_train.compiler.logits import output_info
 from onert_train.data import SampleView
 from onert_train.data.classes import class_count
 from onert_train.data.dataset import scaled_inputs
+from onert_train.data.levels import lost_levels
 from onert_train.data.matching import ports, sized_for
 from onert_train.data.source import open_source
 from onert_train.formats.files import replacing
@@ -34,6 +35,7 @@ from onert_train.ops.batching import samples_per_run
 _BATCH_SAMPLES = 128
 _BATCH_ELEMENTS = 1 << 20
 _VALUES_SHOWN = 16  # On a terminal.
+_SUM_SLACK = 1e-3  # A row of probabilities misses a sum of one by less.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,6 +53,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="WHICH",
         help="give these instead: an output's number, a tensor's name or op:N, with commas",
     )
+    parser.add_argument(
+        "--stream",
+        action="store_true",
+        help="carry a streaming model's state from each sample to the next (default: start each afresh)",
+    )
     runtime.add_backends(parser)
     data.add_input_arguments(parser, "an image or a folder of images")
 
@@ -64,8 +71,13 @@ def run(arguments: argparse.Namespace) -> int:
     inputs = scaled_inputs(source.main, model, source.preprocessing)
     with redirect_stdout(sys.stdout if out else sys.stderr):  # A pipe gets the rows alone.
         show_inputs(inputs, model, arguments)
+        if fault := lost_levels(inputs.x, inputs.preprocessing, model):
+            warn(fault)
+        if model.graph.state and not arguments.stream:
+            field("State", "reset for each sample", "--stream carries it from one to the next")
     sized, total = sized_for(model, [x.shape for x in inputs.x]), len(inputs.x[0])
-    batches = _predictions(ot.Session(model, backends=arguments.backends), sized, inputs.x)
+    session = ot.Session(model, keep_state=arguments.stream, backends=arguments.backends)
+    batches = _predictions(session, sized, inputs.x)
     if suffix == ".npy":
         with replacing(out) as file:
             _write_npy(file, (outputs[0] for outputs in batches), total)
@@ -132,7 +144,7 @@ class _Ranking(NamedTuple):
 
     names: Sequence[str]
     top: int
-    activation: str | None
+    values: str  # "logits", "probabilities" or "unknown".
 
     @staticmethod
     def of(model: ot.Model, top: int | None) -> _Ranking | None:
@@ -146,11 +158,11 @@ class _Ranking(NamedTuple):
                 )
             return None
         is_named = len(model.classes) == classes
-        activation = output_activation(model.graph, model.graph.outputs[0])
-        if not (top or is_named or activation == "softmax"):
+        info = output_info(model.graph, model.graph.outputs[0])
+        if not (top or is_named or info.activation == "softmax"):
             return None
         names = model.classes if is_named else [str(number) for number in range(classes)]
-        return _Ranking(names, min(top or 1, classes), activation)
+        return _Ranking(names, min(top or 1, classes), info.values)
 
     @property
     def widths(self) -> list[int]:
@@ -160,20 +172,23 @@ class _Ranking(NamedTuple):
         ranks = ["", *(f"_{rank}" for rank in range(2, self.top + 1))]
         yield [f"{heading}{rank}" for rank in ranks for heading in ("class", "probability")]
         for [scores] in batches:
-            chances = self._probabilities(scores.reshape(len(scores), -1).astype(np.float64))
-            for row, best in zip(chances, np.argsort(-chances, kind="stable")[:, : self.top], strict=True):
+            probabilities = self._probabilities(scores.reshape(len(scores), -1).astype(np.float64))
+            for row, best in zip(
+                probabilities, np.argsort(-probabilities, kind="stable")[:, : self.top], strict=True
+            ):
                 yield [cell for number in best for cell in (self.names[number], np.float32(row[number]))]
 
     def _probabilities(self, scores: Array) -> Array:
-        """An output with no activation is taken as logits, as in training."""
+        """Takes scores as logits unless they are known or seen to be probabilities, as training does."""
         if scores.shape[1] == 1:
-            second = scores if self.activation else (1 + np.tanh(scores / 2)) / 2
+            second = scores if self.values == "probabilities" else (1 + np.tanh(scores / 2)) / 2
             return np.hstack([1 - second, second])
-        if self.activation:
+        if self.values == "probabilities":
             return scores
-        powers: Array = np.exp(scores - scores.max(axis=1, keepdims=True))
-        powers /= powers.sum(axis=1, keepdims=True)
-        return powers
+        powers = np.exp(scores - scores.max(axis=1, keepdims=True))
+        misfit = abs(scores.sum(axis=1, keepdims=True) - 1) - scores.clip(max=0).sum(axis=1, keepdims=True)
+        is_kept = (misfit < _SUM_SLACK) & (self.values == "unknown")
+        return np.where(is_kept, scores, powers / powers.sum(axis=1, keepdims=True))
 
 
 def _raw_rows(batches: Iterable[list[Array]]) -> Iterator[list[object]]:

@@ -12,7 +12,7 @@ import numpy as np
 from onert_train.compiler.executor_factory import ExecutorFactory
 from onert_train.compiler.options import Options, RuntimeArguments
 from onert_train.compiler.placement import check_placement, refuse, unrunnable
-from onert_train.data.batching import Samples
+from onert_train.data.batching import Samples, with_names
 from onert_train.executors.base import Executor, repeated
 from onert_train.ir import Array
 from onert_train.ir.errors import DataError
@@ -94,14 +94,18 @@ class Predictor:
 
 
 class Session:
-    """Runs a model, and keeps its variables from call to call. Threads that share a session take turns."""
+    """Runs a model, and keeps its variables from call to call. Threads that share a session take turns.
 
-    def __init__(self, model: Model, **runtime: Unpack[RuntimeArguments]) -> None:
+    Without `keep_state`, every sample starts from the variables' initial values, as in training.
+    """
+
+    def __init__(self, model: Model, *, keep_state: bool = True, **runtime: Unpack[RuntimeArguments]) -> None:
         graph = flattened(threaded(require_model(model).graph))
         factory = ExecutorFactory(Options.parse(**runtime))
         refuse(unrunnable(graph, factory.options), "run")
         check_placement(graph, model.layers, factory.options)
-        self._predictors = Variants(model, partial(_predictor, model, factory))
+        self._predictors = Variants(model, partial(_predictor, model, factory, keep_state))
+        self._model = model
         self._state: list[Array] | None = None
         self._lock = Lock()
 
@@ -112,7 +116,7 @@ class Session:
         """
         with self._lock:
             predictor = self._predictors.for_inputs(inputs)
-            samples = Samples((predictor.inputs, inputs))
+            samples = Samples((with_names(predictor.inputs, self._model), inputs))
             if isinstance(predictor, Predictor):
                 return predictor.run(samples, samples.count)
             outputs, self._state = predictor.run(samples, self._state)
@@ -124,8 +128,10 @@ class Session:
             self._state = None
 
 
-def _predictor(model: Model, factory: ExecutorFactory, variant: Variant) -> Predictor | Stream:
-    if not variant.graph.state:
+def _predictor(
+    model: Model, factory: ExecutorFactory, keep_state: bool, variant: Variant
+) -> Predictor | Stream:
+    if not (keep_state and variant.graph.state):
         return Predictor(variant, factory)
     shapes = [type.shape for type in variant.graph.types(variant.graph.inputs)]
     return Stream(variant, model.graph_at(shapes), factory)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import onert_train as ot
+from tests.formats.test_state import RECURRENT, SEQUENCE, litert_calls, save_recurrent
 
 X = np.random.default_rng(0).normal(size=(130, 12)).astype(np.float32)
 
@@ -79,3 +80,24 @@ def test_five_photos_a_class(cli, model, tmp_path):
         assert expected in printed
     rows = cli("predict", model, "--data", photos, "--image-size", "3x4").out.splitlines()
     assert (len(rows), rows[-1].split()[0]) == (16, str(photos / "cat/4.jpg"))
+
+
+def test_state_is_carried_only_in_a_stream(cli, tmp_path):
+    path, x = save_recurrent(tmp_path, *RECURRENT[-2]), np.ones((2, *SEQUENCE), np.float32)
+    np.save(tmp_path / "x.npy", x)
+    first, second = (outputs[0] for outputs in litert_calls(path, x))
+    assert not np.allclose(first, second)
+    for flags, wanted in ((), [first, first]), (["--stream"], [first, second]):
+        assert (
+            cli("predict", path, "--data", tmp_path / "x.npy", "--out", tmp_path / "y.npy", *flags).status
+            == 0
+        )
+        np.testing.assert_allclose(np.load(tmp_path / "y.npy").ravel(), np.ravel(wanted), atol=1e-5)
+
+
+def test_an_export_without_a_scale_keeps_the_caution(cli, model, data, monkeypatch):
+    for saved, is_cautioned in ({"resize": "stretch"}, True), ({"scale": 1}, False):
+        tuned = replace(ot.load(model), preprocessing=saved)
+        with monkeypatch.context() as patch:
+            patch.setattr(ot, "load", lambda path, signature, tuned=tuned: tuned)
+            assert ("add --scale 1/255" in cli("predict", model, "--data", data).err) == is_cautioned
