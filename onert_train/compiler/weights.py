@@ -36,13 +36,18 @@ from onert_train.pages import give_back_pages
 @dataclass(frozen=True)
 class Weight:
     name: str
-    kind: str  # "kernel", "embedding", "bias", "scale", "offset", "slope" or "statistic".
+    kind: str  # "kernel", "embedding", "bias", "scale", "offset", "slope", "statistic" or "joined".
     shape: Shape
     layers: tuple[Origin, ...]  # With those of its copies.
     frozen_because: str | None  # Why it trains only when asked for by its exact name.
     operand: int = field(repr=False)
     role: str = "learned"  # Or "computed", "doubtful", "unreached" or "copy".
     tie: Tie | None = field(default=None, repr=False)  # Of a copy.
+
+    @property
+    def is_joined(self) -> bool:
+        """Whether it only becomes part of an activation, as a class token or padding does."""
+        return self.kind == "joined"
 
 
 class _Verdict(NamedTuple):
@@ -61,7 +66,7 @@ class _Path(IntEnum):
 
 
 class _Use(NamedTuple):
-    kind: str  # A weight's kind, or "joined" if it becomes part of the activation.
+    kind: str
     operation: Operation
     position: int
     path: _Path
@@ -113,7 +118,7 @@ def _weights(graph: Graph) -> list[Weight]:
     return [
         Weight(
             name=operands[x].name,
-            kind=min(uses[x], key=lambda use: use.path).kind.replace("joined", "embedding"),
+            kind=min(uses[x], key=lambda use: (use.kind == "joined", use.path)).kind,
             shape=operands[x].type.shape,
             layers=tuple(dict.fromkeys(layers[operands[x].name])),
             frozen_because=verdicts[x].reason,
