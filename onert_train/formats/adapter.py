@@ -12,7 +12,7 @@ from onert_train.formats.adapter_fields import check_fields
 from onert_train.formats.tensor_files import TensorFormat
 from onert_train.ir import Array
 
-VERSION = 1
+VERSION = 2  # Version 1 has other names for quantized ranges.
 _FORMAT = TensorFormat("adapter", VERSION, "not an adapter ({}); copy or save it again")
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
+from onert_train.compiler.weights import with_copies
 from onert_train.formats.circle_plus import TrainingInfo
 from onert_train.formats.files import map_file
 from onert_train.formats.onert_checkpoint import OnertCheckpoint, has_magic, read_checkpoint, write_checkpoint
@@ -47,7 +48,7 @@ def save_onert_checkpoint(model: Model, state: State, optimizer: Optimizer, path
             "them. Save right after an update, or save an ordinary checkpoint"
         )
     state.require_finite("nothing was saved")
-    trained, slots = state.constants(), state.optimizer_state()
+    trained, slots = with_copies(model.graph, state.constants()), state.optimizer_state()
     constants = _constants(model, trained)
     weights = [trained.get(name, data) for name, data in constants]
     moments = [[slots.get(f"{slot}/{name}", _NO_MOMENT) for name, _ in constants] for slot in _SLOTS[kind]]
@@ -67,9 +68,9 @@ def load_onert_checkpoint(
             f"{path} was saved with {'Adam' if checkpoint.moments else 'SGD'}, and the trainer uses "
             f"{_described(optimizer)}. Use the same optimizer, or load with weights_only=True"
         )
-    if changed := [x.name for x in constants if x.name not in trained and not _same(saved[x.name], x.data)]:
-        raise _frozen_weights_differ(model, changed, trained, path)
     weights = {name: saved[name] for name in trained}
+    if changed := _unexplained(model, constants, saved, weights):
+        raise _frozen_weights_differ(model, changed, trained, path)
     if weights_only:
         state.adopt(weights, None, 0)
         return
@@ -88,7 +89,17 @@ def trained_by_onert(model: Model, path: Path) -> set[str]:
     moved = {
         x.name for block in checkpoint.moments for x, raw in zip(constants, block, strict=True) if raw.size
     }
-    return moved | {name for name, data in constants if not _same(saved[name], data)}
+    changed = moved | {name for name, data in constants if not _same(saved[name], data)}
+    own = {name: saved[name] for name in changed - {x.name for x in list_weights(model) if x.tie}}
+    return {*moved, *own, *_unexplained(model, constants, saved, own)}
+
+
+def _unexplained(
+    model: Model, constants: Sequence[Constant], saved: Mapping[str, Array], trained: Mapping[str, Array]
+) -> list[str]:
+    """Lists the constants whose saved values are neither the file's, nor trained, nor a trained weight's copy."""
+    expected = {**dict(constants), **with_copies(model.graph, trained)}
+    return [name for name, _ in constants if not _same(saved[name], np.ascontiguousarray(expected[name]))]
 
 
 def with_onert_weights(model: Model, path: Path) -> Model:

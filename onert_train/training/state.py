@@ -14,6 +14,7 @@ from onert_train.formats.checkpoint import Best, Checkpoint, Progress, Provenanc
 from onert_train.formats.files import spilled
 from onert_train.ir import FLOAT32, Array, TensorType
 from onert_train.ir.errors import FileError, NonFiniteError, OptionError
+from onert_train.ir.quantization import with_grouped_ranges
 from onert_train.optimizers.base import Optimizer
 from onert_train.pages import give_back_pages
 
@@ -186,6 +187,7 @@ class State:
 
     def restore(self, checkpoint: Checkpoint, weights_only: bool) -> None:
         """Changes nothing unless the whole checkpoint fits. Otherwise raises `Misfit`."""
+        checkpoint = replace(checkpoint, tensors=with_grouped_ranges(checkpoint.tensors, self.scales))
         best = self._restorable() if checkpoint.best else {}
         ours, saved = (
             {key: array for key, array in tensors.items() if key.startswith("weights/") or not weights_only}

@@ -21,6 +21,7 @@ from onert_train.compiler.budget import EARLY_UPDATES
 from onert_train.compiler.executor_factory import ExecutorFactory
 from onert_train.compiler.options import Options, RuntimeArguments, whole_number
 from onert_train.compiler.summary import Plan
+from onert_train.compiler.weights import with_copies
 from onert_train.data.batching import Samples
 from onert_train.executors.trainable import StepResult
 from onert_train.formats.files import rehearsal
@@ -315,6 +316,7 @@ class Trainer:
         with self._lock:
             self._state.require_finite("nothing was exported")
             constants = {**self._state.constants(), **self._calibration.ranges(problem, samples)}
+            constants = with_copies(self._model.graph, constants)
             if validation is not None:
                 with rehearsal(target) as stand_in:
                     self._model._export(constants, stand_in, metadata)

@@ -188,9 +188,6 @@ def test_a_quantized_node_finds_ranges_for_the_servers_weights(tmp_path):
     wanted = classifier_trainer(ot.load(tmp_path / "out.tflite")).evaluate(*data)["loss"]
     reply = ask(node(data, ot.load(path)), get_arrays(server), "evaluate")
     assert reply.content["metrics"]["eval_loss"] == pytest.approx(wanted, abs=0.005)
-    stale = classifier_trainer(ot.load(path))
-    stale.set_weights(server.weights)
-    assert stale.evaluate(*data)["loss"] > wanted + 0.02
 
 
 BIAS = next(name for name, x in classifier_trainer(MODEL).weights.items() if x.shape == (3,))

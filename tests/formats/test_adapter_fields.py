@@ -69,7 +69,7 @@ def test_tensors(saved, change, message):
 @pytest.mark.parametrize(("kind", "value"), [("scale", -1), ("scale", 3e38), ("zero point", 1e9)])
 def test_ranges(tmp_path, kind, value):
     base = ot.load(int8_file(tmp_path))
-    trained(ot.add_lora(base, rank=2), tmp_path / "a", trainable="all")
+    trained(ot.add_lora(base, rank=2), tmp_path / "a", trainable="all", optimizer=ot.optimizers.Adam(1.0))
     rewrite(
         tmp_path / "a", lambda tensors, _: [tensors[name].fill(value) for name in tensors if kind in name]
     )
