@@ -27,7 +27,7 @@ def add_input_arguments(parser: argparse.ArgumentParser, images: str) -> argpars
         type=Path,
         required=True,
         metavar="FILE",
-        help=f"{images}; a CSV or TSV table; an .npz, .npy or IDX file, or a folder of .npy or IDX files",
+        help=f"{images}; a table or workbook; an .npz, .npy or IDX file; or a folder or zip of those",
     )
     data.add_argument(
         "--skip-bad", action="store_true", help="leave out files and rows that cannot be read, and list them"
@@ -79,6 +79,7 @@ def add_input_arguments(parser: argparse.ArgumentParser, images: str) -> argpars
     )
     group.add_argument("--decimal", choices=(".", ","), metavar="CHAR", help="the decimal mark, '.' or ','")
     group.add_argument("--encoding", metavar="NAME", help="such as cp1252")
+    group.add_argument("--sheet", metavar="NAME", help="of a workbook that has several tables")
     return data
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from math import prod
-from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple, Unpack
 
@@ -13,10 +12,11 @@ import numpy as np
 
 from onert_train.data.augmentation import MOVES, parse_kinds
 from onert_train.data.classes import match_labels, require_binary
+from onert_train.data.levels import require_levels
 from onert_train.data.matching import NEW_CLASSES, ports, sized_for
 from onert_train.data.part import Inputs, Part
 from onert_train.data.preprocessing import Preprocessing
-from onert_train.data.source import Reading, open_source
+from onert_train.data.source import Data, Reading, open_source
 from onert_train.data.split import choose_held_out
 from onert_train.data.view import SampleView
 from onert_train.ir import Array
@@ -42,8 +42,10 @@ class Dataset(_Pair):
 
     def class_numbers(self) -> Array | None:
         """Each sample's class, if it has exactly one."""
-        if len(self.y) != 1 or prod(self.y[0].sample_shape) != 1:
+        if len(self.y) != 1:
             return None
+        if (width := prod(self.y[0].sample_shape)) != 1:
+            return _hot_columns(self.y[0]) if self.y[0].sample_shape[-1] == width else None
         labels = self.y[0][:].reshape(-1)
         return (
             labels.astype(np.int32, copy=False)
@@ -77,46 +79,48 @@ class Dataset(_Pair):
 
 
 def load_data(
-    path: str | Path,
+    path: Data,
     model: Model,
     *,
-    labels: str | Path | None = None,
+    labels: Data | None = None,
     augment: str | Iterable[str] = (),
     **reading: Unpack[Reading],
 ) -> tuple[Dataset, Dataset | None]:
-    """The training data at `path`, a file or folder, and the validation or test set that comes with it.
+    """The training data at `path`, a file, a folder or a DataFrame, and the validation or test set that comes with it.
 
     Inputs become `(stored * scale + offset - mean) / std`. What is not given comes from `model.preprocessing`.
     """
     kinds = parse_kinds(augment)
-    source = open_source(Path(path), model, reading, labels=None if labels is None else Path(labels))
+    source = open_source(path, model, reading, labels=labels)
     train = augmented(assemble(source.main, model, source.preprocessing)[0], kinds)
     return train, source.held_out and assemble_like(train, source.held_out, model)[0]
 
 
-def load_validation(path: str | Path, model: Model, **reading: Unpack[Reading]) -> Dataset:
+def load_validation(path: Data, model: Model, **reading: Unpack[Reading]) -> Dataset:
     """The data at `path`, taking its validation or test set if it has several parts."""
-    source = open_source(Path(path), model, reading, prefers_held_out=True)
+    source = open_source(path, model, reading, prefers_held_out=True)
     return assemble(source.main, model, source.preprocessing)[0]
 
 
-def load_inputs(path: str | Path, model: Model, **reading: Unpack[Reading]) -> list[SampleView]:
+def load_inputs(path: Data, model: Model, **reading: Unpack[Reading]) -> list[SampleView]:
     """The inputs at `path`, which need no labels."""
-    source = open_source(Path(path), model, reading, has_labels=False)
+    source = open_source(path, model, reading, has_labels=False)
     return scaled_inputs(source.main, model, source.preprocessing).x
 
 
 def find_classes(
-    path: str | Path,
+    path: Data,
     model: Model | None = None,
     *,
-    labels: str | Path | None = None,
+    labels: Data | None = None,
     **reading: Unpack[Reading],
 ) -> tuple[str, ...]:
     """The classes of the training data at `path`, in natural order, with numbers as text."""
-    source = open_source(Path(path), model, reading, labels=None if labels is None else Path(labels))
+    source = open_source(path, model, reading, labels=labels)
     if not source.classes:
-        raise DataError(f"the labels in {path} are not classes. Give each sample one name or whole number.")
+        raise DataError(
+            f"{source.main.labels()[0].origin}: the labels are not classes. Give each sample a name or whole number."
+        )
     return source.classes
 
 
@@ -130,6 +134,7 @@ def assemble(
 ) -> tuple[Dataset, Inputs]:
     """The part as this model takes it, and what its reader has to say."""
     inputs, labels = scaled_inputs(part, model, asked), part.labels()
+    require_levels(inputs.x, inputs.preprocessing, model)
     outputs = ports(sized_for(model, [x.shape for x in inputs.x]), "y")
     if len(labels) != len(outputs):
         raise DataError(
@@ -186,6 +191,17 @@ def augmented(data: Dataset, kinds: tuple[str, ...]) -> Dataset:
             "Use only brightness and colour."
         )
     return data._augmented(kinds)
+
+
+def _hot_columns(labels: SampleView) -> Array | None:
+    """Gives the class of each one-hot row, or None for any other labels."""
+    numbers = [np.empty(0, np.int32)]
+    for chunk in labels.chunks():
+        rows = chunk.reshape(len(chunk), -1)
+        if rows.dtype.kind != "f" or not (np.isin(rows, (0, 1)).all() and (rows.sum(axis=1) == 1).all()):
+            return None
+        numbers.append(rows.argmax(axis=1).astype(np.int32))
+    return np.concatenate(numbers)
 
 
 def _not_finite(samples: SampleView) -> Array:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
 
@@ -48,8 +48,10 @@ def array_parts(
     return _part(x, y), None if held_out is None else _part(*held_out)
 
 
-def unlabelled_arrays(path: Path, model: Model | None) -> Part:
-    return _part(_Arrays(path, model).inputs(_FOR_TRAINING)[1], [])
+def unlabelled_arrays(path: Path, model: Model | None, labels: Callable[[int], Labels] | None = None) -> Part:
+    """`labels` reads them from elsewhere, for so many samples."""
+    x = _Arrays(path, model).inputs(_FOR_TRAINING)[1]
+    return _part(x, [])._replace(labels=cache(lambda: [labels(len(x[0].read()))] if labels else []))
 
 
 def labels_in(path: Path, model: Model | None) -> list[Labels]:

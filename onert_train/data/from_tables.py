@@ -2,88 +2,173 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import partial
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import accumulate
 from math import prod
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from onert_train.data.classes import Labels
+from onert_train.data.classes import Labels, named_labels
+from onert_train.data.label_tables import column_labels, read_labels
 from onert_train.data.matching import ports, sized_for
-from onert_train.data.naming import listed
+from onert_train.data.naming import column_key, listed
 from onert_train.data.part import Inputs, Part, require_one_input
 from onert_train.data.preprocessing import Preprocessing
 from onert_train.data.rows import SMALL_BYTES, FileRows, Rows, spooled, stretches, take
-from onert_train.data.tables import Table, read_table
-from onert_train.data.tables.columns import NoColumnError
+from onert_train.data.tables import labels as label_columns
+from onert_train.data.tables.columns import Choice, Known, NoColumnError
+from onert_train.data.tables.formats import open_table
+from onert_train.data.tables.lines import EncodingError
+from onert_train.data.tables.reader import Dialect, Table, read
+from onert_train.data.tables.text import TextFile
+from onert_train.data.tables.windows import window_order
 from onert_train.data.view import SampleView
 from onert_train.ir import FLOAT32, DType, Shape
 from onert_train.ir.errors import DataError
 from onert_train.ir.model import Model
 from onert_train.ir.types import UNKNOWN, shown
 
-
-class _Choice(NamedTuple):
-    """Which columns are not inputs."""
-
-    label_column: str | int | None
-    ignore_columns: tuple[str | int, ...]
-    has_labels: bool
-    group_column: str | int | None = None
+T = TypeVar("T")
+_LISTED_FAULTS = 5
 
 
-def table_part(
-    path: Path,
-    model: Model | None,
-    given: Preprocessing,
-    asked: Preprocessing,
-    dialect: Mapping[str, Any],
-    has_labels: bool,
-) -> Part:
-    """`given` is what the user chose, and `asked` includes what was saved with the model."""
-    choices, failures, misfits = _choices(given, asked, has_labels), [], []
-    for choice in choices:
-        try:
-            table = _respelt(read_table(path, **choice._asdict(), **dialect), asked.columns or ())
-        except DataError as error:
-            # With the label column found by name, another choice could only hide the fault.
-            if isinstance(choice.label_column, str) and not _lacks_column(error) and choice == choices[0]:
-                raise
-            failures.append(error)
-            continue
-        if _fits(table, choice, given, asked.columns, model):
-            return _part(path, table, choice)
-        misfits.append((table, choice))
-        others = [name for name in table.feature_names if name not in (asked.columns or ())]
-        is_swap = len(others) == 1 and len(table.feature_names) == len(asked.columns or ())
-        if is_swap and given.label_column is None and not _has_positions(choice.ignore_columns):
-            # An input has taken the labels' position, and the one column that is left over has them.
-            moved = choice._replace(label_column=others[0])
-            choices += [] if moved in choices else [moved]
-    if not misfits:
-        raise min(failures, key=_lacks_column)  # That a remembered column is absent explains the least.
-    table, choice = misfits[0]
-    if _is_doubtful(table, choice, given, asked.columns):
-        raise DataError(
-            f"{path} has other columns than the training table, or another order, so positions may mislead. "
-            "Give --label-column and --ignore-columns by name."
+class Sheet(NamedTuple):
+    """A table, and how it was read."""
+
+    file: TextFile
+    table: Table
+    choice: Choice
+    fits: bool
+
+
+@dataclass(frozen=True)
+class Tables:
+    """Reads tables for a model."""
+
+    model: Model | None
+    given: Preprocessing  # What the user chose.
+    asked: Preprocessing  # With what was saved with the model.
+    reading: Mapping[str, Any]
+
+    @property
+    def _dialect(self) -> Dialect:
+        return Dialect(*map(self.reading.get, Dialect._fields))
+
+    def sheet(self, source: Any, has_labels: bool) -> Sheet:
+        """Takes a path or a DataFrame."""
+        return self._decoded(source, self.reading.get("sheet"), partial(self._choose, has_labels))
+
+    def with_labels(self, source: Any, labels: Any) -> Part:
+        """Reads a table of inputs, and a table of their labels, which is where any label column is."""
+        given, asked = (replace(each, label_column=None) for each in (self.given, self.asked))
+        sheet = replace(self, given=given, asked=asked).sheet(source, has_labels=False)
+        return table_part([sheet], sheet.file.name)._replace(
+            labels=cache(lambda: [self.labels(labels, sheet)])
         )
-    return _part(path, table, choice)
+
+    def labels(self, source: Any, samples: int | Sheet) -> Labels:
+        rows = samples if isinstance(samples, int) else samples[:2]
+        return self._decoded(
+            source, None, lambda file: read_labels(file, self._dialect, self.given.label_column, rows)
+        )
+
+    def _decoded(self, source: Any, sheet: str | None, use: Callable[[TextFile], T]) -> T:
+        """Applies the model's encoding, which was the training table's, only to a table that is not Unicode."""
+        opened = partial(open_table, source, sheet=sheet, decimal=self._dialect.decimal)
+        if (
+            self.model
+            and self.asked.encoding
+            and self.asked.encoding == self.model.preprocessing.get("encoding")
+        ):
+            with suppress(EncodingError):
+                return use(opened())
+        return use(opened(self.asked.encoding))
+
+    def _choose(self, has_labels: bool, file: TextFile) -> Sheet:
+        given, columns, model = self.given, self.asked.columns or (), self.model
+        if model and given.group_column == model.preprocessing.get("group_column"):
+            given = replace(given, group_column=None)  # Held-out data may lack it.
+        known = Known(columns, model.classes if model else ())
+        choices, failures, misfits = _choices(given, self.asked, has_labels), [], []
+        for choice in choices:
+            try:
+                table = _respelt(read(file, self._dialect, choice, known), columns)
+            except DataError as error:
+                # With the label column found by name, another choice could only hide the fault.
+                if isinstance(choice.label_column, str) and not _lacks_column(error) and choice == choices[0]:
+                    raise
+                failures.append(error)
+                continue
+            if _fits(table, choice, given, columns, model):
+                return Sheet(file, table, choice, True)
+            misfits.append(Sheet(file, table, choice, False))
+            further = [choice._replace(drops_counters=True)] if table.counters else []
+            others = set(table.feature_names) - set(columns)
+            is_swap = len(others) == 1 and len(table.feature_names) == len(columns)
+            if is_swap and given.label_column is None and not _has_positions(choice.ignore_columns):
+                # An input has taken the labels' position, and the one column that is left over has them.
+                further.append(choice._replace(label_column=others.pop()))
+            choices += [each for each in further if each not in choices]
+        if not misfits:
+            raise min(failures, key=_lacks_column)  # That a remembered column is absent explains the least.
+        if _is_doubtful(misfits[0].table, misfits[0].choice, given, columns):
+            raise DataError(
+                f"{file.path} has other columns than the training table, or another order, so positions may mislead. "
+                "Give --label-column and --ignore-columns by name."
+            )
+        return misfits[0]
+
+
+def table_part(sheets: Sequence[Sheet], origin: str, classes: Sequence[str] = ()) -> Part:
+    """Joins the tables' rows. `classes`, if any, are one for each table."""
+    starts = [0, *accumulate(len(sheet.table.lines) for sheet in sheets)]
+
+    def place(row: int) -> str:
+        at = bisect_right(starts, row) - 1
+        return sheets[at].file.place(sheets[at].table.line_of(row - starts[at]))
+
+    def labels() -> list[Labels]:
+        if classes:
+            return [named_labels(origin, classes, np.repeat(np.arange(len(sheets)), np.diff(starts)), place)]
+        tables = [sheet.table for sheet in sheets]
+        return [_labels(tables, origin, place)] if sheets[0].choice.has_labels else []
+
+    name_of = place if len(sheets) > 1 else lambda row: str(sheets[0].table.line_of(row))
+    return Part("line", partial(_inputs, sheets, origin, name_of), cache(labels))
+
+
+def _labels(tables: Sequence[Table], origin: str, place: Callable[[int], str]) -> Labels:
+    if len(tables) == 1:
+        [one] = tables
+        found = label_columns.Labels(one.labels, one.label_names, one.numeric_labels, tuple(one.merges))
+        return column_labels(origin, found, place)
+    numbers = [table.numeric_labels for table in tables if table.numeric_labels is not None]
+    if len(numbers) == len(tables):
+        return Labels(origin, np.concatenate(numbers), place)
+    starts = accumulate((len(table.label_names) for table in tables), initial=0)
+    codes = [
+        table.labels + start for table, start in zip(tables, starts, strict=False) if table.labels is not None
+    ]
+    if len(codes) < len(tables):
+        raise DataError(
+            f"some tables in {origin} have words as labels, and others measurements. Label all alike."
+        )
+    return named_labels(
+        origin, [name for each in tables for name in each.label_names], np.concatenate(codes), place
+    )
 
 
 def _respelt(table: Table, columns: Sequence[str]) -> Table:
     """With `Accel X` as the model's `accel_x`, unless that would make two names one."""
-    spellings = {_folded(name): name for name in columns}
-    names = tuple(spellings.get(_folded(name), name) for name in table.feature_names)
+    spellings = {column_key(name): name for name in columns}
+    names = tuple(spellings.get(column_key(name), name) for name in table.feature_names)
     is_clear = len(spellings) == len(columns) and len(set(names)) == len(names)
     return replace(table, feature_names=names) if is_clear else table
-
-
-def _folded(name: str) -> str:
-    return "".join(name.casefold().replace("_", " ").split())
 
 
 def _has_positions(columns: Sequence[str | int]) -> bool:
@@ -94,29 +179,29 @@ def _lacks_column(error: DataError) -> bool:
     return isinstance(error, NoColumnError)
 
 
-def _choices(given: Preprocessing, asked: Preprocessing, has_labels: bool) -> list[_Choice]:
+def _choices(given: Preprocessing, asked: Preprocessing, has_labels: bool) -> list[Choice]:
     """The likeliest first. This file may lack columns that the model's training table had, such as labels."""
     label, ignored = asked.label_column, asked.ignore_columns or ()
-    own = _Choice(given.label_column, given.ignore_columns or (), has_labels)
-    choices = [_Choice(label, ignored, has_labels), own._replace(label_column=label)]
+    own = Choice(given.label_column, given.ignore_columns or (), has_labels=has_labels)
+    choices = [own._replace(label_column=label, ignore_columns=ignored), own._replace(label_column=label)]
     if not _has_positions(ignored):  # Positions would shift without the labels.
         choices.append(own._replace(ignore_columns=ignored))
     choices.append(own)
     if not has_labels and label is None:
-        choices.append(_Choice(None, ignored, has_labels=True))
+        choices.append(own._replace(ignore_columns=ignored, finds_label=True))
     groups = [asked.group_column, given.group_column]
     return list(dict.fromkeys(each._replace(group_column=group) for each in choices for group in groups))
 
 
 def _fits(
-    table: Table, choice: _Choice, given: Preprocessing, columns: Sequence[str] | None, model: Model | None
+    table: Table, choice: Choice, given: Preprocessing, columns: Sequence[str] | None, model: Model | None
 ) -> bool:
     if columns and set(columns) & set(table.feature_names):
         return set(columns) <= set(table.feature_names) and not _is_doubtful(table, choice, given, columns)
     return model is None or _sample_shape(model, table.features.shape[1]) is not None
 
 
-def _is_doubtful(table: Table, choice: _Choice, given: Preprocessing, columns: Sequence[str] | None) -> bool:
+def _is_doubtful(table: Table, choice: Choice, given: Preprocessing, columns: Sequence[str] | None) -> bool:
     """Whether a remembered position could have taken the wrong column for the labels."""
     is_remembered = choice.has_labels and isinstance(choice.label_column, int) and given.label_column is None
     if not (is_remembered and columns and set(columns) <= set(table.feature_names)):
@@ -125,46 +210,72 @@ def _is_doubtful(table: Table, choice: _Choice, given: Preprocessing, columns: S
     return has_spare and table.feature_names != tuple(columns)
 
 
-def _part(path: Path, table: Table, choice: _Choice) -> Part:
-    def place(row: int) -> str:
-        return f"{path}, line {table.line_of(row)}"
-
-    labels = []
-    if table.numeric_labels is not None:
-        labels = [Labels(path.name, table.numeric_labels, place)]
-    elif table.labels is not None:
-        labels = [Labels(path.name, table.labels, place, table.label_names)]
-    return Part("line", partial(_inputs, path, table, choice), lambda: labels)
-
-
-def _inputs(path: Path, table: Table, choice: _Choice, model: Model, asked: Preprocessing) -> Inputs:
+def _inputs(
+    sheets: Sequence[Sheet], origin: str, name_of: Callable[[int], str], model: Model, asked: Preprocessing
+) -> Inputs:
     require_one_input(model, "a table")
-    order, cautions = _column_order(path, table.feature_names, asked.columns or ())
-    stored = _columns(table, order, str(path))
-    width = stored.shape[1]
+    file, table, choice, _ = sheets[0]
+    order, cautions = _column_order(file.path, table.feature_names, asked.columns or ())
+    width = len(order or table.features[0])
+    # Its labels' merged spellings get lines of their own.
+    found = table.description.removesuffix("".join(f"; {note}" for note in table.merges))
     if (shape := _sample_shape(model, width)) is None:
+        counters = f" {' and '.join(table.counters)} may only count the rows." if table.counters else ""
         raise DataError(
-            f"{path} has {width:,} column(s) of inputs ({table.description}), but the model takes samples of "
+            f"{file.path} has {width:,} column(s) of inputs ({found}), but the model takes samples of "
             f"shape {shown(model.input_types[0].shape[1:])}. Each row must hold one sample's values: "
-            "check --label-column and --ignore-columns."
+            f"check --label-column and --ignore-columns.{counters}"
         )
+    columns = asked.columns
+    if order is None and table.feature_names and table.feature_names != columns:
+        order, notes = window_order(table.feature_names, shape)
+        columns = tuple(table.feature_names[at] for at in order or range(width))
+        cautions += notes
+    cautions += [
+        f"The model gets {each}, which seems only to count rows or time. Check that."
+        for each in table.counters
+    ]
+    orders = [order, *(_order_like(each, sheets[0], columns or (), width) for each in sheets[1:])]
+    stored = _joined([each.table for each in sheets], orders, origin)
     [tensor] = ports(sized_for(model, [(len(stored), *shape)]), "x")
     if tensor.dtype.kind != "f":
-        _check_whole(path, table, stored, tensor.dtype)
-    is_named_as_saved = order is not None or not table.feature_names
+        _check_whole(
+            stored, tensor.dtype, name_of if sheets[1:] else lambda row: file.place(table.line_of(row))
+        )
     used = Preprocessing(
         scale=asked.scale,
         offset=asked.offset,
         mean=asked.mean,
         std=asked.std,
-        columns=asked.columns if is_named_as_saved else table.feature_names,
+        columns=columns,
         label_column=choice.label_column,
-        ignore_columns=choice.ignore_columns or None,
+        ignore_columns=tuple(choice.ignore_columns) or None,
         group_column=choice.group_column,
+        encoding=asked.encoding,
     )
-    x = SampleView(stored, path.name, tensor.dtype, tensor.sample_shape)
-    description = f"{len(x):,} row{'s' * (len(x) != 1)} of {width:,} ({table.description})"
-    return Inputs([x], used, lambda row: str(table.line_of(row)), description, cautions, (), table.groups)
+    x = SampleView(stored, origin, tensor.dtype, tensor.sample_shape)
+    among = f" in {len(sheets):,} tables" if sheets[1:] else ""
+    description = f"{len(x):,} row{'s' * (len(x) != 1)} of {width:,}{among} ({found})"
+    groups = [each.table.groups for each in sheets if each.table.groups is not None]
+    grouping = np.concatenate(groups) if len(groups) == len(sheets) else None
+    return Inputs([x], used, name_of, description, cautions, _skipped(sheets), grouping)
+
+
+def _skipped(sheets: Sequence[Sheet]) -> list[str]:
+    count = sum(len(each.table.bad_lines) for each in sheets)
+    faults = [f"  {fault}" for each in sheets for fault in each.table.faults][:_LISTED_FAULTS]
+    return [f"Skipped {count:,} bad row(s){', first' * (count > len(faults))}:", *faults] if count else []
+
+
+def _order_like(sheet: Sheet, first: Sheet, columns: Sequence[str], width: int) -> list[int] | None:
+    names = _respelt(sheet.table, columns).feature_names
+    order, doubts = _column_order(sheet.file.path, names, columns)
+    is_like = not doubts and bool(names) == bool(first.table.feature_names)
+    if order is None and not (is_like and sheet.table.features.shape[1] == width):
+        raise DataError(
+            f"{sheet.file.path} has other columns than {first.file.path}. Give all tables the same."
+        )
+    return order
 
 
 def _sample_shape(model: Model, width: int) -> Shape | None:
@@ -180,7 +291,7 @@ def _sample_shape(model: Model, width: int) -> Shape | None:
 
 
 def _column_order(
-    path: Path, names: Sequence[str], wanted: Sequence[str]
+    path: object, names: Sequence[str], wanted: Sequence[str]
 ) -> tuple[list[int] | None, list[str]]:
     """Where the model's columns are, or None to take them as they come; and what the user should know."""
     if not names or not wanted or tuple(names) == tuple(wanted):
@@ -203,19 +314,23 @@ def _column_order(
     return [at[name] for name in wanted], [f"The columns are matched to the model's by name{left_out}."]
 
 
-def _columns(table: Table, order: list[int] | None, origin: str) -> Rows:
-    """In a file that is read and not mapped, unless they are few and in order already."""
-    features = table.features
-    if order is None and features.nbytes <= SMALL_BYTES:
+def _joined(tables: Sequence[Table], orders: Sequence[list[int] | None], origin: str) -> Rows:
+    """Gives a file that is read and not mapped, unless the rows are few and in order already."""
+    features = tables[0].features
+    if list(orders) == [None] and features.nbytes <= SMALL_BYTES:
         return features
-    columns = slice(None) if order is None else order
-    chunks = (take(features, each, FLOAT32)[:, columns].tobytes() for each in stretches(features.shape))
-    shape = (len(features), len(order or features[0]))
-    with spooled(chunks, prod(shape) * FLOAT32.itemsize, origin) as file:
+
+    def chunks() -> Iterator[bytes]:
+        for table, order in zip(tables, orders, strict=True):
+            for each in stretches(table.features.shape):
+                yield take(table.features, each, FLOAT32)[:, order or slice(None)].tobytes()
+
+    shape = (sum(len(table.features) for table in tables), len(orders[0] or features[0]))
+    with spooled(chunks(), prod(shape) * FLOAT32.itemsize, origin) as file:
         return FileRows(file, 0, FLOAT32, shape, origin)
 
 
-def _check_whole(path: Path, table: Table, stored: Rows, dtype: DType) -> None:
+def _check_whole(stored: Rows, dtype: DType, place: Callable[[int], str]) -> None:
     limits = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     # Beyond 2**24, the table's float32 has rounded them.
     low, high = max(limits[0], 1 - (1 << 24)), min(limits[1], (1 << 24) - 1)
@@ -224,6 +339,6 @@ def _check_whole(path: Path, table: Table, stored: Rows, dtype: DType) -> None:
         if len(wrong := np.argwhere((chunk != np.floor(chunk)) | (chunk < low) | (chunk > high))):
             row, column = wrong[0]
             raise DataError(
-                f"{path}, line {table.line_of(each.start + row)} holds {chunk[row, column]:g}, but the model's "
+                f"{place(each.start + row)} holds {chunk[row, column]:g}, but the model's "
                 f"{dtype.name} input takes a table's whole numbers from {low:,} to {high:,}. Correct that row."
             )

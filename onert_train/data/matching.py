@@ -13,9 +13,10 @@ from onert_train.data.naming import Role
 from onert_train.data.rows import Rows, value_range
 from onert_train.data.view import SampleView
 from onert_train.ir import FLOAT32, FLOAT64, INT32, Shape
-from onert_train.ir.errors import DataError
+from onert_train.ir.errors import DataError, UnsupportedError
 from onert_train.ir.model import Model
 from onert_train.ir.types import UNKNOWN, fits, shown
+from onert_train.ops.base import Unsupported
 from onert_train.ops.batching import samples_per_run
 
 NEW_CLASSES = (
@@ -42,7 +43,12 @@ def sized_for(model: Model, stored: Sequence[Shape]) -> Model:
     for at, (type, given) in enumerate(zip(model.input_types, stored, strict=True)):
         if UNKNOWN in type.shape[1:]:
             shapes[at] = (abs(shapes[at][0]), *_filled(type.shape[1:], given[1:]))
-    return replace(model, graph=model.graph_at(shapes))
+    graph = model.graph_at(shapes)
+    # An unsupported operator leaves the outputs' shapes unknown, and the labels would get the blame.
+    for each in graph.pruned().operations if any(y.is_dynamic for y in graph.types(graph.outputs)) else ():
+        if isinstance(each.op, Unsupported):
+            raise UnsupportedError(f"the model cannot take this data: {each.origin}: {each.op.reason}")
+    return replace(model, graph=graph)
 
 
 def _filled(pattern: Shape, given: Shape) -> Shape:

@@ -115,11 +115,15 @@ def _by_tensor(names: list[str], inputs: Sequence[str], outputs: Sequence[str]) 
     return found if len(named_inputs) == len(inputs) else {}
 
 
+def words_in(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
+
+
 def _by_words(name: str) -> Meaning | None:
     roles: list[tuple[Role, int]] = []
     parts: list[Split] = []
     others: list[str] = []
-    words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
+    words = words_in(name)
     for word in words:
         stem = word.rstrip("0123456789")
         if stem in _ROLES:
@@ -151,6 +155,9 @@ class ClassIndex:
         for number, name in enumerate(classes):
             self._exact[name].append(number)
             self._folded[self._key(name)].append(number)
+
+    def __contains__(self, label: str) -> bool:
+        return self._key(label) in self._folded
 
     def find(self, label: str, origin: str) -> int:
         """Returns the class number, or -1. Published models repeat names, which matters only if one is used."""

@@ -2,21 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
+from os import PathLike
 from pathlib import Path
-from typing import NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypeAlias, TypedDict
 
-from onert_train.data import from_arrays, from_images, from_tables
-from onert_train.data.part import Part
+import numpy as np
+
+from onert_train.data import from_arrays, from_images, table_folders
+from onert_train.data.classes import Labels
+from onert_train.data.files import Unpacked, innermost, visible
+from onert_train.data.from_tables import Tables, table_part
+from onert_train.data.part import Inputs, Part
 from onert_train.data.preprocessing import Preprocessing
-from onert_train.data.tables import is_table
-from onert_train.ir.errors import FileError, OptionError
+from onert_train.data.tables.formats import is_table, is_text
+from onert_train.ir.errors import Error, FileError, OptionError
 from onert_train.ir.model import Model
 
+Data: TypeAlias = Any  # A path or a DataFrame; for labels also a Series, an array or a list.
+
 _FOR_IMAGES = ("resize", "size", "channel_order", "bit_depth")
-_DIALECT = ("header", "decimal", "delimiter", "encoding")
-_FOR_TABLES = ("label_column", "ignore_columns", "group_column", *_DIALECT)
+_FOR_TABLES = (
+    "label_column",
+    "ignore_columns",
+    "group_column",
+    "header",
+    "decimal",
+    "delimiter",
+    "encoding",
+    "sheet",
+)
 
 
 class Reading(TypedDict, total=False):
@@ -38,6 +56,7 @@ class Reading(TypedDict, total=False):
     decimal: str | None
     delimiter: str | None
     encoding: str | None
+    sheet: str | None
 
 
 class Source(NamedTuple):
@@ -52,45 +71,143 @@ class Source(NamedTuple):
 
 
 def open_source(
-    path: Path,
+    data: Data,
     model: Model | None,
     reading: Reading,
     *,
-    labels: Path | None = None,
+    labels: Data | None = None,
     has_labels: bool = True,
     prefers_held_out: bool = False,
 ) -> Source:
-    """Of the model, only the inputs, the outputs' names and the saved preprocessing matter."""
+    """Of the model, only the inputs, the outputs' names and what was saved with it matter."""
     if unknown := sorted(reading.keys() - Reading.__annotations__.keys()):
         raise OptionError(
             f"there is no option {unknown[0]!r}. Choose from {', '.join(Reading.__annotations__)}."
+        )
+    data, labels = (Path(each) if isinstance(each, str | PathLike) else each for each in (data, labels))
+    for each in (data, labels):
+        if isinstance(each, Path):
+            _require_reachable(each)
+    if isinstance(data, Path) and data.suffix.lower() == ".zip" and data.is_file():
+        return _unzipped(
+            data,
+            partial(
+                open_source,
+                model=model,
+                reading=reading,
+                labels=labels,
+                has_labels=has_labels,
+                prefers_held_out=prefers_held_out,
+            ),
         )
     given = Preprocessing.parse(reading)
     asked = given.with_defaults(model.preprocessing if model else {})
     # Held-out data may be of another kind than the training data, whose options it is given.
     refuse = partial(_refuse, Reading() if prefers_held_out else reading)
-    for each in filter(None, (path, labels)):
-        _require_reachable(each)
-    images = None if path.is_dir() and from_arrays.holds_arrays(path, model) else from_images.find(path)
-    if images is not None:
+    tables = Tables(model, given, asked, reading)
+    if _is_table(data):
+        refuse(_FOR_IMAGES, "the data is a table")
+        main, held_out = _table(data, labels, tables, has_labels), None
+    elif not isinstance(data, Path) or not isinstance(labels, Path | None):
+        raise OptionError("the data must be a path or a DataFrame. Give arrays straight to Trainer.fit.")
+    else:
+        main, held_out = _files(data, labels, tables, refuse, has_labels, prefers_held_out)
+    return Source(held_out, None, asked) if prefers_held_out and held_out else Source(main, held_out, asked)
+
+
+def _files(
+    path: Path,
+    labels: Path | None,
+    tables: Tables,
+    refuse: Callable[[Sequence[str], str], None],
+    has_labels: bool,
+    prefers_held_out: bool,
+) -> tuple[Part, Part | None]:
+    model = tables.model
+    folder = innermost(path) if path.is_dir() else None
+    has_arrays = folder and from_arrays.holds_arrays(folder, model)
+    if not has_arrays and (images := from_images.find(path)) is not None:
         if labels is None:
             refuse(_FOR_TABLES, f"{path} holds images")
-        main, held_out = from_images.parts(images, labels, has_labels, reading)
-    elif path.is_file() and is_table(path):
-        refuse(_FOR_IMAGES, f"{path} is a table")
-        dialect = {name: reading.get(name) for name in _DIALECT}
-        main = from_tables.table_part(path, model, given, asked, dialect, has_labels and labels is None)
-        if labels is not None:
-            found = from_arrays.labels_in(labels, model)
-            main = main._replace(labels=lambda: found)
-        held_out = None
+        return from_images.parts(images, labels, has_labels, tables.reading)
+    if folder and not has_arrays and (paths := table_folders.find(folder)):
+        refuse(_FOR_IMAGES, f"{path} holds tables")
+        if labels is None:
+            return table_folders.parts(folder, paths, tables, has_labels)
+        if len(inputs := [each for each in paths if not each.samefile(labels)]) != 1:
+            raise OptionError(
+                f"--labels goes with one table, but {path} holds {len(inputs)}. Name it with --data."
+            )
+        return _table(inputs[0], labels, tables, has_labels), None
+    is_labelled_by_table = _is_table(labels)
+    if has_labels and not is_labelled_by_table:
+        parts = from_arrays.array_parts(folder or path, model, labels, prefers_held_out)
     else:
-        if has_labels:
-            main, held_out = from_arrays.array_parts(path, model, labels, prefers_held_out)
-        else:
-            main, held_out = from_arrays.unlabelled_arrays(path, model), None
-        refuse((*_FOR_IMAGES, *_FOR_TABLES), f"{path} holds arrays")
-    return Source(held_out, None, asked) if prefers_held_out and held_out else Source(main, held_out, asked)
+        read = partial(tables.labels, labels) if is_labelled_by_table else None
+        parts = from_arrays.unlabelled_arrays(folder or path, model, read), None
+    refuse(_FOR_IMAGES if is_labelled_by_table else (*_FOR_IMAGES, *_FOR_TABLES), f"{path} holds arrays")
+    return parts
+
+
+def _is_table(data: Data | None) -> bool:
+    if not isinstance(data, Path):
+        return hasattr(data, "itertuples")
+    return data.is_file() and (is_table(data) or (from_images.find(data) is None and is_text(data)))
+
+
+def _table(data: Data, labels: Data | None, tables: Tables, has_labels: bool) -> Part:
+    if labels is not None and hasattr(labels, "to_frame"):
+        labels = labels.to_frame("label")
+    if _is_table(labels):
+        return tables.with_labels(data, labels)
+    sheet = tables.sheet(data, has_labels and labels is None)
+    part = table_part([sheet], sheet.file.name)
+    if labels is None:
+        return part
+    is_file = isinstance(labels, Path)
+    found = (
+        from_arrays.labels_in(labels, tables.model)
+        if is_file
+        else [Labels.of("the labels", np.atleast_1d(labels))]
+    )
+    return part._replace(labels=lambda: found)
+
+
+def _unzipped(path: Path, opened: Callable[[Path], Source]) -> Source:
+    """Opens what a zip holds, under the zip's name. The parts keep the unpacked files for as long as they last."""
+    unpacked = Unpacked(path)
+    shown = unpacked.shown
+
+    @contextmanager
+    def naming_the_zip() -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            error.args = (shown(str(error)),)
+            raise
+
+    def renamed(part: Part) -> Part:
+        @naming_the_zip()
+        def inputs(model: Model, asked: Preprocessing) -> Inputs:
+            found = part.inputs(model, asked)
+            return found._replace(
+                x=[replace(x, origin=shown(x.origin)) for x in found.x],
+                name_of=lambda row: shown(found.name_of(row)),
+                description=shown(found.description),
+                cautions=list(map(shown, found.cautions)),
+                skipped=list(map(shown, found.skipped)),
+            )
+
+        def of(labels: Labels) -> Labels:
+            return replace(labels, origin=shown(labels.origin), place=lambda row: shown(labels.place(row)))
+
+        return part._replace(inputs=inputs, labels=naming_the_zip()(lambda: list(map(of, part.labels()))))
+
+    with naming_the_zip():
+        inside = visible(folder := innermost(unpacked.folder))
+        is_one = len(inside) == 1 and inside[0].suffix.lower() != ".zip"
+        main, held_out, asked = opened(inside[0] if is_one else folder)
+    return Source(renamed(main), held_out and renamed(held_out), asked)
 
 
 def _require_reachable(path: Path) -> None:

@@ -188,6 +188,11 @@ def test_refusals_name_the_cause(npz, arrays, message):
         load_data(npz(**arrays), MODEL)
 
 
+def test_one_hot_labels_have_class_numbers(npz):
+    assert load_data(npz(x=X, y=np.eye(3)[Y]), MODEL)[0].class_numbers().tolist() == Y.tolist()
+    assert load_data(npz(x=X, y=1 - np.eye(3)[Y]), MODEL)[0].class_numbers() is None
+
+
 def test_channels_first_is_refused(npz):
     model = model_of({"image": (8, 8, 3)}, {"scores": (3,)})
     with pytest.raises(DataError, match=r"\[3, 8, 8\].*\[8, 8, 3\].*channels first"):

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
-from onert_train.data.tables.cells import BOOLEANS, LABEL_NAMES, folded, is_missing, is_value
+from onert_train.data.naming import ClassIndex, column_key, words_in
+from onert_train.data.tables.cells import BOOLEANS, LABEL_NAMES, folded, is_missing, is_value, plain_number
 from onert_train.data.tables.layout import Layout
 from onert_train.data.tables.text import quoted
 from onert_train.ir.errors import DataError
@@ -20,10 +23,50 @@ _AMOUNT = re.compile(r"^\W*\d|\d[.,]\d|\w \d+$")
 _REMARK_NAMES = ("note", "notes", "remark", "remarks", "comment", "comments")
 # With so many rows and no text twice, a column names its rows rather than their classes.
 _ROWS_TO_REPEAT = 20
+# Words in a column's name that say what it holds.
+_CLASS_WORDS = {*LABEL_NAMES, "action", "activity", "gesture", "kind", "pose", "species"}
+_ID_WORDS = {"id", "idx", "index", "no", "nr", "row", "sample", "frame", "seq"}
+_TIME_WORDS = {
+    "t",
+    "ts",
+    "time",
+    "timestamp",
+    "epoch",
+    "millis",
+    "micros",
+    "ms",
+    "seconds",
+    "elapsed",
+    "date",
+}
+_ROWS_TO_JUDGE = 5
+_FEW_VALUES = 10
 
 
 class NoColumnError(DataError):
     """A column that was asked for is absent."""
+
+
+class NoLabelError(DataError):
+    """No column looks like one of labels."""
+
+
+class Choice(NamedTuple):
+    """Which columns are not inputs."""
+
+    label_column: str | int | None = None
+    ignore_columns: Sequence[str | int] = ()
+    group_column: str | int | None = None
+    has_labels: bool = True
+    finds_label: bool = False  # Though it is only to be left out.
+    drops_counters: bool = False
+
+
+class Known(NamedTuple):
+    """What the model remembers."""
+
+    inputs: Sequence[str] = ()
+    classes: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -31,50 +74,70 @@ class Columns:
     features: list[int]
     label: int | None
     group: int | None
-    ignored: list[int]
-    blank: list[int]  # Nameless, and empty so far.
+    ignored: set[int]
+    blank: set[int]  # Nameless, and empty so far.
+    counters: list[int]  # Features that seem to count the rows or the time.
     notes: list[str]
 
 
-def choose_columns(
-    path: Path | str,
-    layout: Layout,
-    label: str | int | None,
-    has_labels: bool,
-    ignore: Sequence[str | int],
-    group: str | int | None,
-) -> Columns:
-    ignored = {_position(path, layout, each, "--ignore-columns") for each in ignore}
-    grouping = None if group is None else _position(path, layout, group, "--group-column")
-    chosen = None if label is None else _position(path, layout, label, "--label-column")
-    if chosen is not None and not has_labels:
-        ignored, chosen = ignored | {chosen}, None
-    if chosen in ignored:
-        raise DataError(
-            f"{path}: {layout.shown(chosen)} holds the labels, so take it out of --ignore-columns."
-        )
-    notes = [f"{layout.shown(column)} ignored" for column in sorted(ignored)]
-    if grouping is not None:
-        notes.append(f"groups in {layout.shown(grouping)}")
-        ignored.add(grouping)
-    free = [column for column in range(layout.width) if column != chosen and column not in ignored]
-    blank = [column for column in free if not layout.name(column) and not layout.values(column)]
-    index = [column for column in free if column not in blank and _is_index(layout, column)]
-    notes += [f"column {column} ignored as a row index" for column in index]
-    free = [column for column in free if column not in blank and column not in index]
-    if chosen is not None:
-        notes.insert(0, f"labels in {layout.shown(chosen)}")
-    elif has_labels:
-        chosen, reason = _find_label(path, layout, free)
-        notes.insert(0, f"labels in {layout.shown(chosen)}, {reason}")
-    prose = [column for column in free if column != chosen and _is_prose(layout, column)]
-    notes += [f"{layout.shown(column)} ignored as it holds no numbers" for column in prose]
-    features = [column for column in free if column != chosen and column not in prose]
-    if not features:
+def choose_columns(path: Path | str, layout: Layout, choice: Choice, known: Known) -> Columns:
+    ignored = {_position(path, layout, each, "--ignore-columns") for each in choice.ignore_columns}
+    label, group = (
+        None if wanted is None else _position(path, layout, wanted, flag)
+        for wanted, flag in ((choice.label_column, "--label-column"), (choice.group_column, "--group-column"))
+    )
+    if choice.has_labels and label is not None and label in {*ignored, group}:
+        flag = "--group-column" if label == group else "--ignore-columns"
+        raise DataError(f"{path}: {layout.shown(label)} holds the labels, so take it out of {flag}.")
+    notes = [] if group is None else [f"groups in {layout.shown(group)}"]
+    free = set(range(layout.width)) - {label, group}
+    blank = {at for at in free - ignored if not layout.name(at) and not layout.values(at)}
+    free -= blank
+    keys = set(map(column_key, known.inputs)) - {""}
+    inputs = {at for at in free if column_key(layout.name(at)) in keys}
+
+    def leave_out(columns: Iterable[int], reason: str) -> None:
+        for column in sorted(columns):
+            free.discard(column)
+            ignored.add(column)
+            notes.append(f"{layout.shown(column)} ignored{reason}")
+
+    leave_out(ignored, "")
+    leave_out((at for at in free - inputs if _is_index(layout, at)), " as a row index")
+    reason = ""
+    if label is None and (choice.has_labels or choice.finds_label):
+        label, reason = _find_label(path, layout, sorted(free), known)
+        free.remove(label)
+    if label is not None and choice.has_labels:
+        notes.insert(0, f"labels in {layout.shown(label)}{reason}")
+    elif label is not None:
+        leave_out([label], "")
+    has_inputs = bool(keys) and len(inputs & free) >= len(keys)
+    if has_inputs:
+        # With labels, columns of numbers stay, to show whether a remembered position has taken the right one.
+        others = [
+            at for at in free - inputs if not (choice.has_labels and isinstance(choice.label_column, int))
+        ]
+        leave_out(others, " as the model does not take it")
+    words = [at for at in sorted(free) if _is_prose(layout, at)]
+    for column in words:
+        is_label = not choice.has_labels and _CLASS_WORDS & {*words_in(layout.name(column))}
+        if _is_categorical(layout, column) and not is_label and (column in inputs or not has_inputs):
+            raise DataError(
+                f"{path}: {layout.shown(column)} holds words such as {quoted(layout.values(column)[0])}, and a model "
+                f"takes numbers. Encode it as the model expects, or add --ignore-columns {column}; "
+                "or name it with --label-column or --group-column."
+            )
+    leave_out(words, " as it holds no numbers")
+    if choice.drops_counters:
+        leave_out((at for at in free - inputs if _is_counter(layout, at)), " as it counts rows or time")
+    if not free:
         raise NoColumnError(
             f"{path} has no column left for features. Check --delimiter and --ignore-columns."
         )
-    return Columns(features, chosen, grouping, sorted([*ignored, *index, *prose]), blank, notes)
+    counters = [at for at in sorted(free - inputs) if _is_counter(layout, at)]
+    ignored |= set() if group is None else {group}
+    return Columns(sorted(free), label if choice.has_labels else None, group, ignored, blank, counters, notes)
 
 
 def _position(path: Path | str, layout: Layout, wanted: str | int, flag: str) -> int:
@@ -110,6 +173,8 @@ def _choices(layout: Layout) -> str:
 def _is_index(layout: Layout, column: int) -> bool:
     """pandas writes its index first and without a name, and calls it `Unnamed: 0` when it reads that back."""
     name = layout.name(column)
+    if _is_named(layout, column, _ID_WORDS) and set(_steps(layout, column)) == {1}:
+        return True
     if not layout.header or not (
         re.fullmatch(r"Unnamed: 0(\.\d+)?", name) or (column == 0 and name in ("", "#"))
     ):
@@ -118,26 +183,76 @@ def _is_index(layout: Layout, column: int) -> bool:
     return all(map(str.isdigit, values)) or (len(set(values)) == len(values) and column not in layout.numeric)
 
 
-def _find_label(path: Path | str, layout: Layout, free: list[int]) -> tuple[int, str]:
+def _is_named(layout: Layout, column: int, words: set[str]) -> bool:
+    return not words.isdisjoint(words_in(layout.name(column)))
+
+
+def _steps(layout: Layout, column: int) -> list[float]:
+    """Gives the differences from row to row, if there are enough and all are numbers."""
+    plain = [plain_number(cell, ".") or plain_number(cell, ",") for cell in layout.values(column)]
+    numbers = [float(text) for text in plain if text]
+    is_clear = len(numbers) == len(plain) >= _ROWS_TO_JUDGE
+    return [round(after - before, 6) for before, after in pairwise(numbers)] if is_clear else []
+
+
+def _is_counter(layout: Layout, column: int) -> bool:
+    values = layout.values(column)
+    if _is_named(layout, column, _ID_WORDS) and len(set(values)) == len(values) >= _ROWS_TO_JUDGE:
+        return all(map(str.isdecimal, values))
+    is_time = _is_named(layout, column, _TIME_WORDS)
+    # Counters stand at an edge, which spares a wide table the test.
+    steps = _steps(layout, column) if is_time or column in (0, 1, layout.width - 1) else []
+    return bool(steps) and min(steps) >= 0 < max(steps) and (is_time or len(set(steps)) == 1)
+
+
+def _find_label(path: Path | str, layout: Layout, free: list[int], known: Known) -> tuple[int, str]:
     names = {column: folded(layout.name(column)) for column in free}
     named = [column for column in free if names[column] in LABEL_NAMES]
     if len(named) == 1:
-        return named[0], "by its name"
+        return named[0], ", by its name"
     texts = [at for at in free if at not in layout.numeric and _holds_classes(layout, at)]
     # Every row has a label, so a column with gaps is the less likely.
     texts = [at for at in texts if len(layout.values(at)) == len(layout.sample)] or texts
     texts = texts or [at for at in free if {cell.lower() for cell in layout.values(at)} == set(BOOLEANS)]
+    index = ClassIndex(known.classes)
+    familiar = [at for at in texts if all(cell in index for cell in layout.values(at))]
+    if len(familiar) == 1 and not named:
+        return familiar[0], ", which has the model's classes"
     ys = [column for column in free if names[column] == "y"]
     # Beside x or z, y is a coordinate.
     if len(free) > 2 and {"x", "z"} & set(names.values()):
         ys = []
     candidates = named or sorted({*texts, *ys})
+    if len(candidates) == 1 and not ys and not _is_named(layout, candidates[0], _CLASS_WORDS):
+        candidates += _rivals(layout, candidates[0], free, known)
     if len(candidates) == 1:
-        return candidates[0], "by its name" if ys else "the one column of text"
+        return candidates[0], ", by its name" if ys else ", the one column of text"
     doubt = f": it could be {' or '.join(map(layout.shown, candidates[:4]))}" if candidates else ""
-    raise DataError(
+    raise (DataError if candidates else NoLabelError)(
         f"cannot tell which column of {path} holds the labels{doubt}. Add --label-column. {_choices(layout)}"
     )
+
+
+def _rivals(layout: Layout, text: int, free: list[int], known: Known) -> list[int]:
+    """Finds numbers that could as well be the labels, as in `age,sex,price`, where the text is an input."""
+    inputs = set(map(column_key, known.inputs))
+    numbers = [at for at in free if at in layout.numeric and at != text and not _is_counter(layout, at)]
+    ends = [
+        at for at in dict.fromkeys(numbers[-1:] + numbers[:1]) if column_key(layout.name(at)) not in inputs
+    ]
+    if ends and numbers[0] < text < numbers[-1]:
+        return ends
+    # The last of x0, y0, x1, y1 is one more input.
+    stems = {re.sub(r"[\dxyz]", "", folded(layout.name(at))) for at in numbers[-2:]}
+    if ends and text < ends[0] == numbers[-1] and len(stems) > 1:
+        return ends[:1]
+    few = [at for at in numbers if _has_few_values(layout, at)]
+    return [at for at in ends if at in few] if 2 * len(few) <= len(numbers) else []
+
+
+def _has_few_values(layout: Layout, column: int) -> bool:
+    values = layout.values(column)
+    return all(map(str.isdecimal, values)) and 1 < len(set(values)) <= min(_FEW_VALUES, len(values) // 3)
 
 
 def _holds_classes(layout: Layout, column: int) -> bool:
@@ -145,6 +260,13 @@ def _holds_classes(layout: Layout, column: int) -> bool:
     if folded(layout.name(column)) in _REMARK_NAMES or len(set(values)) == len(values) >= _ROWS_TO_REPEAT:
         return False
     return not all(is_missing(cell) or is_value(cell) or _MEASURE.fullmatch(cell) for cell in values)
+
+
+def _is_categorical(layout: Layout, column: int) -> bool:
+    """Tells words that recur, which may be an input, from names, times, remarks and a constant."""
+    values = layout.values(column)
+    recurs = 1 < len(set(values)) < len(values) and 2 * len(values) > len(layout.sample)
+    return recurs and _holds_classes(layout, column) and not all(map(_TIME.match, values))
 
 
 def _is_prose(layout: Layout, column: int) -> bool:

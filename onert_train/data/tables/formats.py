@@ -7,6 +7,7 @@ import io
 import json
 import os
 import re
+import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
@@ -18,6 +19,7 @@ import numpy as np
 from onert_train.data.files import gunzipped, limit_inflation, reading
 from onert_train.data.naming import folded, listed
 from onert_train.data.rows import spooled
+from onert_train.data.tables.dialect import chosen_decimal
 from onert_train.data.tables.text import TextFile
 from onert_train.ir.errors import DataError, FileError, OptionError
 
@@ -51,9 +53,10 @@ def is_text(path: Path) -> bool:
 
 
 def open_table(
-    source: Any, encoding: str | None = None, sheet: str | None = None, decimal: str = "."
+    source: Any, encoding: str | None = None, sheet: str | None = None, decimal: str | None = None
 ) -> TextFile:
     """Takes a path or a DataFrame. `decimal` is the mark of any numbers that a workbook holds as text."""
+    decimal = chosen_decimal(decimal or ".")
     if hasattr(source, "itertuples"):
         names = [" ".join(map(str, name)) if isinstance(name, tuple) else name for name in source.columns]
         rows = source.itertuples(index=False, name=None)
@@ -160,7 +163,9 @@ def _worksheet(path: Path, wanted: str | None) -> tuple[str, list[list[Any]]]:
 
     from python_calamine import CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
-    with reading(path), path.open("rb") as file:
+    # Newer versions announce a change to merged cells, by a keyword that older ones lack.
+    quiet = warnings.catch_warnings(action="ignore", category=DeprecationWarning)
+    with reading(path), path.open("rb") as file, quiet:
         if zipfile.is_zipfile(file):
             with zipfile.ZipFile(file) as archive:
                 limit_inflation(

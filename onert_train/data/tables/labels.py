@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -13,7 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onert_train.data.tables.cells import folded, is_missing, is_number, plain_number
+from onert_train.data.naming import folded, natural_order
+from onert_train.data.tables.cells import is_missing, is_number, plain_number
 from onert_train.data.tables.spool import Spool
 from onert_train.data.tables.text import TextFile, quoted
 from onert_train.ir import Array
@@ -26,8 +26,12 @@ _MAYBE_CLASSES = ("none", "na", "null", "-", "?", "inf", "infinity")
 # A label that occurs once, when every other occurs this often, is out of place.
 _COMMON = 5
 _LISTED_MERGES = 3
-# Terminal colours, soft hyphens, zero-width spaces and direction marks.
-_UNSEEN = re.compile(r"\x1b\[[\d;]*m|[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
+_LARGEST = float(np.finfo(np.float32).max)
+SKIP_ADVICE = "--skip-bad leaves out such rows."
+
+
+class StrayWordError(DataError):
+    """Among labels that are numbers."""
 
 
 @dataclass
@@ -47,7 +51,10 @@ class Labels(NamedTuple):
 
 
 class LabelColumn:
-    def __init__(self, file: TextFile, shown: str, decimal: str) -> None:
+    def __init__(self, file: TextFile, shown: str, decimal: str, classes: Sequence[str] = ()) -> None:
+        """Spellings that are different `classes` of the model, such as CO and Co, stay apart."""
+        counts = Counter(map(folded, set(classes)))
+        self._distinct = {name for name in classes if counts[folded(name)] > 1}
         self._file, self._shown, self._decimal = file, shown, decimal
         self._spellings: dict[str, _Spelling] = {}
         self._distinct_numbers = 0
@@ -94,15 +101,9 @@ class LabelColumn:
         return self._file.error(line, f"the label in {self._shown} {problem}")
 
     def _number(self, cell: str, line: int) -> float:
-        plain = plain_number(cell, self._decimal)
-        if plain is None and is_missing(cell) and cell.lower() not in _MAYBE_CLASSES:
-            what = f"is {quoted(cell)}, which marks a missing value" if cell else "is missing"
-            raise self._error(line, f"{what}. Fill it in, or remove the row.")
-        if plain is not None and abs(float(plain)) > float(np.finfo(np.float32).max):
-            raise self._error(
-                line, f"is {quoted(cell)}, too large for float32. Correct it, or rescale the column."
-            )
-        return math.nan if plain is None else float(plain)
+        if problem := check_label(cell, self._decimal):
+            raise self._error(line, problem)
+        return float(plain_number(cell, self._decimal) or "nan")
 
     def _learn(self, cell: str, line: int) -> _Spelling:
         spelling = self._spellings[cell] = _Spelling(
@@ -115,7 +116,7 @@ class LabelColumn:
         if self._decimal == "." and "_" not in "".join(cells):
             with suppress(ValueError):
                 numbers = np.array(cells, np.float64)
-                if (abs(numbers) <= np.finfo(np.float32).max).all():
+                if (abs(numbers) <= _LARGEST).all():
                     return numbers
         numbers = np.array(list(map(self._number, cells, lines)))
         for at in np.flatnonzero(np.isnan(numbers))[:1]:
@@ -123,8 +124,8 @@ class LabelColumn:
         return numbers
 
     def _stray(self, cell: str, line: int) -> DataError:
-        fix = "Use one decimal mark throughout." if is_number(cell) else "Correct it, or remove the row."
-        return self._error(line, f"is {quoted(cell)}, but the other labels are numbers. {fix}")
+        problem = check_label(cell, self._decimal, must_be_number=True)
+        return StrayWordError(f"{self._error(line, problem)} {SKIP_ADVICE}")
 
     def _check_words(self, words: list[_Spelling]) -> None:
         """Digits and letters may be classes together, but a stray word among numbers is a mistake."""
@@ -154,12 +155,24 @@ class LabelColumn:
                 )
 
     def _identity(self, spelling: _Spelling) -> str | float:
-        if not math.isnan(spelling.number):
-            # Long identifiers have more digits than a float can tell apart.
-            return spelling.number if abs(spelling.number) < 2**53 else spelling.text
-        letter = unicodedata.normalize("NFKC", spelling.text)
-        # In an alphabet, a and A are two classes.
-        return letter if len(letter) == 1 else folded(_UNSEEN.sub("", letter)).rstrip(".") or letter
+        # 1 and 1.0 are one class, but 1.1 and 1.10 are two, as are long numbers that a float cannot tell apart.
+        if spelling.number.is_integer() and abs(spelling.number) < 2**53:
+            return spelling.number
+        return spelling.text if spelling.text in self._distinct else folded(spelling.text)
+
+
+def check_label(cell: str, decimal: str, must_be_number: bool = False) -> str:
+    """Returns what is wrong with a label, if anything."""
+    plain = plain_number(cell, decimal)
+    if plain is None and is_missing(cell) and cell.lower() not in _MAYBE_CLASSES:
+        what = f"is {quoted(cell)}, which marks a missing value" if cell else "is missing"
+        return f"{what}. Fill it in, or remove the row."
+    if plain is None and must_be_number:
+        fix = "Use one decimal mark throughout." if is_number(cell) else "Correct it, or remove the row."
+        return f"is {quoted(cell)}, but the other labels are numbers. {fix}"
+    if plain is not None and abs(float(plain)) > _LARGEST:
+        return f"is {quoted(cell)}, too large for float32. Correct it, or rescale the column."
+    return ""
 
 
 def _preference(spelling: _Spelling) -> tuple[int, int, bool]:
@@ -168,13 +181,9 @@ def _preference(spelling: _Spelling) -> tuple[int, int, bool]:
     return -count, len(spelling.text), spelling.text != folded(spelling.text)
 
 
-def _natural_order(spelling: _Spelling) -> tuple[float, list[tuple[int, str]], str]:
-    """Numbers by value, then words, with class2 before class10."""
-    parts = re.split(r"([0-9]+)", folded(spelling.text))
-    key = [
-        (len(part.lstrip("0")), part.lstrip("0")) if at % 2 else (0, part) for at, part in enumerate(parts)
-    ]
-    return math.inf if math.isnan(spelling.number) else spelling.number, key, spelling.text
+def _natural_order(spelling: _Spelling) -> tuple[float, tuple[list[str | int], str]]:
+    """Puts numbers first, by value."""
+    return math.inf if math.isnan(spelling.number) else spelling.number, natural_order(spelling.text)
 
 
 def _notes(classes: list[list[_Spelling]]) -> tuple[str, ...]:

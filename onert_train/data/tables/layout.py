@@ -22,7 +22,7 @@ class Layout:
     first_line: int  # Of the data.
     skipped: list[int]  # The lines of titles, units and comments.
     sample: list[Row]  # The first rows of data.
-    numeric: list[int]  # The columns in which most of the sample is numbers, or true and false.
+    numeric: frozenset[int]  # The columns in which most of the sample is numbers, or true and false.
 
     def name(self, column: int) -> str:
         return self.header.cell(column) if self.header else ""
@@ -55,6 +55,9 @@ def find_layout(file: TextFile, rows: list[Row], header: bool | None, names: Col
     if not rows:
         raise DataError(f"{file.path} is empty. It needs a row for each sample.")
     body = _Body(file, rows)
+    if file.has_records:
+        sample = rows[1:]
+        return Layout(max(body.width, len(rows[0].cells)), rows[0], 1, [], sample, body.numeric)
     start = _start_of_data(rows, body)
     above, first = rows[:start], rows[start]
     asked = {folded(name) for name in names if not is_number(name)}
@@ -97,7 +100,7 @@ class _Body:
             widths[len(row.cells)] += sum(self._numbers[row.line])
         self.width = max(widths, key=lambda width: (widths[width], width))
         typical = [row for row in counted if len(row.cells) == self.width]
-        self.numeric = [column for column in range(self.width) if self._is_numeric(column, typical)]
+        self.numeric = frozenset(at for at in range(self.width) if self._is_numeric(at, typical))
         self._hashes_are_data = is_comment(counted[0])
         self.rows = [row for row in counted if self.is_data(row)]
         self._texts = Counter(
@@ -125,7 +128,8 @@ class _Body:
 
     def shares_text(self, row: Row) -> bool:
         """Whether another row has one of this row's labels."""
-        return any(cell and self._texts[at, cell] > self.is_data(row) for at, cell in enumerate(row.cells))
+        own = self.is_data(row)
+        return any(cell and self._texts[at, cell] > own for at, cell in enumerate(row.cells))
 
     def is_title(self, row: Row) -> bool:
         if self.is_data(row):
@@ -179,7 +183,7 @@ def _is_header(file: TextFile, row: Row, body: _Body, asked: set[str]) -> bool:
     """Judges a first row that has numbers in it."""
     if body.shares_text(row):
         return False
-    words = [cell for cell in row.cells if cell and not is_value(cell)]
+    words = {cell for cell in row.cells if cell and not is_value(cell)}
     if {folded(word) for word in words} & {*asked, *LABEL_NAMES}:
         return True
     numbers = [cell for cell in row.cells if is_number(cell)]
@@ -196,7 +200,9 @@ def _is_header(file: TextFile, row: Row, body: _Body, asked: set[str]) -> bool:
             return True
         problem = f"{quoted(', '.join(row.cells))} could be data, or the numbers of the columns"
     elif odd := [
-        column for column in body.numeric if row.cell(column) in words and not is_missing(row.cell(column))
+        column
+        for column in sorted(body.numeric)
+        if row.cell(column) in words and not is_missing(row.cell(column))
     ]:
         problem = (
             f"{quoted(row.cell(odd[0]))} in column {odd[0]} is not a number, "

@@ -8,12 +8,13 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
-from onert_train.data.naming import folded
+from onert_train.data.naming import folded, require_few_bad
 from onert_train.data.tables import dialect
-from onert_train.data.tables.columns import choose_columns
+from onert_train.data.tables.columns import Choice, Known, choose_columns
 from onert_train.data.tables.formats import open_table
-from onert_train.data.tables.labels import LabelColumn, Labels
+from onert_train.data.tables.labels import LabelColumn, Labels, StrayWordError
 from onert_train.data.tables.layout import Layout, find_layout, is_comment
 from onert_train.data.tables.rows import Converter
 from onert_train.data.tables.spool import Spool
@@ -41,14 +42,27 @@ class Table:
     lines: Array = field(repr=False)
     description: str
     groups: Array | None = field(default=None, repr=False)  # int64, equal for rows of one group.
+    bad_lines: Sequence[int] = field(default=(), repr=False)  # Left out by `skip_bad`.
+    faults: Sequence[str] = ()  # What is wrong with the first few of those.
+    merges: Sequence[str] = ()  # The spellings of labels that were read as others.
+    counters: Sequence[str] = ()  # The features that seem to count rows or time.
 
     def line_of(self, row: int) -> int:
         """The line of the file, counted from 1, on which a row starts."""
         return int(self.lines[row])
 
 
+class Dialect(NamedTuple):
+    """How a table is written. What is None is found from the file."""
+
+    header: bool | None = None
+    decimal: str | None = None
+    delimiter: str | None = None
+    skip_bad: bool | None = None
+
+
 def read_table(
-    path: Path,
+    path: str | Path,
     *,
     label_column: str | int | None = None,
     has_labels: bool = True,
@@ -58,38 +72,58 @@ def read_table(
     decimal: str | None = None,
     delimiter: str | None = None,
     encoding: str | None = None,
+    sheet: str | None = None,
+    skip_bad: bool = False,
 ) -> Table:
     """What is None is found from the file, and is an error if the file leaves it open.
 
     A string is a column's name, or failing that its position. Without `has_labels`, `label_column` is ignored
     like one of `ignore_columns`.
     """
-    decimal = None if decimal is None else dialect.chosen_decimal(decimal)
-    delimiter = None if delimiter is None else dialect.chosen_delimiter(delimiter)
-    file = TextFile.at(path, encoding)
-    head = file.head()
-    declared = dialect.declared_delimiter(head[0]) if head else None
-    delimiter = delimiter or declared or dialect.find_delimiter(head, decimal)
-    names = [each for each in (label_column, *ignore_columns) if isinstance(each, str)]
-    layout = find_layout(file, _first_rows(file, delimiter, 2 if declared else 1), header, names)
-    columns = choose_columns(path, layout, label_column, has_labels, ignore_columns, group_column)
+    choice = Choice(label_column, ignore_columns, group_column, has_labels)
+    file = open_table(path, encoding, sheet, decimal)
+    return read(file, Dialect(header, decimal, delimiter, skip_bad), choice, Known())
+
+
+def read(file: TextFile, given: Dialect, choice: Choice, known: Known, only_numbers: bool = False) -> Table:
+    """With `only_numbers`, a row is bad if its label is a word."""
+    decimal = None if given.decimal is None else dialect.chosen_decimal(given.decimal)
+    delimiter, first_line = _delimiter(file, given.delimiter, decimal)
+    asked = (choice.label_column, choice.group_column, *choice.ignore_columns)
+    names = [each for each in asked if isinstance(each, str)]
+    layout = find_layout(file, _first_rows(file, delimiter, first_line), given.header, names)
+    columns = choose_columns(file.path, layout, choice, known)
     numeric = columns.features + [column for column in layout.numeric if column == columns.label]
-    decimal = decimal or dialect.find_decimal(file, delimiter, layout.first_line, numeric)
+    decimal = decimal or (
+        "." if file.form else dialect.find_decimal(file, delimiter, layout.first_line, numeric)
+    )
 
     with ExitStack() as stack:
         features, lines, groups = (stack.enter_context(closing(Spool(dtype))) for dtype in ("f4", "i8", "i8"))
-        column = stack.enter_context(closing(LabelColumn(file, layout.shown(columns.label or 0), decimal)))
-        converter = Converter(file, layout, columns, delimiter, decimal)
-        for samples in converter.samples():
-            features.append(samples.features)
-            lines.append(samples.lines)
-            groups.append(_group_numbers(samples.groups))
-            if columns.label is not None:
-                column.add(samples.labels, samples.lines)
-        if not len(line_numbers := lines.array()):
-            raise DataError(f"{path} has no rows of data. It needs a row for each sample.")
-        doubtful_line = layout.first_line if header is None and not layout.header else None
-        labels = Labels() if columns.label is None else column.finish(doubtful_line)
+        column = LabelColumn(file, layout.shown(columns.label or 0), decimal, known.classes)
+        stack.callback(column.close)
+        converter = Converter(file, layout, columns, delimiter, decimal, bool(given.skip_bad), only_numbers)
+        doubtful_line = layout.first_line if given.header is None and not layout.header else None
+        try:
+            for samples in converter.samples():
+                features.append(samples.features)
+                lines.append(samples.lines)
+                groups.append(_group_numbers(samples.groups))
+                if columns.label is not None:
+                    column.add(samples.labels, samples.lines)
+            labels = Labels() if columns.label is None else column.finish(doubtful_line)
+        except StrayWordError:
+            if not given.skip_bad:
+                raise
+            # Only the whole column shows that its words are no classes.
+            return read(file, given, choice, known, only_numbers=True)
+        line_numbers, bad = lines.array(), converter.bad_lines
+        if bad:
+            require_few_bad(
+                len(bad), len(bad) + len(line_numbers), f"rows of {file.path}", converter.faults[0]
+            )
+        if not len(line_numbers):
+            raise DataError(f"{file.path} has no rows of data. It needs a row for each sample.")
         notes = [_form(file, layout, delimiter, decimal), *columns.notes, *converter.notes(), *labels.notes]
         return Table(
             features.array().reshape(-1, len(columns.features)),
@@ -100,13 +134,20 @@ def read_table(
             line_numbers,
             "; ".join(notes),
             None if columns.group is None else groups.array(),
+            bad,
+            converter.faults,
+            labels.notes,
+            tuple(map(layout.shown, columns.counters)),
         )
 
 
 def read_cells(path: Path, delimiter: str | None = None, encoding: str | None = None) -> list[Row]:
     """Reads the rows of any kind of table as text, without the empty ones."""
-    file = open_table(path, encoding)
-    delimiter, first_line = _delimiter(file, delimiter, None)
+    return cells_of(open_table(path, encoding), Dialect(delimiter=delimiter))
+
+
+def cells_of(file: TextFile, given: Dialect) -> list[Row]:
+    delimiter, first_line = _delimiter(file, given.delimiter, given.decimal)
     return [row for block in file.blocks(delimiter, first_line) for row in block.rows]
 
 
@@ -139,9 +180,9 @@ def _first_rows(file: TextFile, delimiter: str, first_line: int) -> list[Row]:
 
 
 def _form(file: TextFile, layout: Layout, delimiter: str, decimal: str) -> str:
-    parts = [
-        f"{dialect.DELIMITERS.get(delimiter, repr(delimiter))}-separated",
-        f"decimal {dialect.DECIMALS[decimal]}",
-        f"header on line {layout.header.line}" if layout.header else "no header",
-    ]
+    header = f"header on line {layout.header.line}" if layout.header else "no header"
+    if file.form:
+        return file.form if file.has_records else f"{file.form}, {header}"
+    separator = dialect.DELIMITERS.get(delimiter, repr(delimiter))
+    parts = [f"{separator}-separated", f"decimal {dialect.DECIMALS[decimal]}", header]
     return ", ".join(parts if file.encoding.startswith("utf-8") else [file.encoding, *parts])

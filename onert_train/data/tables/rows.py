@@ -19,9 +19,11 @@ from onert_train.data.tables.cells import (
 )
 from onert_train.data.tables.columns import Columns
 from onert_train.data.tables.dialect import DECIMALS
+from onert_train.data.tables.labels import SKIP_ADVICE, check_label
 from onert_train.data.tables.layout import Layout, is_comment, is_note
 from onert_train.data.tables.text import Block, Row, TextFile, quoted
 from onert_train.ir import Array
+from onert_train.ir.errors import DataError
 
 _SWAP_MARKS = str.maketrans(".,", ",.")
 # The least value that rounds to infinity in float32.
@@ -39,10 +41,21 @@ class Samples(NamedTuple):
 
 class Converter:
     def __init__(
-        self, file: TextFile, layout: Layout, columns: Columns, delimiter: str, decimal: str
+        self,
+        file: TextFile,
+        layout: Layout,
+        columns: Columns,
+        delimiter: str,
+        decimal: str,
+        skip_bad: bool,
+        only_numbers: bool,
     ) -> None:
         self._file, self._layout, self._columns = file, layout, columns
         self._delimiter, self._decimal = delimiter, decimal
+        self._skip_bad, self._only_numbers = skip_bad, only_numbers
+        self.bad_lines: list[int] = []
+        self.faults: list[str] = []  # Of the first few.
+        self._sums, self._count = np.zeros(len(columns.features)), 0
         sample = [] if columns.label is None else layout.values(columns.label)
         self._classes = {label for label in sample if not is_summary(label)}
         self._features = frozenset(columns.features)
@@ -54,9 +67,16 @@ class Converter:
         for block in self._file.blocks(self._delimiter, self._layout.first_line):
             samples = self._at_once(block) or self._one_by_one(block)
             self._classes.update(filter(is_summary, set(samples.labels)))
+            self._sums += samples.features.sum(axis=0)
+            self._count += len(samples.features)
             yield samples
+        rows = []
         for row in self._footer:
-            self._skip(row)
+            if self._fits(row) and not self._sums_up(row):
+                rows.append(row)
+            else:
+                self._skip(row)
+        yield self._converted(rows)
 
     def notes(self) -> list[str]:
         more = self._skipped_count - len(self._skipped)
@@ -129,12 +149,15 @@ class Converter:
         text = "".join(distinct)
         name = self._layout.name(self._columns.label or 0)
         may_be_header = name in distinct and not is_number(name)
-        return "" not in distinct and not may_be_header and '"' not in text and text.isprintable()
+        is_good = not (any(map(is_missing, distinct)) or self._only_numbers)
+        return is_good and not may_be_header and '"' not in text and text.isprintable()
 
     def _one_by_one(self, block: Block) -> Samples:
         rows = []
         for row in block.rows:
-            if self._is_comment(row) or self._is_header(row):
+            if self._file.has_records:
+                rows.append(row)
+            elif self._is_comment(row) or self._is_header(row):
                 self._skip(row)
             elif self._may_be_footer(row):
                 self._footer.append(row)
@@ -143,11 +166,39 @@ class Converter:
                 self._classes.update(cell for each in self._footer for cell in each.cells if is_summary(cell))
                 rows += [*self._footer, row]
                 self._footer.clear()
-        features = np.array([self._numbers(row) for row in rows]).reshape(len(rows), len(self._features))
+        return self._converted(rows)
+
+    def _converted(self, rows: list[Row]) -> Samples:
+        good, numbers = [], []
+        for row in rows:
+            try:
+                numbers.append(self._numbers(row))
+                good.append(row)
+            except DataError as error:
+                if not self._skip_bad:
+                    raise DataError(f"{error} {SKIP_ADVICE}") from None
+                self.bad_lines.append(row.line)
+                self.faults += [str(error)] * (len(self.faults) < _LISTED_LINES)
+        labels, groups = (
+            [] if at is None else [row.cell(at) for row in good]
+            for at in (self._columns.label, self._columns.group)
+        )
+        features = np.array(numbers).reshape(len(good), len(self._features))
+        return Samples(features, labels, [row.line for row in good], groups)
+
+    def _fits(self, row: Row) -> bool:
         label = self._columns.label
-        labels = [] if label is None else [row.cell(label) for row in rows]
-        groups = [] if self._columns.group is None else [row.cell(self._columns.group) for row in rows]
-        return Samples(features, labels, [row.line for row in rows], groups)
+        return all(is_value(row.cell(at)) for at in self._features) and (
+            label is None or bool(row.cell(label))
+        )
+
+    def _sums_up(self, row: Row) -> bool:
+        """Tells whether most of a row's numbers are the sums or the means of those above, as far as it spells them."""
+        plain = [plain_number(row.cell(at), self._decimal) or "nan" for at in self._columns.features]
+        margins = np.array([0.51 * 10.0 ** -len(text.partition(".")[2]) for text in plain])
+        totals = np.array([self._sums, self._sums / max(self._count, 1)])
+        is_close = abs(totals - np.array(plain, float)) <= margins + 1e-5 * abs(totals)
+        return bool(is_close.mean(axis=1).max() > 0.5)
 
     def _is_comment(self, row: Row) -> bool:
         if not is_comment(row):
@@ -192,7 +243,11 @@ class Converter:
                     f"column {column} holds {quoted(row.cell(column))}, but is empty in the first rows. "
                     f"Fill it in, or add --ignore-columns {column}.",
                 )
-        return [self._number(row, column) for column in self._columns.features]
+        numbers = [self._number(row, column) for column in self._columns.features]
+        label = self._columns.label
+        if label is not None and (problem := check_label(row.cell(label), self._decimal, self._only_numbers)):
+            raise self._file.error(row.line, f"the label in {self._layout.shown(label)} {problem}")
+        return numbers
 
     def _number(self, row: Row, column: int) -> float:
         cell = row.cell(column)

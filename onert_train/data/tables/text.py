@@ -66,6 +66,10 @@ class TextFile:
         return cls(path, encoding if encoding and found == "utf-8" else found, lambda: path.open("rb"))
 
     @property
+    def name(self) -> str:
+        return Path(self.path).name
+
+    @property
     def first_line(self) -> int:
         return 0 if self.has_records else 1
 
