@@ -38,6 +38,16 @@ def tanh_gelu(x, gamma, beta):
     return 0.5 * x * (1 + (0.7978845608 * (x + 0.044715 * x**3)).tanh())
 
 
+def variance_from_squares(x, gamma, beta):
+    mean = x.mean(-1, keepdims=True)
+    return (x - mean) * (((x * x).mean(-1, keepdims=True) - mean * mean + 1e-5) ** -0.5 * gamma) + beta
+
+
+def scaled_rows(x, gamma, beta):
+    """The vector meets one number for each row, so it scales rows and not columns."""
+    return x * (gamma / ((x * x).mean(-1) + 1e-3).sqrt()).reshape([1, 6, 1])
+
+
 def across_rows(x, gamma, beta):
     centred = x - x.mean(1, keepdims=True)
     return centred / ((centred * centred).mean(1, keepdims=True) + 1e-3).sqrt()
@@ -69,6 +79,13 @@ def shared_inside(x, gamma, beta):
         (tanh_gelu, ["Gelu"]),
         (lambda x, gamma, beta: 1 / (1 + (-x).exp()), ["Sigmoid"]),
         (lambda x, gamma, beta: x * ((x / 1.415).apply(Erf()) + 1) * 0.5, None),
+        (variance_from_squares, ["Normalize", "Mul", "Add"]),
+        (lambda x, gamma, beta: x.exp() / x.exp().sum(-1, keepdims=True), ["Softmax"]),
+        (lambda x, gamma, beta: x.exp() / (1 + x.exp()), ["Sigmoid"]),
+        (lambda x, gamma, beta: 0.5 * x + 0.5 * x * (0.70710678 * x).apply(Erf()), ["Gelu"]),
+        (lambda x, gamma, beta: x / 2 * (1 + (x * 0.7978845608 * (1 + 0.044715 * x * x)).tanh()), ["Gelu"]),
+        (lambda x, gamma, beta: gelu(x + 1e3 - 1e3, gamma, beta), ["Add", "Sub", "Gelu"]),
+        (scaled_rows, None),
         (across_rows, None),
         (epsilon_outside, None),
         (transposed_statistic, None),
@@ -83,6 +100,23 @@ def test_formulas_are_fused_and_their_near_misses_are_not(formula, wanted):
     assert names[0] == (wanted or names[1])
     x = RANDOM.standard_normal((1, 6, 6), np.float32)
     np.testing.assert_allclose(interpret(simplified, [x]), interpret(model.graph, [x]), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("formula", "level"),
+    [
+        (lambda x: x.exp() / (1 + x.exp().sum(-1, keepdims=True)), -12),
+        (lambda x: x.exp() / (x.exp().sum(-1, keepdims=True) + 1e-7), -40),
+        (lambda x: (gelu(x, None, None) / 1e4).tanh() * 1e4, 1e5),
+        (lambda x: x / ((x * x).mean(-1, keepdims=True).sqrt() + 1e-12), 1e-7),
+        (lambda x: 1 / (1 + (-x).exp()) + 1e-9, -40),
+    ],
+)
+def test_a_formula_that_differs_only_far_from_zero_is_kept(formula, level):
+    b = ot.Builder()
+    graph = b.finish(formula(b.input([1, 2048]))).graph
+    x = level * RANDOM.uniform(0.9, 1.1, (1, 2048)).astype(np.float32)
+    np.testing.assert_allclose(interpret(simplify(graph), [x]), interpret(graph, [x]), rtol=1e-4)
 
 
 def test_cross_entropy_finds_the_logits_behind_a_decomposed_and_transposed_softmax():

@@ -1,32 +1,42 @@
 """Recognises layer norm, RMS norm, GELU, softmax and sigmoid that an exporter has taken apart.
 
-Exporters arrange the same formula in many ways, so no arrangement is listed here. A small region of smooth
-operations on one activation is computed in float64 on inputs from 0.001 to 30, and compared with each candidate.
+Exporters arrange one formula in many ways, so a small region of operations on one activation is brought to a canonical
+form, and is replaced only if that is a candidate's own. A miss costs only speed.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import permutations
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import permutations, product
+from math import pi, sqrt
 from typing import NamedTuple
 
-import numpy as np
-
-from onert_train.backends.reference.registry import compute
-from onert_train.ir import Array, Graph, Op, Operation, TensorType
+from onert_train.compiler.passes.algebra import Algebra, Formula
+from onert_train.ir import Graph, Op, Operation, TensorType
 from onert_train.ops import elementwise, maths, reduction
 from onert_train.ops.movement import BroadcastTo, Reshape
 from onert_train.ops.normalization import Normalize
 from onert_train.ops.value import Tracer
 
 _ANCHORS = (elementwise.Sqrt, elementwise.Exp, maths.Erf, maths.Tanh, maths.Pow)
-_SMOOTH = (*_ANCHORS, elementwise.Add, elementwise.Sub, elementwise.Mul, elementwise.Div, elementwise.Neg)
-_REDUCTIONS = (reduction.Sum, reduction.Mean, reduction.Max)
+_FORMULAS: dict[type[Op], Callable[..., Formula]] = {
+    **dict.fromkeys((elementwise.Add, elementwise.BiasAdd), operator.add),
+    **dict.fromkeys((Reshape, BroadcastTo), lambda x: x),
+    elementwise.Sub: operator.sub,
+    elementwise.Mul: operator.mul,
+    elementwise.Div: operator.truediv,
+    elementwise.Neg: operator.neg,
+    elementwise.Sqrt: lambda x: x**0.5,
+    elementwise.Exp: lambda x: x.apply("exp"),
+    maths.Erf: lambda x: x.apply("erf"),
+    maths.Tanh: lambda x: x.apply("tanh"),
+    maths.Pow: lambda x, exponent: x ** (exponent.terms[()] if list(exponent.terms) == [()] else 0),
+    reduction.Max: lambda x: x.apply("max"),
+    **dict.fromkeys((reduction.Mean, reduction.Sum), Formula.mean),
+}
 _SMALLEST_REGION, _LARGEST_REGION = 3, 20
-_WIDEST_ROW = 2**16
-_MAGNITUDES = np.geomspace(1e-3, 10, 9)[:, None]
-# Far above the rounding of float32 constants, and far below the gap between the two forms of GELU.
-_TOLERANCE = 1e-5
 
 
 class _Match(NamedTuple):
@@ -66,7 +76,7 @@ def _regions(graph: Graph, last: int, activations: set[int]) -> Iterator[tuple[l
     at = last
     while len(region) < _LARGEST_REGION:
         operation = graph.operations[at]
-        if not isinstance(operation.op, (*_SMOOTH, *_REDUCTIONS, Reshape, BroadcastTo)):
+        if type(operation.op) not in _FORMULAS:
             return
         region.add(at)
         pending.update(activations.intersection(operation.inputs))
@@ -88,42 +98,38 @@ def _regions(graph: Graph, last: int, activations: set[int]) -> Iterator[tuple[l
 
 def _identify(graph: Graph, region: Sequence[Operation], x: int, activations: set[int]) -> _Match | None:
     full, result = graph.operands[x].type, region[-1].outputs[0]
-    if not full.is_float or not full.rank or not 0 < full.shape[-1] <= _WIDEST_ROW:
+    if not full.is_float or not full.rank or full.shape[-1] < 1 or graph.operands[result].type != full:
         return None
-    if graph.operands[result].type != full or not all(
-        _keeps_rows(graph, each, full, activations) for each in region
-    ):
+    if not all(_keeps_rows(graph, each, full, activations) for each in region):
         return None
-    random, width = np.random.default_rng(0), full.shape[-1]
-    # Narrow rows are many, so that every magnitude is tried with either sign.
-    magnitudes = _MAGNITUDES.repeat(-(-32 // width), axis=0)
-    values: dict[int, Array] = {x: magnitudes * random.uniform(-2, 3, (len(magnitudes), width))}
-    scalars, vectors = [], []
-    for operand in dict.fromkeys(
-        each for operation in region for each in operation.inputs if each not in activations
-    ):
-        type, data = graph.operands[operand].type, graph.operands[operand].data
-        if type.size == 1 and data is not None:
-            scalars.append(float(data.item()))
-            values[operand] = np.array(scalars[-1])
-        elif type.shape[-1:] == (type.size,) == (width,):
-            vectors.append(operand)
-            values[operand] = random.uniform(0.5, 2, width)
-        else:
+    algebra, width = Algebra(), full.shape[-1]
+    formulas = {x: algebra.atom("x")}
+    vectors: dict[int, Formula] = {}
+    with suppress(ArithmeticError):
+        for operation in region:
+            is_full = graph.types(operation.outputs) == (full,)
+            for operand in (each for each in operation.inputs if each not in activations):
+                given, data = graph.operands[operand].type, graph.operands[operand].data
+                if given.size == 1 and data is not None:
+                    formulas[operand] = algebra.number(float(data.item()))
+                elif is_full and given.shape[-1:] == (given.size,) == (width,):
+                    formulas[operand] = vectors[operand] = algebra.atom(f"vector {operand}")
+                else:
+                    return None
+            y = _FORMULAS[type(operation.op)](*map(formulas.get, operation.inputs))
+            formulas[operation.outputs[0]] = y * width if isinstance(operation.op, reduction.Sum) else y
+        if len(vectors) > 2:
             return None
-    for operation in region:
-        op, inputs = operation.op, [values[operand] for operand in operation.inputs]
-        op = _along_rows(op) if isinstance(op, _REDUCTIONS) else op
-        op = BroadcastTo(values[x].shape) if isinstance(op, BroadcastTo) else op
-        values[operation.outputs[0]] = inputs[0] if op.is_view else compute(op, inputs)[0]
-    candidates = _candidates(
-        x, full.rank, scalars, vectors, any(isinstance(each.op, _REDUCTIONS) for each in region)
-    )
-    return next((match for match in candidates if _agrees(match, values, result)), None)
-
-
-def _along_rows(op: reduction.Reduction) -> Op:
-    return type(op)((1,))
+        for op, y in _candidates(formulas[x], full):
+            if not vectors and y == formulas[result]:
+                return _Match(op, x)
+            for scale, offset in (
+                permutations([*vectors, None][:2]) if vectors and isinstance(op, Normalize) else ()
+            ):
+                scaled = y if scale is None else y * vectors[scale]
+                if formulas[result] == (scaled if offset is None else scaled + vectors[offset]):
+                    return _Match(op, x, scale, offset)
+    return None
 
 
 def _keeps_rows(graph: Graph, operation: Operation, full: TensorType, activations: set[int]) -> bool:
@@ -143,32 +149,28 @@ def _keeps_rows(graph: Graph, operation: Operation, full: TensorType, activation
     )
 
 
-def _candidates(
-    x: int, rank: int, scalars: Sequence[float], vectors: Sequence[int], reduces: bool
-) -> Iterator[_Match]:
-    if not vectors:
-        plain = (
-            [reduction.Softmax(rank - 1)]
-            if reduces
-            else [maths.Gelu(), maths.Gelu(True), elementwise.Sigmoid()]
-        )
-        yield from (_Match(op, x) for op in plain)
-    if reduces and len(vectors) <= 2:
-        # Never zero: that also fits a tiny epsilon outside the root, and would turn a constant row into NaN.
-        for epsilon in dict.fromkeys(each for each in scalars if 0 < each < 1):
-            for scale, offset in dict.fromkeys(permutations([*vectors, None, None][:2])):
-                yield from (
-                    _Match(Normalize(epsilon, centers), x, scale, offset) for centers in (True, False)
-                )
-
-
-def _agrees(match: _Match, values: Mapping[int, Array], result: int) -> bool:
-    op = reduction.Softmax(1) if isinstance(match.op, reduction.Softmax) else match.op
-    (y,) = compute(op, [values[match.x]])
-    y = y * (1 if match.scale is None else values[match.scale]) + (
-        0 if match.offset is None else values[match.offset]
-    )
-    return bool(np.allclose(values[result], y, rtol=_TOLERANCE, atol=_TOLERANCE / 10))
+def _candidates(x: Formula, full: TensorType) -> Iterator[tuple[Op, Formula]]:
+    """Yields the definitions of the fused operations that use the functions that the region does."""
+    atoms = list(x.algebra.atoms)
+    functions = {function for function, _ in atoms}
+    if "erf" in functions:
+        yield maths.Gelu(), x * 0.5 * ((x * sqrt(0.5)).apply("erf") + 1)
+    if "tanh" in functions:
+        yield maths.Gelu(True), x * 0.5 * (((x + x**3 * 0.044715) * sqrt(2 / pi)).apply("tanh") + 1)
+        yield elementwise.Sigmoid(), (x * 0.5).apply("tanh") * 0.5 + 0.5
+    if "exp" in functions:
+        yield elementwise.Sigmoid(), ((-x).apply("exp") + 1) ** -1
+        yield elementwise.Sigmoid(), x.apply("exp") / (x.apply("exp") + 1)
+        for powers in (x.apply("exp"), (x - x.apply("max")).apply("exp")):
+            yield reduction.Softmax(full.rank - 1), powers / (powers.mean() * full.shape[-1])
+    (mean_square,) = (x * x).mean().terms
+    # The epsilon is the constant beside the mean square under a root.
+    bases = [base.terms for function, base in atoms if base and function == "power"]
+    epsilons = [terms[()] / terms[mean_square] for terms in bases if {(), mean_square} <= terms.keys()]
+    for epsilon, centers in product(epsilons, (True, False)):
+        centred = x - x.mean() if centers else x
+        if epsilon > 0:
+            yield Normalize(epsilon, centers), centred * ((centred * centred).mean() + epsilon) ** -0.5
 
 
 def _emit(tracer: Tracer, match: _Match, last: Operation) -> None:
