@@ -43,6 +43,17 @@ ROWS = [
         for kind in ("TANH", "ELU", "HARD_SWISH", "RELU_0_TO_1", "LOG_SOFTMAX", "SQUARE", "SIN", "COS")
     ],
     *[row(kind, [HALVES]) for kind in ("FLOOR", "CEIL", "ROUND", "ZEROS_LIKE")],
+    *[
+        row("CAST", [one([256, -5, 100.9, -200.5, 2**31, -3e9, 1e19, np.inf, np.nan], F)], gives=[dtype])
+        for dtype in ("uint8", "int8", I, "int64")
+    ],
+    row(
+        "RESIZE_BILINEAR",
+        [(np.arange(24) * 37 % 256).astype(np.uint8).reshape(1, 3, 4, 2)],
+        ints(6, 8),
+        named="ResizeBilinear",
+        gives=["uint8"],
+    ),
     row("RSQRT", [abs(normal(5))]),
     *[row("GELU", CUBE, named="Gelu", approximate=flag) for flag in (False, True)],
     row("LEAKY_RELU", CUBE, named="LeakyRelu", alpha=0.3),

@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
+
 from onert_train.formats.control_flow import trace_if, trace_while
 from onert_train.formats.tflite.flatbuffer import Table
 from onert_train.formats.tflite.operators.registry import Site, operator
 from onert_train.formats.tflite.schema import Options
 from onert_train.ir import Op
 from onert_train.ops.comparison import And, Equal, Less, LessEqual, Not, Or, Select
+from onert_train.ops.composites import activations
+from onert_train.ops.composites.statistics import widened
 from onert_train.ops.control import NonZero
 from onert_train.ops.value import Value
 
@@ -84,4 +88,12 @@ def where(options: Table, x: Value) -> Value:
 @operator("CAST")
 def cast(options: Table, x: Value, *, site: Site) -> Value:
     # As in LiteRT, the output's type decides: converters often leave the options out.
-    return x.astype(site.output(0).dtype)
+    dtype = site.output(0).dtype
+    if not x.type.is_float or dtype.kind not in "iu":
+        return x.astype(dtype)
+    # LiteRT saturates, and gives NaN the largest value. A float may not hold that value, but holds the next.
+    limits, x = np.iinfo(dtype), widened(x)
+    fits = x.apply(Less(), float(limits.max + 1))
+    return activations.select(
+        fits, activations.select(fits, x.clip(float(limits.min)), 0).astype(dtype), limits.max
+    )

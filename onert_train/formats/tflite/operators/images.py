@@ -12,9 +12,8 @@ from onert_train.formats.tflite.operators.movement import padding_widths
 from onert_train.formats.tflite.operators.registry import operator
 from onert_train.formats.tflite.schema import Options
 from onert_train.formats.tracing import MAX_ATTRIBUTE_LENGTH, integers
-from onert_train.ir import Array
+from onert_train.ir import FLOAT32, Array
 from onert_train.ir.errors import ShapeError
-from onert_train.ops.base import require_float
 from onert_train.ops.composites import resize, shapes
 from onert_train.ops.movement import Pad
 from onert_train.ops.value import Value
@@ -28,10 +27,10 @@ NEAREST = Options("ResizeNearestNeighborOptions", 74, align_corners="?", half_pi
 
 @operator("RESIZE_BILINEAR", BILINEAR)
 def resize_bilinear(options: Table, x: Value, size: Value) -> Value:
-    require_float(x.type)
+    y = x if x.type.is_float else x.astype(FLOAT32)
     for axis, positions in _positions(options, x, size):
-        x = resize.linear(x, axis, positions - 0.5 * options["half_pixel_centers"])
-    return x
+        y = resize.linear(y, axis, positions - 0.5 * options["half_pixel_centers"])
+    return y if x.type.is_float else (y + 0.5 * y.sign()).astype(x.dtype)
 
 
 @operator("RESIZE_NEAREST_NEIGHBOR", NEAREST)
