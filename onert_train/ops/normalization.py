@@ -61,6 +61,9 @@ class BatchNorm(AlongChannels):
 
     epsilon: float
     momentum: float  # The share of a stored statistic that survives one step.
+    always_measures: bool = (
+        False  # The file was exported in training mode, and never uses the stored statistics.
+    )
     weight_kinds: ClassVar[Mapping[int, str]] = {1: "scale", 2: "offset"}
 
     def infer(self, x: TensorType, *per_channel: TensorType) -> TensorType:
@@ -70,7 +73,19 @@ class BatchNorm(AlongChannels):
             require_type(each, x.with_shape(x.shape[-1:]), role)
         return x
 
+    def rebatch(self, copies: int, axes: BatchAxes, inputs: tuple[TensorType, ...]) -> tuple[Op, int] | None:
+        return None if self.always_measures else super().rebatch(copies, axes, inputs)
+
+    def measure(self, x: Value, scale: Value, offset: Value) -> tuple[Value, Value, Value]:
+        """Normalises by the batch's own statistics. Returns the result, the mean and the biased variance."""
+        mean = x.mean(range(x.rank - 1))
+        centred = x - mean
+        variance = (centred * centred).mean(range(x.rank - 1))
+        return centred * (scale / (variance + self.epsilon).sqrt()) + offset, mean, variance
+
     def expand(self, x: Value, scale: Value, offset: Value, mean: Value, variance: Value) -> Value:
+        if self.always_measures:
+            return self.measure(x, scale, offset)[0]
         factor = scale / (variance + self.epsilon).sqrt()
         return x * factor + (offset - mean * factor)
 
@@ -80,6 +95,7 @@ class Dropout(FloatFunction):
     """Changes nothing, except that a training step replaces it by a product with a `DropoutMask`."""
 
     rate: float
+    always_drops: bool = False  # So it does in the file's own runtime, as it was exported in training mode.
     rearranges = True
 
     def infer(self, *inputs: TensorType) -> TensorType:

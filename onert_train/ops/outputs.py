@@ -45,9 +45,9 @@ class OutputInfo(NamedTuple):
 
 
 class _Facts(NamedTuple):
-    kind: str = (
-        ""  # "constant", "layer" for an affine function of a layer's result, an activation, or nothing.
-    )
+    # "constant", an activation, "layer" for an affine function of a layer's result, "mixed" for a softmax times
+    # a matrix, or nothing.
+    kind: str = ""
     axis: int | None = None  # Of a layer's units, or of a softmax. Counted from the end.
     low: Any = -inf  # The bounds are numbers, or arrays that broadcast to the operand.
     high: Any = inf
@@ -94,9 +94,11 @@ def _trace(graph: Graph, operands: Sequence[int]) -> list[_Facts]:
             branches = (_trace(each, each.outputs) for each in (op.then, op.otherwise))
             known.update(zip(operation.outputs, map(_either, zip(*branches, strict=True)), strict=True))
         elif isinstance(op, MatMul) and output in varying:
-            # A matrix that merges classes gives probabilities again, and any other does not.
+            # A matrix that merges classes gives probabilities again; only a bias shows that it is a layer.
             is_mixed = any(x in known and known[x].kind == "softmax" for x in operation.inputs)
-            known[output] = _Facts("" if is_mixed else "layer", -1 if operation.inputs[0] in varying else -2)
+            known[output] = _Facts(
+                "mixed" if is_mixed else "layer", -1 if operation.inputs[0] in varying else -2
+            )
         elif _is_convolution(op) or (
             isinstance(op, Gather) and operation.inputs[0] not in varying and output in varying
         ):
@@ -197,7 +199,7 @@ def _arithmetic(graph: Graph, operation: Operation, a: _Facts, b: _Facts) -> _Fa
         low = np.fmax(low, 0)
     is_sum = isinstance(op, ew.Add | ew.Sub)
     is_scaled = b.kind == "constant" or (a.kind == "constant" and isinstance(op, ew.Mul))
-    if kinds & {"layer", "log_softmax"} and (is_sum or is_scaled):
+    if (kinds & {"layer", "log_softmax"} and (is_sum or is_scaled)) or ("mixed" in kinds and is_sum):
         return _Facts("layer")
     if "softmax" in kinds and np.all(low >= 0):
         # Rows stay in proportion to probabilities when they are added, or scaled as a whole.

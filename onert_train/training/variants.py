@@ -11,6 +11,7 @@ from warnings import warn
 
 from onert_train.compiler.independence import is_independent_runs
 from onert_train.compiler.logits import output_activation, output_info
+from onert_train.compiler.passes.modes import training_mode_warning
 from onert_train.compiler.trainable_graph import Objective
 from onert_train.data.batching import Port, one_array_each, port
 from onert_train.ir import Graph, Shape, TensorType
@@ -44,8 +45,10 @@ class Variant(NamedTuple):
         return [port(role, x.name, x.type, self.samples_per_run, x.quantization) for x in tensors]
 
     def objective(self, losses: Sequence[Loss], weights: Sequence[int]) -> Objective:
-        """Pairs the losses with the outputs, and warns where a cross-entropy has to guess what one holds."""
+        """Pairs the losses with the outputs, and warns of what may make their scores misleading."""
         graph, outputs = self.graph, self.ports("output", self.graph.outputs)
+        if message := training_mode_warning(graph):
+            warn(message, stacklevel=1)
         infos = [
             output_info(graph, output)
             if loss.kind != "regression" or isinstance(loss, Custom)

@@ -50,6 +50,8 @@ def batch_norm(
     mean: Array,
     variance: Array,
 ) -> Any:
+    if op.always_measures:
+        mean, variance = x.mean(others := tuple(range(x.ndim - 1))), x.var(others)
     return (x - mean) / xp.sqrt(variance + op.epsilon) * scale + offset
 
 

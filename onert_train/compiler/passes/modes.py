@@ -11,6 +11,7 @@ from onert_train.ir import INT32, Graph, Op, Operation, Storage, TensorType
 from onert_train.ir.errors import DataError
 from onert_train.ops.movement import Reshape
 from onert_train.ops.normalization import BatchNorm, Dropout, DropoutMask
+from onert_train.ops.subgraphs import flattened
 from onert_train.ops.value import Tracer, Value
 
 
@@ -53,6 +54,22 @@ def _without_idle_views(graph: Graph) -> Graph:
             source[operation.outputs[0]] = inputs[0]
         operations.append(operation._replace(inputs=inputs))
     return graph.with_operations(operations)
+
+
+def training_mode_warning(graph: Graph) -> str:
+    """Says how a file that was exported in training mode will misbehave once deployed. Empty for any other."""
+    for op, _, _, origin, *_ in flattened(graph).operations:
+        if isinstance(op, BatchNorm) and op.always_measures:
+            effect = "normalises each batch by its own statistics, so a sample's result depends on the batch"
+        elif isinstance(op, Dropout) and op.always_drops:
+            effect = "drops values at random in its own runtime, so results there vary"
+        else:
+            continue
+        return (
+            f"the model was exported in training mode: {origin} {effect}, and the scores here may not hold once it "
+            "is deployed. Export it in inference mode (model.eval() in PyTorch)"
+        )
+    return ""
 
 
 def inference_mode(graph: Graph) -> Graph:
@@ -112,18 +129,17 @@ def with_batch_statistics(graph: Graph, stored: Collection[int]) -> tuple[Graph,
         op, (x, scale, offset, mean, variance) = operation.op, map(tracer.value, operation.inputs)
         if not isinstance(op, BatchNorm) or mean.index not in stored:
             return None
-        count, others = prod(x.shape[:-1]), range(x.rank - 1)
-        if count < 2:
+        count = prod(x.shape[:-1])
+        if count < 2 and not op.always_measures:
             raise DataError(
                 f"{operation.origin} cannot measure a variance on one value per channel. Choose a batch size "
                 "that leaves no batch of one sample, or keep the stored statistics"
             )
-        batch_mean = x.mean(others)
-        centred = x - batch_mean
-        spread = (centred * centred).mean(others)
-        # As in PyTorch, the layer uses the biased variance and stores the unbiased one.
+        y, batch_mean, spread = op.measure(x, scale, offset)
+        # PyTorch stores the unbiased variance, and ONNX's training mode the biased one.
+        spread = spread if op.always_measures else spread * (count / (count - 1))
         statistics.append(Statistic(mean.index, batch_mean.index, op.momentum))
-        statistics.append(Statistic(variance.index, (spread * (count / (count - 1))).index, op.momentum))
-        return centred * (scale / (spread + op.epsilon).sqrt()) + offset
+        statistics.append(Statistic(variance.index, spread.index, op.momentum))
+        return y
 
     return expand(graph, BatchNorm, measure), statistics

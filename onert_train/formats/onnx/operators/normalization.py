@@ -39,13 +39,10 @@ def batch_normalization(
     rows = widened(channels_last(x) if is_spatial else x.reshape((*x.shape[:1], prod(x.shape[1:]))))
     scale, offset, *stored = (each.reshape(-1).astype(rows.dtype) for each in (scale, offset, mean, variance))
     momentum, updated = node.float("momentum", 0.9), []
-    if is_training:
-        centered, *measured = moments(rows, range(rows.rank - 1))
-        y = centered / (measured[1] + _epsilon(node)).sqrt() * scale + offset
-        for old, new in zip(stored, measured, strict=True):
+    y = rows.apply(BatchNorm(_epsilon(node), momentum, bool(is_training)), scale, offset, *stored)
+    if any(node.outputs[1:]):
+        for old, new in zip(stored, moments(rows, range(rows.rank - 1))[1:], strict=True):
             updated.append((old * momentum + new.reshape(-1) * (1 - momentum)).astype(mean.dtype))
-    else:
-        y = rows.apply(BatchNorm(_epsilon(node), momentum), scale, offset, *stored)
     return [(channels_first(y) if is_spatial else y.reshape(x.shape)).astype(x.dtype), *updated]
 
 
@@ -134,4 +131,5 @@ def dropout(
     """Drops in training steps and never in inference, whichever mode the file was exported in."""
     rate = node.float("ratio", 0.5) if ratio is None else scalar(ratio, "ratio")
     kept = x.tracer.constant(np.ones((), BOOL if node.opset >= 10 else x.dtype)).broadcast_to(x.shape)
-    return [x.apply(Dropout(rate)) if rate else x, kept]
+    always_drops = is_training is not None and _holds_only(is_training, 1)
+    return [x.apply(Dropout(rate, always_drops)) if rate else x, kept]
