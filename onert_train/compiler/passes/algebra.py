@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
-from math import isclose, prod
+from math import isclose, pow, prod
 from typing import TypeAlias
 
 Powers: TypeAlias = tuple[tuple[int, float], ...]  # Atoms by number, in order, each with its exponent.
@@ -88,7 +88,7 @@ class Formula:
         if len(self.terms) == 1 and exponent % 1 == 0:
             raised = tuple((atom, power * exponent) for atom, power in powers)
             return Formula(self.algebra, [(raised, leading**exponent)])
-        return self.algebra.atom("power", self * (1 / abs(leading)), exponent) * abs(leading) ** exponent
+        return self.algebra.atom("power", self * (1 / abs(leading)), exponent) * pow(abs(leading), exponent)
 
     def apply(self, function: str) -> Formula:
         return self.algebra.atom(function, self)

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 def in_order(layers: Sequence[Layer]) -> Iterator[Layer]:
     """Yields each node after those that it reads, as ONNX Runtime does. A file in order keeps its own."""
     writers = {name: at for at, layer in enumerate(layers) for name in layer.outputs if name}
-    started, done = set(), set()
+    started: set[int] = set()
+    done: set[int] = set()
     pending = list(reversed(range(len(layers))))  # Not recursion, which a long chain would overflow.
     while pending:
         layer = layers[at := pending[-1]]
