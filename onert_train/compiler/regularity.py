@@ -10,7 +10,7 @@ import numpy as np
 
 from onert_train.ir import Array, Operand
 
-_SAMPLED = 2**14  # About this many leading elements are read, so most of a mapped file stays on the disk.
+_SAMPLED = 2**14  # About this many elements are read, so most of a mapped file stays on the disk.
 _LONGEST = 2**12
 _LINES = 12  # Judged along each axis.
 _MASKED = -1e4  # Added to a logit, this or less takes it out of a softmax whatever the others are.
@@ -19,7 +19,7 @@ _NOISE = 2e-3  # Of a line's spread. Tables are often rounded to a few digits.
 
 
 class Sample:
-    """The leading corner of a constant, as real numbers and without its axes of one element."""
+    """A block of a constant, as real numbers and without its axes of one element."""
 
     def __init__(self, constant: Operand) -> None:
         data, own = constant.data, constant.quantization
@@ -27,11 +27,14 @@ class Sample:
         sizes = [min(size, _LONGEST) for size in data.shape]
         for axis, size in enumerate(sizes):
             sizes[axis] = min(size, max(8, size * _SAMPLED // prod(sizes)))
-        corner = tuple(map(slice, sizes))
+        # A quarter of the way in, past a window's faint start and a vocabulary's unused rows.
+        block = tuple(
+            slice(at := (whole - size) // 4, at + size) for whole, size in zip(data.shape, sizes, strict=True)
+        )
         with np.errstate(invalid="ignore"):
-            values = np.asarray(data[corner], np.float64)
+            values = np.asarray(data[block], np.float64)
         if own:
-            step, zero = (np.broadcast_to(x, data.shape)[corner] for x in (own.scale, own.zero_point))
+            step, zero = (np.broadcast_to(x, data.shape)[block] for x in (own.scale, own.zero_point))
             values = (values - zero) * step
         else:
             step = np.abs(values) * np.finfo(data.dtype).eps
@@ -66,7 +69,7 @@ class Sample:
     def as_kernel(self) -> str | None:
         """Names the fixed transform that the values are. Pruned, rounded and binary kernels are none."""
         values = self.values
-        if self.is_uniform or (values.ndim == 2 and np.array_equal(values, np.eye(*values.shape))):
+        if self.is_uniform or self._is_identity():
             return None  # As layers start.
         if not np.isfinite(values).all():
             return "a mask"
@@ -87,6 +90,13 @@ class Sample:
         if not is_looked_up and (not (self.values * 2 % 1).any() or self._along_an_axis(_is_ramp)):
             return "a grid or table of round numbers"
         return None
+
+    def _is_identity(self) -> bool:
+        if self.values.ndim != 2:
+            return False
+        rows, columns = np.nonzero(self.values)
+        is_diagonal = len(rows) == min(self.values.shape) and np.ptp(rows - columns) == 0
+        return bool(is_diagonal and np.allclose(self.values[rows, columns], 1))
 
     def _is_banded_or_counted(self) -> bool:
         """Whether each filter covers one stretch of its input, or the entries repeat as an adjacency matrix's do."""
@@ -147,8 +157,11 @@ def _obeys_recurrence(line: Array, step: float) -> int | None:
         return None
     # A table may join two formulas in the middle, or repeat one for each row of a grid.
     line = line[: min(max(32, len(line) // 2), 256)]
-    distinct = line[np.sort(np.unique(line, return_index=True)[1])]
-    verdicts = [_recurrence(each, step) for each in (line, distinct)[: 1 + (2 * len(distinct) <= len(line))]]
+    distinct, peak = line[np.sort(np.unique(line, return_index=True)[1])], line.argmax()
+    parts = [line, distinct] if 2 * len(distinct) <= len(line) else [line]
+    if 0 < peak < len(line) - 1 and line[peak - 1] == line[peak + 1]:  # It falls off with the distance.
+        parts.append(max(line[peak:], line[: peak + 1], key=len))
+    verdicts = [_recurrence(part, step) for part in parts]
     return max((each for each in verdicts if each is not None), default=None)
 
 

@@ -176,7 +176,7 @@ class _Judge:
             is_decoded = all(
                 use.kind == "embedding"
                 and use.operation.inputs[1] in self._after_layer
-                and not self._leads_to_layer(use.result)
+                and use.result not in self._before_layer
                 for use in uses
             )
             return _Verdict("doubtful", "it decodes the outputs") if is_decoded else self._kernels[constant]
@@ -256,7 +256,7 @@ class _Judge:
         if isinstance(op, BatchNorm | PRelu) and use.path <= _Path.COMBINED and type.size > use.path:
             return _LEARNED
         # Whether it is the bias, or a folded batch normalisation, of the layer or normalisation that gave `x`.
-        units = self._open.get(x)
+        units = 0 if self._normalises(use.operation) else self._open.get(x)
         is_own = units in (0, type.size) and use.kind != "joined"
         is_raw = bool(self._kernels) and x not in self._after_layer and units is None
         if use.kind == "bias" and (type.size > 1 or use.path is _Path.MOVED):
@@ -282,7 +282,7 @@ class _Judge:
             return _Verdict("computed", reason)
         if sample.is_uniform and not is_own and (reason := self._as_filler(constant, use)):
             return _Verdict("doubtful", reason)
-        if is_own or not self._kernels or self._leads_to_layer(use.result) or self._joins_residual(use):
+        if is_own or not self._kernels or use.result in self._before_layer or self._joins_residual(use):
             return _LEARNED
         return _Verdict("doubtful", "it decodes the outputs")
 
@@ -328,9 +328,6 @@ class _Judge:
         source = self._source(use, through=(Sub,)) if use.kind == "scale" else None
         return source is not None and isinstance(source.op, Sigmoid)
 
-    def _leads_to_layer(self, x: int) -> bool:
-        return x in self._before_layer
-
     def _joins_residual(self, use: _Use) -> bool:
         """A LayerScale multiplies the channels of a branch, which is then added to its own input."""
         users = (self.graph.operations[at] for at in self.graph.users[use.result])
@@ -349,7 +346,12 @@ class _Judge:
         if not isinstance(operation.op, Mul | Div) or self._activations.isdisjoint(operation.inputs):
             return False
         size = self.graph.operands[operation.outputs[0]].type.size
-        return any(self._is_root(x) and self.graph.operands[x].type.size < size for x in operation.inputs)
+        shared = (
+            x
+            for x in operation.inputs
+            if x not in self._activations or self.graph.operands[x].type.size < size
+        )
+        return any(map(self._is_root, shared))
 
     def _is_root(self, x: int) -> bool:
         for _ in range(6):
