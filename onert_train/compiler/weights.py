@@ -43,6 +43,7 @@ class Weight:
     operand: int = field(repr=False)
     role: str = "learned"  # Or "computed", "doubtful", "unreached" or "copy".
     tie: Tie | None = field(default=None, repr=False)  # Of a copy.
+    is_direct: bool = field(default=True, repr=False)  # It reaches a layer with no arithmetic on the way.
 
     @property
     def is_joined(self) -> bool:
@@ -125,6 +126,7 @@ def _weights(graph: Graph) -> list[Weight]:
             operand=x,
             role=verdicts[x].role,
             tie=ties.get(x),
+            is_direct=any(use.path is _Path.MOVED for use in uses[x]),
         )
         for x in uses
     ]

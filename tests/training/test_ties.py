@@ -9,7 +9,6 @@ import onert_train as ot
 from tests.formats.onnx.files import graph, node, save, stock, trainer
 from tests.formats.test_quantized_tflite import parameters
 from tests.formats.tflite_files import Sketch, normal, options, run_litert
-from tests.support import assert_close
 
 TABLE, X = normal(7, 5) / 2, normal(4, 7, seed=1)
 TOKENS = np.arange(4)
@@ -36,7 +35,7 @@ def test_two_copies_train_as_the_weight_stored_once(first, x, trainable, tmp_pat
         each.step(x, X)
     twice.export(tmp_path / "tuned.onnx")
     after = stored(tmp_path / "tuned.onnx")
-    assert_close(after["table"], once.weights["table"])
+    np.testing.assert_allclose(after["table"], once.weights["table"], atol=1e-4)
     assert np.array_equal(after["copy"], after["table"].T) and not np.array_equal(after["table"], TABLE)
 
 
@@ -47,7 +46,7 @@ def test_freezing_the_copy_freezes_the_weight_and_naming_it_unties_it(tmp_path):
     apart.step(X, X)
     apart.export(tmp_path / "tuned.onnx")
     assert not np.allclose(apart.weights["copy"], apart.weights["table"].T)
-    assert_close(stock(tmp_path / "tuned.onnx", [X])[0], apart.predict(X))
+    np.testing.assert_allclose(stock(tmp_path / "tuned.onnx", [X])[0], apart.predict(X), atol=1e-4)
 
 
 @pytest.mark.parametrize(("first", "x", "kernels"), [("MatMul", X, 2), ("Gather", TOKENS, 1)])
@@ -63,8 +62,8 @@ def test_copies_share_an_adapter_or_take_none(first, x, kernels, tmp_path):
     tuned.save_adapter(tmp_path / "adapter.safetensors")
     after, again = stored(tmp_path / "tuned.onnx"), ot.load_adapter(base, tmp_path / "adapter.safetensors")
     assert len(model.added) == 2 * kernels and np.array_equal(after["copy"], after["table"].T)
-    assert_close(stock(tmp_path / "tuned.onnx", [x])[0], tuned.predict(x))
-    assert_close(ot.Session(again).run([x])[0], tuned.predict(x))
+    np.testing.assert_allclose(stock(tmp_path / "tuned.onnx", [x])[0], tuned.predict(x), atol=1e-4)
+    np.testing.assert_allclose(ot.Session(again).run([x])[0], tuned.predict(x), atol=1e-4)
 
 
 def test_a_new_head_is_no_copy(tmp_path):
@@ -86,7 +85,9 @@ def test_tflite_copies_stay_alike(dtype, tmp_path):
     tuned = trainer(s.save(tmp_path / "model.tflite"), 4)
     assert list(tuned.weights) == ["table"] and tuned.step(X, X) > tuned.step(X, X)
     tuned.export(tmp_path / "tuned.tflite")
-    assert_close(run_litert(tmp_path / "tuned.tflite", [X[:1]])[0], tuned.predict(X[:1]))
+    np.testing.assert_allclose(
+        run_litert(tmp_path / "tuned.tflite", [X[:1]])[0], tuned.predict(X[:1]), atol=1e-4
+    )
     assert [weight.role for weight in ot.list_weights(ot.load(tmp_path / "tuned.tflite"))] == [
         "learned",
         "copy",
