@@ -62,6 +62,7 @@ class Loop:
     callbacks: Sequence[Callback]
     patience: int | None
     monitor: str | None
+    baseline: bool  # The starting weights compete for the best.
     schedule: Schedule | None
     log: Log | None
     seed: int
@@ -112,6 +113,10 @@ class Loop:
             self._say(str(self.data.cache))
         with self._signals.watching():
             try:
+                if self.baseline and self.patience and not is_resumed and self._monitor.startswith("val_"):
+                    scores = self._validate()
+                    with self._signals, self.lock:
+                        self._judge(scores[self._monitor], state.epochs)
                 while state.epochs < last_epoch and not (progress.has_ended or self._is_out_of_patience()):
                     self._epoch(progress, last_epoch)
                 with self.lock:
@@ -169,10 +174,7 @@ class Loop:
                 raise NonFiniteError(
                     f"every batch of epoch {state.epochs + 1} was skipped. See the first one's warning"
                 )
-            record = dict(tally.means())
-            if self.validation is not None:
-                scores = score(self.validation.read(), self.losses, self.metrics, self.lock)
-                record.update({f"val_{name}": value for name, value in scores.items()})
+            record = {**tally.means(), **self._validate()}
             if state.full_update.is_all_or_nothing:
                 record["skipped"] = progress.skipped
             record["seconds"] = perf_counter() - started
@@ -190,6 +192,12 @@ class Loop:
         answers = [callback.on_epoch(self.trainer, told) for callback in self.callbacks]
         progress.has_ended = is_stopped or any(answers)
         self._save_if_due()
+
+    def _validate(self) -> dict[str, float]:
+        scores = (
+            score(self.validation.read(), self.losses, self.metrics, self.lock) if self.validation else {}
+        )
+        return {f"val_{name}": value for name, value in scores.items()}
 
     def _steps(self, progress: Progress, bar: EpochProgress) -> tuple[Tally, bool]:
         """The rest of an epoch, and whether a callback stopped it."""
@@ -254,7 +262,9 @@ class Loop:
         if (best := self.state.best) is None:
             return None
         if best.epoch != self.state.epochs:
-            self._say(f"back to epoch {best.epoch}, the best: {describe({best.monitor: best.value})}")
+            is_start = self.state.epochs - best.epoch == len(self.trainer.history)
+            which = "the starting weights" if is_start else f"epoch {best.epoch}"
+            self._say(f"back to {which}, the best: {describe({best.monitor: best.value})}")
         with self._signals, self.lock:
             self.state.restore_best()
             if self.state.progress is not None and best.epoch != self.state.epochs:

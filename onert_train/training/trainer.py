@@ -149,6 +149,11 @@ class Trainer:
         return self._state.steps
 
     @property
+    def history(self) -> list[Mapping[str, float]]:
+        """The scores of each finished epoch of the latest run, those from before it was resumed included."""
+        return list(self._state.progress.history) if self._state.progress else []
+
+    @property
     def weights(self) -> Mapping[str, Array]:
         """A copy of the trainable weights, by name and in the file's own layout."""
         with self._lock:
@@ -189,6 +194,7 @@ class Trainer:
         metrics: Sequence[str] = (),
         patience: int | None = None,
         monitor: str | None = None,
+        baseline: bool = False,
         callbacks: Sequence[Callback] = (),
         log: str | os.PathLike[str] | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
@@ -201,7 +207,8 @@ class Trainer:
         """Trains for `epochs` more epochs, and returns each one's scores and seconds.
 
         Without `y`, `x` is a data set or an iterable of batches, as `validation` is. With `patience`, the run stops
-        once `monitor` has not improved for so many epochs, and ends with the weights of its best one. With `resume`,
+        once `monitor` has not improved for so many epochs, and ends with the weights of its best one, or with
+        `baseline` the starting weights if none beats them on the validation data. With `resume`,
         it goes on from that checkpoint, or from `checkpoint` if there is one yet, and `epochs` is that run's.
         """
         whole_number("epochs", epochs, 0)
@@ -224,6 +231,7 @@ class Trainer:
             callbacks=callbacks,
             patience=patience,
             monitor=monitor,
+            baseline=baseline,
             schedule=None if checkpoint is None else self._checkpoints.schedule(checkpoint, checkpoint_every),
             log=None if log is None else self._log(log, checkpoint),
             seed=self._seed,

@@ -299,3 +299,16 @@ def test_an_update_that_overflows_in_the_last_step_is_reported():
         classifier_trainer(
             optimizer=ot.optimizers.SGD(9e29), loss="mse", model=small_classifier(activation=None)
         ).fit(X[:8], np.full((8, 3), 1e9))
+
+
+def test_the_starting_weights_compete_for_the_best_across_a_break(tmp_path, capsys):
+    run = {"validation": (X, (Y + 1) % 3), "patience": 2, "baseline": True, "checkpoint": tmp_path / "run"}
+    trainer, resumed = classifier_trainer(), classifier_trainer()
+    trainer.fit(X, (Y + 1) % 3, epochs=9, progress=False)
+    start = trainer.weights
+    with pytest.raises(ZeroDivisionError):
+        trainer.fit(X, Y, epochs=9, callbacks=[At(42, fail)], **run)
+    assert resumed.fit(X, Y, epochs=9, resume=True, **run).best_epoch == 9
+    assert (len(resumed.history), resumed.history[0]) == (2, trainer.history[0])
+    assert "back to the starting weights" in capsys.readouterr().out
+    assert_identical(resumed.weights, start)
