@@ -10,8 +10,13 @@ import onert_train as ot
 from onert_train.cli import optimizer, options, runtime, shapes, summary, watching
 from onert_train.cli.display import field, say, table
 from onert_train.cli.trial import Trial
+from onert_train.formats.quantization import stored_type
+from onert_train.ir import Graph, Shape
 from onert_train.observers.text import count, shortened, size
+from onert_train.ops.quantization import FLOAT16
 from onert_train.training.defaults import infer_losses
+
+_CLASSES_SHOWN = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,9 +39,11 @@ def _inspect(model: ot.Model, arguments: argparse.Namespace, watchers: watching.
     summary.show_model(model)
     shapes.show_assumed(model, arguments)
     for operand, type in zip(model.graph.inputs, model.input_types, strict=True):
-        field("Input", f"{model.graph.operands[operand].name}: {type}")
+        _show_tensor("Input", model.graph, operand, type.shape)
     for operand in model.graph.outputs:
-        field("Output", f"{model.graph.operands[operand].name}: {model.graph.operands[operand].type}")
+        _show_tensor("Output", model.graph, operand, model.graph.operands[operand].type.shape)
+    _show_quantization(model.graph)
+    _show_metadata(model)
     if state := model.graph.types(before for before, _ in model.graph.state):
         total = size(sum(type.nbytes for type in state))
         field(
@@ -69,6 +76,43 @@ def _inspect(model: ot.Model, arguments: argparse.Namespace, watchers: watching.
         field("Watched", "one step on random data")
 
 
+def _show_tensor(label: str, graph: Graph, operand: int, shape: Shape) -> None:
+    x, stored, meaning = graph.operands[operand], stored_type(graph, operand).with_shape(shape), ""
+    if (own := x.quantization) and not stored.is_float and not own.scale.ndim:
+        low, high = own.bounds
+        meaning = f"scale {own.scale:.6g}, zero point {own.zero_point:.0f}: real values from {low:.4g} to {high:.4g}"
+    field(label, f"{x.name}: {stored}", meaning)
+
+
+def _show_quantization(graph: Graph) -> None:
+    weights, activations, varying = set(), set(), graph.downstream(graph.inputs)
+    for at, x in enumerate(graph.operands):
+        if (own := x.quantization) and at in varying:
+            activations.add(own.dtype.name)
+        elif own and x.type.rank > 1:
+            bits = " in 7 bits" if own.is_reduced else ""
+            weights.add(f"{own.dtype.name}{bits} per {'channel' if own.scale.ndim else 'tensor'}")
+        elif x.name and x.data is not None and x.type.dtype == FLOAT16:
+            weights.add("float16")
+    if weights or activations:
+        listed = (" and ".join(sorted(each)) or "float" for each in (weights, activations))
+        field("Quantized", "weights: {}; activations: {}".format(*listed), "an export keeps this scheme")
+
+
+def _show_metadata(model: ot.Model) -> None:
+    if classes := model.classes:
+        more = ", ..." if len(classes) > _CLASSES_SHOWN else ""
+        field("Classes", f"{len(classes):,}: {', '.join(map(shortened, classes[:_CLASSES_SHOWN]))}{more}")
+    if model.preprocessing:
+        field("Preprocess", "; ".join(f"{key} {_shown(value)}" for key, value in model.preprocessing.items()))
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return shortened(",".join(map(_shown, value)))
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
 def _show_reference(model: ot.Model, backends: Mapping[int, Collection[str]]) -> None:
     kinds = Counter(layer.kind for layer in model.layers if "reference" in backends.get(layer.position, ()))
     if kinds:
@@ -84,7 +128,7 @@ def _show_layers(model: ot.Model, backends: Mapping[int, Collection[str]]) -> No
         (
             str(layer.position),
             layer.kind,
-            ", ".join(map(str, graph.types(results.get(layer.position, ())))) or "-",
+            ", ".join(str(stored_type(graph, x)) for x in results.get(layer.position, ())) or "-",
             "+".join(backends.get(layer.position, ())) or "-",
             shortened(layer.name),
         )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onert_train.ir import FLOAT32, Array, DType
+from onert_train.ir import FLOAT32, Array, DType, Graph, TensorType
 from onert_train.ir.errors import NonFiniteError
 from onert_train.ir.quantization import Quantization
 from onert_train.ops.quantization import FLOAT16, FLOAT16_MAX
@@ -27,7 +27,7 @@ class BiasedLayer(NamedTuple):
     """Integer kernels add the bias to sums of products, so its scale must be the input's times the kernel's."""
 
     input: Quantization
-    kernel: str
+    kernel: str | Quantization  # The name of its integers, or the range that rounds its floats.
     bias: str
 
 
@@ -43,16 +43,21 @@ def requantized(
             raise NonFiniteError(f"{name!r} is infinite or NaN, which a quantized tensor cannot hold")
         new[name] = _store(constants[name].quantization.covering(real), real)
     for layer in layers:
-        input, old_kernel, bias = layer.input.updated(changes), constants[layer.kernel], constants[layer.bias]
-        if input is layer.input and layer.kernel not in new and layer.bias not in new:
-            continue
+        input, bias = layer.input.updated(changes), constants[layer.bias]
         real = np.asarray(changes[layer.bias], FLOAT32) if layer.bias in changes else bias.real
-        kernel = new.get(layer.kernel, old_kernel)
-        roomy = _with_room_for(real / input.scale, bias.quantization, kernel.quantization)
-        if roomy is not kernel.quantization:
-            new[layer.kernel] = _store(roomy, np.asarray(changes.get(layer.kernel, old_kernel.real), FLOAT32))
-        scale = np.asarray(input.scale * (roomy.scale.ravel() if roomy.scale.ndim else roomy.scale))
-        if input is layer.input and np.array_equal(roomy.scale, old_kernel.quantization.scale):
+        if isinstance(layer.kernel, Quantization):
+            old, roomy = layer.kernel, layer.kernel.updated(changes)
+        else:
+            name = layer.kernel
+            old, kernel = constants[name].quantization, new.get(name, constants[name]).quantization
+            if input is layer.input and name not in new and layer.bias not in new:
+                continue
+            if (roomy := _with_room_for(real / input.scale, bias.quantization, kernel)) is not kernel:
+                new[name] = _store(roomy, np.asarray(changes.get(name, constants[name].real), FLOAT32))
+        scale = np.asarray(input.scale * (roomy.scale.ravel() if roomy.scale.ndim else roomy.scale), FLOAT32)
+        if input is layer.input and np.array_equal(roomy.scale, old.scale):
+            if layer.bias not in new:
+                continue
             scale = bias.quantization.scale  # The converter's own product may differ in the last bit.
         new[layer.bias] = _store(
             replace(bias.quantization, scale=scale, zero_point=np.zeros_like(scale)), real
@@ -75,6 +80,13 @@ def _with_room_for(scaled_bias: Array, bias: Quantization, kernel: Quantization)
         return kernel
     # Half of the integers are left for the sum of products.
     return replace(kernel, scale=np.asarray(np.maximum(kernel.scale, 2 * needed), FLOAT32))
+
+
+def stored_type(graph: Graph, operand: int) -> TensorType:
+    """Returns the type that the file has for an activation, which the graph holds as real values."""
+    x, producer = graph.operands[operand], graph.definition(operand)
+    is_real = producer is not None and producer.origin.kind == "DequantizeLinear"
+    return TensorType(x.quantization.dtype, x.type.shape) if x.quantization and not is_real else x.type
 
 
 def narrowed(real: Array, dtype: DType) -> Array:

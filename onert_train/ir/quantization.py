@@ -14,9 +14,10 @@ from onert_train.ir.types import FLOAT32, Array, DType
 _PREFIX = "(quantization) "
 _GROUP = " of "
 _RANGE = re.compile(rf"{re.escape(_PREFIX)}(scale|zero point)/u?int\d+ ([-+.e\d]+) (-?\d+){_GROUP}")
-_SMALLEST_SCALE = (
-    1e-20  # Some converters give a channel of zeros the scale 0, which nothing can be divided by.
-)
+# Some converters give a channel of zeros the scale 0, which nothing can be divided by.
+_SMALLEST_SCALE = 1e-20
+# Kernels refuse scales that are too far apart, as that of a layer which has fallen silent would be.
+MOST_SHRINKING = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,11 +30,15 @@ class Quantization:
     zero_point: Array
     is_fixed: bool = False  # A kernel or the model's caller relies on these very numbers.
     is_narrow: bool = False  # The lowest integer is not used.
+    is_reduced: bool = False  # Only 7 bits are used, so that 16-bit sums of products cannot overflow.
+    group: str = ""  # Shared by the activations that operators which only move integers connect.
 
     @property
     def levels(self) -> tuple[int, int]:
         """The lowest and the highest integer."""
         limits = np.iinfo(self.dtype)
+        if self.is_reduced:
+            return (-64, 64) if limits.min else (0, 127)
         return limits.min + self.is_narrow, limits.max
 
     @property
@@ -44,8 +49,8 @@ class Quantization:
 
     @property
     def key(self) -> str:
-        """Activations that are quantized alike stay so, as kernels that only move integers require."""
-        return f"{self.dtype.name} {self.scale.item():.9g} {self.zero_point.item():.0f}"
+        """Names an activation's range. Those of one group that are quantized alike stay so."""
+        return f"{self.dtype.name} {self.scale.item():.9g} {self.zero_point.item():.0f}{_GROUP}{self.group}"
 
     def real(self, stored: Array) -> Array:
         return np.asarray((stored.astype(FLOAT32) - self.zero_point) * self.scale)
@@ -53,34 +58,45 @@ class Quantization:
     def stored(self, real: Array) -> Array:
         # float32 rounds as the simulation does, but cannot count a bias's levels.
         wide = real if self.dtype.itemsize < 4 else real.astype(np.float64)
-        steps = np.rint(wide / np.maximum(self.scale, _SMALLEST_SCALE))
+        steps = np.rint(wide / _divisor(self.scale))
         return np.asarray(np.clip(steps + self.zero_point, *self.levels), self.dtype)
 
     def spanning(self, low: Array, high: Array) -> Quantization:
-        """The same scheme over another range, which is stretched to hold zero. A symmetric one stays so."""
+        """Returns the same scheme over another range, which is stretched to hold zero."""
         (first, last), low, high = self.levels, np.minimum(low, 0), np.maximum(high, 0)
-        is_symmetric = first < 0 and not self.zero_point.any()
-        scale = np.maximum(-low, high) / last if is_symmetric else (high - low) / (last - first)
-        scale = np.asarray(np.maximum(scale, _SMALLEST_SCALE), FLOAT32)
-        zero_point = self.zero_point if is_symmetric else np.asarray(np.rint(first - low / scale), FLOAT32)
-        return replace(self, scale=scale, zero_point=zero_point)
+        zero = self.zero_point.flat[0]
+        # A symmetric scheme stays so, and ONNX Runtime's kernels take one zero point for all channels.
+        if (self.zero_point == zero).all() and (self.scale.size > 1 or (first < 0 and not zero)):
+            below = min(zero - first, last - zero) or last - zero
+            scale = _divisor(np.maximum(-low / max(below, 1), high / max(last - zero, 1)))
+            return replace(self, scale=scale, zero_point=np.full_like(scale, zero))
+        scale = _divisor((high - low) / (last - first))
+        return replace(self, scale=scale, zero_point=np.asarray(np.rint(first - low / scale), FLOAT32))
 
-    def covering(self, real: Array) -> Quantization:
-        """Widened in just those channels that `real` has outgrown."""
-        own = replace(self, scale=np.asarray(np.maximum(self.scale, _SMALLEST_SCALE)))
-        if self.is_fixed:
+    def covering(self, real: Array, *, may_clip: bool = True) -> Quantization:
+        """Rescales the channels that `real` has outgrown or left half empty, where that stores it more exactly.
+
+        Weights start on their scale's grid, so a new scale for one outlier would add noise to all the others.
+        """
+        own = replace(self, scale=_divisor(self.scale))
+        if self.is_fixed or not real.size:
             return own
         axes = tuple(axis for axis in range(real.ndim) if not own.scale.ndim or own.scale.shape[axis] == 1)
         least, most = (extreme(axes).reshape(own.scale.shape) for extreme in (real.min, real.max))
         low, high = own.bounds
-        fits = (least > low - own.scale / 2) & (most < high + own.scale / 2)
-        if fits.all():
+        outgrown = (least <= low - own.scale / 2) | (most >= high + own.scale / 2)
+        changes = outgrown | (np.maximum(most, 0) - np.minimum(least, 0) < (high - low) / 4)
+        if not changes.any():
             return own
-        wider = own.spanning(np.minimum(low, least), np.maximum(high, most))
+        new = own.spanning(np.minimum(least, low / MOST_SHRINKING), np.maximum(most, high / MOST_SHRINKING))
+        with np.errstate(over="ignore", invalid="ignore"):
+            before, after = (np.square(x.real(x.stored(real)) - real).sum(axes) for x in (own, new))
+        changes = (changes & ~np.reshape(before <= after, own.scale.shape)) | (outgrown & (not may_clip))
+        changes |= outgrown & np.isinf(before).reshape(own.scale.shape)
         return replace(
             self,
-            scale=np.where(fits, own.scale, wider.scale),
-            zero_point=np.where(fits, own.zero_point, wider.zero_point),
+            scale=np.where(changes, new.scale, own.scale),
+            zero_point=np.where(changes, new.zero_point, own.zero_point),
         )
 
     def named(self, key: str) -> dict[str, Array]:
@@ -89,12 +105,19 @@ class Quantization:
 
     def updated(self, arrays: Mapping[str, Array]) -> Quantization:
         """With the parameters that `arrays` has for this activation, or itself if it has none or the same."""
-        scale, zero_point = (arrays.get(name, own) for name, own in self.named(self.key).items())
+        if self.scale.ndim or self.is_fixed:
+            return self
+        named = self.named(self.key).items()
+        scale, zero_point = (arrays.get(name, arrays.get(_ungrouped(name), own)) for name, own in named)
         new = replace(self, scale=scale.copy(), zero_point=zero_point.copy())
         return self if new.has_parameters_of(self) else new
 
     def has_parameters_of(self, other: Quantization) -> bool:
         return np.array_equal(self.scale, other.scale) and np.array_equal(self.zero_point, other.zero_point)
+
+
+def _divisor(scale: Array) -> Array:
+    return np.asarray(np.maximum(scale, _SMALLEST_SCALE), FLOAT32)
 
 
 def _ungrouped(name: str) -> str:

@@ -60,10 +60,13 @@ class FakeQuantize(Scaled):
 
     low: int
     high: int
+    is_elastic: bool = False  # The scale follows x, which must therefore be free to leave the range.
     floats_only = True
     rearranges = True
 
     def gradient(self, dy: Value, y: Value, x: Value, *parameters: Value) -> tuple[Value, None, None]:
+        if self.is_elastic:
+            return dy, None, None
         # Straight through the rounding, but not through the clamp, which often stands in for a ReLU.
         return dy.apply(FakeQuantizeGradient(self.low, self.high), x, *parameters), None, None
 

@@ -1,19 +1,26 @@
-"""Keeps a quantized model's scales in step with its weights and its data."""
+"""Keeps a quantized model's scales in step with its weights.
+
+A file does not say which edges of a range are clamps that its converter removed. So the ranges follow what training
+changes: the present weights' activations are compared with those of the file's own weights on the same inputs.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import TypeAlias
 
 import numpy as np
 
 from onert_train.compiler.executor_factory import ExecutorFactory
-from onert_train.compiler.passes.quantization import measuring_ranges, weight_parameters
+from onert_train.compiler.passes.quantization import HUGE, measuring_ranges, weight_parameters, weight_ranges
 from onert_train.data.batching import Samples
-from onert_train.ir import Array
+from onert_train.formats.files import spilled
+from onert_train.ir import Array, Graph
 from onert_train.ir.errors import DataError
-from onert_train.ir.quantization import Quantization
+from onert_train.ir.quantization import MOST_SHRINKING, Quantization
 from onert_train.ir.types import Column
 from onert_train.training.feeds import Feed
 from onert_train.training.problem import Problem
@@ -21,98 +28,180 @@ from onert_train.training.session import Predictor
 from onert_train.training.state import State
 from onert_train.training.variants import MAX_VARIANTS
 
-Extremes: TypeAlias = Mapping[str, tuple[float, float]]
+# By key, how far the activations reach below zero and above it.
+Reaches: TypeAlias = dict[str, Array]
 
-# Measuring costs about a forward pass, so it is done this seldom once the first, large changes are over.
-_STEPS_BETWEEN = 16
+# Measuring costs two forward passes, so it is done this seldom once the first, large changes are over.
+_UPDATES_BETWEEN = 16
 # A range grows at once, but one batch says little about how far it may shrink.
 _SHRINKING = 0.1
-# Kernels refuse scales that are too far apart, as that of a layer which has fallen silent would be.
-_MOST_SHRINKING = 16
+# Rounding alone moves an extreme by up to this factor.
+_JITTER = 1.02
 # What converters suggest for a representative data set: a few hundred.
 _SAMPLES_TO_MEASURE = 256
+_RUNS_OF_NOISE = 8
+# Converters drop a ReLU6 or a RELU_N1_TO_1 where a range ends at its bounds.
+_ACTIVATION_BOUNDS = ((0.0, 6.0), (-1.0, 1.0))
 
 
 class Calibration:
     """The scales are variables of the state, so checkpoints have them and nothing is compiled again."""
 
     def __init__(self, problem: Problem, state: State, factory: ExecutorFactory) -> None:
-        self._weights, self._ranges = problem.rounded_weights, problem.ranges
-        self._state, self._factory = state, factory
+        self._problem, self._state, self._factory = problem, state, factory
+        # Those that their range clips, or leaves far behind, are measured as activations are.
+        self._float_weights = {
+            key: name
+            for key, name in weight_ranges(problem.graph, problem.ranges).items()
+            if (own := problem.ranges[key])
+            .covering(problem.initial_weights[name], may_clip=False)
+            .has_parameters_of(own)
+        }
+        self._ranges = {key: own for key, own in problem.ranges.items() if key not in self._float_weights}
         self._recorder = lru_cache(MAX_VARIANTS)(self._compile)
 
     def follow(self, problem: Problem, columns: Sequence[Column]) -> None:
         """To be called after each step, with its batch."""
-        state, step = self._state, self._state.steps
-        self.follow_weights()
-        if self._ranges and (step % _STEPS_BETWEEN == 0 or step.bit_count() == 1):
-            extremes = self._record_batch(problem, columns)
-            followed = {key: self._followed(key, *pair) for key, pair in extremes.items()}
-            state.set_weights(self._parameters(followed))
+        if not self._state.pending:
+            self._scale_weights()
+            if (updates := self._state.updates) % _UPDATES_BETWEEN == 0 or updates.bit_count() == 1:
+                self._move(lambda: self._record([(problem, _inputs(problem, columns))]), _SHRINKING)
 
     def follow_weights(self) -> None:
-        if self._weights:
-            self._state.set_weights(weight_parameters(self._weights, self._state.current_weights()))
+        """Makes room for weights that were set at once. There is no data, so noise stands in until an update."""
+        self._scale_weights()
+        self._move(lambda: self._record([(self._problem, _noise(self._problem))]), shrinking=0)
 
     def measure(self, data: Feed) -> None:
         """Takes the ranges from the first samples, for weights that training did not lead up to."""
-        if not self._ranges:
-            return
-        data.prepare(passes=2, is_training=True)  # The caller will read it again.
-        found: list[Extremes] = []
-        samples = 0
-        for batch in data.read():
-            found.append(self._record_batch(batch.steps.problem, batch.columns))
-            if (samples := samples + batch.size) >= _SAMPLES_TO_MEASURE:
-                break
-        values = {key: [each[key] for each in found if key in each] for key in found[0]}
-        self._state.set_weights(
-            self._parameters({key: (float(np.min(x)), float(np.max(x))) for key, x in values.items()})
-        )
+
+        def batches() -> Iterator[tuple[Problem, Samples]]:
+            samples = 0
+            for batch in data.read():
+                yield batch.steps.problem, _inputs(batch.steps.problem, batch.columns)
+                if (samples := samples + batch.size) >= _SAMPLES_TO_MEASURE:
+                    return
+
+        if self._ranges:
+            data.prepare(passes=2, is_training=True)
+            self._move(lambda: self._record(batches()), shrinking=1)
 
     def ranges(self, problem: Problem | None = None, samples: Samples | None = None) -> dict[str, Array]:
-        """The activations' parameters for an export: those that training has come to, or those for `samples`."""
-        present = _named((key, own.updated(self._state.scales)) for key, own in self._ranges.items())
-        if problem is None or samples is None or not self._ranges:
-            return present
-        extremes = self._record(problem, samples)
-        if not np.isfinite(list(extremes.values())).all():
-            raise DataError("the calibration data makes an activation infinite or NaN. Clean the data")
-        return present | self._parameters(extremes)
+        """Returns the ranges' parameters for an export: those that training has come to, or those for `samples`."""
+        if problem is None or samples is None:
+            named = (own.updated(self._state.scales).named(key) for key, own in self._problem.ranges.items())
+            return {name: array for each in named for name, array in each.items()}
 
-    def _followed(self, key: str, least: float, most: float) -> tuple[float, float]:
-        low, high = map(float, self._ranges[key].updated(self._state.scales).bounds)
-        return min(least, low + _SHRINKING * (least - low)), max(most, high + _SHRINKING * (most - high))
+        def record() -> Reaches:
+            if np.isnan(list((found := self._record([(problem, samples)])).values())).any():
+                raise DataError("the calibration data makes an activation NaN. Clean the data")
+            return found
 
-    def _parameters(self, extremes: Extremes) -> dict[str, Array]:
-        return _named(
-            (key, _spanning(self._ranges[key], *pair))
-            for key, pair in extremes.items()
-            if np.isfinite(pair).all()
-        )
+        with self._restoring(self._state.scales):
+            self._move(record, shrinking=1, is_tight=True)
+            return self.ranges()
+
+    def _scale_weights(self) -> None:
+        state, problem = self._state, self._problem
+        if problem.rounded_weights or self._float_weights:
+            weights = state.constants()
+            state.set_weights(weight_parameters(problem.rounded_weights, weights))
+            for key, name in self._float_weights.items():
+                state.set_weights(problem.ranges[key].covering(weights[name], may_clip=False).named(key))
+
+    def _move(self, record: Callable[[], Reaches], shrinking: float, is_tight: bool = False) -> None:
+        """Moves each range to where it is wanted: at once if that is wider, or else by this share of the way."""
+        if not self._ranges:
+            return
+        state, problem = self._state, self._problem
+        with self._restoring({**state.constants(), **state.scales}):
+            state.set_weights(problem.initial_weights | problem.initial_statistics | problem.initial_scales)
+            original = record()
+        # A range that moves far changes what reaches the later ones, which must then be measured again.
+        for _ in self._ranges:
+            has_moved = False
+            for key, reach in record().items():
+                own = self._ranges[key]
+                if not (np.array([reach, original[key]]) < HUGE / 2).all():
+                    continue
+                present, wanted = (
+                    _edges(own.updated(state.scales)),
+                    _wanted(own, original[key], reach, is_tight),
+                )
+                new = np.maximum(wanted, present + shrinking * (wanted - present))
+                has_moved |= bool(abs(new.sum() / present.sum() - 1) > _SHRINKING)
+                if np.abs(new - present).max() > own.scale / MOST_SHRINKING:
+                    is_own = np.abs(new - _edges(own)).max() <= own.scale
+                    state.set_weights((own if is_own else own.spanning(-new[0], new[1])).named(key))
+            if not has_moved:
+                return
+            shrinking = int(shrinking)
+
+    @contextmanager
+    def _restoring(self, arrays: Mapping[str, Array]) -> Iterator[None]:
+        has_budget = self._factory.options.memory_budget is not None
+        saved = spilled(arrays) if has_budget and arrays else {name: x.copy() for name, x in arrays.items()}
+        try:
+            yield
+        finally:
+            self._state.set_weights(saved)
 
     def _compile(self, problem: Problem) -> tuple[Predictor, list[str]]:
         graph, keys = measuring_ranges(problem.graph, self._ranges, problem.samples_per_run)
         return Predictor(problem.variant._replace(graph=graph), self._factory), keys
 
-    def _record_batch(self, problem: Problem, columns: Sequence[Column]) -> Extremes:
-        inputs = [column[:] for column in columns[: len(problem.inputs)]]
-        return self._record(problem, Samples((problem.inputs, inputs)))
-
-    def _record(self, problem: Problem, samples: Samples) -> Extremes:
-        """The least and the greatest value of all the activations that share each range."""
-        recorder, keys = self._recorder(problem)
-        outputs = [output.max() for output in recorder.run(samples, samples.count)] if keys else []
-        found: dict[str, list[float]] = {}
-        for key, most, negated_least in zip(keys, outputs[::2], outputs[1::2], strict=True):
-            found.setdefault(key, []).extend((-negated_least, most))
-        return {key: (float(np.min(values)), float(np.max(values))) for key, values in found.items()}
+    def _record(self, batches: Iterable[tuple[Problem, Samples]]) -> Reaches:
+        found: Reaches = defaultdict(lambda: np.zeros(2))
+        for problem, samples in batches:
+            recorder, keys = self._recorder(problem)
+            outputs = [output.max() for output in recorder.run(samples, samples.count)] if keys else []
+            for key, above, below in zip(keys, outputs[::2], outputs[1::2], strict=True):
+                found[key] = np.maximum(found[key], (below, above))
+        return found
 
 
-def _spanning(source: Quantization, low: float, high: float) -> Quantization:
-    narrowest = [bound / _MOST_SHRINKING for bound in source.bounds]
-    return source.spanning(np.minimum(low, narrowest[0]), np.maximum(high, narrowest[1]))
+def _edges(own: Quantization) -> Array:
+    return np.abs(np.array(own.bounds, np.float64))
 
 
-def _named(ranges: Iterable[tuple[str, Quantization]]) -> dict[str, Array]:
-    return {name: array for key, own in ranges for name, array in own.named(key).items()}
+def _wanted(own: Quantization, original: Array, reach: Array, is_tight: bool) -> Array:
+    """Returns the edges for activations that reached to `original` under the file's weights, and now to `reach`."""
+    edges, step, tiny = _edges(own), float(own.scale), np.finfo(np.float32).tiny
+    # What the file clamped stays clamped: an edge gives way only to what training has added.
+    growth = np.maximum(reach / np.maximum(np.maximum(_JITTER * original, edges), tiny), 1)
+    # Once that is more than the file clamped, the edge was only the end of the converter's data.
+    growth = np.where(growth * edges > original, np.maximum(reach / np.maximum(edges, tiny), 1), growth)
+    is_activation = any(np.allclose(own.bounds, x, rtol=0, atol=1.01 * step) for x in _ACTIVATION_BOUNDS)
+    growth[is_activation | (_is_round(own) & (original > edges + step))] = 1
+    used = edges if is_tight else np.minimum(original, edges)
+    share = np.where(reach < used * (1 if is_tight else 0.5), reach / np.maximum(used, tiny), growth)
+    return np.asarray(edges * np.maximum(share, 1 / MOST_SHRINKING))
+
+
+def _is_round(own: Quantization) -> bool:
+    """Tells whether the range is as wide as someone would write, like a Clip's. A measured one has more digits."""
+    width = float(own.scale) * (own.levels[1] - own.levels[0])
+    return bool(np.isclose(float(f"{width:.2g}"), width, rtol=1e-6, atol=0))
+
+
+def _inputs(problem: Problem, columns: Sequence[Column]) -> Samples:
+    return Samples((problem.inputs, [column[:] for column in columns[: len(problem.inputs)]]))
+
+
+def _noise(problem: Problem) -> Samples:
+    """Returns inputs that fill the first range that each of them meets."""
+    random, count, arrays = np.random.default_rng(0), _RUNS_OF_NOISE * problem.samples_per_run, []
+    for operand, port in zip(problem.graph.inputs, problem.inputs, strict=True):
+        low, high = _first_bounds(problem.graph, operand) if port.dtype.kind == "f" else (0, 0)
+        x = random.normal(size=(count, *port.sample_shape))
+        # Half of the samples drift along their long axes, as images and signals do.
+        for axis in (axis for axis, size in enumerate(x.shape) if axis and size > _RUNS_OF_NOISE):
+            x[::2] = x[::2].cumsum(axis) / np.sqrt(x.shape[axis] / 4)
+        arrays.append((low + (high - low) * (0.5 + np.sin(x) / 2)).astype(port.dtype))
+    return Samples((problem.inputs, arrays))
+
+
+def _first_bounds(graph: Graph, operand: int) -> tuple[float, float]:
+    ranges = (graph.operands[x].quantization for x in sorted(graph.downstream([operand])))
+    low, high = next((own.bounds for own in ranges if own), (np.zeros(1), np.ones(1)))
+    return float(low.min()), float(high.max())

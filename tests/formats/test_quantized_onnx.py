@@ -111,3 +111,50 @@ def test_integers_between_layers_run_but_pass_no_gradient(tmp_path):
     )
     with pytest.raises(ot.Error, match="used as integers"):
         ot.Trainer(ot.load(path), loss="mse", optimizer=ot.optimizers.SGD(0.1))
+
+
+def tuned(path, out, rate=0.05, steps=24):
+    loss, optimizer = "sparse_categorical_crossentropy", ot.optimizers.Adam(rate)
+    trainer = ot.Trainer(ot.load(path), loss=loss, optimizer=optimizer, threads=1)
+    for _ in range(steps):
+        trainer.step(X, Y)
+    trainer.export(out)
+    return trainer, {x.name: numpy_helper.to_array(x) for x in onnx.load(out).graph.initializer}
+
+
+@pytest.mark.parametrize("pairs", [False, True], ids=["integer kernels", "float kernels"])
+def test_kernels_keep_seven_bits_and_biases_their_scales(tmp_path, pairs):
+    path = quantized(tmp_path, reduce_range=True, extra_options={"AddQDQPairToWeight": pairs})
+    trainer, new = tuned(path, tmp_path / "out.onnx")
+    for kernel in "wv":
+        integers = np.rint(new[kernel] / new[f"{kernel}_scale"]) if pairs else new[f"{kernel}_quantized"]
+        assert 48 <= abs(integers).max() <= 64
+    np.testing.assert_allclose(new["b_quantized_scale"], new["x_scale"] * new["w_scale"], rtol=1e-6)
+    np.testing.assert_allclose(trainer.predict(X), stock(tmp_path / "out.onnx"), atol=0.05)
+    makers = {x.output[0]: x for x in onnx.load(tmp_path / "out.onnx").graph.node}
+    before = makers[makers["pool"].input[0]]
+    after = next(x for x in makers.values() if x.input[0] == "pool")
+    assert new[before.input[1]] == new[after.input[1]]
+
+
+def test_uint8_channels_keep_their_one_zero_point(tmp_path):
+    types = {"activation_type": QuantType.QUInt8, "weight_type": QuantType.QUInt8}
+    path = quantized(tmp_path, per_channel=True, extra_options={"WeightSymmetric": True}, **types)
+    trainer, new = tuned(path, tmp_path / "out.onnx")
+    assert len(set(new["w_zero_point"])) == len(set(new["v_zero_point"])) == 1
+    np.testing.assert_allclose(trainer.predict(X), stock(tmp_path / "out.onnx"), atol=0.05)
+
+
+def test_the_bias_follows_its_kernel_behind_integers_that_were_moved(tmp_path):
+    nodes = [
+        node("QuantizeLinear", ["x", "s"], ["xq"]),
+        node("Flatten", ["xq"], ["flat"]),
+        node("DequantizeLinear", ["flat", "s"], ["xd"]),
+        node("DequantizeLinear", ["w", "t"], ["wd"]),
+        node("DequantizeLinear", ["b", "u"], ["bd"]),
+        node("Gemm", ["xd", "wd", "bd"], ["y"]),
+    ]
+    s, t = np.float32(0.02), np.float32(0.001)
+    arrays = {"s": s, "t": t, "u": s * t, "w": (30 * normal(72, 3)).astype("int8"), "b": np.ones(3, "int32")}
+    _, new = tuned(save(tmp_path / "m.onnx", nodes, arrays), tmp_path / "out.onnx")
+    assert new["t"] > t and new["u"] == pytest.approx(s * new["t"])

@@ -79,10 +79,10 @@ def network(scheme, first=None):
     )
     conv = options("Conv2D", fusedActivationFunction=1 * fused, **same)
     inputs = [x, *s.weights("second", x, normal(4, 3, 3, 8) / 8, 0)]
-    x = s.operator("CONV_2D", inputs, conv, name="relu", shape=(1, 6, 6, 4), **s.range(0, 2.5))
+    x = s.operator("CONV_2D", inputs, conv, name="relu", shape=(1, 6, 6, 4), **s.range(0, 2.43))
     pool = options("Pool2D", strideW=2, strideH=2, filterWidth=2, filterHeight=2)
-    x = s.operator("MAX_POOL_2D", [x], pool, name="pool", shape=(1, 3, 3, 4), **s.range(0, 2.5))
-    x = s.operator("RESHAPE", [x, ints(1, 36)], name="flat", shape=(1, 36), **s.range(0, 2.5))
+    x = s.operator("MAX_POOL_2D", [x], pool, name="pool", shape=(1, 3, 3, 4), **s.range(0, 2.43))
+    x = s.operator("RESHAPE", [x, ints(1, 36)], name="flat", shape=(1, 36), **s.range(0, 2.43))
     inputs = [x, *s.weights("dense", x, normal(3, 36) / 8)]
     x = s.operator(
         "FULLY_CONNECTED", inputs, options("FullyConnected"), name="logits", shape=(1, 3), **s.range(-2, 3)
@@ -163,7 +163,7 @@ def test_ranges_follow_within_the_kernels_rules(int8, out):
 
 
 def test_frozen_layers(int8, out):
-    trainer = train(int8, trainable="second*")
+    trainer = train(int8, rate=0.1, trainable="second*")
     trainer.export(out)
     old, new = scales(int8), scales(out)
     assert {name for name in old if old[name] == new[name]} >= {"x", "first", "first/bias", "relu6", "dense"}

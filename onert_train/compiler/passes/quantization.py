@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-
-import numpy as np
+from functools import partial
 
 from onert_train.compiler.passes.modes import expand
 from onert_train.ir import FLOAT32, Array, Graph, Operand, Operation, Storage, TensorType
 from onert_train.ir.errors import UnsupportedError
 from onert_train.ir.quantization import Quantization
-from onert_train.ops.elementwise import Cast
+from onert_train.ops.comparison import Equal, Select
+from onert_train.ops.elementwise import Cast, Div, Log, Sqrt
 from onert_train.ops.movement import Reshape
 from onert_train.ops.quantization import FLOAT16, Dequantize, FakeHalf, FakeQuantize, Quantize
 from onert_train.ops.reduction import Max
 from onert_train.ops.value import Tracer, Value
 
-# Converters drop a ReLU6 or a RELU_N1_TO_1 where a range ends at its bounds.
-_ACTIVATION_BOUNDS = ((0.0, 6.0), (-1.0, 1.0))
+HUGE = 1e15  # Stands for infinity: it saturates every range, and times zero it is no NaN.
 
 
 def is_rounded(weight: Operand) -> bool:
@@ -44,11 +44,9 @@ def with_master_weights(graph: Graph, weights: Collection[int], rounds: bool) ->
                     f"the weight {weight.name!r} cannot be trained, because {operation} reads it as "
                     f"{weight.type.dtype.name}. Leave it out of `trainable`, or train the float32 model"
                 )
-            if rounds and weight.quantization and is_rounded(weight):
-                parameters = _variables(tracer, weight.quantization, weight.name)
-                operation = operation._replace(
-                    op=FakeQuantize(*weight.quantization.levels), inputs=(x, *parameters)
-                )
+            if rounds and (own := weight.quantization) and is_rounded(weight):
+                op = FakeQuantize(*own.levels, is_elastic=not own.is_fixed)
+                operation = operation._replace(op=op, inputs=(x, *_variables(tracer, own, weight.name)))
             else:
                 is_half = rounds and weight.type.dtype == FLOAT16
                 operation = operation._replace(
@@ -95,6 +93,9 @@ def integer_stretches(graph: Graph, weights: Collection[int]) -> list[Operation]
 
 
 def with_variable_ranges(graph: Graph, keys: Collection[str]) -> Graph:
+    """Makes variables of these ranges, and keeps the zeros that rounding makes from giving NaN gradients."""
+    for kind in (Div, Sqrt, Log):
+        graph = expand(graph, kind, partial(_around_zero, graph))
     if not keys:
         return graph
     tracer = Tracer(graph.with_operations(()))
@@ -103,6 +104,33 @@ def with_variable_ranges(graph: Graph, keys: Collection[str]) -> Graph:
             operation = operation._replace(inputs=(operation.inputs[0], *_variables(tracer, own, own.key)))
         tracer.operations.append(operation)
     return replace(graph, operands=tuple(tracer.operands), operations=tuple(tracer.operations))
+
+
+def _around_zero(graph: Graph, tracer: Tracer, operation: Operation) -> Value | None:
+    """Computes the same with no slope at the pole: a small variance rounds to zero, and its epsilon with it."""
+    source = graph.definition(graph.viewed(operation.inputs[-1]))
+    if source is not None and isinstance(source.op, Sqrt):  # A reciprocal square root.
+        source = graph.definition(graph.viewed(source.inputs[0]))
+    if source is None or not isinstance(source.op, FakeQuantize):
+        return None
+    *numerator, x = map(tracer.value, operation.inputs)
+    is_zero = x.apply(Equal(), 0)
+    safe = is_zero.apply(Select(), x.lift(1), x)
+    if numerator:
+        return is_zero.apply(Select(), numerator[0].sign() * HUGE, numerator[0] / safe)
+    return is_zero.apply(
+        Select(), x.lift(0 if isinstance(operation.op, Sqrt) else -HUGE), safe.apply(operation.op)
+    )
+
+
+def weight_ranges(graph: Graph, keys: Collection[str]) -> dict[str, str]:
+    """Returns, by key, the weight that is stored as floats and is all that one of these ranges rounds."""
+    rounded = defaultdict(set)
+    for operation in graph.operations:
+        if (own := _range_of(graph, operation)) and own.key in keys:
+            x = graph.operands[operation.inputs[0]]
+            rounded[own.key].add(x.name if x.storage is Storage.VARIABLE else "")
+    return {key: name for key, (name, *others) in rounded.items() if name and not others}
 
 
 def without_rounding(graph: Graph) -> Graph:
@@ -119,31 +147,22 @@ def without_rounding(graph: Graph) -> Graph:
 
 
 def measuring_ranges(graph: Graph, keys: Collection[str], samples: int) -> tuple[Graph, list[str]]:
-    """A graph in which these ranges are open. For each key returned, it gives a maximum and a negated minimum."""
+    """Returns a graph that gives, for each key listed, the maximum and the negated minimum before the clamp."""
     measured: list[tuple[str, Value, Value]] = []
 
-    def measure(tracer: Tracer, operation: Operation) -> Value | None:
+    def measure(tracer: Tracer, operation: Operation) -> None:
         if (own := _range_of(graph, operation)) is None or own.key not in keys:
-            return None
-        x = tracer.value(operation.inputs[0]).clip(*_activation_bounds(own))
+            return
+        x = tracer.value(operation.inputs[0])
         rows = x.reshape((samples if x.shape[:1] == (samples,) else 1, -1))
         highest, lowest = (
             each.reduce(Max, 1, keepdims=True).broadcast_to((samples, 1)) for each in (rows, -rows)
         )
         measured.append((own.key, highest, lowest))
-        return x
 
-    opened = expand(graph, FakeQuantize, measure)
+    watched = expand(graph, FakeQuantize, measure)
     outputs = tuple([extreme.index for _, *extremes in measured for extreme in extremes])
-    return replace(opened, outputs=outputs).pruned(), [key for key, _, _ in measured]
-
-
-def _activation_bounds(own: Quantization) -> tuple[float, float]:
-    """The edges of a range that may stand in for an activation function, and so must not be crossed."""
-    for bounds in _ACTIVATION_BOUNDS:
-        if np.allclose(own.bounds, bounds, rtol=0, atol=1.01 * float(own.scale)):
-            return bounds
-    return (0.0 if own.bounds[0] == 0 else -np.inf), np.inf
+    return replace(watched, outputs=outputs).pruned(), [key for key, _, _ in measured]
 
 
 def weight_parameters(sources: Mapping[str, Quantization], weights: Mapping[str, Array]) -> dict[str, Array]:

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from onert_train.formats.onnx.file import File, Layer
+from onert_train.formats.onnx.operators.quantization import MOVING
 from onert_train.formats.quantization import BiasedLayer, Stored, requantized
 from onert_train.ir import Array, Graph
 from onert_train.ir.quantization import Quantization
-from onert_train.ops.quantization import FakeQuantize
+from onert_train.ops.quantization import Dequantize, FakeQuantize
 
 _BIASED = ("Conv", "ConvTranspose", "Gemm")
 _SCALE, _ZERO_POINT = 1, 2
@@ -45,22 +46,25 @@ def requantize(file: File, graph: Graph, changes: Mapping[str, Array]) -> Change
     ranges = {
         each.origin.position: own
         for each in graph.operations
-        if isinstance(each.op, FakeQuantize) and each.origin.kind == "DequantizeLinear"
-        if (own := graph.operands[each.outputs[0]].quantization) and not own.scale.ndim
+        if isinstance(each.op, Dequantize | FakeQuantize) and each.origin.kind == "DequantizeLinear"
+        if (own := graph.operands[each.outputs[0]].quantization)
     }
+
+    def dequantizer(name: str) -> int:
+        """Looks behind moving operators, since runtimes carry the integers across those."""
+        while (layer := producers.get(name)) and layer.origin.kind in MOVING and layer.inputs:
+            name = layer.inputs[0]
+        return layer.origin.position if layer else -1
 
     def biased_layers() -> Iterator[BiasedLayer]:
         for layer in main.layers:
-            if (
-                layer.origin.kind in _BIASED
-                and len(layer.inputs) == 3
-                and set(layer.inputs) <= producers.keys()
-            ):
-                x, kernel, bias = (producers[name].origin.position for name in layer.inputs)
-                if x in ranges and kernel in constants and bias in constants:
-                    own, biases = stored[constants[kernel]].quantization, stored[constants[bias]]
-                    if biases.data.itemsize == 4 and own.scale.size == biases.quantization.scale.size:
-                        yield BiasedLayer(ranges[x], constants[kernel], constants[bias])
+            if layer.origin.kind in _BIASED and len(layer.inputs) == 3:
+                x, at, bias = map(dequantizer, layer.inputs)
+                kernel = stored[constants[at]].quantization if at in constants else ranges.get(at)
+                if x in ranges and not ranges[x].scale.ndim and kernel and bias in constants:
+                    own, data = stored[constants[bias]]
+                    if data.itemsize == 4 and kernel.scale.size == own.scale.size:
+                        yield BiasedLayer(ranges[x], constants.get(at, kernel), constants[bias])
 
     new = requantized(stored, biased_layers(), changes)
     wanted: dict[tuple[int, int], Array] = {}

@@ -121,8 +121,9 @@ def _is_plain(x: Tensor, kernel: Tensor, bias: Tensor) -> bool:
 
 
 def apply_kernel_rules(file: File) -> None:
-    """Marks the parameters that must stay as they are, and the uint8 weights that are int8 in truth."""
+    """Marks the parameters that must stay alike or as they are, and the uint8 weights that are int8 in truth."""
     fixed: set[tuple[int, int]] = set()
+    _group(file)
     for use in _uses(file):
         tensors = file.tensors[use.subgraph]
         inputs, outputs = _quantized(file, use, use.inputs), _quantized(file, use, use.outputs)
@@ -141,6 +142,26 @@ def apply_kernel_rules(file: File) -> None:
         if users[subgraph, indices[2]] > 1 or not _is_plain(*(file.tensors[subgraph][x] for x in indices)):
             fixed.update((subgraph, index) for index in indices)
     _mark_fixed(file, fixed)
+
+
+def _group(file: File) -> None:
+    """Names each activation's group after the first of the tensors that moving operators connect it with."""
+    parents: dict[tuple[int, int], tuple[int, int]] = {}
+
+    def root(place: tuple[int, int]) -> tuple[int, int]:
+        while place in parents:
+            place = parents[place]
+        return place
+
+    for use in (use for use in _uses(file) if use.kind in _MOVING):
+        roots = sorted({root((use.subgraph, x)) for x in _quantized(file, use, (*use.inputs, *use.outputs))})
+        parents.update((other, roots[0]) for other in roots[1:])
+    for subgraph, tensors in enumerate(file.tensors):
+        for index, tensor in enumerate(tensors):
+            if tensor.quantization and not tensor.span:
+                _, first = root((subgraph, index))
+                group = tensors[first].name or f"tensor {first}"
+                tensors[index] = tensor._replace(quantization=replace(tensor.quantization, group=group))
 
 
 def _as_hybrid_weight(tensor: Tensor) -> Tensor:

@@ -8,13 +8,20 @@ import numpy as np
 
 from onert_train.formats.onnx.node import Node
 from onert_train.formats.onnx.operators.registry import operator
-from onert_train.ir import FLOAT32, DType, Operation
+from onert_train.ir import FLOAT32, Array, DType, Operation
 from onert_train.ir.errors import ShapeError, UnsupportedError
 from onert_train.ir.quantization import Quantization
 from onert_train.ops.elementwise import Sigmoid
-from onert_train.ops.quantization import Dequantize, Quantize, dequantize, fake_quantize, mark
+from onert_train.ops.quantization import Dequantize, FakeQuantize, Quantize, dequantize, fake_quantize, mark
 from onert_train.ops.reduction import Softmax
 from onert_train.ops.value import Value
+
+_MOVING_KINDS = """
+Reshape Flatten Squeeze Unsqueeze Transpose Concat Split Slice Pad Gather GatherElements Tile Expand Where Max Min
+MaxPool GlobalMaxPool AveragePool ReduceMax ReduceMin Resize DepthToSpace SpaceToDepth Identity Dropout Relu Clip
+"""
+# Runtimes hand the integers through these, if both sides are quantized alike.
+MOVING = frozenset(_MOVING_KINDS.split())
 
 
 @operator("QuantizeLinear")
@@ -32,12 +39,51 @@ def dequantize_linear(node: Node, x: Value, scale: Value, zero_point: Value | No
     parameters, operand = _parameters(node, x, scale, zero_point, x.dtype), node.tracer.operands[x.index]
     known, producer = _known(node, x.dtype, *parameters), _producer(x)
     if known and operand.data is not None:
-        return dequantize(x, known).astype(dtype)
+        return dequantize(x, _with_own_bits(known, operand.data)).astype(dtype)
     is_pair = known and operand.quantization and known.has_parameters_of(operand.quantization)
     if not (known and is_pair and producer and isinstance(producer.op, Quantize)):
-        return x.apply(Dequantize(), *parameters).astype(dtype)
+        real = x.apply(Dequantize(), *parameters)
+        # Export needs the scale for the next layer's bias.
+        return (mark(real, replace(known, is_fixed=True)) if known else real).astype(dtype)
     real = node.tracer.value(producer.inputs[0])
-    return fake_quantize(real, replace(known, is_fixed=known.is_fixed or _is_probability(real))).astype(dtype)
+    known = replace(known, is_fixed=known.is_fixed or _is_probability(real))
+    if (weight := node.tracer.operands[real.index].data) is not None:
+        known = _with_own_bits(known, known.stored(weight))
+    if not known.scale.ndim:
+        known = _grouped(known, real, producer.origin.name or f"node {producer.origin.position}")
+        mark(x, known)
+    return fake_quantize(real, known).astype(dtype)
+
+
+def _with_own_bits(own: Quantization, stored: Array) -> Quantization:
+    """Tells a kernel that was quantized with `reduce_range`, which only its integers show."""
+    reduced = replace(own, is_reduced=True)
+    low, high = reduced.levels
+    # The first few rule out nearly every other kernel, whose pages then stay on the disk.
+    parts = (
+        (stored.reshape(-1)[:1024], stored)
+        if stored.itemsize == 1 and stored.ndim > 1 and stored.size
+        else ()
+    )
+    if parts and all(low <= x.min() and x.max() <= high for x in parts):
+        return reduced if max(-int(stored.min()), int(stored.max())) > high // 2 else own
+    return own
+
+
+def _grouped(own: Quantization, real: Value, name: str) -> Quantization:
+    """Joins the groups of the ranges with the same parameters that reach `real` through moving operators."""
+    operands, pending, seen, groups = real.tracer.operands, [real.index], set(), []
+    while pending:
+        seen.add(index := pending.pop())
+        producer, other = _producer(real.tracer.value(index)), operands[index].quantization
+        if producer and isinstance(producer.op, FakeQuantize):
+            groups += [other.group] if other and other.has_parameters_of(own) else []
+        elif producer and producer.origin.kind in MOVING:
+            pending += [x for x in producer.inputs if x not in seen and operands[x].type.is_float]
+    for at, x in enumerate(operands if len(set(groups)) > 1 else ()):
+        if x.quantization and x.quantization.group in groups:
+            operands[at] = x._replace(quantization=replace(x.quantization, group=min(groups)))
+    return replace(own, group=min(groups, default=name))
 
 
 def _parameters(

@@ -6,13 +6,19 @@ from onert_train.formats.tflite.flatbuffer import Table
 from onert_train.formats.tflite.operators.registry import operator
 from onert_train.ir import FLOAT32
 from onert_train.ir.errors import UnsupportedError
+from onert_train.ops.movement import Reshape
 from onert_train.ops.quantization import FLOAT16, dequantize
 from onert_train.ops.value import Value
 
 
 @operator("QUANTIZE")
-@operator("DEQUANTIZE")
 def convert(options: Table, x: Value) -> Value:
     if x.dtype not in (FLOAT16, FLOAT32):
         raise UnsupportedError(f"its input is {x.type}, and has no scale")
     return dequantize(x) if x.dtype == FLOAT16 else x
+
+
+@operator("DEQUANTIZE")
+def to_floats(options: Table, x: Value) -> Value:
+    # An operand of its own, or a float output would pass for the integers that it came from.
+    return x.apply(Reshape(x.shape)) if x.tracer.operands[x.index].quantization else convert(options, x)
