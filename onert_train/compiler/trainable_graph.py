@@ -10,7 +10,7 @@ from math import prod
 import numpy as np
 
 from onert_train.compiler.autodiff import Backward, active_operands
-from onert_train.compiler.logits import find_logits, output_info
+from onert_train.compiler.logits import find_logits
 from onert_train.compiler.passes.constants import fold_constants
 from onert_train.compiler.passes.modes import Statistic
 from onert_train.compiler.updates import Update
@@ -32,6 +32,7 @@ class Objective:
 
     losses: Sequence[Loss]  # One for each output.
     sample_shapes: Sequence[Shape]  # Of each output.
+    outputs: Sequence[OutputInfo]  # From the whole model, as its trainable tail may not show what they hold.
     weights: Sequence[int] = ()
     update: Update | None = None
     statistics: Sequence[Statistic] = ()  # Moved towards those of the batch with each update.
@@ -39,14 +40,10 @@ class Objective:
     updates_early: bool = False
     saved_activations: str = "float32"  # The format of those that wait for the backward pass.
     reads_out: bool = False  # An evaluation also returns each output, for metrics.
-    outputs: Sequence[
-        OutputInfo
-    ] = ()  # Of the whole model, as a part of it may not show what an output holds.
 
     def class_axis(self, output: int) -> int:
         """Gives the axis of an output that its loss takes as the last."""
-        is_categorical = self.outputs and self.losses[output].kind == "categorical"
-        return self.outputs[output].class_axis if is_categorical else -1
+        return self.outputs[output].class_axis if self.losses[output].kind == "categorical" else -1
 
     @property
     def kind(self) -> str:
@@ -152,12 +149,7 @@ class _StepBuilder:
         sample_shape = value.shape[1:] if moves else self.objective.sample_shapes[position]
         shape = (self.samples, prod(sample_shape[:-1]), sample_shape[-1] if sample_shape else 1)
         value = value.reshape(shape).astype(self.dtype)
-        info = (
-            self.objective.outputs[position]
-            if self.objective.outputs
-            else output_info(self.inference, output)
-        )
-        logits = find_logits(self.inference, output)
+        info, logits = self.objective.outputs[position], find_logits(self.inference, output)
         if logits is None:
             return Prediction(value, sample_shape, info.values, info.activation)
         logits = logits._replace(moves=(*logits.moves, *moves))

@@ -19,6 +19,7 @@ from onert_train.ops.matmul import MatMul
 from onert_train.ops.movement import Concat, Reshape, Transpose
 from onert_train.ops.normalization import BatchNorm, Normalize
 from onert_train.ops.pooling import Pool2D
+from onert_train.ops.quantization import FakeQuantize
 from onert_train.ops.reduction import LogSoftmax, Max, Mean, Softmax, Sum
 from onert_train.ops.window import Sliding
 
@@ -61,8 +62,11 @@ def describe_output(graph: Graph, output: int) -> OutputInfo:
         axis = -1
     if kind in ("layer", "log_softmax"):
         return OutputInfo("logits", None if kind == "layer" else kind, axis)
-    if kind == "softmax" or (np.all(abs(low) < _SLACK) and np.all(abs(high - 1) < _SLACK)):
-        return OutputInfo("probabilities", kind if kind in ("softmax", "sigmoid") else None, axis)
+    if kind == "softmax":
+        return OutputInfo("probabilities", kind, axis)
+    if np.min(low) > -_SLACK and np.max(high) < 1 + _SLACK:
+        is_sigmoid = kind == "sigmoid" and np.min(high - low) > 1 - _SLACK
+        return OutputInfo("probabilities", kind if is_sigmoid else None, axis)
     return OutputInfo("unknown", None, axis)
 
 
@@ -164,6 +168,13 @@ def _values(graph: Graph, operation: Operation, inputs: Sequence[_Facts]) -> _Fa
         is_guard = x.kind in ("softmax", "sigmoid") and op.low < _SLACK and op.high > 1 - _SLACK
         bounds = (np.clip(bound, op.low, op.high) for bound in (x.low, x.high))
         return _Facts(x.kind if is_guard else "", None, *bounds)
+    own = graph.operands[operation.outputs[0]].quantization
+    if own and isinstance(op, FakeQuantize) and not x.kind:
+        return _Facts(
+            "",
+            None,
+            *(np.clip(bound, np.min(own.bounds[0]), np.max(own.bounds[1])) for bound in (x.low, x.high)),
+        )
     if type(op) in _RANGES:
         return _Facts("", None, *_RANGES[type(op)])
     if isinstance(op, Normalize | BatchNorm):

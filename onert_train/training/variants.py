@@ -62,7 +62,7 @@ class Variant(NamedTuple):
                     "logits. To say which, give --from-logits or --no-from-logits (the loss's from_logits=)",
                     stacklevel=1,
                 )
-        return Objective(losses, [output.sample_shape for output in outputs], weights, outputs=infos)
+        return Objective(losses, [output.sample_shape for output in outputs], infos, weights)
 
     def targets(self, objective: Objective) -> list[Port]:
         outputs = self.ports("output", self.graph.outputs)

@@ -85,6 +85,7 @@ def shared_inside(x, gamma, beta):
         (lambda x, gamma, beta: 0.5 * x + 0.5 * x * (0.70710678 * x).apply(Erf()), ["Gelu"]),
         (lambda x, gamma, beta: x / 2 * (1 + (x * 0.7978845608 * (1 + 0.044715 * x * x)).tanh()), ["Gelu"]),
         (lambda x, gamma, beta: gelu(x + 1e3 - 1e3, gamma, beta), ["Add", "Sub", "Gelu"]),
+        (lambda x, gamma, beta: 0.5 * x * (1 - (-x * 0.70710678).apply(Erf())), ["Gelu"]),
         (scaled_rows, None),
         (across_rows, None),
         (epsilon_outside, None),

@@ -91,6 +91,8 @@ class Formula:
         return self.algebra.atom("power", self * (1 / abs(leading)), exponent) * pow(abs(leading), exponent)
 
     def apply(self, function: str) -> Formula:
+        if function in ("erf", "tanh") and self.terms and max(self.terms.items())[1] < 0:
+            return -self.algebra.atom(function, -self)  # Both are odd.
         return self.algebra.atom(function, self)
 
     def mean(self) -> Formula:

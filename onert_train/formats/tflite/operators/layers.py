@@ -13,6 +13,7 @@ from onert_train.ir.errors import FileError, ShapeError, UnsupportedError
 from onert_train.ops import matmul
 from onert_train.ops.base import require_rank
 from onert_train.ops.composites import products
+from onert_train.ops.composites.statistics import root
 from onert_train.ops.convolution import Conv2D, Conv2DInputGradient, DepthwiseConv2D
 from onert_train.ops.elementwise import BiasAdd
 from onert_train.ops.pooling import AveragePool2D, MaxPool2D
@@ -142,8 +143,7 @@ def average_pool_2d(options: Table, x: Value) -> Value:
 
 @operator("L2_POOL_2D", POOL)
 def l2_pool_2d(options: Table, x: Value) -> Value:
-    # Kept off zero, where the root's slope is infinite.
-    return activate(options, (x * x).apply(AveragePool2D(_pool_window(options, x))).clip(1e-30).sqrt())
+    return activate(options, root((x * x).apply(AveragePool2D(_pool_window(options, x))), 2))
 
 
 def _finish(options: Table, y: Value, bias: Value | None) -> Value:
