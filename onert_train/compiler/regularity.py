@@ -51,13 +51,13 @@ class Sample:
 
     @property
     def is_mask(self) -> bool:
-        """Ones and zeros to multiply by, or zeros and one very negative number to add."""
+        """Ones and zeros to multiply by, or zeros and one large negative number to add."""
         if not np.isfinite(self.values).all() or self.values.max() <= _MASKED:
             return True
         others = self.values[self.values != 0]
         if not 0 < others.size < self.values.size:
             return False
-        is_level = others.min() == others.max() and (others[0] <= -50 or abs(others[0] - 1) < 1e-6)
+        is_level = others.min() == others.max() and (others[0] <= -10 or abs(others[0] - 1) < 1e-6)
         return bool(is_level or others.max() <= _MASKED)
 
     @property
@@ -69,15 +69,15 @@ class Sample:
     def as_kernel(self) -> str | None:
         """Names the fixed transform that the values are. Pruned, rounded and binary kernels are none."""
         values = self.values
-        if self.is_uniform or self._is_identity():
+        if self.is_uniform or (self.diagonal is not None and np.allclose(self.diagonal, 1)):
             return None  # As layers start.
         if not np.isfinite(values).all():
             return "a mask"
-        if values.min() >= 0 and (values == 0).mean() >= 0.5 and self._is_banded_or_counted():
+        if self._is_sparse_mapping() or self._is_pattern_of_signs():
             return "a filter bank or another fixed mapping"
         if self._has_waves_in_pairs() or self._along_an_axis(_obeys_recurrence):
             return "a Fourier basis or another formula"
-        return "a symmetric filter" if self._along_an_axis(_is_symmetric) else None
+        return "a fixed filter" if self._keeps_brightness() or self._along_an_axis(_is_symmetric) else None
 
     def as_table(self, is_looked_up: bool = False) -> str | None:
         """Names the kind of formula behind the values. An embedding may be rounded to a few levels."""
@@ -85,29 +85,89 @@ class Sample:
             return "a mask"
         if self.is_uniform:
             return None
-        if self._has_waves_in_pairs() or self._along_an_axis(_obeys_recurrence):
+        has_cosines = self.starts_at_angle_zero and self.values[0].any()
+        if (
+            has_cosines
+            or self._is_geometric()
+            or self._has_waves_in_pairs()
+            or self._along_an_axis(_obeys_recurrence)
+        ):
             return "a formula of positions"
         if not is_looked_up and (not (self.values * 2 % 1).any() or self._along_an_axis(_is_ramp)):
             return "a grid or table of round numbers"
         return None
 
-    def _is_identity(self) -> bool:
-        if self.values.ndim != 2:
-            return False
+    @cached_property
+    def diagonal(self) -> Array | None:
+        """The entries of a diagonal matrix."""
+        if self.values.ndim != 2 or np.count_nonzero(self.values) != min(self.values.shape):
+            return None
         rows, columns = np.nonzero(self.values)
-        is_diagonal = len(rows) == min(self.values.shape) and np.ptp(rows - columns) == 0
-        return bool(is_diagonal and np.allclose(self.values[rows, columns], 1))
+        return self.values[rows, columns] if np.ptp(rows - columns) == 0 else None
 
-    def _is_banded_or_counted(self) -> bool:
+    @property
+    def starts_at_angle_zero(self) -> bool:
+        """Whether the first row holds only sines and cosines of 0, for tables too short to show a wave."""
+        values = self.values
+        return values.ndim > 1 and np.abs(values).max() <= 1 and bool(np.isin(values[0], (0, 1)).all())
+
+    def _matrices(self) -> list[Array]:
+        """The kernel with a filter in each row, whichever end its outputs are at."""
+        values = np.atleast_2d(self.values)
+        return [values.reshape(len(values), -1), values.reshape(-1, values.shape[-1]).T]
+
+    def _is_sparse_mapping(self) -> bool:
         """Whether each filter covers one stretch of its input, or the entries repeat as an adjacency matrix's do."""
-        entries = self.values[self.values != 0]
+        values, entries = self.values, self.values[self.values != 0]
+        if values.min() < 0 or not 3 <= entries.size <= 0.75 * values.size:
+            return False
+        if (
+            values.ndim == 2
+            and len(values) > 3
+            and self.diagonal is None
+            and np.array_equal(values, values.T)
+        ):
+            return True
+        if entries.size > values.size * 2 / 3:
+            return False
         if len(np.unique(entries)) <= (1 if self._is_quantized else max(1, entries.size // 4)):
             return True
-        return self.values.ndim == 2 and any(
-            (np.count_nonzero(np.diff(rows != 0, prepend=False, append=False), axis=1) <= 2).all()
-            for rows in (self.values, self.values.T)
-            if min(rows.shape) > 2 and rows.shape[1] >= 8
+        return (
+            self.diagonal is None
+            and values.ndim == 2
+            and any(
+                (np.count_nonzero(np.diff(rows != 0, prepend=False, append=False), axis=1) <= 2).all()
+                for rows in (values, values.T)
+                if rows.shape[1] >= 8 and rows.size >= 24
+            )
         )
+
+    def _is_pattern_of_signs(self) -> bool:
+        """Haar's and Hadamard's filters are orthogonal, and differences and running sums are shifts of one."""
+        sizes = np.abs(self.values[self.values != 0])
+        return np.ptp(sizes) == 0 and any(
+            np.array_equal(signs[1:, 1:], signs[:-1, :-1]) or np.count_nonzero(signs @ signs.T) == len(signs)
+            for signs in map(np.sign, self._matrices())
+            if 3 < len(signs) <= signs.shape[1]
+            and signs.any(1).all()
+            and np.count_nonzero(signs) >= 2 * len(signs)
+        )
+
+    def _keeps_brightness(self) -> bool:
+        """The taps of a small blur or change of colour space sum to 1, and those of its other filters to 0."""
+        return (
+            self.values.size <= 16
+            and not self._is_quantized
+            and any(
+                np.abs(sums - (sums > 0.5)).max() < 2e-5 and sums.max() > 0.5
+                for sums in (rows.sum(1) for rows in self._matrices() if rows.shape[1] > 2)
+            )
+        )
+
+    def _is_geometric(self) -> bool:
+        """As the few slopes of ALiBi are."""
+        powers = np.log2(np.abs(self.values))
+        return powers.ndim == 1 and (not (powers % 1).any() or (_is_ramp(powers, 0) or 0) > 1)
 
     def _has_waves_in_pairs(self) -> bool:
         """Sines with their cosines have half the square of their amplitude as mean square, in any order."""
@@ -169,7 +229,8 @@ def _recurrence(line: Array, step: float) -> int | None:
     # Quartiles, since a few outliers make the rest of a line look flat.
     ordered = np.sort(line)
     spread = (ordered[len(line) * 3 // 4] - ordered[len(line) // 4]) / 2
-    if len(line) < 6 or spread <= 10 * step:
+    # A few levels fall into a pattern by chance.
+    if len(line) < 6 or spread <= 10 * step or (np.diff(ordered) > _NOISE * spread).sum() < 3:
         return None
     order = min(max(2, (len(line) - 2) // 3), _HIGHEST_ORDER)
     windows = line[np.arange(len(line) - order)[:, None] + np.arange(order + 1)]
@@ -181,7 +242,7 @@ def _recurrence(line: Array, step: float) -> int | None:
 def _is_symmetric(line: Array, step: float) -> int | None:
     """Blurs, edge detectors and low-pass filters mirror themselves, perhaps with the other sign."""
     sizes = np.abs(line)
-    if len(line) < 3 or np.ptp(sizes) <= 10 * step:
+    if len(line) < 3 or np.ptp(sizes) <= max(10 * step, sizes.max() / 100):
         return None
     for part in (sizes, np.trim_zeros(sizes), sizes[1:], sizes[:-1])[: 4 if len(line) > 8 else 1]:
         if np.abs(part - part[::-1]).max() <= 1e-5 * sizes.max():

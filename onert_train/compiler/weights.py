@@ -6,9 +6,8 @@ The evidence is a constant's place in the graph and the regularity of its values
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from enum import IntEnum
 from functools import cache
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -18,14 +17,12 @@ import numpy as np
 from onert_train.compiler.reach import unreached
 from onert_train.compiler.regularity import Sample
 from onert_train.compiler.ties import Tie, find_ties
-from onert_train.ir import Array, Graph, Operation, Origin, Shape, Storage
-from onert_train.ops.base import Differentiable
-from onert_train.ops.comparison import Select
+from onert_train.compiler.uses import Route, Use, find_uses, moves, upstream
+from onert_train.ir import Array, Graph, Operation, Origin, Shape
 from onert_train.ops.elementwise import Add, BiasAdd, Clip, Div, Elementwise, Mul, Sigmoid, Sqrt, Sub
 from onert_train.ops.indexing import Gather
-from onert_train.ops.maths import Cos, Gelu, Pow, PRelu, Sin
+from onert_train.ops.maths import Gelu, Pow, PRelu
 from onert_train.ops.matmul import MatMul
-from onert_train.ops.movement import Concat
 from onert_train.ops.normalization import BatchNorm, Normalize
 from onert_train.ops.reduction import Softmax
 from onert_train.ops.subgraphs import flattened
@@ -54,27 +51,6 @@ class Weight:
 class _Verdict(NamedTuple):
     role: str
     reason: str | None = None
-
-
-class _Path(IntEnum):
-    """The most that happens to a constant on the way to its layer."""
-
-    MOVED = 0  # Reshaped, sliced, gathered, cast or dequantized.
-    COMBINED = 1  # As in 1 + w, a resize, or a masked kernel.
-    FED = 2  # It is the input of a layer, as learned queries and initial states are.
-    STATISTIC = 3  # Subtracted, divided by, or under a root.
-    ANGLE = 4
-
-
-class _Use(NamedTuple):
-    kind: str
-    operation: Operation
-    position: int
-    path: _Path
-
-    @property
-    def result(self) -> int:
-        return self.operation.outputs[0]
 
 
 _LEARNED = _Verdict("learned")
@@ -119,14 +95,14 @@ def _weights(graph: Graph) -> list[Weight]:
     return [
         Weight(
             name=operands[x].name,
-            kind=min(uses[x], key=lambda use: (use.kind == "joined", use.path)).kind,
+            kind=min(uses[x], key=lambda use: (use.kind == "joined", use.route)).kind,
             shape=operands[x].type.shape,
             layers=tuple(dict.fromkeys(layers[operands[x].name])),
             frozen_because=verdicts[x].reason,
             operand=x,
             role=verdicts[x].role,
             tie=ties.get(x),
-            is_direct=any(use.path is _Path.MOVED for use in uses[x]),
+            is_direct=any(use.route is Route.MOVED for use in uses[x]),
         )
         for x in uses
     ]
@@ -138,9 +114,9 @@ class _Judge:
     def __init__(self, graph: Graph) -> None:
         self.graph, self._activations = graph, graph.downstream(graph.inputs)
         self._sample = cache(lambda constant: Sample(graph.operands[constant]))
-        self.uses: dict[int, list[_Use]] = defaultdict(list)
+        self.uses: dict[int, list[Use]] = defaultdict(list)
         self._kernels_at: dict[Origin, set[int]] = defaultdict(set)
-        for constant, use in _uses(graph, self._activations):
+        for constant, use in find_uses(graph, self._activations):
             self.uses[constant].append(use)
             if use.kind in ("kernel", "embedding"):
                 self._kernels_at[use.operation.origin].add(constant)
@@ -162,15 +138,11 @@ class _Judge:
         }
         self._after_layer = graph.downstream(layers)
         self._open = self._awaiting_bias(layers)
-        hidden = [
-            each.outputs[0]
-            for each in graph.operations
-            if isinstance(each.op, PRelu | Gelu) or self._normalises(each) or _is_relu(each)
-        ]
-        self._before_layer = _upstream(graph, [*layers, *hidden])
-        self._before_attention = _upstream(
-            graph, [x.outputs[0] for x in graph.operations if self._attends(x)]
+        self._before_layer = upstream(
+            graph, lambda each: self._normalises(each) or not layers.keys().isdisjoint(each.outputs)
         )
+        self._before_activation = upstream(graph, _is_activation)
+        self._before_attention = upstream(graph, self._attends)
 
     def verdict(self, constant: int) -> _Verdict:
         uses = self.uses[constant]
@@ -186,9 +158,9 @@ class _Judge:
         layers = {frozenset(self._kernels_at.get(use.operation.origin, ())) for use in uses}
         if any(use.kind == "bias" for use in uses) and len(layers) > 1 and sample.is_zero:
             return _Verdict("computed", "zeros that the converter shared among layers without a bias")
-        if sample.is_zero and any(use.path is _Path.FED or self._is_gated(use) for use in uses):
+        if sample.is_zero and any(use.route is Route.FED or self._is_gated(use) for use in uses):
             return _Verdict("computed", "an initial state")
-        verdicts = [self._use_verdict(constant, use) for use in sorted(uses, key=lambda use: use.path)]
+        verdicts = [self._use_verdict(constant, use) for use in sorted(uses, key=lambda use: use.route)]
         # Converters merge equal constants, and a formula's number must not move with a bias.
         is_shared = sample.is_uniform and (scalar := _Verdict("doubtful", "a scalar")) in verdicts
         return scalar if is_shared else _LEARNED if _LEARNED in verdicts else verdicts[0]
@@ -199,96 +171,115 @@ class _Judge:
         is_layer = constant in self._kernels
         return values.size >= 4 and len(np.unique(np.abs(values.ravel()[-256:]))) > (2 if is_layer else 3)
 
-    def _kernel_verdict(self, constant: int, uses: list[_Use]) -> _Verdict:
-        sample, use = self._sample(constant), min(uses, key=lambda use: use.path)
-        if verdict := self._path_verdict(constant, use):
+    def _kernel_verdict(self, constant: int, uses: list[Use]) -> _Verdict:
+        sample, use = self._sample(constant), min(uses, key=lambda use: use.route)
+        if verdict := self._route_verdict(constant, use):
             return verdict
         source = self._source(use)
         if use.kind == "embedding":
             reason = sample.as_table(is_looked_up=True)
-        elif source and isinstance(source.op, Softmax) and sample.as_table():
+        elif (
+            source
+            and isinstance(source.op, Softmax)
+            and (sample.as_table() or (sample.is_typed and not sample.is_uniform))
+        ):
             reason = "the values that an expectation is taken over"
-        elif use.path is not _Path.MOVED and sample.is_mask:
+        elif use.route is not Route.MOVED and sample.is_mask:
             reason = "a mask"
         elif self._is_typed_filter(constant, use):
             reason = "a fixed filter"
         else:
-            reason = sample.as_kernel()
+            # A few values prove less than a bias does.
+            reason = None if sample.values.size < 32 and self._has_bias(use) else sample.as_kernel()
         if reason:
             return _Verdict("computed", reason)
-        if sample.is_zero and use.path is _Path.FED:
+        if sample.is_zero and use.route is Route.FED:
             return _Verdict("doubtful", "an initial state")
         return _LEARNED
 
-    def _is_typed_filter(self, constant: int, use: _Use) -> bool:
-        """Recognises averages, and pre-emphasis or a change of colour space at the input."""
+    def _is_typed_filter(self, constant: int, use: Use) -> bool:
+        """Recognises averages, and a pre-emphasis or a mix or scaling of the colours at the input."""
         sample, graph = self._sample(constant), self.graph
-        if any(self._is_bias(graph.operations[at], use.result) for at in graph.users[use.result]):
+        is_small = sample.values.size <= 9 and use.route is Route.MOVED
+        is_small = is_small and self._source(use) is None
+        if is_small and sample.diagonal is not None and not np.allclose(sample.diagonal, 1):
+            return True
+        if self._has_bias(use):
             return False
         if sample.is_uniform:
             terms = graph.work(use.operation) / max(graph.operands[use.result].type.size, 1)
             return bool(terms > 1 and abs(sample.values.flat[0] * terms - 1) < 1e-3)
-        is_small = sample.values.size <= 9 and use.path is _Path.MOVED
-        return is_small and self._source(use) is None and sample.is_typed
+        return is_small and sample.is_typed
 
-    def _is_bias(self, operation: Operation, x: int) -> bool:
-        """Whether the operation adds a constant to `x`, other than the zeros that TFLite's layers must have."""
-        others = [each for each in operation.inputs if each not in self._activations]
-        return isinstance(operation.op, Add) and bool(others) and not self._holds_zeros(others[0])
+    def _has_bias(self, use: Use) -> bool:
+        """Whether a constant is added to the result, other than the zeros that TFLite's layers must have."""
+        users = (self.graph.operations[at] for at in self.graph.users[use.result])
+        added = (x for each in users if isinstance(each.op, Add) for x in each.inputs)
+        return any(x not in self._activations and not self._holds_zeros(x) for x in added)
 
     def _holds_zeros(self, operand: int) -> bool:
-        while (maker := self.graph.definition(operand)) and _moves(maker):
+        while (maker := self.graph.definition(operand)) and moves(maker):
             operand = maker.inputs[0]
         return operand in self.uses and self._sample(operand).is_zero
 
-    def _path_verdict(self, constant: int, use: _Use) -> _Verdict | None:
+    def _route_verdict(self, constant: int, use: Use) -> _Verdict | None:
         is_scalar = self.graph.operands[constant].type.size == 1
-        if is_scalar and use.path is not _Path.MOVED:
+        if is_scalar and use.route is not Route.MOVED:
             return _Verdict("doubtful", "a scalar")
-        if use.path is _Path.ANGLE:
+        if use.route is Route.ANGLE:
             return _Verdict("computed", "a formula of positions")
-        if use.path is _Path.STATISTIC:
+        if use.route is Route.STATISTIC:
             reason = "a mask" if self._sample(constant).is_mask else "running statistics"
             return _Verdict("doubtful", reason)
         return None
 
-    def _use_verdict(self, constant: int, use: _Use) -> _Verdict:
+    def _use_verdict(self, constant: int, use: Use) -> _Verdict:
         sample, type, op = self._sample(constant), self.graph.operands[constant].type, use.operation.op
         x = next(each for each in use.operation.inputs if each in self._activations)
-        if isinstance(op, BatchNorm | PRelu) and use.path <= _Path.COMBINED and type.size > use.path:
+        if isinstance(op, BatchNorm | PRelu) and use.route <= Route.COMBINED and type.size > use.route:
             return _LEARNED
         # Whether it is the bias, or a folded batch normalisation, of the layer or normalisation that gave `x`.
         units = 0 if self._normalises(use.operation) else self._open.get(x)
         is_own = units in (0, type.size) and use.kind != "joined"
         is_raw = bool(self._kernels) and x not in self._after_layer and units is None
-        if use.kind == "bias" and (type.size > 1 or use.path is _Path.MOVED):
+        if use.kind == "bias" and (type.size > 1 or use.route is Route.MOVED):
             kernels = self._kernels_at.get(use.operation.origin, ())
             is_fixed = bool(kernels) and all(self._kernels[each] != _LEARNED for each in kernels)
             if is_fixed and (is_raw or sample.is_uniform):
                 return _Verdict("computed", "the offset of a fixed transform")
-            return self._path_verdict(constant, use) or _LEARNED
+            return self._route_verdict(constant, use) or _LEARNED
         if type.size == 1:
-            is_bias = units == 1 and type.rank and isinstance(op, Add) and use.path is _Path.MOVED
+            is_bias = (
+                units == 1
+                and (type.rank or not sample.is_typed)
+                and isinstance(op, Add)
+                and use.route is Route.MOVED
+            )
             return _LEARNED if is_bias else _Verdict("doubtful", "a scalar")
         if is_raw and use.kind != "joined" and not self._may_be_positions(use, sample):
             return _Verdict("doubtful", "input normalisation")
         if use.kind == "statistic":
             return _Verdict("doubtful", "running statistics")
-        if verdict := self._path_verdict(constant, use):
+        if verdict := self._route_verdict(constant, use):
             return verdict
-        if is_own and sample.values.ndim == 1:
+        is_vector = sample.values.ndim == 1
+        # A long scale on a layer may still be a window.
+        if is_own and is_vector and not (units and use.kind == "scale" and type.size >= 16):
             # A forget gate's bias starts as zeros and ones.
             is_mask = sample.is_mask and (use.kind == "scale" or sample.values.min() < 0)
             return _Verdict("computed", "a mask") if is_mask else _LEARNED
         if reason := sample.as_table():
             return _Verdict("computed", reason)
+        if use.kind == "scale" and sample.starts_at_angle_zero and not sample.is_uniform:
+            return _Verdict("computed", "a formula of positions")
         if sample.is_uniform and not is_own and (reason := self._as_filler(constant, use)):
             return _Verdict("doubtful", reason)
-        if is_own or not self._kernels or use.result in self._before_layer or self._joins_residual(use):
+        is_hidden = use.result in self._before_layer or (is_vector and use.result in self._before_activation)
+        if is_own or is_hidden or not self._kernels or self._joins_residual(use):
             return _LEARNED
         return _Verdict("doubtful", "it decodes the outputs")
 
-    def _as_filler(self, constant: int, use: _Use) -> str | None:
+    def _as_filler(self, constant: int, use: Use) -> str | None:
         """Says why one number throughout is not how a new layer starts."""
         sample, shape = self._sample(constant), self.graph.operands[use.result].type.shape
         if use.kind == "joined":
@@ -308,35 +299,35 @@ class _Judge:
 
     def _feeds_softmax(self, x: int) -> bool:
         while users := [self.graph.operations[at] for at in self.graph.users[x]]:
-            if not (_moves(users[0]) or isinstance(users[0].op, Add)):
+            if not (moves(users[0]) or isinstance(users[0].op, Add)):
                 return isinstance(users[0].op, Softmax)
             x = users[0].outputs[0]
         return False
 
-    def _may_be_positions(self, use: _Use, sample: Sample) -> bool:
+    def _may_be_positions(self, use: Use, sample: Sample) -> bool:
         """A table that is added to the input of attention is centred, which a mean image is not."""
         values = sample.values
         is_centred = values.ndim > 1 and abs(values.mean()) <= values.std() / 2
         return use.kind == "offset" and is_centred and use.result in self._before_attention
 
-    def _source(self, use: _Use, through: tuple[type, ...] = ()) -> Operation | None:
+    def _source(self, use: Use, through: tuple[type, ...] = ()) -> Operation | None:
         """Finds the operation that computed the activation, looking through moves. None for a model's input."""
         maker: Operation | None = use.operation
-        while maker and (maker is use.operation or _moves(maker) or isinstance(maker.op, through)):
+        while maker and (maker is use.operation or moves(maker) or isinstance(maker.op, through)):
             maker = self.graph.definition(next(x for x in maker.inputs if x in self._activations))
         return maker
 
-    def _is_gated(self, use: _Use) -> bool:
+    def _is_gated(self, use: Use) -> bool:
         source = self._source(use, through=(Sub,)) if use.kind == "scale" else None
         return source is not None and isinstance(source.op, Sigmoid)
 
-    def _joins_residual(self, use: _Use) -> bool:
+    def _joins_residual(self, use: Use) -> bool:
         """A LayerScale multiplies the channels of a branch, which is then added to its own input."""
         users = (self.graph.operations[at] for at in self.graph.users[use.result])
         skips = [x for each in users if isinstance(each.op, Add) for x in each.inputs if x != use.result]
-        return use.kind == "scale" and not _upstream(self.graph, [use.result]).isdisjoint(
-            self._activations.intersection(skips)
-        )
+        return use.kind == "scale" and not upstream(
+            self.graph, lambda each: each is use.operation
+        ).isdisjoint(self._activations.intersection(skips))
 
     def _attends(self, operation: Operation) -> bool:
         return isinstance(operation.op, MatMul) and self._activations.issuperset(operation.inputs)
@@ -361,12 +352,12 @@ class _Judge:
                 return maker is not None
             computed = [each for each in maker.inputs if each in self.graph.producer]
             varying = [each for each in computed if each in self._activations] or computed
-            if not varying or not (isinstance(maker.op, Elementwise) or _moves(maker)):
+            if not varying or not (isinstance(maker.op, Elementwise) or moves(maker)):
                 break
             x = varying[-1]
         return False
 
-    def _awaiting_bias(self, layers: Mapping[int, _Use]) -> dict[int, int]:
+    def _awaiting_bias(self, layers: Mapping[int, Use]) -> dict[int, int]:
         """Maps the results of layers that have had no bias yet to their units, and of normalisations to 0."""
         graph, units = self.graph, dict[int, int]()
         for operation in graph.operations:
@@ -393,63 +384,9 @@ class _Judge:
             # A converter gives a convolution zeros where it could not fold the bias.
             maker = self.graph.definition(operation.inputs[0])
             return maker is not None and isinstance(maker.op, Sliding) and self._holds_zeros(constants[0])
-        return _moves(operation) or isinstance(op, Mul | Div if constants else Add)
+        return moves(operation) or isinstance(op, Mul | Div if constants else Add)
 
 
-def _moves(operation: Operation) -> bool:
+def _is_activation(operation: Operation) -> bool:
     op = operation.op
-    return isinstance(op, Differentiable) and op.rearranges and not isinstance(op, Gather)
-
-
-def _is_relu(operation: Operation) -> bool:
-    return isinstance(operation.op, Clip) and operation.op.low == 0 and operation.op.high in (6, np.inf)
-
-
-def _upstream(graph: Graph, results: Collection[int]) -> set[int]:
-    """Collects the operands that any of `results` is computed from."""
-    reached, ends = set[int](), set(results)
-    for operation in reversed(graph.operations):
-        if any(x in reached or x in ends for x in operation.outputs):
-            reached.update(operation.inputs)
-    return reached
-
-
-def _uses(graph: Graph, activations: set[int]) -> Iterator[tuple[int, _Use]]:
-    # For each operand that depends on constants alone: those constants, and the plainest path from each.
-    made_of = {
-        index: {index: _Path.MOVED}
-        for index, operand in enumerate(graph.operands)
-        if operand.storage is Storage.CONSTANT
-        and operand.name
-        and (operand.type.is_float or operand.quantization)
-        and operand.type.size
-    }
-    for operation in graph.operations:
-        op = operation.op
-        if not isinstance(op, Differentiable):
-            continue
-        if activations.isdisjoint(operation.inputs):
-            paths = made_of[operation.outputs[0]] = {}
-            for position, operand in enumerate(operation.inputs):
-                for constant, path in made_of.get(operand, {}).items():
-                    path = max(path, _step(op, position))
-                    paths[constant] = min(path, paths.get(constant, path))
-            continue
-        for position, operand in enumerate(operation.inputs):
-            joins = isinstance(op, Concat) or (isinstance(op, Select) and position > 0)
-            for constant, path in made_of.get(operand, {}).items():
-                if position in op.weight_kinds:
-                    yield constant, _Use(op.weight_kinds[position], operation, position, path)
-                elif joins and graph.operands[constant].type.size > 1:
-                    yield constant, _Use("joined", operation, position, path)
-
-
-def _step(op: Differentiable, position: int) -> _Path:
-    if op.rearranges and (position == 0 or isinstance(op, Concat)):
-        return _Path.MOVED
-    if isinstance(op, Sin | Cos):
-        return _Path.ANGLE
-    is_parameter = op.rearranges or (isinstance(op, BatchNorm) and position > 2)
-    if is_parameter or isinstance(op, Sqrt | Pow) or op.weight_kinds.get(position) == "statistic":
-        return _Path.STATISTIC
-    return _Path.FED if position == 0 and "kernel" in op.weight_kinds.values() else _Path.COMBINED
+    return isinstance(op, PRelu | Gelu) or (isinstance(op, Clip) and op.low == 0 and op.high in (6, np.inf))

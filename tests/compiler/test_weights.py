@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy import fft, signal
+from scipy import fft, linalg, signal
 
 from onert_train.compiler.weights import find_weights
 from onert_train.ir import FLOAT32, INT32, Storage, TensorType
@@ -104,6 +104,10 @@ FIXED_KERNELS = {
     "triangles": triangles(257, 40),
     "permutation": np.eye(16)[RANDOM.permutation(16)],
     "neighbours": (DISTANCES <= 1) / (DISTANCES <= 1).sum(0),
+    "hadamard": linalg.hadamard(16) / 4,
+    "running sum": np.tri(8),
+    "blur": [[1 / 3], [0.5], [1 / 6]],
+    "deviations": np.diag(1 / np.array([0.229, 0.224, 0.225])),
     "average": np.full((9, 1), 1 / 9),
     "grey": [[0.299], [0.587], [0.114]],
 }
@@ -145,6 +149,8 @@ def test_a_blur_or_an_edge_detector_between_layers_stays(taps):
 
 FIXED_TABLES = {
     "waves": waves(50, 32),
+    "short waves": waves(3, 6).round(2),
+    "slopes": 0.3 ** np.arange(1, 5)[None],
     "scaled waves": 0.1 * waves(36, 8),
     "waves of a grid": np.concatenate([waves(6, 8)[axis] for axis in CELLS.T], 1),
     "cosines of a grid": np.concatenate([waves(6, 8)[axis, 1::2] for axis in CELLS.T], 1),
