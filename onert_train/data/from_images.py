@@ -124,7 +124,7 @@ def _refuse_other_labels(
     for table in tables:
         try:
             theirs = next(iter(LabelTable(table, Index(folders), {}).read().values()))
-        except (Error, StopIteration):
+        except Error:
             continue
         codes = dict(zip(ours.paths, ours.labels.codes().tolist(), strict=True))
         labels = zip(theirs.paths, theirs.labels.stored[:].tolist(), strict=True)

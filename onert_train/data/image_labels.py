@@ -95,11 +95,11 @@ def find_tables(given: Folder, folders: Sequence[Folder]) -> list[Path]:
             else:
                 is_ours = is_telling(path) or folded(own.name) in folded(path.name)
             beside += [path] if is_ours else []
-    # A competition's sample submission has made-up labels.
+    # A competition's sample submission has made-up labels, and predictions are no better.
     return [
         path
         for path in (*inside, *beside)
-        if is_table(path) and path.is_file() and not re.search(r"^\.|submission", path.name, re.IGNORECASE)
+        if is_table(path) and path.is_file() and not re.search(r"^\.|submission|predict", path.name, re.IGNORECASE)
     ]
 
 
@@ -172,6 +172,8 @@ class LabelTable:
                 kept[part].append((path, row, text))
             else:
                 faults[part].append(f"{self._file.place(row.line)}: {row.cell(file)!r} has no label")
+        if not kept:
+            raise DataError(f"no row of {self.path} has a label in column {self._shown(columns)}. Fill them in.")
         strays = [
             fault for part in faults.keys() - kept.keys() if part == self.split for fault in faults[part]
         ]
@@ -193,11 +195,16 @@ class LabelTable:
             is_repeated = any(below.cell(at) == word for at, word in words for below in rows[start:])
             return not is_repeated and not re.search(r"\d", row.cell(file))
 
-        header = next((at for at in reversed(above) if is_header(rows[at])), None)
+        def likeness(at: int) -> tuple[bool, bool, int]:
+            """Ranks a header above a title before it and a row of units after it."""
+            has_label = any(_LABEL_NAME.fullmatch(folded(cell)) for cell in rows[at].cells)
+            return has_label, rows[at].cell(file).lstrip("# ")[:1].isalpha(), at
+
+        headers = [at for at in above if is_header(rows[at])]
         if (has_header := self._reading.get("header")) is not None:
-            header = (header or min(above, default=0)) if has_header else None
-        self._header = [] if header is None else rows[header].cells
-        rows = rows[min(above, default=start) if header is None else header :]
+            headers = (headers or above[:1] or [0]) if has_header else []
+        self._header = rows[max(headers, key=likeness)].cells if headers else []
+        rows = rows[headers[-1] + 1 if headers else min(above, default=start) :]
         self._rows = [row for row in rows if row.cells != self._header and not row.cells[0].startswith("# ")]
 
     def _name(self, column: int) -> str:
@@ -336,10 +343,11 @@ def labels_found(tables: Sequence[Path], index: Index, reading: Mapping[str, Any
         for part, labelled in parts.items():
             if part == "train" and split != "train":  # One folder of images, and a table for each split.
                 part = split
-            if part in found:
-                raise DataError(
-                    f"both {found[part].labels.origin} and {path} name the images. Choose one with --labels."
-                )
+            for other, earlier in found.items():
+                if other == part or not set(earlier.paths).isdisjoint(labelled.paths):
+                    raise DataError(
+                        f"both {earlier.labels.origin} and {path} name the same images. Choose one with --labels."
+                    )
             found[part] = labelled
     if failures and "train" not in found:
         raise failures[0]

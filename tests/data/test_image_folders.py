@@ -99,6 +99,7 @@ def test_a_doubtful_layout_is_refused(photos, names, message):
         "My pets\n\nid\tkind\n1\tcat\n2\tdog\n",
         ",path,width,Class\n1,C:\\photos\\all\\002.jpg,2,dog\n2,./all/001.jpg,2,cat\n",
         "filename, cat, dog\n001.jpg, 1, 0\n002.jpg, 0, 1\n",
+        "By,Ann\nfile,label,width\n,,cm\n001.jpg,cat,2\n002.jpg,dog,3\n",
         "cat 001\ndog 002\ndog 002\n",
     ],
 )
