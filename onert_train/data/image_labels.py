@@ -99,7 +99,9 @@ def find_tables(given: Folder, folders: Sequence[Folder]) -> list[Path]:
     return [
         path
         for path in (*inside, *beside)
-        if is_table(path) and path.is_file() and not re.search(r"^\.|submission|predict", path.name, re.IGNORECASE)
+        if is_table(path)
+        and path.is_file()
+        and not re.search(r"^\.|submission|predict", path.name, re.IGNORECASE)
     ]
 
 
@@ -173,7 +175,9 @@ class LabelTable:
             else:
                 faults[part].append(f"{self._file.place(row.line)}: {row.cell(file)!r} has no label")
         if not kept:
-            raise DataError(f"no row of {self.path} has a label in column {self._shown(columns)}. Fill them in.")
+            raise DataError(
+                f"no row of {self.path} has a label in column {self._shown(columns)}. Fill them in."
+            )
         strays = [
             fault for part in faults.keys() - kept.keys() if part == self.split for fault in faults[part]
         ]

@@ -1,10 +1,12 @@
 import csv
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import onert_train as ot
+from onert_train.ir.notes import Notes
 from tests.formats.test_state import RECURRENT, SEQUENCE, litert_calls, save_recurrent
 
 X = np.random.default_rng(0).normal(size=(130, 12)).astype(np.float32)
@@ -101,3 +103,16 @@ def test_an_export_without_a_scale_keeps_the_caution(cli, model, data, monkeypat
         with monkeypatch.context() as patch:
             patch.setattr(ot, "load", lambda path, signature, tuned=tuned: tuned)
             assert ("add --scale 1/255" in cli("predict", model, "--data", data).err) == is_cautioned
+
+
+def test_a_scaling_says_where_it_comes_from(cli, model, data, monkeypatch):
+    stated = Notes((), {"mean": [127.5], "std": [127.5]})
+    convention = SimpleNamespace(read=lambda: stated, stated=lambda: stated)
+    for saved, source in (
+        (stated.preprocessing, "the model's metadata"),
+        ({"scale": 0.5}, "saved with the model"),
+    ):
+        loaded = replace(ot.load(model), preprocessing=saved, convention=convention)
+        with monkeypatch.context() as patch:
+            patch.setattr(ot, "load", lambda path, signature, loaded=loaded: loaded)
+            assert source in cli("predict", model, "--data", data).err

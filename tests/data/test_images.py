@@ -286,6 +286,16 @@ def test_a_class_in_an_unread_format_is_not_lost(folder):
         load_data(folder("c/1.DNG"), model_of())
 
 
+@pytest.mark.parametrize(("step", "scale"), [(1, 1 / 255), (1 / 255, 1), (1 / 255, 1 / 58)])
+def test_a_scaling_must_suit_a_quantized_input(folder, step, scale):
+    root = folder("a/1.png", "b/1.png")
+    Image.fromarray(PIXELS).save(root / "a/1.png")
+    model = model_of(quantization=Quantization(np.dtype(np.int8), np.float32(step), np.float32(-128)))
+    assert load_data(root, model, scale=step)[0].size == 2
+    with pytest.raises(OptionError, match="quantized from 0 to"):
+        load_data(root, model, scale=scale)
+
+
 def test_images_need_class_folders(folder):
     with pytest.raises(DataError, match="each class in a folder"):
         load_data(folder("1.png"), model_of())
