@@ -1,6 +1,7 @@
 """Checks a range of seeds, and prints the counts and a small reproducer for each failure."""
 
 import argparse
+import gc
 import sys
 from collections import Counter
 from pathlib import Path
@@ -43,6 +44,7 @@ def main():
     arguments = parser.parse_args()
     first, _, last = arguments.seeds.partition(":")
     counts = Counter()
+    gc.freeze()  # Or each collection walks all that the runtimes imported.
     with TemporaryDirectory() as scratch:
         folder = arguments.keep or Path(scratch)
         for seed in range(int(first), int(last or int(first) + 1)):

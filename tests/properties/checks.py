@@ -10,7 +10,7 @@ import onert_train as ot
 from onert_train.compiler.passes.low_rank import Kernels
 from onert_train.ir.errors import OptionError
 from tests.properties.graphs import Refused
-from tests.properties.oracle import Oracle, joined
+from tests.properties.oracle import ROUNDING, Oracle, joined
 
 CLOSE = 2e-5  # A result this close, relative to its size and its tensor's, needs no look at conditioning.
 CLOSE_SLOPE = 1e-4
@@ -18,7 +18,7 @@ ILL_CONDITIONED = (
     0.02  # Where rounding explains a larger difference than this, the comparison counts as skipped.
 )
 _DRAWS, _MARGIN = 12, 4  # A difference may be so many times the largest that the random errors make.
-_SLOPE_ROUNDING = {"float32": 0.0, "float16": 2.0**-11, "bfloat16": 2.0**-8}
+_SLOPE_ROUNDING = {"float32": ROUNDING, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 _MOST_WEIGHTS = 5
 _LORA_SCALE = 2
 
@@ -70,9 +70,9 @@ class Check:
         try:
             trainer, results, gradients = self._trained()
         except OptionError as error:
-            if "no gradient" not in str(error):
+            if "no gradient" not in str(error) and "no floating-point weights" not in str(error):
                 raise
-            self._only_run(stock, "no gradient reaches a weight")
+            self._only_run(stock, "no weight can learn")
             return
         self._compare("results", _listed(results), stock, self.path)
         if self.is_adapted and not _are_finite(
@@ -184,6 +184,11 @@ class Check:
         rounding = _SLOPE_ROUNDING[self.settings["saved_activations"]]
         centre = cache(lambda draw: oracle.results(self._merged(weights), draw))
 
+        # Differences in float64 see no slope below this.
+        resolution = (
+            sum(np.mean(np.abs(a * (a - y))) for a, y in zip(centre(None)[0], self.y, strict=True)) * 1e-9
+        )
+
         def slopes(name, direction, step, draw=None):
             """Returns the loss's slope on either side."""
             (middle, record), found = centre(draw), []
@@ -197,7 +202,7 @@ class Check:
             direction = self.random.standard_normal(weights[name].shape)
             ours, exact = np.vdot(gradients[name], direction), slopes(name, direction, 1e-7)
             scale = max(np.linalg.norm(gradients[name].astype(np.float64)), abs(exact.mean()))
-            error, spread = abs(ours - exact.mean()), 0.0
+            error, spread = abs(ours - exact.mean()), resolution / (_size(weights[name]) or 1)
             for draw in range(_DRAWS + 1):
                 if error <= CLOSE_SLOPE * scale + 1e-30 + _MARGIN * spread and np.isfinite(ours):
                     break

@@ -42,7 +42,7 @@ class OnnxGraph(RandomGraph):
         return self.add_node(kind, inputs, [self.tensor([], **like or {}) for _ in range(count)], attributes)
 
     def serialized(self, body, is_final=False):
-        if is_final and self.chance(0.0):
+        if is_final and self.chance(0.1):
             body = body._replace(nodes=[body.nodes[at] for at in self.random.permutation(len(body.nodes))])
         graph = self._graph(body, "shapes" if is_final else "inputs")
         constants = [x for x in body.free() if x.is_constant]

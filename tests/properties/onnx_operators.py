@@ -93,7 +93,8 @@ builds("ArgMax ArgMin")(
 )
 builds("CumSum")(lambda g, kind: g.op(kind, x := g.pick(), g.axis(x), exclusive=_flag(g), reverse=_flag(g)))
 builds("LpNormalization")(lambda g, kind: g.op(kind, x := g.pick(), axis=g.axis(x), p=g.choose(1, 2)))
-builds("LRN")(lambda g, kind: g.op(kind, g.pick(4), size=g.choose(1, 3, 5), alpha=0.1, beta=0.6, bias=1.5))
+# ONNX Runtime's running sum of squares loses small values that follow large ones.
+builds("LRN")(lambda g, kind: g.op(kind, g.within(g.pick(4), 8), size=g.choose(1, 3, 5), alpha=0.1, bias=1.5))
 
 
 @builds("TopK")

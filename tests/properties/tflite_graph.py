@@ -63,14 +63,16 @@ class TfliteGraph(RandomGraph):
         # Only XNNPACK has MediaPipe's operator.
         has_custom = CUSTOM.encode() in content
         resolver = OpResolverType.AUTO if has_custom else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        # Unless it keeps all tensors, LiteRT may write in place over a reshaped one that is still to be read.
+        settings = {
+            "experimental_op_resolver_type": resolver,
+            "experimental_preserve_all_tensors": not has_custom,
+        }
         results = []
         try:
-            for (
-                arrays
-            ) in feeds:  # An interpreter for each, since training starts each run from the initial state.
-                litert = Interpreter(
-                    model_content=content, experimental_op_resolver_type=resolver, num_threads=1
-                )
+            # An interpreter for each, since training starts each run from the initial state.
+            for arrays in feeds:
+                litert = Interpreter(model_content=content, num_threads=1, **settings)
                 litert.allocate_tensors()
                 for detail, array in zip(litert.get_input_details(), arrays, strict=True):
                     litert.set_tensor(detail["index"], array)

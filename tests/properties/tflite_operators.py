@@ -373,8 +373,8 @@ def _state(g, units):
     return g.constant(np.zeros((g.batch, units), np.float32), isVariable=True)
 
 
-def _lstm_weights(g, depth, units, is_coupled):
-    peeps, projects = g.chance(0.3), g.chance(0.3)
+def _lstm_weights(g, depth, units):
+    is_coupled, peeps, projects = g.chance(0.3), g.chance(0.3), g.chance(0.3)
 
     def gates(number, *shape):
         return [None if is_coupled and not at else g.weight(*shape, fan_in=shape[-1]) for at in range(number)]
@@ -398,8 +398,7 @@ def _recurrent(g, kind):
     inputs, depth = [], x.shape[-1]
     if kind.endswith("LSTM"):
         fields |= {"cellClip": g.choose(0.0, 0.5), "projClip": g.choose(0.0, 0.7)}
-        is_coupled = g.chance(0.3)  # LiteRT goes wrong if the directions differ in this.
-        inputs += [each for _ in range(sides) for each in _lstm_weights(g, depth, units, is_coupled)]
+        inputs += [each for _ in range(sides) for each in _lstm_weights(g, depth, units)]
         inputs += [_state(g, units) for _ in range(2 * sides)] + [None] * (9 if sides == 2 else 4)
     else:
         for _ in range(sides):
@@ -416,7 +415,14 @@ def _recurrent(g, kind):
         .replace("Rnn", "RNN")
         .replace("UnidirectionalSequenceR", "SequenceR")
     )
-    y = g.op(kind, x, *inputs, table=table, **fields, **{"mergeOutputs": True} if sides == 2 else {})
+    if sides == 1:
+        y = g.op(kind, x, *inputs, table=table, **fields)
+    elif (
+        g.batch == 1 or fields["timeMajor"]
+    ):  # Otherwise LiteRT's merged LSTM outputs are not its separate ones.
+        y = g.op(kind, x, *inputs, table=table, mergeOutputs=True, **fields)
+    else:
+        y = g.concat(g.op(kind, x, *inputs, table=table, types=["float32"] * 2, **fields), 2)
     return g.transpose(y, [1, 0, 2]) if fields.get("timeMajor") else y
 
 
