@@ -5,6 +5,7 @@ shape rules of their own, and one that the runtime refuses, or that overflows, i
 """
 
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from math import prod
 from typing import NamedTuple
@@ -26,6 +27,14 @@ class Refused(Exception):
 def require(condition):
     if not condition:
         raise Unfit
+
+
+class Builders(dict):
+    """By operator, a function of the graph that returns a new float tensor."""
+
+    def register(self, kinds):
+        """Takes a function of the graph and the operator's name."""
+        return lambda function: self.update({kind: partial(function, kind=kind) for kind in kinds.split()})
 
 
 def _binary(kind, swapped=False):

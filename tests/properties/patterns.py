@@ -12,6 +12,13 @@ def first_layer(g, x):
     return x * g.weight(x.shape[-1], centre=1) + g.weight(x.shape[-1])
 
 
+def _extreme(g, bound):
+    """Draws a tensor, and often moves it to where a near miss shows."""
+    x = g.pick()
+    moves = (lambda: g.within(x, 3) - 18.0, lambda: x * 1e-4, lambda: x * (bound / (x.peak + 1e-3)))
+    return g.within(g.choose(*moves)() if g.chance() else x, bound)
+
+
 def _nearly(g, value):
     return value if g.chance(0.8) else value * g.choose(1.001, 0.9, -1.0)
 
@@ -31,18 +38,19 @@ def _capped(g, y):
 
 
 def softmax(g):
-    x = g.pick()
+    is_shifted = g.chance(0.4)
+    x = _extreme(g, 1e4 if is_shifted else 30)
     axes = _axes(g, x)
-    x = x - g.reduce("Max", x, _axes(g, x)) if g.chance() else g.within(x, 30)
+    x = x - g.reduce("Max", x, _axes(g, x)) if is_shifted else x
     powers = g.call("Exp", x)
     total = g.reduce(g.choose("Sum", "Sum", "Sum", "Mean"), powers, axes)
-    total = total + g.choose(1.0, 1e-4, 1e-9) if g.chance() else total
+    total = total + g.choose(1.0, 1e-4, 1e-7, 1e-9) if g.chance() else total
     require(min(run.min() for run in total.runs) > 1e-15)
     return x - g.call("Log", total) if g.chance(0.2) else _divided(g, powers, total)
 
 
 def norm(g):
-    x = g.pick()
+    x = _extreme(g, 1e5)
     axes, epsilon = _axes(g, x), g.choose(1e-5, 1e-6, 1e-3, 1e-12)
     centred = x - g.reduce("Mean", x, axes) if g.chance(0.7) else x
     spread = centred if g.chance(0.85) else x
@@ -60,7 +68,7 @@ def norm(g):
 
 
 def gelu(g):
-    x = g.within(g.pick(), 1e5)
+    x = _extreme(g, 1e5)
     if g.suffix == ".onnx" and g.chance():
         gate = g.call("Erf", x / _nearly(g, sqrt(2)))
     else:
@@ -71,7 +79,7 @@ def gelu(g):
 
 
 def sigmoid(g):
-    x = g.within(g.pick(), 40)
+    x = _extreme(g, 40)
     y = g.choose(
         lambda: _nearly(g, 1.0) / (g.call("Exp", -x) + _nearly(g, 1.0)),
         lambda: (powers := g.call("Exp", x)) / (powers + _nearly(g, 1.0)),
@@ -148,5 +156,5 @@ def dense(g):
     return g.dense(x, g.choose(1, 5, 16, 33, 1030 if x.width < 64 else 7))
 
 
-PATTERNS = [softmax, norm, gelu, sigmoid, moved_broadcast, reduced_parts, between_transposes]
+PATTERNS = [softmax, softmax, norm, gelu, sigmoid, moved_broadcast, reduced_parts, between_transposes]
 PATTERNS += [residual, residual, attention, across_samples, dense]
