@@ -23,7 +23,7 @@ def test_every_operator_is_built(registry, table, first_seed):
     wanted = {kind for kind in registry if ":" not in kind} | {kind for kind in table.BUILDERS if ":" in kind}
     assert {*table.BUILDERS, *table.WITHOUT_BUILDER} == wanted
     missing = {kind.removesuffix(f":{CUSTOM}") for kind in table.BUILDERS}
-    for seed in range(first_seed, 300, 2):
+    for seed in range(first_seed, 2000, 2):
         if not missing.isdisjoint(kind.partition(":")[0] for kind in Case(seed).steps()[0]):
             missing -= {node.kind for node in Case(seed).graph().finished().walk()}
     assert not missing
