@@ -50,6 +50,7 @@ def cross_entropy(scores, labels, are_probabilities):
         (lambda a, b: a.softmax() * b.sigmoid().mean(-1, keepdims=True) + b.softmax(), "probabilities"),
         (lambda a, b: normalised(a.sigmoid()), "probabilities"),
         (lambda a, b: normalised(a * a + 0.1, 1e-6), "probabilities"),
+        (lambda a, b: 1 / (powers := a.sigmoid()).sum(-1, keepdims=True) * powers, "probabilities"),
         (lambda a, b: resize.linear(a.softmax(), 1, np.arange(4) * 0.7), "probabilities"),
     ],
 )

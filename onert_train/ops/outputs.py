@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import reduce
+from itertools import permutations
 from math import inf, prod
 from typing import Any, Literal, NamedTuple
 
@@ -198,13 +199,13 @@ def _arithmetic(graph: Graph, operation: Operation, a: _Facts, b: _Facts) -> _Fa
     op, kinds = operation.op, {a.kind, b.kind} - {"constant"}
     if graph.operands[operation.outputs[0]].type.is_dynamic:
         return _Facts()
-    if isinstance(op, ew.Div) and np.all(a.low >= 0) and (axis := _summed_axis(graph, *operation.inputs)):
+    if np.all(a.low >= 0) and np.all(b.low >= 0) and (axis := _normalised_axis(graph, operation)):
         return _Facts("softmax", axis, 0, 1)
     if np.size(a.low) * np.size(b.low) > _LARGEST_READ:
         a, b = _either([a]), _either([b])
     corners = [_ARITHMETIC[type(op)](x, y) for x in a[2:] for y in b[2:]]  # type: ignore[index]
     low, high = reduce(np.fmin, corners), reduce(np.fmax, corners)
-    if isinstance(op, ew.Div) and not np.all((b.low > 0) | (b.high < 0)):
+    if isinstance(op, ew.Div) and not np.all((b.low >= 0) | (b.high < 0)):
         low, high = -inf, inf
     if isinstance(op, ew.Mul) and operation.inputs[0] == operation.inputs[1]:
         low = np.fmax(low, 0)
@@ -224,14 +225,31 @@ def _arithmetic(graph: Graph, operation: Operation, a: _Facts, b: _Facts) -> _Fa
     return _Facts("sigmoid" if is_sigmoid else "", None, low, high)
 
 
+def _unrounded(graph: Graph, operand: int) -> int:
+    while (each := graph.definition(operand)) and isinstance(each.op, ew.Elementwise) and each.op.rearranges:
+        operand = each.inputs[0]
+    return operand
+
+
+def _normalised_axis(graph: Graph, operation: Operation) -> int | None:
+    """Finds the axis along which a quotient, or a product with a reciprocal, divides a tensor by its own sum."""
+    if isinstance(operation.op, ew.Div):
+        return _summed_axis(graph, *operation.inputs)
+    for x, factor in permutations(operation.inputs) if isinstance(operation.op, ew.Mul) else ():
+        inner = graph.definition(_unrounded(graph, factor))
+        if inner and isinstance(inner.op, ew.Div) and np.all(graph.operands[inner.inputs[0]].data == 1):
+            return _summed_axis(graph, x, inner.inputs[1])
+    return None
+
+
 def _summed_axis(graph: Graph, x: int, divisor: int) -> int | None:
     """Finds the axis along which `divisor` sums `x`, perhaps with a small guard against zero."""
     shape = graph.operands[divisor].type.shape
-    while (operation := graph.definition(divisor)) is not None:
+    while (operation := graph.definition(_unrounded(graph, divisor))) is not None:
         op, (divisor, *others) = operation.op, operation.inputs or (divisor,)
         if isinstance(op, Sum):
             is_own = (
-                divisor == x
+                _unrounded(graph, divisor) == _unrounded(graph, x)
                 and len(op.axes) == 1
                 and graph.operands[operation.outputs[0]].type.shape == shape
             )
