@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from warnings import warn
 
+from onert_train.compiler.weights import find_weights
 from onert_train.formats.c_state import Layout, SavedState, is_c_state, read_c_state
 from onert_train.formats.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from onert_train.formats.files import locked, rehearsal, replacing
@@ -154,9 +155,14 @@ class Checkpoints:
 
     def c_layout(self) -> Layout:
         state = self._state
-        model = " ".join(digest for _, digest in sorted(self._identity.items()))
         optimizer = self._optimizer._identity(state.weights)
-        return Layout({**state.constants(), **state.scales}, state.optimizer_state(), model, optimizer)
+        return Layout({**state.constants(), **state.scales}, state.optimizer_state(), self.c_model, optimizer)
+
+    @cached_property
+    def c_model(self) -> str:
+        """The model, as a C library's state knows it: by the constants that layers apply."""
+        joined = {weight.name for weight in find_weights(self.model.graph) if weight.is_joined}
+        return " ".join(digest for name, digest in sorted(self._identity.items()) if name not in joined)
 
     def _load_c_state(self, saved: SavedState, weights_only: bool) -> None:
         layout = self.c_layout()

@@ -362,7 +362,7 @@ class Trainer:
         """Becomes a trainer of the checkpoint's weights and loads it, if those are others. Returns whether it did."""
         from onert_train.training.saved_selection import saved_selection
 
-        names = saved_selection(self._model, self._trainable, self._state, path)
+        names = saved_selection(self._checkpoints, self._trainable, self._state, path)
         if not names or self._fitting.locked():
             return False
         other = self._another(optimizer=self._optimizer, trainable=names)

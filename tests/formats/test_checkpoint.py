@@ -60,7 +60,7 @@ def test_files_that_are_not_checkpoints_are_refused(tmp_path):
     save_file({"a": np.zeros(1)}, path)
     with pytest.raises(ot.Error, match="not one that save_checkpoint wrote"):
         trainer.load_checkpoint(path)
-    save_file({}, path, {"format": "onert_train.checkpoint", "version": "99"})
+    save_file({"a": np.zeros(1)}, path, {"format": "onert_train.checkpoint", "version": "99"})
     with pytest.raises(ot.Error, match="upgrade"):
         trainer.load_checkpoint(path)
     trainer.save_checkpoint(path)

@@ -128,6 +128,22 @@ def test_the_default_selection_gives_way_to_a_checkpoints(resumes):
     assert_identical(second.weights, first.weights)
 
 
+@pytest.mark.parametrize("format", ["safetensors", "c", "onert"])
+def test_a_constant_that_an_earlier_default_trained_trains_on(format):
+    b = ot.Builder()
+    scores = b.dense(b.dense(b.flatten(b.input([1, 6, 6, 2])), 8, activation="relu"), 3).sigmoid()
+    classifier_trainer(b.finish(scores * np.float32([8, 16, 32])), loss="mse").export("model.tflite")
+    model, y = ot.load("model.tflite"), np.ones((40, 3))
+    first = classifier_trainer(model, loss="mse", trainable=[x.name for x in ot.list_weights(model)])
+    second = classifier_trainer(model, loss="mse")
+    first.step(X, y)
+    first.save_checkpoint("run", format=format)
+    with pytest.warns(UserWarning, match="trained 5 weight.* in place of the 4"):
+        second.load_checkpoint("run")
+    assert first.step(X, y) == second.step(X, y)
+    assert_identical(second.weights, first.weights)
+
+
 def test_a_checkpoint_has_one_run_at_a_time():
     class Intruder(ot.Callback):
         def on_epoch(self, trainer, record):
