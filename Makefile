@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml $(wildcard setup.py) $(shell find onert_train -name '*.[ch]')
 
-.PHONY: demo test lint tools builds
+.PHONY: demo test lint tools builds oldest oldest-base
 
 demo: $(VENV)/.installed
 	$(BIN)/python recipes/train.py --epochs 3
@@ -23,6 +23,30 @@ tools: $(VENV)/.installed-test
 
 test: tools builds
 	TEST_BUILDS="$(BUILDS)" $(BIN)/python -m pytest --numprocesses auto
+
+# The oldest versions that pyproject.toml allows, laid over .venv. They have wheels for Python 3.11 and 3.12.
+OLDEST := $(VENV)/oldest
+# The tests' own packages that must suit the oldest NumPy.
+base.companions := ml_dtypes pandas
+
+oldest-base: tools $(OLDEST)/base/.installed
+	PYTHONPATH=$(OLDEST)/base $(BIN)/python -m pytest -k "not parquet" tests/data/test_table_files.py \
+		tests/formats/test_checkpoint.py tests/formats/test_quantized_tflite.py tests/formats/test_quantized_onnx.py
+
+oldest: oldest-base $(OLDEST)/extras/.installed
+	PYTHONPATH=$(OLDEST)/base $(BIN)/python -m pytest --numprocesses auto -k "not parquet and not xla" \
+		tests/data tests/cli/test_train_command.py tests/cli/test_predict.py tests/training/test_loop.py \
+		tests/training/test_lora.py tests/training/test_metrics.py tests/training/test_provenance.py
+	PYTHONPATH=$(OLDEST)/extras $(BIN)/python -m pytest --numprocesses auto tests/optimizers/test_from_optax.py \
+		tests/data/test_images.py tests/data/test_table_files.py tests/observers/test_minmax.py \
+		tests/cli/test_verify.py tests/federated/test_client.py
+
+$(OLDEST)/%/.installed: pyproject.toml .ci/oldest.py | $(VENV)/.installed-test
+	rm -rf $(@D) && mkdir -p $(@D)
+	$(BIN)/python .ci/oldest.py $* >$(@D)/pins.txt
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-compile --no-warn-conflicts --only-binary :all: \
+		--target $(@D) --requirement $(@D)/pins.txt $($*.companions)
+	@touch $@
 
 lint: tools
 	$(BIN)/ruff check

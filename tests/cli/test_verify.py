@@ -1,5 +1,6 @@
 """`verify`, and the flags that choose a signature, outputs and sizes."""
 
+import os
 import sys
 
 import numpy as np
@@ -23,13 +24,16 @@ def test_circle_is_compared_as_tflite(cli, model):
     assert "as .tflite" in cli("verify", model.with_suffix(".circle")).field("Against")
 
 
-def test_onnx_is_compared_with_onnx_runtime(cli, tmp_path):
+def test_onnx_is_compared_with_onnx_runtime(cli, tmp_path, monkeypatch):
+    import onnxruntime  # noqa: F401 (while its telemetry is off)
     from onnx import parser
 
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
     text = '<ir_version: 8, opset_import: ["": 17]> g (float[N, 3] x) => (float[N, 3] y) { y = Tanh(x) }'
     (tmp_path / "model.onnx").write_bytes(parser.parse_model(text).SerializeToString())
     outcome = cli("verify", tmp_path / "model.onnx")
     assert (outcome.status, "ONNX Runtime" in outcome.field("Against")) == (0, True)
+    assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
 
 
 def test_signatures_and_state(cli, tmp_path):

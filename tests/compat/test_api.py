@@ -77,10 +77,18 @@ def test_only_kernels_and_biases_train_and_each_output_has_its_loss(data):
     assert trainer.train_step([x], [y, y])["loss"] == pytest.approx(wanted, rel=1e-5)
     trainer.train_export_circle("tuned.tflite")
     before, after = (
-        ot.Trainer(ot.load(path), loss="mse", optimizer=ot.optimizers.SGD()).weights
+        ot.Trainer(
+            ot.load(path), loss="mse", optimizer=ot.optimizers.SGD(), trainable=["all", "scale"]
+        ).weights
         for path in ("other.circle", "tuned.tflite")
     )
     assert {name for name in before if (before[name] == after[name]).all()} == {"scale"}
+
+
+def test_an_empty_checkpoint_path_means_no_checkpoint(data):
+    trainer, before = compiled(), set(Path().iterdir())
+    trainer.train(DataLoader([data[0]], [data[1]], 4), 1, checkpoint_path="")
+    assert set(Path().iterdir()) == before
 
 
 def test_circle_plus_names_the_operators_that_were_asked_for():

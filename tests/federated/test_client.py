@@ -1,5 +1,7 @@
 """The client app under Flower's own messages and strategies, in one process."""
 
+import os
+import runpy
 import subprocess
 import sys
 
@@ -235,6 +237,12 @@ def test_flower_is_needed_only_for_this():
         "except ot.Error as error: print(error)"
     )
     assert "onert-train[federated]" in subprocess.check_output([sys.executable, "-c", code], text=True)
+
+
+def test_flowers_telemetry_is_turned_off(monkeypatch):
+    monkeypatch.delenv("FLWR_TELEMETRY_ENABLED")
+    runpy.run_path(sys.modules["onert_train.federated"].__file__)
+    assert os.environ["FLWR_TELEMETRY_ENABLED"] == "0"
 
 
 def test_the_values_in_a_nodes_data_do_not_reach_the_server():
