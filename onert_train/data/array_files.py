@@ -71,6 +71,8 @@ def list_arrays(path: Path) -> dict[str, StoredArray]:
             )
         with path.open("rb") as file:
             if not file.read(4).startswith(_ZIP_MAGICS):
+                file.seek(0)
+                _read_header(gunzipped(file), str(path))  # Or any other file would pass for one array.
                 return {path.name: stored_array(path)}
 
         import zipfile

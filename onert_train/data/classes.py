@@ -92,7 +92,12 @@ def match_labels(
     """The labels for this output, and the names of its classes if they have any. `known` are the model's."""
     count = class_count(output)
     known = tuple(known) if len(known) == count else ()
-    if labels.values is not None and not known and (prod(output.sample_shape) == 1 or not count):
+    takes_values = prod(output.sample_shape) == 1 or not count
+    if (
+        labels.values is not None
+        and takes_values
+        and not all(map(ClassIndex(known).__contains__, labels.classes))
+    ):
         labels = replace(labels, stored=labels.values, names=None)
     if labels.names is None and not (known and prod(labels.stored.shape[1:]) == 1 and labels.classes):
         return as_labels(labels.stored, labels.origin, output, labels.place), known

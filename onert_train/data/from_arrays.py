@@ -148,7 +148,7 @@ class _Arrays:
             return [self._arrays[self._chosen]]
         if found := self.find(role, part):
             return found
-        raise self.missing(role)
+        raise self.missing(role, "Images and tables are read too, but there are none." * self._path.is_dir())
 
 
 def _list_folder(folder: Path) -> dict[str, StoredArray]:

@@ -11,13 +11,14 @@ import numpy as np
 from onert_train.data.classes import Labels
 from onert_train.data.naming import listed
 from onert_train.data.tables import labels as columns
-from onert_train.data.tables.cells import LABEL_NAMES, folded, is_number, plain_number
+from onert_train.data.tables.cells import BOOLEANS, LABEL_NAMES, folded, is_number, plain_number
 from onert_train.data.tables.dialect import chosen_decimal
 from onert_train.data.tables.reader import Dialect, Table, cells_of
 from onert_train.data.tables.text import Row, TextFile
 from onert_train.ir.errors import DataError
 
 _LABEL_NAMES = (*LABEL_NAMES, "y")
+_MARKS = {"0": 0, "0.0": 0, "1": 1, "1.0": 1, **BOOLEANS}
 _KEY_NAMES = ("", "id", "index", "unnamed: 0")
 
 
@@ -47,7 +48,8 @@ def read_labels(
     lines = [] if isinstance(samples, int) else sorted([*samples[1].lines.tolist(), *samples[1].bad_lines])
     count = samples if isinstance(samples, int) else len(lines)
     has_header = file.has_records or (_has_header(rows, count) if given.header is None else given.header)
-    names = [folded(cell) for cell in rows.pop(0).cells] if rows and has_header else []
+    header = rows.pop(0).cells if rows and has_header else []
+    names = list(map(folded, header))
     if len(rows) != count:
         raise DataError(
             f"there are {count:,} samples, but {file.path} has {len(rows):,} rows of labels. They must pair up one "
@@ -61,6 +63,13 @@ def read_labels(
         bad = set(samples[1].bad_lines)
         rows = [row for row, line in zip(rows, lines, strict=True) if line not in bad]
     chosen = _chosen(file, names, width, column) or [at for at in range(width) if at != key]
+    place = partial(_place, file, [row.line for row in rows])
+    classes = tuple(header[at] for at in chosen if at < len(header) and not is_number(header[at]))
+    if len(classes) == len(chosen) > 1:
+        # One-hot columns are matched by name, since pandas.get_dummies sorts them.
+        marks = np.array([[_MARKS.get(row.cell(at).lower(), np.nan) for at in chosen] for row in rows])
+        if (marks.sum(axis=1) == 1).all():
+            return Labels(file.name, marks.argmax(axis=1), place, classes)
     has_comma = any(plain_number(x, ",") and not plain_number(x, ".") for row in rows for x in row.cells)
     decimal = chosen_decimal(given.decimal or ("," if has_comma else "."))
     found = []
@@ -68,7 +77,6 @@ def read_labels(
         with closing(columns.LabelColumn(file, f"column {at}", decimal)) as labels:
             labels.add([row.cell(at) for row in rows], [row.line for row in rows])
             found.append(labels.finish(None))
-    place = partial(_place, file, [row.line for row in rows])
     if len(found) == 1:
         return column_labels(file.name, found[0], place)
     if len(numbers := [each.numbers for each in found if each.numbers is not None]) < len(found):

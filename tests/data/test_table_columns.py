@@ -79,6 +79,15 @@ def test_rows_to_predict_need_no_labels(table, labels):
         np.testing.assert_array_equal(load_inputs(table(**INPUTS, label=labels), model)[0][:], X)
 
 
+def test_an_unfilled_column_of_any_name_is_what_to_predict(table):
+    np.testing.assert_array_equal(load_inputs(table(**INPUTS, move=["?"] * 30), MODEL)[0][:], X)
+
+
+def test_soft_labels_stay_values_for_a_model_with_names(table):
+    data, _ = load_data(table(**INPUTS, label=[0, 0.5, 1] * 10), model_of(1, classes=("no", "yes")))
+    assert data.y[0][:3].tolist() == [[0], [0.5], [1]]
+
+
 def test_groups_are_no_input_and_may_be_absent_later(table):
     path = table(who=np.repeat(range(5), 6), **INPUTS, label=NAMES)
     data, _ = load_data(path, MODEL, group_column="who")

@@ -66,6 +66,7 @@ def shuffled_keys(path):
 WRITERS = {
     "a.xlsx": FRAME.to_excel,
     "dated.XLSX": dated_workbook,
+    "text.xlsx": lambda path: FRAME.assign(a=["0,5", 1.25, 5, 7]).to_excel(path),
     "a.parquet": FRAME.set_index(pd.Index([9, 3, 4, 1])).to_parquet,
     "lists.parquet": pd.DataFrame({"x": X, "label": NAMES}).to_parquet,
     "a.jsonl": lambda path: FRAME.to_json(path, orient="records", lines=True),
@@ -129,6 +130,7 @@ LABELS = {
     "bare": "\n".join(NAMES),
     "unnamed Series": "0\n1\n2\n0\n2\n",
     "with an index": FRAME.label.to_csv(),
+    "one-hot": pd.get_dummies(FRAME.label).to_csv(index=False),
     "by id": "id,kind\n40,run\n10,walk fast\n30,sit\n20,run\n",
 }
 

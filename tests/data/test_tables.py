@@ -77,6 +77,10 @@ SAME = {
     "label period": PLAIN.replace("6,walk", "6,walk."),
     "remarks": "a,b,kind,Remarks\n0.5,-2,walk,ok\n1234.5,4,run\n5,6,walk,\n",
     "times": "time,a,b,kind\n" + "".join(f"2024-05-01 09:00:00.5,{row}\n" for row in ROWS.split()),
+    "total under times": "at,a,b,move\n"
+    + "".join(f"9:00,{row}\n" for row in ROWS.split())
+    + "Total,1240,8\n",
+    "named months": "date,a,b,move\n" + "".join(f"1 March 2024,{row}\n" for row in ROWS.split()),
     "long preamble": "# gain 2, 4\n" * 250 + EUROPEAN,
     "code fence": f"```csv\n{PLAIN}```\n",
 }

@@ -21,6 +21,7 @@ _MEASURE = re.compile(r"[-+(]?[$€£¥]?\s?\d[\d\s.,:/T+-]*(\W|[a-zA-Zµ°]{0,3
 _TIME = re.compile(r"\d{1,4}([-/.])\d\d?\1\d{2,4}|\d\d?:\d\d")
 _AMOUNT = re.compile(r"^\W*\d|\d[.,]\d|\w \d+$")
 _REMARK_NAMES = ("note", "notes", "remark", "remarks", "comment", "comments")
+_DATE_NAMES = ("date", "datetime", "time", "timestamp")
 # With so many rows and no text twice, a column names its rows rather than their classes.
 _ROWS_TO_REPEAT = 20
 # Words in a column's name that say what it holds.
@@ -105,7 +106,10 @@ def choose_columns(path: Path | str, layout: Layout, choice: Choice, known: Know
     leave_out(ignored, "")
     leave_out((at for at in free - inputs if _is_index(layout, at)), " as a row index")
     reason = ""
-    if label is None and (choice.has_labels or choice.finds_label):
+    unfilled = [at for at in free if choice.finds_label and all(map(is_missing, layout.values(at)))]
+    if len(unfilled) == 1:
+        label = unfilled[0]
+    elif label is None and (choice.has_labels or choice.finds_label):
         label, reason = _find_label(path, layout, sorted(free), known)
         free.remove(label)
     if label is not None and choice.has_labels:
@@ -218,6 +222,7 @@ def _find_label(path: Path | str, layout: Layout, free: list[int], known: Known)
     familiar = [at for at in texts if all(cell in index for cell in layout.values(at))]
     if len(familiar) == 1 and not named:
         return familiar[0], ", which has the model's classes"
+    texts = [at for at in texts if _is_named(layout, at, _CLASS_WORDS)] or texts
     ys = [column for column in free if names[column] == "y"]
     # Beside x or z, y is a coordinate.
     if len(free) > 2 and {"x", "z"} & set(names.values()):
@@ -257,7 +262,10 @@ def _has_few_values(layout: Layout, column: int) -> bool:
 
 def _holds_classes(layout: Layout, column: int) -> bool:
     values = layout.values(column)
-    if folded(layout.name(column)) in _REMARK_NAMES or len(set(values)) == len(values) >= _ROWS_TO_REPEAT:
+    if (
+        folded(layout.name(column)) in (*_REMARK_NAMES, *_DATE_NAMES)
+        or len(set(values)) == len(values) >= _ROWS_TO_REPEAT
+    ):
         return False
     return not all(is_missing(cell) or is_value(cell) or _MEASURE.fullmatch(cell) for cell in values)
 
@@ -274,4 +282,6 @@ def _is_prose(layout: Layout, column: int) -> bool:
     values = [cell for cell in layout.values(column) if not is_missing(cell)]
     if not values:
         return folded(layout.name(column)) in _REMARK_NAMES
+    if folded(layout.name(column)) in _DATE_NAMES:
+        return not any(map(is_value, values))
     return not any(is_value(cell) or (_AMOUNT.search(cell) and not _TIME.match(cell)) for cell in values)

@@ -9,7 +9,7 @@ import os
 import re
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
@@ -18,7 +18,9 @@ import numpy as np
 
 from onert_train.data.files import gunzipped, limit_inflation, reading
 from onert_train.data.naming import folded, listed
+from onert_train.data.room import require_room
 from onert_train.data.rows import spooled
+from onert_train.data.tables.cells import plain_number
 from onert_train.data.tables.dialect import chosen_decimal
 from onert_train.data.tables.text import TextFile
 from onert_train.ir.errors import DataError, FileError, OptionError
@@ -29,6 +31,7 @@ _PARQUET = (".parquet", ".pq")
 _JSON_LINES = (".jsonl", ".ndjson")
 _CONTROL_BYTES = re.compile(rb"[\0-\x08\x0e-\x19]")
 _BATCH_ROWS = 256
+_NESTED, _FLOATS = (dict, list, tuple, np.ndarray), (float, np.floating)
 
 
 def _suffix(path: Path) -> str:
@@ -56,7 +59,7 @@ def open_table(
     source: Any, encoding: str | None = None, sheet: str | None = None, decimal: str | None = None
 ) -> TextFile:
     """Takes a path or a DataFrame. `decimal` is the mark of any numbers that a workbook holds as text."""
-    decimal = chosen_decimal(decimal or ".")
+    given, decimal = decimal, chosen_decimal(decimal or ".")
     if hasattr(source, "itertuples"):
         names = [" ".join(map(str, name)) if isinstance(name, tuple) else name for name in source.columns]
         rows = source.itertuples(index=False, name=None)
@@ -65,6 +68,7 @@ def open_table(
     suffix = _suffix(path)
     if suffix in _WORKBOOKS:
         name, cells = _worksheet(path, sheet)
+        decimal = decimal if given else _decimal_in(path, cells)
         return _converted(path, f"sheet {name!r}", cells, decimal, has_records=False)
     if suffix in _PARQUET:
         return _converted(path, "Parquet", _parquet_rows(path), decimal)
@@ -81,6 +85,7 @@ def _converted(
         while batch := list(islice(rows, _BATCH_ROWS)):
             text = io.StringIO()
             csv.writer(text, lineterminator="\n").writerows([_cell(x, decimal) for x in row] for row in batch)
+            require_room(text.tell(), f"{path}, so far,")
             yield text.getvalue().encode(errors="replace")
 
     def rewound() -> IO[bytes]:
@@ -90,11 +95,11 @@ def _converted(
     with reading(path), spooled(chunks(iter(rows)), 0, str(path)) as file:
         descriptor = os.dup(file.fileno())
     weakref.finalize(rewound, os.close, descriptor)
-    return TextFile(path, "utf-8", rewound, form, has_records)
+    return TextFile(path, "utf-8", rewound, form, has_records, decimal)
 
 
 def _cell(value: Any, decimal: str) -> str:
-    if isinstance(value, float | np.floating):
+    if isinstance(value, _FLOATS):
         return repr(float(value)).removesuffix(".0").replace(".", decimal)
     text = value.decode(errors="replace") if isinstance(value, bytes) else "" if value is None else str(value)
     return " ".join(text.splitlines())  # So that a row's number is its line's.
@@ -102,8 +107,8 @@ def _cell(value: Any, decimal: str) -> str:
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     """Spreads lists and objects over columns such as `points_0_x`."""
-    if isinstance(value, Mapping | list | tuple | np.ndarray):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+    if isinstance(value, _NESTED):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _leaves(f"{name}_{key}" if name else str(key), item)
     else:
         yield name, value
@@ -111,10 +116,15 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 def _spread(names: Sequence[Any], rows: Iterable[Sequence[Any]]) -> Iterator[Sequence[Any]]:
     """Yields a header, and then the rows."""
+    is_flat = False
     for number, row in enumerate(rows):
+        if is_flat:
+            yield row
+            continue
         leaves = [leaf for name, value in zip(names, row, strict=True) for leaf in _leaves(str(name), value)]
         if not number:
             yield [name for name, _ in leaves]
+            is_flat = [name for name, _ in leaves] == list(map(str, names))
         yield [value for _, value in leaves]
 
 
@@ -155,6 +165,19 @@ def _json_rows(file: TextFile, may_be_list: bool) -> Iterator[Sequence[Any]]:
         yield list(names)
         for row in chain(head, rows):
             yield [row[""]] * len(names) if "" in row else [row.get(name) for name in names]
+
+
+def _decimal_in(path: Path, rows: list[list[Any]]) -> str:
+    """Finds the mark of the numbers that a sheet holds as text."""
+    doubt = None
+    for cell in (cell.strip() for row in rows for cell in row if isinstance(cell, str)):
+        point, comma = plain_number(cell, "."), plain_number(cell, ",")
+        if (point is None) != (comma is None):
+            return "." if comma is None else ","
+        doubt = doubt or (point != comma and "," in cell and f"{cell!r} could be {point} or {comma}")
+    if doubt:
+        raise DataError(f"{path}: the text {doubt}. Add --decimal . or --decimal , to say which.")
+    return "."
 
 
 def _worksheet(path: Path, wanted: str | None) -> tuple[str, list[list[Any]]]:

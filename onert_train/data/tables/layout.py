@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from onert_train.data.tables.cells import LABEL_NAMES, folded, is_missing, is_number, is_value
+from onert_train.data.tables.cells import LABEL_NAMES, folded, is_missing, is_number, is_summary, is_value
 from onert_train.data.tables.text import Row, TextFile, quoted
 from onert_train.ir.errors import DataError
 
@@ -75,6 +75,11 @@ def find_layout(file: TextFile, rows: list[Row], header: bool | None, names: Col
     if data is None:
         raise DataError(f"{file.path} has a header but no rows below it. It needs a row for each sample.")
     sample = [row for row in below if row.line >= data.line and body.is_data(row)]
+    # A total at the end says nothing about the columns.
+    while len(sample) > 1 and (word := next(filter(is_summary, sample[-1].cells), None)):
+        if any(word in row.cells for row in sample[:-1]):
+            break
+        sample.pop()
     skipped = [row.line for row in rows if row.line < data.line and (not found or row.line != found.line)]
     if found:
         found = _aligned(file, found, body.width, sample)

@@ -94,9 +94,7 @@ def read(file: TextFile, given: Dialect, choice: Choice, known: Known, only_numb
     layout = find_layout(file, _first_rows(file, delimiter, first_line), given.header, names)
     columns = choose_columns(file.path, layout, choice, known)
     numeric = columns.features + [column for column in layout.numeric if column == columns.label]
-    decimal = decimal or (
-        "." if file.form else dialect.find_decimal(file, delimiter, layout.first_line, numeric)
-    )
+    decimal = decimal or file.decimal or dialect.find_decimal(file, delimiter, layout.first_line, numeric)
 
     with ExitStack() as stack:
         features, lines, groups = (stack.enter_context(closing(Spool(dtype))) for dtype in ("f4", "i8", "i8"))

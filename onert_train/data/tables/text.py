@@ -45,6 +45,7 @@ class TextFile:
     open: Callable[[], IO[bytes]]
     form: str = ""  # What this CSV text was made from, such as "Parquet".
     has_records: bool = False  # Line 0 is the header, and every other line is data.
+    decimal: str | None = None  # If it is known.
 
     @classmethod
     def at(cls, path: Path, encoding: str | None) -> TextFile:
