@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from math import prod
 from pathlib import Path
 from string import Template
+from textwrap import wrap
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ BANNER = "Written by onert-train export-c"
 _TEMPLATES = Path(__file__).with_name("templates")
 _NATIVE = Path(native.__file__).with_name("csrc")
 _WORDS_IN_A_LINE = 6
-_LONGEST_COMMENT = 80
+_COMMENT_WIDTH = 110
 
 
 class _Argument(NamedTuple):
@@ -182,15 +183,20 @@ def _described(port: Port) -> str:
 def _notes(model: Model) -> Iterator[str]:
     if model.classes or model.preprocessing:
         yield ""
-    for number, each in enumerate(model.classes):
-        yield f"Class {number}: {_comment(each)}"
-    for key, value in model.preprocessing.items():
-        yield f"Preprocessing {_comment(key)}: {_comment(str(value))}"
+    lines = [f"Class {number}: {each}" for number, each in enumerate(model.classes)]
+    for line in (*lines, *(f"Preprocessing {key}: {value}" for key, value in model.preprocessing.items())):
+        yield from wrap(
+            _comment(line),
+            _COMMENT_WIDTH,
+            subsequent_indent="  ",
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
 
 
 def _comment(text: str) -> str:
-    """Users' names must stay inside their comment: no star, backslash, trigraph or line end is left."""
-    return re.sub(r"[^\w .,:;()\[\]'/+-]", "_", text, flags=re.ASCII)[:_LONGEST_COMMENT].rstrip("/")
+    """Spells as its code what could end a comment or a line: a star, a backslash, a trigraph, a control character."""
+    return re.sub(r"[^\w .,:;()\[\]'/+-]|/$", lambda found: f"<U+{ord(found[0]):04X}>", text)
 
 
 def _data(library: Library, name: str) -> Iterator[str]:

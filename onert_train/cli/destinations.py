@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from onert_train.formats.files import rehearsal
+from onert_train.formats.package_files import MANIFEST
 from onert_train.ir.errors import FileError, OptionError
 
 
@@ -17,7 +18,7 @@ def check_destination(
     try:
         if any(other is not None and other.resolve() == path.resolve() for other in keep):
             raise OptionError(f"{flag} {path} would overwrite another file of this run. Choose another name.")
-        if path.is_dir():
+        if path.is_dir() and not (flag == "--export" and (path / MANIFEST).is_file()):
             raise FileError(f"{flag} {path} is a folder. Name a file in it.")
         if not path.parent.is_dir():
             raise FileError(f"{flag} {path}: the folder {path.parent} does not exist. Make it first.")

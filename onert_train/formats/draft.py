@@ -117,7 +117,7 @@ class Draft(ABC, Generic[Key]):
 
     @abstractmethod
     def finish(self) -> Model:
-        """The new file, without what the old one said of its classes."""
+        """Returns the new file, without the old head. An export makes its metadata true."""
 
 
 def free_name(stem: str, taken: Container[str]) -> str:

@@ -7,18 +7,19 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from onert_train.formats import is_zip
 from onert_train.formats.files import map_file
-from onert_train.formats.package_files import Archive, BadName, Folder
+from onert_train.formats.package_export import write_package
+from onert_train.formats.package_files import MANIFEST, Archive, BadName, Folder
 from onert_train.formats.pipeline import End, Pipeline
 from onert_train.ir import Array
 from onert_train.ir.errors import FileError, GraphError, UnsupportedError
 from onert_train.ir.model import Model
-
-MANIFEST = "metadata/MANIFEST"
 
 _MODEL_TYPES = ("circle", "tflite")
 _MAX_TEXT_BYTES = 2**20
@@ -39,9 +40,13 @@ def is_package(path: Path) -> bool:
 def read_package(root: Path, read_file: Callable[[Array, Path], Model]) -> Model:
     with _opened(root) as (files, manifest):
         names = _model_names(root, manifest)
-        read = {name: read_file(files.read(name), root / name) for name in dict.fromkeys(names)}
+        data = {name: files.read(name) for name in dict.fromkeys(names)}
+        read = {name: read_file(content, root / name) for name, content in data.items()}
         models = [read[name] for name in names]
-        return models[0] if len(models) == 1 else _pipeline(manifest, models).model(root.resolve().name)
+        if len(models) > 1:
+            return _pipeline(manifest, models).model(root.resolve().name)
+        suffix = {b"TFL3": ".tflite", b"CIR0": ".circle"}.get(data[names[0]][4:8].tobytes(), ".onnx")
+        return replace(models[0], package=partial(write_package, files, names[0], suffix))
 
 
 def package_config(path: Path) -> dict[str, str]:

@@ -22,6 +22,7 @@ from onert_train.formats.files import map_file, mapped_copy
 from onert_train.ir import Array
 from onert_train.ir.errors import Error, FileError, UnsupportedError
 
+MANIFEST = "metadata/MANIFEST"
 MAX_ARCHIVE_BYTES = 2**34  # Of the zip, and of all that is read from it together.
 MAX_MEMBERS = 10_000
 
@@ -44,7 +45,15 @@ class Folder:
     kind = "folder"
 
     def __init__(self, root: Path) -> None:
-        self._root = root
+        self._root = root.absolute()
+
+    def names(self) -> list[str]:
+        """Lists the files, apart from hidden ones and those of packages that were exported into this one."""
+        found = []
+        for folder, below, files in os.walk(self._root):
+            below[:] = [x for x in below if x[0] != "." and not Path(folder, x, MANIFEST).exists()]
+            found += [str(Path(folder, x).relative_to(self._root)) for x in files if x[0] != "."]
+        return found
 
     def size(self, name: str) -> int | None:
         """None if there is no such file."""
@@ -70,7 +79,7 @@ class Folder:
 
 
 class Archive:
-    """Members' names serve only to look them up, so none can make us touch a file outside the zip."""
+    """A member whose name leads out of the package is neither read nor listed."""
 
     kind = "zip"
 
@@ -92,6 +101,16 @@ class Archive:
         if len(tops) > 1:
             raise FileError(f"{path} holds several packages, such as {tops[0]!r} and {tops[1]!r}. {_UNPACK}")
         self._top = f"{tops[0]}/" if tops else ""
+
+    def names(self) -> list[str]:
+        """Lists the files, apart from hidden ones."""
+        files = [name for name, found in self._members.items() if not found[0].filename.endswith(("/", "\\"))]
+        inside = [name.removeprefix(self._top) for name in files if name.startswith(self._top)]
+        return [
+            x
+            for x in inside
+            if not any(part.startswith((".", "__MACOSX")) or not part for part in x.split("/"))
+        ]
 
     def size(self, name: str) -> int | None:
         """As declared. None if there is no such member."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,22 +23,44 @@ _SCALING = {"scale": 1.0, "offset": 0.0, "mean": 0.0, "std": 1.0}
 @dataclass(frozen=True, eq=False)
 class Convention(ABC):
     graph: Graph  # With the file's own outputs.
-    entries: Mapping[str, bytes]
+    entries: Mapping[str, bytes]  # As in the file that was opened, whatever has become of its head.
+    output: int | None = None  # The one that the model's classes belong to, if it was chosen.
+    new_heads: frozenset[int] = frozenset()  # The outputs that the entries no longer describe.
+    has_new_outputs: bool = False  # None of the file's former outputs is left.
 
     @abstractmethod
     def read(self) -> Notes:
         """Returns what the entries state, as far as it fits the graph. Raises `FileError`."""
 
-    def unstated(self, own: Notes) -> Notes:
-        """Returns what is left for our own entry, so that each fact is stored once."""
-        stated = Notes()
+    @abstractmethod
+    def rewritten(self, own: Notes, suffix: str, dropped: list[str]) -> Mapping[str, bytes]:
+        """Returns the entries that must change to state `own`, and lists what cannot be made true."""
+
+    def stated(self) -> Notes:
         with suppress(FileError):
-            stated = self.read()
+            return self.read()
+        return Notes()
+
+    def exported(self, own: Notes, suffix: str) -> tuple[Mapping[str, bytes], Notes]:
+        """Returns the changed entries, and what is left for our own, so that each fact is stored once."""
+        dropped: list[str] = []
+        entries = self.rewritten(own, suffix, dropped)
+        if dropped:
+            listed = ", ".join(dict.fromkeys(dropped))
+            warn(f"the export lacks metadata that is not true of the tuned model: {listed}")
+        stated = replace(
+            self, entries={**self.entries, **entries}, output=None, new_heads=frozenset()
+        ).stated()
+        if "input values" in disagreements(own, stated):
+            warn(
+                "the model was tuned on another scaling of its input than applications that follow its metadata "
+                "use. Tune it with the file's own scaling, or apply yours in the application"
+            )
         known = stated.preprocessing
         if any(own.preprocessing.get(key) != known.get(key) for key in _SCALING):
             known = _without_scaling(known)
         rest = {key: x for key, x in own.preprocessing.items() if key not in known or known[key] != x}
-        return Notes(() if own.classes == stated.classes else own.classes, rest)
+        return entries, Notes(() if own.classes == stated.classes else own.classes, rest)
 
     def fits(self, count: int, output: int) -> bool:
         """Tells whether the output at this position can stand for so many classes."""
@@ -47,6 +71,18 @@ class Convention(ABC):
         """The position of the only input of floats, which is the one that a scaling applies to."""
         floats = [at for at, type in enumerate(self.graph.types(self.graph.inputs)) if type.is_float]
         return floats[0] if len(floats) == 1 else None
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, stacklevel=2)  # From one place, so that a rehearsed export does not say it twice.
+
+
+def mentions(content: bytes | str, names: Iterable[str]) -> bool:
+    """Tells whether a text lists most of these class names. Numbers and letters occur anywhere."""
+    text = content if isinstance(content, str) else content.decode("utf-8", "replace")
+    words = {name for name in names if not re.fullmatch(r"[0-9]+|[ -~]?", name)}
+    found = [name for name in words if name in text and re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text)]
+    return 2 * len(found) > len(words)
 
 
 def merged(saved: Notes, stated: Notes) -> Notes:

@@ -62,6 +62,8 @@ class Model:
     redirections: tuple[tuple[str | int, ...], ...] = ()
     notes_entry: str = notes.ENTRY  # Where its file keeps what `convention` cannot state.
     convention: Convention | None = None  # The metadata that applications read in its format.
+    # Writes the package that it came in to a path, given what writes the model's own file.
+    package: Callable[[Path, Callable[[Path], None]], None] | None = None
 
     @property
     def input_types(self) -> tuple[TensorType, ...]:
@@ -89,7 +91,18 @@ class Model:
             raise OptionError("a model needs at least one output")
         source = OtherOutputs(self.source, chosen)
         graph = source.redirect(self.graph)
-        return replace(self, graph=graph, source=source, redirections=(*self.redirections, chosen))
+        model = replace(self, graph=graph, source=source, redirections=(*self.redirections, chosen))
+        return model._with_own_labels()
+
+    def _with_own_labels(self) -> Model:
+        """Takes the classes from the metadata of the one output that was chosen among the file's several."""
+        old, chosen = self.convention, [self.graph.operands[each].name for each in self.graph.outputs]
+        names = [[old.graph.operands[each].name] for each in old.graph.outputs] if old else []
+        if not old or len(names) < 2 or chosen not in names or names.index(chosen) == old.output:
+            return self
+        new = replace(old, output=names.index(chosen))
+        others = () if self.classes == old.stated().classes else self.classes
+        return replace(self, convention=new, classes=new.stated().classes or others)
 
     def with_classes(self, names: Sequence[str]) -> Model:
         """The model with names for its classes, in the order of its output. An export saves them."""
@@ -107,14 +120,17 @@ class Model:
         return replace(self, preprocessing=notes.json_object(preprocessing))
 
     def _export(self, weights: Mapping[str, Array], path: Path, metadata: Mapping[str, bytes] = {}) -> None:
-        """Writes the file with these constants and metadata entries replaced, and with the model's notes."""
+        """Writes the file with these constants and entries replaced, and with metadata that is true of the model."""
+        if self.package and path.suffix.lower() not in (".tflite", ".circle", ".onnx"):
+            return self.package(
+                path, lambda file: replace(self, package=None)._export(weights, file, metadata)
+            )
         own, saved = notes.Notes(self.classes, self.preprocessing), notes.Notes()
-        if self.convention:
-            own = self.convention.unstated(own)
+        entries, own = self.convention.exported(own, path.suffix.lower()) if self.convention else ({}, own)
         with suppress(FileError):  # Notes that cannot be read are kept, unless there are new ones.
             saved = notes.decoded(self.source.metadata(self.notes_entry))
         entry = {} if own.encoded() == saved.encoded() else {self.notes_entry: own.encoded()}
-        self.source.export(weights, path, {**entry, **metadata})
+        return self.source.export(weights, path, {**entries, **entry, **metadata})
 
     def __repr__(self) -> str:
         inputs, outputs = (

@@ -17,7 +17,7 @@ def destination(path: object, model: Model, advice: str = "") -> Path:
     for source in model.files:
         with suppress(OSError, ValueError):
             real = Path(os.path.realpath(target))
-            if real.is_file() and any(map(source.samefile, (real, *real.parents))):
+            if real.exists() and any(map(source.samefile, (real, *real.parents))):
                 raise OptionError(
                     f"{target} is a file that the model was loaded from. Choose another name{advice}"
                 )

@@ -87,7 +87,7 @@ def _kernel_scheme(old: Quantization, kernel: Array, axis: int, kept: int) -> Qu
         return old if kept else old.spanning(np.asarray(kernel.min()), np.asarray(kernel.max()))
     others = tuple(at for at in range(kernel.ndim) if at != axis)
     low, high = kernel.min(others, keepdims=True), kernel.max(others, keepdims=True)
-    new = replace(old, zero_point=np.full_like(low, old.zero_point.any(), FLOAT32)).spanning(low, high)
+    new = replace(old, zero_point=np.resize(old.zero_point, low.shape)).spanning(low, high)
     if kept:
         new.scale.reshape(-1)[:kept], new.zero_point.reshape(-1)[:kept] = (
             old.scale.ravel(),

@@ -101,7 +101,7 @@ def add_head(
     pooling = _pooling(draft.graph, features, pool, mask)
     kernel = _glorot(random, count, draft.graph.operands[features].type.shape[pooling.channel])
     added = draft.append_head(features, pooling, kernel, np.zeros(count, FLOAT32))
-    new = _finished(model, draft, added).with_classes(names)
+    new = _finished(model, draft, added, None).with_classes(names)
     return _with_call(model, new, add_head, classes=count, pool=pool, mask=mask, output=output)
 
 
@@ -157,7 +157,7 @@ def _open(model: Model, output: str | int | None) -> tuple[Draft[Any], int]:
 
 def _view(model: Model, draft: Draft[Any]) -> Model:
     """The draft's graph with the outputs that the model has."""
-    view = replace(model, graph=draft.graph)
+    view = replace(model, graph=draft.graph, convention=None)
     for outputs in model.redirections:
         view = view.with_outputs(outputs)
     return view
@@ -179,7 +179,7 @@ def _resized(model: Model, draft: Draft[Any], head: Head, count: int, added: Seq
             swaps += 1
     if needs_softmax and swaps != 1:
         raise NoHeadError("its sigmoid of one unit cannot become a softmax along the last axis")
-    new = _finished(model, draft, added)
+    new = _finished(model, draft, added, [at for at, each in enumerate(graph.outputs) if each in head.axes])
     for before, after in zip(graph.outputs, new.graph.types(new.graph.outputs), strict=True):
         shape = graph.operands[before].type.shape
         if after.shape != tuple(
@@ -217,7 +217,8 @@ def _reference(graph: Graph, operand: int) -> str | int:
     return name if is_unique or maker is None else f"op:{maker.origin.position}"
 
 
-def _finished(model: Model, draft: Draft[Any], added: Sequence[str]) -> Model:
+def _finished(model: Model, draft: Draft[Any], added: Sequence[str], outputs: list[int] | None) -> Model:
+    """Reads the changed file. `outputs` have new classes; None says that all were replaced by one."""
     try:
         new = draft.finish()
     except FileError as error:
@@ -226,8 +227,20 @@ def _finished(model: Model, draft: Draft[Any], added: Sequence[str]) -> Model:
         raise NoHeadError(f"what follows its last layer does not fit the new classes ({cause})") from None
     graph = new.graph_at([type.shape for type in model.graph.types(model.graph.inputs)])
     weights = {weight.name for weight in find_weights(graph)}
+    old, renewed = model.convention, [0] if outputs is None else outputs
+    assert old is not None
+    assert new.convention is not None
+    convention = replace(
+        old,
+        graph=new.convention.graph,
+        output=renewed[0] if renewed else None,
+        new_heads=frozenset([0] if outputs is None else [*old.new_heads, *outputs]),
+        has_new_outputs=old.has_new_outputs or outputs is None,
+    )
     return replace(
         new,
+        convention=convention,
+        package=model.package,
         name=model.name,
         graph=graph,
         preprocessing=model.preprocessing,

@@ -56,7 +56,7 @@ def _with_metadata(model: Model, path: object) -> Model:
     try:
         stated = model.convention.read() if model.convention else stated
     except FileError as error:
-        warnings.warn(f"the metadata in {path} is ignored, since it is damaged: {error}", stacklevel=3)
+        warnings.warn(f"the metadata in {path} is ignored, since it cannot be read: {error}", stacklevel=3)
     if len(saved.classes) not in notes.class_counts(model.graph):  # Another tool changed the output.
         saved = saved._replace(classes=())
     for subject in disagreements(saved, stated):

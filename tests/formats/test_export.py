@@ -68,7 +68,6 @@ def test_sharers_get_a_buffer_each_and_the_rest_stays(source, out, names):
     assert after.buffers[after.metadata[0].buffer].data.tobytes() == normal(3).tobytes()
     with zipfile.ZipFile(out) as archive:
         assert archive.read("labels.txt") == b"cat"
-    assert (out.stat().st_size - source.stat().st_size) % 16 == 0
     assert all(constants(load(out))[name].ctypes.data % 16 == 0 for name in names)
 
 

@@ -149,9 +149,11 @@ def test_an_absent_bias_is_added_and_old_labels_go(tmp_path):
     model.with_preprocessing({"scale": 2})._export({}, path, {"TFLITE_METADATA": b"stale", "other": b"kept"})
     with zipfile.ZipFile(path, "a") as archive:
         archive.writestr("labels.txt", "a\nb\nc\n")
-    new = ot.replace_head(ot.load(path), 2)
+    with pytest.warns(UserWarning, match="cannot be read"):
+        new = ot.replace_head(ot.load(path), 2)
     assert (new.classes, new.preprocessing, new.added) == ((), {"scale": 2}, ("head/kernel", "head/bias"))
-    assert_litert_agrees(tuned(new, x := normal(2, 4, 4, 1), [0, 1]), path, x)
+    with pytest.warns(UserWarning, match="lacks.*TFLITE_METADATA"):
+        assert_litert_agrees(tuned(new, x := normal(2, 4, 4, 1), [0, 1]), path, x)
     assert not zipfile.is_zipfile(path)
     assert [entry.name for entry in parse(path).metadata] == [b"other", b"onert_train.notes"]
 

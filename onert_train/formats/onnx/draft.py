@@ -28,8 +28,6 @@ _ROLES = {
     "Reshape": Role.RESHAPE,
     "Sigmoid": Role.SIGMOID,
 }
-# The format has no entry for labels, so exporters use keys such as these.
-_ABOUT_THE_OUTPUT = (notes.ENTRY, "classes", "class_names", "id2label", "label2id", "labels", "names")
 # From these opsets on, the axes are an input and no attribute.
 _AXES_AS_INPUT = {"ReduceMean": 18, "ReduceSum": 13, "Unsqueeze": 13}
 
@@ -166,7 +164,7 @@ class FileDraft(Draft[str]):
         if file.root.integer(1) < 4:  # These versions must list every initializer as an input.
             for name, array in self._arrays.items():
                 fields[GraphProto.INPUT] += _declaration(GraphProto.INPUT, name, array.dtype, array.shape)
-        stale = [(x, Chunks()) for x in file.root.children(METADATA_PROPS) if x.text(1) in _ABOUT_THE_OUTPUT]
+        stale = [(x, Chunks()) for x in file.root.children(METADATA_PROPS) if x.text(1) == notes.ENTRY]
         data = mapped_copy(
             spliced(file.root, [(graph, bytes_field(7, edited(graph, fields))), *stale]), "the changed model"
         )

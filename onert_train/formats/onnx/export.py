@@ -82,12 +82,21 @@ def _write(
 
 def _data_paths(file: File, path: Path) -> Iterator[Path]:
     """Beside `path`: names that are free, or that the export there uses. Any other file may be another model's."""
-    taken = {os.path.realpath(each) for each in (file.path, *file.data_files.paths)}
+    sources = {os.path.realpath(each) for each in file.data_files.paths}
+    is_in_place = os.path.realpath(path) == os.path.realpath(file.path)
     for number in count():
         each = path.with_name(f"{path.name}{f'.{number}' if number else ''}.data")
-        is_anothers = os.path.islink(each) or (os.path.isfile(each) and not _mentions(path, each.name))  # noqa: PTH113, PTH114
-        if os.path.realpath(each) not in taken and not is_anothers:
+        # The data that came with the model stays. A numbered file is an earlier round's, and must not pile up.
+        is_the_sources = os.path.realpath(each) in sources and not (is_in_place and number)
+        is_anothers = os.path.islink(each) or (os.path.isfile(each) and not _is_only_for(each, path))  # noqa: PTH113, PTH114
+        if not (is_the_sources or is_anothers or os.path.realpath(each) == os.path.realpath(file.path)):
             yield each
+
+
+def _is_only_for(data: Path, model: Path) -> bool:
+    """Tells whether the model refers to the data file, and no other model beside it, such as a copy."""
+    others = (x for x in model.parent.glob("*.onnx") if os.path.realpath(x) != os.path.realpath(model))
+    return _mentions(model, data.name) and not any(_mentions(each, data.name) for each in others)
 
 
 def _mentions(model: Path, name: str) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from ast import literal_eval
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from onert_train.ir.convention import Convention, as_preprocessing
-from onert_train.ir.notes import Notes
+from onert_train.ir.convention import Convention, as_preprocessing, mentions, normalization
+from onert_train.ir.notes import ENTRY, Notes
 
 # The format has no entry for labels, so exporters use keys such as these.
 _LABEL_KEYS = (
@@ -26,6 +26,7 @@ _LABEL_KEYS = (
     "categories",
     "label2id",
 )
+_COUNT_KEYS = ("num_classes", "num_labels", "nc")
 _RANGE, _FORMAT = "image.nominalpixelrange", "image.bitmappixelformat"
 # Each range as a mean and a std.
 _RANGES = {
@@ -40,7 +41,8 @@ _RANGES = {
 class Properties(Convention):
     def read(self) -> Notes:
         lists = (_labels(self._text(key))[0] for key in _LABEL_KEYS)
-        outputs = range(len(self.graph.outputs))
+        outputs = {*range(len(self.graph.outputs))} if self.output is None else {self.output}
+        outputs -= self.new_heads
         classes = next((x for x in lists if any(self.fits(len(x), at) for at in outputs)), ())
         # Ultralytics states no range, since all its models take the same.
         implied = "Normalized_0_1" if self._text("author") == "Ultralytics" else ""
@@ -50,6 +52,39 @@ class Properties(Convention):
         if self._text(_FORMAT).lower() == "bgr8":
             preprocessing["channel_order"] = "bgr"
         return Notes(classes, preprocessing)
+
+    def rewritten(self, own: Notes, suffix: str, dropped: list[str]) -> Mapping[str, bytes]:
+        changes = self._with_classes(own.classes) | self._with_pixels(own.preprocessing)
+        entries = {key: changes[key.lower()].encode() for key in self.entries if key.lower() in changes}
+        dropped += [repr(key) for key, value in entries.items() if not value]
+        return {key: value for key, value in entries.items() if value != self.entries[key]}
+
+    def _with_classes(self, classes: tuple[str, ...]) -> dict[str, str]:
+        stated, changes, gone = self.read().classes, {}, set[str]()
+        others = {*range(len(self.graph.outputs))} - self.new_heads
+        for key in filter(self._text, _LABEL_KEYS):
+            old, write = _labels(self._text(key))
+            is_stale = self.new_heads and not any(self.fits(len(old), at) for at in others)
+            if is_stale or (stated not in ((), classes) and len(old) == len(stated)):
+                gone.update(set(old) - set(classes))
+                text = write(classes) if _labels(write(classes))[0] == classes else json.dumps(classes)
+                # A single word is more likely a count or a file's name.
+                is_list = stated or len(old) > 1 or self._text(key).startswith(("[", "{"))
+                changes[key] = text if classes and old and is_list else ""
+        if self.new_heads:
+            count = self.graph.operands[self.graph.outputs[self.output or 0]].type.shape[1:]
+            changes |= dict.fromkeys(_COUNT_KEYS, str(len(classes) or (count[0] if len(count) == 1 else "")))
+        rest = (key for key, value in self.entries.items() if key != ENTRY and mentions(value, gone))
+        return dict.fromkeys(map(str.lower, rest), "") | changes
+
+    def _with_pixels(self, preprocessing: Mapping[str, Any]) -> dict[str, str]:
+        changes, order = {}, str(preprocessing.get("channel_order")).capitalize() + "8"
+        if {order, self._text(_FORMAT).capitalize()} == {"Rgb8", "Bgr8"}:
+            changes[_FORMAT] = order
+        if (own := normalization(preprocessing)) is not None:
+            name = next((name for name, rows in _RANGES.items() if np.allclose(own, rows, atol=1e-6)), "")
+            changes |= {} if name.lower() == self._text(_RANGE).lower() else {_RANGE: name}
+        return changes
 
     def _text(self, key: str) -> str:
         found = (value for name, value in self.entries.items() if name.lower() == key)

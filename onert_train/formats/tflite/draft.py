@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from struct import error as StructError
-from struct import unpack_from
 from typing import Any
 
 import numpy as np
@@ -53,8 +51,7 @@ class FileDraft(Draft[int]):
         self._operators: list[Table | Record] = main.table["operators"]
         self._codes: list[Table | Record] = self._file.model["operator_codes"]
         self._outputs = list(main.outputs)
-        # The metadata that describes the old output.
-        self._stale = [notes_entry(self._file, source.entry), "TFLITE_METADATA"]
+        self._stale = [notes_entry(self._file, source.entry)]
 
     def bias_dtype(self, activations: DType) -> DType:
         return INT64 if activations.itemsize == 2 else INT32
@@ -155,6 +152,7 @@ class FileDraft(Draft[int]):
 
     def finish(self) -> Model:
         source, edit = self._source, self._edit
+        self._drop_unread()
         edit.subgraph_fields[source.entry] = {
             "tensors": self._tensors,
             "operators": self._operators,
@@ -162,16 +160,29 @@ class FileDraft(Draft[int]):
         }
         edit.model_fields["operator_codes"] = self._codes
         edit.replace_metadata(dict.fromkeys(self._stale, b""))
-        prefix, patches = edit.finish(self._file.dialect)
-        data = mapped_copy(
-            [prefix, source.data[: _archive_start(self._file)].data], "the changed model", patches
-        )
+        chunks, patches = edit.finish(self._file.dialect)
+        data = mapped_copy(chunks, "the changed model", patches)
         return read(data, source.path, source.evaluate, signature_of(self._file, source.entry))
 
     def _readers(self, tensor: int) -> int:
         return sum(list(operator["inputs"]).count(tensor) for operator in self._operators) + (
             tensor in self._outputs
         )
+
+    def _drop_unread(self) -> None:
+        """Removes what computed the old head's weights, and empties the constants that nothing reads any more."""
+        main = self._main
+        was_read = {x for layer in main.layers for x in layer.inputs}
+        needed, kept = {*self._outputs, *main.inputs}, []
+        for operator in self._operators[::-1]:
+            results = set(operator["outputs"])
+            if results & needed or not results & was_read:
+                needed.update(operator["inputs"])
+                kept.append(operator)
+        self._operators = kept[::-1]
+        for index in was_read - needed - {schema.ABSENT}:
+            if self._tensors[index]["buffer"]:
+                _change(self._tensors, index, buffer=0, shape=(), shape_signature=None, quantization=None)
 
     def _keep_only(self, tensor: int) -> None:
         """Drops the operators that served only the old outputs. Those without a result assign variables."""
@@ -255,21 +266,5 @@ def _options(kind: str, **values: Any) -> dict[str, Any]:
 
 def _change(tables: list[Table | Record], at: int, **fields: Any) -> None:
     old = tables[at]
-    base, earlier = (old, {}) if isinstance(old, Table) else (old.base, old.fields)
+    base, earlier = (old, {}) if isinstance(old, Table) else (old.base, dict(old))
     tables[at] = Record(old.layout, base, **(earlier | fields))
-
-
-def _archive_start(file: File) -> int:
-    """Where the zip of labels begins that TFLITE_METADATA refers to, or else the file's end."""
-    memory = file.data.data
-    last = max(len(memory) - 2**16 - 22, 0)  # The archive's last record has 22 bytes and a short comment.
-    if (found := bytes(memory[last:]).rfind(b"PK\5\6")) < 0:
-        return len(memory)
-    try:
-        size, offset = unpack_from("<II", memory, last + found + 12)
-        directory = last + found - size
-        start: int = directory - offset + unpack_from("<I", memory, directory + 42)[0]
-    except StructError:
-        return len(memory)
-    is_behind = all(span.stop <= start for span in file.spans)
-    return start if is_behind and bytes(memory[start : start + 4]) == b"PK\3\4" else len(memory)

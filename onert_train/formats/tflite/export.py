@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,13 @@ import numpy as np
 
 from onert_train.formats.files import replacing
 from onert_train.formats.quantization import Stored, requantized
+from onert_train.formats.tflite.archive import ARCHIVE, archive_start, placed
+from onert_train.formats.tflite.compaction import compacted
 from onert_train.formats.tflite.conversion import converted_codes, require_convertible
 from onert_train.formats.tflite.file import File, blaming, is_extended, item
-from onert_train.formats.tflite.flatbuffer import SCALARS
+from onert_train.formats.tflite.flatbuffer import SCALARS, Table
 from onert_train.formats.tflite.quantization import biased_layers, quantization_record
-from onert_train.formats.tflite.records import Record, edited, serialize
+from onert_train.formats.tflite.records import Record, UnknownFieldError, edited, serialize
 from onert_train.formats.tflite.schema import BUFFER, METADATA, Dialect, dialect_for
 from onert_train.formats.tflite.signatures import twins
 from onert_train.formats.weights import checked_weights
@@ -45,26 +48,28 @@ def export(
             for twin in equal:
                 del pending[twin]
         edit.replace_metadata(metadata)
-        prefix, patches = edit.finish(dialect)
+        chunks, patches = edit.finish(dialect)
     with replacing(path) as file:
-        file.write(prefix)
-        file.write(data.data)
+        file.writelines(chunks)
         for position, content in patches:
             file.seek(position)
             file.write(content)
 
 
 class Edit:
-    """Changes to a file: patches over its bytes, and tables to be rebuilt in front of them."""
+    """Changes to a file: new contents for its buffers, and new tables."""
 
     def __init__(self, file: File) -> None:
         self.file = file
         self.model_fields: dict[str, Any] = {}
         self.subgraph_fields: dict[int, dict[str, Any]] = {}
-        self._patches: list[tuple[int, bytes | memoryview]] = []
-        self._new_buffers: list[Record] = []
+        self._contents: dict[range, memoryview] = {}
+        self._buffers: list[Table | Record] = [*file.buffers]
+        self._end = max([archive_start(file.data), *(span.stop for span in file.spans)])
+        self._archive = file.data[self._end :].tobytes()
         self._tensor_fields: dict[tuple[int, int], dict[str, Any]] = {}
-        used = _used_spans(file)
+        self._uses = Counter(_buffers_in(file.model))
+        used = [span for at in self._uses.elements() if (span := item(file.spans, at, "buffer"))]
         self._region = _regions(used)
         self._users = Counter(self._region[span] for span in used)
 
@@ -73,7 +78,7 @@ class Edit:
         span = self.file.tensors[subgraph][index].span
         region = self._region[span]
         if self._users[region] == 1 + len(sharers) and array.nbytes == len(span):
-            self._patches.append((span.start, array.reshape(-1).view(np.uint8).data))
+            self._contents[span] = array.reshape(-1).view(np.uint8).data
             return
         self._users[region] -= 1 + len(sharers)
         buffer = self.add_buffer(array.tobytes())
@@ -81,15 +86,19 @@ class Edit:
             self.change_tensor(*self.file.constants[each], buffer=buffer)
 
     def add_buffer(self, content: bytes) -> int:
-        if not (self.file.buffers or self._new_buffers):
-            self._new_buffers.append(Record(BUFFER))  # Buffer 0 stands for no data.
-        self._new_buffers.append(Record(BUFFER, data=content))
-        return len(self.file.buffers) + len(self._new_buffers) - 1
+        """Takes a number that is free, so that a file that is tuned again and again does not grow."""
+        at = next(at for at in count(1) if not self._uses[at])  # Buffer 0 stands for no data.
+        self._uses[at] += 1
+        self._buffers += [Record(BUFFER) for _ in range(at + 1 - len(self._buffers))]
+        self._buffers[at] = Record(BUFFER, data=content)
+        return at
 
     def replace_metadata(self, entries: Mapping[str, bytes]) -> None:
         """An empty entry is removed."""
-        old = self.file.model["metadata"]
+        entries, old = dict(entries), self.file.model["metadata"]
+        self._archive = entries.pop(ARCHIVE, self._archive)
         new = [entry for entry in old if entry["name"] not in entries]
+        self._uses.subtract(entry["buffer"] for entry in old if entry["name"] in entries)
         new += [Record(METADATA, name=name, buffer=self.add_buffer(x)) for name, x in entries.items() if x]
         if new != old:
             self.model_fields["metadata"] = new
@@ -116,13 +125,31 @@ class Edit:
     def change_tensor(self, subgraph: int, index: int, **fields: Any) -> None:
         self._tensor_fields.setdefault((subgraph, index), {}).update(fields)
 
-    def finish(self, dialect: Dialect) -> tuple[bytes, list[tuple[int, bytes | memoryview]]]:
-        """What goes in front of the old bytes, and the patches over both."""
-        prefix = self._rebuilt_tables(dialect)
-        shifted = _shifted_offsets(self.file, len(prefix)) if prefix else ()
-        return prefix, [(len(prefix) + position, content) for position, content in (*self._patches, *shifted)]
+    def finish(
+        self, dialect: Dialect
+    ) -> tuple[list[bytes | memoryview], list[tuple[int, bytes | memoryview]]]:
+        """Returns the file's bytes in pieces, and patches over them."""
+        file, changes = self.file, self._changes(dialect)
+        chunks: list[bytes | memoryview] = [file.data[: self._end].data]
+        patches: list[tuple[int, bytes | memoryview]] = [(x.start, new) for x, new in self._contents.items()]
+        if changes:
+            model = Record(dialect.model, file.model, **changes)
+            used = set(_buffers_in(model))
+            try:
+                chunks, patches = compacted(file, model, dialect.identifier, used, self._contents), []
+            except UnknownFieldError:
+                # What cannot be moved stays where it is, behind the new tables, and what is unused is blanked.
+                chunks.insert(0, prefix := serialize(model, dialect.identifier))
+                patches += [*self._blanks(used), *_shifted_offsets(file, len(prefix))]
+                patches = [(len(prefix) + position, content) for position, content in patches]
+        return [*chunks, placed(self._archive, sum(map(len, chunks)))], patches
 
-    def _rebuilt_tables(self, dialect: Dialect) -> bytes:
+    def _blanks(self, used: set[int]) -> Iterator[tuple[int, bytes]]:
+        spans = [self.file.spans[at] for at in used if isinstance(self._buffers[at], Table)]
+        kept = {self._region[span] for span in spans if span}
+        return ((span.start, bytes(len(span))) for span, at in self._region.items() if at not in kept)
+
+    def _changes(self, dialect: Dialect) -> dict[str, Any]:
         file, changes = self.file, dict(self.model_fields)
         subgraphs = []
         for at, subgraph in enumerate(file.subgraphs):
@@ -135,18 +162,17 @@ class Edit:
             subgraphs.append(edited(subgraph, dialect.subgraph, **fields))
         if subgraphs != file.subgraphs:
             changes["subgraphs"] = subgraphs
-        if self._new_buffers:
-            changes["buffers"] = [*file.buffers, *self._new_buffers]
+        if self._buffers != file.buffers:
+            changes["buffers"] = self._buffers
         if dialect is not file.dialect:
             changes.update(version=dialect.version, operator_codes=converted_codes(file))
-        return serialize(Record(dialect.model, file.model, **changes), dialect.identifier) if changes else b""
+        return changes
 
 
-def _used_spans(file: File) -> list[range]:
-    """The bytes of every buffer, once for each tensor or metadata entry that uses it."""
-    metadata = [*file.model["metadata_buffer"], *(entry["buffer"] for entry in file.model["metadata"])]
-    spans = [tensor.span for tensors in file.tensors for tensor in tensors]
-    return [span for span in (*spans, *(item(file.spans, at, "buffer") for at in metadata)) if span]
+def _buffers_in(model: Table | Record) -> list[int]:
+    """Lists each buffer's number, once for each tensor or metadata entry that uses it."""
+    users = [*model["metadata"], *(tensor for graph in model["subgraphs"] for tensor in graph["tensors"])]
+    return [at for at in (*model["metadata_buffer"], *(each["buffer"] for each in users)) if at]
 
 
 def _regions(spans: list[range]) -> dict[range, int]:

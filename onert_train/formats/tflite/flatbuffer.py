@@ -18,7 +18,7 @@ Kind: TypeAlias = "str | Layout | list[Layout]"
 class Field(NamedTuple):
     slot: int
     kind: Kind
-    default: float = 0
+    default: float | None = 0
 
     @property
     def scalar(self) -> Struct | None:
@@ -28,7 +28,7 @@ class Field(NamedTuple):
 class Layout:
     """A table's fields in the order of their slots: each a kind, or a scalar's kind and its default."""
 
-    def __init__(self, name: str, /, **fields: Kind | tuple[str, float]) -> None:
+    def __init__(self, name: str, /, **fields: Kind | tuple[str, float | None]) -> None:
         self.name = name
         self.fields = {
             field: Field(slot, *spec) if isinstance(spec, tuple) else Field(slot, spec)
@@ -113,6 +113,28 @@ class Table:
     @property
     def has_unknown_fields(self) -> bool:
         return any(self._offsets[len(self.layout.fields) :])
+
+    def verbatim(self, name: str) -> Any:
+        """Reads a field so that it can be written again: "bytes", and a string that is no UTF-8, as bytes."""
+        value, at = self[name], self.locate(name)
+        if at and (isinstance(value, range) or (isinstance(value, str) and "\ufffd" in value)):
+            span = self.document.vector(self.document.follow(at, name), 1, name)
+            self.document.spend(len(span))
+            return bytes(self.document.memory[span.start : span.stop])
+        return value
+
+    def as_numbers(self) -> Table:
+        """Views a table of unknown scalars as unsigned ones, each as wide as its place allows."""
+        document, name = self.document, self.layout.name
+        vtable = self.position - document.number("i", self.position, name)
+        stops = (*self._offsets, document.number("H", vtable + 2, name))
+        fields = {}
+        for slot, offset in enumerate(self._offsets):
+            room = min((stop - offset for stop in stops if stop > offset), default=1)
+            sizes = ((code, SCALARS[code].size) for code in "QIHB")
+            code = next(code for code, size in sizes if size <= room and (self.position + offset) % size == 0)
+            fields[str(slot)] = code, None  # With no default, so that a zero is written too.
+        return Table(document, Layout(name, **fields), self.position)
 
     def union(self, name: str, layout: Layout) -> Table:
         return Table(self.document, layout, self[name])

@@ -1,21 +1,20 @@
-"""Reads the labels and the normalisation in TFLITE_METADATA."""
+"""The labels and the normalisation in TFLITE_METADATA, which MediaPipe and the Task Library obey."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from onert_train.formats.tflite import metadata_schema as schema
-from onert_train.formats.tflite.archive import ARCHIVE, unzipped
-from onert_train.formats.tflite.flatbuffer import Document, Layout, Table
+from onert_train.formats.tflite.metadata_editor import Editor, label_files, units
+from onert_train.formats.tflite.records import Record
 from onert_train.ir import Array
-from onert_train.ir.convention import Convention, as_preprocessing, normalization
+from onert_train.ir.convention import Convention, as_preprocessing, is_same, normalization
 from onert_train.ir.errors import FileError
 from onert_train.ir.notes import Notes
-
-Tree: TypeAlias = dict[str, Any]  # A table's fields that are present.
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,90 +22,121 @@ class TFLiteMetadata(Convention):
     subgraph: int = 0
 
     def read(self) -> Notes:
-        main, at = self.main(self.tree()), self.scaled_input
-        if main is None:
+        if not self.entries.get(schema.ENTRY):
             return Notes()
-        files = unzipped(self.entries.get(ARCHIVE, b""))
-        named = [names for at in range(len(main["outputs"])) if (names := self.labels(main, at, files))]
-        rows = None if at is None else self.applied(main["inputs"][at])
+        editor, at = Editor(self.entries, self.subgraph), self.scaled_input
+        if not self._is_described(editor.main):
+            return Notes()
+        labels = self._labels(editor)
+        named = (
+            [labels[self.output]]
+            if self.output in labels
+            else []
+            if self.output is not None
+            else [*labels.values()]
+        )
+        rows = None if at is None else self._applied(editor.main["inputs"][at])
         return Notes(named[0] if len(named) == 1 else (), {} if rows is None else as_preprocessing(rows))
 
-    def tree(self) -> Tree:
-        if not (content := self.entries.get(schema.ENTRY)):
-            return {}
-        if content[4:8] != schema.IDENTIFIER:
-            raise FileError(f"{schema.ENTRY} does not have the identifier {schema.IDENTIFIER.decode()}")
-        return _tree(Document(np.frombuffer(content, np.uint8)).root(schema.MODEL))
+    def rewritten(self, own: Notes, suffix: str, dropped: list[str]) -> Mapping[str, bytes]:
+        try:
+            editor = Editor(self.entries, self.subgraph, dropped)
+        except FileError:
+            dropped += [schema.ENTRY] if self.new_heads else []
+            return dict.fromkeys(self.entries if self.new_heads else (), b"")
+        if not editor.model and suffix == ".tflite" and (channels := self._classified_channels(own)):
+            editor.describe_classifier(channels)
+        elif self.has_new_outputs and editor.main:
+            editor.replace_outputs()
+        if self._is_described(editor.main):
+            self._state_classes(editor, own.classes)
+            self._state_input(editor, own.preprocessing)
+        elif self.new_heads and editor.main:
+            editor.drop_all()
+        return editor.finish(own.classes, bool(self.new_heads))
 
-    def main(self, tree: Tree) -> Tree | None:
-        """Returns the part about our subgraph, if that has an entry for each input and each output."""
-        main: Tree = next(iter(tree.get("subgraphs", [])[self.subgraph :]), {})
-        counts = [len(main.get(side, ())) for side in ("inputs", "outputs")]
-        return main if counts == [len(self.graph.inputs), len(self.graph.outputs)] else None
+    def _is_described(self, main: Record) -> bool:
+        return (len(main["inputs"]), len(main["outputs"])) == (
+            len(self.graph.inputs),
+            len(self.graph.outputs),
+        )
 
-    def labels(self, main: Tree, output: int, files: dict[str, bytes]) -> tuple[str, ...]:
-        """Returns the names in the output's first label file, which is the default one, if they fit it."""
-        first = label_files(main["outputs"][output])[:1]
-        names = lines(files.get(first[0].get("name", ""), b"")) if first else []
-        while names and not names[-1] and not self.fits(len(names), output):
-            names.pop()
-        fits = self.fits(len(names), output)
-        return tuple(name or str(number) for number, name in enumerate(names)) if fits else ()
+    def _labels(self, editor: Editor) -> dict[int, tuple[str, ...]]:
+        """Returns the names in each output's first label file, which is the default one, where they fit."""
+        found = {}
+        for at, tensor in enumerate(editor.main["outputs"]):
+            names = [name for file in label_files(tensor)[:1] for name in editor.lines(file)]
+            while names and not names[-1] and not self.fits(len(names), at):
+                names.pop()
+            if self.fits(len(names), at) and at not in self.new_heads:
+                found[at] = tuple(name or str(number) for number, name in enumerate(names))
+        return found
 
-    def applied(self, tensor: Tree) -> Array | None:
+    def _state_classes(self, editor: Editor, classes: tuple[str, ...]) -> None:
+        labels, outputs = self._labels(editor), editor.main["outputs"]
+        fitting = [at for at in range(len(outputs)) if self.fits(len(classes), at)]
+        # Names go to the output that was chosen, or else to the only one that they can be meant for.
+        meant = [at for at in labels if at in fitting or not classes] or fitting
+        targets = [self.output] if self.output is not None else meant if len(meant) == 1 else []
+        for at, tensor in enumerate(outputs):
+            names = classes if at in targets and at in fitting else ()
+            if (
+                len(names) == 2
+                and self.fits(1, at)
+                and self.graph.operands[self.graph.outputs[at]].type.is_float
+            ):
+                names = names[1:]  # One unit gives the probability of the second class.
+            if at in self.new_heads:
+                editor.forget_scores(tensor)
+                editor.set_labels(tensor, names)
+            elif at in targets and (names or not classes) and labels.get(at, ()) not in (names, classes):
+                editor.set_labels(tensor, names)
+
+    def _state_input(self, editor: Editor, preprocessing: Mapping[str, Any]) -> None:
+        if (at := self.scaled_input) is None:
+            return
+        tensor, own = editor.main["inputs"][at], normalization(preprocessing)
+        if preprocessing.get("channel_order") == "bgr" and _is_image(tensor):
+            editor.forget_colors(tensor)
+        if own is None:
+            return
+        applied, is_stated = self._applied(tensor), bool(units(tensor, schema.NORMALIZATION))
+        if is_stated and applied is not None and is_same(own, applied) and np.allclose(own, applied):
+            return
+        # Applications apply one value, or one for each entry of the last axis.
+        sizes = (1, *self.graph.operands[self.graph.inputs[at]].type.shape[-1:])
+        editor.set_normalization(tensor, own if own.shape[1] in sizes else None)
+
+    def _classified_channels(self, own: Notes) -> int:
+        """Returns the image's channels if the model is an image classifier of which all is known, or else 0."""
+        if self.subgraph or len(self.graph.inputs) != 1 or len(self.graph.outputs) != 1:
+            return 0
+        x, y = self.graph.types((*self.graph.inputs, *self.graph.outputs))
+        if x.rank != 4 or not y.is_float or y.rank < 2 or set(y.shape[1:-1]) - {1}:
+            return 0
+        # A spectrogram has one channel too.
+        is_image = (
+            x.shape[3] in (1, 3)
+            if "resize" in own.preprocessing
+            else x.shape[3] == 3 and 1 not in x.shape[1:]
+        )
+        is_scaled = x.dtype == np.uint8 or normalization(own.preprocessing) is not None
+        is_rgb = own.preprocessing.get("channel_order") != "bgr"
+        return x.shape[3] if is_image and is_scaled and is_rgb and self.fits(len(own.classes), 0) else 0
+
+    def _applied(self, tensor: Record) -> Array | None:
         """Returns the normalisation that the scaled input really gets in an application."""
-        stated = normalization(next(iter(units(tensor, schema.NORMALIZATION)), {}).get("options", {}))
-        raw = self.raw_pixels
-        if raw is None or tensor.get("content", {}).get("content_properties_type") != schema.IMAGE:
+        options = [unit["options"] for unit in units(tensor, schema.NORMALIZATION)]
+        stated = normalization(options[0] or {}) if options else None
+        own = self.graph.operands[self.graph.inputs[self.scaled_input or 0]].quantization
+        if not (own and own.dtype.itemsize == own.scale.size == 1 and _is_image(tensor)):
             return stated
         # MediaPipe and the Task Library copy pixels into uint8, whatever is stated. They take no int8, so there
         # the stated values are quantized, unless they are plainly not meant for the input's range.
-        if self._quantization.dtype == np.uint8 or stated is None:
-            return raw
-        return stated if np.allclose(stated[1], raw[1], 0.5) else raw
-
-    @property
-    def raw_pixels(self) -> Array | None:
-        """The normalisation that results if pixels fill the 256 levels of a quantized input."""
-        own = self._quantization
-        if not own or own.dtype.itemsize != 1 or own.scale.size != 1:
-            return None
-        return np.array([[own.zero_point.item() - np.iinfo(own.dtype).min], [1 / own.scale.item()]])
-
-    @property
-    def _quantization(self) -> Any:
-        return self.graph.operands[self.graph.inputs[self.scaled_input or 0]].quantization
+        raw = np.array([[own.zero_point.item() - np.iinfo(own.dtype).min], [1 / own.scale.item()]])
+        is_meant = own.dtype == np.int8 and stated is not None and np.allclose(stated[1], raw[1], 0.5)
+        return stated if is_meant else raw
 
 
-def label_files(tensor: Tree) -> list[Tree]:
-    types = (schema.AXIS_LABELS, schema.VALUE_LABELS)
-    return [file for file in tensor.get("associated_files", ()) if file.get("type") in types]
-
-
-def units(tensor: Tree, *tags: int) -> list[Tree]:
-    return [unit for unit in tensor.get("process_units", ()) if unit.get("options_type") in tags]
-
-
-def lines(content: bytes) -> list[str]:
-    text = content.decode("utf-8-sig", "replace").removesuffix("\n")
-    return [line.strip() for line in text.split("\n")] if text else []
-
-
-def _tree(table: Table) -> Tree:
-    tree: Tree = {}
-    for name, field in table.layout.fields.items():
-        if table.locate(name) is None:
-            continue
-        value = table[name]
-        if field.kind == "opaque":
-            layout = dict(enumerate(schema.UNIONS[name], 1)).get(table[f"{name}_type"], Layout(name))
-            value = table.union(name, layout)
-        if isinstance(value, Table):
-            value = _tree(value)
-        elif isinstance(field.kind, list):
-            value = list(map(_tree, value))
-        elif isinstance(value, range):
-            table.document.spend(len(value))
-            value = bytes(table.document.memory[value.start : value.stop])
-        tree[name] = value
-    return tree
+def _is_image(tensor: Record) -> bool:
+    return bool(tensor["content"]) and tensor["content"]["content_properties_type"] == schema.IMAGE

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from onert_train.formats.tflite.flatbuffer import Layout
+from onert_train.formats.tflite.flatbuffer import Layout, Table
+from onert_train.formats.tflite.records import Record
 
 ENTRY, IDENTIFIER = "TFLITE_METADATA", b"M001"
 
@@ -31,32 +32,34 @@ UNIONS = {
         Layout("RegexTokenizerOptions", delim_regex_pattern="string", vocab_file=[FILE]),
     ),
 }
-_UNIT = Layout("ProcessUnit", options_type="B", options="opaque")
+UNIT = Layout("ProcessUnit", options_type="B", options="opaque")
 _GROUP = Layout("TensorGroup", name="string", tensor_names="[string]")
-_TENSOR = Layout(
+CONTENT = Layout(
+    "Content",
+    content_properties_type="B",
+    content_properties="opaque",
+    range=Layout("ValueRange", min="i", max="i"),
+)
+STATS = Layout("Stats", max="[f]", min="[f]")
+TENSOR = Layout(
     "TensorMetadata",
     name="string",
     description="string",
     dimension_names="[string]",
-    content=Layout(
-        "Content",
-        content_properties_type="B",
-        content_properties="opaque",
-        range=Layout("ValueRange", min="i", max="i"),
-    ),
-    process_units=[_UNIT],
-    stats=Layout("Stats", max="[f]", min="[f]"),
+    content=CONTENT,
+    process_units=[UNIT],
+    stats=STATS,
     associated_files=[FILE],
 )
-_SUBGRAPH = Layout(
+SUBGRAPH = Layout(
     "SubGraphMetadata",
     name="string",
     description="string",
-    inputs=[_TENSOR],
-    outputs=[_TENSOR],
+    inputs=[TENSOR],
+    outputs=[TENSOR],
     associated_files=[FILE],
-    input_process_units=[_UNIT],
-    output_process_units=[_UNIT],
+    input_process_units=[UNIT],
+    output_process_units=[UNIT],
     input_groups=[_GROUP],
     output_groups=[_GROUP],
     custom_metadata=[Layout("CustomMetadata", name="string", data="bytes")],
@@ -66,9 +69,18 @@ MODEL = Layout(
     name="string",
     description="string",
     version="string",
-    subgraphs=[_SUBGRAPH],
+    subgraphs=[SUBGRAPH],
     author="string",
     license="string",
     associated_files=[FILE],
     min_parser_version="string",
 )
+
+
+def union(table: Table, name: str) -> Table:
+    return table.union(name, dict(enumerate(UNIONS[name], 1)).get(table[f"{name}_type"], Layout(name)))
+
+
+def tagged(layout: Layout, name: str, tag: int, /, **fields: object) -> Record:
+    """Makes a table that holds one member of a union."""
+    return Record(layout, **{f"{name}_type": tag, name: Record(UNIONS[name][tag - 1], **fields)})

@@ -1,11 +1,12 @@
 """Writes FlatBuffer tables, from nothing or as a copy-on-write edit of an existing file.
 
-Offsets in a FlatBuffer point only forwards. An edit is therefore a prefix to the old bytes: the changed
-tables and their ancestors up to a new root, pointing into the old file for all that stays.
+Offsets in a FlatBuffer point only forwards, so what is written can refer to bytes that follow it: large buffers,
+or a whole old file for all that stays.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import flatbuffers
@@ -20,6 +21,7 @@ _PREPEND = {
     "?": "PrependBoolSlot",
     "b": "PrependInt8Slot",
     "B": "PrependUint8Slot",
+    "H": "PrependUint16Slot",
     "i": "PrependInt32Slot",
     "I": "PrependUint32Slot",
     "q": "PrependInt64Slot",
@@ -28,17 +30,52 @@ _PREPEND = {
 }
 
 
-class Record:
+class Record(dict[str, Any]):
     """A table to write. Wherever a table belongs, a field may hold a Record or a Table of the old file."""
 
     def __init__(self, layout: Layout, base: Table | None = None, /, **fields: Any) -> None:
         """Fields that are not given come from `base`, by name. One that is None is left out."""
+        super().__init__(fields)
         self.layout = layout
         self.base = base
-        self.fields = fields
 
-    def __getitem__(self, name: str) -> Any:
-        return self.fields[name] if name in self.fields or self.base is None else self.base[name]
+    def __missing__(self, name: str) -> Any:
+        if self.base is not None:
+            return self.base[name]
+        field = self.layout.fields[name]
+        return field.default if field.scalar else "" if field.kind == "string" else ()
+
+
+class Behind(int):
+    """Stands for a vector at this position in the bytes that follow the tables."""
+
+
+class UnknownFieldError(UnsupportedError):
+    """A table cannot be moved, since nothing says whether one of its fields is a number or an offset."""
+
+    def __init__(self, table: str) -> None:
+        super().__init__(
+            f"this export must rebuild a {table} table that has fields from a newer schema. Update onert-train."
+        )
+
+
+def unpacked(table: Table | Record, union: Callable[[Table, str], Table]) -> Record:
+    """Copies a table and all below it out of its file. `union` opens a table's opaque field."""
+    base, copy = (
+        (table, Record(table.layout))
+        if isinstance(table, Table)
+        else (table.base, Record(table.layout, **table))
+    )
+    if base is not None and base.has_unknown_fields:
+        raise UnknownFieldError(base.layout.name)
+    for name, field in copy.layout.fields.items():
+        if name not in copy and base is not None and name in base.layout.fields and base.locate(name):
+            copy[name] = union(base, name) if field.kind == "opaque" else base.verbatim(name)
+        if isinstance(value := copy.get(name), Table | Record):
+            copy[name] = unpacked(value, union)
+        elif value and isinstance(field.kind, list):
+            copy[name] = [unpacked(each, union) for each in value]
+    return copy
 
 
 def edited(table: Table, layout: Layout, /, **changes: Any) -> Table | Record:
@@ -67,14 +104,10 @@ def _table(builder: Any, record: Table | Record) -> int:
         return -record.position
     base, values = record.base, {}
     if base is not None and base.has_unknown_fields:
-        # Nothing says whether such a field is a number, to be copied, or an offset, to be adjusted.
-        raise UnsupportedError(
-            f"this export must rebuild a {base.layout.name} table that has fields from a newer schema. "
-            "Update onert-train."
-        )
+        raise UnknownFieldError(base.layout.name)
     for name, field in record.layout.fields.items():
-        if name in record.fields:
-            if (value := record.fields[name]) is not None:
+        if name in record:
+            if (value := record[name]) is not None:
                 values[name] = value if field.scalar else _child(builder, field.kind, value)
         elif base is not None and name in base.layout.fields and (at := base.locate(name)) is not None:
             values[name] = base[name] if field.scalar else -base.document.follow(at, name)
@@ -91,8 +124,10 @@ def _table(builder: Any, record: Table | Record) -> int:
 def _child(builder: Any, kind: Kind, value: Any) -> int:
     if isinstance(kind, Layout) or kind == "opaque":
         return _table(builder, value)
-    if isinstance(kind, list):
-        tables = [_table(builder, item) for item in value]
+    if isinstance(value, Behind):
+        return -value
+    if isinstance(kind, list) or kind == "[string]":
+        tables = [_child(builder, kind[0] if isinstance(kind, list) else "string", item) for item in value]
         builder.StartVector(4, len(tables), 4)
         for table in reversed(tables):
             builder.PrependUOffsetTRelative(table)
@@ -102,4 +137,4 @@ def _child(builder: Any, kind: Kind, value: Any) -> int:
     if kind == "bytes":
         builder.Prep(ALIGNMENT, len(value))
         return int(builder.CreateByteVector(value))
-    return int(builder.CreateNumpyVector(np.array(value, kind[1])))
+    return int(builder.CreateNumpyVector(np.array(value, str(kind[1]))))

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 from onert_train.formats.files import replacing
 from onert_train.formats.tflite import schema
+from onert_train.formats.tflite.archive import ARCHIVE, placed
 from onert_train.formats.tflite.fusion import Layer, fuse
+from onert_train.formats.tflite.metadata import TFLiteMetadata
 from onert_train.formats.tflite.operators import OPERATORS
 from onert_train.formats.tflite.records import Record, serialize
 from onert_train.formats.weights import checked_weights
@@ -26,7 +28,9 @@ def model_of(graph: Graph, name: str) -> Model:
         for at in layer.operations:
             operations[at] = operations[at]._replace(origin=origins[-1])
     graph = graph.with_operations(operations)
-    return Model(name, graph, tuple(origins), GraphSource(graph, layers, name))
+    return Model(
+        name, graph, tuple(origins), GraphSource(graph, layers, name), convention=TFLiteMetadata(graph, {})
+    )
 
 
 class GraphSource(NamedTuple):
@@ -55,7 +59,9 @@ class GraphSource(NamedTuple):
             )
         types = {x.name: x.type for x in self.graph.operands if x.name and x.data is not None}
         writer = _Writer(self.graph, checked_weights(weights, types), dialect)
-        return serialize(writer.model(self.layers, self.name, metadata), dialect.identifier)
+        entries = {name: content for name, content in metadata.items() if name != ARCHIVE}
+        content = serialize(writer.model(self.layers, self.name, entries), dialect.identifier)
+        return content + placed(metadata.get(ARCHIVE, b""), len(content))
 
     def metadata(self, name: str) -> bytes:
         return b""

@@ -1,0 +1,192 @@
+"""Opens TFLITE_METADATA together with its zipped files, and changes both."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
+
+import numpy as np
+
+from onert_train.formats.tflite import metadata_schema as schema
+from onert_train.formats.tflite.archive import ARCHIVE, unzipped, zipped
+from onert_train.formats.tflite.flatbuffer import Document
+from onert_train.formats.tflite.records import Record, UnknownFieldError, serialize, unpacked
+from onert_train.ir import Array
+from onert_train.ir.convention import mentions, normalization
+from onert_train.ir.errors import FileError
+
+_LABELS = (schema.AXIS_LABELS, schema.VALUE_LABELS)
+_SCORE_UNITS = {schema.CALIBRATION: "the score calibration", schema.THRESHOLD: "the score threshold"}
+
+
+class Editor:
+    def __init__(self, entries: Mapping[str, bytes], subgraph: int, dropped: list[str] | None = None) -> None:
+        """Raises `FileError`. What is removed with nothing in its place is listed in `dropped`."""
+        self._entries, self._dropped = entries, [] if dropped is None else dropped
+        self._gone: set[str] = set()  # The former classes.
+        self.model, self._files = _opened(entries), unzipped(entries.get(ARCHIVE, b""))
+        self._old_files = dict(self._files)
+        self.main: Record = next(iter(self.model["subgraphs"][subgraph:]), Record(schema.SUBGRAPH))
+
+    def lines(self, file: Record) -> list[str]:
+        text = self._old_files.get(file["name"], b"").decode("utf-8-sig", "replace").removesuffix("\n")
+        return [line.strip() for line in text.split("\n")] if text else []
+
+    def describe_classifier(self, channels: int) -> None:
+        colors = schema.RGB if channels == 3 else schema.GRAYSCALE
+        content = schema.tagged(schema.CONTENT, "content_properties", schema.IMAGE, color_space=colors)
+        self.main["inputs"] = [Record(schema.TENSOR, name="image", content=content)]
+        self.model.update(name="Image classifier", subgraphs=[self.main], min_parser_version="1.0.0")
+        self.replace_outputs()
+
+    def replace_outputs(self) -> None:
+        for tensor in self.main["outputs"]:
+            self.forget_scores(tensor)
+            self._gone.update(name for file in label_files(tensor) for name in self.lines(file))
+            for file in tensor["associated_files"]:
+                self._files.pop(file["name"], None)
+        self._dropped += [repr(each["name"]) for each in self.main["custom_metadata"]]
+        content = schema.tagged(schema.CONTENT, "content_properties", schema.FEATURES)
+        self.main["outputs"] = [Record(schema.TENSOR, name="scores", content=content)]
+        for name in ("output_groups", "output_process_units", "custom_metadata"):
+            self.main.pop(name, None)
+
+    def drop_all(self) -> None:
+        self._dropped.append(schema.ENTRY)
+        self.model.clear()
+
+    def forget_scores(self, tensor: Record) -> None:
+        """Removes what was fitted to an output's former classes, or said of them."""
+        for owner, name in ((tensor, "process_units"), (self.main, "output_process_units")):
+            tags = [unit["options_type"] for unit in owner[name]]
+            self._dropped += [_SCORE_UNITS[tag] for tag in tags if tag in _SCORE_UNITS]
+            _keep(owner, name, [tag not in _SCORE_UNITS for tag in tags])
+        _keep(
+            tensor,
+            "associated_files",
+            [x["type"] != schema.CALIBRATION_FILE for x in tensor["associated_files"]],
+        )
+        if tensor["stats"] and max(map(len, tensor["stats"].values())) > 1:
+            del tensor["stats"]
+        # A segmenter's entry names only its activation, while a detector's counts the classes.
+        names = [each["name"] for each in self.main["custom_metadata"]]
+        self._dropped += [repr(name) for name in names if name != "SEGMENTER_METADATA"]
+        _keep(self.main, "custom_metadata", [name == "SEGMENTER_METADATA" for name in names])
+        for owner in (tensor, self.main, self.model):
+            owner.pop("description", None)
+
+    def set_labels(self, tensor: Record, names: Sequence[str]) -> None:
+        """Writes the names in the default file. Other locales keep their words for the classes that stay."""
+        old = label_files(tensor)
+        _keep(
+            tensor, "associated_files", [file["type"] not in _LABELS for file in tensor["associated_files"]]
+        )
+        files = old or [Record(schema.FILE, name="labels.txt", type=schema.AXIS_LABELS)]
+        former, kept = self.lines(files[0]) if old else [], list[Record]()
+        self._gone.update(former)
+        for file in files:
+            pairs = list(zip(former, self.lines(file), strict=False))
+            words = dict(pairs)
+            if not (names if file is files[0] else words.keys() & set(names)):
+                self._dropped += [f"the labels in {file['name']}"] * bool(old)
+                continue
+            if file is not files[0] and set(names) - words.keys():
+                self._dropped.append(f"translations of the new classes in {file['name']}")
+            # By position first, since a repeated name may have two translations.
+            lines = [
+                pairs[at][1] if former[at : at + 1] == [x] and at < len(pairs) else words.get(x, x)
+                for at, x in enumerate(names)
+            ]
+            taken = {each["name"] for each in (*_files_in(self.model), *kept)}
+            name = next(x for n in count() if (x := f"{n}_" * bool(n) + str(file["name"])) not in taken)
+            self._files[name] = "".join(" ".join(line.splitlines()) + "\n" for line in lines).encode(
+                errors="replace"
+            )
+            kept.append(Record(schema.FILE, **{**file, "name": name, "description": None}))
+        tensor["associated_files"] = [*kept, *tensor["associated_files"]]
+
+    def forget_colors(self, tensor: Record) -> None:
+        """Removes the claim that the input is RGB. The schema has no word for BGR."""
+        if (properties := tensor["content"]["content_properties"]) and properties[
+            "color_space"
+        ] == schema.RGB:
+            del properties["color_space"]
+            self._dropped.append("the colour space RGB")
+
+    def set_normalization(self, tensor: Record, rows: Array | None) -> None:
+        old = [normalization(unit["options"] or {}) for unit in units(tensor, schema.NORMALIZATION)]
+        _keep(
+            tensor,
+            "process_units",
+            [x["options_type"] != schema.NORMALIZATION for x in tensor["process_units"]],
+        )
+        has_stats = bool(tensor.pop("stats", None))
+        tensor.pop("description", None)  # It usually spells out the range.
+        if rows is None:
+            self._dropped += ["the input's normalisation"] * bool(old)
+            return
+        mean, std = rows.tolist()
+        unit = schema.tagged(schema.UNIT, "options", schema.NORMALIZATION, mean=mean, std=std)
+        tensor["process_units"] = [unit, *tensor["process_units"]]
+        if has_stats and tensor["content"] and tensor["content"]["content_properties_type"] == schema.IMAGE:
+            low, high = np.sort((np.array([[0], [255]]) - rows[0]) / rows[1], axis=0).tolist()
+            tensor["stats"] = Record(schema.STATS, min=low, max=high)
+
+    def finish(self, classes: Sequence[str], has_new_head: bool) -> dict[str, bytes]:
+        """Returns the entries that changed, with nothing of the former classes left in them."""
+        gone, old_model = self._gone - set(classes), _opened(self._entries)
+        for owner in (self.model, self.main, *self.main["outputs"]):
+            for name in ("name", "description"):
+                if mentions(str(owner[name]), gone):
+                    owner[name] = "Tuned model" if name == "name" and owner is self.model else None
+        for owner in (self.model, self.main):
+            is_true = [
+                not (has_new_head and x["type"] in (*_LABELS, schema.CALIBRATION_FILE))
+                and not mentions(self._files.get(x["name"], b""), gone)
+                for x in owner["associated_files"]
+            ]
+            self._dropped += [
+                x["name"] for x, stays in zip(owner["associated_files"], is_true, strict=True) if not stays
+            ]
+            _keep(owner, "associated_files", is_true)
+        named, were_named = ({file["name"] for file in _files_in(x)} for x in (self.model, old_model))
+        for name in sorted(self._files.keys() - named):
+            # Nothing says what a file is that the metadata never named, and some tools keep the labels in one.
+            if name in were_named or has_new_head or mentions(self._files[name], gone):
+                self._dropped += [name] * (name not in were_named)
+                del self._files[name]
+        changes = {} if self._files == self._old_files else {ARCHIVE: zipped(self._files)}
+        if self.model != old_model:
+            changes[schema.ENTRY] = serialize(self.model, schema.IDENTIFIER) if self.model else b""
+        return changes
+
+
+def label_files(tensor: Record) -> list[Record]:
+    return [file for file in tensor["associated_files"] if file["type"] in _LABELS]
+
+
+def units(tensor: Record, tag: int) -> list[Record]:
+    return [unit for unit in tensor["process_units"] if unit["options_type"] == tag]
+
+
+def _opened(entries: Mapping[str, bytes]) -> Record:
+    if not (content := entries.get(schema.ENTRY)):
+        return Record(schema.MODEL)
+    if content[4:8] != schema.IDENTIFIER:
+        raise FileError(f"{schema.ENTRY} does not have the identifier {schema.IDENTIFIER.decode()}")
+    try:
+        return unpacked(Document(np.frombuffer(content, np.uint8)).root(schema.MODEL), schema.union)
+    except UnknownFieldError:
+        raise FileError(f"{schema.ENTRY} has fields from a newer schema") from None
+
+
+def _keep(owner: Record, name: str, chosen: Sequence[bool]) -> None:
+    if not all(chosen):
+        owner[name] = [item for item, is_chosen in zip(owner[name], chosen, strict=True) if is_chosen]
+
+
+def _files_in(value: object) -> Iterator[Record]:
+    if isinstance(value, Record) and value.layout is schema.FILE:
+        yield value
+    for each in value.values() if isinstance(value, Record) else value if isinstance(value, list) else ():
+        yield from _files_in(each)
