@@ -12,7 +12,7 @@ from onert_train.formats.tflite import metadata_schema as schema
 from onert_train.formats.tflite.metadata_editor import Editor, label_files, units
 from onert_train.formats.tflite.records import Record
 from onert_train.ir import Array
-from onert_train.ir.convention import Convention, as_preprocessing, is_same, normalization
+from onert_train.ir.convention import Convention, as_preprocessing, is_same, normalization, warn
 from onert_train.ir.errors import FileError
 from onert_train.ir.notes import Notes
 
@@ -105,6 +105,10 @@ class TFLiteMetadata(Convention):
             return
         # Applications apply one value, or one for each entry of the last axis.
         sizes = (1, *self.graph.operands[self.graph.inputs[at]].type.shape[-1:])
+        if _is_image(tensor) and np.ptp(own, axis=1).any():
+            warn(
+                "MediaPipe refuses a mean or std for each channel. If it is to run the export, tune with one of each"
+            )
         editor.set_normalization(tensor, own if own.shape[1] in sizes else None)
 
     def _classified_channels(self, own: Notes) -> int:

@@ -125,6 +125,7 @@ class Editor:
         if rows is None:
             self._dropped += ["the input's normalisation"] * bool(old)
             return
+        rows = rows[:, :1] if np.ptp(rows, axis=1).max() == 0 else rows
         mean, std = rows.tolist()
         unit = schema.tagged(schema.UNIT, "options", schema.NORMALIZATION, mean=mean, std=std)
         tensor["process_units"] = [unit, *tensor["process_units"]]
