@@ -370,3 +370,11 @@ def test_a_damaged_or_foreign_state_leaves_a_trainer_as_it_was(tmp_path):
     other.load_checkpoint(path, weights_only=True)
     trainer.load_checkpoint(path)
     assert_identical(other.weights, trainer.weights)
+
+
+def test_the_header_has_every_name_and_value_whole(tmp_path):
+    model = small_classifier().with_classes(["猫", "C*", "C?"]).with_preprocessing({"mean": list(range(200))})
+    ot.export_c(classifier_trainer(model), tmp_path, name="bands")
+    header = (tmp_path / "bands_train.h").read_text("utf-8")
+    assert re.findall(r"Class \d: (.*)", header) == ["猫", "C<U+002A>", "C<U+003F>"]
+    assert str(list(range(200))) in re.sub(r"\n \* +", " ", header)

@@ -41,6 +41,26 @@ def test_a_single_model_trains_like_its_file(tmp_path):
     assert_identical(*tuned)
 
 
+def test_a_package_is_exported_as_a_package(tmp_path):
+    root, x = package(tmp_path / "source", {"models": ["./dense.circle"]}), normal(1, 4)
+    (root / "empty.cfg").touch()
+    source = root
+    for name in ("tuned", "tuned.zip", "again", "tuned"):
+        model = ot.replace_head(ot.load(source), ["ant", "bee"], seed=len(name))
+        trainer = ot.Trainer(model, loss="mse", optimizer=ot.optimizers.SGD(0.1))
+        with pytest.raises(ot.Error, match="loaded from"):
+            trainer.export(source)
+        trainer.export(source := tmp_path / name)
+        np.testing.assert_allclose(ot.Session(ot.load(source)).run([x])[0], trainer.predict(x), rtol=1e-5)
+    old, new = (
+        {x.name: x.read_bytes() for x in top.rglob("*") if x.is_file()} for top in (root, tmp_path / "again")
+    )
+    assert new == old | {"dense.circle": new["dense.circle"]}
+    assert new["dense.circle"][4:8] == b"CIR0"
+    with pytest.raises(ot.Error, match="other files than a package"):
+        trainer.export(tmp_path)
+
+
 @pytest.mark.parametrize("batch", [1, -1])
 def test_several_models_run_as_one_but_do_not_train(tmp_path, batch):
     model, x, offset = ot.load(package(tmp_path, WIRING, batch)), normal(2, 4), normal(2, 3)

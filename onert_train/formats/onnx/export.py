@@ -119,7 +119,7 @@ class Edit:
     def replace_constant(self, name: str, array: Array) -> None:
         """`array` has the constant's type and shape."""
         constant = self.file.constants[name]
-        if constant.alias is None:
+        if not constant.is_shared:
             self.replace_tensor(constant.tensor, array)
         elif _differs(array, constant.array):
             self._aliases[constant] = array
@@ -149,7 +149,11 @@ class Edit:
                 content = edited(tensor.message, self._storage(tensor, self._arrays.get(tensor)))
                 self._put(tensor.message, bytes_field(tensor.message.place.number, content))
         for constant in self.file.constants.values():
-            if constant.alias and (constant in self._aliases or constant.tensor in self._arrays):
+            if (
+                constant.alias
+                and constant.is_shared
+                and (constant in self._aliases or constant.tensor in self._arrays)
+            ):
                 self._separate(constant.alias.message, constant.tensor, self._aliases.get(constant))
         chunks = spliced(self.file.root, self._fields.values())
         for name, value in metadata.items():

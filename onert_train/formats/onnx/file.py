@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onert_train.formats.onnx.constant_nodes import parameter_nodes
+from onert_train.formats.onnx.order import in_order
 from onert_train.formats.onnx.tensors import DataFileError, DataFiles, Tensor, dtype_of
 from onert_train.formats.onnx.wire import Message
 from onert_train.formats.tracing import unique_names
@@ -83,7 +85,12 @@ class Initializer:
     def __init__(self, name: str, tensor: Tensor, alias: Layer | None = None) -> None:
         self.name = name  # `File` makes it unique among all graphs.
         self.tensor = tensor
-        self.alias = alias  # The Identity node that stands for it, if `tensor` is stored for another weight.
+        self.alias = alias  # The Constant node that holds it, or the Identity node that stands for it.
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether `tensor` is stored for another weight."""
+        return self.alias is not None and self.alias.origin.kind == "Identity"
 
     @cached_property
     def array(self) -> Array:
@@ -166,6 +173,11 @@ class File:
         self._initializers += initializers.values()
         layers = self._layers(message.children(GraphProto.NODE), depth)
         aliases = list(_deduplicated(layers, initializers))
+        aliases += [
+            Initializer(x.outputs[0], tensor, x)
+            for x, tensor in parameter_nodes(layers, tensors)
+            if x.outputs[0] not in initializers
+        ]
         self._initializers += aliases
         initializers.update((alias.name, alias) for alias in aliases)
         inputs, outputs, inner = (
@@ -193,7 +205,7 @@ class File:
             graphs = [each.value for each in attributes.values() if isinstance(each.value, Body)]
             captured = tuple(dict.fromkeys(name for graph in graphs for name in graph.captured))
             layers.append(Layer(node, origin, domain, node.text(8), inputs, outputs, attributes, captured))
-        return layers
+        return [x._replace(origin=x.origin._replace(position=at)) for at, x in enumerate(in_order(layers))]
 
     def _attributes(self, messages: list[Message], depth: int) -> dict[str, Attribute]:
         return {

@@ -42,7 +42,7 @@ class Editor:
     def replace_outputs(self) -> None:
         for tensor in self.main["outputs"]:
             self.forget_scores(tensor)
-            self._gone.update(name for file in label_files(tensor) for name in self.lines(file))
+            self._gone.update(name for file in label_files(tensor)[:1] for name in self.lines(file))
             for file in tensor["associated_files"]:
                 self._files.pop(file["name"], None)
         self._dropped += [repr(each["name"]) for each in self.main["custom_metadata"]]

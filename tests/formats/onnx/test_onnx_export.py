@@ -156,3 +156,14 @@ def test_no_write_replaces_the_data_of_the_source_or_of_a_renamed_export(path):
     training.step(X, wanted + 1)
     training.export(tuned)
     assert_same(stock(best, [X]) + stock(tuned, [X]), [wanted, training.predict(X)])
+
+
+def test_tuning_in_place_reuses_its_data_file_unless_a_copy_needs_it(path):
+    save(path, dense(), **OUTSIDE)
+    for _ in range(4):
+        trained(path).export(path, overwrite_source=True)
+    assert len(list(path.parent.glob("*.data"))) == 2
+    (copy := path.with_name("copy.onnx")).write_bytes(path.read_bytes())
+    wanted = stock(copy, [X])
+    trained(path).export(path, overwrite_source=True)
+    assert_same(stock(copy, [X]), wanted)
