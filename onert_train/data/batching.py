@@ -33,6 +33,7 @@ class Port:
     quantization: Quantization | None = field(default=None, compare=False)
     # What the model calls an input's columns, or a target's classes.
     names: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    class_axis: int = -1  # Of an output, counted from the end.
 
     def __str__(self) -> str:
         return f"{self.role} {self.name!r}" if self.name else f"the {self.role}"

@@ -17,6 +17,7 @@ from onert_train.data.rows import Rows, stretches, take
 from onert_train.data.view import SampleView
 from onert_train.ir import FLOAT32, FLOAT64, INT32, Array
 from onert_train.ir.errors import DataError
+from onert_train.ops.outputs import without_axis
 
 _LISTED_MERGES = 5
 
@@ -83,7 +84,7 @@ def named_labels(origin: str, texts: Sequence[str], codes: Array, place: Callabl
 def class_count(output: Port) -> int:
     """How many classes the output can tell apart: a single unit has two. 0 if it is not one row of scores."""
     units = prod(output.sample_shape)
-    return max(units, 2) if output.sample_shape[-1:] in ((), (units,)) else 0
+    return max(units, 2) if output.sample_shape[output.class_axis :][:1] in ((), (units,)) else 0
 
 
 def match_labels(
@@ -117,7 +118,9 @@ def match_labels(
     numbers = np.array(_numbers(labels, known, count, advice), INT32)[labels.codes()]
     if prod(output.sample_shape) == 1:
         return SampleView(numbers, labels.origin, FLOAT32, output.sample_shape), known
-    return SampleView(numbers, labels.origin, INT32, output.sample_shape[:-1]), known
+    return SampleView(
+        numbers, labels.origin, INT32, without_axis(output.sample_shape, output.class_axis)
+    ), known
 
 
 def _numbers(labels: Labels, known: tuple[str, ...], count: int, advice: str) -> list[int]:

@@ -22,6 +22,7 @@ from onert_train.data.view import SampleView
 from onert_train.ir import Array
 from onert_train.ir.errors import DataError, OptionError
 from onert_train.ir.model import Model
+from onert_train.ops.outputs import describe_output
 
 
 class _Pair(NamedTuple):
@@ -212,11 +213,8 @@ def _not_finite(samples: SampleView) -> Array:
 
 
 def _is_one_sigmoid(model: Model) -> bool:
-    graph = model.graph
-    last = graph.definition(graph.outputs[0])
-    while last and last.op.name in ("Reshape", "Cast", "FakeQuantize"):
-        last = graph.definition(last.inputs[0])
-    return bool(last and last.op.name == "Sigmoid" and prod(ports(model, "y")[0].sample_shape) == 1)
+    is_one = prod(ports(model, "y")[0].sample_shape) == 1
+    return is_one and describe_output(model.graph, model.graph.outputs[0]).activation == "sigmoid"
 
 
 def _is_picture(x: SampleView) -> bool:

@@ -70,8 +70,11 @@ class Unpacked:
         import tempfile
         import zipfile
 
-        self._path, self.folder = path, Path(tempfile.mkdtemp(prefix="onert-train-"))
-        weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
+        scratch = Path(tempfile.mkdtemp(prefix="onert-train-"))
+        weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
+        # One level down, since readers look for labels beside a folder.
+        self._path, self.folder = path, scratch / scratch.name
+        self.folder.mkdir()
         with reading(path):
             try:
                 # macOS and Linux write UTF-8 names without saying so.

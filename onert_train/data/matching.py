@@ -18,6 +18,7 @@ from onert_train.ir.model import Model
 from onert_train.ir.types import UNKNOWN, fits, shown
 from onert_train.ops.base import Unsupported
 from onert_train.ops.batching import samples_per_run
+from onert_train.ops.outputs import describe_output, without_axis
 
 NEW_CLASSES = (
     "To train for the data's classes, use --new-head (ot.replace_head); "
@@ -34,7 +35,9 @@ def ports(model: Model, role: Role) -> list[Port]:
     graph = model.graph
     side, operands = ("input", graph.inputs) if role == "x" else ("output", graph.outputs)
     tensors = [graph.operands[operand] for operand in operands]
-    return [port(side, x.name, x.type, samples_per_run(graph), x.quantization) for x in tensors]
+    found = [port(side, x.name, x.type, samples_per_run(graph), x.quantization) for x in tensors]
+    axes = [describe_output(graph, operand).class_axis if role == "y" else -1 for operand in operands]
+    return [replace(each, class_axis=axis) for each, axis in zip(found, axes, strict=True)]
 
 
 def sized_for(model: Model, stored: Sequence[Shape]) -> Model:
@@ -84,18 +87,21 @@ def as_input(stored: Rows, origin: str, tensor: Port, is_scaled: bool = False) -
 
 
 def as_labels(stored: Rows, origin: str, tensor: Port, place: Callable[[int], str]) -> SampleView:
-    """Floats in the output's shape, or integers for class numbers, which lack the output's last axis."""
+    """Floats in the output's shape, or integers for class numbers, which lack the output's class axis."""
     given, wanted = stored.shape[1:], tensor.sample_shape
     if _has_same_order(given, wanted):
         return SampleView(stored, origin, FLOAT32, wanted)
-    if _without_ones(given) != _without_ones(wanted[:-1]):
+    positions = without_axis(wanted, tensor.class_axis)
+    if _without_ones(given) != _without_ones(positions):
         raise DataError(
             f"{origin} has labels of shape {list(given)}, but the model's output {tensor.name!r} needs "
-            f"values of shape {list(wanted)} or class numbers of shape {list(wanted[:-1])}. "
+            f"values of shape {list(wanted)} or class numbers of shape {list(positions)}. "
             f"{_shape_advice(stored.shape, wanted)}"
         )
-    _check_class_numbers(SampleView(stored, origin, FLOAT64, (prod(given),)), wanted[-1], place)
-    return SampleView(stored, origin, INT32, wanted[:-1])
+    _check_class_numbers(
+        SampleView(stored, origin, FLOAT64, (prod(given),)), wanted[tensor.class_axis], place
+    )
+    return SampleView(stored, origin, INT32, positions)
 
 
 def _without_ones(shape: Shape) -> Shape:

@@ -4,10 +4,12 @@ import struct
 import numpy as np
 import pytest
 
+import onert_train as ot
 from onert_train.data import load_data, load_validation
 from onert_train.ir import FLOAT32, INT32, Graph, Operand, TensorType
 from onert_train.ir.errors import DataError, OptionError
 from onert_train.ir.model import Model
+from onert_train.ops.movement import Transpose
 
 X = np.random.default_rng(0).integers(0, 256, (10, 4, 5), np.uint8)
 Y = np.arange(10, dtype=np.uint8) % 3
@@ -191,6 +193,14 @@ def test_refusals_name_the_cause(npz, arrays, message):
 def test_one_hot_labels_have_class_numbers(npz):
     assert load_data(npz(x=X, y=np.eye(3)[Y]), MODEL)[0].class_numbers().tolist() == Y.tolist()
     assert load_data(npz(x=X, y=1 - np.eye(3)[Y]), MODEL)[0].class_numbers() is None
+
+
+def test_class_maps_for_an_output_with_its_channels_first(npz):
+    net = ot.Builder()
+    model = net.finish(net.conv2d(net.input([1, 4, 5, 1]), 3, 1).apply(Transpose((0, 3, 1, 2))))
+    np.testing.assert_array_equal(load_data(npz(x=X, y=X % 3), model)[0].y[0][:], X % 3)
+    with pytest.raises(DataError, match="has 3 classes"):
+        load_data(npz(x=X, y=X % 4), model)
 
 
 def test_channels_first_is_refused(npz):

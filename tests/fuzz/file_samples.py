@@ -79,12 +79,21 @@ def _table(delimiter, labels, header=True):
 
 
 def tables(folder):
+    import pandas as pd
+
     words = [CLASSES[y] for y in Y]
     quoted = "# a remark\n" + _table(";", [f'"{word}"' for word in words]).replace(".", ",")
     plain = {"data.csv": _table(",", Y).encode()}
     kinds = {"csv": plain, "csv-gzip": _gzipped(plain), "quoted": {"data.csv": quoted.encode("utf-8-sig")}}
     kinds["tsv"] = {"data.tsv": _table("\t", words, header=False).encode()}
     kinds["utf-16"] = {"data.txt": _table("\t", words).replace("\n", "\r\n").encode("utf-16")}
+    frame = pd.read_csv(io.BytesIO(plain["data.csv"]))
+    kinds["xlsx"] = {"data.xlsx": _saved(frame.to_excel)}
+    kinds["parquet"] = {"data.parquet": frame.to_parquet()}
+    kinds["jsonl"] = {"data.jsonl": frame.to_json(orient="records", lines=True).encode()}
+    kinds["csv-zip"] = {
+        "data.zip": _saved(frame.to_csv, compression={"method": "zip", "archive_name": "a.csv"})
+    }
     return [_sample(folder / name, files, classifier(3)) for name, files in kinds.items()]
 
 
