@@ -28,7 +28,7 @@ def infer_losses(model: Model, labels: Sequence[SampleView] | None = None) -> li
                 f", with the classes along axis {model.graph.operands[output].type.rank + info.class_axis}"
             )
         if name != "mse" and info.values == "unknown":
-            reason += "; the output is unknown, and taken as logits (--no-from-logits for probabilities)"
+            reason += "; logits or probabilities: unknown (--from-logits or --no-from-logits says which)"
         choices.append(Choice(name, reason))
     return choices
 

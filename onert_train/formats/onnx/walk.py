@@ -11,7 +11,6 @@ import numpy as np
 from onert_train.formats.onnx.file import Attribute, Body, File, Layer
 from onert_train.formats.onnx.node import Node
 from onert_train.formats.onnx.operators import OPERATORS
-from onert_train.formats.onnx.order import in_order
 from onert_train.formats.onnx.stand_ins import stand_in
 from onert_train.formats.tracing import FileTracer, tracer_of
 from onert_train.ir import FLOAT32, Storage, TensorType
@@ -60,7 +59,7 @@ class _Walk:
 
     def trace(self) -> list[Value]:
         aliases = {each.alias.origin for each in self.body.initializers.values() if each.alias}
-        for layer in in_order(self.body.layers):
+        for layer in self.body.layers:
             if layer.origin in aliases:
                 continue
             place = self.tracer.begin(layer.origin)
