@@ -28,7 +28,8 @@ class Quantization:
     # Both are float32 of one shape, which broadcasts against the tensor: no axes, unless it is per channel.
     scale: Array
     zero_point: Array
-    is_fixed: bool = False  # A kernel or the model's caller relies on these very numbers.
+    is_fixed: bool = False  # A kernel relies on these very numbers, or the caller that fills an input.
+    is_output: bool = False  # The caller reads these integers, and may have their scale written down.
     is_narrow: bool = False  # The lowest integer is not used.
     is_reduced: bool = False  # Only 7 bits are used, so that 16-bit sums of products cannot overflow.
     group: str = ""  # Shared by the activations that operators which only move integers connect.

@@ -89,7 +89,7 @@ class Problem:
         self._rounds = rounds
         rounded = (x for x in map(graph.operands.__getitem__, weights) if rounds and is_rounded(x))
         self.rounded_weights = {x.name: x.quantization for x in rounded if x.quantization}
-        self.ranges = movable_ranges(tied, weights) if rounds else {}
+        self.ranges = movable_ranges(tied, weights, model.added) if rounds else {}
         self.initial_scales = weight_parameters(self.rounded_weights, self.initial_weights)
         for key, quantization in self.ranges.items():
             self.initial_scales |= quantization.named(key)

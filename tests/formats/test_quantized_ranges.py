@@ -129,3 +129,16 @@ def test_stored_ranges_give_the_numbers_that_they_gave(tmp_path, version):
     adapted = ot.load_adapter(model, SAMPLES / f"ranges-adapter-v{version}.safetensors")
     found = trainer.predict(ROWS[:4]), ot.Session(adapted).run([ROWS[:4]])[0]
     np.testing.assert_allclose(found, wanted, atol=1e-4)
+
+
+def test_an_integer_output_follows_a_new_head_but_no_other_training(tmp_path):
+    s, out = network("int8"), tmp_path / "out.tflite"
+    s.graph.operators.pop()
+    s.graph.tensors.pop()
+    path = s.save(tmp_path / "m.tflite")
+    for model, follows in ((ot.load(path), False), (ot.replace_head(ot.load(path), 3), True)):
+        trainer = regressor(model)
+        trainer.set_weights({list(trainer.weights)[-1]: np.full(3, 50.0)})
+        trainer.export(out)
+        assert (litert(out).max() > 45) == follows
+        assert (scales(out)["logits"] != scales(path)["logits"]) == follows

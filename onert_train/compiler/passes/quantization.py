@@ -69,14 +69,21 @@ def _range_of(graph: Graph, operation: Operation) -> Quantization | None:
     return own if own and not own.scale.ndim else None
 
 
-def movable_ranges(graph: Graph, weights: Collection[int]) -> dict[str, Quantization]:
-    """By key, the ranges that the file leaves free, and that only what depends on `weights` has."""
+def movable_ranges(
+    graph: Graph, weights: Collection[int], added: Collection[str] = ()
+) -> dict[str, Quantization]:
+    """Returns, by key, the ranges that the file leaves free, and that only what depends on `weights` has.
+
+    An integer output is free behind the `added` weights of a new head, since no application knows its scale yet.
+    """
     trained, ranges, kept = graph.downstream(weights), {}, set()
+    new = graph.downstream(at for at, x in enumerate(graph.operands) if x.name in added and x.quantization)
     for operation in graph.operations:
         if own := _range_of(graph, operation):
             ranges[own.key] = own
             type = graph.operands[operation.outputs[0]].type
-            if own.is_fixed or operation.outputs[0] not in trained or type.is_dynamic or not type.size:
+            is_fixed = own.is_fixed or (own.is_output and operation.outputs[0] not in new)
+            if is_fixed or operation.outputs[0] not in trained or type.is_dynamic or not type.size:
                 kept.add(own.key)
         elif isinstance(operation.op, Quantize) and (
             own := graph.operands[operation.outputs[0]].quantization

@@ -90,7 +90,7 @@ def _uses(file: File) -> Iterator[_Use]:
     """Whatever is out of range here is reported when its subgraph is walked."""
     kinds = dict(enumerate(file.dialect.operators.get(builtin_code(x)) for x in file.model["operator_codes"]))
     for at, subgraph in enumerate(file.subgraphs):
-        yield _Use("the caller", at, subgraph["inputs"], subgraph["outputs"])
+        yield _Use("the caller", at, subgraph["inputs"], ())
         for operator in subgraph["operators"]:
             yield _Use(kinds.get(operator["opcode_index"]) or "", at, operator["inputs"], operator["outputs"])
 
@@ -175,6 +175,12 @@ def _as_hybrid_weight(tensor: Tensor) -> Tensor:
 def _mark_fixed(file: File, fixed: set[tuple[int, int]]) -> None:
     marked = [file.tensors[subgraph][index] for subgraph, index in fixed]
     keys = {tensor.quantization.key for tensor in marked if tensor.quantization and not tensor.span}
+    outputs = {
+        own.key
+        for subgraph, tensors in zip(file.subgraphs, file.tensors, strict=True)
+        for index in subgraph["outputs"]
+        if 0 <= index < len(tensors) and (own := tensors[index].quantization) and not tensors[index].span
+    }
     for subgraph, tensors in enumerate(file.tensors):
         for index, tensor in enumerate(tensors):
             if (own := tensor.quantization) is None:
@@ -183,3 +189,5 @@ def _mark_fixed(file: File, fixed: set[tuple[int, int]]) -> None:
             is_tied = not tensor.span and (own.key in keys or own.dtype.itemsize > 1)
             if is_tied or (subgraph, index) in fixed:
                 tensors[index] = tensor._replace(quantization=replace(own, is_fixed=True))
+            elif not tensor.span and own.key in outputs:
+                tensors[index] = tensor._replace(quantization=replace(own, is_output=True))
