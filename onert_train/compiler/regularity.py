@@ -9,9 +9,11 @@ from math import prod
 import numpy as np
 
 from onert_train.ir import Array, Operand
+from onert_train.pages import give_back_pages
 
 _SAMPLED = 2**14  # About this many elements are read, so most of a mapped file stays on the disk.
 _LONGEST = 2**12
+_LARGEST = 1e100  # Its square is finite.
 _LINES = 12  # Judged along each axis.
 _MASKED = -1e4  # Added to a logit, this or less takes it out of a softmax whatever the others are.
 _HIGHEST_ORDER = 12  # A sinusoid under a Blackman window obeys a recurrence of order 10.
@@ -32,7 +34,8 @@ class Sample:
             slice(at := (whole - size) // 4, at + size) for whole, size in zip(data.shape, sizes, strict=True)
         )
         with np.errstate(invalid="ignore"):
-            values = np.asarray(data[block], np.float64)
+            values = np.array(data[block], np.float64).clip(-_LARGEST, _LARGEST)
+        give_back_pages([data])
         if own:
             step, zero = (np.broadcast_to(x, data.shape)[block] for x in (own.scale, own.zero_point))
             values = (values - zero) * step
@@ -52,7 +55,7 @@ class Sample:
     @property
     def is_mask(self) -> bool:
         """Ones and zeros to multiply by, or zeros and one large negative number to add."""
-        if not np.isfinite(self.values).all() or self.values.max() <= _MASKED:
+        if not (np.abs(self.values) < _LARGEST).all() or self.values.max() <= _MASKED:
             return True
         others = self.values[self.values != 0]
         if not 0 < others.size < self.values.size:
@@ -71,7 +74,7 @@ class Sample:
         values = self.values
         if self.is_uniform or (self.diagonal is not None and np.allclose(self.diagonal, 1)):
             return None  # As layers start.
-        if not np.isfinite(values).all():
+        if not (np.abs(values) < _LARGEST).all():
             return "a mask"
         if self._is_sparse_mapping() or self._is_pattern_of_signs():
             return "a filter bank or another fixed mapping"

@@ -15,8 +15,10 @@ from onert_train.ops.elementwise import Cast
 from onert_train.ops.movement import Reshape
 from onert_train.ops.quantization import Dequantize
 from onert_train.ops.value import Tracer
+from onert_train.pages import give_back_pages
 
 _MOST_ORDERS = 120  # All those of five axes.
+_PIECE = 2**21
 
 
 class Tie(NamedTuple):
@@ -43,6 +45,7 @@ def find_ties(graph: Graph, candidates: Iterable[int]) -> dict[int, Tie]:
         data = copy.data.squeeze()
         fixed = (data[(n,) * data.ndim].item() for n in (0, 1, -2, -1))
         group = originals[data.dtype, tuple(sorted(data.shape)), *fixed]
+        give_back_pages([data])
         if tie := next(filter(None, (_tie(original, copy) for original in group)), None):
             ties[at] = tie
         else:
@@ -67,10 +70,17 @@ def _arrays(x: Operand) -> list[Array]:
 
 
 def _equal(a: Array, b: Array) -> bool:
-    rows = 64  # At a time: little memory, and an early end.
-    return a.shape == b.shape and all(
-        np.array_equal(a[at : at + rows], b[at : at + rows]) for at in range(0, len(a), rows)
-    )
+    """Compares in pieces along the longest axis, so that little of a mapped file is in memory at once."""
+    if a.shape != b.shape or not np.array_equal(a.flat[:64], b.flat[:64]):
+        return False
+    for ours, theirs in zip(
+        *(np.array_split(x, 1 + a.size // _PIECE, np.argmax(a.shape)) for x in (a, b)), strict=True
+    ):
+        is_equal = np.array_equal(ours, theirs)
+        give_back_pages([a, b])
+        if not is_equal:
+            return False
+    return True
 
 
 def _moved(array: Array, order: tuple[int, ...]) -> Array:

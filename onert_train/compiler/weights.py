@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import lru_cache
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -27,7 +27,6 @@ from onert_train.ops.normalization import BatchNorm, Normalize
 from onert_train.ops.reduction import Softmax
 from onert_train.ops.subgraphs import flattened
 from onert_train.ops.window import Sliding
-from onert_train.pages import give_back_pages
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,6 @@ def find_weights(graph: Graph) -> list[Weight]:
     if graph not in _found:
         with np.errstate(all="ignore"):
             _found[graph] = _weights(graph)
-        give_back_pages(x.data for x in graph.operands if x.data is not None)
     return list(_found[graph])
 
 
@@ -113,7 +111,7 @@ class _Judge:
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self._activations = graph, graph.downstream(graph.inputs)
-        self._sample = cache(lambda constant: Sample(graph.operands[constant]))
+        self._sample = lru_cache(8)(lambda constant: Sample(graph.operands[constant]))
         self.uses: dict[int, list[Use]] = defaultdict(list)
         self._kernels_at: dict[Origin, set[int]] = defaultdict(set)
         for constant, use in find_uses(graph, self._activations):
