@@ -9,6 +9,7 @@ from math import prod
 import onert_train as ot
 from onert_train.cli.display import field, table
 from onert_train.compiler.summary import Plan
+from onert_train.formats.quantization import stored_type
 from onert_train.observers.text import count, size
 from onert_train.training.defaults import Choice
 from onert_train.training.progress import shown_score
@@ -16,7 +17,9 @@ from onert_train.training.progress import shown_score
 
 def show_model(model: ot.Model) -> None:
     graph = model.graph
-    inputs, outputs = (", ".join(map(str, graph.types(side))) for side in (graph.inputs, graph.outputs))
+    inputs, outputs = (
+        ", ".join(str(stored_type(graph, x)) for x in side) for side in (graph.inputs, graph.outputs)
+    )
     field("Model", f"{model.name}: {count(len(model.layers), 'operator')}, {inputs} -> {outputs}")
 
 
