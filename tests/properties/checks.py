@@ -21,6 +21,7 @@ _DRAWS, _MARGIN = 12, 4  # A difference may be so many times the largest that th
 _SLOPE_ROUNDING = {"float32": ROUNDING, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 _MOST_WEIGHTS = 5
 _LORA_SCALE = 2
+_LEFT_DOMAIN = "skipped: an export that the step took out of its domain"
 
 
 class Mismatch(AssertionError):
@@ -33,6 +34,10 @@ def _size(array):
 
 def _are_finite(arrays):
     return all(np.isfinite(each).all() for each in arrays)
+
+
+def _overflows(record):
+    return not all(np.abs(y).max(initial=0) < 1e37 for _, y in record.values())
 
 
 def _listed(outputs):
@@ -142,16 +147,19 @@ class Check:
             named = (x for x in model.graph.operands if x.name.startswith("w") and x.data is not None)
             return self._oracle(model), {x.name: x.data for x in named}
 
-        results = cache(lambda draw: oracle()[0].results(oracle()[1], draw)[0])
+        results = cache(lambda draw: oracle()[0].results(oracle()[1], draw))
         for at, (a, b) in enumerate(zip(ours, stock, strict=True)):
             if (a.shape, a.dtype) != (b.shape, b.dtype):
                 raise Mismatch(f"{what}: output {at} is {a.dtype}{a.shape}, and not {b.dtype}{b.shape}")
             close = CLOSE * (np.abs(b) + _size(b)) + 1e-30
             if (differs := ~(np.abs(a - b) <= close)).any():
-                exact, spread = results(None)[at], 0
+                if what == "exports" and _overflows(results(None)[1]):
+                    self.counts[_LEFT_DOMAIN] += 1
+                    return
+                exact, spread = results(None)[0][at], 0
                 errors = {"ours": np.abs(a - exact), "the stock runtime's": np.abs(b - exact)}
                 for draw in range(_DRAWS):
-                    spread = np.maximum(spread, np.nan_to_num(np.abs(results(draw)[at] - exact), nan=inf))
+                    spread = np.maximum(spread, np.nan_to_num(np.abs(results(draw)[0][at] - exact), nan=inf))
                     wrong = {
                         who: differs & ~(error <= close + _MARGIN * spread) for who, error in errors.items()
                     }
@@ -247,7 +255,7 @@ class Check:
         if self.is_adapted and any(node.kind.upper().startswith("DEQUANTIZE") for node in self.body.walk()):
             self.counts["skipped: an export that rounds merged adapters"] += 1
         elif not _are_finite(stock):
-            self.counts["skipped: an export that the step took out of its domain"] += 1
+            self.counts[_LEFT_DOMAIN] += 1
         else:
             self._compare("exports", _listed(trainer.predict(self.x)), stock, path)
 

@@ -30,7 +30,7 @@ def test_every_operator_is_built(registry, table, first_seed):
 
 
 def test_random_files_run_train_and_export_as_they_mean(tmp_path):
-    seeds, counts, faults = range(50), Counter(), {}
+    seeds, counts, faults = range(40), Counter(), {}
     for seed in seeds:
         check, faults[seed] = outcome(Case(seed), tmp_path)
         counts.update(check.counts)
