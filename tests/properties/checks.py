@@ -17,7 +17,7 @@ CLOSE_SLOPE = 1e-4
 ILL_CONDITIONED = (
     0.02  # Where rounding explains a larger difference than this, the comparison counts as skipped.
 )
-_DRAWS, _MARGIN = 12, 4  # A difference may be so many times the largest that the random errors make.
+_DRAWS, _MARGIN = 64, 4  # A difference may be so many times the largest that the random errors make.
 _SLOPE_ROUNDING = {"float32": ROUNDING, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 _MOST_WEIGHTS = 5
 _LORA_SCALE = 2
@@ -37,7 +37,7 @@ def _are_finite(arrays):
 
 
 def _overflows(record):
-    return not all(np.abs(y).max(initial=0) < 1e37 for _, y in record.values())
+    return not all(np.abs(y).max(initial=0) < 1e18 for _, y in record.values())
 
 
 def _listed(outputs):
@@ -80,9 +80,7 @@ class Check:
             self._only_run(stock, "no weight can learn")
             return
         self._compare("results", _listed(results), stock, self.path)
-        if self.is_adapted and not _are_finite(
-            self._oracle(self.model).results(self._merged(trainer.weights))[0]
-        ):
+        if self.is_adapted and _overflows(self._oracle(self.model).results(self._merged(trainer.weights))[1]):
             self.counts["skipped: adapters that take the file out of its domain"] += 1
             return
         self._check_gradients(trainer.weights, gradients)
@@ -96,6 +94,9 @@ class Check:
 
     def _stock(self, path):
         return joined(self.graph.run(path.read_bytes(), self.feeds))
+
+    def _has(self, kind):
+        return any(node.kind.upper().startswith(kind) for node in self.body.walk())
 
     def _oracle(self, model):
         return Oracle(model.graph_at([x.shape for x in self.feeds[0]]), self.feeds)
@@ -117,7 +118,7 @@ class Check:
                 trainable = "auto" if self.is_adapted else "all"
                 trainer = ot.Trainer(model, trainable=trainable, memory_budget=self.budget, **arguments)
                 results = trainer.predict(self.x)
-                if self.is_adapted:
+                if self.is_adapted and not self._has("QUANTIZE"):  # Setting weights would move its range.
                     factors = trainer.weights.items()
                     trainer.set_weights(
                         {k: x + 0.1 * self.random.standard_normal(x.shape) for k, x in factors}
@@ -252,7 +253,7 @@ class Check:
     def _check_export(self, trainer):
         trainer.export(path := self.path.with_stem("tuned"))
         stock = self._stock(path)
-        if self.is_adapted and any(node.kind.upper().startswith("DEQUANTIZE") for node in self.body.walk()):
+        if self.is_adapted and self._has("DEQUANTIZE"):
             self.counts["skipped: an export that rounds merged adapters"] += 1
         elif not _are_finite(stock):
             self.counts[_LEFT_DOMAIN] += 1

@@ -79,11 +79,12 @@ class _Evaluation:
     def __init__(self, weights, draw, slope_rounding, base):
         self._weights, self._slope_rounding, self._base = weights, slope_rounding, base
         self._random = None if draw is None else np.random.default_rng(draw // 2)
-        self._sign = (-1) ** (draw or 0)
+        # Later draws are smaller too: among many near ties, large errors seldom pick the one that small ones do.
+        self._factor = (-1) ** (draw or 0) / (1 if (draw or 0) < 16 else 2 ** (draw // 2 % 7))
         self.record, self._positions = {}, count()
 
     def _noise(self, shape):
-        return self._sign * self._random.standard_normal(shape)
+        return self._factor * self._random.standard_normal(shape)
 
     def stored(self, array):
         """Inputs and weights get errors too, which stand for those of the products that a kernel sums."""
