@@ -12,6 +12,7 @@ from onert_train.observers.text import aligned, printable
 
 _BOLD, _DIM, _RED, _YELLOW = "1", "2", "1;31", "33"
 _LABEL_WIDTH = 12
+CAUTION = "!"  # The label under which a caution is recorded.
 _records: list[list[tuple[str, str]]] = []
 
 
@@ -44,7 +45,7 @@ def field(label: str, value: str, reason: str = "") -> None:
 def caution(text: str) -> None:
     """A line under a field that the reader should not skip."""
     for lines in _records:
-        lines.append(("", text))
+        lines.append((CAUTION, text))
     print(" " * _LABEL_WIDTH + _styled(printable(text), _YELLOW, sys.stdout))
 
 

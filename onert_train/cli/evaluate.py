@@ -10,11 +10,11 @@ import numpy as np
 from onert_train.cli import changes, data, options, runtime, shapes, summary
 from onert_train.cli.display import say, table
 from onert_train.cli.samples import open_source
+from onert_train.cli.weighting import crossentropies
 from onert_train.compiler.executor_factory import ExecutorFactory
 from onert_train.compiler.options import Options
 from onert_train.data.matching import sized_for
 from onert_train.ir import Array
-from onert_train.losses import resolve_loss
 from onert_train.observers.text import count, shortened
 from onert_train.training.defaults import infer_losses
 from onert_train.training.evaluation import Evaluation
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
     model = sized_for(model, [x.shape for x in samples.x])
     choices = options.given_losses(arguments) or infer_losses(model, samples.y)
     summary.show_losses(choices)
-    losses = [resolve_loss(choice.name) for choice in choices]
+    losses = crossentropies([choice.name for choice in choices], arguments)
     metrics = [*arguments.metrics, *(["confusion"] if applies("confusion", losses[0].kind) else [])]
     factory = ExecutorFactory(
         Options.parse(arguments.backends, threads=arguments.threads, memory_budget=arguments.memory_budget)

@@ -63,17 +63,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     return group
 
 
-def add_learning_rate(group: argparse._ActionsContainer) -> None:
+def add_learning_rate(group: argparse._ActionsContainer, default: str = "0.001") -> None:
     group.add_argument(
         "--learning-rate",
         type=options.positive,
         metavar="X",
-        help="(default: 0.001; 0.01 for sgd, 0.0001 for lion)",
+        help=f"(default: {default}; 0.01 for sgd, 0.0001 for lion)",
     )
 
 
 def add_rate_arguments(group: argparse._ActionsContainer) -> None:
-    add_learning_rate(group)
+    add_learning_rate(group, "for adam, chosen in short trials")
     group.add_argument(
         "--lr-factor",
         type=_rate_factor,
@@ -86,7 +86,7 @@ def add_rate_arguments(group: argparse._ActionsContainer) -> None:
         "--lr-schedule",
         type=str.lower,
         choices=("cosine", "linear"),
-        help="let the learning rate fall to 0 (default: it stays the same)",
+        help="let the learning rate fall to 0 over --epochs",
     )
     group.add_argument(
         "--warmup",
@@ -107,30 +107,42 @@ def peak_rate(arguments: argparse.Namespace) -> float:
     return arguments.learning_rate or _OTHER_RATES.get(arguments.optimizer.removeprefix(_OPTAX), _USUAL_RATE)
 
 
-def for_training(arguments: argparse.Namespace, samples: int) -> tuple[Any, str]:
-    """The optimizer for a run over so many samples, and its description."""
-    peak = peak_rate(arguments)
-    rate, words = peak, [arguments.optimizer, f"learning rate {peak:g}"]
-    batches = arguments.epochs * -(-samples // arguments.batch_size)
-    if batches < arguments.accumulate:
+def is_given(arguments: argparse.Namespace) -> bool:
+    """Tell whether the user has taken the learning rate out of the recipe's hands."""
+    return bool(arguments.learning_rate or arguments.lr_schedule or arguments.optimizer != "adam")
+
+
+def check(arguments: argparse.Namespace, samples: int, epochs: int) -> None:
+    if (batches := epochs * -(-samples // arguments.batch_size)) < arguments.accumulate:
         raise OptionError(
             f"--accumulate {arguments.accumulate} would never update: the run has {batches} batches"
         )
+    if not arguments.lr_schedule and (arguments.warmup or arguments.lr_steps):
+        raise OptionError("--warmup and --lr-steps shape a schedule. Add --lr-schedule cosine or linear.")
+
+
+def for_training(arguments: argparse.Namespace, samples: int, epochs: int) -> tuple[Any, str]:
+    """The optimizer for a run over so many samples, and its description."""
+    peak = peak_rate(arguments)
+    rate, words = peak, [f"learning rate {peak:g}"]
     if arguments.lr_schedule:
-        steps = arguments.lr_steps or batches // arguments.accumulate
+        steps = arguments.lr_steps or epochs * -(-samples // arguments.batch_size) // arguments.accumulate
         if arguments.warmup >= steps:
             raise OptionError(f"--warmup {arguments.warmup} must be less than the schedule's {steps} updates")
         rate = _schedule(arguments, peak, steps)
         words.append(f"{arguments.lr_schedule} over {count(steps, 'update')}")
         words += [f"warm-up {arguments.warmup:,}"] if arguments.warmup else []
-    elif arguments.warmup or arguments.lr_steps:
-        raise OptionError("--warmup and --lr-steps shape a schedule. Add --lr-schedule cosine or linear.")
+    return make(arguments, rate), description(arguments, ", ".join(words))
+
+
+def description(arguments: argparse.Namespace, rate: str) -> str:
+    words = [arguments.optimizer, rate]
     words += [f"gradients clipped at {arguments.clip_value:g}"] if arguments.clip_value else []
     words += [f"norm clipped at {arguments.clip_norm:g}"] if arguments.clip_norm else []
     words += [f"{arguments.state_bits}-bit state"] if arguments.state_bits != 32 else []
     words.append(f"batches of {arguments.batch_size}")
     words += [f"{arguments.accumulate} to an update"] if arguments.accumulate > 1 else []
-    return make(arguments, rate), ", ".join(words)
+    return ", ".join(words)
 
 
 def make(arguments: argparse.Namespace, rate: Any) -> Any:

@@ -101,6 +101,11 @@ def add_loss(group: argparse._ActionsContainer, default_loss: str) -> None:
         f"binary_crossentropy; or one for each output, with commas (default: {default_loss})",
     )
     group.add_argument(
+        "--from-logits",
+        action=argparse.BooleanOptionalAction,
+        help="whether a cross-entropy gets logits or probabilities (default: as the model's graph shows)",
+    )
+    group.add_argument(
         "--outputs",
         type=selectors,
         metavar="WHICH",
@@ -125,6 +130,10 @@ def add_objective(group: argparse._ActionsContainer, default_loss: str) -> None:
 
 def trainable(arguments: argparse.Namespace) -> Trainable:
     return with_frozen(arguments.trainable, arguments.freeze)
+
+
+def resources(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in ("backends", "threads", "memory_budget")}
 
 
 def given_losses(arguments: argparse.Namespace) -> list[Choice]:

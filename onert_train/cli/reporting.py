@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import onert_train as ot
-from onert_train.cli.display import field
+from onert_train.cli.display import CAUTION, field
 from onert_train.cli.results import Result
 from onert_train.training.loop import History
 from onert_train.training.metrics import applies
@@ -18,8 +20,8 @@ _MOST_POINTS = 400
 class Curve(ot.Callback):
     """The loss of the steps, averaged in ever longer stretches so that the points stay few."""
 
-    def __init__(self, samples: int) -> None:
-        self.samples = samples
+    def __init__(self, samples: int, start: Mapping[str, float]) -> None:
+        self.samples, self.start = samples, start
         self.points: list[tuple[float, float]] = []
         self._stretch, self._losses, self._epoch, self._seen = 1, list[float](), 0, 0.0
 
@@ -57,9 +59,10 @@ def write(
     outcome = (
         f"Wrote {' and '.join(map(str, result.written))}. It" if result.written else "Not saved. The model"
     )
+    cautions = [text for label, text in facts if label == CAUTION]
     run = Run(
         title=model.name,
-        facts=facts,
+        facts=[(label, _without_folders(text, arguments)) for label, text in facts if label != CAUTION],
         history=history,
         first_epoch=history.epochs.start,
         best_epoch=history.best_epoch,
@@ -67,7 +70,9 @@ def write(
         subject=result.subject,
         before=before,
         after=after,
-        verdict=result.refusal or f"{outcome} has {result.comparison}.",
+        verdict=_without_folders(result.refusal or f"{outcome} has {result.comparison}.", arguments),
+        doubts=[_without_folders(text, arguments) for text in (*result.doubts, *cautions)],
+        start=curve.start if history.epochs.start == 1 else {},
         is_good=not (result.refusal or result.comparison.is_worse),
         classes=model.classes,
         confusion_before=before.confusion,
@@ -79,6 +84,15 @@ def write(
     )
     write_report(run, arguments.report)
     field("Report", str(arguments.report))
+
+
+def _without_folders(text: str, arguments: argparse.Namespace) -> str:
+    """Leave only the names of the run's files, since a report is passed on and a path holds the user's name."""
+    folders = {path.parent for path in vars(arguments).values() if isinstance(path, Path)}
+    spellings = {str(each) for folder in folders for each in (folder, folder.absolute()) if each.name}
+    for folder in sorted(spellings, key=len, reverse=True):
+        text = text.replace(folder + os.sep, "")
+    return text
 
 
 def _peak_resident() -> int | None:

@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import onert_train as ot
-from onert_train.cli.display import caution, field
+from onert_train.cli.display import field, say
+from onert_train.cli.summary import show_comparison
 from onert_train.data import Dataset
 from onert_train.observers.text import count, size
 from onert_train.training.guard import Comparison, deciding_scores
 from onert_train.training.scores import Scores
+
+_WIDE, _FEW = 0.05, 100  # An interval of accuracy that is worth stating, and a regression's samples.
 
 
 class Result(NamedTuple):
@@ -20,6 +23,38 @@ class Result(NamedTuple):
     comparison: Comparison
     written: list[Path]
     refusal: str
+    is_held_out: bool
+
+    @property
+    def doubts(self) -> list[str]:
+        """Why the scores may not hold in the application."""
+        if not self.is_held_out:
+            return ["No data was held out, so these scores do not show how the model does on new samples."]
+        interval, samples = self.comparison.interval, self.comparison.after.samples
+        few = f"With only {count(samples, 'held-out sample')}"
+        if interval is None:
+            return [f"{few}, these scores are rough."] if samples < _FEW else []
+        low, high = interval
+        return (
+            [f"{few}, the true accuracy may be anywhere from {low:.0%} to {high:.0%}."]
+            if high - low > _WIDE
+            else []
+        )
+
+
+def announce(arguments: argparse.Namespace) -> None:
+    if not (arguments.export or arguments.save_adapter or arguments.checkpoint):
+        suffix = arguments.model.suffix if arguments.model.is_file() else ""
+        field("Not saved", "this run only measures", f"--export tuned{suffix} writes the tuned model")
+
+
+def show(result: Result) -> None:
+    comparison = result.comparison
+    show_comparison(result.subject, comparison.before, comparison.after)
+    if comparison.is_worse and not result.refusal:
+        say(f"It has {comparison}.")
+    for doubt in result.doubts:
+        say(doubt)
 
 
 def deliver(
@@ -33,18 +68,16 @@ def deliver(
     written: list[Path] = []
     refused: list[tuple[Path, Comparison]] = []
 
-    def note(label: str, path: Path, scores: Comparison | None, reason: str = "") -> None:
+    def note(label: str, path: Path, reason: str = "") -> None:
         written.append(path)
-        field(label, f"{path}, {size(path.stat().st_size)}", reason)
-        if scores is not None and scores.is_worse:
-            caution(f"It has {scores}.")
+        field(label, f"{path}, {size(path.stat().st_size)}" if path.is_file() else str(path), reason)
 
     # A score on the training data can stop a run, but cannot judge it.
     monitor = arguments.monitor if is_held_out and (arguments.monitor or "").startswith("val_") else None
 
     def as_trained() -> Comparison:
         deciding = deciding_scores(trainer._losses, metrics, monitor)
-        return Comparison(before, trainer.evaluate(data, metrics=metrics), deciding)
+        return Comparison(before, trainer.evaluate(data, metrics=metrics), deciding, trainer._model.classes)
 
     of_file = of_trainer = None
     if path := arguments.export:
@@ -56,7 +89,7 @@ def deliver(
                 overwrite_source=arguments.overwrite_source,
                 **(guard if is_held_out else {}),
             )
-            note("Exported", path, of_file, "opened again for the scores below" if of_file else "")
+            note("Exported", path, "opened again for the scores below" if of_file else "")
         except ot.WorseModelError as error:
             refused.append((path, of_file := error.comparison))
     if path := arguments.save_adapter:
@@ -65,17 +98,17 @@ def deliver(
             refused.append((path, of_trainer))
         else:
             trainer.save_adapter(path)
-            note("Adapter", path, of_trainer)
-    if not (arguments.export or arguments.save_adapter or arguments.checkpoint):
-        suffix = arguments.model.suffix if arguments.model.is_file() else ".tflite"
-        field("Not saved", f"--export tuned{suffix} writes the tuned model")
+            note("Adapter", path)
     comparison = of_file or of_trainer or as_trained()
     subject = f"On {count(data.size, 'held-out sample' if is_held_out else 'training sample')}"
-    return Result(subject, comparison, written, _refusal(refused) if refused else "")
+    return Result(subject, comparison, written, _refusal(refused) if refused else "", is_held_out)
 
 
 def _refusal(refused: Sequence[tuple[Path, Comparison]]) -> str:
     causes = " ".join(
         f"{path} was not written: on the held-out data it has {scores}." for path, scores in refused
     )
-    return f"{causes} Try a lower --learning-rate, fewer layers with --trainable, or --patience; --force insists."
+    advice = "Try a lower --learning-rate, fewer layers with --trainable, or more data"
+    if any(scores.faults for _, scores in refused):
+        advice = "Check the labels and the inputs' scaling, or give more data"
+    return f"{causes} {advice}; --force insists."

@@ -20,6 +20,8 @@ from onert_train.data.augmentation import KINDS, parse_kinds
 from onert_train.data.dataset import assemble, assemble_like, augmented
 from onert_train.ir.errors import OptionError
 from onert_train.observers.text import count, shortened
+from onert_train.training.answers import class_order
+from onert_train.training.provenance import was_trained_on
 
 _DEFAULT_SPLIT = 0.1
 _CLASSES_SHOWN = 20
@@ -38,6 +40,11 @@ def add_arguments(group: argparse._ArgumentGroup) -> None:
         type=options.fraction,
         metavar="F",
         help="hold out this fraction of the training data instead; 0 for none",
+    )
+    group.add_argument(
+        "--split-in-order",
+        action="store_true",
+        help="hold out the last samples of each class, not random ones",
     )
     group.add_argument(
         "--augment",
@@ -90,7 +97,7 @@ class Source:
             given = _for_validation(reading(self._arguments), data)
             part, reason = sources.open_source(path, like, given, prefers_held_out=True).main, ""
         if split is not None or part is None:
-            return _split(data, split, self._arguments.seed)
+            return _split(data, split, self._arguments)
         validation, inputs = assemble_like(data, part, model)
         field("Validation", f"{validation.x[0].origin}: {count(validation.size, 'sample')}", reason)
         show_cautions(inputs)
@@ -99,15 +106,19 @@ class Source:
 
     def for_evaluation(self, model: ot.Model) -> Dataset:
         data, inputs = assemble(self._opened.main, model, self._opened.preprocessing)
+        is_unnamed = bool(data.classes) and data.classes != model.classes and data.class_numbers() is not None
+        order = class_order(model, data, options.resources(self._arguments)) if is_unnamed else None
+        if order is not None:
+            data = assemble(self._opened.main, model.with_classes(order), self._opened.preprocessing)[0]
         show_inputs(inputs, model, self._arguments)
         for labels in self._opened.main.labels():
-            if self._opened.main.kind == "sample" or self._arguments.labels:
+            if self._opened.main.kind == "sample" or (self._arguments.labels and not labels.names):
                 field("Labels", f"{labels.origin}: {shown_type(labels.stored.dtype, labels.stored.shape)}")
-            elif self._opened.main.kind == "file":
+            elif self._opened.main.kind == "file" and labels.origin == data.x[0].origin:
                 field("Labels", "the folders' names")
             else:
                 field("Labels", f"{labels.origin}: a column of {'names' if labels.names else 'numbers'}")
-        _show_classes(data, is_assumed=data.classes != model.classes)
+        _show_classes(data, is_unnamed, is_assumed=order is None)
         return data
 
 
@@ -118,42 +129,54 @@ def _for_validation(given: sources.Reading, train: Dataset) -> sources.Reading:
     return given
 
 
-def _split(data: Dataset, fraction: float | None, seed: int) -> tuple[Dataset, Dataset | None]:
-    reason = ""
-    if fraction is None:
-        fraction, reason = _DEFAULT_SPLIT, "the data has no test set; --validation-split changes it"
-        if (numbers := data.class_numbers()) is not None:
-            # A tenth of a small set would miss some classes altogether.
-            fraction = max(fraction, np.count_nonzero(np.bincount(numbers) > 1) / data.size)
-            if len(np.unique(numbers)) == data.size:
-                fraction, reason = 0, "each class has only one sample"
-    if not fraction:
-        field("Validation", "none", reason)
+def _split(
+    data: Dataset, fraction: float | None, arguments: argparse.Namespace
+) -> tuple[Dataset, Dataset | None]:
+    numbers, seed, in_order = data.class_numbers(), arguments.seed, arguments.split_in_order
+    if fraction is None and numbers is not None and len(np.unique(numbers)) == data.size:
+        field("Validation", "none", "each class has only one sample")
         return data, None
-    train, held = data.split(fraction, seed)
+    if fraction == 0:
+        field("Validation", "none")
+        return data, None
+    train, held = data.split(fraction or _DEFAULT_SPLIT, seed, in_order=in_order)
+    resumed = arguments.checkpoint if arguments.resume is True else arguments.resume
+    if resumed and (seen := was_trained_on(resumed, held.x)).any() and 2 * seen.sum() < held.size:
+        # The ends of recordings shift as data is added. More than that is another split, which `fit` refuses.
+        rows = np.arange(len(data.x[0].stored)) if data.x[0].rows is None else data.x[0].rows
+        is_held = np.isin(rows, np.asarray(held.x[0].rows)[~seen])
+        train, held = data.subset(np.flatnonzero(~is_held)), held.subset(np.flatnonzero(~seen))
+    how = "from the end" if in_order else "at random"
+    kept = (
+        "in whole groups"
+        if data.groups is not None
+        else "with their copies"
+        if in_order
+        else "with their neighbours"
+    )
     field(
         "Validation",
-        f"{count(held.size, 'sample')} chosen at random, leaving {train.size:,} to train on",
-        reason,
+        f"{count(held.size, 'sample')} {how}, {kept}, leaving {train.size:,} to train on",
+        "" if fraction else "the data has no test set; --validation-split changes it",
     )
     return train, held
 
 
-def _show_classes(data: Dataset, is_assumed: bool) -> None:
+def _show_classes(data: Dataset, is_unnamed: bool, is_assumed: bool) -> None:
     numbers = data.class_numbers()
     if numbers is None:
         return
     counts = np.bincount(numbers, minlength=len(data.classes))
     present = np.flatnonzero(counts).tolist()
     names = data.classes or list(map(str, range(len(counts))))
-    is_assumed = is_assumed and bool(data.classes)
     shown = [
-        f"{f'{number} = ' if is_assumed else ''}{shortened(names[number])} ({counts[number]:,})"
+        f"{f'{number} = ' if is_unnamed else ''}{shortened(names[number])} ({counts[number]:,})"
         for number in present
     ]
     field("Classes", _first(shown))
-    if is_assumed:
-        caution("The model does not name its classes, so this order is assumed. Check it, or use --new-head.")
+    if is_unnamed:
+        source = "is assumed" if is_assumed else "comes from its answers"
+        caution(f"The model does not name its classes, so this order {source}. --class-names changes it.")
     if absent := [shortened(name) for name, found in zip(data.classes, counts, strict=False) if not found]:
         caution(f"The data has no samples of {_first(absent)}.")
 

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 from typing import get_args
+
+import numpy as np
 
 import onert_train as ot
 from onert_train.cli import (
@@ -12,6 +15,7 @@ from onert_train.cli import (
     data,
     optimizer,
     options,
+    recipe,
     reporting,
     results,
     runtime,
@@ -26,10 +30,14 @@ from onert_train.cli.destinations import check_destination, other_files
 from onert_train.cli.display import field, recorded_fields, say
 from onert_train.data import Dataset
 from onert_train.data.matching import sized_for
-from onert_train.ir.errors import OptionError, WorseModelError
+from onert_train.data.naming import listed
+from onert_train.ir.errors import DataError, WorseModelError
+from onert_train.losses import resolve_loss
+from onert_train.tasks.recipe import keeps_within_noise
+from onert_train.tasks.scaling import require_scaling
 from onert_train.training.defaults import infer_losses
 from onert_train.training.destinations import destination
-from onert_train.training.metrics import Kind, applies
+from onert_train.training.metrics import TOTALS, Kind, applies
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     changes.add_arguments(parser)
 
     training = parser.add_argument_group("training")
-    add_run_arguments(training, epochs=1)
+    add_run_arguments(training, epochs=None)
     options.add_objective(training, default_loss="chosen from the model and the labels")
     weighting.add_arguments(training)
     options.add_batch_size(training)
@@ -60,7 +68,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     outputs = parser.add_argument_group("results")
     options.add_metrics(outputs)
     outputs.add_argument(
-        "--force", action="store_true", help="write the model even if it scores worse than the original"
+        "--force",
+        action="store_true",
+        help="write the model even if it is worse than the original, or may be wrong",
     )
     outputs.add_argument("--report", type=Path, metavar="FILE", help="write the run as one HTML page")
     outputs.add_argument("--log", type=Path, metavar="FILE", help="add a line of JSON for each epoch")
@@ -72,13 +82,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     watching.add_arguments(parser)
 
 
-def add_run_arguments(group: argparse._ActionsContainer, epochs: int) -> None:
+def add_run_arguments(group: argparse._ActionsContainer, epochs: int | None) -> None:
     group.add_argument(
         "--epochs",
         type=options.at_least(1),
         default=epochs,
         metavar="N",
-        help=f"passes over the data (default: {epochs})",
+        help=f"passes over the data (default: {epochs or 'while the held-out scores improve; 1 with --learning-rate'})",
     )
     group.add_argument(
         "--export",
@@ -100,35 +110,42 @@ def run(arguments: argparse.Namespace) -> int:
 def _train(model: ot.Model, arguments: argparse.Namespace, watchers: watching.Watchers) -> int:
     with recorded_fields() as facts:
         summary.show_model(model)
+        results.announce(arguments)
         model, train, validation = _model_and_data(model, arguments)
-        trainer = _trainer(model, train, arguments, watchers)
+        trainer, start, keywords, counts = recipe.set_up(model, train, validation, arguments, watchers.all)
     measured = train if validation is None else validation
-    metrics = [*arguments.metrics, *reporting.metrics(trainer, arguments)]
-    before = trainer.evaluate(measured, metrics=metrics)
-    summary.show_scores("Before", before)
+    metrics = [*arguments.metrics, *reporting.metrics(trainer, arguments), TOTALS]
+    before = untuned = trainer.evaluate(measured, metrics=metrics)
+    if start is not None:
+        start()
+        untuned = trainer.evaluate(measured, metrics=metrics)
+    if counts is not None:
+        monitor = keywords["monitor"]
+        keywords["keep"] = keeps_within_noise(monitor, counts, before[monitor.removeprefix("val_")])
+        arguments.monitor = None if monitor == "val_loss" else monitor  # The guard judges by the same score.
+    summary.show_scores("Start" if start else "Before", untuned)
     say()
-    curve = reporting.Curve(train.size)
+    curve = reporting.Curve(train.size, untuned if validation is not None else {})
+    keywords["callbacks"] += [curve] if arguments.report else []
     with saving.rescuing(trainer, arguments):
         history = trainer.fit(
             train,
-            epochs=arguments.epochs,
             validation=validation,
             metrics=() if validation is None else arguments.metrics,
-            patience=arguments.patience,
-            monitor=arguments.monitor,
-            callbacks=[curve] if arguments.report else [],
             log=arguments.log,
             cache=arguments.cache,
+            **keywords,
             **saving.keywords(arguments),
         )
         say()
         if arguments.checkpoint:
-            field("Checkpoint", str(arguments.checkpoint), "--resume with more --epochs goes on from it")
+            hint = "--resume with more --epochs goes on from it" if arguments.epochs else ""
+            field("Checkpoint", str(arguments.checkpoint), hint)
         result = results.deliver(trainer, before, measured, validation is not None, metrics, arguments)
         if arguments.report:
             reporting.write(arguments, trainer, facts, history, curve, result)
         say()
-        summary.show_comparison(result.subject, result.comparison.before, result.comparison.after)
+        results.show(result)
         if result.refusal:
             say()
             raise WorseModelError(result.refusal)
@@ -142,44 +159,31 @@ def _model_and_data(
     source = samples.open_source(arguments, model)
     model = changes.with_head(model, source.classes, arguments)
     train, validation = source.for_training(model)
-    if validation is None and arguments.patience and (arguments.monitor or "val_").startswith("val_"):
-        raise OptionError("--patience needs validation data. Hold some out, or add --monitor loss.")
     model = sized_for(model, [x.shape for x in train.x])
+    model = replace(model, classes=train.classes or model.classes, preprocessing=train.preprocessing)
+    if not arguments.force:
+        _require_every_class(model, train, arguments)
+        require_scaling(model, train, options.resources(arguments))
     return changes.with_adapters(model, arguments), train, validation
 
 
-def _trainer(
-    model: ot.Model, train: Dataset, arguments: argparse.Namespace, watchers: watching.Watchers
-) -> ot.Trainer:
-    choices = options.given_losses(arguments) or infer_losses(model, train.y)
-    summary.show_losses(choices)
-    names = [choice.name for choice in choices]
-    losses = weighting.losses(names, model, train, arguments)
-    rule, description = optimizer.for_training(arguments, train.size)
-    field("Optimizer", description)
-    factors = dict(arguments.lr_factor)
-    for group, factor in factors.items():
-        field("", f"times {factor:g} for {group}")
-    trainer = ot.Trainer(
-        model,
-        loss=options.one_or_each(losses),
-        optimizer=rule,
-        batch_size=arguments.batch_size,
-        trainable=options.trainable(arguments),
-        rate_factors=factors,
-        seed=arguments.seed,
-        non_finite=arguments.non_finite,
-        observers=watchers.all,
-        **options.modes(arguments),
-        **runtime.keywords(model, arguments, names),
-    )
-    summary.show_plan(trainer, ot.list_weights(model), arguments.memory_budget)
-    return trainer
+def _require_every_class(model: ot.Model, train: Dataset, arguments: argparse.Namespace) -> None:
+    """Refuse to export a model that has forgotten classes, which held-out data without them cannot show."""
+    loss = resolve_loss((options.given_losses(arguments) or infer_losses(model, train.y))[0].name)
+    if not (arguments.export or arguments.save_adapter) or not weighting.has_one_class_each(
+        model, train, loss
+    ):
+        return
+    counts = weighting.class_counts(model, train, loss)
+    if absent := [model.classes[at] if model.classes else str(at) for at in np.flatnonzero(counts == 0)]:
+        raise DataError(
+            f"the data has no samples of {len(absent):,} of the model's {len(counts):,} classes ({listed(absent, 5)}), "
+            "so training would make it forget them, and no score would show that. Add samples of every class, or use "
+            "--new-head for the data's classes alone; --force goes on as it is."
+        )
 
 
 def _check_monitor(arguments: argparse.Namespace) -> None:
-    if arguments.monitor and not arguments.patience:
-        raise OptionError("--monitor names the score for early stopping. Add --patience N.")
     metric = (arguments.monitor or "").removeprefix("val_")
     if metric not in arguments.metrics and any(applies(metric, kind) for kind in get_args(Kind)):
         arguments.metrics = [*arguments.metrics, metric]

@@ -24,7 +24,9 @@ def curves(run: Run) -> str:
     remark = count(len(run.epochs), "epoch")
     if run.first_epoch > 1:
         remark += f", from epoch {run.first_epoch:,}"
-    if run.best_epoch is not None:
+    if run.best_epoch == 0:
+        remark += "; none improved on the start, whose weights were restored"
+    elif run.best_epoch is not None:
         remark += f"; the weights of epoch {run.best_epoch:,} were restored"
     # After one epoch, only the loss has more than a point to show.
     charts = [
@@ -42,6 +44,8 @@ def _chart(run: Run, name: str) -> Html:
         for label, key in (("training", name), ("validation", f"val_{name}"))
         if key in run.history
     ]
+    if name in run.start and series[-1].label == "validation":
+        series[-1] = series[-1]._replace(points=[(run.first_epoch - 1, run.start[name]), *series[-1].points])
     if name == "loss" and run.step_losses:
         steps = Series("steps", "steps", run.step_losses, has_dots=False)
         if len(run.epochs) > 1:

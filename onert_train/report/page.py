@@ -34,11 +34,13 @@ def write_report(run: Run, path: Path) -> None:
 def _header(run: Run) -> Html:
     lines = (tag("p", line) for line in run.verdict.split("\n"))
     verdict = tag("div", *lines, class_="verdict good" if run.is_good else "verdict bad")
+    doubts = tag("div", *(tag("p", doubt) for doubt in run.doubts), class_="verdict doubtful")
     return tag(
         "header",
         tag("p", "onert-train report", class_="kicker"),
         tag("h1", shortened(run.title, 120)),
         run.verdict and verdict,
+        doubts if run.doubts else "",
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from onert_train.ir import Array
 
@@ -28,6 +28,8 @@ class Run:
     budget: int | None
     peak_resident: int | None
     samples: int  # Trained on in an epoch.
+    doubts: Sequence[str] = ()  # Why the verdict may not hold.
+    start: Mapping[str, float] = field(default_factory=dict)  # The validation scores before the first epoch.
 
     @property
     def epochs(self) -> range:

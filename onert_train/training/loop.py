@@ -16,6 +16,7 @@ from onert_train.formats.checkpoint import Best, Progress
 from onert_train.ir.errors import DataError, Error, NonFiniteError, OptionError
 from onert_train.losses import Loss
 from onert_train.training.feeds import Batch, Epoch, Feed
+from onert_train.training.metrics import higher_is_better
 from onert_train.training.progress import EpochProgress, describe
 from onert_train.training.provenance import RunData
 from onert_train.training.scores import Scorer, Tally, score
@@ -63,6 +64,9 @@ class Loop:
     patience: int | None
     monitor: str | None
     baseline: bool  # The starting weights compete for the best.
+    keep: (
+        Callable[[float, float], bool] | None
+    )  # Given a score and the best so far: whether its epoch is kept.
     schedule: Schedule | None
     log: Log | None
     seed: int
@@ -244,8 +248,6 @@ class Loop:
                 )
 
     def _judge(self, value: float, epoch: int) -> None:
-        from onert_train.training.metrics import higher_is_better
-
         best, sign = self.state.best, 1 if higher_is_better(self._monitor) else -1
         if best is None and isnan(value):
             raise DataError(
@@ -253,6 +255,8 @@ class Loop:
             )
         if best is None or sign * value > sign * best.value:
             self.state.keep_as_best(Best(self._monitor, value, epoch))
+        elif self.keep is not None and self.keep(value, best.value):
+            self.state.keep_as_best(Best(self._monitor, best.value, epoch))
 
     def _is_out_of_patience(self) -> bool:
         best = self.state.best
@@ -264,7 +268,10 @@ class Loop:
         if best.epoch != self.state.epochs:
             is_start = self.state.epochs - best.epoch == len(self.trainer.history)
             which = "the starting weights" if is_start else f"epoch {best.epoch}"
-            self._say(f"back to {which}, the best: {describe({best.monitor: best.value})}")
+            self._say(
+                f"back to {which}"
+                + ("" if self.keep else f", the best: {describe({best.monitor: best.value})}")
+            )
         with self._signals, self.lock:
             self.state.restore_best()
             if self.state.progress is not None and best.epoch != self.state.epochs:

@@ -20,6 +20,8 @@ _NAMES: dict[Kind, tuple[str, ...]] = {
     "binary": (*_OF_DECISIONS, "auc", "confusion"),
     "regression": ("mae", "mse", "rmse", "r2"),
 }
+TOTALS = "totals"  # Asks for no score, but for what the guard compares with guessing.
+NO_SCORES = ("confusion", TOTALS)
 _TOP_K = re.compile(r"top_([1-9][0-9]{0,8})_accuracy")
 _MOST_CLASSES = 1024
 _MOST_AUC_CLASSES = 4096
@@ -29,7 +31,7 @@ _BINS = 1024
 def applies(name: str, kind: Kind) -> bool:
     if _TOP_K.fullmatch(name):
         return kind == "categorical"
-    return name != "top_K_accuracy" and name in _NAMES[kind]
+    return name == TOTALS or (name != "top_K_accuracy" and name in _NAMES[kind])
 
 
 def is_share(name: str) -> bool:
@@ -54,7 +56,7 @@ class Metrics:
     def __init__(self, names: Sequence[str], kind: Kind, width: int) -> None:
         for name in names:
             _check_name(name, kind, width)
-        self._names = [name for name in names if name != "confusion"]
+        self._names = [name for name in names if name not in NO_SCORES]
         self._kind, self._width = kind, width
         self._rows = 0
         self._has_nan = False
@@ -98,6 +100,22 @@ class Metrics:
         if self._ranking is not None:
             scores["auc"] = self._ranking.area()
         return {name: scores[name] for name in self._names}
+
+    @property
+    def by_class(self) -> Array | None:
+        """For each class, how often it was rightly chosen, true, and chosen. None unless each row has one class."""
+        counts = self._decisions.counts
+        if self._kind == "categorical":
+            return counts
+        if self._kind == "regression" or self._width > 1:
+            return None
+        (hits, true, chosen), rows = counts[:, 0], self._rows
+        return np.array([[rows - true - chosen + hits, hits], [rows - true, true], [rows - chosen, chosen]])
+
+    @property
+    def unexplained(self) -> float:
+        """A regression's squared error, as a share of that of answering the mean. NaN for any other output."""
+        return self._errors.unexplained()
 
     def _check_shapes(self, predictions: Array, targets: Array) -> None:
         sizes = [
@@ -211,6 +229,9 @@ class _Errors:
         self._spread += np.square(targets - mean).sum(0) + np.square(shift) * self._rows * share
         self._mean += shift * share
         self._rows += rows
+
+    def unexplained(self) -> float:
+        return float(self._squared.sum() / spread) if (spread := self._spread.sum()) else nan
 
     @np.errstate(all="ignore")
     def scores(self) -> dict[str, float]:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from math import isnan, nan
-from typing import TYPE_CHECKING
+from types import MappingProxyType
 
 import numpy as np
 
@@ -14,15 +14,15 @@ from onert_train.ir import Array
 from onert_train.ir.errors import OptionError
 from onert_train.losses import Loss
 from onert_train.training.feeds import Batch
-
-if TYPE_CHECKING:
-    from onert_train.training.metrics import Metrics
+from onert_train.training.metrics import NO_SCORES, TOTALS, Metrics, applies
 
 
 class Scores(dict[str, float]):
     confusion: Array | None = (
         None  # [true, predicted], of the first output that has one, if it was asked for.
     )
+    samples = 0
+    totals: Mapping[int, Metrics] = MappingProxyType({})  # By output, for those that had any metric.
 
 
 def score_name(name: str, output: int, losses: Sequence[Loss]) -> str:
@@ -69,8 +69,6 @@ class Scorer:
         if not isinstance(metrics, Sequence):
             raise OptionError(f"metrics must be a list of names such as ['f1'], not {metrics!r}")
         for name in [metrics] if isinstance(metrics, str) else metrics:
-            from onert_train.training.metrics import Metrics, applies
-
             outputs = [at for at, loss in enumerate(losses) if applies(str(name), loss.kind)]
             if not outputs:
                 Metrics([str(name)], losses[0].kind, 2)  # It explains.
@@ -80,7 +78,9 @@ class Scorer:
     @property
     def names(self) -> list[str]:
         """Those of the scores that it will give."""
-        further = ((name, at) for at, names in self._wanted.items() for name in names if name != "confusion")
+        further = (
+            (name, at) for at, names in self._wanted.items() for name in names if name not in NO_SCORES
+        )
         return [*self._tally.means(), *(score_name(*each, self._losses) for each in further)]
 
     def add(self, batch: Batch) -> None:
@@ -89,8 +89,6 @@ class Scorer:
         )
         self._tally.add(result, batch.size)
         for output, names in self._wanted.items():
-            from onert_train.training.metrics import Metrics
-
             readout, targets = result.readouts[output], batch.columns[output - len(self._losses)][:]
             objective = batch.steps.problem.objective
             if objective.outputs and (axis := objective.outputs[output].class_axis) != -1:
@@ -102,6 +100,8 @@ class Scorer:
                     readout = np.moveaxis(readout.reshape(layout), axis, -1)
             shape = readout.shape if targets.dtype.kind == "f" else readout.shape[:-1]
             if targets.dtype.kind == "f" and targets.size != readout.size:
+                if names == [TOTALS]:
+                    continue
                 raise OptionError(f"{names[0]} needs targets of the output's own shape. Leave it out")
             if output not in self._measured:
                 self._measured[output] = Metrics(names, self._losses[output].kind, readout.shape[-1])
@@ -109,6 +109,7 @@ class Scorer:
 
     def result(self) -> Scores:
         scores = self._tally.means()
+        scores.samples, scores.totals = self._tally.samples, self._measured
         for output, metrics in self._measured.items():
             scores.update({score_name(name, output, self._losses): x for name, x in metrics.result().items()})
             scores.confusion = metrics.confusion if scores.confusion is None else scores.confusion

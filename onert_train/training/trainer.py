@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -195,6 +195,7 @@ class Trainer:
         patience: int | None = None,
         monitor: str | None = None,
         baseline: bool = False,
+        keep: Callable[[float, float], bool] | None = None,
         callbacks: Sequence[Callback] = (),
         log: str | os.PathLike[str] | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
@@ -208,7 +209,8 @@ class Trainer:
 
         Without `y`, `x` is a data set or an iterable of batches, as `validation` is. With `patience`, the run stops
         once `monitor` has not improved for so many epochs, and ends with the weights of its best one, or with
-        `baseline` the starting weights if none beats them on the validation data. With `resume`,
+        `baseline` the starting weights if none beats them on the validation data. A later epoch that is not
+        the best is kept all the same if `keep(its score, the best score)` says so. With `resume`,
         it goes on from that checkpoint, or from `checkpoint` if there is one yet, and `epochs` is that run's.
         """
         whole_number("epochs", epochs, 0)
@@ -232,6 +234,7 @@ class Trainer:
             patience=patience,
             monitor=monitor,
             baseline=baseline,
+            keep=keep,
             schedule=None if checkpoint is None else self._checkpoints.schedule(checkpoint, checkpoint_every),
             log=None if log is None else self._log(log, checkpoint),
             seed=self._seed,
@@ -426,6 +429,11 @@ class Trainer:
     def _note_data(self, data: Any) -> None:
         """What `load_data` knows of a data set goes into the export."""
         if isinstance(data, tuple) and (preprocessing := getattr(data, "preprocessing", None)) is not None:
+            from onert_train.data import Dataset
+            from onert_train.training.answers import require_class_order
+
+            if isinstance(data, Dataset):
+                require_class_order(self._model, data, {"threads": self._factory.options.threads})
             classes = getattr(data, "classes", ()) or self._model.classes
             self._model = replace(self._model, classes=classes, preprocessing=preprocessing)
             self._checkpoints.model = self._model

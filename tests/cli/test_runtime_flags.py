@@ -13,7 +13,7 @@ def train(cli, model, data, tmp_path):
     """Trains for an epoch of five batches, and gives the tuned model's outputs."""
 
     def train(*flags):
-        outcome = cli(model, "--data", data, "--scale", "1/255", "--export", tmp_path / "out.tflite", *flags)
+        outcome = cli(model, "--data", data, "--scale", "1/255", "--force", "--export", tmp_path / "out.tflite", *flags)
         assert outcome.status == 0, outcome.err
         return outputs(tmp_path / "out.tflite")
 
@@ -140,7 +140,7 @@ def test_the_optimizer_flags_match_python(flags, make, train, model, samples, tm
         ("--warmup 2", 1, "Add --lr-schedule"),
         ("--lr-schedule cosine --warmup 5", 1, "schedule's 5 updates"),
         ("--resume", 1, "need --checkpoint"),
-        ("--accumulate 6", 1, "never update"),
+        ("--accumulate 6 --epochs 1", 1, "never update"),
     ],
 )
 def test_wrong_flags(flags, status, message, cli, model, data):

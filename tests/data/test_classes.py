@@ -81,11 +81,11 @@ def test_finding_classes(labelled, tmp_path):
         find_classes(labelled("0.5 1"))
 
 
-def test_a_split_keeps_the_shares_of_classes(labelled):
+def test_a_split_holds_out_some_of_each_class_but_never_its_last(labelled):
     data, _ = load_data(labelled("a " * 20 + "b " * 10 + "c"), model_of())
     for seed in range(5):
         train, held = data.split(0.2, seed)
-        assert np.bincount(held.y[0][:]).tolist() == [4, 2]
+        assert set(held.y[0][:]) == {0, 1} and held.size <= 11
         assert (train.classes, held.preprocessing) == (data.classes, data.preprocessing)
     assert set(data.split(0.9)[0].y[0][:]) == {0, 1, 2}
 

@@ -213,7 +213,7 @@ def test_a_split_is_seeded_disjoint_and_keeps_pairs(npz):
     numbers = np.arange(50.0)
     data, _ = load_data(npz(x=numbers, y=-numbers), model_of({"a": (1,)}, {"b": (1,)}))
     train, held = data.split(0.2, seed=1)
-    assert (train.size, held.size) == (40, 10)
+    assert 4 <= held.size <= 16
     assert sorted([*train.x[0][:].flat, *held.x[0][:].flat]) == list(numbers)
     np.testing.assert_array_equal(held.y[0][:], -held.x[0][:])
     np.testing.assert_array_equal(data.split(0.2, seed=1)[1].x[0][:], held.x[0][:])

@@ -1,0 +1,1 @@
+"""Whole jobs: what an expert would do around a `Trainer`."""

@@ -1,0 +1,113 @@
+"""Asks a model, as it is, about a few samples of each class."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from math import sqrt
+from typing import Any
+
+import numpy as np
+
+from onert_train.compiler import output_activation
+from onert_train.compiler.executor_factory import ExecutorFactory
+from onert_train.compiler.options import Options
+from onert_train.data import Dataset
+from onert_train.data.batching import Samples
+from onert_train.ir import Array, Graph
+from onert_train.ir.errors import BudgetError, DataError, UnsupportedError
+from onert_train.ir.model import Model
+from onert_train.training.session import Predictor
+from onert_train.training.variants import Variants
+
+_BATCH = 16
+_SAMPLES, _LEAST_PER_CLASS = 256, 8
+_SURE = 0.75  # The mean recall from which a model's answers show its order.
+
+
+def class_order(model: Model, data: Dataset, runtime: Mapping[str, Any]) -> tuple[str, ...] | None:
+    """Return the data's classes in the order that an unnamed model's answers show. None if it does not know them."""
+    sample, labels = class_sample(data)
+    try:
+        answers = predictions(model, sample, runtime)
+    except (UnsupportedError, BudgetError):
+        return None  # Training explains it more fully.
+    count = len(data.classes)
+    recalls = np.zeros((count, count))  # [class, output]
+    np.add.at(recalls, (labels, answers), 1 / np.bincount(labels)[labels])
+    outputs, free = np.full(count, -1), np.ones(count, bool)
+    # Greedily, and in the assumed order where nothing speaks against it.
+    for at in np.argsort(-(recalls + 1e-9 * np.eye(count)), axis=None, kind="stable").tolist():
+        label, output = divmod(at, count)
+        if outputs[label] < 0 and free[output]:
+            outputs[label], free[output] = output, False
+    matched, found = recalls[np.arange(count), outputs], tuple(data.classes[at] for at in np.argsort(outputs))
+    if matched.mean() >= _SURE and matched.min() > 0.5 and len(labels) >= 3 * count:
+        return found
+    knows_some = matched.mean() > (1 + 2 / count) / 3
+    if knows_some and is_clearly_better(answers == outputs[labels], answers == labels):
+        raise DataError(
+            f"the model does not name its classes, and its answers do not show their order for sure: it is right "
+            f"{matched.mean():.0%} of the time with {','.join(found):.200}, and "
+            f"{recalls.trace() / count:.0%} in alphabetical order. Name them in the order of its output with "
+            "--class-names (Model.with_classes), or start afresh with --new-head."
+        )
+    return None
+
+
+def require_class_order(model: Model, data: Dataset, runtime: Mapping[str, Any]) -> None:
+    """Refuse data whose assumed order of classes would swap a working model's outputs."""
+    is_assumed = (
+        data.classes and not model.classes and not model.head_calls and data.class_numbers() is not None
+    )
+    if is_assumed and (order := class_order(model, data, runtime)) not in (None, data.classes):
+        raise DataError(
+            "the model does not name its classes, and its answers show that they are not in alphabetical order. "
+            f"Load the data for model.with_classes({list(order or ())!r:.200})"
+        )
+
+
+def predictions(model: Model, data: Dataset, runtime: Mapping[str, Any]) -> Array:
+    """Return the class that the model, as it is, gives each sample."""
+    batches = (y.reshape(len(y), -1) for y in outputs(model, data, runtime))
+    graph = model.graph
+    threshold = 0.5 if output_activation(graph, graph.outputs[0]) == "sigmoid" else 0
+    return np.concatenate([y.argmax(1) if y.shape[1] > 1 else (y[:, 0] > threshold) * 1 for y in batches])
+
+
+def outputs(
+    model: Model,
+    data: Dataset,
+    runtime: Mapping[str, Any],
+    cut: Callable[[Graph], Graph] = lambda graph: graph,
+) -> Iterator[Array]:
+    """Yield batches of the first output of the model, or of the part of it that `cut` leaves."""
+    factory = ExecutorFactory(Options.parse(**runtime))
+    predictors = Variants(
+        model, lambda variant: Predictor(variant._replace(graph=cut(variant.graph)), factory)
+    )
+    for start in range(0, data.size, _BATCH):
+        x = [view.subset(np.arange(start, min(start + _BATCH, data.size))) for view in data.x]
+        chosen = predictors.for_inputs(x)
+        y = chosen.run(Samples((chosen.inputs, x)), _BATCH)[0]
+        yield y.reshape(len(x[0]), -1, y.shape[-1])
+
+
+def few_of_each(labels: Array, most: int) -> Array:
+    """Return up to `most` rows of each class, evenly spread."""
+    classes = (np.flatnonzero(labels == label) for label in np.unique(labels))
+    spread = [rows[np.linspace(0, len(rows) - 1, min(most, len(rows)), dtype=np.int64)] for rows in classes]
+    return np.sort(np.concatenate(spread))
+
+
+def class_sample(data: Dataset) -> tuple[Dataset, Array]:
+    """Return a few samples of each class, and their classes."""
+    labels = data.class_numbers()
+    assert labels is not None
+    rows = few_of_each(labels, max(_SAMPLES // len(np.unique(labels)), _LEAST_PER_CLASS))
+    return data.subset(rows), labels[rows]
+
+
+def is_clearly_better(hits: Array, others: Array) -> bool:
+    """Apply McNemar's test, at 2.5 standard deviations."""
+    wins, losses = np.count_nonzero(hits & ~others), np.count_nonzero(others & ~hits)
+    return bool(wins - losses > 2.5 * sqrt(wins + losses))
