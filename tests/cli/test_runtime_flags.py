@@ -13,7 +13,9 @@ def train(cli, model, data, tmp_path):
     """Trains for an epoch of five batches, and gives the tuned model's outputs."""
 
     def train(*flags):
-        outcome = cli(model, "--data", data, "--scale", "1/255", "--force", "--export", tmp_path / "out.tflite", *flags)
+        outcome = cli(
+            model, "--data", data, "--scale", "1/255", "--force", "--export", tmp_path / "out.tflite", *flags
+        )
         assert outcome.status == 0, outcome.err
         return outputs(tmp_path / "out.tflite")
 

@@ -78,7 +78,10 @@ def test_validation_data_of_another_type_is_pointed_out(cli, model, data, sample
 def test_flags_reach_the_trainer(cli, model, data, tmp_path):
     def exported(*flags):
         path = tmp_path / "tuned.tflite"
-        assert cli(model, "--data", data, *QUICK, "--threads", 1, "--export", path, "--force", *flags).status == 0
+        assert (
+            cli(model, "--data", data, *QUICK, "--threads", 1, "--export", path, "--force", *flags).status
+            == 0
+        )
         return path.read_bytes()
 
     changes = [
