@@ -16,8 +16,13 @@ from onert_train.observers import Dump, MinMax, Trace
 from tests.support import classifier_data, classifier_trainer, small_classifier
 
 PACKAGE = Path(ot.__file__).parent
-# Logs grow in place, and are synced after each addition.
-ALLOWED = {"formats/files.py", "formats/snapshots.py:snapshot", "observers/trace.py:_write_ending"}
+ALLOWED = {
+    "formats/files.py",
+    "formats/snapshots.py:snapshot",
+    "observers/trace.py:_write_ending",  # A log grows in place, and is synced after each addition.
+    "formats/package_export.py:_pack",  # Into a member of a zip that `replacing` holds.
+    "formats/tflite/archive.py:zipped",  # In memory.
+}
 WRITERS = re.compile(
     r".*\.(write_text|write_bytes|tofile)|(np|numpy|onnx)\.save\w*|shutil\.(copy\w*|move|make_archive)"
     r"|(.*\.)?(save_file|mkstemp|NamedTemporaryFile|open_memmap|FileHandler|extractall)"

@@ -139,7 +139,14 @@ def _split(
     if fraction == 0:
         field("Validation", "none")
         return data, None
-    train, held = data.split(fraction or _DEFAULT_SPLIT, seed, in_order=in_order)
+    try:
+        train, held = data.split(fraction or _DEFAULT_SPLIT, seed, in_order=in_order)
+    except OptionError as error:
+        if fraction is not None:
+            raise
+        field("Validation", "none")
+        caution(f"The result cannot be checked: {error}")
+        return data, None
     resumed = arguments.checkpoint if arguments.resume is True else arguments.resume
     if resumed and (seen := was_trained_on(resumed, held.x)).any() and 2 * seen.sum() < held.size:
         # The ends of recordings shift as data is added. More than that is another split, which `fit` refuses.

@@ -170,7 +170,7 @@ def test_a_damaged_file_is_refused(saved):
         (content.replace(b'"alpha": "2.0"', b'"alpha": "3.0"'), "checksum does not match"),
         (content.replace(b'"rank"', b'"rang"'), "damaged"),
         (content[:-4], "damaged"),
-        (content.replace(b'"version": "1"', b'"version": "9"'), "format '9'.*upgrade"),
+        (content.replace(b'"version": "2"', b'"version": "9"'), "format '9'.*upgrade"),
     ):
         saved.write_bytes(damaged)
         with pytest.raises(ot.Error, match=message):

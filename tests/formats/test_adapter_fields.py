@@ -33,7 +33,7 @@ def head(function="replace_head", with_outputs=(), **arguments):
         ("targets", ["conv/kernel"], "does not fit.*does not apply"),
         ("targets", [[]], "'targets' cannot be"),
         ("base", [], "'base' cannot be"),
-        ("classes", ["a", "a", "b"], "'classes' cannot be"),
+        ("classes", ["a", 2, "b"], "'classes' cannot be"),
         ("classes", ["a", "b"], "names 2 class"),
         ("preprocessing", None, "'preprocessing' cannot be"),
         ("head", head("load"), "'head' cannot be"),

@@ -133,8 +133,7 @@ def test_stored_ranges_give_the_numbers_that_they_gave(tmp_path, version):
 
 def test_an_integer_output_follows_a_new_head_but_no_other_training(tmp_path):
     s, out = network("int8"), tmp_path / "out.tflite"
-    s.graph.operators.pop()
-    s.graph.tensors.pop()
+    s.graph.outputs = s.graph.operators.pop().inputs
     path = s.save(tmp_path / "m.tflite")
     for model, follows in ((ot.load(path), False), (ot.replace_head(ot.load(path), 3), True)):
         trainer = regressor(model)

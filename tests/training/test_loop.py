@@ -206,7 +206,7 @@ def test_a_ruined_regression_output_is_not_hidden_by_an_accuracy(tmp_path):
 
 def test_the_guard_reads_an_iterable_once_and_judges_by_the_score_named(tmp_path):
     comparison = classifier_trainer().export(
-        tmp_path / "a.tflite", validation=batches(), metrics=["f1"], monitor="f1"
+        tmp_path / "a.tflite", validation=batches(), metrics=["f1"], monitor="f1", force=True
     )
     assert comparison.before == comparison.after
     assert str(comparison).startswith("f1 ")

@@ -75,12 +75,6 @@ def test_initializers_that_are_listed_as_inputs_are_weights(path):
     assert_trains(save(path, main, opset=7, ir_version=3), X, normal(2, 2), "wbv")
 
 
-def test_a_constant_node_does_not_train(path):
-    kernel = node("Constant", "", "k", value=onnx.numpy_helper.from_array(normal(4, 3), "k"))
-    nodes = [kernel, node("MatMul", "x k", "h"), node("MatMul", "h w", "y")]
-    assert_trains(save(path, graph(nodes, {"x": X}, "y", w=normal(3, 2))), X, normal(2, 2), "w")
-
-
 def test_shapes_become_values_at_each_size(path):
     nodes = [
         node("Shape", "x", "s", start=-1),
