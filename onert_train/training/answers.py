@@ -13,6 +13,8 @@ from onert_train.compiler.executor_factory import ExecutorFactory
 from onert_train.compiler.options import Options
 from onert_train.data import Dataset
 from onert_train.data.batching import Samples
+from onert_train.data.classes import class_count
+from onert_train.data.matching import ports
 from onert_train.ir import Array, Graph
 from onert_train.ir.errors import BudgetError, DataError, UnsupportedError
 from onert_train.ir.model import Model
@@ -56,13 +58,32 @@ def class_order(model: Model, data: Dataset, runtime: Mapping[str, Any]) -> tupl
 
 def require_class_order(model: Model, data: Dataset, runtime: Mapping[str, Any]) -> None:
     """Refuse data whose assumed order of classes would swap a working model's outputs."""
-    is_assumed = (
-        data.classes and not model.classes and not model.head_calls and data.class_numbers() is not None
-    )
-    if is_assumed and (order := class_order(model, data, runtime)) not in (None, data.classes):
+    if model.classes or model.head_calls or data.class_numbers() is None:
+        return
+    if not data.classes:
+        _require_numeric_order(model, data, runtime)
+    elif (order := class_order(model, data, runtime)) not in (None, data.classes):
         raise DataError(
             "the model does not name its classes, and its answers show that they are not in alphabetical order. "
             f"Load the data for model.with_classes({list(order or ())!r:.200})"
+        )
+
+
+def _require_numeric_order(model: Model, data: Dataset, runtime: Mapping[str, Any]) -> None:
+    """Refuse numbered pictures if the model has 10 before 2, as Keras and torchvision sort their folders."""
+    names = sorted(map(str, range(class_count(ports(model, "y")[0]))))
+    if len(names) <= 10 or "resize" not in data.preprocessing:
+        return
+    sample, labels = class_sample(data)
+    try:
+        answers = predictions(model, sample, runtime)
+    except (UnsupportedError, BudgetError):
+        return
+    if is_clearly_better(np.array(names, int)[answers] == labels, answers == labels):
+        listed = f"{','.join(names[:30])}{',...' * (len(names) > 30)}"
+        raise DataError(
+            "the model's answers show that its classes are sorted as text, with 10 before 2, so training on their "
+            f"numbers would swap its outputs. Name them in that order: --class-names {listed} (Model.with_classes)."
         )
 
 
