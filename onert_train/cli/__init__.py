@@ -13,6 +13,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from difflib import get_close_matches
+from functools import cache
 
 from onert_train.cli import (
     demo,
@@ -63,7 +64,8 @@ def _run(words: list[str], output: Stream) -> int:
         # A run that makes files must outlive its log. Any other has nothing to give but what it prints.
         output.is_result = arguments.run not in _WRITERS and not getattr(arguments, "out", None)
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *details: warn(str(message))
+            once = cache(warn)  # Python forgets what it has shown whenever a library changes the filters.
+            warnings.showwarning = lambda message, *details: once(str(message))
             return int(arguments.run(arguments))
     except Error as error:
         complain("\n".join([str(error), *getattr(error, "__notes__", ())]))

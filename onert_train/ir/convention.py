@@ -47,7 +47,7 @@ class Convention(ABC):
         entries = self.rewritten(own, suffix, dropped)
         if dropped:
             listed = ", ".join(dict.fromkeys(dropped))
-            warn(f"the export lacks metadata that is not true of the tuned model: {listed}")
+            warn(f"the export leaves out what the metadata said that is no longer true: {listed}")
         stated = replace(
             self, entries={**self.entries, **entries}, output=None, new_heads=frozenset()
         ).stated()

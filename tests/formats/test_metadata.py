@@ -171,7 +171,7 @@ def test_a_head_without_names_has_no_labels_though_their_number_fits(source):
 
 
 def test_translations_stay_for_the_classes_that_stay(source):
-    with pytest.warns(UserWarning, match="translations"):
+    with pytest.warns(UserWarning, match="calibration"), pytest.warns(UserWarning, match="no translations"):
         files = members(exported(ot.add_classes(ot.load(source), ["ant"]), source))
     assert (files["en.txt"], files["de.txt"]) == ([*PETS, "ant"], ["Hund", "Katze", "Welpe", "ant"])
     assert "scores.csv" not in files
@@ -191,7 +191,7 @@ def test_another_scaling_is_stated(source):
 def test_the_notes_of_an_old_export_win_and_the_next_export_states_them(source):
     notes = json.dumps({"version": 1, "classes": ["a", "b", "c"], "preprocessing": {"scale": 0.25}})
     ot.load(source).source.export({}, source, {"onert_train.notes": notes.encode()})
-    with pytest.warns(UserWarning, match="was tuned with other|lacks"):
+    with pytest.warns(UserWarning, match="was tuned with other|leaves out"):
         path = exported(ot.load(source), source)
     assert (members(path)["en.txt"], normalization(path)) == (["a", "b", "c"], [[0], [4]])
     assert (ot.load(path).classes, ot.load(path).preprocessing) == (("a", "b", "c"), {"scale": 0.25})

@@ -12,7 +12,7 @@ from onert_train.formats.tflite.archive import ARCHIVE, unzipped, zipped
 from onert_train.formats.tflite.flatbuffer import Document
 from onert_train.formats.tflite.records import Record, UnknownFieldError, serialize, unpacked
 from onert_train.ir import Array
-from onert_train.ir.convention import mentions, normalization
+from onert_train.ir.convention import mentions, normalization, warn
 from onert_train.ir.errors import FileError
 
 _LABELS = (schema.AXIS_LABELS, schema.VALUE_LABELS)
@@ -88,10 +88,10 @@ class Editor:
             pairs = list(zip(former, self.lines(file), strict=False))
             words = dict(pairs)
             if not (names if file is files[0] else words.keys() & set(names)):
-                self._dropped += [f"the labels in {file['name']}"] * bool(old)
+                self._dropped += [f"the former labels in {file['name']}"] * bool(old)
                 continue
             if file is not files[0] and set(names) - words.keys():
-                self._dropped.append(f"translations of the new classes in {file['name']}")
+                warn(f"the new classes have no translations in {file['name']}, which repeats their names")
             # By position first, since a repeated name may have two translations.
             lines = [
                 pairs[at][1] if former[at : at + 1] == [x] and at < len(pairs) else words.get(x, x)
@@ -146,9 +146,8 @@ class Editor:
                 and not mentions(self._files.get(x["name"], b""), gone)
                 for x in owner["associated_files"]
             ]
-            self._dropped += [
-                x["name"] for x, stays in zip(owner["associated_files"], is_true, strict=True) if not stays
-            ]
+            pairs = zip(owner["associated_files"], is_true, strict=True)
+            self._dropped += [f"the former {x['name']}" for x, stays in pairs if not stays]
             _keep(owner, "associated_files", is_true)
         named, were_named = ({file["name"] for file in _files_in(x)} for x in (self.model, old_model))
         for name in sorted(self._files.keys() - named):
