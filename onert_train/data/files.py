@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _MAX_INFLATION = 500
 _ANY_INFLATION_BYTES = 1 << 22
 _DISK_BLOCK = 4096
+_ABOUT_THE_DATA = {"readme", "license", "licence", "changelog", "notes"}
 
 
 @contextmanager
@@ -55,9 +56,18 @@ def visible(folder: Path) -> list[Path]:
         return sorted(each for each in folder.iterdir() if not each.name.startswith((".", "~$", "__MACOSX")))
 
 
+def contents(folder: Path) -> list[Path]:
+    """Lists a folder without the notes that come with data."""
+    return [x for x in visible(folder) if x.is_dir() or stem(x).lower() not in _ABOUT_THE_DATA]
+
+
+def stem(path: Path) -> str:
+    return Path(path.name.removesuffix(".gz")).stem
+
+
 def innermost(folder: Path) -> Path:
-    """Steps into the folder that unzipping adds."""
-    while len(inside := visible(folder)) == 1 and inside[0].is_dir() and not inside[0].is_symlink():
+    """Steps into the folders that zipping and unzipping add."""
+    while len(inside := contents(folder)) == 1 and inside[0].is_dir() and not inside[0].is_symlink():
         folder = inside[0]
     return folder
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from onert_train.data import from_arrays, from_images, table_folders
 from onert_train.data.classes import Labels
-from onert_train.data.files import Unpacked, innermost, visible
+from onert_train.data.files import Unpacked, contents, innermost
 from onert_train.data.from_tables import Tables, table_part
 from onert_train.data.part import Inputs, Part
 from onert_train.data.preprocessing import Preprocessing
@@ -204,7 +204,7 @@ def _unzipped(path: Path, opened: Callable[[Path], Source]) -> Source:
         return part._replace(inputs=inputs, labels=naming_the_zip()(lambda: list(map(of, part.labels()))))
 
     with naming_the_zip():
-        inside = visible(folder := innermost(unpacked.folder))
+        inside = contents(folder := innermost(unpacked.folder))
         is_one = len(inside) == 1 and inside[0].suffix.lower() != ".zip"
         main, held_out, asked = opened(inside[0] if is_one else folder)
     return Source(renamed(main), held_out and renamed(held_out), asked)

@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from onert_train.data.files import visible
+from onert_train.data.files import contents, stem
 from onert_train.data.from_tables import Sheet, Tables, table_part
 from onert_train.data.naming import PARTS, Catalogue, ClassIndex, Split, listed, natural_order, words_in
 from onert_train.data.part import Part
@@ -14,7 +14,6 @@ from onert_train.data.tables import is_table
 from onert_train.data.tables.columns import NoColumnError, NoLabelError
 from onert_train.ir.errors import DataError
 
-_ABOUT_THE_DATA = {"readme", "license", "licence", "changelog", "notes"}
 _MAX_DEPTH = 4
 _ORDER: tuple[Split, ...] = ("train", "", "validation", "test")
 
@@ -32,16 +31,12 @@ def find(folder: Path) -> list[Path]:
 
 def _tables(folder: Path, depth: int) -> list[Path]:
     found = []
-    for path in visible(folder):
+    for path in contents(folder):
         if path.is_dir():
             found += _tables(path, depth - 1) if depth else []
-        elif (is_table(path) or path.suffix.lower() == ".dat") and _stem(path).lower() not in _ABOUT_THE_DATA:
+        elif is_table(path) or path.suffix.lower() == ".dat":
             found.append(path)
     return found
-
-
-def _stem(path: Path) -> str:
-    return Path(path.name.removesuffix(".gz")).stem
 
 
 def parts(root: Path, paths: list[Path], tables: Tables, has_labels: bool) -> tuple[Part, Part | None]:
@@ -88,7 +83,7 @@ def _labelled(tables: Tables, path: Path, must_fit: bool = True) -> Sheet | None
 
 
 def _names(root: Path, path: Path) -> list[str]:
-    return [*path.relative_to(root).parts[:-1], _stem(path)]
+    return [*path.relative_to(root).parts[:-1], stem(path)]
 
 
 def _part_in(name: str) -> Split:
@@ -109,8 +104,8 @@ def _by_part(root: Path, paths: list[Path]) -> list[list[Path]]:
 
 def _pair(paths: list[Path]) -> list[Path] | None:
     """Finds the inputs and the labels, if the files are named as X.csv and y.csv are."""
-    meanings = Catalogue(map(_stem, paths), [], []).meanings
-    roles = [meanings[_stem(path)].role if _stem(path) in meanings else "" for path in paths]
+    meanings = Catalogue(map(stem, paths), [], []).meanings
+    roles = [meanings[stem(path)].role if stem(path) in meanings else "" for path in paths]
     return (
         {("x", "y"): paths, ("y", "x"): paths[::-1]}.get((roles[0], roles[-1])) if len(paths) == 2 else None
     )
@@ -128,7 +123,7 @@ def _classes(root: Path, paths: list[Path], tables: Tables, checks: bool = False
     index = ClassIndex(tables.model.classes if tables.model else ())
     if all(name in index for name in names) or not all(stems):
         return names
-    if all(stem in index for stem in stems):
+    if all(each in index for each in stems):
         return stems
     if checks and 1 < len(set(stems)) < len(set(names)):
         raise DataError(

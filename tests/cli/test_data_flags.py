@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import onert_train as ot
 
@@ -25,6 +26,9 @@ def table(tmp_path, samples):
         ("labels.txt", "\ufeffup\r\nmid way\r\ndown\r\n\r\n"),
         ("labels.txt", "0 up\n2 down\n1 mid way\n"),
         ("labels.csv", "up, mid way, down"),
+        ("labels.csv", "index,name\n0,up\n2,down\n1,mid way\n"),
+        ("labels.csv", '"down";3\n"up";1\n"mid way";2\n;\n'),
+        ("labels.csv", 'index,mid,display_name\n0,/m/9,up\n1,"/m/1,2",mid way\n2,/m/3,down\n'),
         ("labels.json", '["up", "mid way", "down"]'),
         ("labels.json", '{"down": 2, "up": 0, "mid way": 1}'),
     ],
@@ -69,3 +73,25 @@ def test_a_run_outlives_its_output(cli, model, data, tmp_path, monkeypatch, is_c
     assert not np.array_equal(
         *(ot.Session(ot.load(each)).run(x) for each in (model, tmp_path / "out.tflite"))
     )
+
+
+@pytest.mark.parametrize("order", [str, int])
+def test_numbered_folders_do_not_swap_a_models_outputs(cli, tmp_path, order):
+    names, random = sorted(map(str, range(12)), key=order), np.random.default_rng(0)
+    net = ot.Builder()
+    model = net.finish(net.dense(net.flatten(net.input([1, 4, 3, 1])), 12, activation="softmax"))
+    kernel = next(weight.name for weight in ot.list_weights(model) if weight.kind == "kernel")
+    model.source.export({kernel: np.eye(12, dtype="float32")}, tmp_path / "model.tflite")
+    for at, name in enumerate(names):
+        (tmp_path / "data" / name).mkdir(parents=True)
+        for copy in range(3):
+            pixels = random.integers(50, size=12) + 200 * np.eye(12)[at]
+            Image.fromarray(pixels.astype("uint8").reshape(4, 3)).save(
+                tmp_path / "data" / name / f"{copy}.png"
+            )
+    words = tmp_path / "model.tflite", "--data", tmp_path / "data", "--scale", 1, "--learning-rate", 1e-4
+    run = cli(*words)
+    if order is str:
+        assert run.status == 1 and f"--class-names {','.join(names)} " in run.err
+        run = cli(*words, "--class-names", ",".join(names))
+    assert run.status == 0 and "accuracy 100.00%" in run.field("Before")

@@ -237,3 +237,9 @@ def test_a_zip_is_unpacked_within_bounds(zipped, tmp_path):
         load_data(zipped({"a.csv": bytes(1 << 23)}), MODEL)
     with pytest.raises(ot.Error, match=r"data\.zip/a\.csv, line 3"):
         load_data(zipped({"a.csv": "a,b,label\n1,2,run\n1,,run\n"}), MODEL)
+
+
+def test_notes_do_not_hide_a_zips_only_file(zipped, tmp_path):
+    np.savez(tmp_path / "set.npz", x=X, y=NAMES)
+    files = {"README.md": "Hello", "a/LICENSE": "Free", "a/b/set.npz": (tmp_path / "set.npz").read_bytes()}
+    assert pairs(load_data(zipped(files), MODEL)[0]) == PAIRS
