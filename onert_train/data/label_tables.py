@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
@@ -47,6 +48,8 @@ def read_labels(
         rows = _with_spaces(file, given, rows)
     lines = [] if isinstance(samples, int) else sorted([*samples[1].lines.tolist(), *samples[1].bad_lines])
     count = samples if isinstance(samples, int) else len(lines)
+    if not file.has_records and given.header is not False and _names_labels(rows[-count - 1 :]):
+        rows = rows[-count - 1 :]  # Whatever is above the header is a title.
     has_header = file.has_records or (_has_header(rows, count) if given.header is None else given.header)
     header = rows.pop(0).cells if rows and has_header else []
     names = list(map(folded, header))
@@ -56,6 +59,10 @@ def read_labels(
             "to one: fill in empty rows, remove titles, or say with --header or --no-header whether it has one."
         )
     width = max(len(row.cells) for row in rows)
+    if names == ["id"] and column is None:
+        raise DataError(
+            f"{file.path} has only ids. Add a column of labels; if these are the labels, add --label-column id."
+        )
     key = next((at for at, name in enumerate(names) if name in _KEY_NAMES and width > 1), None)
     if not isinstance(samples, int):
         if key is not None:
@@ -98,15 +105,23 @@ def _with_spaces(file: TextFile, given: Dialect, rows: list[Row]) -> list[Row]:
     )
 
 
-def _has_header(rows: Sequence[Row], count: int) -> bool:
-    first = rows[0].cells if rows else []
+def _new_words(rows: Sequence[Row]) -> set[str]:
+    """Return the first row's texts that no other row has."""
     below = {cell for row in rows[1:] for cell in row.cells}
-    is_new = any(not is_number(cell) and cell not in below for cell in first)
-    if is_new and any(folded(cell) in _LABEL_NAMES for cell in first):
-        return True
+    return {
+        folded(cell) for row in rows[:1] for cell in row.cells if not is_number(cell) and cell not in below
+    }
+
+
+def _names_labels(rows: Sequence[Row]) -> bool:
+    return not _new_words(rows).isdisjoint(_LABEL_NAMES)
+
+
+def _has_header(rows: Sequence[Row], count: int) -> bool:
     # pandas numbers the columns that have no names.
-    numbers = [cell for cell in first if cell]
-    return len(rows) == count + 1 and (is_new or numbers == list(map(str, range(len(numbers)))))
+    numbers = [cell for row in rows[:1] for cell in row.cells if cell]
+    is_numbered = numbers == list(map(str, range(len(numbers))))
+    return _names_labels(rows) or (len(rows) == count + 1 and (bool(_new_words(rows)) or is_numbered))
 
 
 def _chosen(file: TextFile, names: list[str], width: int, column: str | int | None) -> list[int]:
@@ -129,12 +144,17 @@ def _joined(
     headers = [[folded(cell) for cell in row.cells] for row in others if row.line < lines[0]]
     if (at := next((names.index(name) for names in reversed(headers) if name in names), None)) is None:
         return rows
-    cells = {row.line: row.cell(at) for row in others}
-    wanted, by_key = [cells[line] for line in lines], {row.cell(key): row for row in rows}
-    if wanted == [row.cell(key) for row in rows]:
+    cells = {row.line: _id(row.cell(at)) for row in others}
+    wanted, by_key = [cells[line] for line in lines], {_id(row.cell(key)): row for row in rows}
+    if wanted == [_id(row.cell(key)) for row in rows]:
         return rows
     if set(wanted) != by_key.keys() or len(by_key) < len(rows):
         raise DataError(
             f"the rows of {file.path} have other ids than the inputs', or some twice. Give each sample one label."
         )
     return [by_key[each] for each in wanted]
+
+
+def _id(cell: str) -> str:
+    """Drop the point that pandas adds to the whole numbers of a column of floats."""
+    return re.sub(r"^([0-9]+)[.,]0$", r"\1", cell)

@@ -243,3 +243,16 @@ def test_notes_do_not_hide_a_zips_only_file(zipped, tmp_path):
     np.savez(tmp_path / "set.npz", x=X, y=NAMES)
     files = {"README.md": "Hello", "a/LICENSE": "Free", "a/b/set.npz": (tmp_path / "set.npz").read_bytes()}
     assert pairs(load_data(zipped(files), MODEL)[0]) == PAIRS
+
+
+@pytest.mark.parametrize("above", ["", "Labels for March\n\n", "Made by,me\nVersion,2\n"])
+def test_labels_below_a_title_are_matched_by_id_however_it_is_spelled(folder, above):
+    labels = above + "id,label\n" + "".join(f"{at}.0,{NAMES[at]}\n" for at in (3, 1, 0, 2))
+    root = folder({"a.csv": FRAME.assign(id=range(4))[["id", "a", "b"]], "b.csv": labels})
+    assert pairs(load_data(root / "a.csv", MODEL, labels=root / "b.csv", ignore_columns=["id"])[0]) == PAIRS
+
+
+def test_ids_are_no_labels(folder):
+    root = folder({"a.csv": FRAME[["a", "b"]], "b.csv": "id\n0\n1\n2\n3\n"})
+    with pytest.raises(ot.Error, match="only ids"):
+        find_classes(root / "a.csv", labels=root / "b.csv")
