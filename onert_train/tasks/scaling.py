@@ -51,7 +51,7 @@ def require_scaling(model: Model, data: Dataset, runtime: Mapping[str, Any]) -> 
         }
     except (UnsupportedError, BudgetError):
         return
-    if any(is_clearly_better(each, raw) and each.mean() > 0.1 + raw.mean() for each in tried.values()):
+    if any(is_clearly_better(each, raw) and each.mean() > 0.05 + raw.mean() for each in tried.values()):
         rows = [f"  {each.mean():4.0%}  {flags}" for flags, each in {**tried, "--scale 1": raw}.items()]
         raise DataError(
             "the model does not say how its pixels are scaled, and it does poorly on 0 to 255. Give the scaling that "
