@@ -18,6 +18,7 @@ from onert_train.data import Dataset
 from onert_train.data import source as sources
 from onert_train.data.augmentation import KINDS, parse_kinds
 from onert_train.data.dataset import assemble, assemble_like, augmented
+from onert_train.data.neighbours import digests
 from onert_train.ir.errors import OptionError
 from onert_train.observers.text import count, shortened
 from onert_train.training.answers import class_order
@@ -102,7 +103,7 @@ class Source:
         field("Validation", f"{validation.x[0].origin}: {count(validation.size, 'sample')}", reason)
         show_cautions(inputs)
         _show_mixed_types(data, validation)
-        return data, validation
+        return data, _without_copies(validation, data)
 
     def for_evaluation(self, model: ot.Model) -> Dataset:
         data, inputs = assemble(self._opened.main, model, self._opened.preprocessing)
@@ -120,6 +121,17 @@ class Source:
                 field("Labels", f"{labels.origin}: a column of {'names' if labels.names else 'numbers'}")
         _show_classes(data, is_unnamed, is_assumed=order is None)
         return data
+
+
+def _without_copies(validation: Dataset, train: Dataset) -> Dataset:
+    """Leave out the held-out samples that are trained on too, since they would flatter the scores."""
+    is_copy = np.isin(digests(validation.x), digests(train.x))
+    if is_copy.all():
+        caution("All of them are in the training data too, so their scores say nothing of new samples.")
+    elif is_copy.any():
+        caution(f"{np.count_nonzero(is_copy):,} of them are in the training data too, and are left out.")
+        return validation.subset(np.flatnonzero(~is_copy))
+    return validation
 
 
 def _for_validation(given: sources.Reading, train: Dataset) -> sources.Reading:

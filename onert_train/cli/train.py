@@ -160,11 +160,11 @@ def _model_and_data(
     model = changes.with_head(model, source.classes, arguments)
     train, validation = source.for_training(model)
     model = sized_for(model, [x.shape for x in train.x])
-    model = replace(model, classes=train.classes or model.classes, preprocessing=train.preprocessing)
+    named = replace(model, classes=train.classes or model.classes, preprocessing=train.preprocessing)
     if not arguments.force:
-        _require_every_class(model, train, arguments)
+        _require_every_class(named, train, arguments)
         require_scaling(model, train, options.resources(arguments))
-    return changes.with_adapters(model, arguments), train, validation
+    return changes.with_adapters(named, arguments), train, validation
 
 
 def _require_every_class(model: ot.Model, train: Dataset, arguments: argparse.Namespace) -> None:

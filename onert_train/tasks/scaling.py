@@ -15,7 +15,7 @@ from onert_train.ir import Array
 from onert_train.ir.errors import BudgetError, DataError, UnsupportedError
 from onert_train.ir.model import Model
 from onert_train.tasks.probe import fit_head
-from onert_train.training.answers import class_sample, is_clearly_better, predictions
+from onert_train.training.answers import class_sample, is_clearly_better, matched_outputs, predictions
 
 _SCALINGS = {
     "--scale 1/255": Preprocessing(scale=1 / 255),
@@ -41,7 +41,12 @@ def require_scaling(model: Model, data: Dataset, runtime: Mapping[str, Any]) -> 
     def hits(scaling: Preprocessing) -> Array:
         scaled = Dataset(scaling.scaled([replace(sample.x[0], augment=())]), sample.y)
         head = fit_head(model, scaled, None, runtime) if model.added else None
-        return head.hits if head else predictions(model, scaled, runtime) == labels
+        if head:
+            return head.hits
+        answers = predictions(model, scaled, runtime)
+        if data.classes and not model.classes:  # A wrong scaling hides the order of its classes.
+            return np.asarray(answers == matched_outputs(labels, answers, len(data.classes))[0][labels])
+        return np.asarray(answers == labels)
 
     try:
         if value_range(x.stored)[1] <= 1 or not (raw := hits(Preprocessing())).size or raw.all():

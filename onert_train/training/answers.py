@@ -34,14 +34,7 @@ def class_order(model: Model, data: Dataset, runtime: Mapping[str, Any]) -> tupl
     except (UnsupportedError, BudgetError):
         return None  # Training explains it more fully.
     count = len(data.classes)
-    recalls = np.zeros((count, count))  # [class, output]
-    np.add.at(recalls, (labels, answers), 1 / np.bincount(labels)[labels])
-    outputs, free = np.full(count, -1), np.ones(count, bool)
-    # Greedily, and in the assumed order where nothing speaks against it.
-    for at in np.argsort(-(recalls + 1e-9 * np.eye(count)), axis=None, kind="stable").tolist():
-        label, output = divmod(at, count)
-        if outputs[label] < 0 and free[output]:
-            outputs[label], free[output] = output, False
+    outputs, recalls = matched_outputs(labels, answers, count)
     matched, found = recalls[np.arange(count), outputs], tuple(data.classes[at] for at in np.argsort(outputs))
     if matched.mean() >= _SURE and matched.min() > 0.5 and len(labels) >= 3 * count:
         return found
@@ -54,6 +47,19 @@ def class_order(model: Model, data: Dataset, runtime: Mapping[str, Any]) -> tupl
             "--class-names (Model.with_classes), or start afresh with --new-head."
         )
     return None
+
+
+def matched_outputs(labels: Array, answers: Array, count: int) -> tuple[Array, Array]:
+    """Pair each class with the output that answers for it. Return those, and the recalls by [class, output]."""
+    recalls = np.zeros((count, count))
+    np.add.at(recalls, (labels, answers), 1 / np.bincount(labels)[labels])
+    outputs, free = np.full(count, -1), np.ones(count, bool)
+    # Greedily, and in the assumed order where nothing speaks against it.
+    for at in np.argsort(-(recalls + 1e-9 * np.eye(count)), axis=None, kind="stable").tolist():
+        label, output = divmod(at, count)
+        if outputs[label] < 0 and free[output]:
+            outputs[label], free[output] = output, False
+    return outputs, recalls
 
 
 def require_class_order(model: Model, data: Dataset, runtime: Mapping[str, Any]) -> None:

@@ -125,8 +125,15 @@ def test_raw_pixels_that_the_model_fails_on_are_refused(run, tmp_path):
     x = (np.random.default_rng(0).integers(0, 20, (150, 4, 4, 1)) + 100 * y[:, None, None, None]).astype("B")
     trainer.fit(x / 255, y, epochs=40, progress=False)
     trainer.export(path)
-    outcome = run(path, x, y)
-    assert outcome.status == 1 and "100%  --scale 1/255\n" in outcome.err
+    for labels in (y, NAMES[y]):  # The names are not in alphabetical order.
+        outcome = run(path, x, labels)
+        assert outcome.status == 1 and "100%  --scale 1/255\n" in outcome.err
+
+
+def test_copies_of_training_samples_are_not_held_out(run, working, samples):
+    x, y = samples
+    np.savez("more.npz", x=np.concatenate([x[:30], x[:20] + 0.01]), y=[*y[:30], *y[:20]])
+    assert "On 20 held-out samples" in run(working, x, y, "--validation", "more.npz", "--epochs", 1).out
 
 
 def test_a_report_says_how_unsure_it_is_and_names_no_folder(cli, working, samples, tmp_path):

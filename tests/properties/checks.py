@@ -194,9 +194,8 @@ class Check:
         centre = cache(lambda draw: oracle.results(self._merged(weights), draw))
 
         # Differences in float64 see no slope below this.
-        resolution = (
-            sum(np.mean(np.abs(a * (a - y))) for a, y in zip(centre(None)[0], self.y, strict=True)) * 1e-9
-        )
+        pairs = zip(centre(None)[0], self.y, strict=True)
+        resolution = sum(np.mean((np.abs(a) + 1e-9) * np.abs(a - y)) for a, y in pairs) * 1e-9
 
         def slopes(name, direction, step, draw=None):
             """Returns the loss's slope on either side."""

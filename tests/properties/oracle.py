@@ -81,6 +81,8 @@ class _Evaluation:
         self._random = None if draw is None else np.random.default_rng(draw // 2)
         # Later draws are smaller too: among many near ties, large errors seldom pick the one that small ones do.
         self._factor = (-1) ** (draw or 0) / (1 if (draw or 0) < 16 else 2 ** (draw // 2 % 7))
+        # Runtimes differ in whether they flush float32's subnormal numbers.
+        self._underflow = 2.0 ** (-126 if (draw or 0) // 2 % 2 else -150)
         self.record, self._positions = {}, count()
 
     def _noise(self, shape):
@@ -128,7 +130,10 @@ class _Evaluation:
         if op.name == "FakeQuantize":
             level = np.rint(x0 / arguments[1]) + arguments[2]
             return [y0 + (x - x0) * ((op.low <= level) & (level <= op.high))]
-        return [y if self._random is None else y + self._error(op.name, arguments, x0, y, y0)]
+        if self._random is None:
+            return [y]
+        y = y + self._error(op.name, arguments, x0, y, y0)
+        return [np.where(np.abs(y) < self._underflow, 0, y)]
 
     def _error(self, name, arguments, x0, y, y0):
         x, noise = arguments[0], self._noise(y.shape)
