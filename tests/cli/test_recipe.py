@@ -132,7 +132,7 @@ def test_raw_pixels_that_the_model_fails_on_are_refused(run, tmp_path):
 
 def test_copies_of_training_samples_are_not_held_out(run, working, samples):
     x, y = samples
-    np.savez("more.npz", x=np.concatenate([x[:30], x[:20] + 0.01]), y=[*y[:30], *y[:20]])
+    np.savez("more.npz", x=np.concatenate([x[:30], x[:20] ^ 1]), y=[*y[:30], *y[:20]])
     assert "On 20 held-out samples" in run(working, x, y, "--validation", "more.npz", "--epochs", 1).out
 
 
