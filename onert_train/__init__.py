@@ -7,47 +7,46 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from onert_train import losses, optimizers
-from onert_train.compiler.weights import Weight
+from onert_train.compiler.training.weights import Weight
 from onert_train.ir.errors import BudgetError, Error, NonFiniteError, WorseModelError
 from onert_train.ir.model import Model
+from onert_train.model.loading import load
+from onert_train.model.selectors import list_weights
 from onert_train.ops.value import Value
-from onert_train.training.loading import load
-from onert_train.training.loop import Callback
-from onert_train.training.selection import list_weights
-from onert_train.training.session import Session
+from onert_train.runtime.session import Session
+from onert_train.training.fit.loop import Callback
 from onert_train.training.trainer import Trainer
 
 if TYPE_CHECKING:
     from onert_train import observers
+    from onert_train.adapt.heads import add_classes, add_head, replace_head
+    from onert_train.adapt.lora import add_lora, load_adapter
     from onert_train.c_export import export_c
-    from onert_train.training.builder import Builder
-    from onert_train.training.defaults import infer_losses
+    from onert_train.model.builder import Builder
+    from onert_train.training.default_losses import infer_losses
     from onert_train.training.gradcheck import gradcheck
-    from onert_train.training.heads import add_classes, add_head, replace_head
-    from onert_train.training.lora import add_lora, load_adapter
     from onert_train.training.scheduling import measure, schedule
 else:
     # A plain training run needs none of these, and they would add a quarter to the time of its imports.
     _LAZY = {
-        "Builder": "builder",
-        "add_classes": "heads",
-        "add_head": "heads",
-        "add_lora": "lora",
-        "gradcheck": "gradcheck",
-        "infer_losses": "defaults",
-        "load_adapter": "lora",
-        "measure": "scheduling",
-        "replace_head": "heads",
-        "schedule": "scheduling",
+        "Builder": "model.builder",
+        "add_classes": "adapt.heads",
+        "add_head": "adapt.heads",
+        "add_lora": "adapt.lora",
+        "export_c": "c_export",
+        "gradcheck": "training.gradcheck",
+        "infer_losses": "training.default_losses",
+        "load_adapter": "adapt.lora",
+        "measure": "training.scheduling",
+        "replace_head": "adapt.heads",
+        "schedule": "training.scheduling",
     }
 
     def __getattr__(name: str) -> object:
         if name == "observers":
             return import_module(f"{__name__}.observers")
-        if name == "export_c":
-            return import_module(f"{__name__}.c_export").export_c
         if name in _LAZY:
-            return getattr(import_module(f"{__name__}.training.{_LAZY[name]}"), name)
+            return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:

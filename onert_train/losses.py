@@ -13,9 +13,9 @@ from typing import ClassVar, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from onert_train import metrics
 from onert_train.ir import INT32, Array, Shape, Storage, TensorType
 from onert_train.ir.errors import OptionError
+from onert_train.metrics import accuracy as metrics
 from onert_train.ops.batching import samples_per_run
 from onert_train.ops.elementwise import Softplus
 from onert_train.ops.labels import OneHot

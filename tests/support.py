@@ -4,8 +4,8 @@ import numpy as np
 
 import onert_train as ot
 from onert_train.backends.memory import Variables
-from onert_train.compiler.executor_factory import ExecutorFactory
 from onert_train.compiler.options import Options
+from onert_train.runtime.executor_factory import ExecutorFactory
 
 
 def run_graph(graph, arrays, backends=("native",), threads=1, variables=None):

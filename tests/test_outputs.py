@@ -5,7 +5,7 @@ import pytest
 
 import onert_train as ot
 from onert_train import losses
-from onert_train.compiler.logits import output_info
+from onert_train.compiler.training.logits import output_info
 from onert_train.ops.composites import resize
 from tests.formats.onnx.files import graph, node, normal, save, stock
 

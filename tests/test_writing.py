@@ -11,16 +11,16 @@ import pytest
 
 import onert_train as ot
 from onert_train.cli import main
-from onert_train.formats.exec_time import ExecTimes
+from onert_train.formats.state.exec_time import ExecTimes
 from onert_train.observers import Dump, MinMax, Trace
 from tests.support import classifier_data, classifier_trainer, small_classifier
 
 PACKAGE = Path(ot.__file__).parent
 ALLOWED = {
-    "formats/files.py",
-    "formats/snapshots.py:snapshot",
+    "files/atomic.py",
+    "files/snapshots.py:snapshot",
     "observers/trace.py:_write_ending",  # A log grows in place, and is synced after each addition.
-    "formats/package_export.py:_pack",  # Into a member of a zip that `replacing` holds.
+    "formats/nnpackage/export.py:_pack",  # Into a member of a zip that `replacing` holds.
     "formats/tflite/archive.py:zipped",  # In memory.
 }
 WRITERS = re.compile(

@@ -13,14 +13,14 @@ from onert_train.backends.memory import Memory, Place, Variables, aligned_zeros
 from onert_train.backends.native.backend import NativeBackend, NativeContext
 from onert_train.backends.native.library import Isa
 from onert_train.compiler.drafts import BATCH, Draft
-from onert_train.compiler.executor_factory import ExecutorFactory
-from onert_train.compiler.lowering import OptimizedGraph
+from onert_train.compiler.lowering.lowered_graph import OptimizedGraph
+from onert_train.compiler.lowering.micro_batches import Slicing, sliced
+from onert_train.compiler.lowering.placement import place, refuse
 from onert_train.compiler.memory.planners import Planner, squeeze
 from onert_train.compiler.options import Options
-from onert_train.compiler.placement import place, refuse
-from onert_train.compiler.slicing import Slicing, sliced
-from onert_train.executors.trainable import StepInterface
 from onert_train.ir import Array, Graph, Operation, Stage, Storage
+from onert_train.runtime.executor_factory import ExecutorFactory
+from onert_train.runtime.executors.trainable import StepInterface
 
 
 class _Native(NativeBackend):

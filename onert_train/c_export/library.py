@@ -12,13 +12,13 @@ from onert_train.backends.native import library as native
 from onert_train.backends.native.program import KERNEL_WORD, command_starts
 from onert_train.c_export.drafting import DeviceDraft, DeviceFactory
 from onert_train.c_export.linking import Constants, Linked, Region
-from onert_train.compiler.updates import RATE, STEP, state_variable
+from onert_train.compiler.training.updates import RATE, STEP, state_variable
 from onert_train.data.batching import Port
-from onert_train.executors.trainable import shares
 from onert_train.ir import FLOAT32
 from onert_train.ir.errors import OptionError, UnsupportedError
+from onert_train.runtime.executors.trainable import shares
 from onert_train.training.dropout import first_key
-from onert_train.training.problem import Problem
+from onert_train.training.spec import Problem
 from onert_train.training.trainer import Trainer
 
 _WORD = 4  # Bytes in a float, and in a dropout key.

@@ -6,8 +6,8 @@ import argparse
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from onert_train.formats.files import rehearsal
-from onert_train.formats.package_files import MANIFEST
+from onert_train.files.atomic import rehearsal
+from onert_train.formats.nnpackage.members import MANIFEST
 from onert_train.ir.errors import FileError, OptionError
 
 

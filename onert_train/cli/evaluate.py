@@ -11,15 +11,15 @@ from onert_train.cli import changes, data, options, runtime, shapes, summary
 from onert_train.cli.display import say, table
 from onert_train.cli.samples import open_source
 from onert_train.cli.weighting import crossentropies
-from onert_train.compiler.executor_factory import ExecutorFactory
 from onert_train.compiler.options import Options
 from onert_train.data.matching import sized_for
 from onert_train.ir import Array
+from onert_train.metrics.streaming import applies
 from onert_train.observers.text import count, shortened
-from onert_train.training.defaults import infer_losses
-from onert_train.training.evaluation import Evaluation
-from onert_train.training.metrics import applies
-from onert_train.training.progress import shown_score
+from onert_train.runtime.executor_factory import ExecutorFactory
+from onert_train.training.default_losses import infer_losses
+from onert_train.training.evaluation.evaluator import Evaluation
+from onert_train.training.fit.progress import shown_score
 
 _CLASSES_SHOWN = 50
 

@@ -13,7 +13,7 @@ from onert_train.cli.display import field, say
 from onert_train.compiler import output_activation
 from onert_train.ir.errors import OptionError
 from onert_train.observers.text import count, size
-from onert_train.training.defaults import Choice, infer_losses
+from onert_train.training.default_losses import Choice, infer_losses
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,12 +9,12 @@ from onert_train.cli import arena, optimizer, options, runtime, shapes, summary
 from onert_train.cli.destinations import check_destination, other_files
 from onert_train.cli.display import field, say
 from onert_train.cli.trial import Trial
-from onert_train.compiler.budget import shown_size
-from onert_train.formats.files import replacing
+from onert_train.compiler.memory.budget import shown_size
+from onert_train.files.atomic import replacing
 from onert_train.ir.errors import OptionError
 from onert_train.observers.arena import Arena
 from onert_train.observers.arena_svg import draw_svg
-from onert_train.training.defaults import infer_losses
+from onert_train.training.default_losses import infer_losses
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

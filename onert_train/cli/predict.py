@@ -19,14 +19,14 @@ from onert_train.cli import data, options, runtime, shapes
 from onert_train.cli.destinations import check_destination, other_files
 from onert_train.cli.display import field, say, warn
 from onert_train.cli.inputs import show_inputs
-from onert_train.compiler.logits import output_info
+from onert_train.compiler.training.logits import output_info
 from onert_train.data import SampleView
 from onert_train.data.classes import class_count
 from onert_train.data.dataset import scaled_inputs
 from onert_train.data.levels import lost_levels
 from onert_train.data.matching import ports, sized_for
 from onert_train.data.source import open_source
-from onert_train.formats.files import replacing
+from onert_train.files.atomic import replacing
 from onert_train.ir import Array
 from onert_train.ir.errors import DataError, OptionError
 from onert_train.observers.text import count, printable

@@ -14,7 +14,7 @@ from onert_train.cli.display import field, say
 from onert_train.cli.trial import Trial
 from onert_train.observers import Profile
 from onert_train.observers.text import count
-from onert_train.training.defaults import Choice, infer_losses
+from onert_train.training.default_losses import Choice, infer_losses
 from onert_train.training.scheduling import measure
 
 _WARM_UP_UPDATES = 2

@@ -16,12 +16,12 @@ from onert_train.data import Dataset
 from onert_train.ir import Array
 from onert_train.ir.errors import BudgetError, OptionError, UnsupportedError
 from onert_train.losses import Loss
+from onert_train.model.selectors import select_weights
 from onert_train.observers import Observer
 from onert_train.tasks import recipe
 from onert_train.tasks.probe import FittedHead, fit_head
-from onert_train.training.defaults import infer_losses
-from onert_train.training.scores import Scorer
-from onert_train.training.selection import select_weights
+from onert_train.training.default_losses import infer_losses
+from onert_train.training.evaluation.scores import Scorer
 
 
 class Setup(NamedTuple):

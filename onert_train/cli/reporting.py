@@ -11,8 +11,8 @@ from pathlib import Path
 import onert_train as ot
 from onert_train.cli.display import CAUTION, field
 from onert_train.cli.results import Result
-from onert_train.training.loop import History
-from onert_train.training.metrics import applies
+from onert_train.metrics.streaming import applies
+from onert_train.training.fit.loop import History
 
 _MOST_POINTS = 400
 

@@ -12,8 +12,8 @@ from onert_train.cli.display import field, say
 from onert_train.cli.summary import show_comparison
 from onert_train.data import Dataset
 from onert_train.observers.text import count, size
-from onert_train.training.guard import Comparison, deciding_scores
-from onert_train.training.scores import Scores
+from onert_train.training.evaluation.guard import Comparison, deciding_scores
+from onert_train.training.evaluation.scores import Scores
 
 _WIDE, _FEW = 0.05, 100  # An interval of accuracy that is worth stating, and a regression's samples.
 

@@ -22,7 +22,7 @@ from onert_train.data.neighbours import digests
 from onert_train.ir.errors import OptionError
 from onert_train.observers.text import count, shortened
 from onert_train.training.answers import class_order
-from onert_train.training.provenance import was_trained_on
+from onert_train.training.checkpoints.provenance import was_trained_on
 
 _DEFAULT_SPLIT = 0.1
 _CLASSES_SHOWN = 20

@@ -14,8 +14,8 @@ from typing import Any
 import onert_train as ot
 from onert_train.cli.display import field, say, warn
 from onert_train.ir.errors import OptionError
-from onert_train.training.autosave import parse_interval, previous
-from onert_train.training.signals import Signals
+from onert_train.training.checkpoints.autosave import parse_interval, previous
+from onert_train.training.fit.signals import Signals
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onert_train.formats.files import map_file
-from onert_train.formats.nnpackage import is_package
+from onert_train.files.atomic import map_file
+from onert_train.formats.nnpackage.reader import is_package
 from onert_train.formats.tflite.file import File
 from onert_train.formats.tflite.schema import CIRCLE, TFLITE
 from onert_train.formats.tflite.signatures import entry_point, signatures

@@ -9,10 +9,10 @@ from math import prod
 import onert_train as ot
 from onert_train.cli.display import field, table
 from onert_train.compiler.summary import Plan
-from onert_train.formats.quantization import stored_type
+from onert_train.formats.exporting.quantization import stored_type
 from onert_train.observers.text import count, size
-from onert_train.training.defaults import Choice
-from onert_train.training.progress import shown_score
+from onert_train.training.default_losses import Choice
+from onert_train.training.fit.progress import shown_score
 
 
 def show_model(model: ot.Model) -> None:

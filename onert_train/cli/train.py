@@ -33,11 +33,11 @@ from onert_train.data.matching import sized_for
 from onert_train.data.naming import listed
 from onert_train.ir.errors import DataError, WorseModelError
 from onert_train.losses import resolve_loss
+from onert_train.metrics.streaming import TOTALS, Kind, applies
+from onert_train.model.destinations import destination
 from onert_train.tasks.recipe import keeps_within_noise
 from onert_train.tasks.scaling import require_scaling
-from onert_train.training.defaults import infer_losses
-from onert_train.training.destinations import destination
-from onert_train.training.metrics import TOTALS, Kind, applies
+from onert_train.training.default_losses import infer_losses
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

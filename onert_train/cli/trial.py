@@ -15,8 +15,8 @@ from onert_train.data.batching import Port
 from onert_train.ir import Array
 from onert_train.ir.errors import OptionError
 from onert_train.observers import Observer
-from onert_train.training.problem import Problem
-from onert_train.training.variants import Variant
+from onert_train.runtime.specializations import Variant
+from onert_train.training.spec import Problem
 
 # So low that no number of steps on random data drives the weights to an overflow.
 _LEARNING_RATE = 1e-12

@@ -23,7 +23,7 @@ from onert_train.ir.errors import DataError, OptionError, UnsupportedError
 from onert_train.observers.text import count, shortened
 from onert_train.ops.quantization import Dequantize, FakeQuantize
 from onert_train.ops.subgraphs import flattened
-from onert_train.training.variants import Variant
+from onert_train.runtime.specializations import Variant
 
 # Runtimes may compute float16 weights in float16, and round quantized values their own way.
 _TOLERANCES = {"float": 1e-3, "float16": 2e-2, "quantized": 0.15}

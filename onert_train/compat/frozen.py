@@ -8,15 +8,15 @@ from pathlib import Path
 import numpy as np
 
 import onert_train as ot
-from onert_train.compiler.executor_factory import ExecutorFactory
 from onert_train.compiler.options import Options, RuntimeArguments
-from onert_train.formats.circle_plus import TrainingInfo
-from onert_train.formats.onert_checkpoint import OnertCheckpoint, write_checkpoint
-from onert_train.formats.onert_constants import checkpoint_constants
+from onert_train.formats.onert.checkpoint import OnertCheckpoint, write_checkpoint
+from onert_train.formats.onert.circle_plus import TrainingInfo
+from onert_train.formats.onert.constants import checkpoint_constants
 from onert_train.ir import Array
 from onert_train.losses import Loss
-from onert_train.training.evaluation import Evaluation
-from onert_train.training.scores import Scores
+from onert_train.runtime.executor_factory import ExecutorFactory
+from onert_train.training.evaluation.evaluator import Evaluation
+from onert_train.training.evaluation.scores import Scores
 
 
 class Frozen:

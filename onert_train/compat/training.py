@@ -12,13 +12,13 @@ from onert_train.compat.records import traininfo
 from onert_train.compat.settings import checked, resolved
 from onert_train.compat.tensors import stored_types
 from onert_train.compat.watching import Watchers
-from onert_train.formats.circle_plus import training_metadata
-from onert_train.formats.files import map_file, rehearsal, replacing
+from onert_train.files.atomic import map_file, rehearsal, replacing
+from onert_train.formats.onert.circle_plus import training_metadata
 from onert_train.ir import FLOAT32, Array, TensorType
 from onert_train.ir.errors import FileError, OptionError
+from onert_train.model.destinations import destination
 from onert_train.optimizers import Optimizer
-from onert_train.training.destinations import destination
-from onert_train.training.onert_files import is_onert_checkpoint, with_onert_weights
+from onert_train.training.checkpoints.onert_files import is_onert_checkpoint, with_onert_weights
 
 # onert trains no other weights. The last three are ONNX's names.
 _TRAINED_LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "Conv", "Gemm", "MatMul")

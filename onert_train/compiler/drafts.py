@@ -8,18 +8,18 @@ from functools import cached_property
 
 from onert_train.backends.memory import LANE, SHARED, Variables
 from onert_train.compiler.costs import cost
-from onert_train.compiler.lowering import LoweredGraph, OptimizedGraph, finish
-from onert_train.compiler.memory.narrowing import narrow_waiting
+from onert_train.compiler.lowering.lowered_graph import LoweredGraph, OptimizedGraph, finish
+from onert_train.compiler.lowering.sequences import OpSequence
+from onert_train.compiler.memory.half_precision import narrow_waiting
 from onert_train.compiler.memory.plan import MemoryPlan, plan_memory
 from onert_train.compiler.memory.planners import PLANNERS, Planner
 from onert_train.compiler.memory.races import verify_no_races
 from onert_train.compiler.memory.verifier import verify_plan
 from onert_train.compiler.options import Options
-from onert_train.compiler.sequences import OpSequence
-from onert_train.executors.trainable import StepInterface
+from onert_train.files.pages import mapping_of
 from onert_train.ir import Graph, Op, Stage, Storage, TensorType
 from onert_train.ops.narrow import Narrow
-from onert_train.pages import mapping_of
+from onert_train.runtime.executors.trainable import StepInterface
 
 ACTIVATIONS, BATCH, GRADIENTS, PACKED = "activations and scratch", "batch", "gradients", "packed weights"
 # Threads that share each operation wait for each other; lanes do not.

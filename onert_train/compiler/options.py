@@ -13,9 +13,9 @@ from onert_train.backends.contract import Backend
 from onert_train.backends.registry import canonical_name, load_backend, load_backends
 from onert_train.compiler.cores import usable_cores
 from onert_train.compiler.memory.planners import PLANNERS
-from onert_train.executors.observer import Observer
 from onert_train.ir import Graph
 from onert_train.ir.errors import OptionError
+from onert_train.runtime.executors.observer import Observer
 
 MAX_THREADS = 256
 EXECUTORS = ("linear", "dataflow", "parallel")

@@ -12,9 +12,9 @@ from typing import IO, TypeAlias
 import numpy as np
 
 from onert_train.data.room import require_room
+from onert_train.files.pages import give_back_pages
 from onert_train.ir import Array, DType, Shape
 from onert_train.ir.errors import FileError
-from onert_train.pages import give_back_pages
 
 # Up to this size an array may be resident, which makes its batches faster to gather.
 SMALL_BYTES = 4 << 20

@@ -12,13 +12,15 @@ from typing import Any, NamedTuple, TypeAlias, TypedDict
 
 import numpy as np
 
-from onert_train.data import from_arrays, from_images, table_folders
+from onert_train.data.arrays import source as from_arrays
 from onert_train.data.classes import Labels
 from onert_train.data.files import Unpacked, contents, innermost
-from onert_train.data.from_tables import Tables, table_part
+from onert_train.data.images import source as from_images
 from onert_train.data.part import Inputs, Part
 from onert_train.data.preprocessing import Preprocessing
+from onert_train.data.tables import folders as table_folders
 from onert_train.data.tables.formats import is_table, is_text
+from onert_train.data.tables.source import Tables, table_part
 from onert_train.ir.errors import Error, FileError, OptionError
 from onert_train.ir.model import Model
 

@@ -21,7 +21,7 @@ from onert_train.federated.arrays import get_arrays, set_arrays
 from onert_train.federated.proximal import Proximal
 from onert_train.ir.errors import DataError, Error, FileError, NonFiniteError, OptionError
 from onert_train.optimizers.settings import number
-from onert_train.training.loop import Callback
+from onert_train.training.fit.loop import Callback
 from onert_train.training.trainer import Trainer
 
 # Other keys may be meant for a mod, so only those that are surely meant for the trainer are refused.

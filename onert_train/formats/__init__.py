@@ -6,7 +6,7 @@ import os
 import re
 from pathlib import Path
 
-from onert_train.formats.files import map_file
+from onert_train.files.atomic import map_file
 from onert_train.ir import Array
 from onert_train.ir.errors import FileError, OptionError, UnsupportedError
 from onert_train.ir.model import Evaluator, Model
@@ -22,7 +22,7 @@ def read_model(path: Path, evaluate: Evaluator, signature: str | None = None) ->
         # Keras and PyTorch write zips too.
         if not is_zip(data) or path.suffix.lower() in _OTHER_FORMATS:
             return _read_file(data, path, evaluate, signature)
-    from onert_train.formats.nnpackage import read_package
+    from onert_train.formats.nnpackage.reader import read_package
 
     return read_package(path, lambda data, file: _read_file(data, file, evaluate, signature))
 

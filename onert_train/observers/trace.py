@@ -11,7 +11,7 @@ from time import perf_counter_ns
 from typing import Any
 
 from onert_train.compiler.options import whole_number
-from onert_train.formats.files import replacing
+from onert_train.files.atomic import replacing
 from onert_train.observers.paths import absolute_path
 from onert_train.observers.text import layer_label
 from onert_train.observers.timing import Span, Timer

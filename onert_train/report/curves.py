@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import ceil
 
+from onert_train.metrics.streaming import higher_is_better, is_share
 from onert_train.observers.text import count
 from onert_train.report.axes import Axis, epoch_axis, is_drawable, linear_axis, log_axis
 from onert_train.report.charts import Series, line_chart
 from onert_train.report.markup import Html, columns, figure, section, table, tag
 from onert_train.report.run import Run
 from onert_train.report.scores import score_label, score_text
-from onert_train.training.metrics import higher_is_better, is_share
 
 # An error that spans more than this factor would lie flat on a linear axis for most of the run.
 _LOG_SPAN = 100

@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib.resources import files
 from pathlib import Path
 
-from onert_train.formats.files import replacing
+from onert_train.files.atomic import replacing
 from onert_train.observers.text import shortened
 from onert_train.report.classes import classes
 from onert_train.report.costs import costs

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onert_train.data import Dataset
-from onert_train.formats.draft import BIAS, KERNEL
+from onert_train.formats.exporting.editor import BIAS, KERNEL
 from onert_train.ir import FLOAT32, Array, Graph, Operation
 from onert_train.ir.model import Model
+from onert_train.model.selectors import list_weights
 from onert_train.ops.convolution import Conv2D
 from onert_train.ops.matmul import MatMul
 from onert_train.tasks.logistic import fit_logistic
 from onert_train.training.answers import few_of_each, outputs
-from onert_train.training.selection import list_weights
 
 _MOST_VALUES = 1 << 21  # Of features and logits. Later epochs see any samples that this leaves out.
 _LEAST_PER_CLASS = 20

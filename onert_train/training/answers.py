@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from onert_train.compiler import output_activation
-from onert_train.compiler.executor_factory import ExecutorFactory
 from onert_train.compiler.options import Options
 from onert_train.data import Dataset
 from onert_train.data.batching import Samples
@@ -18,8 +17,9 @@ from onert_train.data.matching import ports
 from onert_train.ir import Array, Graph
 from onert_train.ir.errors import BudgetError, DataError, UnsupportedError
 from onert_train.ir.model import Model
-from onert_train.training.session import Predictor
-from onert_train.training.variants import Variants
+from onert_train.runtime.executor_factory import ExecutorFactory
+from onert_train.runtime.session import Predictor
+from onert_train.runtime.specializations import Variants
 
 _BATCH = 16
 _SAMPLES, _LEAST_PER_CLASS = 256, 8

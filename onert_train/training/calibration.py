@@ -14,19 +14,19 @@ from typing import TypeAlias
 
 import numpy as np
 
-from onert_train.compiler.executor_factory import ExecutorFactory
 from onert_train.compiler.passes.quantization import HUGE, measuring_ranges, weight_parameters, weight_ranges
 from onert_train.data.batching import Samples
-from onert_train.formats.files import spilled
+from onert_train.files.atomic import spilled
 from onert_train.ir import Array, Graph
 from onert_train.ir.errors import DataError
 from onert_train.ir.quantization import MOST_SHRINKING, Quantization
 from onert_train.ir.types import Column
-from onert_train.training.feeds import Feed
-from onert_train.training.problem import Problem
-from onert_train.training.session import Predictor
+from onert_train.runtime.executor_factory import ExecutorFactory
+from onert_train.runtime.session import Predictor
+from onert_train.runtime.specializations import MAX_VARIANTS
+from onert_train.training.fit.loaders import Feed
+from onert_train.training.spec import Problem
 from onert_train.training.state import State
-from onert_train.training.variants import MAX_VARIANTS
 
 # By key, how far the activations reach below zero and above it.
 Reaches: TypeAlias = dict[str, Array]

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onert_train.backends.memory import Variables
-from onert_train.compiler.executor_factory import ExecutorFactory
 from onert_train.compiler.options import Options, whole_number
 from onert_train.compiler.passes.precision import widen
 from onert_train.data.batching import Port, Samples
 from onert_train.ir import FLOAT64, Array, Shape
 from onert_train.ir.model import Model
 from onert_train.losses import Losses
-from onert_train.training.problem import Problem
-from onert_train.training.selection import Trainable
-from onert_train.training.variants import Variants
+from onert_train.model.selectors import Trainable
+from onert_train.runtime.executor_factory import ExecutorFactory
+from onert_train.runtime.specializations import Variants
+from onert_train.training.spec import Problem
 
 _RANDOM_SAMPLES = 2
 # float32 can put an activation on the other side of a ReLU than float64 does, which moves a gradient this much.

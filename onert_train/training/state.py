@@ -9,14 +9,21 @@ from typing import Any
 import numpy as np
 
 from onert_train.backends.memory import Variables, aligned_zeros
-from onert_train.compiler.updates import PENDING, RATE, STEP, Update, pending_variable, state_variable
-from onert_train.formats.checkpoint import Best, Checkpoint, Progress, Provenance
-from onert_train.formats.files import spilled
+from onert_train.compiler.training.updates import (
+    PENDING,
+    RATE,
+    STEP,
+    Update,
+    pending_variable,
+    state_variable,
+)
+from onert_train.files.atomic import spilled
+from onert_train.files.pages import give_back_pages
+from onert_train.formats.state.checkpoint import Best, Checkpoint, Progress, Provenance
 from onert_train.ir import FLOAT32, Array, TensorType
 from onert_train.ir.errors import FileError, NonFiniteError, OptionError
 from onert_train.ir.quantization import with_grouped_ranges
 from onert_train.optimizers.base import Optimizer
-from onert_train.pages import give_back_pages
 
 
 class Misfit(FileError):

@@ -7,21 +7,21 @@ from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from onert_train.compiler.executor_factory import ExecutorFactory
 from onert_train.compiler.passes.frozen import cut_off_frozen
 from onert_train.compiler.passes.modes import with_batch_statistics, with_dropout
 from onert_train.compiler.passes.rebatch import rebatch
 from onert_train.compiler.summary import Plan
-from onert_train.compiler.trainable_graph import Objective
-from onert_train.compiler.updates import Update
-from onert_train.executors.observer import Observer
-from onert_train.executors.trainable import StepResult, TrainableExecutor
+from onert_train.compiler.training.trainable_graph import Objective
+from onert_train.compiler.training.updates import Update
 from onert_train.ir import Array, Graph
 from onert_train.ir.errors import BudgetError, DataError
 from onert_train.ir.types import Column
+from onert_train.runtime.executor_factory import ExecutorFactory
+from onert_train.runtime.executors.observer import Observer
+from onert_train.runtime.executors.trainable import StepResult, TrainableExecutor
+from onert_train.runtime.session import Predictor
 from onert_train.training.dropout import dropout_keys
-from onert_train.training.problem import Problem
-from onert_train.training.session import Predictor
+from onert_train.training.spec import Problem
 
 _CACHED_STEPS = 8
 # A batch of the frozen layers' outputs is read, joined and then parted by tensor.

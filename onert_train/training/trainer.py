@@ -17,43 +17,43 @@ from warnings import warn
 
 import numpy as np
 
-from onert_train.compiler.budget import EARLY_UPDATES
-from onert_train.compiler.executor_factory import ExecutorFactory
+from onert_train.compiler.memory.budget import EARLY_UPDATES
 from onert_train.compiler.options import Options, RuntimeArguments, whole_number
 from onert_train.compiler.summary import Plan
-from onert_train.compiler.weights import with_copies
+from onert_train.compiler.training.weights import with_copies
 from onert_train.data.batching import Samples
-from onert_train.executors.trainable import StepResult
-from onert_train.formats.files import rehearsal
-from onert_train.formats.snapshots import originals, require_unchanged
+from onert_train.files.atomic import rehearsal
+from onert_train.files.snapshots import originals, require_unchanged
 from onert_train.ir import Array
 from onert_train.ir.errors import FileError, NonFiniteError, OptionError, WorseModelError
 from onert_train.ir.model import Model
 from onert_train.ir.types import UNKNOWN
 from onert_train.losses import Losses
+from onert_train.model import selectors as selection
+from onert_train.model.destinations import destination
+from onert_train.model.loading import as_path, require_model
+from onert_train.model.selectors import Trainable
 from onert_train.ops.narrow import FORMATS
 from onert_train.optimizers import Optimizer, as_optimizer
-from onert_train.training import selection
-from onert_train.training.autosave import previous
-from onert_train.training.cache import MOST_IN_MEMORY
+from onert_train.runtime.executor_factory import ExecutorFactory
+from onert_train.runtime.executors.trainable import StepResult
+from onert_train.runtime.specializations import Variants
 from onert_train.training.calibration import Calibration
-from onert_train.training.destinations import destination
-from onert_train.training.feeds import Batch, Feed, feed
-from onert_train.training.loading import as_path, require_model
-from onert_train.training.loop import Callback, History, Loop
-from onert_train.training.problem import Problem
-from onert_train.training.provenance import Digests, RunData
-from onert_train.training.scores import Scores, score
-from onert_train.training.selection import Trainable
-from onert_train.training.signals import Signals
+from onert_train.training.checkpoints.autosave import previous
+from onert_train.training.checkpoints.provenance import Digests, RunData
+from onert_train.training.evaluation.scores import Scores, score
+from onert_train.training.fit.feature_cache import MOST_IN_MEMORY
+from onert_train.training.fit.loaders import Batch, Feed, feed
+from onert_train.training.fit.loop import Callback, History, Loop
+from onert_train.training.fit.signals import Signals
+from onert_train.training.spec import Problem
 from onert_train.training.state import State
 from onert_train.training.steps import Steps
-from onert_train.training.variants import Variants
 
 if TYPE_CHECKING:
-    from onert_train.training.checkpoints import Checkpoints
-    from onert_train.training.guard import Comparison
-    from onert_train.training.log import Log
+    from onert_train.training.checkpoints.manager import Checkpoints
+    from onert_train.training.evaluation.guard import Comparison
+    from onert_train.training.fit.log import Log
 
 
 class Trainer:
@@ -344,7 +344,7 @@ class Trainer:
 
     def save_adapter(self, path: str | os.PathLike[str]) -> None:
         """Writes only what training changed in a model with adapters. `ot.load_adapter` applies it."""
-        from onert_train.training.lora import save_adapter
+        from onert_train.adapt.lora import save_adapter
 
         require_unchanged(self._originals)
         with self._lock:
@@ -357,13 +357,13 @@ class Trainer:
 
     @cached_property
     def _checkpoints(self) -> Checkpoints:
-        from onert_train.training.checkpoints import Checkpoints
+        from onert_train.training.checkpoints.manager import Checkpoints
 
         return Checkpoints(self._model, self._state, self._optimizer, self._seed)
 
     def _take_selection(self, path: Path, weights_only: bool = False) -> bool:
         """Becomes a trainer of the checkpoint's weights and loads it, if those are others. Returns whether it did."""
-        from onert_train.training.saved_selection import saved_selection
+        from onert_train.training.checkpoints.saved_selection import saved_selection
 
         names = saved_selection(self._checkpoints, self._trainable, self._state, path)
         if not names or self._fitting.locked():
@@ -390,8 +390,8 @@ class Trainer:
     def _compare(
         self, export: Path, validation: Any, metrics: Sequence[str], monitor: str | None
     ) -> Comparison:
-        from onert_train.training.evaluation import Evaluation
-        from onert_train.training.guard import compare_export
+        from onert_train.training.evaluation.evaluator import Evaluation
+        from onert_train.training.evaluation.guard import compare_export
 
         factory = self._factory.beside(observers=(), placement={})
         evaluation_of = partial(Evaluation, loss=self._losses, factory=factory, batch_size=self._batch_size)
@@ -399,14 +399,14 @@ class Trainer:
         return compare_export(self._model, export, batches, evaluation_of, self._losses, metrics, monitor)
 
     def _training_metadata(self) -> Mapping[str, bytes]:
-        from onert_train.formats.circle_plus import training_metadata
-        from onert_train.training.onert_files import training_info
+        from onert_train.formats.onert.circle_plus import training_metadata
+        from onert_train.training.checkpoints.onert_files import training_info
 
         settings = self._losses, self._optimizer, self._batch_size, list(self._state.weights)
         return training_metadata(training_info(self._model, *settings))
 
     def _log(self, path: object, checkpoint: object) -> Log:
-        from onert_train.training.log import Log
+        from onert_train.training.fit.log import Log
 
         target = destination(path, self._model)
         if checkpoint is not None and os.path.realpath(as_path(checkpoint)) == os.path.realpath(target):
@@ -484,7 +484,7 @@ class Trainer:
         return result
 
     def _explain_non_finite(self, batch: Batch) -> str:
-        from onert_train.training.diagnosis import cause
+        from onert_train.training.fit.diagnosis import cause
 
         what = f"step {self._state.steps + 1} gave a NaN or overflowing loss or gradient, and was not applied"
         if EARLY_UPDATES in batch.steps.plan.choices:

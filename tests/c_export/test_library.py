@@ -13,7 +13,7 @@ import onert_train as ot
 from onert_train.backends.native import available_isas
 from onert_train.backends.native.library import load as load_kernels
 from onert_train.c_export import sources
-from onert_train.formats.c_state import VERSION
+from onert_train.formats.state.c_state import VERSION
 from recipes.benchmarks.c_targets import TARGETS, Target, losses, write_batches
 from tests.durability.jobs import with_dropout_and_batch_norm
 from tests.formats.onnx import files

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onert_train as ot
-from onert_train.training.progress import EpochProgress
+from onert_train.training.fit.progress import EpochProgress
 
 QUICK = ("--scale", "1/255", "--learning-rate", "0.02")
 

@@ -7,7 +7,7 @@ import onert_train as ot
 import onert_train.compat as onert
 from onert_train.compat.experimental.train import DataLoader, losses, optimizer, session, traininfo
 from onert_train.compat.native.libnnfw_api_pybind import exception, nnfw_session
-from onert_train.formats.circle_plus import read_training_info
+from onert_train.formats.onert.circle_plus import read_training_info
 from tests.formats.test_quantized_tflite import network
 from tests.formats.tflite_files import run_litert
 

@@ -12,8 +12,8 @@ import onert_train as ot
 from onert_train.compat.command import main
 from onert_train.compat.command.raw_data import read_tensors, split
 from onert_train.compat.training import Training
-from onert_train.formats.circle_plus import read_training_info, training_metadata
-from onert_train.formats.onert_checkpoint import read_checkpoint
+from onert_train.formats.onert.checkpoint import read_checkpoint
+from onert_train.formats.onert.circle_plus import read_training_info, training_metadata
 from onert_train.ir import FLOAT32, INT32, TensorType
 
 DATA = "--load_input:raw x.bin --load_expected:raw y.bin"

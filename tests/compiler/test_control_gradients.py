@@ -9,8 +9,8 @@ import pytest
 
 import onert_train as ot
 from onert_train.backends.reference import evaluate
-from onert_train.formats.control_flow import trace_if, trace_while
-from onert_train.formats.tracing import FileTracer
+from onert_train.formats.importing.control_flow import trace_if, trace_while
+from onert_train.formats.importing.tracing import FileTracer
 from onert_train.ir import FLOAT32, INT32, TensorType
 from onert_train.ops.comparison import Less
 from onert_train.ops.composites.shapes import stack, unstack

@@ -3,14 +3,14 @@ import pytest
 
 from onert_train.backends.contract import Team
 from onert_train.backends.memory import LANE, SHARED
-from onert_train.compiler.lowering import lower
+from onert_train.compiler.lowering.lowered_graph import lower
+from onert_train.compiler.lowering.placement import place
 from onert_train.compiler.memory.plan import plan_memory
 from onert_train.compiler.memory.planners import PLANNERS, Block, squeeze, weighted_interval_colouring
 from onert_train.compiler.memory.verifier import PlanError, verify_plan
 from onert_train.compiler.options import Options
-from onert_train.compiler.placement import place
-from onert_train.compiler.trainable_graph import build_trainable_graph
-from onert_train.training.problem import Problem
+from onert_train.compiler.training.trainable_graph import build_trainable_graph
+from onert_train.training.spec import Problem
 from tests.support import small_classifier
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import onert_train as ot
 from onert_train.backends.reference import evaluate
-from onert_train.compiler.memory import narrowing
+from onert_train.compiler.memory import half_precision as narrowing
 from onert_train.ops.elementwise import Clip, Sigmoid
 from onert_train.ops.maths import Maximum
 from onert_train.ops.narrow import FORMATS, Narrow, Widen

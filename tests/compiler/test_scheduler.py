@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from onert_train.compiler.scheduler import Edge, Machine, Task, earliest_finish, predict, ranks
+from onert_train.compiler.lowering.scheduler import Edge, Machine, Task, earliest_finish, predict, ranks
 
 
 def machine(per_byte=0.0, **settings):

@@ -4,12 +4,12 @@ import pytest
 
 import onert_train as ot
 from onert_train.compiler.options import Options
-from onert_train.compiler.trainable_graph import build_trainable_graph
+from onert_train.compiler.training.trainable_graph import build_trainable_graph
 from onert_train.ir import Origin, Phase, Storage
 from onert_train.ops.base import Unsupported
 from onert_train.ops.labels import SameArgMax
 from onert_train.ops.value import Tracer
-from onert_train.training.problem import Problem
+from onert_train.training.spec import Problem
 from tests.support import classifier_trainer, small_classifier
 
 

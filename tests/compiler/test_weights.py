@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import fft, linalg, signal
 
-from onert_train.compiler.weights import find_weights
+from onert_train.compiler.training.weights import find_weights
 from onert_train.ir import FLOAT32, INT32, Storage, TensorType
 from onert_train.ir.quantization import Quantization
 from onert_train.ops.comparison import Less, Select

@@ -8,7 +8,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from onert_train.data.array_files import list_arrays
+from onert_train.data.arrays.files import list_arrays
 from onert_train.ir.errors import FileError
 
 VALUES = np.arange(24).reshape(2, 3, 4)

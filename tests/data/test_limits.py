@@ -15,8 +15,9 @@ import numpy as np
 import pytest
 
 import onert_train as ot
-from onert_train.data import find_classes, images, load_data, load_inputs
-from onert_train.data.array_files import list_arrays
+from onert_train.data import find_classes, load_data, load_inputs
+from onert_train.data.arrays.files import list_arrays
+from onert_train.data.images import decoding as images
 from onert_train.data.tables import lines, read_table, text
 from tests.data.test_array_files import idx, npy_claiming, saved, zipped
 from tests.data.test_images import PIXELS, Image, model_of

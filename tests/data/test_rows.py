@@ -3,7 +3,7 @@ import os
 import numpy as np
 import pytest
 
-from onert_train.data import array_files
+from onert_train.data.arrays import files as array_files
 from onert_train.data.rows import FileRows
 from onert_train.ir.errors import FileError
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from onert_train.data.tables import is_table, read_table, spool, text
+from onert_train.files.pages import mapping_of
 from onert_train.ir.errors import DataError, FileError, OptionError
-from onert_train.pages import mapping_of
 
 HEADER = "a,b,label\n"
 ROWS = "0.5,-2,walk\n1234.5,4,run\n5,6,walk\n"

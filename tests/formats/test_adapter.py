@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import onert_train as ot
-from onert_train.formats.adapter import VERSION
+from onert_train.formats.state.adapter import VERSION
 from tests.formats import test_quantized_tflite as quantized
 from tests.formats.onnx import files
 from tests.formats.onnx.files import node, normal

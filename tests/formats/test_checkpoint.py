@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import onert_train as ot
-from onert_train.formats.checkpoint import VERSION
+from onert_train.formats.state.checkpoint import VERSION
 from tests.support import assert_identical, classifier_data, classifier_trainer
 
 SAMPLES = Path(__file__).parent / "samples"

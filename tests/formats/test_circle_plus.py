@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 import onert_train as ot
-from onert_train.formats.circle_plus import ENTRY, TrainingInfo, read_training_info, training_metadata
+from onert_train.formats.onert.circle_plus import ENTRY, TrainingInfo, read_training_info, training_metadata
 from onert_train.optimizers import SGD, Adam, AdamW
 from tests.support import classifier_trainer, small_classifier
 

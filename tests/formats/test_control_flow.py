@@ -6,7 +6,7 @@ import pytest
 
 import onert_train as ot
 from onert_train.backends.builtin import control
-from onert_train.formats import control_flow, tracing
+from onert_train.formats.importing import control_flow, tracing
 from tests.formats.tflite_files import Sketch, assert_runs_like_litert, constants, ints, normal, options
 from tests.support import assert_close
 

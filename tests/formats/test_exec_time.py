@@ -6,7 +6,14 @@ from pathlib import Path
 import pytest
 
 import onert_train as ot
-from onert_train.formats.exec_time import UNSUPPORTED, ExecTimes, Key, layer_key, operator_name, transfer_key
+from onert_train.formats.state.exec_time import (
+    UNSUPPORTED,
+    ExecTimes,
+    Key,
+    layer_key,
+    operator_name,
+    transfer_key,
+)
 
 SAMPLES = Path(__file__).parent / "samples"
 KEY = Key("xla", "Conv2D")

@@ -3,7 +3,7 @@ import stat
 
 import pytest
 
-from onert_train.formats.files import map_file, replacing
+from onert_train.files.atomic import map_file, replacing
 from onert_train.ir.errors import FileError
 
 

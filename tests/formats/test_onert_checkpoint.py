@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import onert_train as ot
-from onert_train.formats.onert_checkpoint import read_checkpoint, write_checkpoint
-from onert_train.formats.onert_constants import checkpoint_constants
-from onert_train.formats.onert_order import Outline, checkpoint_order
+from onert_train.formats.onert.checkpoint import read_checkpoint, write_checkpoint
+from onert_train.formats.onert.constants import checkpoint_constants
+from onert_train.formats.onert.order import Outline, checkpoint_order
 from onert_train.optimizers import SGD, Adam, AdamW
-from onert_train.training.onert_files import is_onert_checkpoint, with_onert_weights
+from onert_train.training.checkpoints.onert_files import is_onert_checkpoint, with_onert_weights
 from tests.formats.onert_models import batch, tangle
 from tests.formats.tflite_files import Sketch, normal
 from tests.support import assert_identical, classifier_data, classifier_trainer, small_classifier

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import onert_train as ot
-from onert_train.formats import package_files
-from onert_train.formats.nnpackage import MANIFEST, package_config
-from onert_train.pages import mapping_of
+from onert_train.files.pages import mapping_of
+from onert_train.formats.nnpackage import members as package_files
+from onert_train.formats.nnpackage.reader import MANIFEST, package_config
 from tests.formats.tflite_files import constants, load, normal, small_network
 from tests.support import assert_identical
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
 
-from onert_train.formats.tracing import unique_names
+from onert_train.formats.importing.tracing import unique_names
 from onert_train.ir import Origin
 from onert_train.ir.errors import Error, FileError, UnsupportedError
 from tests.formats.tflite_files import (

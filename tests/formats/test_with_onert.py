@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import onert_train as ot
-from onert_train.formats.circle_plus import TrainingInfo, read_training_info
-from onert_train.formats.onert_checkpoint import read_checkpoint
-from onert_train.formats.onert_constants import checkpoint_constants
+from onert_train.formats.onert.checkpoint import read_checkpoint
+from onert_train.formats.onert.circle_plus import TrainingInfo, read_training_info
+from onert_train.formats.onert.constants import checkpoint_constants
 from tests.formats import onert_wheel as wheel
 from tests.formats.onert_models import batch, tangle
 from tests.support import assert_identical, classifier_data, small_classifier

@@ -10,7 +10,7 @@ from functools import cache, partial
 import onert_train as ot
 from onert_train.cli import main
 from onert_train.data import load_data
-from onert_train.formats.exec_time import ExecTimes
+from onert_train.formats.state.exec_time import ExecTimes
 from onert_train.ir.notes import ENTRY
 from tests.fuzz import fields, file_samples
 from tests.fuzz.file_samples import FIT, LOSS, X, Y, trainer

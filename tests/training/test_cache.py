@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import onert_train as ot
-from onert_train.training import cache, trainer
+from onert_train.training import trainer
+from onert_train.training.fit import feature_cache as cache
 from tests.support import assert_close, assert_identical, classifier_trainer
 
 RANDOM = np.random.default_rng(0)

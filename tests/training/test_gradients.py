@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onert_train as ot
-from onert_train.compiler import slicing
+from onert_train.compiler.lowering import micro_batches as slicing
 from onert_train.ops.elementwise import Sigmoid
 from tests.random_models import RandomModel
 from tests.support import assert_close, classifier_data, classifier_trainer, small_classifier

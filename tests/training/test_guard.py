@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from onert_train.training.guard import Comparison
-from onert_train.training.metrics import TOTALS, Metrics
-from onert_train.training.scores import Scores
+from onert_train.metrics.streaming import TOTALS, Metrics
+from onert_train.training.evaluation.guard import Comparison
+from onert_train.training.evaluation.scores import Scores
 
 
 def scores(truth, answers):

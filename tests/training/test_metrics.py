@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from onert_train.ir.errors import DataError, OptionError
-from onert_train.training.metrics import Metrics, applies, higher_is_better, is_share
+from onert_train.metrics.streaming import Metrics, applies, higher_is_better, is_share
 
 DECISIONS = ["accuracy", "balanced_accuracy", "precision", "recall", "f1"]
 

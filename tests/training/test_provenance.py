@@ -9,7 +9,7 @@ import pytest
 
 import onert_train as ot
 from onert_train.data import load_data
-from onert_train.training.provenance import sample_digests, was_trained_on
+from onert_train.training.checkpoints.provenance import sample_digests, was_trained_on
 from tests.support import assert_identical, classifier_data, classifier_trainer, small_classifier
 
 X, Y = classifier_data(40)
@@ -159,7 +159,7 @@ def test_a_checkpoint_has_one_run_at_a_time():
 
 
 def test_a_killed_run_frees_its_checkpoint():
-    script = "from onert_train.formats.files import *\nwith locked(Path('run')): print(flush=True); input()"
+    script = "from onert_train.files.atomic import *\nwith locked(Path('run')): print(flush=True); input()"
     with subprocess.Popen(
         [sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as other:

@@ -79,7 +79,7 @@ def test_a_signal_within_a_step_lets_it_finish(number, raised, tmp_path, capsys)
     ("every", "saved"), [(3, [3, 6, 8]), ("epoch", [4, 8]), ("2h", [8]), ("0.000001s", None)]
 )
 def test_checkpoints_are_taken_by_steps_epochs_or_time(every, saved, tmp_path, monkeypatch):
-    from onert_train.training import checkpoints
+    from onert_train.training.checkpoints import manager as checkpoints
 
     steps = []
     monkeypatch.setattr(

@@ -8,7 +8,7 @@ import pytest
 
 import onert_train as ot
 from onert_train.backends.reference.backend import ReferenceBackend
-from onert_train.formats.exec_time import UNSUPPORTED
+from onert_train.formats.state.exec_time import UNSUPPORTED
 from onert_train.training.scheduling import measure, schedule
 from tests.support import assert_close
 

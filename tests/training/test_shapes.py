@@ -9,8 +9,8 @@ import pytest
 
 import onert_train as ot
 from onert_train.backends.builtin import control
-from onert_train.compiler.executor_factory import ExecutorFactory
-from onert_train.training import variants
+from onert_train.runtime import specializations as variants
+from onert_train.runtime.executor_factory import ExecutorFactory
 from tests.formats.tflite_files import Sketch, assert_runs_like_litert, ints, normal, options
 from tests.support import assert_close
 

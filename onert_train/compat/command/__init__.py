@@ -20,7 +20,7 @@ from onert_train.compat.config import Config
 from onert_train.compat.records import lossinfo, spoken, trainable_ops, traininfo
 from onert_train.compat.settings import checked, parameter_block, stored_settings
 from onert_train.compat.training import Training
-from onert_train.formats.nnpackage import is_package, package_config
+from onert_train.formats.nnpackage.reader import is_package, package_config
 from onert_train.ir.errors import OptionError
 
 _FAILED = 255

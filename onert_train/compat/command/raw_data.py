@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onert_train.formats.files import map_file
+from onert_train.files.atomic import map_file
+from onert_train.files.pages import give_back_pages
 from onert_train.ir import Array, TensorType
 from onert_train.ir.errors import DataError
-from onert_train.pages import give_back_pages
 
 _RESIDENT_BYTES = 4 * 2**20
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from onert_train.backends.memory import ALIGNMENT, LANE, SHARED, Place
+from onert_train.compiler.lowering.sequences import OpSequence
 from onert_train.compiler.memory.planners import Block, Planner
-from onert_train.compiler.sequences import OpSequence
 from onert_train.ir import Graph, Stage, Storage
 
 

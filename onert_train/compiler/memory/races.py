@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from onert_train.backends.memory import Place
+from onert_train.compiler.lowering.sequences import OpSequence
 from onert_train.compiler.memory.verifier import PlanError
-from onert_train.compiler.sequences import OpSequence
 from onert_train.ir import Graph
 
 

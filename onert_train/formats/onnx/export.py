@@ -11,12 +11,12 @@ from pathlib import Path
 
 import numpy as np
 
-from onert_train.formats.files import map_file, replacing
+from onert_train.files.atomic import map_file, replacing
+from onert_train.formats.exporting.weights import checked_weights
 from onert_train.formats.onnx.file import METADATA_PROPS, File, GraphProto, Initializer, Layer, blaming
 from onert_train.formats.onnx.quantization import requantize, stored_constants
 from onert_train.formats.onnx.tensors import Tensor, TensorProto, raw_bytes, tensor_content
 from onert_train.formats.onnx.wire import Chunks, Field, Message, bytes_field, edited, spliced
-from onert_train.formats.weights import checked_weights
 from onert_train.ir import FLOAT32, Array, Graph, TensorType
 from onert_train.ir.errors import FileError, OptionError
 

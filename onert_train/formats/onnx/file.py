@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onert_train.formats.importing.tracing import unique_names
 from onert_train.formats.onnx.constant_nodes import parameter_nodes
 from onert_train.formats.onnx.order import in_order
 from onert_train.formats.onnx.tensors import DataFileError, DataFiles, Tensor, dtype_of
 from onert_train.formats.onnx.wire import Message
-from onert_train.formats.tracing import unique_names
 from onert_train.ir import FLOAT32, Array, DType, Origin
 from onert_train.ir.errors import FileError, GraphError, UnsupportedError
 from onert_train.ir.limits import enough_memory

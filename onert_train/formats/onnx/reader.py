@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from onert_train.formats.importing.dynamic_shapes import trace_at_any_size
+from onert_train.formats.importing.tracing import FileTracer
 from onert_train.formats.onnx.file import METADATA_PROPS, Declaration, File, blaming
 from onert_train.formats.onnx.metadata import Properties
 from onert_train.formats.onnx.tensors import DataFiles
 from onert_train.formats.onnx.walk import Context, trace
-from onert_train.formats.open_shapes import trace_at_any_size
-from onert_train.formats.tracing import FileTracer
 from onert_train.ir import Array, Graph, Shape, TensorType
 from onert_train.ir.errors import FileError, ShapeError, UnsupportedError
 from onert_train.ir.model import Evaluator, Model

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onert_train.formats.importing.tracing import FileTracer, tracer_of
 from onert_train.formats.onnx.file import Attribute, Body, File, Layer
 from onert_train.formats.onnx.node import Node
 from onert_train.formats.onnx.operators import OPERATORS
-from onert_train.formats.onnx.stand_ins import stand_in
-from onert_train.formats.tracing import FileTracer, tracer_of
+from onert_train.formats.onnx.placeholders import stand_in
 from onert_train.ir import FLOAT32, Storage, TensorType
 from onert_train.ir.errors import FileError, GraphError, ShapeError, UnsupportedError
 from onert_train.ir.types import UNKNOWN

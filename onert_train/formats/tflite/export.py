@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from onert_train.formats.files import replacing
-from onert_train.formats.quantization import Stored, requantized
+from onert_train.files.atomic import replacing
+from onert_train.formats.exporting.quantization import Stored, requantized
+from onert_train.formats.exporting.weights import checked_weights
 from onert_train.formats.tflite.archive import ARCHIVE, archive_start, placed
 from onert_train.formats.tflite.compaction import compacted
 from onert_train.formats.tflite.conversion import converted_codes, require_convertible
@@ -21,7 +22,6 @@ from onert_train.formats.tflite.quantization import biased_layers, quantization_
 from onert_train.formats.tflite.records import Record, UnknownFieldError, edited, serialize
 from onert_train.formats.tflite.schema import BUFFER, METADATA, Dialect, dialect_for
 from onert_train.formats.tflite.signatures import twins
-from onert_train.formats.weights import checked_weights
 from onert_train.ir import Array
 from onert_train.ir.quantization import Quantization
 

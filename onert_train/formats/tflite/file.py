@@ -9,10 +9,10 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from onert_train.formats.importing.tracing import unique_names
 from onert_train.formats.tflite.flatbuffer import Document, Table
 from onert_train.formats.tflite.quantization import apply_kernel_rules, read_quantization
 from onert_train.formats.tflite.schema import CIRCLE, DTYPES, RESOURCE, TFLITE
-from onert_train.formats.tracing import unique_names
 from onert_train.ir import FLOAT32, Array, TensorType
 from onert_train.ir.errors import FileError, GraphError, UnsupportedError
 from onert_train.ir.limits import enough_memory

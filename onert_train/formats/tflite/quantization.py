@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from onert_train.formats.quantization import BiasedLayer
+from onert_train.formats.exporting.quantization import BiasedLayer
 from onert_train.formats.tflite.flatbuffer import Table
 from onert_train.formats.tflite.records import Record
 from onert_train.formats.tflite.schema import QUANTIZATION, builtin_code

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from onert_train.formats.open_shapes import trace_at_any_size
+from onert_train.formats.importing.dynamic_shapes import trace_at_any_size
+from onert_train.formats.importing.tracing import FileTracer
 from onert_train.formats.tflite.archive import ARCHIVE, archive_start
 from onert_train.formats.tflite.file import File, Tensor, blaming, metadata_entry
 from onert_train.formats.tflite.metadata import TFLiteMetadata
@@ -15,7 +16,6 @@ from onert_train.formats.tflite.schema import CIRCLE
 from onert_train.formats.tflite.signatures import entry_point, notes_entry
 from onert_train.formats.tflite.subgraph import Subgraph, Subgraphs
 from onert_train.formats.tflite.variables import VariableTracer
-from onert_train.formats.tracing import FileTracer
 from onert_train.ir import Array, Graph, Shape
 from onert_train.ir.errors import FileError, ShapeError, UnsupportedError
 from onert_train.ir.model import Evaluator, Model

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onert_train.formats.importing.tracing import FileTracer, tracer_of
 from onert_train.formats.tflite.file import File, Tensor, item
 from onert_train.formats.tflite.flatbuffer import Table
 from onert_train.formats.tflite.operators import OPERATORS
@@ -15,7 +16,6 @@ from onert_train.formats.tflite.operators.custom import is_supported
 from onert_train.formats.tflite.operators.registry import NO_OPTIONS, Site
 from onert_train.formats.tflite.schema import ABSENT, builtin_code
 from onert_train.formats.tflite.variables import variables_of
-from onert_train.formats.tracing import FileTracer, tracer_of
 from onert_train.ir import Origin, Storage
 from onert_train.ir.errors import FileError, GraphError, ShapeError, UnsupportedError
 from onert_train.ops.quantization import dequantize, fake_quantize, mark

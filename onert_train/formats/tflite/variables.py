@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from onert_train.formats.tracing import FileTracer, static
+from onert_train.formats.importing.tracing import FileTracer, static
 from onert_train.ir import Graph, Operand, Storage, TensorType
 from onert_train.ir.errors import UnsupportedError
 from onert_train.ir.model import Evaluator

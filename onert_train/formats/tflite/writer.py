@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from onert_train.formats.files import replacing
+from onert_train.files.atomic import replacing
+from onert_train.formats.exporting.weights import checked_weights
 from onert_train.formats.tflite import schema
 from onert_train.formats.tflite.archive import ARCHIVE, placed
 from onert_train.formats.tflite.fusion import Layer, fuse
 from onert_train.formats.tflite.metadata import TFLiteMetadata
 from onert_train.formats.tflite.operators import OPERATORS
 from onert_train.formats.tflite.records import Record, serialize
-from onert_train.formats.weights import checked_weights
 from onert_train.ir import Array, Graph, Origin, Shape, TensorType
 from onert_train.ir.errors import UnsupportedError
 from onert_train.ir.model import Model

@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 
+from onert_train.compiler.lowering.scheduler import Machine, Task, earliest_finish, predict
 from onert_train.compiler.options import Options
-from onert_train.compiler.scheduler import Machine, Task, earliest_finish, predict
-from onert_train.formats.exec_time import UNSUPPORTED, ExecTimes, transfer_key
+from onert_train.formats.state.exec_time import UNSUPPORTED, ExecTimes, transfer_key
 from onert_train.ir.errors import FileError
 from onert_train.training.scheduling.timing import HOST, space_name
 from onert_train.training.scheduling.workload import Layer, Workload

@@ -10,22 +10,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onert_train.compiler.executor_factory import with_builtin
+from onert_train.compiler.lowering.placement import refuse, unrunnable
+from onert_train.compiler.lowering.scheduler import Edge
 from onert_train.compiler.options import Options, RuntimeArguments, whole_number
-from onert_train.compiler.placement import refuse, unrunnable
-from onert_train.compiler.scheduler import Edge
 from onert_train.data.batching import Port, port
-from onert_train.executors.observer import Observer
-from onert_train.formats.exec_time import Key, layer_key, operator_name
+from onert_train.formats.state.exec_time import Key, layer_key, operator_name
 from onert_train.ir import Array, Graph, Operation, Origin
 from onert_train.ir.model import Model
 from onert_train.losses import Loss
+from onert_train.model.loading import require_model
+from onert_train.model.selectors import Trainable
 from onert_train.ops.batching import samples_per_run
 from onert_train.optimizers import Adam
-from onert_train.training.loading import require_model
-from onert_train.training.problem import Problem
-from onert_train.training.selection import Trainable
-from onert_train.training.session import Session
+from onert_train.runtime.executor_factory import with_builtin
+from onert_train.runtime.executors.observer import Observer
+from onert_train.runtime.session import Session
+from onert_train.training.spec import Problem
 from onert_train.training.trainer import Trainer
 
 # So low that hundreds of steps on random data cannot drive the weights to an overflow.

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 import onert_train as ot
-from onert_train.compiler.budget import shown_size
+from onert_train.compiler.memory.budget import shown_size
 
 from ..charts import Curve, Point
 from ..frameworks import FRAMEWORKS, OURS

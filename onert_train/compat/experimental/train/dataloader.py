@@ -14,8 +14,8 @@ import numpy as np
 from onert_train.compat.errors import OnertValueError, translated
 from onert_train.compat.tensors import as_array
 from onert_train.compiler.options import whole_number
-from onert_train.data.array_files import stored_array
-from onert_train.formats.files import map_file
+from onert_train.data.arrays.files import stored_array
+from onert_train.files.atomic import map_file
 from onert_train.ir import Array
 
 Dataset: TypeAlias = Sequence[Array] | Array | str | os.PathLike[str]

@@ -7,10 +7,10 @@ from functools import partial
 
 import numpy as np
 
-from onert_train.formats.control_flow import as_initial_state, set_aside, trace_if, trace_while
+from onert_train.formats.importing.control_flow import as_initial_state, set_aside, trace_if, trace_while
+from onert_train.formats.importing.tracing import tracer_of
 from onert_train.formats.onnx.node import Node
 from onert_train.formats.onnx.operators.registry import operator
-from onert_train.formats.tracing import tracer_of
 from onert_train.ir import INT64, TensorType
 from onert_train.ir.errors import FileError, ShapeError, UnsupportedError
 from onert_train.ops.comparison import And, Less

@@ -7,11 +7,11 @@ from math import ceil, floor
 
 import numpy as np
 
+from onert_train.formats.importing.tracing import integers, static
 from onert_train.formats.onnx.node import Node
 from onert_train.formats.onnx.operators.attributes import choice
 from onert_train.formats.onnx.operators.images import channels_first, channels_last
 from onert_train.formats.onnx.operators.registry import operator
-from onert_train.formats.tracing import integers, static
 from onert_train.ir import Array
 from onert_train.ir.errors import ShapeError, UnsupportedError
 from onert_train.ops.composites.activations import select

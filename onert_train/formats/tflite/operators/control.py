@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from onert_train.formats.control_flow import trace_if, trace_while
+from onert_train.formats.importing.control_flow import trace_if, trace_while
 from onert_train.formats.tflite.flatbuffer import Table
 from onert_train.formats.tflite.operators.registry import Site, operator
 from onert_train.formats.tflite.schema import Options

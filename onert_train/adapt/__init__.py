@@ -1,0 +1,1 @@
+"""Changes a model before it trains: new heads, and LoRA."""

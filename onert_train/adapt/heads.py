@@ -1,0 +1,289 @@
+"""Gives a model other classes: a fresh head, a wider one, or a first one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from math import sqrt
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from onert_train.adapt.editing import draft_of
+from onert_train.adapt.head_search import Head, NoHeadError, channel_axis, find_head
+from onert_train.adapt.head_weights import old_weights, set_weights
+from onert_train.backends.reference import evaluate
+from onert_train.compiler.training.weights import find_weights
+from onert_train.formats.exporting.editor import Draft, Node, Pooling, Role
+from onert_train.ir import FLOAT32, Array, Graph, TensorType
+from onert_train.ir.errors import FileError, OptionError, UnsupportedError
+from onert_train.ir.model import Model
+from onert_train.ir.notes import class_names
+from onert_train.model.loading import require_model
+
+# Wide enough for a sure softmax, since the range of an integer output cannot follow the training.
+_LOGITS = np.array(-16, FLOAT32), np.array(16, FLOAT32)
+# How far a new class's logit starts below the old ones' mean, so that rounding cannot make it win.
+_MARGIN = 1.0
+_MIX_CONCENTRATION = 100.0  # A new class starts within about a tenth of the mean of the old ones.
+
+
+def replace_head(
+    model: Model, classes: int | Sequence[str], *, output: str | int | None = None, seed: int = 0
+) -> Model:
+    """The model with fresh weights in its last layer, for a number of classes or for these names."""
+    (count, names), random = _classes(classes), _random(seed)
+    draft, operand = _open(model, output)
+    head = find_head(draft, operand)
+    if count == 1 and head.activation == "softmax":
+        raise OptionError("a softmax over one class is always 1. Give at least two classes")
+    rows = _glorot(random, count, head.features)
+    for node in draft.nodes:
+        if node.output in head.logits:
+            draft.set_range(node.position, *_LOGITS)
+    added = set_weights(draft, head, rows, [np.zeros(count, FLOAT32) for _ in head.biases], kept=0)
+    new = _resized(model, draft, head, count, added).with_classes(names)
+    return _with_call(model, new, replace_head, classes=count, output=output)
+
+
+def add_classes(
+    model: Model, classes: int | Sequence[str], *, output: str | int | None = None, seed: int = 0
+) -> Model:
+    """The model with more classes, after its own. It predicts what it did until it is trained."""
+    (count, names), random = _classes(classes), _random(seed)
+    draft, operand = _open(model, output)
+    head = find_head(draft, operand)
+    rows, biases = old_weights(draft, head)
+    old_names = model.classes
+    if head.units == 1:
+        if head.activation != "sigmoid":
+            raise UnsupportedError(
+                "the model's head has one unit and no sigmoid, so it has no classes to keep. Use ot.replace_head"
+            )
+        # sigmoid(z) is softmax([0, z])[1].
+        rows, *biases = (np.concatenate([np.zeros_like(x), x]) for x in (rows, *biases))
+        old_names = (f"not {old_names[0]}", *old_names) if len(old_names) == 1 else old_names
+    old = len(rows)
+    TensorType(FLOAT32, (old + count, max(old, head.features))).check()
+    if len(old_names) != old:
+        old_names = tuple(map(str, range(old)))
+    for name in set(names) & set(old_names):
+        raise OptionError(f"the model has a class named {name!r} already. Give only the new classes")
+    # A weighted mean of the old logits never exceeds the greatest of them.
+    mix = random.dirichlet(np.full(old, _MIX_CONCENTRATION), count).astype(FLOAT32)
+    rows = np.concatenate([rows, mix @ rows])
+    biases = [np.concatenate([bias, mix @ bias - _MARGIN / len(biases)]) for bias in biases]
+    added = set_weights(draft, head, rows, biases, kept=old)
+    taken = set(old_names)
+    numbers = [str(number) for number in range(old, 2 * old + count) if str(number) not in taken]
+    new = _resized(model, draft, head, old + count, added).with_classes(
+        [*old_names, *(names or numbers[:count])]
+    )
+    return _with_call(model, new, add_classes, classes=count, output=output)
+
+
+def add_head(
+    model: Model,
+    classes: int | Sequence[str],
+    *,
+    pool: str = "mean",
+    mask: str | None = None,
+    output: str | int | None = None,
+    seed: int = 0,
+) -> Model:
+    """The model with pooling and a dense layer behind its output. Their logits are its file's only output.
+
+    `pool` is "mean" or "first". `mask` names an input, with ones where the mean counts a position.
+    """
+    (count, names), random = _classes(classes), _random(seed)
+    draft, features = _open(model, output)
+    pooling = _pooling(draft.graph, features, pool, mask)
+    kernel = _glorot(random, count, draft.graph.operands[features].type.shape[pooling.channel])
+    added = draft.append_head(features, pooling, kernel, np.zeros(count, FLOAT32))
+    new = _finished(model, draft, added, None).with_classes(names)
+    return _with_call(model, new, add_head, classes=count, pool=pool, mask=mask, output=output)
+
+
+def repeat_calls(model: Model, calls: Sequence[Mapping[str, Any]]) -> Model:
+    """The model with the head that another's `head_calls` made, and fresh weights in it."""
+    functions: dict[str, Callable[..., Model]] = {
+        f.__name__: f for f in (replace_head, add_classes, add_head)
+    }
+    for call in calls:
+        for outputs in call["with_outputs"][len(model.redirections) :]:
+            model = model.with_outputs(outputs)
+        model = functions[call["function"]](model, **call["arguments"])
+    return model
+
+
+def _with_call(old: Model, new: Model, function: Callable[..., Model], **arguments: object) -> Model:
+    outputs = list(map(list, old.redirections))
+    call = {"with_outputs": outputs, "function": function.__name__, "arguments": arguments}
+    return replace(new, head_calls=(*old.head_calls, call))
+
+
+def _classes(given: int | Sequence[str]) -> tuple[int, tuple[str, ...]]:
+    is_count = isinstance(given, Integral) and not isinstance(given, bool)
+    names = class_names(given) if not is_count and hasattr(given, "__iter__") else ()
+    count = int(given) if is_count and isinstance(given, Integral) else len(names)
+    if count < 1:
+        raise OptionError(f"classes must be a number of at least 1, or a list of names, not {given!r}")
+    return count, names
+
+
+def _random(seed: object) -> np.random.Generator:
+    if not isinstance(seed, Integral) or int(seed) < 0:
+        raise OptionError(f"seed must be a whole number of at least 0, not {seed!r}")
+    return np.random.default_rng(int(seed))
+
+
+def _glorot(random: np.random.Generator, units: int, inputs: int) -> Array:
+    TensorType(FLOAT32, (units, inputs)).check()
+    return (random.random((units, inputs), np.float32) * 2 - 1) * np.float32(sqrt(6 / (units + inputs)))
+
+
+def _open(model: Model, output: str | int | None) -> tuple[Draft[Any], int]:
+    """A draft of the model's file, and the operand that is the chosen output there."""
+    if require_model(model).is_adapted:
+        raise UnsupportedError("the model has adapters. Change its head first, and then add them")
+    draft = draft_of(model, evaluate)
+    graph = (_view(model, draft) if output is None else _view(model, draft).with_outputs([output])).graph
+    if len(graph.outputs) > 1:
+        names = ", ".join(repr(graph.operands[each].name) for each in graph.outputs)
+        raise OptionError(f"the model has the outputs {names}. Choose one with output=")
+    return draft, graph.outputs[0]
+
+
+def _view(model: Model, draft: Draft[Any]) -> Model:
+    """The draft's graph with the outputs that the model has."""
+    view = replace(model, graph=draft.graph, convention=None)
+    for outputs in model.redirections:
+        view = view.with_outputs(outputs)
+    return view
+
+
+def _resized(model: Model, draft: Draft[Any], head: Head, count: int, added: Sequence[str]) -> Model:
+    """Carries the new number of classes through all that follows the head."""
+    graph, needs_softmax = draft.graph, head.units == 1 < count and head.activation == "sigmoid"
+    swaps = 0
+    for node in draft.nodes:
+        if node.output is None or (axis := head.axes.get(node.output)) is None:
+            continue
+        draft.resize(node.position, axis, count)
+        if node.role is Role.RESHAPE and len(node.inputs) > 1:
+            _set_size(draft, node, 1, axis, count)
+        # Classes that exclude each other would get a sigmoid each, which is right only for tags.
+        if needs_softmax and node.role is Role.SIGMOID and axis == graph.operands[node.output].type.rank - 1:
+            draft.use_softmax(node.position)
+            swaps += 1
+    if needs_softmax and swaps != 1:
+        raise NoHeadError("its sigmoid of one unit cannot become a softmax along the last axis")
+    new = _finished(model, draft, added, [at for at, each in enumerate(graph.outputs) if each in head.axes])
+    for before, after in zip(graph.outputs, new.graph.types(new.graph.outputs), strict=True):
+        shape = graph.operands[before].type.shape
+        if after.shape != tuple(
+            count if at == head.axes.get(before) else size for at, size in enumerate(shape)
+        ):
+            raise NoHeadError(f"with {count} classes, its output of shape {list(shape)} would be {after}")
+    if not model.redirections:
+        return new
+    return new.with_outputs([_reference(graph, each) for each in _view(model, draft).graph.outputs])
+
+
+def _set_size(draft: Draft[Any], node: Node, slot: int, entry: int, size: int) -> None:
+    """Changes one entry of a shape that the node reads, unless that follows by itself."""
+    operand, feeder = node.inputs[slot], node.feeders[slot]
+    if operand is not None and node.is_constant[slot]:
+        sizes = draft.known(operand)
+        if sizes is not None and entry < sizes.size and sizes.flat[entry] > 0:
+            sizes = sizes.copy()
+            sizes.flat[entry] = size
+            draft.set_input(node.position, slot, sizes, name="head/shape")
+    elif feeder is not None and (maker := draft.nodes[feeder]).role in (Role.JOIN, Role.RELAY):
+        for at, part in enumerate(maker.inputs):
+            length = 0 if part is None else draft.graph.operands[part].type.size
+            if 0 <= entry < length:
+                _set_size(draft, maker, at, entry, size)
+            entry -= length
+
+
+def _reference(graph: Graph, operand: int) -> str | int:
+    """How `with_outputs` finds the operand again. ONNX nodes may have moved, but their names are unique."""
+    if operand in graph.outputs:
+        return graph.outputs.index(operand)
+    name, maker = graph.operands[operand].name, graph.definition(operand)
+    is_unique = name and sum(each.name == name for each in graph.operands) == 1
+    return name if is_unique or maker is None else f"op:{maker.origin.position}"
+
+
+def _finished(model: Model, draft: Draft[Any], added: Sequence[str], outputs: list[int] | None) -> Model:
+    """Reads the changed file. `outputs` have new classes; None says that all were replaced by one."""
+    try:
+        new = draft.finish()
+    except FileError as error:
+        if (cause := error.__context__) is None or isinstance(cause, OSError):
+            raise
+        raise NoHeadError(f"what follows its last layer does not fit the new classes ({cause})") from None
+    graph = new.graph_at([type.shape for type in model.graph.types(model.graph.inputs)])
+    weights = {weight.name for weight in find_weights(graph)}
+    old, renewed = model.convention, [0] if outputs is None else outputs
+    assert old is not None
+    assert new.convention is not None
+    convention = replace(
+        old,
+        graph=new.convention.graph,
+        output=renewed[0] if renewed else None,
+        new_heads=frozenset([0] if outputs is None else [*old.new_heads, *outputs]),
+        has_new_outputs=old.has_new_outputs or outputs is None,
+    )
+    return replace(
+        new,
+        convention=convention,
+        package=model.package,
+        name=model.name,
+        graph=graph,
+        preprocessing=model.preprocessing,
+        added=tuple(name for name in added if name in weights),
+        signature=model.signature,
+        files=model.files,
+    )
+
+
+def _pooling(graph: Graph, features: int, pool: str, mask: str | None) -> Pooling:
+    type = graph.operands[features].type
+    if pool not in ("mean", "first"):
+        raise OptionError(f"pool must be 'mean' or 'first', not {pool!r}")
+    if (
+        not type.is_float
+        or type.rank < 2
+        or type.is_dynamic
+        or features not in graph.downstream(graph.inputs)
+    ):
+        raise UnsupportedError(
+            f"a head needs floats that come from the inputs, with a batch axis, but the output is {type}. "
+            "Name another tensor with output=; `onert-train inspect` lists the operators"
+        )
+    channel = channel_axis(graph, features)
+    axes = tuple(axis for axis in range(1, type.rank) if axis != channel)
+    if pool == "first" and (len(axes) != 1 or mask is not None):
+        raise OptionError(
+            f"pool='first' needs a sequence and no mask, but the output is {type}. Use pool='mean'"
+        )
+    if mask is None:
+        return Pooling(axes, pool == "first", channel=channel)
+    names = [graph.operands[each].name for each in graph.inputs]
+    if mask not in names:
+        raise OptionError(
+            f"the model has no input {mask!r}. Choose the mask from {', '.join(map(repr, names))}"
+        )
+    given, wanted = (
+        graph.types(graph.inputs)[names.index(mask)],
+        type.shape[:channel] + type.shape[channel + 1 :],
+    )
+    if not axes or given.shape != wanted:
+        raise OptionError(
+            f"the mask {mask!r} is {given}, which does not mark the positions of the output, {type}. "
+            "Name another input, or none"
+        )
+    return Pooling(axes, mask=names.index(mask), channel=channel)

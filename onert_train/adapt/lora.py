@@ -1,0 +1,201 @@
+"""LoRA: gives a model adapters, merges them on export, and saves and loads them on their own."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import sqrt
+from numbers import Real
+from pathlib import Path
+
+import numpy as np
+
+from onert_train.adapt.adapter_fit import difference, misfit
+from onert_train.compiler.options import whole_number
+from onert_train.compiler.passes.low_rank import Kernels, Layout, factor_names, with_adapters
+from onert_train.compiler.passes.values import combined, with_values
+from onert_train.compiler.training.ties import with_ties
+from onert_train.compiler.training.weights import ties_of, with_copies
+from onert_train.formats.state.adapter import Adapter, read_adapter, write_adapter
+from onert_train.formats.state.adapter_fields import LARGEST_FLOAT, MAX_RANK
+from onert_train.ir import FLOAT32, Array, Graph, Shape
+from onert_train.ir.errors import Error, FileError, NonFiniteError, OptionError, UnsupportedError
+from onert_train.ir.model import Model
+from onert_train.model.identity import named_constants, weight_digests
+from onert_train.model.loading import as_path, require_model
+from onert_train.model.selectors import Trainable, select_weights
+
+
+def add_lora(
+    model: Model, *, rank: int = 8, alpha: float | None = None, layers: Trainable = "all", seed: int = 0
+) -> Model:
+    """The model with y = W x + (alpha / rank) B (A x) in its dense, matmul and 1x1 convolution layers.
+
+    `layers` selects as `trainable` does. `alpha` is the rank unless given. B starts at zero, so the model
+    computes what it did. A trainer trains the adapters and any new head, and its export merges them into W.
+    """
+    _require_plain(model)
+    rank = whole_number("rank", rank, 1, MAX_RANK)
+    if alpha is not None and not (isinstance(alpha, Real) and 0 < float(alpha) <= LARGEST_FLOAT):
+        raise OptionError(f"alpha must be a number above 0, but is {alpha!r}")
+    random = np.random.default_rng(whole_number("seed", seed, 0))
+    layouts, factors = _selected_kernels(model, layers), {}
+    for name, layout in layouts.items():
+        (outputs, inputs), (a, b) = layout.shape, factor_names(name)
+        # As in PEFT: the start of PyTorch's Linear, which is uniform within 1 / sqrt(inputs).
+        factors[a] = (random.uniform(-1, 1, (rank, inputs)) / sqrt(inputs)).astype(FLOAT32)
+        factors[b] = np.zeros((outputs, rank), FLOAT32)
+    return _Adapted(model, rank, float(rank if alpha is None else alpha), layouts, factors, {}).model()
+
+
+def save_adapter(model: Model, weights: Mapping[str, Array], path: Path) -> None:
+    """`weights` is what an export would be given: trained weights, statistics and activations' ranges."""
+    source = _adapted_source(model)
+    base, constants = source.base, named_constants(source.base.graph)
+    factors, values = source.updated(weights)
+    head = {name: real for name in base.added if (real := constants[name].real) is not None}
+    adapter = Adapter(
+        tensors={**head, **values, **factors},
+        rank=source.rank,
+        alpha=source.alpha,
+        targets=list(source.layouts),
+        base=weight_digests(base),
+        head=base.head_calls,
+        classes=model.classes,
+        preprocessing=dict(model.preprocessing),
+    )
+    write_adapter(adapter, path)
+
+
+def load_adapter(model: Model, path: str | os.PathLike[str]) -> Model:
+    """The adapted model, any new head included, from the original and a file that `Trainer.save_adapter` wrote."""
+    _require_plain(model)
+    adapter = read_adapter(as_path(path))
+    if adapter.head and not model.head_calls:
+        from onert_train.adapt.heads import repeat_calls
+
+        try:
+            model = repeat_calls(model, adapter.head)
+        except Error as error:
+            raise FileError(
+                f"{path} does not fit {model.name}, which cannot be given its head: {error}"
+            ) from None
+    if problem := difference(model, adapter):
+        raise FileError(f"{path} does not fit {model.name}: {problem}")
+    kernels, values = _kernels(model, adapter.targets), dict(adapter.tensors)
+    try:
+        layouts = {name: kernels.layout(name) for name in adapter.targets}
+    except UnsupportedError as error:
+        raise FileError(f"{path} does not fit {model.name}: {error}. Save the adapter again") from None
+    if problem := misfit(model, adapter, layouts):
+        raise FileError(f"{path} does not fit {model.name}: {problem}. Save the adapter again")
+    factors = {
+        factor: values.pop(factor).astype(FLOAT32) for name in layouts for factor in factor_names(name)
+    }
+    adapted = _Adapted(model, adapter.rank, adapter.alpha, layouts, factors, values).model()
+    return replace(
+        adapted,
+        classes=tuple(adapter.classes) or adapted.classes,
+        preprocessing=adapter.preprocessing or adapted.preprocessing,
+    )
+
+
+@dataclass(frozen=True)
+class _Adapted:
+    """The source of a model with adapters."""
+
+    base: Model
+    rank: int
+    alpha: float
+    layouts: Mapping[str, Layout]
+    factors: Mapping[str, Array]
+    values: Mapping[str, Array]  # What an adapter's file has for the base's own weights and ranges.
+
+    def model(self) -> Model:
+        graph, added = self._adapt(self.base.graph), (*self.base.added, *self.factors)
+        return replace(self.base, graph=graph, source=self, added=added, is_adapted=True)
+
+    def trace(self, shapes: Sequence[Shape]) -> Graph:
+        return self._adapt(self.base.source.trace(shapes))
+
+    def export(self, weights: Mapping[str, Array], path: Path, metadata: Mapping[str, bytes] = {}) -> None:
+        (factors, values), constants = self.updated(weights), named_constants(self.base.graph)
+        for name, layout in self.layouts.items():
+            a, b = (factors[factor] for factor in factor_names(name))
+            kernel = np.asarray(values[name] if name in values else constants[name].real)
+            with np.errstate(over="ignore", invalid="ignore"):
+                values[name] = layout.added(kernel, (self.alpha / self.rank * b) @ a)
+            if not np.isfinite(values[name]).all():
+                raise NonFiniteError(
+                    f"nothing was exported: merging its adapter makes {name!r} infinite or NaN. "
+                    "Train it again with a lower alpha or learning rate"
+                )
+        self.base.source.export(with_copies(self.base.graph, values), path, metadata)
+
+    def metadata(self, name: str) -> bytes:
+        return self.base.source.metadata(name)
+
+    def updated(self, weights: Mapping[str, Array]) -> tuple[dict[str, Array], dict[str, Array]]:
+        """`factors` and `values` after training."""
+        others = {name: array for name, array in weights.items() if name not in self.factors}
+        factors = {name: weights.get(name, array) for name, array in self.factors.items()}
+        return factors, combined(self.base.graph, self.values, others)
+
+    def _adapt(self, graph: Graph) -> Graph:
+        graph = with_values(graph, with_copies(self.base.graph, self.values))
+        tied = with_ties(graph, ties_of(self.base.graph, self.layouts))
+        return with_adapters(tied, self.layouts, self.factors, self.alpha / self.rank)
+
+
+def _kernels(model: Model, names: Collection[str]) -> Kernels:
+    """Merging changes a kernel's copies too, so their layers count as its own."""
+    return Kernels(with_ties(model.graph, ties_of(model.graph, names)))
+
+
+def adapter_scale(model: Model) -> float:
+    source = _adapted_source(model)
+    return source.alpha / source.rank
+
+
+def _adapted_source(model: Model) -> _Adapted:
+    source: object = model.source
+    while not isinstance(source, _Adapted):
+        if (source := getattr(source, "source", None)) is None:
+            raise OptionError(
+                f"{model.name} has no adapters to save. Give it some with ot.add_lora(model) before training, "
+                "or save the whole model with export"
+            )
+    return source
+
+
+def _require_plain(model: Model) -> None:
+    if require_model(model).is_adapted:
+        raise OptionError(
+            f"{model.name} has adapters already. Start from the model without them, or export it, which merges "
+            "them, and load that file"
+        )
+
+
+def _selected_kernels(model: Model, layers: Trainable) -> dict[str, Layout]:
+    """Groups such as "all" hold weights that can take no adapter; only one that is asked for by name must."""
+    chosen = select_weights(model, layers)
+    kernels, layouts, reasons = _kernels(model, {weight.name for weight in chosen}), {}, []
+    named = layers if isinstance(layers, list | tuple | set) else [layers]
+    for weight in sorted(chosen, key=lambda weight: weight.kind != "kernel"):
+        try:
+            if weight.name in model.added:
+                raise UnsupportedError(f"{weight.name!r} is new, and trains whole")
+            layouts[weight.name] = kernels.layout(weight.name)
+        except UnsupportedError as error:
+            if any(isinstance(name, str) and name == weight.name for name in named):
+                raise OptionError(
+                    f"{weight.name!r} can take no adapter: {error}. Leave it out of `layers`"
+                ) from None
+            reasons.append(f" ({error})")
+    if not layouts:
+        raise OptionError(
+            f"layers={layers!r} selects no kernel that can take an adapter{''.join(reasons[:1])}. Choose dense, "
+            "matmul or 1x1 convolution layers, which `onert-train inspect` lists, or train without adapters"
+        )
+    return layouts

@@ -1,0 +1,1 @@
+"""Places operations on backends, and puts them in linear order."""

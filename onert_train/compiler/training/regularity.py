@@ -1,0 +1,262 @@
+"""Recognises values that a formula or an author's hand gave. Learned values are noisy, however smooth."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from math import prod
+
+import numpy as np
+
+from onert_train.files.pages import give_back_pages
+from onert_train.ir import Array, Operand
+
+_SAMPLED = 2**14  # About this many elements are read, so most of a mapped file stays on the disk.
+_LONGEST = 2**12
+_LARGEST = 1e100  # Its square is finite.
+_LINES = 12  # Judged along each axis.
+_MASKED = -1e4  # Added to a logit, this or less takes it out of a softmax whatever the others are.
+_HIGHEST_ORDER = 12  # A sinusoid under a Blackman window obeys a recurrence of order 10.
+_NOISE = 2e-3  # Of a line's spread. Tables are often rounded to a few digits.
+
+
+class Sample:
+    """A block of a constant, as real numbers and without its axes of one element."""
+
+    def __init__(self, constant: Operand) -> None:
+        data, own = constant.data, constant.quantization
+        assert data is not None
+        sizes = [min(size, _LONGEST) for size in data.shape]
+        for axis, size in enumerate(sizes):
+            sizes[axis] = min(size, max(8, size * _SAMPLED // prod(sizes)))
+        # A quarter of the way in, past a window's faint start and a vocabulary's unused rows.
+        block = tuple(
+            slice(at := (whole - size) // 4, at + size) for whole, size in zip(data.shape, sizes, strict=True)
+        )
+        with np.errstate(invalid="ignore"):
+            values = np.array(data[block], np.float64).clip(-_LARGEST, _LARGEST)
+        give_back_pages([data])
+        if own:
+            step, zero = (np.broadcast_to(x, data.shape)[block] for x in (own.scale, own.zero_point))
+            values = (values - zero) * step
+        else:
+            step = np.abs(values) * np.finfo(data.dtype).eps
+        self.values, self._steps = np.atleast_1d(values.squeeze()), np.atleast_1d(np.squeeze(step))
+        self._is_quantized = own is not None
+
+    @cached_property
+    def is_uniform(self) -> bool:
+        return bool((self.values == self.values.flat[0]).all())
+
+    @property
+    def is_zero(self) -> bool:
+        return not self.values.any()
+
+    @property
+    def is_mask(self) -> bool:
+        """Ones and zeros to multiply by, or zeros and one large negative number to add."""
+        if not (np.abs(self.values) < _LARGEST).all() or self.values.max() <= _MASKED:
+            return True
+        others = self.values[self.values != 0]
+        if not 0 < others.size < self.values.size:
+            return False
+        is_level = others.min() == others.max() and (others[0] <= -10 or abs(others[0] - 1) < 1e-6)
+        return bool(is_level or others.max() <= _MASKED)
+
+    @property
+    def is_typed(self) -> bool:
+        """Whether a few decimals spell each value."""
+        values = self.values.astype(np.float32)
+        return not self._is_quantized and np.array_equal(self.values.round(4).astype(np.float32), values)
+
+    def as_kernel(self) -> str | None:
+        """Names the fixed transform that the values are. Pruned, rounded and binary kernels are none."""
+        values = self.values
+        if self.is_uniform or (self.diagonal is not None and np.allclose(self.diagonal, 1)):
+            return None  # As layers start.
+        if not (np.abs(values) < _LARGEST).all():
+            return "a mask"
+        if self._is_sparse_mapping() or self._is_pattern_of_signs():
+            return "a filter bank or another fixed mapping"
+        if self._has_waves_in_pairs() or self._along_an_axis(_obeys_recurrence):
+            return "a Fourier basis or another formula"
+        return "a fixed filter" if self._keeps_brightness() or self._along_an_axis(_is_symmetric) else None
+
+    def as_table(self, is_looked_up: bool = False) -> str | None:
+        """Names the kind of formula behind the values. An embedding may be rounded to a few levels."""
+        if self.is_mask:
+            return "a mask"
+        if self.is_uniform:
+            return None
+        has_cosines = self.starts_at_angle_zero and self.values[0].any()
+        if (
+            has_cosines
+            or self._is_geometric()
+            or self._has_waves_in_pairs()
+            or self._along_an_axis(_obeys_recurrence)
+        ):
+            return "a formula of positions"
+        if not is_looked_up and (not (self.values * 2 % 1).any() or self._along_an_axis(_is_ramp)):
+            return "a grid or table of round numbers"
+        return None
+
+    @cached_property
+    def diagonal(self) -> Array | None:
+        """The entries of a diagonal matrix."""
+        if self.values.ndim != 2 or np.count_nonzero(self.values) != min(self.values.shape):
+            return None
+        rows, columns = np.nonzero(self.values)
+        return self.values[rows, columns] if np.ptp(rows - columns) == 0 else None
+
+    @property
+    def starts_at_angle_zero(self) -> bool:
+        """Whether the first row holds only sines and cosines of 0, for tables too short to show a wave."""
+        values = self.values
+        return values.ndim > 1 and np.abs(values).max() <= 1 and bool(np.isin(values[0], (0, 1)).all())
+
+    def _matrices(self) -> list[Array]:
+        """The kernel with a filter in each row, whichever end its outputs are at."""
+        values = np.atleast_2d(self.values)
+        return [values.reshape(len(values), -1), values.reshape(-1, values.shape[-1]).T]
+
+    def _is_sparse_mapping(self) -> bool:
+        """Whether each filter covers one stretch of its input, or the entries repeat as an adjacency matrix's do."""
+        values, entries = self.values, self.values[self.values != 0]
+        if values.min() < 0 or not 3 <= entries.size <= 0.75 * values.size:
+            return False
+        if (
+            values.ndim == 2
+            and len(values) > 3
+            and self.diagonal is None
+            and np.array_equal(values, values.T)
+        ):
+            return True
+        if entries.size > values.size * 2 / 3:
+            return False
+        if len(np.unique(entries)) <= (1 if self._is_quantized else max(1, entries.size // 4)):
+            return True
+        return (
+            self.diagonal is None
+            and values.ndim == 2
+            and any(
+                (np.count_nonzero(np.diff(rows != 0, prepend=False, append=False), axis=1) <= 2).all()
+                for rows in (values, values.T)
+                if rows.shape[1] >= 8 and rows.size >= 24
+            )
+        )
+
+    def _is_pattern_of_signs(self) -> bool:
+        """Haar's and Hadamard's filters are orthogonal, and differences and running sums are shifts of one."""
+        sizes = np.abs(self.values[self.values != 0])
+        return np.ptp(sizes) == 0 and any(
+            np.array_equal(signs[1:, 1:], signs[:-1, :-1]) or np.count_nonzero(signs @ signs.T) == len(signs)
+            for signs in map(np.sign, self._matrices())
+            if 3 < len(signs) <= signs.shape[1]
+            and signs.any(1).all()
+            and np.count_nonzero(signs) >= 2 * len(signs)
+        )
+
+    def _keeps_brightness(self) -> bool:
+        """The taps of a small blur or change of colour space sum to 1, and those of its other filters to 0."""
+        return (
+            self.values.size <= 16
+            and not self._is_quantized
+            and any(
+                np.abs(sums - (sums > 0.5)).max() < 2e-5 and sums.max() > 0.5
+                for sums in (rows.sum(1) for rows in self._matrices() if rows.shape[1] > 2)
+            )
+        )
+
+    def _is_geometric(self) -> bool:
+        """As the few slopes of ALiBi are."""
+        powers = np.log2(np.abs(self.values))
+        return powers.ndim == 1 and (not (powers % 1).any() or (_is_ramp(powers, 0) or 0) > 1)
+
+    def _has_waves_in_pairs(self) -> bool:
+        """Sines with their cosines have half the square of their amplitude as mean square, in any order."""
+        squares = self.values**2
+        if squares.ndim < 2 or squares.size < 16:
+            return False
+        peak, slack = squares.max(), _NOISE + self._steps.max() / np.abs(self.values).max()
+        for axis in (0, -1):
+            means = squares.mean(axis)
+            means = means[means > 0]
+            if means.size > 3 and np.ptp(means) <= slack * peak and abs(means.mean() / peak - 0.5) < 0.02:
+                return len(np.unique(squares)) > 4
+        return False
+
+    def _along_an_axis(self, test: Callable[[Array, float], int | None]) -> bool:
+        """`test` counts the coincidences in a line that fits. It gives 0 if it does not, and None if it cannot tell."""
+        for axis in range(self.values.ndim):
+            fits, misses = [], 0
+            for line, step in self._lines(axis):
+                if evidence := test(line, step):
+                    fits.append(evidence)
+                elif evidence == 0 and (misses := misses + 1) > _LINES // 4:
+                    break
+            else:
+                if sum(fits) >= 2 and len(fits) >= 3 * misses:
+                    return True
+        return False
+
+    def _lines(self, axis: int) -> Iterator[tuple[Array, float]]:
+        """Yields some lines along `axis`, each with the step of the numbers that it is stored in."""
+        values, steps = (np.moveaxis(x, axis, -1) for x in (self.values, self._steps))
+        if values.shape[-1] < 3:
+            return
+        count = prod(values.shape[:-1])
+        for number in dict.fromkeys(np.linspace(0, count - 1, _LINES).astype(int).tolist()):
+            at = np.unravel_index(number, values.shape[:-1])
+            kept = values[at] > _MASKED
+            if len(used := np.flatnonzero(line := values[at][kept])):
+                # Long stretches of zeros at the ends are padding.
+                start, stop = used[0], used[-1] + 1
+                yield line[start:stop] if stop - start < len(line) - 2 else line, steps[at][kept].max()
+
+
+def _obeys_recurrence(line: Array, step: float) -> int | None:
+    """Each sample of a ramp, a power or a windowed sinusoid is one linear function of the few before it."""
+    if len(line) < 6:
+        return None
+    # A table may join two formulas in the middle, or repeat one for each row of a grid.
+    line = line[: min(max(32, len(line) // 2), 256)]
+    distinct, peak = line[np.sort(np.unique(line, return_index=True)[1])], line.argmax()
+    parts = [line, distinct] if 2 * len(distinct) <= len(line) else [line]
+    if 0 < peak < len(line) - 1 and line[peak - 1] == line[peak + 1]:  # It falls off with the distance.
+        parts.append(max(line[peak:], line[: peak + 1], key=len))
+    verdicts = [_recurrence(part, step) for part in parts]
+    return max((each for each in verdicts if each is not None), default=None)
+
+
+def _recurrence(line: Array, step: float) -> int | None:
+    # Quartiles, since a few outliers make the rest of a line look flat.
+    ordered = np.sort(line)
+    spread = (ordered[len(line) * 3 // 4] - ordered[len(line) // 4]) / 2
+    # A few levels fall into a pattern by chance.
+    if len(line) < 6 or spread <= 10 * step or (np.diff(ordered) > _NOISE * spread).sum() < 3:
+        return None
+    order = min(max(2, (len(line) - 2) // 3), _HIGHEST_ORDER)
+    windows = line[np.arange(len(line) - order)[:, None] + np.arange(order + 1)]
+    spare = len(windows) - order - 1
+    residual = np.linalg.svd(windows - windows.mean(0), compute_uv=False)[-1] / np.sqrt(spare)
+    return spare if residual <= max(_NOISE * spread, step / 2) else 0
+
+
+def _is_symmetric(line: Array, step: float) -> int | None:
+    """Blurs, edge detectors and low-pass filters mirror themselves, perhaps with the other sign."""
+    sizes = np.abs(line)
+    if len(line) < 3 or np.ptp(sizes) <= max(10 * step, sizes.max() / 100):
+        return None
+    for part in (sizes, np.trim_zeros(sizes), sizes[1:], sizes[:-1])[: 4 if len(line) > 8 else 1]:
+        if np.abs(part - part[::-1]).max() <= 1e-5 * sizes.max():
+            return int(np.count_nonzero(part[: len(part) // 2])) or None
+    return 0
+
+
+def _is_ramp(line: Array, step: float) -> int | None:
+    """Whether the levels are evenly spaced, as coordinates and distances are."""
+    gaps = np.diff(np.unique(line))
+    if len(gaps) < 2:
+        return None
+    is_even = gaps.min() > 4 * step and np.ptp(gaps) <= max(1e-4 * gaps.min(), 1.01 * step)
+    return len(gaps) - 1 if is_even else 0

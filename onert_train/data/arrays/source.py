@@ -1,0 +1,159 @@
+"""Finds a model's inputs and labels among the arrays of an .npz, of a folder, or beside a file."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from pathlib import Path
+
+from onert_train.data.arrays.files import StoredArray, is_array_file, list_arrays, stored_array
+from onert_train.data.classes import Labels
+from onert_train.data.matching import as_input, ports, sized_for
+from onert_train.data.naming import Catalogue, Role, Split, listed
+from onert_train.data.part import Inputs, Part
+from onert_train.data.preprocessing import Preprocessing
+from onert_train.data.rows import value_range
+from onert_train.data.view import SampleView
+from onert_train.ir.errors import DataError, FileError
+from onert_train.ir.model import Model
+
+_ROLES: tuple[Role, ...] = ("x", "y")
+_FOR_TRAINING: tuple[Split, ...] = ("train", "", "validation", "test")
+_HELD_OUT: tuple[Split, ...] = ("validation", "test")
+_PIXEL_STD, _NORMALISED = 8, 4  # ImageNet's std is 57 levels, and takes pixels to within 2.7 of 0.
+
+
+def holds_arrays(folder: Path, model: Model | None) -> bool:
+    """Whether one of the folder's files is an array that is named as an input."""
+    inputs = [each.name for each in ports(model, "x")] if model else []
+    meanings = Catalogue(_list_folder(folder), inputs, []).meanings
+    return any(meaning.role == "x" and is_array_file(folder / name) for name, meaning in meanings.items())
+
+
+def array_parts(
+    path: Path, model: Model | None, labels: Path | None, prefers_held_out: bool
+) -> tuple[Part, Part | None]:
+    """The part to train on and the one to measure on; or, if that is preferred, the latter first."""
+    arrays = _Arrays(path, model)
+    part, x = arrays.inputs((*_HELD_OUT, "", "train") if prefers_held_out and not labels else _FOR_TRAINING)
+    y, held_out = arrays.find("y", part), arrays.held_out(part)
+    if labels is not None:
+        given = _Arrays(labels, model).labels(part)
+        # Other labels may mean other classes, which the test set's labels would not share.
+        if y is None or [array.identity for array in y] != [array.identity for array in given]:
+            held_out = None
+        y = given
+    if y is None:
+        raise arrays.missing("y", "Or name a file of labels with --labels.")
+    return _part(x, y), None if held_out is None else _part(*held_out)
+
+
+def unlabelled_arrays(path: Path, model: Model | None, labels: Callable[[int], Labels] | None = None) -> Part:
+    """`labels` reads them from elsewhere, for so many samples."""
+    x = _Arrays(path, model).inputs(_FOR_TRAINING)[1]
+    return _part(x, [])._replace(labels=cache(lambda: [labels(len(x[0].read()))] if labels else []))
+
+
+def labels_in(path: Path, model: Model | None) -> list[Labels]:
+    return _labels(_Arrays(path, model).labels(""))
+
+
+def _part(x: list[StoredArray], y: list[StoredArray]) -> Part:
+    return Part("sample", partial(_inputs, x), cache(partial(_labels, y)))
+
+
+def _inputs(stored: list[StoredArray], model: Model, asked: Preprocessing) -> Inputs:
+    arrays = [each.read() for each in stored]
+    tensors = ports(sized_for(model, [array.shape for array in arrays]), "x")
+    triples = zip(arrays, stored, tensors, strict=True)
+    x = [as_input(array, each.origin, tensor, asked.changes_values) for array, each, tensor in triples]
+    if asked == Preprocessing().with_defaults(model.preprocessing):
+        for each in x:
+            _refuse_normalised(each, asked)
+    return Inputs(x, asked)
+
+
+def _refuse_normalised(x: SampleView, saved: Preprocessing) -> None:
+    """Keeps a model's own mean and std, which are for pixels of 0 to 255, off floats that have had them."""
+    if (
+        x.stored.dtype.kind == "f"
+        and x.layout
+        and len(x.sample_shape) > 2
+        and min(saved.std or [1]) / abs(saved.scale or 1) > _PIXEL_STD
+    ):
+        low, high = value_range(x.stored)
+        if max(-low, high) < _NORMALISED:
+            raise DataError(
+                f"the model normalises pixels of 0 to 255, but {x.origin} holds {low:.3g} to {high:.3g}. If that is "
+                "what the model takes, add --scale 1. Otherwise give the --scale and --offset that make it so."
+            )
+
+
+def _labels(stored: list[StoredArray]) -> list[Labels]:
+    return [Labels.of(each.origin, each.read()) for each in stored]
+
+
+class _Arrays:
+    """The arrays of an .npz, of a folder, or of one file and the files beside it."""
+
+    def __init__(self, path: Path, model: Model | None) -> None:
+        self._path = path
+        self._tensors = {
+            role: [each.name for each in ports(model, role)] if model else [role] for role in _ROLES
+        }
+        self._arrays = _list_folder(path) if path.is_dir() else list_arrays(path)
+        # An array that the user singles out is taken whatever its name.
+        self._chosen = next(iter(self._arrays)) if len(self._arrays) == 1 and not path.is_dir() else None
+        if self._chosen == path.name:
+            self._arrays = _list_folder(path.parent) | self._arrays
+        self._catalogue = Catalogue(self._arrays, self._tensors["x"], self._tensors["y"])
+        self._family: str | None = None  # That of the inputs, once they are known.
+
+    def inputs(self, parts: Sequence[Split]) -> tuple[Split, list[StoredArray]]:
+        if self._chosen is None:
+            meaning = self._catalogue.first_input(parts)
+        else:
+            meaning = self._catalogue.meanings.get(self._chosen)
+        part: Split = ""
+        if meaning is not None and meaning.role == "x":
+            part, self._family = meaning.part, meaning.family
+        return part, self._chosen_or_found("x", part)
+
+    def labels(self, part: Split) -> list[StoredArray]:
+        self._family = ""
+        return self._chosen_or_found("y", part if self.find("y", part) else "")
+
+    def find(self, role: Role, part: Split) -> list[StoredArray] | None:
+        names = None if self._family is None else self._catalogue.find(role, part, self._family)
+        return None if names is None else [self._arrays[name] for name in names]
+
+    def held_out(self, trained: Split) -> tuple[list[StoredArray], list[StoredArray]] | None:
+        for part in () if trained in _HELD_OUT else _HELD_OUT:
+            if (x := self.find("x", part)) and (y := self.find("y", part)):
+                return x, y
+        return None
+
+    def missing(self, role: Role, advice: str = "") -> DataError:
+        count = len(self._tensors[role])
+        keys = role if count == 1 else ", ".join(f"{role}{position}" for position in range(count))
+        holds = "one array" if self._chosen else listed(self._catalogue.names) or "nothing"
+        return DataError(
+            f"cannot find the {'inputs' if role == 'x' else 'labels'} in {self._path}, which holds {holds}. "
+            f"In an .npz or a folder, name them {keys}, or as the model does: "
+            f"{', '.join(map(repr, self._tensors[role]))}. {advice}".rstrip()
+        )
+
+    def _chosen_or_found(self, role: Role, part: Split) -> list[StoredArray]:
+        if self._chosen is not None and len(self._tensors[role]) == 1:
+            return [self._arrays[self._chosen]]
+        if found := self.find(role, part):
+            return found
+        raise self.missing(role, "Images and tables are read too, but there are none." * self._path.is_dir())
+
+
+def _list_folder(folder: Path) -> dict[str, StoredArray]:
+    try:
+        files = [path for path in folder.iterdir() if not path.name.startswith(".") and path.is_file()]
+    except OSError as error:
+        raise FileError(f"cannot list {folder}: {error.strerror}") from None
+    return {path.name: stored_array(path) for path in files}

@@ -1,0 +1,1 @@
+"""Atomic writes, mapped tensors and scratch files."""

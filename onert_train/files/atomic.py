@@ -1,0 +1,248 @@
+"""Mapping files for reading, and replacing them atomically."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import mmap
+import os
+import re
+import stat
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from time import time
+from typing import BinaryIO
+
+import numpy as np
+
+from onert_train.files.pages import give_back_pages
+from onert_train.files.snapshots import snapshot
+from onert_train.ir import Array
+from onert_train.ir.errors import Error, FileError
+
+_PIECE = 2**22
+_CLAIMED_WITHIN = 10  # Seconds.
+
+
+def map_file(path: Path) -> Array:
+    """The file's bytes as a read-only uint8 array. It keeps them whatever becomes of the file."""
+    try:
+        status = path.stat()
+        if stat.S_ISDIR(status.st_mode):
+            raise FileError(f"{path} is a folder. Name a file.")
+        if not stat.S_ISREG(status.st_mode):
+            raise FileError(f"{path} is not a regular file. Save its content to one first.")
+        if status.st_size == 0:
+            raise FileError(f"{path} is empty. Copy or download it again.")
+        with path.open("rb") as file:
+            return np.frombuffer(snapshot(file), np.uint8)
+    except FileNotFoundError:
+        raise FileError(f"{path} does not exist. Check the path.") from None
+    except (OSError, ValueError) as error:
+        raise FileError(f"cannot read {path}: {_cause(error)}. Check the path and its permissions.") from None
+
+
+def mapped_copy(
+    chunks: Iterable[bytes | memoryview], what: str, patches: Iterable[tuple[int, bytes | memoryview]] = ()
+) -> Array:
+    """The bytes, mapped from a temporary file without a name, so that they take no memory. `what` they are."""
+    from tempfile import TemporaryFile, gettempdir
+
+    try:
+        with TemporaryFile() as file:
+            unreleased = 0
+            for chunk in chunks:
+                for start in range(0, len(chunk), _PIECE):
+                    unreleased += file.write(chunk[start : start + _PIECE])
+                    if unreleased >= _PIECE:  # Or copying a mapped file would make all of it resident.
+                        give_back_pages([chunk])
+                        unreleased = 0
+            for position, content in patches:
+                file.seek(position)
+                file.write(content)
+            file.flush()
+            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    except OSError as error:
+        raise FileError(
+            f"cannot keep {what} in {gettempdir()}: {_cause(error)}. Set TMPDIR to a writable folder with room."
+        ) from None
+
+
+def spilled(arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """Read-only copies that take no memory. There must be some."""
+    chunks, starts, end = list[bytes | memoryview](), {}, 0
+    for name, array in arrays.items():
+        chunks += array.reshape(-1).view(np.uint8).data, bytes(8 - array.nbytes % 8)
+        starts[name], end = end, end + array.nbytes + len(chunks[-1])
+    data = mapped_copy(chunks, "a copy of the weights").data
+    return {
+        name: np.frombuffer(data, x.dtype, x.size, starts[name]).reshape(x.shape)
+        for name, x in arrays.items()
+    }
+
+
+@contextmanager
+def replacing(path: Path, keeps: Path | None = None) -> Iterator[BinaryIO]:
+    """A seekable file that becomes `path` when the block ends. After any failure, `path` is whole: old or new.
+
+    `keeps` is a second name for the old file.
+    """
+    try:
+        target = Path(os.path.realpath(path))  # A link keeps pointing at the file.
+    except ValueError as error:
+        raise _cannot_write(path, error) from None
+    temporary, spare = _temporary(target), _temporary(target)
+    try:
+        if target.exists() and not target.is_file():
+            raise FileError(f"cannot write {path}: it is a folder or a device. Name a file.")
+        if target.exists() and not target.stat().st_mode & 0o222:
+            raise FileError(f"cannot write {path}: it is read-only. Choose another name.")
+        _sweep(target)
+        with temporary.open("xb") as file:
+            _claim(file.fileno())
+            with suppress(OSError):  # A new file has no mode to keep, and some file systems have none.
+                temporary.chmod(stat.S_IMODE(target.stat().st_mode))
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+            if keeps is not None and target.exists():
+                try:
+                    spare.hardlink_to(target)
+                except OSError:  # FAT has no links. For a moment, only the second name is there.
+                    target.replace(keeps)
+                else:
+                    spare.replace(keeps)
+            temporary.replace(target)
+        _sync_folder(target.parent)
+    except OSError as error:
+        raise _cannot_write(path, error) from None
+    finally:
+        for leftover in (temporary, spare):
+            with suppress(OSError):
+                leftover.unlink()
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keeps other runs from `path` during the block. The lock goes when the process does."""
+    target = Path(os.path.realpath(path))
+    lock = target.with_name(f".{os.fsdecode(os.fsencode(target.name)[:240])}.lock")
+    with ExitStack() as stack:
+        try:
+            while not _holds(stack.enter_context(_opened(lock, os.O_CREAT)), lock):
+                pass
+        except BlockingIOError:
+            raise FileError(f"another run is using {path}. Wait for it, or choose another name.") from None
+        except OSError as error:
+            raise _cannot_write(path, error) from None
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                lock.unlink()
+
+
+def _holds(descriptor: int, lock: Path) -> bool:
+    """Takes the lock, and returns False if its last holder has removed the file meanwhile."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return os.path.samestat(os.fstat(descriptor), lock.stat())
+    except BlockingIOError:
+        raise
+    except OSError as error:  # Some file systems have no locks.
+        return error.errno != errno.ENOENT
+
+
+def _temporary(target: Path) -> Path:
+    return target.parent / f".{target.name[:48]}.{os.urandom(6).hex()}.tmp"
+
+
+def _claim(descriptor: int) -> None:
+    """The lock goes when the process does, which is how a later one knows a leftover."""
+    with suppress(OSError):
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def _sweep(target: Path) -> None:
+    """Removes what a killed process left of its attempts to write `target`."""
+    pattern = re.compile(rf"\.{re.escape(target.name[:48])}\.[0-9a-f]{{12}}\.tmp")
+    with suppress(OSError):
+        for name in filter(pattern.fullmatch, os.listdir(target.parent)):  # noqa: PTH208 (a Path each is slow)
+            with suppress(OSError), _opened(leftover := target.parent / name) as descriptor:
+                # A writer makes its file a moment before it claims it.
+                if time() - os.fstat(descriptor).st_mtime > _CLAIMED_WITHIN:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    if leftover.is_dir():
+                        _remove_folder(leftover)
+                    else:
+                        leftover.unlink()
+
+
+def _remove_folder(folder: Path) -> None:
+    from shutil import rmtree
+
+    rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _opened(path: Path, flags: int = 0) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW | flags, 0o666)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _sync_folder(folder: Path) -> None:
+    """Makes a rename outlast a loss of power."""
+    try:
+        with _opened(folder) as descriptor:
+            os.fsync(descriptor)
+    except OSError as error:
+        # Some file systems cannot, and a folder may be writable without being readable.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES):
+            raise
+
+
+def append_line(path: Path, line: bytes) -> None:
+    """Adds to a log, on a line of its own even if a crash left the last one unfinished."""
+    try:
+        with path.open("a+b") as file:
+            if line and file.tell():
+                file.seek(-1, os.SEEK_END)
+                line = line if file.read(1) == b"\n" else b"\n" + line
+            file.write(line)
+            file.flush()
+            os.fsync(file.fileno())
+    except (OSError, ValueError) as error:
+        raise _cannot_write(path, error) from None
+
+
+@contextmanager
+def rehearsal(path: Path) -> Iterator[Path]:
+    """A path of the same name on the same disk, removed afterwards. Errors speak of `path` itself."""
+    folder = _temporary(path)
+    stand_in = folder / path.name
+    try:
+        folder.mkdir()
+        with _opened(folder) as descriptor:
+            _claim(descriptor)
+            yield stand_in
+    except Error as error:
+        error.args = (str(error).replace(str(stand_in), str(path)),)
+        raise
+    except OSError as error:
+        raise _cannot_write(path, error) from None
+    finally:
+        _remove_folder(folder)
+
+
+def _cannot_write(path: Path, error: Exception) -> FileError:
+    return FileError(
+        f"cannot write {path}: {_cause(error)}. Check that its folder exists, is writable and has room."
+    )
+
+
+def _cause(error: Exception) -> str:
+    return str(getattr(error, "strerror", None) or error).lower()

@@ -1,0 +1,1 @@
+"""onert's nnpackage: model files, and a manifest that connects them."""

@@ -1,0 +1,1 @@
+"""onert's checkpoints, and its Circle+ settings."""

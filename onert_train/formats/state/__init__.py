@@ -1,0 +1,1 @@
+"""The files in which a run keeps its state."""

@@ -1,0 +1,1 @@
+"""Models: loading, building, and selecting their weights."""

@@ -1,0 +1,36 @@
+"""Digests of a model's weights, by which adapters and checkpoints know their model."""
+
+from __future__ import annotations
+
+from hashlib import sha256
+
+import numpy as np
+
+from onert_train.compiler.training.weights import find_weights
+from onert_train.files.pages import give_back_pages
+from onert_train.ir import Graph, Operand
+from onert_train.ir.model import Model
+
+_DIGITS = 16
+
+
+def named_constants(graph: Graph) -> dict[str, Operand]:
+    return {x.name: x for x in graph.operands if x.name and x.data is not None}
+
+
+def weight_digests(model: Model) -> dict[str, str]:
+    """Of each weight but a new head's."""
+    constants = named_constants(model.graph)
+    names = (weight.name for weight in find_weights(model.graph))
+    return {
+        name: digest_of(constants[name]) for name in names if name in constants and name not in model.added
+    }
+
+
+def digest_of(weight: Operand) -> str:
+    assert weight.data is not None
+    digest, own = sha256(f"{weight.data.dtype.name}{weight.data.shape}".encode()), weight.quantization
+    for array in (weight.data, *((own.scale, own.zero_point) if own else ())):
+        digest.update(np.ascontiguousarray(array).data)
+    give_back_pages([weight.data])
+    return digest.hexdigest()[:_DIGITS]

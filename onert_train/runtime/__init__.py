@@ -1,0 +1,1 @@
+"""Binds a compiled step to memory and threads, and runs it."""

@@ -1,0 +1,101 @@
+"""Runs training steps: forward, loss, backward and update, over the slices of a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from onert_train.ir import Array, DType
+from onert_train.ir.errors import DataError
+from onert_train.ir.types import Column
+from onert_train.runtime.executors.base import Executor, repeated
+
+
+@dataclass(frozen=True)
+class StepInterface:
+    """What a trainable graph's inputs and outputs mean.
+
+    Its inputs are the model's, the targets, one weight per sample for each of `reductions`, and `keep`.
+    Its outputs are the losses, the counts of right answers, the gradients, and the readouts.
+    """
+
+    samples_per_slice: int
+    reductions: tuple[str, ...]  # "mean" or "sum" for losses, and "count" for right answers.
+    losses: int  # How many.
+    hits: tuple[int, ...]  # The positions of the model's outputs that have a count.
+    gradients: tuple[str, ...]  # The weights' names.
+    readouts: int = 0  # How many.
+    is_single_slice: bool = False  # The step takes no more than one slice.
+
+
+class StepResult(NamedTuple):
+    losses: list[float]  # By output, from before the update.
+    accuracies: dict[int, float]
+    gradients: dict[str, Array]
+    readouts: list[Array]  # By output, as [samples, rows, last axis].
+
+
+class TrainableExecutor:
+    def __init__(self, executor: Executor, interface: StepInterface) -> None:
+        self._executor = executor
+        self._interface = interface
+
+    def step(
+        self, columns: Sequence[Column], samples: int, sample_weights: Array | None = None
+    ) -> StepResult:
+        """Runs on the model's inputs followed by the targets, of `samples` samples each."""
+        interface, program = self._interface, self._executor.program
+        slices = max(-(-samples // interface.samples_per_slice), program.lanes)
+        if interface.is_single_slice and slices > 1:
+            raise DataError(
+                f"to fit the memory budget, a step takes at most its batch_size of {interface.samples_per_slice} "
+                f"samples, but was given {samples}"
+            )
+        at_once = program.lanes if program.stages_inputs else slices
+        rounds, size = -(-slices // at_once), at_once * interface.samples_per_slice
+        dtype = program.graph.operands[program.graph.inputs[-1]].type.dtype
+        weights = [shares(each, samples, rounds * size, dtype) for each in interface.reductions]
+        if sample_weights is not None:
+            factors = np.resize(sample_weights, rounds * size).astype(dtype)
+            pairs = zip(interface.reductions, weights, strict=True)
+            weights = [own if each == "count" else own * factors for each, own in pairs]
+        returned = program.graph.types(
+            program.graph.outputs[len(program.graph.outputs) - interface.readouts :]
+        )
+        readouts = [np.empty((rounds * size, *type.shape[1:]), type.dtype) for type in returned]
+        keep = _keep(rounds * at_once, program.lanes, dtype)
+
+        def arrays_of(round: int) -> list[Array]:
+            start, stop = round * size, min((round + 1) * size, samples)
+            return [
+                *(repeated(column[start:stop], stop - start, size) for column in columns),
+                *(each[start : start + size] for each in weights),
+                keep[round * at_once : (round + 1) * at_once],
+                *(each[start : start + size] for each in readouts),
+            ]
+
+        self._executor.run_rounds(arrays_of, rounds, at_once)
+        results = map(program.memory.array, program.graph.outputs)
+        return StepResult(
+            [next(results).item() for _ in range(interface.losses)],
+            {output: next(results).item() / samples for output in interface.hits},
+            {name: next(results).copy() for name in interface.gradients},
+            [each[:samples] for each in readouts],
+        )
+
+
+@lru_cache(maxsize=32)
+def shares(reduction: str, samples: int, padded: int, dtype: DType) -> Array:
+    """The loss's denominator covers the whole batch, and padding counts for nothing."""
+    weights = np.zeros(padded, dtype)
+    weights[:samples] = 1 / samples if reduction == "mean" else 1
+    return weights
+
+
+@lru_cache(maxsize=32)
+def _keep(slices: int, lanes: int, dtype: DType) -> Array:
+    return (np.arange(slices) >= lanes).astype(dtype)

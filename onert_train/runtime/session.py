@@ -1,0 +1,137 @@
+"""Inference."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache, partial
+from threading import Lock
+from typing import Any, Unpack
+
+import numpy as np
+
+from onert_train.compiler.lowering.placement import check_placement, refuse, unrunnable
+from onert_train.compiler.options import Options, RuntimeArguments
+from onert_train.data.batching import Samples, with_names
+from onert_train.ir import Array
+from onert_train.ir.errors import DataError
+from onert_train.ir.model import Model
+from onert_train.ir.types import Column
+from onert_train.model.loading import require_model
+from onert_train.ops.subgraphs import flattened
+from onert_train.runtime.executor_factory import ExecutorFactory
+from onert_train.runtime.executors.base import Executor, repeated
+from onert_train.runtime.specializations import Variant, Variants
+from onert_train.runtime.stateful import Stream, threaded
+
+_LARGEST_BATCH = 128
+
+
+class Predictor:
+    """Runs a graph on any number of samples."""
+
+    def __init__(self, variant: Variant, factory: ExecutorFactory) -> None:
+        graph = variant.graph
+        self.inputs = variant.ports("input", graph.inputs)
+        self._outputs = variant.ports("output", graph.outputs)
+        self._input_types = graph.types(graph.inputs)
+        self._is_scalar = [type.rank == 0 for type in graph.types(graph.outputs)]
+        self._is_dynamic = any(type.is_dynamic for type in graph.types(graph.outputs))
+        self._samples_per_run = variant.samples_per_run
+        self._executor = cache(partial(factory.inference, graph))
+
+    def run(self, samples: Samples, batch_size: int) -> list[Array]:
+        if self._is_dynamic:
+            return self._run_once(samples)
+        return self.run_columns(samples.columns(), samples.count, batch_size)
+
+    def executor_for(self, batch_size: int) -> Executor:
+        return self._executor(self._most_runs(batch_size))
+
+    def _most_runs(self, batch_size: int) -> int:
+        return -(-min(batch_size, _LARGEST_BATCH) // self._samples_per_run)
+
+    def run_columns(
+        self, columns: Sequence[Column], total: int, batch_size: int, one_plan: bool = False
+    ) -> list[Array]:
+        """With `one_plan`, a sample's result is rounded alike whatever the number of samples."""
+        per_run, most_runs = self._samples_per_run, self._most_runs(batch_size)
+        joined: list[Array] = []
+        start = 0
+        while start < total:
+            runs = min(-(-(total - start) // per_run), most_runs)
+            if not one_plan:
+                # Batches of a power of two: any number of samples then needs few plans, and no padding.
+                runs = 1 << runs.bit_length() - 1
+            executor = self._executor(most_runs if one_plan else runs)
+            if executor.program.stages_inputs:
+                runs = min(runs, executor.program.lanes * executor.program.runs_per_slice)
+            count = min(runs * per_run, total - start)
+            arrays = [repeated(column[start : start + count], count, runs * per_run) for column in columns]
+            parts = [
+                out.reshape(runs * per_run, out.shape[1] // per_run)[:count]
+                for out in executor.run(arrays, runs)
+            ]
+            if count == total:
+                joined = parts
+            else:
+                joined = joined or [np.empty((total, part.shape[1]), part.dtype) for part in parts]
+                for whole, part in zip(joined, parts, strict=True):
+                    whole[start : start + count] = part
+            start += count
+        return [
+            output.reshape(()) if is_scalar and total == 1 else each.stacked(output)
+            for each, output, is_scalar in zip(self._outputs, joined, self._is_scalar, strict=True)
+        ]
+
+    def _run_once(self, samples: Samples) -> list[Array]:
+        if samples.count != self._samples_per_run:
+            raise DataError(
+                f"the shapes of the model's outputs depend on its data, so {samples.count} runs cannot be joined. "
+                f"Call it for each, with {', '.join(map(str, self._input_types))}"
+            )
+        pairs = zip(samples.take(), self._input_types, strict=True)
+        return self._executor(1).run_once(*[array.reshape(type.shape) for array, type in pairs])
+
+
+class Session:
+    """Runs a model, and keeps its variables from call to call. Threads that share a session take turns.
+
+    Without `keep_state`, every sample starts from the variables' initial values, as in training.
+    """
+
+    def __init__(self, model: Model, *, keep_state: bool = True, **runtime: Unpack[RuntimeArguments]) -> None:
+        graph = flattened(threaded(require_model(model).graph))
+        factory = ExecutorFactory(Options.parse(**runtime))
+        refuse(unrunnable(graph, factory.options), "run")
+        check_placement(graph, model.layers, factory.options)
+        self._predictors = Variants(model, partial(_predictor, model, factory, keep_state))
+        self._model = model
+        self._state: list[Array] | None = None
+        self._lock = Lock()
+
+    def run(self, inputs: Any) -> list[Array]:
+        """The model's outputs for a list of arrays, one for each input, with any number of samples.
+
+        For a model with variables, the samples are consecutive runs.
+        """
+        with self._lock:
+            predictor = self._predictors.for_inputs(inputs)
+            samples = Samples((with_names(predictor.inputs, self._model), inputs))
+            if isinstance(predictor, Predictor):
+                return predictor.run(samples, samples.count)
+            outputs, self._state = predictor.run(samples, self._state)
+            return outputs
+
+    def reset(self) -> None:
+        """Gives the model's variables their initial values again."""
+        with self._lock:
+            self._state = None
+
+
+def _predictor(
+    model: Model, factory: ExecutorFactory, keep_state: bool, variant: Variant
+) -> Predictor | Stream:
+    if not (keep_state and variant.graph.state):
+        return Predictor(variant, factory)
+    shapes = [type.shape for type in variant.graph.types(variant.graph.inputs)]
+    return Stream(variant, model.graph_at(shapes), factory)

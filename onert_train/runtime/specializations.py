@@ -1,0 +1,186 @@
+"""Finds the graph that suits the shapes of a call, and keeps what was made of the recent ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
+from warnings import warn
+
+from onert_train.compiler.independence import is_independent_runs
+from onert_train.compiler.passes.modes import training_mode_warning
+from onert_train.compiler.training.logits import output_activation, output_info
+from onert_train.compiler.training.trainable_graph import Objective
+from onert_train.data.batching import Port, one_array_each, port
+from onert_train.ir import Graph, Shape, TensorType
+from onert_train.ir.errors import DataError
+from onert_train.ir.model import Model
+from onert_train.ir.types import MAX_ELEMENTS, UNKNOWN, fits, shown
+from onert_train.losses import Custom, Loss
+from onert_train.ops.batching import samples_per_run
+from onert_train.ops.outputs import OutputInfo, without_axis
+
+Built = TypeVar("Built")
+Shapes: TypeAlias = tuple[Shape, ...]
+
+MAX_VARIANTS = 16
+_MAX_CHOICES = 1024  # Each is only a few numbers, and saves a trace.
+
+
+class Variant(NamedTuple):
+    """A model's graph at some input shapes."""
+
+    graph: Graph
+    samples_per_run: int
+    is_whole: bool = False  # It was traced for the size of a batch, and runs once for it.
+
+    @staticmethod
+    def of(graph: Graph, is_whole: bool = False) -> Variant:
+        return Variant(graph.pruned(), (is_whole and _rows(graph)) or samples_per_run(graph), is_whole)
+
+    def ports(self, role: str, operands: Sequence[int]) -> list[Port]:
+        tensors = [self.graph.operands[each] for each in operands]
+        return [port(role, x.name, x.type, self.samples_per_run, x.quantization) for x in tensors]
+
+    def objective(self, losses: Sequence[Loss], weights: Sequence[int]) -> Objective:
+        """Pairs the losses with the outputs, and warns of what may make their scores misleading."""
+        graph, outputs = self.graph, self.ports("output", self.graph.outputs)
+        if message := training_mode_warning(graph):
+            warn(message, stacklevel=1)
+        infos = [
+            output_info(graph, output)
+            if loss.kind != "regression" or isinstance(loss, Custom)
+            else OutputInfo()
+            for loss, output in zip(losses, graph.outputs, strict=True)
+        ]
+        for loss, info, output in zip(losses, infos, outputs, strict=True):
+            if info.values == "unknown" and getattr(loss, "from_logits", False) is None:
+                warn(
+                    f"the model does not show whether {output} holds logits or probabilities, so it is taken as "
+                    "logits. To say which, give --from-logits or --no-from-logits (the loss's from_logits=)",
+                    stacklevel=1,
+                )
+        return Objective(losses, [output.sample_shape for output in outputs], infos, weights)
+
+    def targets(self, objective: Objective) -> list[Port]:
+        outputs = self.ports("output", self.graph.outputs)
+        return [
+            _target(replace(output, dtype=outputs[0].dtype), objective.losses[at], objective.class_axis(at))
+            for at, output in enumerate(outputs)
+        ]
+
+
+def _target(output: Port, loss: Loss, axis: int) -> Port:
+    """Rows of targets are laid out as the output is, and class numbers lack its class axis."""
+    shape = output.sample_shape or (1,)
+    type = loss.target_type(TensorType(output.dtype, (*without_axis(shape, axis), shape[axis])))
+    bounds = loss.target_range(shape[axis])
+    return Port(
+        "target",
+        output.name,
+        type.dtype,
+        shape if axis != -1 and type.is_float else type.shape,
+        output.has_rows and bool(type.shape),
+        bounds,
+        # Class numbers and one-hot rows mean the same whatever their type.
+        None if bounds else output.quantization,
+    )
+
+
+def _rows(graph: Graph) -> int:
+    """The length of axis 0, if all inputs and outputs can be cut into that many samples. Otherwise 0."""
+    leading = {type.shape[0] if type.shape else 0 for type in graph.types(graph.inputs)}
+    rows = leading.pop()
+    if leading or not rows:
+        return 0
+    for output, type in zip(graph.outputs, graph.types(graph.outputs), strict=True):
+        if type.is_dynamic or not type.shape or type.shape[0] % rows:
+            return 0
+        if type.rank == 1 and (type.size != rows or output_activation(graph, output) == "softmax"):
+            return 0
+    return rows
+
+
+class Variants(Generic[Built]):
+    """What `build` makes of each variant of a model. The least recently used ones are dropped."""
+
+    def __init__(self, model: Model, build: Callable[[Variant], Built]) -> None:
+        graph = model.graph
+        self._patterns = model.open_shapes
+        self._names = [graph.operands[operand].name for operand in graph.inputs]
+        self._own_shapes = tuple([type.shape for type in graph.types(graph.inputs)])
+        self._graph_at = lru_cache(3)(model.graph_at)
+        self._choice = lru_cache(_MAX_CHOICES)(self._choose)
+        self._built = lru_cache(MAX_VARIANTS)(
+            lambda shapes, is_whole: build(Variant.of(self._graph_at(shapes), is_whole))
+        )
+
+    @cached_property
+    def _fixed(self) -> Built:
+        return self._built(self._own_shapes, False)
+
+    def for_inputs(self, inputs: Any) -> Built:
+        """For the user's arrays, taken as one batch."""
+        return self.for_shapes(self.shapes_of(inputs)) if self._patterns else self._fixed
+
+    def for_shapes(self, given: Shapes) -> Built:
+        return self._built(*self._choice(given)) if self._patterns else self._fixed
+
+    def for_own_shapes(self, batch_size: int) -> Built:
+        """For want of data: at the shapes at which the model was loaded."""
+        if self.has_open_batch(self._own_shapes):
+            with suppress(DataError):
+                return self.for_shapes(with_batch(self._own_shapes, batch_size))
+        return self.for_shapes(self._own_shapes)
+
+    def shapes_of(self, inputs: Any) -> Shapes:
+        return tuple([tuple(array.shape) for array in one_array_each(self._names, inputs)])
+
+    def has_open_batch(self, given: Shapes) -> bool:
+        """Whether axis 0 is open in every input, and has one length in all of them."""
+        is_open = {pattern[:1] for pattern in self._patterns} == {(UNKNOWN,)}
+        return is_open and all(given) and len({shape[0] for shape in given}) == 1
+
+    def _choose(self, given: Shapes) -> tuple[Shapes, bool]:
+        """The shapes to trace at, and whether they hold the whole batch."""
+        for name, shape, pattern in zip(self._names, given, self._patterns, strict=True):
+            if UNKNOWN in pattern[1:] and not (shape and fits(shape[1:], pattern[1:])):
+                expected = shown(pattern[1:]).replace("[", "[samples, ")
+                raise DataError(
+                    f"input {name!r} must have the shape {expected}, where ? is any size, but has {list(shape)}"
+                )
+        if not all(map(fits, given, self._patterns)) or any(shape[:1] == (0,) for shape in given):
+            # Either the arrays hold several runs of the file's own batch, or the ports will say what is wrong.
+            runs = zip(self._own_shapes, given, self._patterns, strict=True)
+            return tuple(_one_run(*each) for each in runs), False
+        if self.has_open_batch(given) and self._stays_apart(given):
+            return with_batch(given, 1), False
+        return given, any(pattern[:1] == (UNKNOWN,) for pattern in self._patterns)
+
+    def _stays_apart(self, given: Shapes) -> bool:
+        if given[0][0] == 1:
+            return True
+        if (single := self._attempt(with_batch(given, 1))) is None:
+            return False
+        largest = max(abs(single.operands[x].type.size) for x in single.downstream(single.inputs))
+        copies = min(given[0][0], MAX_ELEMENTS // max(largest, 1))
+        if (batch := self._attempt(with_batch(given, copies))) is None:
+            # Some files call their batch open and still fix it at 1 in their constants.
+            return self._attempt(with_batch(given, 2)) is None
+        return is_independent_runs(batch, single, copies)
+
+    def _attempt(self, shapes: Shapes) -> Graph | None:
+        with suppress(DataError):
+            return self._graph_at(shapes)
+        return None
+
+
+def with_batch(shapes: Shapes, size: int) -> Shapes:
+    return tuple([(size, *shape[1:]) for shape in shapes])
+
+
+def _one_run(own: Shape, given: Shape, pattern: Shape) -> Shape:
+    rest = given[1:] if UNKNOWN in pattern[1:] else own[1:]
+    return (max(own[0], 1), *rest) if own else ()

@@ -1,0 +1,138 @@
+"""Decides whether a tuned model is fit to ship: no worse than the original, and better than guessing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from math import isnan, sqrt
+from pathlib import Path
+
+import numpy as np
+
+from onert_train.ir import Array
+from onert_train.ir.errors import DataError, OptionError
+from onert_train.ir.model import Model
+from onert_train.losses import Loss
+from onert_train.metrics.streaming import TOTALS, higher_is_better
+from onert_train.model.loading import load_export
+from onert_train.training.evaluation.evaluator import Evaluation
+from onert_train.training.evaluation.scores import Scorer, Scores, score_name
+from onert_train.training.fit.loaders import Batch
+from onert_train.training.fit.progress import shown_score
+
+_ONE_SIDED, _TWO_SIDED = 1.645, 1.96  # Standard deviations, for 95% confidence.
+_ENOUGH_TO_TEST = 20  # With fewer samples, even a good model may not be told from guessing.
+
+
+@dataclass(frozen=True)
+class Comparison:
+    before: Scores  # Of the model that the trainer was given.
+    after: Scores
+    deciding: Sequence[str]  # The scores of which none may be worse.
+    classes: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if any(isnan(self.before[name]) for name in self.deciding):
+            raise DataError(
+                f"even the original model has no {self.deciding[0]} on the validation data: it is NaN. Clean the data"
+            )
+
+    @property
+    def is_worse(self) -> bool:
+        """Whether it is worse than the original, has forgotten a class, or is no better than guessing."""
+
+        def holds(name: str) -> bool:
+            before, after = self.before[name], self.after[name]
+            return after >= before if higher_is_better(name) else after <= before
+
+        return not all(map(holds, self.deciding)) or bool(self.faults)
+
+    @property
+    def faults(self) -> list[str]:
+        """What is wrong with it, whatever the deciding scores say."""
+        found, is_testable = [], self.after.samples >= _ENOUGH_TO_TEST
+        for output, totals in self.after.totals.items():
+            it = "it" if len(self.after.totals) == 1 else f"output {output}"
+            if (counts := totals.by_class) is None:
+                if is_testable and totals.unexplained >= 1:
+                    found.append(f"{it} is no better than always answering the mean")
+                continue
+            if np.count_nonzero(counts[1]) > 1 and _lead_over_chance(counts) <= _ONE_SIDED * is_testable:
+                is_constant, commonest = np.count_nonzero(counts[2]) == 1, counts[1].max() / counts[1].sum()
+                how = "gives one class for everything" if is_constant else "cannot be told from chance"
+                found.append(f"{it} {how} (guessing the commonest class scores {commonest:.0%})")
+            if output in self.before.totals and (old := self.before.totals[output].by_class) is not None:
+                for at in _forgotten(old, counts)[:3]:
+                    change = f"{counts[0, at]} of {old[1, at]} are right, where {old[0, at]} were"
+                    found.append(f"{it} has forgotten {self._name(at)}: {change}")
+        return found
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """The range in which the true accuracy lies with 95% confidence: Wilson (1927)."""
+        if isnan(share := self.after.get("accuracy", float("nan"))) or not self.after.samples:
+            return None
+        slack = _TWO_SIDED**2 / self.after.samples
+        half = sqrt(slack * share * (1 - share) + slack**2 / 4)
+        return (share + slack / 2 - half) / (1 + slack), (share + slack / 2 + half) / (1 + slack)
+
+    def _name(self, number: int) -> str:
+        return f"the class {self.classes[number]!r}" if number < len(self.classes) else f"class {number}"
+
+    def __str__(self) -> str:
+        shown = ((x, shown_score(x, self.after[x]), shown_score(x, self.before[x])) for x in self.deciding)
+        scores = (f"{name} {after}, against {before} before training" for name, after, before in shown)
+        return "; ".join([*scores, *self.faults])
+
+
+def _lead_over_chance(counts: Array) -> float:
+    """Measure in standard deviations how far the mean recall exceeds that of the same answers, shuffled."""
+    hits, true, chosen = counts[:, counts[1] > 0]
+    shares = chosen / true.sum()
+    spread = sqrt((shares * (1 - shares) / true).sum())
+    return float((hits / true - shares).sum() / spread) if spread else 0
+
+
+def _forgotten(before: Array, after: Array) -> list[int]:
+    """Find the classes that the original knew, and whose recall has fallen by half and by more than chance."""
+    if _lead_over_chance(before) <= _ONE_SIDED:
+        return []
+    (old, true, chosen), new = before, after[0]
+    was_known = 4 * old > true + chosen  # An F1 above a half.
+    return list(np.flatnonzero(was_known & (2 * new <= old) & (old - new > _ONE_SIDED * np.sqrt(old + new))))
+
+
+def deciding_scores(losses: Sequence[Loss], metrics: Sequence[str], monitor: str | None) -> list[str]:
+    """Each output's accuracy or, where it has none or class weights trade some of it away, its loss."""
+    if monitor is not None:
+        known, name = Scorer(losses, metrics).names, str(monitor).removeprefix("val_")
+        if name not in known:
+            raise OptionError(f"there is no score {monitor!r} to monitor; choose from {', '.join(known)}")
+        return [name]
+    by_loss = [
+        loss.kind == "regression" or getattr(loss, "class_weights", None) is not None for loss in losses
+    ]
+    return [score_name("loss" if each else "accuracy", at, losses) for at, each in enumerate(by_loss)]
+
+
+def compare_export(
+    model: Model,
+    export: Path,
+    batches: Iterable[Batch],
+    evaluation_of: Callable[[Model], Evaluation],
+    losses: Sequence[Loss],
+    metrics: Sequence[str],
+    monitor: str | None,
+) -> Comparison:
+    deciding = deciding_scores(losses, metrics, monitor)
+    metrics = [metrics] if isinstance(metrics, str) else metrics
+    sides = [
+        (evaluation_of(each), Scorer(losses, [*metrics, TOTALS]))
+        for each in (model, load_export(export, model))
+    ]
+    # In one pass, since an iterable may give other samples the next time.
+    for batch in batches:
+        for evaluation, scorer in sides:
+            scorer.add(evaluation.adopt(batch))
+    before, after = (scorer.result() for _, scorer in sides)
+    return Comparison(before, after, deciding, model.classes)

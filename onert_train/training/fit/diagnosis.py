@@ -1,0 +1,52 @@
+"""Finds where a NaN or an overflow came from."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+import numpy as np
+
+from onert_train.ir.errors import Error
+from onert_train.runtime.executors.observer import Event, Observer
+from onert_train.training.fit.loaders import Batch
+
+_TOO_LARGE_TO_SQUARE = 2.0**64
+
+
+def cause(batch: Batch, key: tuple[int, int]) -> str:
+    """The first bad input or, failing that, the first bad operation; and what to do. `key` seeds the dropout."""
+    steps, columns, size, sample_weights, indices, _ = batch.whole_way or batch
+    problem = steps.problem
+    for port, column in zip((*problem.inputs, *problem.targets), columns, strict=True):
+        for at in range(size):
+            sample = column[at : at + 1]
+            if not (finite := np.isfinite(sample)).all():
+                place = f"{at} of the batch" if indices is None else f"{indices[at]} of the data"
+                return f"{port} holds {sample[~finite][0]} in sample {place}. Clean the data"
+    finder = _Finder()
+    # It fails again, and a budget may have no room for a step that shows every layer's result.
+    with suppress(Error):
+        steps.watched_by(finder).train(None, columns, size, key, sample_weights)
+    found = finder.not_finite or finder.too_large
+    advice = "Lower the learning rate, or check that the inputs are scaled as the model expects"
+    return f"{found or 'the inputs are finite'}. {advice}"
+
+
+class _Finder(Observer):
+    needs_values = True
+
+    def __init__(self) -> None:
+        self.not_finite = self.too_large = ""
+        self._may_be_mask = False
+
+    def after_layer(self, event: Event) -> None:
+        arrays = [x for x in event.values() if x.dtype.kind == "f" and x.size]
+        ends = np.array([end for x in arrays for end in (x.min(), x.max())], np.float64)
+        bad, where = ends[~np.isfinite(ends)], f"the {event.phase} pass of {event.layer}"
+        if bad.size and not self.not_finite:
+            self.not_finite = f"the first {bad[0]} comes from {where}"
+            self._may_be_mask = bool(np.isneginf(bad).all())
+        elif not bad.size and self._may_be_mask and "Softmax" in event.operations:
+            self.not_finite, self._may_be_mask = "", False
+        elif not self.too_large and (ends > _TOO_LARGE_TO_SQUARE).any():
+            self.too_large = f"{where} is the first to reach {ends.max():.1g}, too large to square"

@@ -1,0 +1,266 @@
+"""Turns the user's data, arrays or an iterable of batches, into checked batches."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import reduce
+from itertools import product
+from numbers import Number
+from typing import Any, NamedTuple
+from zlib import crc32
+
+import numpy as np
+
+from onert_train.data.batching import Samples
+from onert_train.data.prefetch import prefetched
+from onert_train.ir import Array
+from onert_train.ir.errors import DataError
+from onert_train.ir.types import Column
+from onert_train.runtime.specializations import Variants, with_batch
+from onert_train.training.checkpoints.provenance import Digests, combined, sample_digests
+from onert_train.training.fit.feature_cache import FrozenOutputs
+from onert_train.training.steps import Steps
+
+_SAMPLES_IN_FINGERPRINT = 8
+
+
+class Batch(NamedTuple):
+    steps: Steps  # Those that suit its size.
+    columns: Sequence[Column]  # The inputs, then the targets.
+    size: int
+    sample_weights: Array | None = None
+    indices: Array | range | None = None  # Of its samples in the whole data.
+    whole_way: Batch | None = None  # If it starts behind the frozen layers: the batch that does not.
+
+    @staticmethod
+    def of(steps: Steps, columns: Sequence[Column], size: int, indices: Array | range | None = None) -> Batch:
+        """From the columns of `Problem.samples`."""
+        count = len(steps.problem.inputs) + len(steps.problem.targets)
+        return Batch(
+            steps, columns[:count], size, columns[count][:] if len(columns) > count else None, indices
+        )
+
+    @staticmethod
+    def whole(variants: Variants[Steps], x: Any, y: Any, sample_weights: Any = None) -> Batch:
+        steps = variants.for_inputs(x)
+        samples = steps.problem.samples(x, y, sample_weights)
+        return Batch.of(steps, samples.columns(), samples.count)
+
+
+class Epoch(NamedTuple):
+    """All that the order and the augmentation depend on, so that a resumed run sees what an unbroken one would."""
+
+    seed: int
+    number: int
+    shuffles: bool
+    start: int = 0  # The samples that it has been through already.
+
+
+class Feed(ABC):
+    size: int | None = None  # In samples, once that is known.
+    cache: FrozenOutputs | None = None
+    # Of a few samples: all that version 1 checkpoints hold. An iterable's is that of the latest pass's first batch.
+    fingerprint = ""
+
+    @abstractmethod
+    def read(self, epoch: Epoch | None = None) -> Iterator[Batch]:
+        """One pass: for training in an epoch, or else in order and as it is."""
+
+    def prepare(self, passes: int, is_training: bool) -> None:  # noqa: B027 (optional)
+        """Refuses before a run what would otherwise stop it midway."""
+
+    @abstractmethod
+    def digests(self) -> Digests:
+        """Hashes all that is the same at every reading."""
+
+    def keep_frozen_outputs(  # noqa: B027 (optional)
+        self, memory: int, is_training: bool, lock: AbstractContextManager[object]
+    ) -> None:
+        """Has the frozen layers run once for each sample, where that is right and pays."""
+
+    def close(self) -> None:
+        if self.cache is not None:
+            self.cache.close()
+
+
+def feed(
+    variants: Variants[Steps], batch_size: int, x: Any, y: Any = None, sample_weights: Any = None
+) -> Feed:
+    """Without `y`, `x` is all of the data: a tuple of inputs, labels and perhaps weights, or batches of those."""
+    if y is None and _is_one_set(x):
+        x, y, *own = x
+        sample_weights = own[0] if own and sample_weights is None else sample_weights
+    if y is not None:
+        return _Arrays(variants, batch_size, x, y, sample_weights)
+    if (
+        hasattr(x, "shape")
+        or isinstance(x, str | bytes | Mapping)
+        or not (callable(x) or isinstance(x, Iterable))
+    ):
+        raise DataError(
+            f"the labels are missing: expected a pair (x, y) or an iterable of such batches, not a {type(x).__name__}"
+        )
+    if sample_weights is not None:
+        raise DataError("an iterable brings its own sample weights: let it give batches of (x, y, weights)")
+    return _Stream(variants, x)
+
+
+def _is_repeatable(data: Any, is_training: bool) -> bool:
+    # Any other lazy array might be augmenting its samples.
+    is_plain = not is_training and hasattr(data, "for_epoch")
+    return isinstance(data, np.ndarray) or is_plain or getattr(data, "is_repeatable", False)
+
+
+def _fingerprint(columns: Sequence[Column], count: int) -> str:
+    checksum = 0
+    for column, at in product(columns, range(min(count, _SAMPLES_IN_FINGERPRINT))):
+        checksum = crc32(column[at : at + 1].tobytes(), checksum)
+    return f"{checksum:08x}"
+
+
+def _checksum(start: int, data: Any) -> int:
+    """Adds all the numbers in nested batches to a checksum."""
+    if isinstance(data, list | tuple | Mapping):
+        return reduce(_checksum, data.values() if isinstance(data, Mapping) else data, start)
+    return crc32(np.asarray(data).tobytes(), start) if isinstance(data, np.ndarray | Number) else start
+
+
+def _is_one_set(data: Any) -> bool:
+    if isinstance(data, list) and all(isinstance(each, list | tuple) for each in data):
+        return False
+    return isinstance(data, tuple | list) and len(data) in (2, 3)
+
+
+class _Arrays(Feed):
+    def __init__(
+        self, variants: Variants[Steps], batch_size: int, x: Any, y: Any, sample_weights: Any
+    ) -> None:
+        self._variants, self._batch_size = variants, batch_size
+        self._shapes = shapes = variants.shapes_of(x)
+        self._is_open = variants.has_open_batch(shapes)
+        self._steps = variants.for_shapes(
+            with_batch(shapes, min(batch_size, shapes[0][0])) if self._is_open else shapes
+        )
+        if self._is_open and any(port.has_rows for port in self._steps.problem.inputs):
+            # The outputs do not follow the samples, so the labels cannot be cut along with them.
+            self._is_open, self._steps = False, variants.for_shapes(shapes)
+        self._samples = self._steps.problem.samples(x, y, sample_weights)
+        self._inputs = len(self._steps.problem.inputs)
+        self.size = self._samples.count
+        self._lock: AbstractContextManager[object] = nullcontext()
+
+    def prepare(self, passes: int, is_training: bool) -> None:
+        self._samples.check_targets()
+        count = self._samples.count
+        spread = np.unique(np.linspace(0, count - 1, _SAMPLES_IN_FINGERPRINT, dtype=np.int64))
+        columns = zip(self._samples.columns(spread), self._samples.data, strict=True)
+        steady = [column for column, data in columns if _is_repeatable(data, is_training=False)]
+        self.fingerprint = f"{count} samples, {_fingerprint(steady, len(spread))}"
+
+    def digests(self) -> Digests:
+        samples, inputs = self._samples, self._inputs
+        steady = [
+            column if _is_repeatable(data, is_training=False) else None
+            for column, data in zip(samples.columns(), samples.data, strict=True)
+        ]
+        x, y = (
+            sample_digests([each for each in side if each is not None], samples.count)
+            for side in (steady[:inputs], steady[inputs:])
+        )
+        is_split = getattr(samples.data[0], "rows", None) is not None
+        return Digests(x[:0] if None in steady[:inputs] else x, combined([x, y]), is_split)
+
+    def keep_frozen_outputs(
+        self, memory: int, is_training: bool, lock: AbstractContextManager[object]
+    ) -> None:
+        inputs = self._samples.data[: self._inputs]
+        if all(_is_repeatable(data, is_training) for data in inputs) and (shortcut := self._steps.shortcut):
+            self._lock = lock
+            self.cache = FrozenOutputs(shortcut, self._samples.count, memory - shortcut.reserved_bytes)
+
+    def read(self, epoch: Epoch | None = None) -> Iterator[Batch]:
+        samples, order = self._samples, None
+        if self.cache is not None:
+            self.cache.notice_changes(samples.data[: self._inputs])
+        if epoch is not None:
+            samples = samples.for_epoch(epoch.seed, epoch.number)
+            if epoch.shuffles:
+                order = np.random.default_rng([epoch.seed, epoch.number]).permutation(samples.count)
+        remaining = samples.batch_indices(self._batch_size, order, epoch.start if epoch else 0)
+        batches = ((each, self._columns(samples, each)) for each in remaining)
+        for indices, columns in batches if self._steps.has_budget else prefetched(batches):
+            steps = self._steps_for(len(indices)) if self._is_open else self._steps
+            batch = Batch.of(steps, columns, len(indices), indices)
+            if self.cache is not None and steps is self._steps and steps.shortcut is not None:
+                with self._lock:  # The frozen layers may have to run.
+                    outputs = self.cache.of(indices, columns[: self._inputs])
+                columns = [*outputs, *batch.columns[self._inputs :]]
+                batch = batch._replace(steps=steps.shortcut.rest, columns=columns, whole_way=batch)
+            yield batch
+
+    def _columns(self, samples: Samples, indices: Array | range) -> list[Column]:
+        columns = samples.columns(indices)
+        # Under a budget no batch is ever held whole, let alone two.
+        if self._steps.has_budget or (self.cache is not None and self.cache.holds(indices)):
+            return columns
+        return [column[:] for column in columns]
+
+    def _steps_for(self, count: int) -> Steps:
+        steps = self._variants.for_shapes(with_batch(self._shapes, count))
+        ours, usual = steps.problem, self._steps.problem
+        if steps is not self._steps and (ours.inputs, ours.targets) != (usual.inputs, usual.targets):
+            raise DataError(
+                f"the model's outputs for a batch of {count} do not have the shape of the labels. "
+                "Choose a batch size that divides the number of samples"
+            )
+        return steps
+
+
+class _Stream(Feed):
+    """It is read on the caller's thread, and never ahead: a generator may fill the same arrays again."""
+
+    _AGAIN = (
+        "Give something that can be read again: a list, a DataLoader, or a function that makes the generator"
+    )
+
+    def __init__(self, variants: Variants[Steps], source: Any) -> None:
+        self._variants, self._source = variants, source
+
+    def prepare(self, passes: int, is_training: bool) -> None:
+        if passes > 1 and isinstance(self._source, Iterator):
+            raise DataError(f"a generator can be read once, and {passes} passes are needed. {self._AGAIN}")
+        if not (is_training or isinstance(self._source, Iterator)):
+            next(self.read())
+
+    def digests(self) -> Digests:
+        # Any other iterable may shuffle, augment or never end.
+        return Digests(
+            whole=f"{_checksum(0, self._source):08x}" if type(self._source) in (list, tuple) else ""
+        )
+
+    def read(self, epoch: Epoch | None = None) -> Iterator[Batch]:
+        samples, source = 0, self._source if isinstance(self._source, Iterable) else self._source()
+        if not isinstance(source, Iterable):
+            raise DataError(f"the function for the data must return or yield batches, but gave {source!r}")
+        for number, item in enumerate(source):
+            try:
+                if not (isinstance(item, tuple | list) and len(item) in (2, 3)):
+                    raise DataError(
+                        f"expected (x, y) or (x, y, sample weights), but got a {type(item).__name__}"
+                    )
+                batch = Batch.whole(self._variants, *item)
+                batch = batch._replace(columns=[column[:] for column in batch.columns])
+            except DataError as error:
+                raise DataError(f"batch {number} of the data: {error}") from None
+            if not number:
+                self.fingerprint = _fingerprint(batch.columns, batch.size)
+            samples += batch.size
+            if epoch is None or samples > epoch.start:
+                yield batch
+        if not samples:
+            raise DataError(
+                "the data gave no batches" + (f" on a later pass. {self._AGAIN}" if self.size else "")
+            )
+        self.size = samples

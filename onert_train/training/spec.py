@@ -1,0 +1,201 @@
+"""A model with its losses and trainable weights, checked: what trainers and gradient checks start from."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from copy import copy
+from typing import Any
+
+from onert_train.compiler.lowering.placement import check_placement, refuse, unrunnable
+from onert_train.compiler.options import Options
+from onert_train.compiler.passes.constants import make_variables
+from onert_train.compiler.passes.modes import stored_statistics
+from onert_train.compiler.passes.quantization import (
+    integer_stretches,
+    is_rounded,
+    movable_ranges,
+    weight_parameters,
+    with_master_weights,
+    with_variable_ranges,
+    without_rounding,
+)
+from onert_train.compiler.training.autodiff import without_gradient
+from onert_train.compiler.training.ties import with_ties
+from onert_train.compiler.training.weights import find_weights, ties_of
+from onert_train.data.batching import Port, Samples, with_names
+from onert_train.ir import FLOAT32, Array, Graph, Op, Origin
+from onert_train.ir.errors import OptionError, UnsupportedError
+from onert_train.ir.model import Model
+from onert_train.losses import Loss, Losses, resolve_loss
+from onert_train.model.loading import require_model
+from onert_train.model.selectors import Trainable, refuse_empty, select_weights, selects_all
+from onert_train.ops.base import Unsupported
+from onert_train.ops.control import Deferred
+from onert_train.ops.subgraphs import flattened
+from onert_train.runtime.executor_factory import with_builtin
+from onert_train.runtime.specializations import Variant
+
+_NAME_SHAPES = "Load it with ot.load(path, shapes=[...]), giving the shapes of a batch"
+_SAMPLE_WEIGHTS = Port("sample weight", "", FLOAT32, (), bounds=(0, 10**12))
+
+
+class Problem:
+    def __init__(
+        self,
+        model: Model,
+        loss: Losses,
+        trainable: Trainable,
+        options: Options,
+        updates_statistics: bool = False,
+        rounds: bool = True,
+        trains: bool = True,
+    ) -> None:
+        """Without `rounds`, a quantized model's activations are only clamped, and its weights are exact.
+
+        Without `trains`, it can only be evaluated.
+        """
+        if require_model(model).inference_only:
+            raise UnsupportedError(f"{model.name} cannot be trained: {model.inference_only}")
+        graph = model.graph.pruned()
+        if any(type.is_dynamic for type in graph.types(graph.inputs)):
+            raise OptionError(f"no input size that was tried fits {model.name}. {_NAME_SHAPES}")
+        self._model = model
+        self._losses = _one_loss_per_output(loss, len(graph.outputs))
+        chosen = select_weights(model, trainable) if trains else []
+        weights = [weight.operand for weight in chosen]
+        self._ties = ties_of(model.graph, {weight.name for weight in chosen}) if trains else {}
+        tied = with_ties(graph, self._ties)
+        for backend in options.backends.values():
+            if trains and not backend.trains:
+                raise OptionError(
+                    f"the backend {backend.name!r} only runs inference; leave it out of `backends`"
+                )
+        self._options = with_builtin(options)
+        # If all weights train: the constants that were judged, at the shapes that the model was loaded with.
+        self._judged = set(_named(graph)) if trains and selects_all(model, trainable) else set()
+        refuse(_obstacles(tied, weights, self._options), "trained" if trains else "evaluated")
+        check_placement(flattened(graph), model.layers, options)
+        if trains and all(weight.role == "unreached" for weight in chosen):
+            raise refuse_empty(model, trainable)
+        self.initial_weights = _contents(graph, weights)
+        self.initial_statistics = _contents(
+            graph, stored_statistics(graph, weights) if updates_statistics else ()
+        )
+        if updates_statistics and not self.initial_statistics:
+            raise OptionError(
+                "batch_norm='update' finds no batch normalisation among the trainable layers. Converters fold them "
+                "into convolutions; export to ONNX without constant folding to keep them"
+            )
+        self._rounds = rounds
+        rounded = (x for x in map(graph.operands.__getitem__, weights) if rounds and is_rounded(x))
+        self.rounded_weights = {x.name: x.quantization for x in rounded if x.quantization}
+        self.ranges = movable_ranges(tied, weights, model.added) if rounds else {}
+        self.initial_scales = weight_parameters(self.rounded_weights, self.initial_weights)
+        for key, quantization in self.ranges.items():
+            self.initial_scales |= quantization.named(key)
+        self._pose(Variant.of(graph), weights)
+
+    def at(self, variant: Variant) -> Problem:
+        """The same losses and weights, by name, on the model's graph for other input shapes."""
+        graph = variant.graph
+        if graph.operands is self.variant.graph.operands and variant.is_whole == self.variant.is_whole:
+            return self
+        constants = _named(graph)
+        weights = [constants[name] for name in self.initial_weights if name in constants]
+        refuse(_obstacles(with_ties(graph, self._ties), weights, self._options), "trained")
+        # A branch that only these shapes take must not stay frozen unnoticed.
+        for weight in find_weights(graph) if self._judged and constants.keys() - self._judged else ():
+            if not weight.frozen_because and weight.name not in self._judged:
+                raise UnsupportedError(
+                    f"at these input shapes the model uses the weight {weight.name!r}, which it did not when it "
+                    f"was loaded. {_NAME_SHAPES}, or list the weights to train in `trainable`"
+                )
+        problem = copy(self)
+        problem._pose(variant, weights)
+        return problem
+
+    def samples(self, x: Any, y: Any, sample_weights: Any = None) -> Samples:
+        """Its columns are the inputs, the targets and, if they are given, the samples' weights."""
+        weighted = () if sample_weights is None else (([_SAMPLE_WEIGHTS], sample_weights),)
+        return Samples((self.inputs, x), (self.targets, y), *weighted)
+
+    def from_within(self, graph: Graph) -> Problem:
+        """The same losses and weights on a later part of `self.graph`, with inputs of its own."""
+        problem = copy(self)
+        problem.graph, problem.variant = graph, self.variant._replace(graph=graph)
+        problem.inputs = problem.variant.ports("input", graph.inputs)
+        return problem
+
+    def _pose(self, variant: Variant, weights: Sequence[int]) -> None:
+        graph, losses = variant.graph, self._losses
+        self.variant, self.samples_per_run = variant, variant.samples_per_run
+        self.statistics = [
+            at
+            for at, x in enumerate(graph.operands)
+            if x.data is not None and x.name in self.initial_statistics
+        ]
+        masters = with_master_weights(with_ties(graph, self._ties), weights, self._rounds)
+        masters = make_variables(masters, [*weights, *self.statistics])
+        self.graph = with_variable_ranges(masters, self.ranges) if self._rounds else without_rounding(masters)
+        self.objective = variant.objective(losses, weights)
+        self.inputs = with_names(variant.ports("input", graph.inputs), self._model)
+        self.targets = with_names(variant.targets(self.objective), self._model)
+
+
+def _named(graph: Graph) -> dict[str, int]:
+    return {x.name: at for at, x in enumerate(graph.operands) if x.data is not None and graph.users[at]}
+
+
+def _contents(graph: Graph, constants: Sequence[int]) -> dict[str, Array]:
+    return {x.name: real for each in constants if (real := (x := graph.operands[each]).real) is not None}
+
+
+def _one_loss_per_output(loss: Losses, outputs: int) -> list[Loss]:
+    given: list[Any] = list(loss) if isinstance(loss, (list, tuple)) else [loss] * outputs
+    if len(given) != outputs:
+        raise OptionError(f"the model has {outputs} output(s), but {len(given)} losses were given")
+    return [resolve_loss(each) for each in given]
+
+
+def _obstacles(graph: Graph, weights: Sequence[int], options: Options) -> list[tuple[Origin, str]]:
+    obstacles = unrunnable(flattened(graph), options)
+    obstacles += [
+        (operation.origin, f"{_without_gradient(operation.op)}; train only the layers after it")
+        for operation in without_gradient(graph, weights)
+        if not isinstance(operation.op, Unsupported)
+    ]
+    obstacles += [
+        (
+            operation.origin,
+            "its result is used as integers, which have no gradient; train only the layers after it",
+        )
+        for operation in integer_stretches(graph, weights)
+    ]
+    for output in graph.outputs:
+        type, name = graph.operands[output].type, graph.operands[output].name
+        if type.is_dynamic:
+            obstacles.append(
+                (Origin(-1, "output", name), "a loss needs a shape that is known before the run")
+            )
+        elif not type.is_float or not type.size:
+            reason = f"a loss needs floating-point numbers, not {type}; {_attach_hint(graph, output)}"
+            obstacles.append((Origin(-1, "output", name), reason))
+    return obstacles
+
+
+def _attach_hint(graph: Graph, output: int) -> str:
+    while (
+        (operation := graph.definition(output))
+        and operation.inputs
+        and not graph.operands[output].type.is_float
+    ):
+        output = operation.inputs[0]
+    producer = graph.definition(output)
+    example = f"op:{producer.origin.position}" if producer else "NAME"
+    return f"attach the loss to another tensor with model.with_outputs([{example!r}]), or --outputs {example}"
+
+
+def _without_gradient(op: Op) -> str:
+    if isinstance(op, Deferred):
+        return "its shapes are known only at run time, so it has no gradient"
+    return f"{op.name} has no gradient"
