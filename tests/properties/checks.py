@@ -84,7 +84,7 @@ class Check:
             self.counts["skipped: adapters that take the file out of its domain"] += 1
             return
         self._check_gradients(trainer.weights, gradients)
-        if max(map(_size, stock)) ** 2 > 1e18:
+        if max(map(_size, _listed(trainer.predict(self.x)))) ** 2 > 1e18:
             self.counts["skipped: a step whose loss is too large, which the trainer refuses"] += 1
             return
         self._check_step(trainer, gradients)
