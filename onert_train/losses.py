@@ -16,7 +16,7 @@ import numpy as np
 from onert_train.ir import INT32, Array, Shape, Storage, TensorType
 from onert_train.ir.errors import OptionError
 from onert_train.metrics import accuracy as metrics
-from onert_train.ops.batching import samples_per_run
+from onert_train.ops.batching import model_batch_size
 from onert_train.ops.elementwise import Softplus
 from onert_train.ops.labels import OneHot
 from onert_train.ops.value import Tracer, Value
@@ -318,7 +318,7 @@ class Custom(Loss):
             raise OptionError(
                 f"the loss {self.name} must return a value made from its arguments, not {result!r}"
             )
-        if result.shape[:1] != (samples,) or samples_per_run(tracer.finish([result.index])) != samples:
+        if result.shape[:1] != (samples,) or model_batch_size(tracer.finish([result.index])) != samples:
             raise OptionError(
                 f"the loss {self.name} must give each sample's loss from that sample alone. Leave axis 0 as it is, "
                 "as in (output - target).mean(-1); the trainer averages over the batch"

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from onert_train.files.atomic import mapped_copy
-from onert_train.formats.exporting.editor import Draft
+from onert_train.formats.exporting.editor import FileEditor
 from onert_train.formats.onnx import editor as onnx_draft
 from onert_train.formats.onnx import reader as onnx_reader
 from onert_train.formats.tflite import editor as tflite_draft
@@ -17,7 +17,7 @@ from onert_train.ir.errors import UnsupportedError
 from onert_train.ir.model import Evaluator, Model, OtherOutputs
 
 
-def draft_of(model: Model, evaluate: Evaluator) -> Draft[Any]:
+def draft_of(model: Model, evaluate: Evaluator) -> FileEditor[Any]:
     """Of the whole file, at the model's input shapes."""
     source, shapes = model.source, [type.shape for type in model.graph.types(model.graph.inputs)]
     while isinstance(source, OtherOutputs):
@@ -26,9 +26,9 @@ def draft_of(model: Model, evaluate: Evaluator) -> Draft[Any]:
         data = mapped_copy([source.content({}, TFLITE, {})], "the model")
         source = tflite_reader.FileSource(data, Path(model.name), evaluate, 0)
     if isinstance(source, tflite_reader.FileSource):
-        return tflite_draft.FileDraft(source, shapes)
+        return tflite_draft.TfliteEditor(source, shapes)
     if isinstance(source, onnx_reader.FileSource):
-        return onnx_draft.FileDraft(source, shapes)
+        return onnx_draft.OnnxEditor(source, shapes)
     raise UnsupportedError(
         f"{model.name} is not a single file, so it cannot be changed. Load one model's own file"
     )

@@ -7,7 +7,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from onert_train.compiler.training.logits import output_activation
-from onert_train.formats.exporting.editor import Draft, Node, Role
+from onert_train.formats.exporting.editor import FileEditor, Node, Role
 from onert_train.ir import Graph, Operation
 from onert_train.ir.errors import UnsupportedError
 from onert_train.ops.base import Differentiable
@@ -41,11 +41,11 @@ class NoHeadError(UnsupportedError):
         )
 
 
-def find_head(draft: Draft[Any], output: int) -> Head:
-    graph = draft.graph
+def find_head(editor: FileEditor[Any], output: int) -> Head:
+    graph = editor.graph
     activations = graph.downstream(graph.inputs)
     product = _last_product(replace(graph, outputs=(output,)).pruned(), activations)
-    layer, op = draft.nodes[product.origin.position], product.op
+    layer, op = editor.nodes[product.origin.position], product.op
     if not isinstance(op, MatMul | Conv2D) or layer.role not in (Role.LAYER, Role.PRODUCT):
         raise NoHeadError(f"its last layer, {product.origin}, is no dense layer or 1x1 convolution")
     if layer.inputs[1] is None or not layer.is_constant[1]:
@@ -65,7 +65,7 @@ def find_head(draft: Draft[Any], output: int) -> Head:
     head = Head(
         layer, kernel.size // units, units, kernel_axis, [], axes, logits, output_activation(graph, output)
     )
-    head = head._replace(biases=_biases(draft, head))
+    head = head._replace(biases=_biases(editor, head))
     if not (head.activation or any(isinstance(x.op, Softmax | LogSoftmax | ArgMax) for x in tail)):
         for each in filter(_is_activation, tail):
             raise NoHeadError(
@@ -134,14 +134,14 @@ def _axis_after(graph: Graph, operation: Operation, axes: dict[int, int | None])
     raise NoHeadError(f"{operation.origin} lies behind its last layer")
 
 
-def _biases(draft: Draft[Any], head: Head) -> list[tuple[Node, int]]:
+def _biases(editor: FileEditor[Any], head: Head) -> list[tuple[Node, int]]:
     """The constants that are added to the logits, one number for each class."""
     found = [
         (node, slot)
-        for node in draft.nodes
+        for node in editor.nodes
         if node.role is Role.ADD and node.output in head.logits and head.axes[node.output] is not None
         for slot, bias in enumerate(node.inputs)
-        if bias is not None and node.is_constant[slot] and draft.graph.operands[bias].type.size == head.units
+        if bias is not None and node.is_constant[slot] and editor.graph.operands[bias].type.size == head.units
     ]
     has_own = any(x is not None for x in head.layer.inputs[2:])
     return [(head.layer, 2), *found] if head.layer.role is Role.LAYER and (has_own or not found) else found

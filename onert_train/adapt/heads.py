@@ -15,7 +15,7 @@ from onert_train.adapt.head_search import Head, NoHeadError, channel_axis, find_
 from onert_train.adapt.head_weights import old_weights, set_weights
 from onert_train.backends.reference import evaluate
 from onert_train.compiler.training.weights import find_weights
-from onert_train.formats.exporting.editor import Draft, Node, Pooling, Role
+from onert_train.formats.exporting.editor import FileEditor, Node, Pooling, Role
 from onert_train.ir import FLOAT32, Array, Graph, TensorType
 from onert_train.ir.errors import FileError, OptionError, UnsupportedError
 from onert_train.ir.model import Model
@@ -34,16 +34,16 @@ def replace_head(
 ) -> Model:
     """The model with fresh weights in its last layer, for a number of classes or for these names."""
     (count, names), random = _classes(classes), _random(seed)
-    draft, operand = _open(model, output)
-    head = find_head(draft, operand)
+    editor, operand = _open(model, output)
+    head = find_head(editor, operand)
     if count == 1 and head.activation == "softmax":
         raise OptionError("a softmax over one class is always 1. Give at least two classes")
     rows = _glorot(random, count, head.features)
-    for node in draft.nodes:
+    for node in editor.nodes:
         if node.output in head.logits:
-            draft.set_range(node.position, *_LOGITS)
-    added = set_weights(draft, head, rows, [np.zeros(count, FLOAT32) for _ in head.biases], kept=0)
-    new = _resized(model, draft, head, count, added).with_classes(names)
+            editor.set_range(node.position, *_LOGITS)
+    added = set_weights(editor, head, rows, [np.zeros(count, FLOAT32) for _ in head.biases], kept=0)
+    new = _resized(model, editor, head, count, added).with_classes(names)
     return _with_call(model, new, replace_head, classes=count, output=output)
 
 
@@ -52,9 +52,9 @@ def add_classes(
 ) -> Model:
     """The model with more classes, after its own. It predicts what it did until it is trained."""
     (count, names), random = _classes(classes), _random(seed)
-    draft, operand = _open(model, output)
-    head = find_head(draft, operand)
-    rows, biases = old_weights(draft, head)
+    editor, operand = _open(model, output)
+    head = find_head(editor, operand)
+    rows, biases = old_weights(editor, head)
     old_names = model.classes
     if head.units == 1:
         if head.activation != "sigmoid":
@@ -74,10 +74,10 @@ def add_classes(
     mix = random.dirichlet(np.full(old, _MIX_CONCENTRATION), count).astype(FLOAT32)
     rows = np.concatenate([rows, mix @ rows])
     biases = [np.concatenate([bias, mix @ bias - _MARGIN / len(biases)]) for bias in biases]
-    added = set_weights(draft, head, rows, biases, kept=old)
+    added = set_weights(editor, head, rows, biases, kept=old)
     taken = set(old_names)
     numbers = [str(number) for number in range(old, 2 * old + count) if str(number) not in taken]
-    new = _resized(model, draft, head, old + count, added).with_classes(
+    new = _resized(model, editor, head, old + count, added).with_classes(
         [*old_names, *(names or numbers[:count])]
     )
     return _with_call(model, new, add_classes, classes=count, output=output)
@@ -97,11 +97,11 @@ def add_head(
     `pool` is "mean" or "first". `mask` names an input, with ones where the mean counts a position.
     """
     (count, names), random = _classes(classes), _random(seed)
-    draft, features = _open(model, output)
-    pooling = _pooling(draft.graph, features, pool, mask)
-    kernel = _glorot(random, count, draft.graph.operands[features].type.shape[pooling.channel])
-    added = draft.append_head(features, pooling, kernel, np.zeros(count, FLOAT32))
-    new = _finished(model, draft, added, None).with_classes(names)
+    editor, features = _open(model, output)
+    pooling = _pooling(editor.graph, features, pool, mask)
+    kernel = _glorot(random, count, editor.graph.operands[features].type.shape[pooling.channel])
+    added = editor.append_head(features, pooling, kernel, np.zeros(count, FLOAT32))
+    new = _finished(model, editor, added, None).with_classes(names)
     return _with_call(model, new, add_head, classes=count, pool=pool, mask=mask, output=output)
 
 
@@ -143,43 +143,43 @@ def _glorot(random: np.random.Generator, units: int, inputs: int) -> Array:
     return (random.random((units, inputs), np.float32) * 2 - 1) * np.float32(sqrt(6 / (units + inputs)))
 
 
-def _open(model: Model, output: str | int | None) -> tuple[Draft[Any], int]:
+def _open(model: Model, output: str | int | None) -> tuple[FileEditor[Any], int]:
     """A draft of the model's file, and the operand that is the chosen output there."""
     if require_model(model).is_adapted:
         raise UnsupportedError("the model has adapters. Change its head first, and then add them")
-    draft = draft_of(model, evaluate)
-    graph = (_view(model, draft) if output is None else _view(model, draft).with_outputs([output])).graph
+    editor = draft_of(model, evaluate)
+    graph = (_view(model, editor) if output is None else _view(model, editor).with_outputs([output])).graph
     if len(graph.outputs) > 1:
         names = ", ".join(repr(graph.operands[each].name) for each in graph.outputs)
         raise OptionError(f"the model has the outputs {names}. Choose one with output=")
-    return draft, graph.outputs[0]
+    return editor, graph.outputs[0]
 
 
-def _view(model: Model, draft: Draft[Any]) -> Model:
+def _view(model: Model, editor: FileEditor[Any]) -> Model:
     """The draft's graph with the outputs that the model has."""
-    view = replace(model, graph=draft.graph, convention=None)
+    view = replace(model, graph=editor.graph, convention=None)
     for outputs in model.redirections:
         view = view.with_outputs(outputs)
     return view
 
 
-def _resized(model: Model, draft: Draft[Any], head: Head, count: int, added: Sequence[str]) -> Model:
+def _resized(model: Model, editor: FileEditor[Any], head: Head, count: int, added: Sequence[str]) -> Model:
     """Carries the new number of classes through all that follows the head."""
-    graph, needs_softmax = draft.graph, head.units == 1 < count and head.activation == "sigmoid"
+    graph, needs_softmax = editor.graph, head.units == 1 < count and head.activation == "sigmoid"
     swaps = 0
-    for node in draft.nodes:
+    for node in editor.nodes:
         if node.output is None or (axis := head.axes.get(node.output)) is None:
             continue
-        draft.resize(node.position, axis, count)
+        editor.resize(node.position, axis, count)
         if node.role is Role.RESHAPE and len(node.inputs) > 1:
-            _set_size(draft, node, 1, axis, count)
+            _set_size(editor, node, 1, axis, count)
         # Classes that exclude each other would get a sigmoid each, which is right only for tags.
         if needs_softmax and node.role is Role.SIGMOID and axis == graph.operands[node.output].type.rank - 1:
-            draft.use_softmax(node.position)
+            editor.use_softmax(node.position)
             swaps += 1
     if needs_softmax and swaps != 1:
         raise NoHeadError("its sigmoid of one unit cannot become a softmax along the last axis")
-    new = _finished(model, draft, added, [at for at, each in enumerate(graph.outputs) if each in head.axes])
+    new = _finished(model, editor, added, [at for at, each in enumerate(graph.outputs) if each in head.axes])
     for before, after in zip(graph.outputs, new.graph.types(new.graph.outputs), strict=True):
         shape = graph.operands[before].type.shape
         if after.shape != tuple(
@@ -188,23 +188,23 @@ def _resized(model: Model, draft: Draft[Any], head: Head, count: int, added: Seq
             raise NoHeadError(f"with {count} classes, its output of shape {list(shape)} would be {after}")
     if not model.redirections:
         return new
-    return new.with_outputs([_reference(graph, each) for each in _view(model, draft).graph.outputs])
+    return new.with_outputs([_reference(graph, each) for each in _view(model, editor).graph.outputs])
 
 
-def _set_size(draft: Draft[Any], node: Node, slot: int, entry: int, size: int) -> None:
+def _set_size(editor: FileEditor[Any], node: Node, slot: int, entry: int, size: int) -> None:
     """Changes one entry of a shape that the node reads, unless that follows by itself."""
     operand, feeder = node.inputs[slot], node.feeders[slot]
     if operand is not None and node.is_constant[slot]:
-        sizes = draft.known(operand)
+        sizes = editor.known(operand)
         if sizes is not None and entry < sizes.size and sizes.flat[entry] > 0:
             sizes = sizes.copy()
             sizes.flat[entry] = size
-            draft.set_input(node.position, slot, sizes, name="head/shape")
-    elif feeder is not None and (maker := draft.nodes[feeder]).role in (Role.JOIN, Role.RELAY):
+            editor.set_input(node.position, slot, sizes, name="head/shape")
+    elif feeder is not None and (maker := editor.nodes[feeder]).role in (Role.JOIN, Role.RELAY):
         for at, part in enumerate(maker.inputs):
-            length = 0 if part is None else draft.graph.operands[part].type.size
+            length = 0 if part is None else editor.graph.operands[part].type.size
             if 0 <= entry < length:
-                _set_size(draft, maker, at, entry, size)
+                _set_size(editor, maker, at, entry, size)
             entry -= length
 
 
@@ -217,10 +217,12 @@ def _reference(graph: Graph, operand: int) -> str | int:
     return name if is_unique or maker is None else f"op:{maker.origin.position}"
 
 
-def _finished(model: Model, draft: Draft[Any], added: Sequence[str], outputs: list[int] | None) -> Model:
+def _finished(
+    model: Model, editor: FileEditor[Any], added: Sequence[str], outputs: list[int] | None
+) -> Model:
     """Reads the changed file. `outputs` have new classes; None says that all were replaced by one."""
     try:
-        new = draft.finish()
+        new = editor.finish()
     except FileError as error:
         if (cause := error.__context__) is None or isinstance(cause, OSError):
             raise

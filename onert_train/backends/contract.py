@@ -11,7 +11,7 @@ from onert_train.backends.memory import Memory, Space
 from onert_train.ir import Graph, Op, Operand, Operation, Stage, TensorType
 from onert_train.ir.errors import OptionError
 
-# Runs an op sequence on these slices of the batch: one slice, unless the backend `runs_slices`.
+# Runs an op sequence on these slices of the batch: one slice, unless the backend `runs_micro_batches`.
 Kernel: TypeAlias = Callable[[range], None]
 
 
@@ -99,7 +99,7 @@ class Backend(ABC):
     channels_first = False
     # True if a sequence may hold the whole body and the stages around it. Its kernel then runs the operations
     # before the body once, the body for every slice in all the lanes, and the rest once.
-    runs_slices: ClassVar[bool] = False
+    runs_micro_batches: ClassVar[bool] = False
 
     def __init__(self, option: str = "") -> None:
         """`option` is what follows a colon in the name that the user gave."""

@@ -17,7 +17,7 @@ ALIGNMENT = 64
 
 # The two regions of the arena.
 SHARED = 0
-LANE = 1
+REPLICA = 1
 
 _SURELY_THERE = 2**25  # Bytes, below which the system is not asked.
 
@@ -167,12 +167,12 @@ class Workspace:
             return True
         if self._borrower is not None:
             self._borrower.release(SHARED)
-            self._borrower.release(LANE)
+            self._borrower.release(REPLICA)
             self._borrower = None
         if self._bytes.size < (needed := shared_bytes + lane_bytes * lanes):
             self._bytes = aligned_bytes(0)  # The old one goes first.
             self._bytes = aligned_bytes(needed)
         memory.bind(SHARED, self._bytes[:shared_bytes])
-        memory.bind(LANE, self._bytes[shared_bytes:], lane_stride=lane_bytes)
+        memory.bind(REPLICA, self._bytes[shared_bytes:], lane_stride=lane_bytes)
         self._borrower = memory
         return False

@@ -85,12 +85,12 @@ class DeviceFactory(ExecutorFactory):
         self._state_bytes = state_bytes
 
     def _choose(self, graph: Graph, runs: int, draft: Callable[[Slicing, bool], Draft | None]) -> Draft:
-        def unpadded(slicing: Slicing, updates_early: bool) -> Draft | None:
+        def unpadded(slicing: Slicing, optimizer_in_backward: bool) -> Draft | None:
             # The slices are the caller's own array, which has no room for padding.
             largest = min(slicing.runs, runs // slicing.team.lanes)
             size = max(size for size in range(1, largest + 1) if runs % size == 0)
             return draft(
-                slicing if size == slicing.runs else sliced(graph, size, slicing.team), updates_early
+                slicing if size == slicing.runs else sliced(graph, size, slicing.team), optimizer_in_backward
             )
 
         return super()._choose(graph, runs, unpadded)

@@ -66,7 +66,7 @@ def export_c(
         state_bytes=len(library.state),
         stack_bytes=library.stack_bytes,
         constant_bytes=len(library.constants) + len(library.state.rstrip(b"\0")) + commands,
-        input_shapes=tuple(port.sample_shape for port in library.inputs),
+        input_shapes=tuple(spec.sample_shape for spec in library.inputs),
         kernels=tuple(library.kernels),
         choices=tuple(library.choices),
     )

@@ -13,12 +13,12 @@ from onert_train.backends.native.program import KERNEL_WORD, command_starts
 from onert_train.c_export.drafting import DeviceDraft, DeviceFactory
 from onert_train.c_export.linking import Constants, Linked, Region
 from onert_train.compiler.training.updates import RATE, STEP, state_variable
-from onert_train.data.batching import Port
+from onert_train.data.batching import TensorSpec
 from onert_train.ir import FLOAT32
 from onert_train.ir.errors import OptionError, UnsupportedError
 from onert_train.runtime.executors.trainable import shares
 from onert_train.training.dropout import first_key
-from onert_train.training.spec import Problem
+from onert_train.training.spec import TrainingSpec
 from onert_train.training.trainer import Trainer
 
 _WORD = 4  # Bytes in a float, and in a dropout key.
@@ -33,9 +33,9 @@ class Library:
     prediction: Linked
     constants: bytes
     state: bytes  # At the start.
-    inputs: Sequence[Port]
-    targets: Sequence[Port]
-    outputs: Sequence[Port]
+    inputs: Sequence[TensorSpec]
+    targets: Sequence[TensorSpec]
+    outputs: Sequence[TensorSpec]
     batch_size: int
     prediction_size: int  # In samples.
     learning_rate: float
@@ -62,17 +62,17 @@ class Library:
 
 def compile_library(trainer: Trainer, isa: str, threads: int, budget: object) -> Library:
     state, size = trainer._state, trainer._batch_size
-    steps = trainer._variants.for_own_shapes(size)
-    problem, single = steps.problem, trainer._variants.for_own_shapes(1).problem
-    if single.inputs != problem.inputs:
-        single = problem
-    _require_exportable(trainer, isa, problem)
+    steps = trainer._specializations.for_own_shapes(size)
+    spec, single = steps.spec, trainer._specializations.for_own_shapes(1).spec
+    if single.inputs != spec.inputs:
+        single = spec
+    _require_exportable(trainer, isa, spec)
     graph, objective, per_run, _ = steps.job(state.full_update, size)
 
     layout = trainer._checkpoints.c_layout()
     weights, optimizer = layout.offsets
     rate, step, keys = layout.nbytes, layout.nbytes + _WORD, layout.nbytes + 2 * _WORD
-    key_count = size if len(graph.inputs) > len(problem.inputs) else 0
+    key_count = size if len(graph.inputs) > len(spec.inputs) else 0
     variables = {
         **weights,
         **{state_variable(key): at for key, at in optimizer.items()},
@@ -88,10 +88,10 @@ def compile_library(trainer: Trainer, isa: str, threads: int, budget: object) ->
     given, interface = list(draft.lowered.graph.inputs), draft.interface
     others = {given.pop(): Place(Region.KEEP, 0)}
     for reduction in reversed(interface.reductions):
-        each = shares(reduction, size, size, FLOAT32)[: interface.samples_per_slice]
+        each = shares(reduction, size, size, FLOAT32)[: interface.micro_batch_size]
         others[given.pop()] = Place(Region.CONSTANTS, constants.add(each))
     if key_count:
-        others[given.pop(len(problem.inputs))] = Place(Region.KEYS, 0)
+        others[given.pop(len(spec.inputs))] = Place(Region.KEYS, 0)
     training = Linked(draft, given, others, variables, constants)
 
     forward = factory.draft_inference(single.graph)
@@ -107,11 +107,11 @@ def compile_library(trainer: Trainer, isa: str, threads: int, budget: object) ->
         prediction=prediction,
         constants=bytes(constants.content),
         state=bytes(layout.encode(state.steps, state.updates)),
-        inputs=problem.inputs,
-        targets=problem.targets,
-        outputs=single.variant.ports("output", single.variant.graph.outputs),
+        inputs=spec.inputs,
+        targets=spec.targets,
+        outputs=single.specialization.tensor_specs("output", single.specialization.graph.outputs),
         batch_size=size,
-        prediction_size=single.samples_per_run,
+        prediction_size=single.model_batch_size,
         learning_rate=trainer.optimizer._rate(state.updates),
         rate=rate,
         step=step,
@@ -125,8 +125,8 @@ def compile_library(trainer: Trainer, isa: str, threads: int, budget: object) ->
     )
 
 
-def _require_exportable(trainer: Trainer, isa: str, problem: Problem) -> None:
-    samples_per_run = problem.samples_per_run
+def _require_exportable(trainer: Trainer, isa: str, spec: TrainingSpec) -> None:
+    model_batch_size = spec.model_batch_size
     if not isinstance(isa, str) or isa not in native.load().isas:
         raise OptionError(
             f"the instruction set must be one that this machine runs, {', '.join(native.load().isas)}, and not "
@@ -138,9 +138,9 @@ def _require_exportable(trainer: Trainer, isa: str, problem: Problem) -> None:
         raise OptionError(
             "an exported step does not accumulate. Raise the batch size: under a budget, it takes no more"
         )
-    if trainer._batch_size % samples_per_run:
+    if trainer._batch_size % model_batch_size:
         raise OptionError(
-            f"the model runs {samples_per_run} samples at once. Make the batch size a multiple of that"
+            f"the model runs {model_batch_size} samples at once. Make the batch size a multiple of that"
         )
     if trainer._model.graph.state:
         raise UnsupportedError(
@@ -152,9 +152,11 @@ def _require_exportable(trainer: Trainer, isa: str, problem: Problem) -> None:
             "quantized layers would train, and a library cannot move their ranges, so they would saturate. Train float "
             "layers on the frozen quantized ones (ot.add_head with trainable='new'), or export the float model"
         )
-    for port in problem.inputs:
-        if port.dtype.kind not in "iub" and port.dtype != FLOAT32:
-            raise UnsupportedError(f"{port} is {port.dtype.name}, and a library takes float32 and integers")
+    for tensor_spec in spec.inputs:
+        if tensor_spec.dtype.kind not in "iub" and tensor_spec.dtype != FLOAT32:
+            raise UnsupportedError(
+                f"{tensor_spec} is {tensor_spec.dtype.name}, and a library takes float32 and integers"
+            )
     trainer._state.require_finite("nothing was exported")
 
 

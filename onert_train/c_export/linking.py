@@ -19,7 +19,7 @@ class Region(IntEnum):
     """As in driver.h. Each of the caller's arrays is one more."""
 
     ARENA = 0
-    LANE = 1
+    REPLICA = 1
     CONSTANTS = 2
     KEEP = 3
     KEYS = 4
@@ -60,7 +60,7 @@ class Linked:
         self.lane_offset, self.lane_bytes = draft.state_bytes + plan.shared_bytes, plan.lane_bytes
         self.arena_bytes = self.lane_offset + plan.lane_bytes * draft.lanes
 
-        starts = {host.SHARED: Place(Region.ARENA, draft.state_bytes), host.LANE: Place(Region.LANE, 0)}
+        starts = {host.SHARED: Place(Region.ARENA, draft.state_bytes), host.REPLICA: Place(Region.REPLICA, 0)}
         for x, region in plan.regions.items():
             if x in arguments:
                 starts[region] = Place(Region.FIRST_ARGUMENT + arguments.index(x), 0)
@@ -82,4 +82,4 @@ class Linked:
 
     def offset_in_arena(self, operand: int) -> int:
         region, offset = self._places[operand]
-        return offset + (self.lane_offset if region == Region.LANE else 0)
+        return offset + (self.lane_offset if region == Region.REPLICA else 0)

@@ -15,7 +15,7 @@ import numpy as np
 from onert_train.backends import native
 from onert_train.c_export.library import Library
 from onert_train.c_export.linking import Linked
-from onert_train.data.batching import Port
+from onert_train.data.batching import TensorSpec
 from onert_train.ir import Array
 from onert_train.ir.model import Model
 
@@ -28,16 +28,16 @@ _COMMENT_WIDTH = 110
 
 class _Argument(NamedTuple):
     name: str  # In C.
-    port: Port
+    spec: TensorSpec
 
     @property
     def type(self) -> str:
-        dtype = self.port.dtype
+        dtype = self.spec.dtype
         return {"float32": "float", "bool": "uint8_t"}.get(dtype.name, f"{dtype.name}_t")
 
     @property
     def size(self) -> int:
-        return prod(self.port.sample_shape)
+        return prod(self.spec.sample_shape)
 
 
 def files(library: Library, model: Model, name: str) -> Iterator[tuple[str, bytes]]:
@@ -77,8 +77,11 @@ def _kernel_files(kernels: Sequence[str]) -> list[str]:
 def _values(library: Library, model: Model, name: str) -> dict[str, object]:
     upper = name.upper()
     inputs, targets, outputs = (
-        [_Argument(stem if len(ports) == 1 else f"{stem}{at}", port) for at, port in enumerate(ports)]
-        for stem, ports in (
+        [
+            _Argument(stem if len(tensor_specs) == 1 else f"{stem}{at}", spec)
+            for at, spec in enumerate(tensor_specs)
+        ]
+        for stem, tensor_specs in (
             ("input", library.inputs),
             ("target", library.targets),
             ("output", library.outputs),
@@ -116,16 +119,16 @@ def _values(library: Library, model: Model, name: str) -> dict[str, object]:
         "prediction_size": library.prediction_size,
         "learning_rate": f"{np.format_float_scientific(np.float32(library.learning_rate), trim='-')}f",
         "sizes": "\n".join(
-            f"#define {size(x)} {x.size} /* {_described(x.port)} */" for x in (*batch, *outputs)
+            f"#define {size(x)} {x.size} /* {_described(x.spec)} */" for x in (*batch, *outputs)
         ),
         "step_parameters": parameters(batch),
         "step_arguments": joined(batch),
         "prediction_parameters": parameters(inputs, outputs),
         "prediction_arguments": joined([*inputs, *outputs]),
         "label_checks": "".join(
-            f"  REQUIRE_WITHIN({x.name}, {upper}_BATCH_SIZE * {size(x)}, {x.port.bounds[0]}, {x.port.bounds[1]});\n"
+            f"  REQUIRE_WITHIN({x.name}, {upper}_BATCH_SIZE * {size(x)}, {x.spec.bounds[0]}, {x.spec.bounds[1]});\n"
             for x in targets
-            if x.port.bounds
+            if x.spec.bounds
         ),
         "training": _plan(library.training, f"{name}_training"),
         "prediction": _plan(library.prediction, f"{name}_prediction"),
@@ -149,7 +152,7 @@ def _values(library: Library, model: Model, name: str) -> dict[str, object]:
             f"static {x.type} {x.name}[{upper}_BATCH_SIZE * {size(x)}];" for x in (*batch, *outputs)
         ),
         "reads": " &&\n         ".join(f"fread({x.name}, sizeof {x.name}, 1, file) == 1" for x in batch),
-        "inventions": "\n".join(f"  INVENT({x.name}, {x.type}, {_invented(x.port)});" for x in batch),
+        "inventions": "\n".join(f"  INVENT({x.name}, {x.type}, {_invented(x.spec)});" for x in batch),
         "first_output": outputs[0].name,
         "first_output_size": size(outputs[0]),
     }
@@ -167,17 +170,17 @@ def _plan(program: Linked, words: str) -> str:
     )
 
 
-def _invented(port: Port) -> str:
+def _invented(spec: TensorSpec) -> str:
     """The end of the range from which the example draws its numbers."""
-    return "1" if port.dtype.kind == "f" else str(port.bounds[1] + 1 if port.bounds else 2)
+    return "1" if spec.dtype.kind == "f" else str(spec.bounds[1] + 1 if spec.bounds else 2)
 
 
-def _described(port: Port) -> str:
+def _described(spec: TensorSpec) -> str:
     values = ""
-    if port.bounds:
-        kind = "class numbers" if port.dtype.kind == "i" else "values"
-        values = f", {kind} from {port.bounds[0]} to {port.bounds[1]}"
-    return f"{_comment(port.name) or port.role}: {list(port.sample_shape) or 'one number'}{values}"
+    if spec.bounds:
+        kind = "class numbers" if spec.dtype.kind == "i" else "values"
+        values = f", {kind} from {spec.bounds[0]} to {spec.bounds[1]}"
+    return f"{_comment(spec.name) or spec.role}: {list(spec.sample_shape) or 'one number'}{values}"
 
 
 def _notes(model: Model) -> Iterator[str]:

@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from onert_train.files.atomic import rehearsal
+from onert_train.files.atomic import staged_file
 from onert_train.formats.nnpackage.members import MANIFEST
 from onert_train.ir.errors import FileError, OptionError
 
@@ -22,7 +22,7 @@ def check_destination(
             raise FileError(f"{flag} {path} is a folder. Name a file in it.")
         if not path.parent.is_dir():
             raise FileError(f"{flag} {path}: the folder {path.parent} does not exist. Make it first.")
-        with rehearsal(path) as stand_in:
+        with staged_file(path) as stand_in:
             write(stand_in)
     except OSError as error:
         raise FileError(f"{flag}: cannot write {path}: {error.strerror}") from None

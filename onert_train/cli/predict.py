@@ -24,13 +24,13 @@ from onert_train.data import SampleView
 from onert_train.data.classes import class_count
 from onert_train.data.dataset import scaled_inputs
 from onert_train.data.levels import lost_levels
-from onert_train.data.matching import ports, sized_for
+from onert_train.data.matching import sized_for, tensor_specs
 from onert_train.data.source import open_source
 from onert_train.files.atomic import replacing
 from onert_train.ir import Array
 from onert_train.ir.errors import DataError, OptionError
 from onert_train.observers.text import count, printable
-from onert_train.ops.batching import samples_per_run
+from onert_train.ops.batching import model_batch_size
 
 _BATCH_SAMPLES = 128
 _BATCH_ELEMENTS = 1 << 20
@@ -121,7 +121,7 @@ def _predictions(session: ot.Session, model: ot.Model, x: Sequence[SampleView]) 
         raise DataError(
             f"{x[0].origin} has {total:,} samples, but {other.origin} has {len(other):,}. They must pair up."
         )
-    per_run, outputs = samples_per_run(graph), ports(model, "y")
+    per_run, outputs = model_batch_size(graph), tensor_specs(model, "y")
     elements = sum(prod(each.sample_shape) for each in x) + sum(abs(prod(y.sample_shape)) for y in outputs)
     is_dynamic = any(type.is_dynamic for type in graph.types(graph.outputs))
     runs = 1 if is_dynamic else max(1, min(_BATCH_SAMPLES, _BATCH_ELEMENTS // max(elements, 1)) // per_run)
@@ -149,7 +149,7 @@ class _Ranking(NamedTuple):
     @staticmethod
     def of(model: ot.Model, top: int | None) -> _Ranking | None:
         """None unless the model, or --top, says that the output scores classes."""
-        outputs = ports(model, "y")
+        outputs = tensor_specs(model, "y")
         classes = class_count(outputs[0]) if len(outputs) == 1 else 0
         if classes < 2:
             if top:

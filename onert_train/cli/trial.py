@@ -11,12 +11,12 @@ import numpy as np
 import onert_train as ot
 from onert_train.cli import optimizer, options, runtime
 from onert_train.compiler.options import Options
-from onert_train.data.batching import Port
+from onert_train.data.batching import TensorSpec
 from onert_train.ir import Array
 from onert_train.ir.errors import OptionError
 from onert_train.observers import Observer
-from onert_train.runtime.specializations import Variant
-from onert_train.training.spec import Problem
+from onert_train.runtime.specializations import Specialization
+from onert_train.training.spec import TrainingSpec
 
 # So low that no number of steps on random data drives the weights to an overflow.
 _LEARNING_RATE = 1e-12
@@ -49,16 +49,18 @@ class Trial:
         if not self._losses:
             session = ot.Session(model, observers=observers, **self._runtime)
             return partial(
-                session.run, self._batch(Variant.of(model.graph).ports("input", model.graph.inputs))
+                session.run,
+                self._batch(Specialization.of(model.graph).tensor_specs("input", model.graph.inputs)),
             )
         trainer = self.trainer(observers)
         backends = Options.parse(**self._runtime)
-        problem = Problem(model, options.one_or_each(self._losses), options.trainable(arguments), backends)
-        return partial(trainer.step, self._batch(problem.inputs), self._batch(problem.targets))
+        spec = TrainingSpec(model, options.one_or_each(self._losses), options.trainable(arguments), backends)
+        return partial(trainer.step, self._batch(spec.inputs), self._batch(spec.targets))
 
-    def _batch(self, wanted: Sequence[Port]) -> list[Array]:
+    def _batch(self, wanted: Sequence[TensorSpec]) -> list[Array]:
         """Numbers from 0 to 1. Integers become 0, which is valid as any index or class."""
         random, samples = np.random.default_rng(0), self._arguments.batch_size
         return [
-            random.random((samples, *port.sample_shape), np.float32).astype(port.dtype) for port in wanted
+            random.random((samples, *tensor_spec.sample_shape), np.float32).astype(tensor_spec.dtype)
+            for tensor_spec in wanted
         ]

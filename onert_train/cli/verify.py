@@ -23,7 +23,7 @@ from onert_train.ir.errors import DataError, OptionError, UnsupportedError
 from onert_train.observers.text import count, shortened
 from onert_train.ops.quantization import Dequantize, FakeQuantize
 from onert_train.ops.subgraphs import flattened
-from onert_train.runtime.specializations import Variant
+from onert_train.runtime.specializations import Specialization
 
 # Runtimes may compute float16 weights in float16, and round quantized values their own way.
 _TOLERANCES = {"float": 1e-3, "float16": 2e-2, "quantized": 0.15}
@@ -128,9 +128,9 @@ def _random_runs(model: ot.Model, stock: Runtime, arguments: argparse.Namespace)
 
 def _stored_runs(model: ot.Model, arguments: argparse.Namespace) -> list[list[Array]]:
     x = load_inputs(arguments.data, model, scale=arguments.scale or 1.0, offset=arguments.offset)
-    variant = Variant.of(sized_for(model, [each.shape for each in x]).graph)
-    graph, size = variant.graph, variant.samples_per_run
-    samples = Samples((variant.ports("input", graph.inputs), x))
+    specialization = Specialization.of(sized_for(model, [each.shape for each in x]).graph)
+    graph, size = specialization.graph, specialization.model_batch_size
+    samples = Samples((specialization.tensor_specs("input", graph.inputs), x))
     if samples.count < size:
         raise DataError(f"the model takes {size} samples at once, but {arguments.data} has {samples.count}")
     return [

@@ -46,7 +46,7 @@ class Inference:
 
     def output_types(self, shapes: Sequence[Shape]) -> list[TensorType]:
         model = self._model
-        if model.open_shapes or not self._differ_only_in_batch(shapes):
+        if model.dynamic_shapes or not self._differ_only_in_batch(shapes):
             graph = model.graph_at(shapes)
             return stored_types(graph, graph.outputs)
         own = model.input_types[0].shape if shapes else ()

@@ -25,7 +25,7 @@ def stored_types(graph: Graph, operands: Sequence[int]) -> list[TensorType]:
 
 def resized(model: Model, shapes: Sequence[Shape]) -> Model:
     """onert lets a caller change sizes that the file fixes, wherever the operators allow it."""
-    return replace(model, graph=model.graph_at(shapes), open_shapes=())
+    return replace(model, graph=model.graph_at(shapes), dynamic_shapes=())
 
 
 def info_of(type: TensorType) -> tensorinfo:

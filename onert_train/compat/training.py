@@ -12,7 +12,7 @@ from onert_train.compat.records import traininfo
 from onert_train.compat.settings import checked, resolved
 from onert_train.compat.tensors import stored_types
 from onert_train.compat.watching import Watchers
-from onert_train.files.atomic import map_file, rehearsal, replacing
+from onert_train.files.atomic import map_file, replacing, staged_file
 from onert_train.formats.onert.circle_plus import training_metadata
 from onert_train.ir import FLOAT32, Array, TensorType
 from onert_train.ir.errors import FileError, OptionError
@@ -102,7 +102,7 @@ class Training:
         target, suffix = destination(path, self._model), path.suffix.lower()
         if with_settings and self._momentum:
             raise OptionError("a Circle+ file cannot record a momentum. Export a plain file")
-        with rehearsal(target) as stand_in:
+        with staged_file(target) as stand_in:
             staged = stand_in if suffix in (".tflite", ".onnx") else stand_in.with_suffix(".circle")
             self._trainer.export(staged)
             if with_settings:

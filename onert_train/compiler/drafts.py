@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from onert_train.backends.memory import LANE, SHARED, Variables
+from onert_train.backends.memory import REPLICA, SHARED, Variables
 from onert_train.compiler.costs import cost
 from onert_train.compiler.lowering.lowered_graph import LoweredGraph, OptimizedGraph, finish
 from onert_train.compiler.lowering.sequences import OpSequence
@@ -34,7 +34,7 @@ class Draft:
     optimized: OptimizedGraph
     options: Options
     variables: Variables
-    runs_per_slice: int
+    invocations_per_micro_batch: int
     runs: int  # In a whole batch.
     interface: StepInterface | None = None  # None for inference.
     choices: tuple[str, ...] = ()
@@ -48,12 +48,12 @@ class Draft:
         return self.optimized.team.lanes
 
     @property
-    def updates_early(self) -> bool:
-        return self.interface is not None and self.interface.is_single_slice
+    def optimizer_in_backward(self) -> bool:
+        return self.interface is not None and self.interface.is_one_micro_batch
 
     @property
     def slices(self) -> int:
-        return max(-(-self.runs // self.runs_per_slice), self.lanes)
+        return max(-(-self.runs // self.invocations_per_micro_batch), self.lanes)
 
     @cached_property
     def lowered(self) -> LoweredGraph:
@@ -90,7 +90,7 @@ class Draft:
 
     def verify(self) -> None:
         graph, plan = self.lowered.graph, self.memory
-        verify_plan(graph, plan.places, {SHARED: plan.shared_bytes, LANE: plan.lane_bytes})
+        verify_plan(graph, plan.places, {SHARED: plan.shared_bytes, REPLICA: plan.lane_bytes})
         verify_no_races(graph, plan.places, self.unordered)
 
     @property

@@ -15,11 +15,11 @@ from onert_train.ir import Array, DType, Shape, TensorType
 from onert_train.ir.errors import DataError
 from onert_train.ir.model import Model
 from onert_train.ir.quantization import Quantization
-from onert_train.ir.types import Column
+from onert_train.ir.types import LazyBatch
 
 
 @dataclass(frozen=True)
-class Port:
+class TensorSpec:
     """One input, output or target of a model, as the user's arrays must have it: samples along axis 0."""
 
     role: str  # "input", "target" or "sample weight".
@@ -151,21 +151,21 @@ class Port:
         return samples.reshape(rows, *self.sample_shape[self.has_rows :])
 
 
-def port(
+def tensor_spec(
     role: str, name: str, type: TensorType, samples: int, quantization: Quantization | None = None
-) -> Port:
+) -> TensorSpec:
     """The port for a tensor of the file that holds this many samples."""
     has_rows = bool(type.shape) and type.shape[0] != samples
     shape = (type.shape[0] // samples, *type.shape[1:]) if has_rows else type.shape[1:]
-    return Port(role, name, type.dtype, shape, has_rows, quantization=quantization)
+    return TensorSpec(role, name, type.dtype, shape, has_rows, quantization=quantization)
 
 
-def with_names(ports: Sequence[Port], model: Model) -> list[Port]:
+def with_names(tensor_specs: Sequence[TensorSpec], model: Model) -> list[TensorSpec]:
     """Gives a model's only input the names of its columns, or its only target those of its classes."""
-    if len(ports) != 1:
-        return list(ports)
-    names = model.preprocessing.get("columns") if ports[0].role == "input" else model.classes
-    return [replace(ports[0], names=tuple(map(str, names)) if isinstance(names, list | tuple) else ())]
+    if len(tensor_specs) != 1:
+        return list(tensor_specs)
+    names = model.preprocessing.get("columns") if tensor_specs[0].role == "input" else model.classes
+    return [replace(tensor_specs[0], names=tuple(map(str, names)) if isinstance(names, list | tuple) else ())]
 
 
 def _is_text(data: Any) -> bool:
@@ -192,8 +192,8 @@ def distinct_texts(labels: Array, origin: str) -> tuple[list[str], Array]:
 class _Column:
     __slots__ = ("_data", "_indices", "_port")
 
-    def __init__(self, port: Port, data: Any, indices: Array | range) -> None:
-        self._port, self._data, self._indices = port, data, indices
+    def __init__(self, tensor_spec: TensorSpec, data: Any, indices: Array | range) -> None:
+        self._port, self._data, self._indices = tensor_spec, data, indices
 
     def __getitem__(self, samples: slice, /) -> Array:
         taken = self._indices[samples]
@@ -205,11 +205,13 @@ class _Column:
 class Samples:
     """The user's data for some ports, checked, and read a batch at a time."""
 
-    def __init__(self, *sides: tuple[Sequence[Port], Any]) -> None:
+    def __init__(self, *sides: tuple[Sequence[TensorSpec], Any]) -> None:
         self._columns = [
             (each, each.samples(data))
-            for ports, given in sides
-            for each, data in zip(ports, one_array_each([each.name for each in ports], given), strict=True)
+            for tensor_specs, given in sides
+            for each, data in zip(
+                tensor_specs, one_array_each([each.name for each in tensor_specs], given), strict=True
+            )
         ]
         counts = {int(data.shape[0]) for _, data in self._columns} or {1}
         if len(counts) > 1:
@@ -235,14 +237,14 @@ class Samples:
     def take(self, indices: Array | slice = slice(None)) -> list[Array]:
         return [each.conform(_read(data, indices)) for each, data in self._columns]
 
-    def columns(self, indices: Array | range | None = None) -> list[Column]:
+    def columns(self, indices: Array | range | None = None) -> list[LazyBatch]:
         """Like `take`, but nothing is read until a stretch of it is asked for."""
         return [
             _Column(each, data, range(self.count) if indices is None else indices)
             for each, data in self._columns
         ]
 
-    def batches(self, size: int) -> Iterator[tuple[list[Column], int]]:
+    def batches(self, size: int) -> Iterator[tuple[list[LazyBatch], int]]:
         return ((self.columns(each), len(each)) for each in self.batch_indices(size))
 
     def batch_indices(self, size: int, order: Array | None = None, first: int = 0) -> Iterator[Array | range]:

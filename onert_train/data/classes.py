@@ -10,7 +10,7 @@ from math import prod
 
 import numpy as np
 
-from onert_train.data.batching import Port, distinct_texts
+from onert_train.data.batching import TensorSpec, distinct_texts
 from onert_train.data.matching import NEW_CLASSES, as_labels, counting_from_one
 from onert_train.data.naming import ClassIndex, folded, listed, natural_order
 from onert_train.data.rows import Rows, stretches, take
@@ -81,14 +81,14 @@ def named_labels(origin: str, texts: Sequence[str], codes: Array, place: Callabl
     return Labels(origin, stored, place, tuple(names), cautions=cautions)
 
 
-def class_count(output: Port) -> int:
+def class_count(output: TensorSpec) -> int:
     """How many classes the output can tell apart: a single unit has two. 0 if it is not one row of scores."""
     units = prod(output.sample_shape)
     return max(units, 2) if output.sample_shape[output.class_axis :][:1] in ((), (units,)) else 0
 
 
 def match_labels(
-    labels: Labels, output: Port, known: Sequence[str], advice: str = NEW_CLASSES
+    labels: Labels, output: TensorSpec, known: Sequence[str], advice: str = NEW_CLASSES
 ) -> tuple[SampleView, tuple[str, ...]]:
     """The labels for this output, and the names of its classes if they have any. `known` are the model's."""
     count = class_count(output)

@@ -13,8 +13,8 @@ import numpy as np
 from onert_train.data.augmentation import MOVES, parse_kinds
 from onert_train.data.classes import match_labels, require_binary
 from onert_train.data.levels import require_levels
-from onert_train.data.matching import NEW_CLASSES, ports, sized_for
-from onert_train.data.part import Inputs, Part
+from onert_train.data.matching import NEW_CLASSES, sized_for, tensor_specs
+from onert_train.data.part import Inputs, Split
 from onert_train.data.preprocessing import Preprocessing
 from onert_train.data.source import Data, Reading, open_source
 from onert_train.data.split import choose_held_out
@@ -125,18 +125,18 @@ def find_classes(
     return source.classes
 
 
-def scaled_inputs(part: Part, model: Model, asked: Preprocessing) -> Inputs:
+def scaled_inputs(part: Split, model: Model, asked: Preprocessing) -> Inputs:
     inputs = part.inputs(model, asked)
     return inputs._replace(x=inputs.preprocessing.scaled(inputs.x))
 
 
 def assemble(
-    part: Part, model: Model, asked: Preprocessing, advice: str = NEW_CLASSES
+    part: Split, model: Model, asked: Preprocessing, advice: str = NEW_CLASSES
 ) -> tuple[Dataset, Inputs]:
     """The part as this model takes it, and what its reader has to say."""
     inputs, labels = scaled_inputs(part, model, asked), part.labels()
     require_levels(inputs.x, inputs.preprocessing, model)
-    outputs = ports(sized_for(model, [x.shape for x in inputs.x]), "y")
+    outputs = tensor_specs(sized_for(model, [x.shape for x in inputs.x]), "y")
     if len(labels) != len(outputs):
         raise DataError(
             f"{labels[0].origin} has labels for one output, but the model has {len(outputs)}. "
@@ -163,7 +163,7 @@ def assemble(
     return data, inputs
 
 
-def assemble_like(train: Dataset, part: Part, model: Model) -> tuple[Dataset, Inputs]:
+def assemble_like(train: Dataset, part: Split, model: Model) -> tuple[Dataset, Inputs]:
     """Held-out data, with the classes and preprocessing of the training data."""
     advice = "Held-out data must have no class that the training data lacks: correct it, or remove it."
     data, inputs = assemble(
@@ -213,7 +213,7 @@ def _not_finite(samples: SampleView) -> Array:
 
 
 def _is_one_sigmoid(model: Model) -> bool:
-    is_one = prod(ports(model, "y")[0].sample_shape) == 1
+    is_one = prod(tensor_specs(model, "y")[0].sample_shape) == 1
     return is_one and describe_output(model.graph, model.graph.outputs[0]).activation == "sigmoid"
 
 

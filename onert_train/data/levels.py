@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onert_train.data.matching import ports
+from onert_train.data.matching import tensor_specs
 from onert_train.data.preprocessing import Preprocessing
 from onert_train.data.view import SampleView
 from onert_train.ir.errors import OptionError
@@ -19,7 +19,7 @@ _FEW_LEVELS = 8
 
 def lost_levels(x: Sequence[SampleView], used: Preprocessing, model: Model) -> str | None:
     """Describes the fault, if the scaled samples fall on a few of an input's levels or mostly beyond them."""
-    for samples, tensor in zip(x, ports(model, "x"), strict=True):
+    for samples, tensor in zip(x, tensor_specs(model, "x"), strict=True):
         quantization = tensor.quantization
         if not (used.has_scaling and quantization and samples.dtype.kind == "f" and len(samples)):
             continue

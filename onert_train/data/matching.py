@@ -8,7 +8,7 @@ from math import prod
 
 import numpy as np
 
-from onert_train.data.batching import Port, port
+from onert_train.data.batching import TensorSpec, tensor_spec
 from onert_train.data.naming import Role
 from onert_train.data.rows import Rows, value_range
 from onert_train.data.view import SampleView
@@ -17,7 +17,7 @@ from onert_train.ir.errors import DataError, UnsupportedError
 from onert_train.ir.model import Model
 from onert_train.ir.types import UNKNOWN, fits, shown
 from onert_train.ops.base import Unsupported
-from onert_train.ops.batching import samples_per_run
+from onert_train.ops.batching import model_batch_size
 from onert_train.ops.outputs import describe_output, without_axis
 
 NEW_CLASSES = (
@@ -31,11 +31,11 @@ def counting_from_one(classes: int) -> str:
     return f"These labels seem to count from 1: subtract 1, or add --class-names {names}."
 
 
-def ports(model: Model, role: Role) -> list[Port]:
+def tensor_specs(model: Model, role: Role) -> list[TensorSpec]:
     graph = model.graph
     side, operands = ("input", graph.inputs) if role == "x" else ("output", graph.outputs)
     tensors = [graph.operands[operand] for operand in operands]
-    found = [port(side, x.name, x.type, samples_per_run(graph), x.quantization) for x in tensors]
+    found = [tensor_spec(side, x.name, x.type, model_batch_size(graph), x.quantization) for x in tensors]
     axes = [describe_output(graph, operand).class_axis if role == "y" else -1 for operand in operands]
     return [replace(each, class_axis=axis) for each, axis in zip(found, axes, strict=True)]
 
@@ -66,7 +66,7 @@ def _filled(pattern: Shape, given: Shape) -> Shape:
     )
 
 
-def as_input(stored: Rows, origin: str, tensor: Port, is_scaled: bool = False) -> SampleView:
+def as_input(stored: Rows, origin: str, tensor: TensorSpec, is_scaled: bool = False) -> SampleView:
     """Floats for a float input. Values for any other input keep their type, for the trainer to judge.
 
     So do values in a quantized input's own type, unless they are to be scaled to real ones.
@@ -86,7 +86,7 @@ def as_input(stored: Rows, origin: str, tensor: Port, is_scaled: bool = False) -
     return SampleView(stored, origin, dtype, wanted)
 
 
-def as_labels(stored: Rows, origin: str, tensor: Port, place: Callable[[int], str]) -> SampleView:
+def as_labels(stored: Rows, origin: str, tensor: TensorSpec, place: Callable[[int], str]) -> SampleView:
     """Floats in the output's shape, or integers for class numbers, which lack the output's class axis."""
     given, wanted = stored.shape[1:], tensor.sample_shape
     if _has_same_order(given, wanted):

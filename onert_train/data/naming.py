@@ -15,13 +15,13 @@ from typing import Literal, NamedTuple, TypeAlias
 from onert_train.ir.errors import DataError
 
 Role: TypeAlias = Literal["x", "y"]
-Split: TypeAlias = Literal["train", "validation", "test", ""]
+SplitName: TypeAlias = Literal["train", "validation", "test", ""]
 
 _ROLES: dict[str, Role] = {
     **dict.fromkeys(("x", "image", "images", "imgs", "input", "inputs", "features"), "x"),
     **dict.fromkeys(("y", "label", "labels", "target", "targets", "output", "outputs"), "y"),
 }
-PARTS: dict[str, Split] = {
+PARTS: dict[str, SplitName] = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation"), "validation"),
     **dict.fromkeys(("test", "testing", "t10k"), "test"),
@@ -34,7 +34,7 @@ _UNSEEN = re.compile(r"\x1b\[[\d;]*m|[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
 class Meaning(NamedTuple):
     role: Role
     position: int  # Among the model's inputs or outputs.
-    part: Split
+    part: SplitName
     family: str = ""  # The name's other words, which keep `digits-labels` away from `letters-images`.
 
 
@@ -49,7 +49,7 @@ class Catalogue:
             name: meaning for name in self.names if (meaning := explicit.get(name) or _by_words(name))
         }
 
-    def first_input(self, parts: Sequence[Split]) -> Meaning | None:
+    def first_input(self, parts: Sequence[SplitName]) -> Meaning | None:
         """The model's first input, in the first of `parts` that has one."""
         for part in parts:
             found = {
@@ -60,7 +60,7 @@ class Catalogue:
                 return found[_only(plain or list(found))]
         return None
 
-    def find(self, role: Role, part: Split, family: str) -> list[str] | None:
+    def find(self, role: Role, part: SplitName, family: str) -> list[str] | None:
         """A name for each of the model's inputs or outputs, or None if one is missing."""
         candidates = [
             [name for name, meaning in self.meanings.items() if meaning == (role, position, part, family)]
@@ -121,7 +121,7 @@ def words_in(name: str) -> list[str]:
 
 def _by_words(name: str) -> Meaning | None:
     roles: list[tuple[Role, int]] = []
-    parts: list[Split] = []
+    parts: list[SplitName] = []
     others: list[str] = []
     words = words_in(name)
     for word in words:

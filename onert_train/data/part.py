@@ -23,7 +23,7 @@ class Inputs(NamedTuple):
     groups: Array | None = None  # A number for each sample. Equal ones are held out together.
 
 
-class Part(NamedTuple):
+class Split(NamedTuple):
     """The training or the held-out samples. Nothing large is read until it is asked for."""
 
     kind: str  # What identifies a sample: "file", "line" or "sample".

@@ -12,7 +12,7 @@ from typing import IO, TypeAlias
 import numpy as np
 
 from onert_train.data.room import require_room
-from onert_train.files.pages import give_back_pages
+from onert_train.files.pages import evict_pages
 from onert_train.ir import Array, DType, Shape
 from onert_train.ir.errors import FileError
 
@@ -103,7 +103,7 @@ def take(stored: Rows, index: Array | slice, dtype: DType) -> Array:
             return stored[index].astype(dtype, copy=False)
         batch = stored[index].astype(dtype, order="C")
     if stored.nbytes > SMALL_BYTES:
-        give_back_pages([stored])
+        evict_pages([stored])
     return batch
 
 

@@ -16,7 +16,7 @@ from onert_train.data.arrays import source as from_arrays
 from onert_train.data.classes import Labels
 from onert_train.data.files import Unpacked, contents, innermost
 from onert_train.data.images import source as from_images
-from onert_train.data.part import Inputs, Part
+from onert_train.data.part import Inputs, Split
 from onert_train.data.preprocessing import Preprocessing
 from onert_train.data.tables import folders as table_folders
 from onert_train.data.tables.formats import is_table, is_text
@@ -62,8 +62,8 @@ class Reading(TypedDict, total=False):
 
 
 class Source(NamedTuple):
-    main: Part
-    held_out: Part | None
+    main: Split
+    held_out: Split | None
     preprocessing: Preprocessing  # The user's choices, and the model's where the user made none.
 
     @property
@@ -124,7 +124,7 @@ def _files(
     refuse: Callable[[Sequence[str], str], None],
     has_labels: bool,
     prefers_held_out: bool,
-) -> tuple[Part, Part | None]:
+) -> tuple[Split, Split | None]:
     model = tables.model
     folder = innermost(path) if path.is_dir() else None
     has_arrays = folder and from_arrays.holds_arrays(folder, model)
@@ -157,7 +157,7 @@ def _is_table(data: Data | None) -> bool:
     return data.is_file() and (is_table(data) or (from_images.find(data) is None and is_text(data)))
 
 
-def _table(data: Data, labels: Data | None, tables: Tables, has_labels: bool) -> Part:
+def _table(data: Data, labels: Data | None, tables: Tables, has_labels: bool) -> Split:
     if labels is not None and hasattr(labels, "to_frame"):
         labels = labels.to_frame("label")
     if _is_table(labels):
@@ -188,7 +188,7 @@ def _unzipped(path: Path, opened: Callable[[Path], Source]) -> Source:
             error.args = (shown(str(error)),)
             raise
 
-    def renamed(part: Part) -> Part:
+    def renamed(part: Split) -> Split:
         @naming_the_zip()
         def inputs(model: Model, asked: Preprocessing) -> Inputs:
             found = part.inputs(model, asked)

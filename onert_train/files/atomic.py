@@ -16,7 +16,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from onert_train.files.pages import give_back_pages
+from onert_train.files.pages import evict_pages
 from onert_train.files.snapshots import snapshot
 from onert_train.ir import Array
 from onert_train.ir.errors import Error, FileError
@@ -56,7 +56,7 @@ def mapped_copy(
                 for start in range(0, len(chunk), _PIECE):
                     unreleased += file.write(chunk[start : start + _PIECE])
                     if unreleased >= _PIECE:  # Or copying a mapped file would make all of it resident.
-                        give_back_pages([chunk])
+                        evict_pages([chunk])
                         unreleased = 0
             for position, content in patches:
                 file.seek(position)
@@ -220,7 +220,7 @@ def append_line(path: Path, line: bytes) -> None:
 
 
 @contextmanager
-def rehearsal(path: Path) -> Iterator[Path]:
+def staged_file(path: Path) -> Iterator[Path]:
     """A path of the same name on the same disk, removed afterwards. Errors speak of `path` itself."""
     folder = _temporary(path)
     stand_in = folder / path.name

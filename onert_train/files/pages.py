@@ -19,7 +19,7 @@ def mapping_of(array: Array | bytes | memoryview) -> mmap.mmap | None:
     return owner if isinstance(owner, mmap.mmap) and memoryview(owner).readonly else None
 
 
-def give_back_pages(arrays: Iterable[Array | bytes | memoryview]) -> None:
+def evict_pages(arrays: Iterable[Array | bytes | memoryview]) -> None:
     """Takes the files behind these arrays out of resident memory. What is still in use comes back by itself."""
     for mapping in {id(each): each for each in map(mapping_of, arrays) if each is not None}.values():
         if hasattr(mmap, "MADV_DONTNEED"):

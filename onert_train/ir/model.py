@@ -45,7 +45,7 @@ class Model:
     layers: tuple[Origin, ...]  # One for each of the file's operators, in the file's order.
     source: Source
     # Each input's shape with UNKNOWN where the file leaves a size open. Empty if it leaves none.
-    open_shapes: tuple[Shape, ...] = ()
+    dynamic_shapes: tuple[Shape, ...] = ()
     inference_only: str = ""  # Why it cannot be trained, if its graph does not show that.
     # The names of the classes, in the order of the output. Saved with an export.
     classes: tuple[str, ...] = ()
@@ -60,7 +60,7 @@ class Model:
     # How it was opened: its signature, and the argument of each `with_outputs`. An export is opened likewise.
     signature: str | None = None
     redirections: tuple[tuple[str | int, ...], ...] = ()
-    notes_entry: str = notes.ENTRY  # Where its file keeps what `convention` cannot state.
+    metadata_entry: str = notes.ENTRY  # Where its file keeps what `convention` cannot state.
     convention: Convention | None = None  # The metadata that applications read in its format.
     # Writes the package that it came in to a path, given what writes the model's own file.
     package: Callable[[Path, Callable[[Path], None]], None] | None = None
@@ -69,7 +69,7 @@ class Model:
     def input_types(self) -> tuple[TensorType, ...]:
         """With UNKNOWN for each open size."""
         types = self.graph.types(self.graph.inputs)
-        return tuple(map(TensorType.with_shape, types, self.open_shapes)) or types
+        return tuple(map(TensorType.with_shape, types, self.dynamic_shapes)) or types
 
     def graph_at(self, shapes: Sequence[Shape]) -> Graph:
         """The graph for inputs of these shapes, which must differ from the file's only in open sizes."""
@@ -128,8 +128,8 @@ class Model:
         own, saved = notes.Notes(self.classes, self.preprocessing), notes.Notes()
         entries, own = self.convention.exported(own, path.suffix.lower()) if self.convention else ({}, own)
         with suppress(FileError):  # Notes that cannot be read are kept, unless there are new ones.
-            saved = notes.decoded(self.source.metadata(self.notes_entry))
-        entry = {} if own.encoded() == saved.encoded() else {self.notes_entry: own.encoded()}
+            saved = notes.decoded(self.source.metadata(self.metadata_entry))
+        entry = {} if own.encoded() == saved.encoded() else {self.metadata_entry: own.encoded()}
         return self.source.export(weights, path, {**entries, **entry, **metadata})
 
     def __repr__(self) -> str:

@@ -30,7 +30,7 @@ class Quantization:
     zero_point: Array
     is_fixed: bool = False  # A kernel relies on these very numbers, or the caller that fills an input.
     is_output: bool = False  # The caller reads these integers, and may have their scale written down.
-    is_narrow: bool = False  # The lowest integer is not used.
+    narrow_range: bool = False  # The lowest integer is not used.
     is_reduced: bool = False  # Only 7 bits are used, so that 16-bit sums of products cannot overflow.
     group: str = ""  # Shared by the activations that operators which only move integers connect.
 
@@ -40,7 +40,7 @@ class Quantization:
         limits = np.iinfo(self.dtype)
         if self.is_reduced:
             return (-64, 64) if limits.min else (0, 127)
-        return limits.min + self.is_narrow, limits.max
+        return limits.min + self.narrow_range, limits.max
 
     @property
     def bounds(self) -> tuple[Array, Array]:

@@ -27,7 +27,7 @@ MAX_RANK = 8
 MAX_ELEMENTS = 2**31 - 1
 
 
-class Column(Protocol):
+class LazyBatch(Protocol):
     """One input's or target's samples in a batch. A stretch of them is a contiguous array, perhaps made just then."""
 
     def __getitem__(self, samples: slice, /) -> Array: ...

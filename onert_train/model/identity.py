@@ -7,7 +7,7 @@ from hashlib import sha256
 import numpy as np
 
 from onert_train.compiler.training.weights import find_weights
-from onert_train.files.pages import give_back_pages
+from onert_train.files.pages import evict_pages
 from onert_train.ir import Graph, Operand
 from onert_train.ir.model import Model
 
@@ -32,5 +32,5 @@ def digest_of(weight: Operand) -> str:
     digest, own = sha256(f"{weight.data.dtype.name}{weight.data.shape}".encode()), weight.quantization
     for array in (weight.data, *((own.scale, own.zero_point) if own else ())):
         digest.update(np.ascontiguousarray(array).data)
-    give_back_pages([weight.data])
+    evict_pages([weight.data])
     return digest.hexdigest()[:_DIGITS]

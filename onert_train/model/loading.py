@@ -50,7 +50,7 @@ def _with_metadata(model: Model, path: object) -> Model:
     """Adds the classes and the preprocessing. The model runs without them, so a fault there is only a warning."""
     saved = stated = notes.Notes()
     try:
-        saved = notes.decoded(model.source.metadata(model.notes_entry))
+        saved = notes.decoded(model.source.metadata(model.metadata_entry))
     except FileError as error:
         warnings.warn(f"the notes in {path} are ignored, since {error}", stacklevel=3)
     try:

@@ -28,7 +28,7 @@ def follow_batch(graph: Graph, copies: int) -> tuple[list[Operation], dict[int, 
     return (operations, batch_axis) if all(batch_axis.get(output) == 0 for output in graph.outputs) else None
 
 
-def samples_per_run(graph: Graph) -> int:
+def model_batch_size(graph: Graph) -> int:
     """The file's batch size, if its samples provably never meet. Otherwise one run is one sample."""
     ends = graph.types((*graph.inputs, *graph.outputs))
     samples = gcd(*(type.shape[0] if type.shape else 1 for type in ends))

@@ -35,7 +35,7 @@ class Accumulate(Op):
         return total
 
 
-class SumLanes(Op):
+class SumReplicas(Op):
     """Adds the other lanes' accumulators to the first lane's, in order. With one lane, nothing changes."""
 
     overwrites = 1

@@ -11,7 +11,7 @@ from onert_train.backends.builtin.services import Services
 from onert_train.backends.contract import Team
 from onert_train.backends.memory import Memory, Variables, Workspace
 from onert_train.compiler.drafts import Draft
-from onert_train.compiler.lowering.lowered_graph import can_run_lanes, optimize
+from onert_train.compiler.lowering.lowered_graph import can_run_replicas, optimize
 from onert_train.compiler.lowering.micro_batches import Slicing, sliced, slicings
 from onert_train.compiler.lowering.placement import place
 from onert_train.compiler.lowering.reordering import update_early
@@ -65,31 +65,33 @@ class ExecutorFactory:
         return self._executor("inference", self.draft_inference(graph, runs), len(graph.inputs))
 
     def draft_inference(self, graph: Graph, runs: int = 1) -> Draft:
-        def draft(slicing: Slicing, updates_early: bool) -> Draft | None:
-            return None if updates_early else self._draft(separate_outputs(slicing.graph), slicing, runs)
+        def draft(slicing: Slicing, optimizer_in_backward: bool) -> Draft | None:
+            return (
+                None if optimizer_in_backward else self._draft(separate_outputs(slicing.graph), slicing, runs)
+            )
 
         return self._choose(self._prepared(graph), runs, draft)
 
     def trainable(
-        self, graph: Graph, objective: Objective, samples_per_run: int, batch_size: int
+        self, graph: Graph, objective: Objective, model_batch_size: int, batch_size: int
     ) -> tuple[TrainableExecutor, Plan]:
-        chosen = self.draft_step(graph, objective, samples_per_run, batch_size)
+        chosen = self.draft_step(graph, objective, model_batch_size, batch_size)
         assert chosen.interface is not None
-        slice_size, backends = chosen.interface.samples_per_slice, backends_by_layer(chosen.placed)
+        slice_size, backends = chosen.interface.micro_batch_size, backends_by_layer(chosen.placed)
         choices = (*narrowing_choices(chosen.lowered.graph, objective.saved_activations), *chosen.choices)
         plan = Plan(chosen.bytes_by_kind, slice_size, chosen.lanes, backends, choices)
         executor = self._executor(objective.kind, chosen, len(graph.inputs))
         return TrainableExecutor(executor, chosen.interface), plan
 
-    def draft_step(self, graph: Graph, objective: Objective, samples_per_run: int, batch_size: int) -> Draft:
-        runs, update = -(-batch_size // samples_per_run), objective.update
+    def draft_step(self, graph: Graph, objective: Objective, model_batch_size: int, batch_size: int) -> Draft:
+        runs, update = -(-batch_size // model_batch_size), objective.update
 
-        def draft(slicing: Slicing, updates_early: bool) -> Draft | None:
-            if updates_early and (update is None or update.accumulates or update.is_all_or_nothing):
+        def draft(slicing: Slicing, optimizer_in_backward: bool) -> Draft | None:
+            if optimizer_in_backward and (update is None or update.accumulates or update.is_all_or_nothing):
                 return None
-            samples = slicing.runs * samples_per_run
+            samples = slicing.runs * model_batch_size
             step = build_trainable_graph(
-                slicing.graph, replace(objective, updates_early=updates_early), samples
+                slicing.graph, replace(objective, optimizer_in_backward=optimizer_in_backward), samples
             )
             found = self._draft(self.options.show("trainable", step.graph), slicing, runs, step.interface)
             return found and replace(found, narrows=roundable(found.placed, objective.saved_activations))
@@ -101,9 +103,11 @@ class ExecutorFactory:
         if self.options.memory_budget is None:
             return fastest
 
-        def other(runs_per_slice: int, lanes: int, updates_early: bool) -> Draft | None:
-            slicing = sliced(graph, runs_per_slice, Team(self.options.threads, lanes))
-            return draft(slicing, updates_early) if slicing.runs == runs_per_slice else None
+        def other(invocations_per_micro_batch: int, lanes: int, optimizer_in_backward: bool) -> Draft | None:
+            slicing = sliced(graph, invocations_per_micro_batch, Team(self.options.threads, lanes))
+            return (
+                draft(slicing, optimizer_in_backward) if slicing.runs == invocations_per_micro_batch else None
+            )
 
         return fit_budget(fastest, other, self.options.memory_budget)
 
@@ -111,9 +115,9 @@ class ExecutorFactory:
         self, graph: Graph, slicing: Slicing, runs: int, interface: StepInterface | None = None
     ) -> Draft | None:
         placed = place(graph, self.options)
-        if slicing.team.lanes > 1 and not can_run_lanes(placed, self.options):
+        if slicing.team.lanes > 1 and not can_run_replicas(placed, self.options):
             return None
-        if interface is not None and interface.is_single_slice:
+        if interface is not None and interface.is_one_micro_batch:
             placed = update_early(linearize(placed))
         optimized = optimize(placed, self.options, slicing.team)
         return Draft(placed, optimized, self.options, self._variables, slicing.runs, runs, interface)
@@ -154,7 +158,7 @@ class ExecutorFactory:
             shared_bytes=plan.shared_bytes,
             lane_bytes=plan.lane_bytes,
             lanes=lowered.team.lanes,
-            runs_per_slice=draft.runs_per_slice,
+            invocations_per_micro_batch=draft.invocations_per_micro_batch,
             model_inputs=model_inputs,
             host_reads=variables({x for operation in on_host for x in operation.inputs}),
             host_writes=variables({x for each in on_host for x in each.inputs[: each.op.overwrites]}),

@@ -8,7 +8,7 @@ from math import inf
 from threading import Lock
 
 from onert_train.backends.contract import Kernel
-from onert_train.backends.memory import LANE, SHARED, Memory
+from onert_train.backends.memory import REPLICA, SHARED, Memory
 from onert_train.compiler.lowering.lowered_graph import LoweredGraph
 from onert_train.compiler.lowering.sequences import OpSequence
 from onert_train.compiler.memory.plan import MemoryPlan
@@ -33,14 +33,16 @@ def generate_jobs(lowered: LoweredGraph, memory: Memory, options: Options) -> tu
         if options.is_watched:
             kernel = _observed(kernel, graph, sequence, memory, options)
         kernel = releaser.wrap(kernel, sequence)
-        jobs.append(Job(sequence.stage, sequence.backend, kernel, sequence.runs_slices, sequence.after, rank))
+        jobs.append(
+            Job(sequence.stage, sequence.backend, kernel, sequence.runs_micro_batches, sequence.after, rank)
+        )
     return tuple(jobs)
 
 
 def show_compiled(kind: str, lowered: LoweredGraph, plan: MemoryPlan, options: Options) -> None:
     if not options.observers:
         return
-    arenas = {SHARED: "shared", LANE: "lane"}
+    arenas = {SHARED: "shared", REPLICA: "lane"}
     compiled = Compiled(
         kind=kind,
         graph=lowered.graph,

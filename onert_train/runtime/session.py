@@ -15,12 +15,12 @@ from onert_train.data.batching import Samples, with_names
 from onert_train.ir import Array
 from onert_train.ir.errors import DataError
 from onert_train.ir.model import Model
-from onert_train.ir.types import Column
+from onert_train.ir.types import LazyBatch
 from onert_train.model.loading import require_model
 from onert_train.ops.subgraphs import flattened
 from onert_train.runtime.executor_factory import ExecutorFactory
 from onert_train.runtime.executors.base import Executor, repeated
-from onert_train.runtime.specializations import Variant, Variants
+from onert_train.runtime.specializations import Specialization, Specializations
 from onert_train.runtime.stateful import Stream, threaded
 
 _LARGEST_BATCH = 128
@@ -29,14 +29,14 @@ _LARGEST_BATCH = 128
 class Predictor:
     """Runs a graph on any number of samples."""
 
-    def __init__(self, variant: Variant, factory: ExecutorFactory) -> None:
-        graph = variant.graph
-        self.inputs = variant.ports("input", graph.inputs)
-        self._outputs = variant.ports("output", graph.outputs)
+    def __init__(self, specialization: Specialization, factory: ExecutorFactory) -> None:
+        graph = specialization.graph
+        self.inputs = specialization.tensor_specs("input", graph.inputs)
+        self._outputs = specialization.tensor_specs("output", graph.outputs)
         self._input_types = graph.types(graph.inputs)
         self._is_scalar = [type.rank == 0 for type in graph.types(graph.outputs)]
         self._is_dynamic = any(type.is_dynamic for type in graph.types(graph.outputs))
-        self._samples_per_run = variant.samples_per_run
+        self._samples_per_run = specialization.model_batch_size
         self._executor = cache(partial(factory.inference, graph))
 
     def run(self, samples: Samples, batch_size: int) -> list[Array]:
@@ -51,7 +51,7 @@ class Predictor:
         return -(-min(batch_size, _LARGEST_BATCH) // self._samples_per_run)
 
     def run_columns(
-        self, columns: Sequence[Column], total: int, batch_size: int, one_plan: bool = False
+        self, columns: Sequence[LazyBatch], total: int, batch_size: int, one_plan: bool = False
     ) -> list[Array]:
         """With `one_plan`, a sample's result is rounded alike whatever the number of samples."""
         per_run, most_runs = self._samples_per_run, self._most_runs(batch_size)
@@ -64,7 +64,7 @@ class Predictor:
                 runs = 1 << runs.bit_length() - 1
             executor = self._executor(most_runs if one_plan else runs)
             if executor.program.stages_inputs:
-                runs = min(runs, executor.program.lanes * executor.program.runs_per_slice)
+                runs = min(runs, executor.program.lanes * executor.program.invocations_per_micro_batch)
             count = min(runs * per_run, total - start)
             arrays = [repeated(column[start : start + count], count, runs * per_run) for column in columns]
             parts = [
@@ -104,7 +104,7 @@ class Session:
         factory = ExecutorFactory(Options.parse(**runtime))
         refuse(unrunnable(graph, factory.options), "run")
         check_placement(graph, model.layers, factory.options)
-        self._predictors = Variants(model, partial(_predictor, model, factory, keep_state))
+        self._predictors = Specializations(model, partial(_predictor, model, factory, keep_state))
         self._model = model
         self._state: list[Array] | None = None
         self._lock = Lock()
@@ -129,9 +129,9 @@ class Session:
 
 
 def _predictor(
-    model: Model, factory: ExecutorFactory, keep_state: bool, variant: Variant
+    model: Model, factory: ExecutorFactory, keep_state: bool, specialization: Specialization
 ) -> Predictor | Stream:
-    if not (keep_state and variant.graph.state):
-        return Predictor(variant, factory)
-    shapes = [type.shape for type in variant.graph.types(variant.graph.inputs)]
-    return Stream(variant, model.graph_at(shapes), factory)
+    if not (keep_state and specialization.graph.state):
+        return Predictor(specialization, factory)
+    shapes = [type.shape for type in specialization.graph.types(specialization.graph.inputs)]
+    return Stream(specialization, model.graph_at(shapes), factory)

@@ -13,40 +13,42 @@ from onert_train.compiler.independence import is_independent_runs
 from onert_train.compiler.passes.modes import training_mode_warning
 from onert_train.compiler.training.logits import output_activation, output_info
 from onert_train.compiler.training.trainable_graph import Objective
-from onert_train.data.batching import Port, one_array_each, port
+from onert_train.data.batching import TensorSpec, one_array_each, tensor_spec
 from onert_train.ir import Graph, Shape, TensorType
 from onert_train.ir.errors import DataError
 from onert_train.ir.model import Model
 from onert_train.ir.types import MAX_ELEMENTS, UNKNOWN, fits, shown
 from onert_train.losses import Custom, Loss
-from onert_train.ops.batching import samples_per_run
+from onert_train.ops.batching import model_batch_size
 from onert_train.ops.outputs import OutputInfo, without_axis
 
 Built = TypeVar("Built")
 Shapes: TypeAlias = tuple[Shape, ...]
 
-MAX_VARIANTS = 16
+MAX_SPECIALIZATIONS = 16
 _MAX_CHOICES = 1024  # Each is only a few numbers, and saves a trace.
 
 
-class Variant(NamedTuple):
+class Specialization(NamedTuple):
     """A model's graph at some input shapes."""
 
     graph: Graph
-    samples_per_run: int
+    model_batch_size: int
     is_whole: bool = False  # It was traced for the size of a batch, and runs once for it.
 
     @staticmethod
-    def of(graph: Graph, is_whole: bool = False) -> Variant:
-        return Variant(graph.pruned(), (is_whole and _rows(graph)) or samples_per_run(graph), is_whole)
+    def of(graph: Graph, is_whole: bool = False) -> Specialization:
+        return Specialization(
+            graph.pruned(), (is_whole and _rows(graph)) or model_batch_size(graph), is_whole
+        )
 
-    def ports(self, role: str, operands: Sequence[int]) -> list[Port]:
+    def tensor_specs(self, role: str, operands: Sequence[int]) -> list[TensorSpec]:
         tensors = [self.graph.operands[each] for each in operands]
-        return [port(role, x.name, x.type, self.samples_per_run, x.quantization) for x in tensors]
+        return [tensor_spec(role, x.name, x.type, self.model_batch_size, x.quantization) for x in tensors]
 
     def objective(self, losses: Sequence[Loss], weights: Sequence[int]) -> Objective:
         """Pairs the losses with the outputs, and warns of what may make their scores misleading."""
-        graph, outputs = self.graph, self.ports("output", self.graph.outputs)
+        graph, outputs = self.graph, self.tensor_specs("output", self.graph.outputs)
         if message := training_mode_warning(graph):
             warn(message, stacklevel=1)
         infos = [
@@ -64,20 +66,20 @@ class Variant(NamedTuple):
                 )
         return Objective(losses, [output.sample_shape for output in outputs], infos, weights)
 
-    def targets(self, objective: Objective) -> list[Port]:
-        outputs = self.ports("output", self.graph.outputs)
+    def targets(self, objective: Objective) -> list[TensorSpec]:
+        outputs = self.tensor_specs("output", self.graph.outputs)
         return [
             _target(replace(output, dtype=outputs[0].dtype), objective.losses[at], objective.class_axis(at))
             for at, output in enumerate(outputs)
         ]
 
 
-def _target(output: Port, loss: Loss, axis: int) -> Port:
+def _target(output: TensorSpec, loss: Loss, axis: int) -> TensorSpec:
     """Rows of targets are laid out as the output is, and class numbers lack its class axis."""
     shape = output.sample_shape or (1,)
     type = loss.target_type(TensorType(output.dtype, (*without_axis(shape, axis), shape[axis])))
     bounds = loss.target_range(shape[axis])
-    return Port(
+    return TensorSpec(
         "target",
         output.name,
         type.dtype,
@@ -103,18 +105,18 @@ def _rows(graph: Graph) -> int:
     return rows
 
 
-class Variants(Generic[Built]):
+class Specializations(Generic[Built]):
     """What `build` makes of each variant of a model. The least recently used ones are dropped."""
 
-    def __init__(self, model: Model, build: Callable[[Variant], Built]) -> None:
+    def __init__(self, model: Model, build: Callable[[Specialization], Built]) -> None:
         graph = model.graph
-        self._patterns = model.open_shapes
+        self._patterns = model.dynamic_shapes
         self._names = [graph.operands[operand].name for operand in graph.inputs]
         self._own_shapes = tuple([type.shape for type in graph.types(graph.inputs)])
         self._graph_at = lru_cache(3)(model.graph_at)
         self._choice = lru_cache(_MAX_CHOICES)(self._choose)
-        self._built = lru_cache(MAX_VARIANTS)(
-            lambda shapes, is_whole: build(Variant.of(self._graph_at(shapes), is_whole))
+        self._built = lru_cache(MAX_SPECIALIZATIONS)(
+            lambda shapes, is_whole: build(Specialization.of(self._graph_at(shapes), is_whole))
         )
 
     @cached_property
@@ -130,7 +132,7 @@ class Variants(Generic[Built]):
 
     def for_own_shapes(self, batch_size: int) -> Built:
         """For want of data: at the shapes at which the model was loaded."""
-        if self.has_open_batch(self._own_shapes):
+        if self.has_dynamic_batch(self._own_shapes):
             with suppress(DataError):
                 return self.for_shapes(with_batch(self._own_shapes, batch_size))
         return self.for_shapes(self._own_shapes)
@@ -138,7 +140,7 @@ class Variants(Generic[Built]):
     def shapes_of(self, inputs: Any) -> Shapes:
         return tuple([tuple(array.shape) for array in one_array_each(self._names, inputs)])
 
-    def has_open_batch(self, given: Shapes) -> bool:
+    def has_dynamic_batch(self, given: Shapes) -> bool:
         """Whether axis 0 is open in every input, and has one length in all of them."""
         is_open = {pattern[:1] for pattern in self._patterns} == {(UNKNOWN,)}
         return is_open and all(given) and len({shape[0] for shape in given}) == 1
@@ -155,7 +157,7 @@ class Variants(Generic[Built]):
             # Either the arrays hold several runs of the file's own batch, or the ports will say what is wrong.
             runs = zip(self._own_shapes, given, self._patterns, strict=True)
             return tuple(_one_run(*each) for each in runs), False
-        if self.has_open_batch(given) and self._stays_apart(given):
+        if self.has_dynamic_batch(given) and self._stays_apart(given):
             return with_batch(given, 1), False
         return given, any(pattern[:1] == (UNKNOWN,) for pattern in self._patterns)
 

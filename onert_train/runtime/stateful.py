@@ -10,7 +10,7 @@ from onert_train.data.batching import Samples
 from onert_train.ir import Array, Graph, Storage
 from onert_train.ir.errors import DataError
 from onert_train.runtime.executor_factory import ExecutorFactory
-from onert_train.runtime.specializations import Variant
+from onert_train.runtime.specializations import Specialization
 
 
 def threaded(graph: Graph) -> Graph:
@@ -26,11 +26,11 @@ def threaded(graph: Graph) -> Graph:
 class Stream:
     """Takes the samples as consecutive runs, each starting from the state that the last one left."""
 
-    def __init__(self, variant: Variant, whole: Graph, factory: ExecutorFactory) -> None:
+    def __init__(self, specialization: Specialization, whole: Graph, factory: ExecutorFactory) -> None:
         """`whole` is the variant's graph with the operations that only the state needs."""
-        self.inputs = variant.ports("input", whole.inputs)
+        self.inputs = specialization.tensor_specs("input", whole.inputs)
         self._types = whole.types(whole.inputs)
-        self._per_run = variant.samples_per_run
+        self._per_run = specialization.model_batch_size
         self._initial = [np.asarray(whole.operands[before].data) for before, _ in whole.state]
         self._output_count = len(whole.outputs)
         self._executor = factory.inference(threaded(whole), 1)

@@ -13,13 +13,13 @@ from onert_train.compiler.options import Options
 from onert_train.data import Dataset
 from onert_train.data.batching import Samples
 from onert_train.data.classes import class_count
-from onert_train.data.matching import ports
+from onert_train.data.matching import tensor_specs
 from onert_train.ir import Array, Graph
 from onert_train.ir.errors import BudgetError, DataError, UnsupportedError
 from onert_train.ir.model import Model
 from onert_train.runtime.executor_factory import ExecutorFactory
 from onert_train.runtime.session import Predictor
-from onert_train.runtime.specializations import Variants
+from onert_train.runtime.specializations import Specializations
 
 _BATCH = 16
 _SAMPLES, _LEAST_PER_CLASS = 256, 8
@@ -77,7 +77,7 @@ def require_class_order(model: Model, data: Dataset, runtime: Mapping[str, Any])
 
 def _require_numeric_order(model: Model, data: Dataset, runtime: Mapping[str, Any]) -> None:
     """Refuse numbered pictures if the model has 10 before 2, as Keras and torchvision sort their folders."""
-    names = sorted(map(str, range(class_count(ports(model, "y")[0]))))
+    names = sorted(map(str, range(class_count(tensor_specs(model, "y")[0]))))
     if len(names) <= 10 or "resize" not in data.preprocessing:
         return
     sample, labels = class_sample(data)
@@ -109,8 +109,9 @@ def outputs(
 ) -> Iterator[Array]:
     """Yield batches of the first output of the model, or of the part of it that `cut` leaves."""
     factory = ExecutorFactory(Options.parse(**runtime))
-    predictors = Variants(
-        model, lambda variant: Predictor(variant._replace(graph=cut(variant.graph)), factory)
+    predictors = Specializations(
+        model,
+        lambda specialization: Predictor(specialization._replace(graph=cut(specialization.graph)), factory),
     )
     for start in range(0, data.size, _BATCH):
         x = [view.subset(np.arange(start, min(start + _BATCH, data.size))) for view in data.x]

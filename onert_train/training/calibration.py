@@ -20,12 +20,12 @@ from onert_train.files.atomic import spilled
 from onert_train.ir import Array, Graph
 from onert_train.ir.errors import DataError
 from onert_train.ir.quantization import MOST_SHRINKING, Quantization
-from onert_train.ir.types import Column
+from onert_train.ir.types import LazyBatch
 from onert_train.runtime.executor_factory import ExecutorFactory
 from onert_train.runtime.session import Predictor
-from onert_train.runtime.specializations import MAX_VARIANTS
-from onert_train.training.fit.loaders import Feed
-from onert_train.training.spec import Problem
+from onert_train.runtime.specializations import MAX_SPECIALIZATIONS
+from onert_train.training.fit.loaders import DataLoader
+from onert_train.training.spec import TrainingSpec
 from onert_train.training.state import State
 
 # By key, how far the activations reach below zero and above it.
@@ -47,38 +47,38 @@ _ACTIVATION_BOUNDS = ((0.0, 6.0), (-1.0, 1.0))
 class Calibration:
     """The scales are variables of the state, so checkpoints have them and nothing is compiled again."""
 
-    def __init__(self, problem: Problem, state: State, factory: ExecutorFactory) -> None:
-        self._problem, self._state, self._factory = problem, state, factory
+    def __init__(self, spec: TrainingSpec, state: State, factory: ExecutorFactory) -> None:
+        self._spec, self._state, self._factory = spec, state, factory
         # Those that their range clips, or leaves far behind, are measured as activations are.
         self._float_weights = {
             key: name
-            for key, name in weight_ranges(problem.graph, problem.ranges).items()
-            if (own := problem.ranges[key])
-            .covering(problem.initial_weights[name], may_clip=False)
+            for key, name in weight_ranges(spec.graph, spec.ranges).items()
+            if (own := spec.ranges[key])
+            .covering(spec.initial_weights[name], may_clip=False)
             .has_parameters_of(own)
         }
-        self._ranges = {key: own for key, own in problem.ranges.items() if key not in self._float_weights}
-        self._recorder = lru_cache(MAX_VARIANTS)(self._compile)
+        self._ranges = {key: own for key, own in spec.ranges.items() if key not in self._float_weights}
+        self._recorder = lru_cache(MAX_SPECIALIZATIONS)(self._compile)
 
-    def follow(self, problem: Problem, columns: Sequence[Column]) -> None:
+    def follow(self, spec: TrainingSpec, columns: Sequence[LazyBatch]) -> None:
         """To be called after each step, with its batch."""
         if not self._state.pending:
             self._scale_weights()
             if (updates := self._state.updates) % _UPDATES_BETWEEN == 0 or updates.bit_count() == 1:
-                self._move(lambda: self._record([(problem, _inputs(problem, columns))]), _SHRINKING)
+                self._move(lambda: self._record([(spec, _inputs(spec, columns))]), _SHRINKING)
 
     def follow_weights(self) -> None:
         """Makes room for weights that were set at once. There is no data, so noise stands in until an update."""
         self._scale_weights()
-        self._move(lambda: self._record([(self._problem, _noise(self._problem))]), shrinking=0)
+        self._move(lambda: self._record([(self._spec, _noise(self._spec))]), shrinking=0)
 
-    def measure(self, data: Feed) -> None:
+    def measure(self, data: DataLoader) -> None:
         """Takes the ranges from the first samples, for weights that training did not lead up to."""
 
-        def batches() -> Iterator[tuple[Problem, Samples]]:
+        def batches() -> Iterator[tuple[TrainingSpec, Samples]]:
             samples = 0
             for batch in data.read():
-                yield batch.steps.problem, _inputs(batch.steps.problem, batch.columns)
+                yield batch.steps.spec, _inputs(batch.steps.spec, batch.columns)
                 if (samples := samples + batch.size) >= _SAMPLES_TO_MEASURE:
                     return
 
@@ -86,14 +86,14 @@ class Calibration:
             data.prepare(passes=2, is_training=True)
             self._move(lambda: self._record(batches()), shrinking=1)
 
-    def ranges(self, problem: Problem | None = None, samples: Samples | None = None) -> dict[str, Array]:
+    def ranges(self, spec: TrainingSpec | None = None, samples: Samples | None = None) -> dict[str, Array]:
         """Returns the ranges' parameters for an export: those that training has come to, or those for `samples`."""
-        if problem is None or samples is None:
-            named = (own.updated(self._state.scales).named(key) for key, own in self._problem.ranges.items())
+        if spec is None or samples is None:
+            named = (own.updated(self._state.scales).named(key) for key, own in self._spec.ranges.items())
             return {name: array for each in named for name, array in each.items()}
 
         def record() -> Reaches:
-            if np.isnan(list((found := self._record([(problem, samples)])).values())).any():
+            if np.isnan(list((found := self._record([(spec, samples)])).values())).any():
                 raise DataError("the calibration data makes an activation NaN. Clean the data")
             return found
 
@@ -102,20 +102,20 @@ class Calibration:
             return self.ranges()
 
     def _scale_weights(self) -> None:
-        state, problem = self._state, self._problem
-        if problem.rounded_weights or self._float_weights:
+        state, spec = self._state, self._spec
+        if spec.rounded_weights or self._float_weights:
             weights = state.constants()
-            state.set_weights(weight_parameters(problem.rounded_weights, weights))
+            state.set_weights(weight_parameters(spec.rounded_weights, weights))
             for key, name in self._float_weights.items():
-                state.set_weights(problem.ranges[key].covering(weights[name], may_clip=False).named(key))
+                state.set_weights(spec.ranges[key].covering(weights[name], may_clip=False).named(key))
 
     def _move(self, record: Callable[[], Reaches], shrinking: float, is_tight: bool = False) -> None:
         """Moves each range to where it is wanted: at once if that is wider, or else by this share of the way."""
         if not self._ranges:
             return
-        state, problem = self._state, self._problem
+        state, spec = self._state, self._spec
         with self._restoring({**state.constants(), **state.scales}):
-            state.set_weights(problem.initial_weights | problem.initial_statistics | problem.initial_scales)
+            state.set_weights(spec.initial_weights | spec.initial_statistics | spec.initial_scales)
             original = record()
         # A range that moves far changes what reaches the later ones, which must then be measured again.
         for _ in self._ranges:
@@ -146,14 +146,14 @@ class Calibration:
         finally:
             self._state.set_weights(saved)
 
-    def _compile(self, problem: Problem) -> tuple[Predictor, list[str]]:
-        graph, keys = measuring_ranges(problem.graph, self._ranges, problem.samples_per_run)
-        return Predictor(problem.variant._replace(graph=graph), self._factory), keys
+    def _compile(self, spec: TrainingSpec) -> tuple[Predictor, list[str]]:
+        graph, keys = measuring_ranges(spec.graph, self._ranges, spec.model_batch_size)
+        return Predictor(spec.specialization._replace(graph=graph), self._factory), keys
 
-    def _record(self, batches: Iterable[tuple[Problem, Samples]]) -> Reaches:
+    def _record(self, batches: Iterable[tuple[TrainingSpec, Samples]]) -> Reaches:
         found: Reaches = defaultdict(lambda: np.zeros(2))
-        for problem, samples in batches:
-            recorder, keys = self._recorder(problem)
+        for spec, samples in batches:
+            recorder, keys = self._recorder(spec)
             outputs = [output.max() for output in recorder.run(samples, samples.count)] if keys else []
             for key, above, below in zip(keys, outputs[::2], outputs[1::2], strict=True):
                 found[key] = np.maximum(found[key], (below, above))
@@ -184,21 +184,21 @@ def _is_round(own: Quantization) -> bool:
     return bool(np.isclose(float(f"{width:.2g}"), width, rtol=1e-6, atol=0))
 
 
-def _inputs(problem: Problem, columns: Sequence[Column]) -> Samples:
-    return Samples((problem.inputs, [column[:] for column in columns[: len(problem.inputs)]]))
+def _inputs(spec: TrainingSpec, columns: Sequence[LazyBatch]) -> Samples:
+    return Samples((spec.inputs, [column[:] for column in columns[: len(spec.inputs)]]))
 
 
-def _noise(problem: Problem) -> Samples:
+def _noise(spec: TrainingSpec) -> Samples:
     """Returns inputs that fill the first range that each of them meets."""
-    random, count, arrays = np.random.default_rng(0), _RUNS_OF_NOISE * problem.samples_per_run, []
-    for operand, port in zip(problem.graph.inputs, problem.inputs, strict=True):
-        low, high = _first_bounds(problem.graph, operand) if port.dtype.kind == "f" else (0, 0)
-        x = random.normal(size=(count, *port.sample_shape))
+    random, count, arrays = np.random.default_rng(0), _RUNS_OF_NOISE * spec.model_batch_size, []
+    for operand, tensor_spec in zip(spec.graph.inputs, spec.inputs, strict=True):
+        low, high = _first_bounds(spec.graph, operand) if tensor_spec.dtype.kind == "f" else (0, 0)
+        x = random.normal(size=(count, *tensor_spec.sample_shape))
         # Half of the samples drift along their long axes, as images and signals do.
         for axis in (axis for axis, size in enumerate(x.shape) if axis and size > _RUNS_OF_NOISE):
             x[::2] = x[::2].cumsum(axis) / np.sqrt(x.shape[axis] / 4)
-        arrays.append((low + (high - low) * (0.5 + np.sin(x) / 2)).astype(port.dtype))
-    return Samples((problem.inputs, arrays))
+        arrays.append((low + (high - low) * (0.5 + np.sin(x) / 2)).astype(tensor_spec.dtype))
+    return Samples((spec.inputs, arrays))
 
 
 def _first_bounds(graph: Graph, operand: int) -> tuple[float, float]:

@@ -11,14 +11,14 @@ import numpy as np
 from onert_train.backends.memory import Variables
 from onert_train.compiler.options import Options, whole_number
 from onert_train.compiler.passes.precision import widen
-from onert_train.data.batching import Port, Samples
+from onert_train.data.batching import Samples, TensorSpec
 from onert_train.ir import FLOAT64, Array, Shape
 from onert_train.ir.model import Model
 from onert_train.losses import Losses
 from onert_train.model.selectors import Trainable
 from onert_train.runtime.executor_factory import ExecutorFactory
-from onert_train.runtime.specializations import Variants
-from onert_train.training.spec import Problem
+from onert_train.runtime.specializations import Specializations
+from onert_train.training.spec import TrainingSpec
 
 _RANDOM_SAMPLES = 2
 # float32 can put an activation on the other side of a ReLU than float64 does, which moves a gradient this much.
@@ -97,23 +97,23 @@ def gradcheck(
     Rounding has no slope, so a quantized model is checked with only its clamps.
     """
     options = Options.parse(backends)
-    problem = Problem(model, loss, trainable, options, rounds=False)
+    spec = TrainingSpec(model, loss, trainable, options, rounds=False)
     if x is not None:
-        problem = Variants(model, problem.at).for_inputs(x)
+        spec = Specializations(model, spec.at).for_inputs(x)
     random = np.random.default_rng(whole_number("seed", seed, 0))
-    count = _RANDOM_SAMPLES if x is None else Samples((problem.inputs, x)).count
-    x = [_random_data(port, count, random) for port in problem.inputs] if x is None else x
-    y = [_random_data(port, count, random) for port in problem.targets] if y is None else y
-    arrays = problem.samples(x, y).take()
+    count = _RANDOM_SAMPLES if x is None else Samples((spec.inputs, x)).count
+    x = [_random_data(tensor_spec, count, random) for tensor_spec in spec.inputs] if x is None else x
+    y = [_random_data(tensor_spec, count, random) for tensor_spec in spec.targets] if y is None else y
+    arrays = spec.samples(x, y).take()
 
-    factory = ExecutorFactory(options, Variables(problem.initial_weights))
-    ours, _ = factory.trainable(problem.graph, problem.objective, problem.samples_per_run, count)
+    factory = ExecutorFactory(options, Variables(spec.initial_weights))
+    ours, _ = factory.trainable(spec.graph, spec.objective, spec.model_batch_size, count)
     gradients = ours.step(arrays, count).gradients
 
-    weights = {name: data.astype(FLOAT64) for name, data in problem.initial_weights.items()}
+    weights = {name: data.astype(FLOAT64) for name, data in spec.initial_weights.items()}
     factory = ExecutorFactory(Options.parse(["reference"]), Variables(weights))
-    objective = replace(problem.objective, weights=())
-    exact, _ = factory.trainable(widen(problem.graph), objective, problem.samples_per_run, count)
+    objective = replace(spec.objective, weights=())
+    exact, _ = factory.trainable(widen(spec.graph), objective, spec.model_batch_size, count)
     wide = [array.astype(FLOAT64) if array.dtype.kind == "f" else array for array in arrays]
 
     def exact_loss() -> float:
@@ -134,11 +134,13 @@ def gradcheck(
     )
 
 
-def _random_data(port: Port, count: int, random: np.random.Generator) -> Array:
-    shape = (count, *port.sample_shape)
-    if port.dtype.kind == "f":
-        return random.random(shape).astype(port.dtype)
-    return random.integers(0, port.bounds[1] if port.bounds else 1, shape, endpoint=True).astype(port.dtype)
+def _random_data(tensor_spec: TensorSpec, count: int, random: np.random.Generator) -> Array:
+    shape = (count, *tensor_spec.sample_shape)
+    if tensor_spec.dtype.kind == "f":
+        return random.random(shape).astype(tensor_spec.dtype)
+    return random.integers(
+        0, tensor_spec.bounds[1] if tensor_spec.bounds else 1, shape, endpoint=True
+    ).astype(tensor_spec.dtype)
 
 
 def _error(

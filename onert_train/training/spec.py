@@ -22,7 +22,7 @@ from onert_train.compiler.passes.quantization import (
 from onert_train.compiler.training.autodiff import without_gradient
 from onert_train.compiler.training.ties import with_ties
 from onert_train.compiler.training.weights import find_weights, ties_of
-from onert_train.data.batching import Port, Samples, with_names
+from onert_train.data.batching import Samples, TensorSpec, with_names
 from onert_train.ir import FLOAT32, Array, Graph, Op, Origin
 from onert_train.ir.errors import OptionError, UnsupportedError
 from onert_train.ir.model import Model
@@ -33,13 +33,13 @@ from onert_train.ops.base import Unsupported
 from onert_train.ops.control import Deferred
 from onert_train.ops.subgraphs import flattened
 from onert_train.runtime.executor_factory import with_builtin
-from onert_train.runtime.specializations import Variant
+from onert_train.runtime.specializations import Specialization
 
 _NAME_SHAPES = "Load it with ot.load(path, shapes=[...]), giving the shapes of a batch"
-_SAMPLE_WEIGHTS = Port("sample weight", "", FLOAT32, (), bounds=(0, 10**12))
+_SAMPLE_WEIGHTS = TensorSpec("sample weight", "", FLOAT32, (), bounds=(0, 10**12))
 
 
-class Problem:
+class TrainingSpec:
     def __init__(
         self,
         model: Model,
@@ -73,7 +73,7 @@ class Problem:
         self._options = with_builtin(options)
         # If all weights train: the constants that were judged, at the shapes that the model was loaded with.
         self._judged = set(_named(graph)) if trains and selects_all(model, trainable) else set()
-        refuse(_obstacles(tied, weights, self._options), "trained" if trains else "evaluated")
+        refuse(_unsupported_reasons(tied, weights, self._options), "trained" if trains else "evaluated")
         check_placement(flattened(graph), model.layers, options)
         if trains and all(weight.role == "unreached" for weight in chosen):
             raise refuse_empty(model, trainable)
@@ -93,16 +93,19 @@ class Problem:
         self.initial_scales = weight_parameters(self.rounded_weights, self.initial_weights)
         for key, quantization in self.ranges.items():
             self.initial_scales |= quantization.named(key)
-        self._pose(Variant.of(graph), weights)
+        self._pose(Specialization.of(graph), weights)
 
-    def at(self, variant: Variant) -> Problem:
+    def at(self, specialization: Specialization) -> TrainingSpec:
         """The same losses and weights, by name, on the model's graph for other input shapes."""
-        graph = variant.graph
-        if graph.operands is self.variant.graph.operands and variant.is_whole == self.variant.is_whole:
+        graph = specialization.graph
+        if (
+            graph.operands is self.specialization.graph.operands
+            and specialization.is_whole == self.specialization.is_whole
+        ):
             return self
         constants = _named(graph)
         weights = [constants[name] for name in self.initial_weights if name in constants]
-        refuse(_obstacles(with_ties(graph, self._ties), weights, self._options), "trained")
+        refuse(_unsupported_reasons(with_ties(graph, self._ties), weights, self._options), "trained")
         # A branch that only these shapes take must not stay frozen unnoticed.
         for weight in find_weights(graph) if self._judged and constants.keys() - self._judged else ():
             if not weight.frozen_because and weight.name not in self._judged:
@@ -110,25 +113,25 @@ class Problem:
                     f"at these input shapes the model uses the weight {weight.name!r}, which it did not when it "
                     f"was loaded. {_NAME_SHAPES}, or list the weights to train in `trainable`"
                 )
-        problem = copy(self)
-        problem._pose(variant, weights)
-        return problem
+        spec = copy(self)
+        spec._pose(specialization, weights)
+        return spec
 
     def samples(self, x: Any, y: Any, sample_weights: Any = None) -> Samples:
         """Its columns are the inputs, the targets and, if they are given, the samples' weights."""
         weighted = () if sample_weights is None else (([_SAMPLE_WEIGHTS], sample_weights),)
         return Samples((self.inputs, x), (self.targets, y), *weighted)
 
-    def from_within(self, graph: Graph) -> Problem:
+    def from_within(self, graph: Graph) -> TrainingSpec:
         """The same losses and weights on a later part of `self.graph`, with inputs of its own."""
-        problem = copy(self)
-        problem.graph, problem.variant = graph, self.variant._replace(graph=graph)
-        problem.inputs = problem.variant.ports("input", graph.inputs)
-        return problem
+        spec = copy(self)
+        spec.graph, spec.specialization = graph, self.specialization._replace(graph=graph)
+        spec.inputs = spec.specialization.tensor_specs("input", graph.inputs)
+        return spec
 
-    def _pose(self, variant: Variant, weights: Sequence[int]) -> None:
-        graph, losses = variant.graph, self._losses
-        self.variant, self.samples_per_run = variant, variant.samples_per_run
+    def _pose(self, specialization: Specialization, weights: Sequence[int]) -> None:
+        graph, losses = specialization.graph, self._losses
+        self.specialization, self.model_batch_size = specialization, specialization.model_batch_size
         self.statistics = [
             at
             for at, x in enumerate(graph.operands)
@@ -137,9 +140,9 @@ class Problem:
         masters = with_master_weights(with_ties(graph, self._ties), weights, self._rounds)
         masters = make_variables(masters, [*weights, *self.statistics])
         self.graph = with_variable_ranges(masters, self.ranges) if self._rounds else without_rounding(masters)
-        self.objective = variant.objective(losses, weights)
-        self.inputs = with_names(variant.ports("input", graph.inputs), self._model)
-        self.targets = with_names(variant.targets(self.objective), self._model)
+        self.objective = specialization.objective(losses, weights)
+        self.inputs = with_names(specialization.tensor_specs("input", graph.inputs), self._model)
+        self.targets = with_names(specialization.targets(self.objective), self._model)
 
 
 def _named(graph: Graph) -> dict[str, int]:
@@ -157,14 +160,14 @@ def _one_loss_per_output(loss: Losses, outputs: int) -> list[Loss]:
     return [resolve_loss(each) for each in given]
 
 
-def _obstacles(graph: Graph, weights: Sequence[int], options: Options) -> list[tuple[Origin, str]]:
-    obstacles = unrunnable(flattened(graph), options)
-    obstacles += [
+def _unsupported_reasons(graph: Graph, weights: Sequence[int], options: Options) -> list[tuple[Origin, str]]:
+    unsupported_reasons = unrunnable(flattened(graph), options)
+    unsupported_reasons += [
         (operation.origin, f"{_without_gradient(operation.op)}; train only the layers after it")
         for operation in without_gradient(graph, weights)
         if not isinstance(operation.op, Unsupported)
     ]
-    obstacles += [
+    unsupported_reasons += [
         (
             operation.origin,
             "its result is used as integers, which have no gradient; train only the layers after it",
@@ -174,13 +177,13 @@ def _obstacles(graph: Graph, weights: Sequence[int], options: Options) -> list[t
     for output in graph.outputs:
         type, name = graph.operands[output].type, graph.operands[output].name
         if type.is_dynamic:
-            obstacles.append(
+            unsupported_reasons.append(
                 (Origin(-1, "output", name), "a loss needs a shape that is known before the run")
             )
         elif not type.is_float or not type.size:
             reason = f"a loss needs floating-point numbers, not {type}; {_attach_hint(graph, output)}"
-            obstacles.append((Origin(-1, "output", name), reason))
-    return obstacles
+            unsupported_reasons.append((Origin(-1, "output", name), reason))
+    return unsupported_reasons
 
 
 def _attach_hint(graph: Graph, output: int) -> str:

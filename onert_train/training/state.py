@@ -18,7 +18,7 @@ from onert_train.compiler.training.updates import (
     state_variable,
 )
 from onert_train.files.atomic import spilled
-from onert_train.files.pages import give_back_pages
+from onert_train.files.pages import evict_pages
 from onert_train.formats.state.checkpoint import Best, Checkpoint, Progress, Provenance
 from onert_train.ir import FLOAT32, Array, TensorType
 from onert_train.ir.errors import FileError, NonFiniteError, OptionError
@@ -92,7 +92,7 @@ class State:
         """Gives the arrays their starting values, once it is known that a plan fits."""
         for array, start in self._starts:
             array[...] = start
-        give_back_pages(start for _, start in self._starts)
+        evict_pages(start for _, start in self._starts)
         self._starts = []
 
     @property
@@ -132,7 +132,7 @@ class State:
         """Statistics and scales may be among them."""
         for name, array in weights.items():
             self.variables.host[name][...] = array
-            give_back_pages([array])
+            evict_pages([array])
         self.variables.host_changed(weights)
 
     def keep_as_best(self, best: Best) -> None:
@@ -156,7 +156,7 @@ class State:
         copies = (
             spilled(arrays) if self._has_budget and arrays else {name: x.copy() for name, x in arrays.items()}
         )
-        give_back_pages(arrays.values())
+        evict_pages(arrays.values())
         return copies
 
     def _tensors(self, pending: int, best: Mapping[str, Array] = {}) -> dict[str, Array]:
@@ -209,7 +209,7 @@ class State:
         self.best_weights = self._copies({name: saved[f"best/{name}"] for name in best})
         for key, array in self._tensors(checkpoint.pending).items():
             array[...] = saved[key]
-            give_back_pages([saved[key]])
+            evict_pages([saved[key]])
         self.variables.host_changed(self.variables.host)
         self.steps, self.epochs = checkpoint.steps, checkpoint.epochs
         self.updates, self.pending = checkpoint.updates, checkpoint.pending
@@ -262,7 +262,7 @@ class State:
                 return f"its {key!r} is {theirs}, and the trainer's is {TensorType.of(array)}"
             if not self._is_sound(key, saved[key]):
                 return f"its {key!r} is infinite or NaN"
-            give_back_pages([saved[key]])
+            evict_pages([saved[key]])
         extra = [key for key in saved if key not in ours]
         return f"it holds {extra[0]!r}, which the trainer does not train" if extra else None
 

@@ -15,35 +15,35 @@ from onert_train.compiler.training.trainable_graph import Objective
 from onert_train.compiler.training.updates import Update
 from onert_train.ir import Array, Graph
 from onert_train.ir.errors import BudgetError, DataError
-from onert_train.ir.types import Column
+from onert_train.ir.types import LazyBatch
 from onert_train.runtime.executor_factory import ExecutorFactory
 from onert_train.runtime.executors.observer import Observer
 from onert_train.runtime.executors.trainable import StepResult, TrainableExecutor
 from onert_train.runtime.session import Predictor
 from onert_train.training.dropout import dropout_keys
-from onert_train.training.spec import Problem
+from onert_train.training.spec import TrainingSpec
 
 _CACHED_STEPS = 8
 # A batch of the frozen layers' outputs is read, joined and then parted by tensor.
 _OUTPUT_COPIES = 3
 
 
-class Shortcut(NamedTuple):
+class CachedSteps(NamedTuple):
     """Steps that start from the frozen layers' outputs."""
 
     frozen: Predictor
-    rest: Steps
+    rest: CompiledSteps
     batch_size: int
     reserved_bytes: int  # For one batch of those outputs.
 
-    def run_frozen(self, inputs: Sequence[Column], count: int) -> list[Array]:
+    def run_frozen(self, inputs: Sequence[LazyBatch], count: int) -> list[Array]:
         return self.frozen.run_columns(inputs, count, self.batch_size, one_plan=True)
 
 
-class Steps:
+class CompiledSteps:
     def __init__(
         self,
-        problem: Problem,
+        spec: TrainingSpec,
         factory: ExecutorFactory,
         batch_size: int,
         dropout: bool = False,
@@ -51,13 +51,11 @@ class Steps:
         update: Update | None = None,
     ) -> None:
         """`update` is the one that needs most memory."""
-        self.problem, self._factory, self._dropout, self._update = problem, factory, dropout, update
-        self._objective = replace(problem.objective, saved_activations=saved_activations)
+        self.spec, self._factory, self._dropout, self._update = spec, factory, dropout, update
+        self._objective = replace(spec.objective, saved_activations=saved_activations)
         self.has_budget = factory.options.memory_budget is not None
-        self._batch_size = problem.samples_per_run if problem.variant.is_whole else batch_size
-        self._training_graph = (
-            with_dropout(problem.graph, problem.samples_per_run) if dropout else problem.graph
-        )
+        self._batch_size = spec.model_batch_size if spec.specialization.is_whole else batch_size
+        self._training_graph = with_dropout(spec.graph, spec.model_batch_size) if dropout else spec.graph
         self._trainer = lru_cache(_CACHED_STEPS)(self._compile_training)
         self.evaluator = lru_cache(2)(self._compile_evaluation)
 
@@ -68,67 +66,67 @@ class Steps:
     def train(
         self,
         update: Update | None,
-        arrays: Sequence[Column],
+        arrays: Sequence[LazyBatch],
         count: int,
         key: tuple[int, int],
         sample_weights: Array | None = None,
     ) -> StepResult:
         """Returns the gradients if there is no update. `key` is the seed and the step, for dropout."""
         # Statistics cover a batch as it is, so then each size has its own plan and nothing is padded.
-        executor, _ = self._trainer(update, count if self.problem.statistics else self._batch_size)
-        if len(self._training_graph.inputs) > (inputs := len(self.problem.inputs)):
+        executor, _ = self._trainer(update, count if self.spec.statistics else self._batch_size)
+        if len(self._training_graph.inputs) > (inputs := len(self.spec.inputs)):
             arrays = [*arrays[:inputs], dropout_keys(*key, count), *arrays[inputs:]]
         return executor.step(arrays, count, sample_weights)
 
     @cached_property
-    def shortcut(self) -> Shortcut | None:
-        problem, options = self.problem, self._factory.options
+    def shortcut(self) -> CachedSteps | None:
+        spec, options = self.spec, self._factory.options
         # Observers expect to see every layer, and a graph that was traced for a whole batch may mix its samples.
-        if options.is_watched or problem.variant.is_whole:
+        if options.is_watched or spec.specialization.is_whole:
             return None
-        if (halves := cut_off_frozen(problem.graph, problem.samples_per_run, self._dropout)) is None:
+        if (halves := cut_off_frozen(spec.graph, spec.model_batch_size, self._dropout)) is None:
             return None
         run_bytes = sum(type.nbytes for type in halves.rest.types(halves.rest.inputs))
-        reserved = _OUTPUT_COPIES * run_bytes * -(-self._batch_size // problem.samples_per_run)
+        reserved = _OUTPUT_COPIES * run_bytes * -(-self._batch_size // spec.model_batch_size)
         factory = self._factory
         if options.memory_budget is not None:
             factory = factory.beside(memory_budget=max(options.memory_budget - reserved, 1))
         narrowed = self._objective.saved_activations
-        rest = Steps(
-            problem.from_within(halves.rest), factory, self._batch_size, self._dropout, narrowed, self._update
+        rest = CompiledSteps(
+            spec.from_within(halves.rest), factory, self._batch_size, self._dropout, narrowed, self._update
         )
-        frozen = Predictor(problem.variant._replace(graph=halves.frozen), factory)
+        frozen = Predictor(spec.specialization._replace(graph=halves.frozen), factory)
         try:
             _ = rest.plan, frozen.executor_for(self._batch_size)
         except BudgetError:
             return None
-        return Shortcut(frozen, rest, self._batch_size, reserved)
+        return CachedSteps(frozen, rest, self._batch_size, reserved)
 
     def _compile_evaluation(self, reads_out: bool) -> TrainableExecutor:
-        problem, objective = self.problem, replace(self.problem.objective, weights=(), reads_out=reads_out)
-        return self._factory.trainable(problem.graph, objective, problem.samples_per_run, self._batch_size)[0]
+        spec, objective = self.spec, replace(self.spec.objective, weights=(), reads_out=reads_out)
+        return self._factory.trainable(spec.graph, objective, spec.model_batch_size, self._batch_size)[0]
 
-    def watched_by(self, observer: Observer) -> Steps:
+    def watched_by(self, observer: Observer) -> CompiledSteps:
         factory = self._factory.beside(observers=(observer,), executor="linear")
-        return Steps(self.problem, factory, self._batch_size, self._dropout)
+        return CompiledSteps(self.spec, factory, self._batch_size, self._dropout)
 
     @cached_property
     def predictor(self) -> Predictor:
-        return Predictor(self.problem.variant._replace(graph=self.problem.graph), self._factory)
+        return Predictor(self.spec.specialization._replace(graph=self.spec.graph), self._factory)
 
     def _compile_training(self, update: Update | None, count: int) -> tuple[TrainableExecutor, Plan]:
         return self._factory.trainable(*self.job(update, count))
 
     def job(self, update: Update | None, count: int) -> tuple[Graph, Objective, int, int]:
         """What a factory needs for a step on `count` samples."""
-        problem, objective = self.problem, replace(self._objective, update=update)
-        if not problem.statistics:
-            return self._training_graph, objective, problem.samples_per_run, count
-        runs, spare = divmod(count, problem.samples_per_run)
+        spec, objective = self.spec, replace(self._objective, update=update)
+        if not spec.statistics:
+            return self._training_graph, objective, spec.model_batch_size, count
+        runs, spare = divmod(count, spec.model_batch_size)
         if spare or (whole := rebatch(self._training_graph, runs)) is None:
             raise DataError(
-                f"batch statistics need all {count} samples in one run, and the model takes {problem.samples_per_run}. "
+                f"batch statistics need all {count} samples in one run, and the model takes {spec.model_batch_size}. "
                 "Export it with an open batch size, or keep the stored statistics"
             )
-        graph, statistics = with_batch_statistics(whole, problem.statistics)
+        graph, statistics = with_batch_statistics(whole, spec.statistics)
         return graph, replace(objective, statistics=statistics if update else ()), count, count

@@ -17,12 +17,12 @@ from warnings import warn
 
 import numpy as np
 
-from onert_train.compiler.memory.budget import EARLY_UPDATES
+from onert_train.compiler.memory.budget import OPTIMIZER_IN_BACKWARD
 from onert_train.compiler.options import Options, RuntimeArguments, whole_number
 from onert_train.compiler.summary import Plan
 from onert_train.compiler.training.weights import with_copies
 from onert_train.data.batching import Samples
-from onert_train.files.atomic import rehearsal
+from onert_train.files.atomic import staged_file
 from onert_train.files.snapshots import originals, require_unchanged
 from onert_train.ir import Array
 from onert_train.ir.errors import FileError, NonFiniteError, OptionError, WorseModelError
@@ -37,18 +37,18 @@ from onert_train.ops.narrow import FORMATS
 from onert_train.optimizers import Optimizer, as_optimizer
 from onert_train.runtime.executor_factory import ExecutorFactory
 from onert_train.runtime.executors.trainable import StepResult
-from onert_train.runtime.specializations import Variants
+from onert_train.runtime.specializations import Specializations
 from onert_train.training.calibration import Calibration
 from onert_train.training.checkpoints.autosave import previous
 from onert_train.training.checkpoints.provenance import Digests, RunData
 from onert_train.training.evaluation.scores import Scores, score
 from onert_train.training.fit.feature_cache import MOST_IN_MEMORY
-from onert_train.training.fit.loaders import Batch, Feed, feed
+from onert_train.training.fit.loaders import Batch, DataLoader, feed
 from onert_train.training.fit.loop import Callback, History, Loop
 from onert_train.training.fit.signals import Signals
-from onert_train.training.spec import Problem
+from onert_train.training.spec import TrainingSpec
 from onert_train.training.state import State
-from onert_train.training.steps import Steps
+from onert_train.training.steps import CompiledSteps
 
 if TYPE_CHECKING:
     from onert_train.training.checkpoints.manager import Checkpoints
@@ -110,25 +110,27 @@ class Trainer:
             **runtime,
         )
         self._trainable = trainable = selection.with_frozen(trainable, freeze)
-        problem = Problem(model, loss, trainable, options, updates_statistics=batch_norm == "update")
-        self._losses = problem.objective.losses
+        spec = TrainingSpec(model, loss, trainable, options, updates_statistics=batch_norm == "update")
+        self._losses = spec.objective.losses
         self._state = State(
-            problem.initial_weights,
+            spec.initial_weights,
             self._optimizer,
-            problem.initial_statistics,
-            problem.initial_scales,
-            selection.rate_factors(model, rate_factors, problem.initial_weights),
+            spec.initial_statistics,
+            spec.initial_scales,
+            selection.rate_factors(model, rate_factors, spec.initial_weights),
             has_budget=options.memory_budget is not None,
             skips=non_finite == "skip",
         )
         self._factory = factory = ExecutorFactory(options, self._state.variables)
         settings = self._batch_size, dropout, saved_activations, self._state.full_update
-        self._variants = Variants(model, lambda variant: Steps(problem.at(variant), factory, *settings))
-        self._calibration = Calibration(problem, self._state, factory)
+        self._specializations = Specializations(
+            model, lambda specialization: CompiledSteps(spec.at(specialization), factory, *settings)
+        )
+        self._calibration = Calibration(spec, self._state, factory)
         self._lock, self._fitting, self._has_skipped = RLock(), Lock(), False
-        self._latest: Steps | None = None
-        if not model.open_shapes or (
-            options.memory_budget and all(UNKNOWN not in x[1:] for x in model.open_shapes)
+        self._latest: CompiledSteps | None = None
+        if not model.dynamic_shapes or (
+            options.memory_budget and all(UNKNOWN not in x[1:] for x in model.dynamic_shapes)
         ):
             _ = self.plan  # Where no data is needed to compile, faults show at once.
         self._state.fill()
@@ -137,7 +139,7 @@ class Trainer:
     def plan(self) -> Plan:
         """For a model with open sizes, the plan for those of the last step."""
         with self._lock:
-            return (self._latest or self._variants.for_own_shapes(self._batch_size)).plan
+            return (self._latest or self._specializations.for_own_shapes(self._batch_size)).plan
 
     @property
     def optimizer(self) -> Optimizer:
@@ -177,7 +179,7 @@ class Trainer:
 
     def step(self, x: Any, y: Any, sample_weights: Any = None) -> float:
         """Trains on one batch, of any size, and returns its loss from before the update; NaN if it was skipped."""
-        batch = Batch.whole(self._variants, x, y, sample_weights)
+        batch = Batch.whole(self._specializations, x, y, sample_weights)
         # Ctrl-C must not come between the update and its count.
         with Signals().watching((SIGINT,)) as signals, signals:
             result = self._step(batch)
@@ -269,15 +271,15 @@ class Trainer:
     def predict(self, x: Any) -> Any:
         """The model's output with the present weights: an array, or a list if there are several."""
         require_unchanged(self._originals)
-        steps = self._variants.for_inputs(x)
-        samples = Samples((steps.problem.inputs, x))
+        steps = self._specializations.for_inputs(x)
+        samples = Samples((steps.spec.inputs, x))
         with self._lock:
             outputs = steps.predictor.run(samples, self._batch_size)
         return outputs[0] if len(outputs) == 1 else outputs
 
     def gradients(self, x: Any, y: Any, sample_weights: Any = None) -> dict[str, Array]:
         """The gradient of one batch's loss for each trainable weight. Changes nothing."""
-        steps, columns, size, weights, *_ = Batch.whole(self._variants, x, y, sample_weights)
+        steps, columns, size, weights, *_ = Batch.whole(self._specializations, x, y, sample_weights)
         with self._lock:
             found = steps.train(None, columns, size, self._dropout_key, weights).gradients
         return {name: found.get(name, np.zeros_like(array)) for name, array in self._state.weights.items()}
@@ -314,8 +316,8 @@ class Trainer:
         or else by accuracy or loss, only `force` writes it. `circle_plus` adds the settings as onert reads them.
         """
         require_unchanged(self._originals)
-        problem = None if calibration is None else self._variants.for_inputs(calibration).problem
-        samples = None if problem is None else Samples((problem.inputs, calibration))
+        spec = None if calibration is None else self._specializations.for_inputs(calibration).spec
+        samples = None if spec is None else Samples((spec.inputs, calibration))
         target = (
             as_path(path)
             if overwrite_source
@@ -326,10 +328,10 @@ class Trainer:
             raise OptionError("metrics and monitor are for scoring the export, which needs `validation` too")
         with self._lock:
             self._state.require_finite("nothing was exported")
-            constants = {**self._state.constants(), **self._calibration.ranges(problem, samples)}
+            constants = {**self._state.constants(), **self._calibration.ranges(spec, samples)}
             constants = with_copies(self._model.graph, constants)
             if validation is not None:
-                with rehearsal(target) as stand_in:
+                with staged_file(target) as stand_in:
                     self._model._export(constants, stand_in, metadata)
                     comparison = self._compare(stand_in, validation, metrics, monitor)
                 if comparison.is_worse and not force:
@@ -380,11 +382,11 @@ class Trainer:
         vars(self).update(vars(other), _lock=self._lock, _fitting=self._fitting, _trainable=self._trainable)
         return True
 
-    def _feed(self, x: Any, y: Any = None, sample_weights: Any = None) -> Feed:
+    def _feed(self, x: Any, y: Any = None, sample_weights: Any = None) -> DataLoader:
         require_unchanged(self._originals)
-        return feed(self._variants, self._batch_size, x, y, sample_weights)
+        return feed(self._specializations, self._batch_size, x, y, sample_weights)
 
-    def _score(self, data: Feed, metrics: Sequence[str]) -> Scores:
+    def _score(self, data: DataLoader, metrics: Sequence[str]) -> Scores:
         return score(data.read(), self._losses, metrics, self._lock)
 
     def _compare(
@@ -438,7 +440,9 @@ class Trainer:
             self._model = replace(self._model, classes=classes, preprocessing=preprocessing)
             self._checkpoints.model = self._model
 
-    def _prepare(self, feeds: Sequence[Feed | None], epochs: int, cache: bool, stack: ExitStack) -> None:
+    def _prepare(
+        self, feeds: Sequence[DataLoader | None], epochs: int, cache: bool, stack: ExitStack
+    ) -> None:
         room = self._spare_memory() if cache else 0
         for each in filter(None, feeds):
             each.prepare(epochs, is_training=each is feeds[0])
@@ -458,14 +462,14 @@ class Trainer:
         if budget is None:
             return MOST_IN_MEMORY
         # With open sizes, the plan is not known before the data is.
-        return 0 if self._model.open_shapes else min(MOST_IN_MEMORY, budget - self.plan.peak_bytes)
+        return 0 if self._model.dynamic_shapes else min(MOST_IN_MEMORY, budget - self.plan.peak_bytes)
 
     def _step(self, batch: Batch) -> StepResult | None:
         """None if the batch was skipped."""
-        steps, columns, size, weights, _, whole_way = batch
+        steps, columns, size, weights, _, uncached = batch
         require_unchanged(self._originals)
         with self._lock:
-            self._latest = (whole_way or batch).steps
+            self._latest = (uncached or batch).steps
             try:
                 result = steps.train(self._state.begin_step(), columns, size, self._dropout_key, weights)
             except NonFiniteError:
@@ -480,13 +484,13 @@ class Trainer:
                 self._state.skip_step()
                 return None
             self._state.end_step()
-            self._calibration.follow(steps.problem, columns)
+            self._calibration.follow(steps.spec, columns)
         return result
 
     def _explain_non_finite(self, batch: Batch) -> str:
         from onert_train.training.fit.diagnosis import cause
 
         what = f"step {self._state.steps + 1} gave a NaN or overflowing loss or gradient, and was not applied"
-        if EARLY_UPDATES in batch.steps.plan.choices:
+        if OPTIMIZER_IN_BACKWARD in batch.steps.plan.choices:
             what += " in full (updates are early, so those of finite gradients may have been made)"
         return f"{what}: {cause(batch, self._dropout_key)}"

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from onert_train.backends.contract import Team
-from onert_train.backends.memory import LANE, SHARED
+from onert_train.backends.memory import REPLICA, SHARED
 from onert_train.compiler.lowering.lowered_graph import lower
 from onert_train.compiler.lowering.placement import place
 from onert_train.compiler.memory.plan import plan_memory
@@ -10,7 +10,7 @@ from onert_train.compiler.memory.planners import PLANNERS, Block, squeeze, weigh
 from onert_train.compiler.memory.verifier import PlanError, verify_plan
 from onert_train.compiler.options import Options
 from onert_train.compiler.training.trainable_graph import build_trainable_graph
-from onert_train.training.spec import Problem
+from onert_train.training.spec import TrainingSpec
 from tests.support import small_classifier
 
 
@@ -50,12 +50,12 @@ def test_a_chain_needs_two_blocks():
 
 def planned(planner):
     options = Options.parse(["reference"])
-    problem = Problem(small_classifier(), "mse", "all", options)
+    problem = TrainingSpec(small_classifier(), "mse", "all", options)
     graph = lower(
         place(build_trainable_graph(problem.graph, problem.objective, 1).graph, options), options, Team()
     ).graph
     plan = plan_memory(graph, planner)
-    return graph, plan.places, {SHARED: plan.shared_bytes, LANE: plan.lane_bytes}
+    return graph, plan.places, {SHARED: plan.shared_bytes, REPLICA: plan.lane_bytes}
 
 
 @pytest.mark.parametrize(
@@ -75,4 +75,4 @@ def test_the_verifier_catches_lifetimes_that_are_too_short(careless):
 def test_the_verifier_catches_an_arena_that_is_too_small():
     graph, places, sizes = planned(weighted_interval_colouring)
     with pytest.raises(PlanError, match="outside"):
-        verify_plan(graph, places, {**sizes, LANE: sizes[LANE] - 64})
+        verify_plan(graph, places, {**sizes, REPLICA: sizes[REPLICA] - 64})

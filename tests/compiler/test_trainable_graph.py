@@ -9,12 +9,12 @@ from onert_train.ir import Origin, Phase, Storage
 from onert_train.ops.base import Unsupported
 from onert_train.ops.labels import SameArgMax
 from onert_train.ops.value import Tracer
-from onert_train.training.spec import Problem
+from onert_train.training.spec import TrainingSpec
 from tests.support import classifier_trainer, small_classifier
 
 
 def trainable_graph(trainable):
-    problem = Problem(small_classifier(activation=None), "mse", trainable, Options.parse(["reference"]))
+    problem = TrainingSpec(small_classifier(activation=None), "mse", trainable, Options.parse(["reference"]))
     return problem, build_trainable_graph(problem.graph, problem.objective, samples=1)
 
 

@@ -183,7 +183,7 @@ def test_layouts_and_normalisation(read):
 
 def test_open_sizes(read):
     source = SimpleNamespace(trace=lambda shapes: model_of(shapes[0][1:]).graph)
-    model = replace(model_of((3, 9, 9)), source=source, open_shapes=((1, 3, UNKNOWN, UNKNOWN),))
+    model = replace(model_of((3, 9, 9)), source=source, dynamic_shapes=((1, 3, UNKNOWN, UNKNOWN),))
     np.testing.assert_array_equal(read(PIXELS, model, size=(4, 6)), PIXELS.transpose(2, 0, 1))
     with pytest.raises(OptionError, match="--image-size"):
         read(PIXELS, model)

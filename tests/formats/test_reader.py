@@ -16,8 +16,8 @@ from tests.formats.tflite_files import (
     ints,
     load,
     normal,
-    obstacles,
     small_network,
+    unsupported_reasons,
 )
 
 
@@ -93,7 +93,7 @@ def test_an_operator_that_changes_nothing_renames_nothing(path):
 def test_unsupported_tensors_load(path, fields, reason):
     s = Sketch()
     s.operator("ADD", [s.input(2), s.tensor([2], name="odd", **fields)])
-    (found,) = obstacles(load(s.save(path)))
+    (found,) = unsupported_reasons(load(s.save(path)))
     assert "'odd'" in found and reason in found
 
 
@@ -110,7 +110,7 @@ def test_all_unsupported_operators_load(path):
     model = load(s.save(path))
     assert [model.layers[at].kind for at in (0, -1)] == ["CUSTOM:Mine", "BUILTIN_999"]
     expected = [*["not supported"] * 2, "computes its shape", "not known", "not known", "not supported"]
-    assert all(part in reason for part, reason in zip(expected, obstacles(model), strict=True))
+    assert all(part in reason for part, reason in zip(expected, unsupported_reasons(model), strict=True))
 
 
 def test_long_constant_chains_are_computed_but_huge_ones_are_not(path):
@@ -121,7 +121,7 @@ def test_long_constant_chains_are_computed_but_huge_ones_are_not(path):
     x = s.operator("RESHAPE", [s.input(4), shape])
     huge = s.operator("PAD", [ints(4), ints([0, 2**30])], dtype="int32")
     s.operator("RESHAPE", [x, s.operator("STRIDED_SLICE", [huge, ints(0), ints(1), ints(1)], dtype="int32")])
-    (reason,) = obstacles(load(s.save(path)))
+    (reason,) = unsupported_reasons(load(s.save(path)))
     assert "steps to compute" in reason
 
 

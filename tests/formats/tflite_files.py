@@ -147,7 +147,7 @@ def constants(model):
     return {x.name: x.data for x in model.graph.operands if x.name and x.data is not None}
 
 
-def obstacles(model):
+def unsupported_reasons(model):
     return [x.op.reason for x in model.graph.operations if isinstance(x.op, Unsupported)]
 
 

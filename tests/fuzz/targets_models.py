@@ -76,7 +76,7 @@ def exercise(path):
     # Many a sound model has no weights, or an operator without a gradient.
     with suppress(ot.Error):
         # Three runs at once, where they can be joined, so that the graph is rebatched.
-        if all(x.ndim for x in (*inputs, *outputs)) and not model.open_shapes:
+        if all(x.ndim for x in (*inputs, *outputs)) and not model.dynamic_shapes:
             inputs, outputs = ([np.concatenate([x] * 3) for x in side] for side in (inputs, outputs))
         batch = max(len(inputs[0]), 1) if inputs and inputs[0].ndim else 1
         trainer = ot.Trainer(model, loss="mse", optimizer=ot.optimizers.Adam(), batch_size=batch, threads=1)

@@ -84,8 +84,9 @@ class Check:
             self.counts["skipped: adapters that take the file out of its domain"] += 1
             return
         self._check_gradients(trainer.weights, gradients)
-        if max(map(_size, _listed(trainer.predict(self.x)))) ** 2 > 1e18:
-            self.counts["skipped: a step whose loss is too large, which the trainer refuses"] += 1
+        loss = max(map(_size, _listed(trainer.predict(self.x)))) ** 2
+        if max(loss, *(np.abs(each).max() for each in gradients.values())) > 1e18:
+            self.counts["skipped: a step too large to square, which the trainer refuses"] += 1
             return
         self._check_step(trainer, gradients)
         self._check_export(trainer)

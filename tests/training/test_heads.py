@@ -152,7 +152,7 @@ def test_an_absent_bias_is_added_and_old_labels_go(tmp_path):
     with pytest.warns(UserWarning, match="cannot be read"):
         new = ot.replace_head(ot.load(path), 2)
     assert (new.classes, new.preprocessing, new.added) == ((), {"scale": 2}, ("head/kernel", "head/bias"))
-    with pytest.warns(UserWarning, match="lacks.*TFLITE_METADATA"):
+    with pytest.warns(UserWarning, match="no longer true"):
         assert_litert_agrees(tuned(new, x := normal(2, 4, 4, 1), [0, 1]), path, x)
     assert not zipfile.is_zipfile(path)
     assert [entry.name for entry in parse(path).metadata] == [b"other", b"onert_train.notes"]

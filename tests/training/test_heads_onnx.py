@@ -82,7 +82,7 @@ def test_an_old_file_with_one_sigmoid_and_labels(tmp_path):
     ot.load(path)._export({}, path, {"labels": b"stale", "author": b"kept"})
     trainer = tuned(ot.replace_head(ot.load(path), 3), X, [0, 1, 2, 0])
     np.testing.assert_allclose(trainer.predict(X).sum(1), 1, atol=1e-6)
-    with pytest.warns(UserWarning, match="lacks.*'labels'"):
+    with pytest.warns(UserWarning, match="no longer true"):
         assert_stock_agrees(trainer, path, [X])
     assert [entry.key for entry in onnx.load(path).metadata_props] == ["author"]
 

@@ -9,7 +9,7 @@ import pytest
 
 import onert_train as ot
 from onert_train.backends.builtin import control
-from onert_train.runtime import specializations as variants
+from onert_train.runtime import specializations as specializations
 from onert_train.runtime.executor_factory import ExecutorFactory
 from tests.formats.tflite_files import Sketch, assert_runs_like_litert, ints, normal, options
 from tests.support import assert_close
@@ -113,7 +113,7 @@ def test_all_lengths_share_the_weights_and_the_optimizer(path, batch):
 
 
 def test_plans_are_bounded_and_shared_by_batch_sizes(path, compilations, monkeypatch):
-    monkeypatch.setattr(variants, "MAX_VARIANTS", 2)
+    monkeypatch.setattr(specializations, "MAX_SPECIALIZATIONS", 2)
     tuned, counts = trainer(ot.load(sequence_model().save(path)), ot.optimizers.SGD(1e-3)), []
     for count, length in [(4, 5), (3, 5), (4, 6), (1, 5), (4, 7), (2, 5), (4, 6)]:
         tuned.step(normal(count, length, 1, 2), normal(count, 3))

@@ -74,7 +74,7 @@ class NativeContext(BackendContext):
 
 class NativeBackend(Backend):
     name = "native"
-    runs_slices = True
+    runs_micro_batches = True
 
     def refusal(self, op: Op, inputs: tuple[TensorType, ...]) -> str | None:
         if op.is_view:

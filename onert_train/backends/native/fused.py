@@ -11,7 +11,7 @@ from onert_train.ir import Op, Stage, TensorType
 from onert_train.ops.matmul import MatMul
 from onert_train.ops.movement import Transpose
 from onert_train.ops.normalization import Normalize
-from onert_train.ops.step import SumLanes
+from onert_train.ops.step import SumReplicas
 
 Bounds: TypeAlias = tuple[float, float]
 Scaling: TypeAlias = Literal["multiply", "divide"]
@@ -90,8 +90,8 @@ class WinogradFilter(Op):
         return w.with_shape((16, -(-columns // self.width), depth, self.width))
 
 
-class CheckedSumLanes(SumLanes):
-    """SumLanes, then CheckFinite."""
+class CheckedSumReplicas(SumReplicas):
+    """SumReplicas, then CheckFinite."""
 
 
 class OnRows(Op):

@@ -7,7 +7,7 @@ from typing import Any
 from onert_train.backends.contract import PartialGraph
 from onert_train.backends.native.fused import (
     Accumulated,
-    CheckedSumLanes,
+    CheckedSumReplicas,
     Fused,
     LatePack,
     Pack,
@@ -24,7 +24,7 @@ from onert_train.ops.indexing import ScatterAdd
 from onert_train.ops.matmul import MatMul
 from onert_train.ops.movement import BroadcastTo, Reshape
 from onert_train.ops.reduction import Mean, Sum
-from onert_train.ops.step import Accumulate, CheckFinite, SumLanes
+from onert_train.ops.step import Accumulate, CheckFinite, SumReplicas
 
 LAYER = (BiasAdd, Add, Clip, ClipGradient, Accumulate)
 
@@ -64,7 +64,7 @@ class Rewriter:
             operation = self.graph.operations[at]
             if type(operation.op) in FOLLOWERS and at not in matcher.taken:
                 self._fuse_followers(at, operation)
-            elif type(operation.op) is SumLanes:
+            elif type(operation.op) is SumReplicas:
                 self._fuse_check(at, operation)
 
     def _fuse_check(self, at: int, operation: Operation) -> None:
@@ -74,7 +74,7 @@ class Rewriter:
                 operation.backend,
                 operation.stage,
             ):
-                self.part.replace(at, operation._replace(op=CheckedSumLanes()))
+                self.part.replace(at, operation._replace(op=CheckedSumReplicas()))
                 self.part.replace(user)
 
     def _fuse_followers(self, at: int, head: Operation) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from math import prod
 
 from onert_train.backends.native.commands import Command, Site, integers, lowers, reals
-from onert_train.backends.native.fused import CheckedSumLanes
+from onert_train.backends.native.fused import CheckedSumReplicas
 from onert_train.backends.native.loops import copy
 from onert_train.ir import Op
 from onert_train.ops import step
@@ -23,9 +23,9 @@ def accumulate(op: step.Accumulate, site: Site) -> list[Command]:
     return _in_place("accumulate", op, site)
 
 
-@lowers(step.SumLanes, step.CheckFinite, CheckedSumLanes)
+@lowers(step.SumReplicas, step.CheckFinite, CheckedSumReplicas)
 def sum_lanes(op: Op, site: Site) -> list[Command]:
-    sums, checks = isinstance(op, step.SumLanes), type(op) is not step.SumLanes
+    sums, checks = isinstance(op, step.SumReplicas), type(op) is not step.SumReplicas
     return _in_place("sum_lanes", op, site, integers(sums, checks))
 
 

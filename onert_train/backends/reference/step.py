@@ -14,7 +14,7 @@ kernels(
     {
         step.Accumulate: lambda xp, op, total, x, keep: xp.where(keep.reshape(()) != 0, total + x, x),
         # Only a backend that runs the slices itself is ever given more than one lane.
-        step.SumLanes: lambda xp, op, total: total,
+        step.SumReplicas: lambda xp, op, total: total,
         step.Assign: lambda xp, op, variable, value: value,
         step.SgdUpdate: lambda xp, op, w, g, rate: w - rate.reshape(()) * g,
     }

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onert_train.files.atomic import map_file
-from onert_train.files.pages import give_back_pages
+from onert_train.files.pages import evict_pages
 from onert_train.ir import Array, TensorType
 from onert_train.ir.errors import DataError
 
@@ -30,7 +30,7 @@ class Part(NamedTuple):
                 [y[start : start + size] for y in self.expected],
             )
             if number % between_releases == 0:
-                give_back_pages(arrays)
+                evict_pages(arrays)
 
 
 def read_tensors(path: Path, batch_types: Sequence[TensorType]) -> list[Array]:

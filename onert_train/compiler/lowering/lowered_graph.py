@@ -66,7 +66,7 @@ def finish(optimized: OptimizedGraph, options: Options) -> LoweredGraph:
     return LoweredGraph(graph, find_sequences(graph, options), contexts, team)
 
 
-def can_run_lanes(placed: Graph, options: Options) -> bool:
+def can_run_replicas(placed: Graph, options: Options) -> bool:
     """Whether one backend can be handed the whole body, and the sums over its lanes."""
     names = {
         operation.backend
@@ -74,7 +74,7 @@ def can_run_lanes(placed: Graph, options: Options) -> bool:
         if operation.op.has_kernel
         and (operation.stage is Stage.BODY or (operation.stage is Stage.EPILOGUE and operation.op.overwrites))
     }
-    return options.allows_whole_steps and len(names) == 1 and options.backends[names.pop()].runs_slices
+    return options.allows_whole_steps and len(names) == 1 and options.backends[names.pop()].runs_micro_batches
 
 
 def _layer_results(graph: Graph) -> set[int]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from onert_train.backends.contract import Team
-from onert_train.compiler.lowering.lowered_graph import can_run_lanes
+from onert_train.compiler.lowering.lowered_graph import can_run_replicas
 from onert_train.compiler.lowering.placement import place
 from onert_train.compiler.options import Options
 from onert_train.compiler.passes.rebatch import rebatch
@@ -37,7 +37,7 @@ class Slicing(NamedTuple):
 
 def slicings(graph: Graph, runs: int, options: Options) -> Iterator[Slicing]:
     """Ways to do `runs` runs of `graph`, fastest first. The last has one lane, and so is always possible."""
-    if can_run_lanes(place(graph, options), options):
+    if can_run_replicas(place(graph, options), options):
         work, weights = _work_and_weights(graph)
         is_cached = weights <= _CACHED_WEIGHTS
         lanes = _lanes(runs, options.threads, work, weights * (1 if is_cached else _UNCACHED_LANE_FACTOR))

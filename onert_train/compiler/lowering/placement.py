@@ -81,27 +81,27 @@ def check_placement(graph: Graph, layers: Sequence[Origin], options: Options) ->
 
 def unrunnable(graph: Graph, options: Options) -> list[tuple[Origin, str]]:
     """Each layer that no selected backend can run, and why."""
-    obstacles, graph = [], inference_mode(graph)
+    unsupported_reasons, graph = [], inference_mode(graph)
     selected = {name: backend for name, backend in options.backends.items() if name != "builtin"}
     for operation in graph.operations:
         op, types = operation.op, graph.types(operation.inputs)
         if isinstance(op, Unsupported):
-            obstacles.append((operation.origin, op.reason))
+            unsupported_reasons.append((operation.origin, op.reason))
         elif not op.is_view and _first_able(graph, operation, options.backends, options) is None:
             refusals = "; ".join(f"{name} {b.refusal(op, types)}" for name, b in selected.items())
             hint = (
                 "" if "reference" in options.backends else " (add 'reference' to the backends as a fallback)"
             )
-            obstacles.append(
+            unsupported_reasons.append(
                 (operation.origin, f"{op.name} of {', '.join(map(str, types))}: {refusals}{hint}")
             )
-    return obstacles
+    return unsupported_reasons
 
 
-def refuse(obstacles: Iterable[tuple[Origin, str]], verb: str) -> None:
+def refuse(unsupported_reasons: Iterable[tuple[Origin, str]], verb: str) -> None:
     """Raises one error for all the obstacles, if there are any."""
     by_reason: dict[tuple[str, str], dict[Origin, None]] = {}
-    for origin, reason in obstacles:
+    for origin, reason in unsupported_reasons:
         by_reason.setdefault((origin.kind, reason), {})[origin] = None
     if not by_reason:
         return

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from onert_train.ir import Graph, Operation, Phase, Stage
 
 
-def prepare_in_body(graph: Graph, is_single_slice: bool) -> Graph:
+def prepare_in_body(graph: Graph, is_one_micro_batch: bool) -> Graph:
     """What the prologue makes of the weights, such as packed copies, is instead made just before its first use."""
     prologue = [each for each in graph.operations if each.stage is Stage.PROLOGUE or _doubles(graph, each)]
     if any(len(operation.outputs) != 1 for operation in prologue):
@@ -24,7 +24,7 @@ def prepare_in_body(graph: Graph, is_single_slice: bool) -> Graph:
     def made_from(weight: int) -> list[int]:
         return [output for at in graph.users[weight] for output in graph.operations[at].outputs]
 
-    if not is_single_slice:
+    if not is_one_micro_batch:
         # What follows the body must not depend on which slice ran last, so the prologue keeps what it reads.
         make((x for each in graph.operations if each.stage > Stage.BODY for x in each.inputs), Stage.PROLOGUE)
     for operation in graph.operations:

@@ -17,7 +17,7 @@ class OpSequence:
     backend: str
     stage: Stage
     positions: tuple[int, ...]
-    runs_slices: bool = False  # It holds the whole body, and loops over the slices itself.
+    runs_micro_batches: bool = False  # It holds the whole body, and loops over the slices itself.
     # The earlier sequences of its stage that must end first. The Linear executor needs none.
     after: frozenset[int] = frozenset()
 
@@ -70,7 +70,7 @@ def find_sequences(graph: Graph, options: Options) -> tuple[OpSequence, ...]:
 def _merge_whole_step(sequences: list[OpSequence], options: Options) -> list[OpSequence]:
     """Joins the body and its neighbours into one call, if a backend that runs slices holds all of it."""
     body = [index for index, sequence in enumerate(sequences) if sequence.stage is Stage.BODY]
-    if len(body) != 1 or not options.backends[backend := sequences[body[0]].backend].runs_slices:
+    if len(body) != 1 or not options.backends[backend := sequences[body[0]].backend].runs_micro_batches:
         return sequences
 
     def joins(index: int) -> bool:
@@ -86,7 +86,7 @@ def _merge_whole_step(sequences: list[OpSequence], options: Options) -> list[OpS
     positions = tuple(at for sequence in sequences[start:stop] for at in sequence.positions)
     return [
         *sequences[:start],
-        OpSequence(backend, Stage.BODY, positions, runs_slices=True),
+        OpSequence(backend, Stage.BODY, positions, runs_micro_batches=True),
         *sequences[stop:],
     ]
 

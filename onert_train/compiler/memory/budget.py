@@ -16,7 +16,7 @@ from onert_train.ir.errors import BudgetError, OptionError
 Drafter: TypeAlias = Callable[[int, int, bool], Draft | None]
 
 MIB = 2**20
-EARLY_UPDATES = "each weight is updated as soon as its gradient is complete"
+OPTIMIZER_IN_BACKWARD = "each weight is updated as soon as its gradient is complete"
 # Writing in place can take the real plan this far below the peak of live bytes.
 _WORTH_PLANNING = 0.9
 # Recomputation seldom saves more than this share of the activations.
@@ -36,7 +36,8 @@ def fit_budget(fastest: Draft, draft: Drafter, budget: int) -> Draft:
                 found = _recomputed(
                     start,
                     budget,
-                    must_plan=start.runs_per_slice == start.runs or start.lanes == start.runs_per_slice == 1,
+                    must_plan=start.invocations_per_micro_batch == start.runs
+                    or start.lanes == start.invocations_per_micro_batch == 1,
                 )
                 if found is not None and found.peak_bytes <= budget:
                     fitting.append(found)
@@ -51,7 +52,7 @@ def _groups(fastest: Draft, draft: Drafter, budget: int) -> Iterator[Iterator[Dr
     """Drafts to start from. A later group is tried only if nothing in an earlier one fits."""
     sizes, lanes = fastest.bytes_by_kind, fastest.lanes
     gradients = sizes[GRADIENTS] // lanes
-    per_run = max((sizes[ACTIVATIONS] + sizes[BATCH]) // (lanes * fastest.runs_per_slice), 1)
+    per_run = max((sizes[ACTIVATIONS] + sizes[BATCH]) // (lanes * fastest.invocations_per_micro_batch), 1)
     spare = budget - (fastest.peak_bytes - sizes[GRADIENTS] - sizes[ACTIVATIONS] - sizes[BATCH])
 
     def micro_batches() -> Iterator[Draft]:
@@ -59,11 +60,11 @@ def _groups(fastest: Draft, draft: Drafter, budget: int) -> Iterator[Iterator[Dr
             room = (spare + sizes[PACKED]) // count - gradients
             if count > 1 and room < per_run * (1 - _MOST_SAVED):
                 continue
-            most = min(max((spare // count - gradients) // per_run, 1), fastest.runs_per_slice)
+            most = min(max((spare // count - gradients) // per_run, 1), fastest.invocations_per_micro_batch)
             # The fewest slices that fit, evened out; then the smallest, which is also the last resort.
             per_lane = -(-fastest.runs // count)
             for runs in dict.fromkeys((-(-per_lane // -(-per_lane // most)), 1)):
-                is_fastest = (runs, count) == (fastest.runs_per_slice, lanes)
+                is_fastest = (runs, count) == (fastest.invocations_per_micro_batch, lanes)
                 if (start := fastest if is_fastest else draft(runs, count, False)) is not None:
                     yield from _with_and_without_prologue(start if is_fastest else _described(start, fastest))
 
@@ -71,7 +72,7 @@ def _groups(fastest: Draft, draft: Drafter, budget: int) -> Iterator[Iterator[Dr
         # These need the whole batch in one slice, which must cost less than the gradients that they save.
         is_promising = (fastest.runs - 1) * per_run * (1 - _MOST_SAVED) < gradients
         if is_promising and (start := draft(fastest.runs, 1, True)) is not None:
-            yield from _with_and_without_prologue(replace(start, choices=(EARLY_UPDATES,)))
+            yield from _with_and_without_prologue(replace(start, choices=(OPTIMIZER_IN_BACKWARD,)))
 
     yield micro_batches()
     yield early_updates()
@@ -79,7 +80,7 @@ def _groups(fastest: Draft, draft: Drafter, budget: int) -> Iterator[Iterator[Dr
 
 def _described(start: Draft, fastest: Draft) -> Draft:
     choices = []
-    if start.runs_per_slice < fastest.runs_per_slice:
+    if start.invocations_per_micro_batch < fastest.invocations_per_micro_batch:
         choices.append(f"smaller slices: {start.slices} in a batch, where {fastest.slices} would be fastest")
     if start.lanes < fastest.lanes:
         choices.append(
@@ -93,13 +94,13 @@ def _with_and_without_prologue(start: Draft) -> Iterator[Draft]:
     graph = start.optimized.graph
     if any(operation.stage is Stage.PROLOGUE and operation.op.has_kernel for operation in graph.operations):
         yield start.changed(
-            prepare_in_body(graph, start.updates_early), "weights are packed just before each use"
+            prepare_in_body(graph, start.optimizer_in_backward), "weights are packed just before each use"
         )
 
 
 def _recomputed(start: Draft, budget: int, must_plan: bool) -> Draft | None:
     """`start` with the least recomputation that fits. If none does: with the most, provided that `must_plan`."""
-    stages = (Stage.BODY, Stage.EPILOGUE, Stage.UPDATE) if start.updates_early else (Stage.BODY,)
+    stages = (Stage.BODY, Stage.EPILOGUE, Stage.UPDATE) if start.optimizer_in_backward else (Stage.BODY,)
     search, fixed = Recomputation(start.optimized.graph, stages), sum(start.fixed_bytes.values())
 
     def draft(schedule: list[int]) -> Draft:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from onert_train.backends.memory import ALIGNMENT, LANE, SHARED, Place
+from onert_train.backends.memory import ALIGNMENT, REPLICA, SHARED, Place
 from onert_train.compiler.lowering.sequences import OpSequence
 from onert_train.compiler.memory.planners import Block, Planner
 from onert_train.ir import Graph, Stage, Storage
@@ -21,7 +21,7 @@ class MemoryPlan:
 
     @property
     def region_count(self) -> int:
-        return LANE + 1 + len(self.regions)
+        return REPLICA + 1 + len(self.regions)
 
 
 def plan_memory(graph: Graph, planner: Planner, unordered: Sequence[OpSequence] = ()) -> MemoryPlan:
@@ -31,7 +31,7 @@ def plan_memory(graph: Graph, planner: Planner, unordered: Sequence[OpSequence] 
     regions: dict[int, int] = {}
     places: dict[int, Place] = {}
     for operand in _outside_arena(graph, owners):
-        regions[operand] = LANE + 1 + len(regions)
+        regions[operand] = REPLICA + 1 + len(regions)
         places[owners[operand]] = Place(regions[operand], 0)
     arena_bytes = {}
     for region, blocks in _lifetimes(graph, owners, _horizon(unordered) if unordered else max).items():
@@ -45,7 +45,7 @@ def plan_memory(graph: Graph, planner: Planner, unordered: Sequence[OpSequence] 
         operand: Place(places[owner].region, places[owner].offset + inside)
         for operand, (owner, inside) in homes.items()
     }
-    return MemoryPlan(every_place, regions, arena_bytes[SHARED], arena_bytes[LANE])
+    return MemoryPlan(every_place, regions, arena_bytes[SHARED], arena_bytes[REPLICA])
 
 
 def _homes(graph: Graph) -> dict[int, tuple[int, int]]:
@@ -100,7 +100,7 @@ def _lifetimes(
                 uses.setdefault(owners[index], []).append(at)
     results = {owners.get(output) for output in graph.outputs}
 
-    regions: dict[int, dict[int, Block]] = {SHARED: {}, LANE: {}}
+    regions: dict[int, dict[int, Block]] = {SHARED: {}, REPLICA: {}}
     for owner, positions in uses.items():
         operand, start, made_in = graph.operands[owner], positions[0], operations[positions[0]].stage
         stop = end if owner in results else last_of(positions)
@@ -112,7 +112,9 @@ def _lifetimes(
         elif made_in is Stage.PROLOGUE and outlives_stage:
             stop = max(stop, body[-1])
         size = -(-operand.type.nbytes // ALIGNMENT) * ALIGNMENT
-        regions[SHARED if made_in < Stage.BODY and outlives_stage else LANE][owner] = Block(size, start, stop)
+        regions[SHARED if made_in < Stage.BODY and outlives_stage else REPLICA][owner] = Block(
+            size, start, stop
+        )
     return regions
 
 

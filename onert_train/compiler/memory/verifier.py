@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from onert_train.backends.memory import ALIGNMENT, LANE, SHARED, Place
+from onert_train.backends.memory import ALIGNMENT, REPLICA, SHARED, Place
 from onert_train.ir import Graph, Operation, Stage, Storage
 
 
@@ -20,7 +20,7 @@ def verify_plan(graph: Graph, places: Mapping[int, Place], arena_bytes: Mapping[
     for operation in stages[Stage.SETUP] + stages[Stage.PROLOGUE]:
         arena.run(operation)
     # Other lanes, and other plans between steps, write all over a lane.
-    arena.forget(LANE)
+    arena.forget(REPLICA)
     for operand in places:
         if graph.operands[operand].storage is Storage.ACCUMULATOR:
             arena.write(operand)

@@ -8,7 +8,7 @@ from math import prod
 
 import numpy as np
 
-from onert_train.files.pages import give_back_pages
+from onert_train.files.pages import evict_pages
 from onert_train.ir import Array, Operand
 
 _SAMPLED = 2**14  # About this many elements are read, so most of a mapped file stays on the disk.
@@ -35,7 +35,7 @@ class Sample:
         )
         with np.errstate(invalid="ignore"):
             values = np.array(data[block], np.float64).clip(-_LARGEST, _LARGEST)
-        give_back_pages([data])
+        evict_pages([data])
         if own:
             step, zero = (np.broadcast_to(x, data.shape)[block] for x in (own.scale, own.zero_point))
             values = (values - zero) * step

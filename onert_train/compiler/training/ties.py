@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onert_train.files.pages import give_back_pages
+from onert_train.files.pages import evict_pages
 from onert_train.ir import FLOAT32, Array, Graph, Operand, Operation, Shape, Storage
 from onert_train.ops.elementwise import Cast
 from onert_train.ops.movement import Reshape
@@ -45,7 +45,7 @@ def find_ties(graph: Graph, candidates: Iterable[int]) -> dict[int, Tie]:
         data = copy.data.squeeze()
         fixed = (data[(n,) * data.ndim].item() for n in (0, 1, -2, -1))
         group = originals[data.dtype, tuple(sorted(data.shape)), *fixed]
-        give_back_pages([data])
+        evict_pages([data])
         if tie := next(filter(None, (_tie(original, copy) for original in group)), None):
             ties[at] = tie
         else:
@@ -77,7 +77,7 @@ def _equal(a: Array, b: Array) -> bool:
         *(np.array_split(x, 1 + a.size // _PIECE, np.argmax(a.shape)) for x in (a, b)), strict=True
     ):
         is_equal = np.array_equal(ours, theirs)
-        give_back_pages([a, b])
+        evict_pages([a, b])
         if not is_equal:
             return False
     return True

@@ -19,7 +19,7 @@ from onert_train.losses import Loss, Prediction
 from onert_train.ops.elementwise import ClipGradient
 from onert_train.ops.movement import Copy, Reshape, Transpose
 from onert_train.ops.outputs import OutputInfo, without_axis
-from onert_train.ops.step import Accumulate, Assign, CheckFinite, SumLanes
+from onert_train.ops.step import Accumulate, Assign, CheckFinite, SumReplicas
 from onert_train.ops.value import Tracer, Value
 from onert_train.runtime.executors.trainable import StepInterface
 
@@ -37,7 +37,7 @@ class Objective:
     update: Update | None = None
     statistics: Sequence[Statistic] = ()  # Moved towards those of the batch with each update.
     # The batch is one slice, and the backward pass runs among the updates, so gradients are never summed.
-    updates_early: bool = False
+    optimizer_in_backward: bool = False
     saved_activations: str = "float32"  # The format of those that wait for the backward pass.
     reads_out: bool = False  # An evaluation also returns each output, for metrics.
 
@@ -70,7 +70,7 @@ def build_trainable_graph(inference: Graph, objective: Objective, samples: int) 
     measured = [step.total(step.tracer.value(each.measured), checked=True) for each in objective.statistics]
     derivatives = step.differentiate(losses, loss_totals, forward_end) if objective.weights else {}
     gradients = {weight: derivatives[weight] for weight in objective.weights if weight in derivatives}
-    if objective.updates_early:
+    if objective.optimizer_in_backward:
         gradients = {weight: step.guarded(gradient) for weight, gradient in gradients.items()}
     if objective.update is not None:
         objective.update.emit(step.tracer, inference, gradients, loss_totals)
@@ -80,13 +80,13 @@ def build_trainable_graph(inference: Graph, objective: Objective, samples: int) 
     returned = gradients if objective.update is None else {}
 
     interface = StepInterface(
-        samples_per_slice=samples,
+        micro_batch_size=samples,
         reductions=tuple(step.sample_weights),
         losses=len(loss_totals),
         hits=tuple(hit_totals),
         readouts=len(step.readouts),
         gradients=tuple(inference.operands[weight].name for weight in returned),
-        is_single_slice=objective.updates_early,
+        is_one_micro_batch=objective.optimizer_in_backward,
     )
     # The order in which the executor supplies them.
     inputs = [*step.targets, *step.sample_weights.values(), step.keep]
@@ -169,7 +169,7 @@ class _StepBuilder:
     def total(self, value: Value, checked: bool = False) -> Value:
         """The sum of `value` over all slices."""
         accumulator = self.tracer.declare(Storage.ACCUMULATOR, value.type)
-        total = accumulator.apply(Accumulate(), value, self.keep).apply(SumLanes())
+        total = accumulator.apply(Accumulate(), value, self.keep).apply(SumReplicas())
         if checked:
             self.tracer.emit(CheckFinite(), total)
         return total
@@ -182,7 +182,7 @@ class _StepBuilder:
 
     def _seed(self, loss: Value) -> Value:
         """The loss's own derivative. Made in the update stage, it takes the whole backward pass there."""
-        if not self.objective.updates_early:
+        if not self.objective.optimizer_in_backward:
             return loss.lift(np.ones(loss.shape))
         self.tracer.phase = Phase.UPDATE
         one = loss * 0 + 1
@@ -209,7 +209,7 @@ class _StepBuilder:
                 is_last = operand not in per_slice and first_user[operand] is operation
                 if (
                     is_last
-                    and not self.objective.updates_early
+                    and not self.objective.optimizer_in_backward
                     and (derivative := backward.complete(operand)) is not None
                 ):
                     backward.derivatives[operand] = self.total(derivative, self.objective.update is not None)

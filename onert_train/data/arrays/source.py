@@ -8,9 +8,9 @@ from pathlib import Path
 
 from onert_train.data.arrays.files import StoredArray, is_array_file, list_arrays, stored_array
 from onert_train.data.classes import Labels
-from onert_train.data.matching import as_input, ports, sized_for
-from onert_train.data.naming import Catalogue, Role, Split, listed
-from onert_train.data.part import Inputs, Part
+from onert_train.data.matching import as_input, sized_for, tensor_specs
+from onert_train.data.naming import Catalogue, Role, SplitName, listed
+from onert_train.data.part import Inputs, Split
 from onert_train.data.preprocessing import Preprocessing
 from onert_train.data.rows import value_range
 from onert_train.data.view import SampleView
@@ -18,21 +18,21 @@ from onert_train.ir.errors import DataError, FileError
 from onert_train.ir.model import Model
 
 _ROLES: tuple[Role, ...] = ("x", "y")
-_FOR_TRAINING: tuple[Split, ...] = ("train", "", "validation", "test")
-_HELD_OUT: tuple[Split, ...] = ("validation", "test")
+_FOR_TRAINING: tuple[SplitName, ...] = ("train", "", "validation", "test")
+_HELD_OUT: tuple[SplitName, ...] = ("validation", "test")
 _PIXEL_STD, _NORMALISED = 8, 4  # ImageNet's std is 57 levels, and takes pixels to within 2.7 of 0.
 
 
 def holds_arrays(folder: Path, model: Model | None) -> bool:
     """Whether one of the folder's files is an array that is named as an input."""
-    inputs = [each.name for each in ports(model, "x")] if model else []
+    inputs = [each.name for each in tensor_specs(model, "x")] if model else []
     meanings = Catalogue(_list_folder(folder), inputs, []).meanings
     return any(meaning.role == "x" and is_array_file(folder / name) for name, meaning in meanings.items())
 
 
 def array_parts(
     path: Path, model: Model | None, labels: Path | None, prefers_held_out: bool
-) -> tuple[Part, Part | None]:
+) -> tuple[Split, Split | None]:
     """The part to train on and the one to measure on; or, if that is preferred, the latter first."""
     arrays = _Arrays(path, model)
     part, x = arrays.inputs((*_HELD_OUT, "", "train") if prefers_held_out and not labels else _FOR_TRAINING)
@@ -48,7 +48,9 @@ def array_parts(
     return _part(x, y), None if held_out is None else _part(*held_out)
 
 
-def unlabelled_arrays(path: Path, model: Model | None, labels: Callable[[int], Labels] | None = None) -> Part:
+def unlabelled_arrays(
+    path: Path, model: Model | None, labels: Callable[[int], Labels] | None = None
+) -> Split:
     """`labels` reads them from elsewhere, for so many samples."""
     x = _Arrays(path, model).inputs(_FOR_TRAINING)[1]
     return _part(x, [])._replace(labels=cache(lambda: [labels(len(x[0].read()))] if labels else []))
@@ -58,13 +60,13 @@ def labels_in(path: Path, model: Model | None) -> list[Labels]:
     return _labels(_Arrays(path, model).labels(""))
 
 
-def _part(x: list[StoredArray], y: list[StoredArray]) -> Part:
-    return Part("sample", partial(_inputs, x), cache(partial(_labels, y)))
+def _part(x: list[StoredArray], y: list[StoredArray]) -> Split:
+    return Split("sample", partial(_inputs, x), cache(partial(_labels, y)))
 
 
 def _inputs(stored: list[StoredArray], model: Model, asked: Preprocessing) -> Inputs:
     arrays = [each.read() for each in stored]
-    tensors = ports(sized_for(model, [array.shape for array in arrays]), "x")
+    tensors = tensor_specs(sized_for(model, [array.shape for array in arrays]), "x")
     triples = zip(arrays, stored, tensors, strict=True)
     x = [as_input(array, each.origin, tensor, asked.changes_values) for array, each, tensor in triples]
     if asked == Preprocessing().with_defaults(model.preprocessing):
@@ -99,7 +101,7 @@ class _Arrays:
     def __init__(self, path: Path, model: Model | None) -> None:
         self._path = path
         self._tensors = {
-            role: [each.name for each in ports(model, role)] if model else [role] for role in _ROLES
+            role: [each.name for each in tensor_specs(model, role)] if model else [role] for role in _ROLES
         }
         self._arrays = _list_folder(path) if path.is_dir() else list_arrays(path)
         # An array that the user singles out is taken whatever its name.
@@ -109,25 +111,25 @@ class _Arrays:
         self._catalogue = Catalogue(self._arrays, self._tensors["x"], self._tensors["y"])
         self._family: str | None = None  # That of the inputs, once they are known.
 
-    def inputs(self, parts: Sequence[Split]) -> tuple[Split, list[StoredArray]]:
+    def inputs(self, parts: Sequence[SplitName]) -> tuple[SplitName, list[StoredArray]]:
         if self._chosen is None:
             meaning = self._catalogue.first_input(parts)
         else:
             meaning = self._catalogue.meanings.get(self._chosen)
-        part: Split = ""
+        part: SplitName = ""
         if meaning is not None and meaning.role == "x":
             part, self._family = meaning.part, meaning.family
         return part, self._chosen_or_found("x", part)
 
-    def labels(self, part: Split) -> list[StoredArray]:
+    def labels(self, part: SplitName) -> list[StoredArray]:
         self._family = ""
         return self._chosen_or_found("y", part if self.find("y", part) else "")
 
-    def find(self, role: Role, part: Split) -> list[StoredArray] | None:
+    def find(self, role: Role, part: SplitName) -> list[StoredArray] | None:
         names = None if self._family is None else self._catalogue.find(role, part, self._family)
         return None if names is None else [self._arrays[name] for name in names]
 
-    def held_out(self, trained: Split) -> tuple[list[StoredArray], list[StoredArray]] | None:
+    def held_out(self, trained: SplitName) -> tuple[list[StoredArray], list[StoredArray]] | None:
         for part in () if trained in _HELD_OUT else _HELD_OUT:
             if (x := self.find("x", part)) and (y := self.find("y", part)):
                 return x, y
@@ -143,7 +145,7 @@ class _Arrays:
             f"{', '.join(map(repr, self._tensors[role]))}. {advice}".rstrip()
         )
 
-    def _chosen_or_found(self, role: Role, part: Split) -> list[StoredArray]:
+    def _chosen_or_found(self, role: Role, part: SplitName) -> list[StoredArray]:
         if self._chosen is not None and len(self._tensors[role]) == 1:
             return [self._arrays[self._chosen]]
         if found := self.find(role, part):

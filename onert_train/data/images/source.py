@@ -15,9 +15,9 @@ from onert_train.data.images.decoding import Decoding, Findings, is_image, read_
 from onert_train.data.images.folders import Folder, are_classes, class_folders, splits
 from onert_train.data.images.labels import Index, Labelled, LabelTable, find_tables, is_telling, labels_found
 from onert_train.data.layout import Layout
-from onert_train.data.matching import ports, sized_for
+from onert_train.data.matching import sized_for, tensor_specs
 from onert_train.data.naming import folded, listed, require_few_bad
-from onert_train.data.part import Inputs, Part, require_one_input
+from onert_train.data.part import Inputs, Split, require_one_input
 from onert_train.data.preprocessing import Preprocessing
 from onert_train.data.tables import is_table
 from onert_train.data.view import SampleView
@@ -60,7 +60,7 @@ def find(path: Path) -> Folder | Path | None:
 
 def parts(
     images: Folder | Path, labels: Path | None, has_labels: bool, reading: Mapping[str, Any]
-) -> tuple[Part, Part | None]:
+) -> tuple[Split, Split | None]:
     """Returns the training images, and the held-out ones that come with them."""
     skips = bool(reading.get("skip_bad"))
     if isinstance(images, Path):
@@ -223,8 +223,8 @@ class _Images:
     labelled: Labelled | None = None
     _bad: Collection[int] = field(default=(), init=False)
 
-    def part(self) -> Part:
-        return Part("file", self._inputs, self._labels)
+    def part(self) -> Split:
+        return Split("file", self._inputs, self._labels)
 
     def _kept(self) -> Array:
         return np.delete(np.arange(len(self.paths)), list(self._bad))
@@ -238,11 +238,13 @@ class _Images:
     def _inputs(self, model: Model, asked: Preprocessing) -> Inputs:
         require_one_input(model, "images")
         pattern = model.input_types[0].shape[1:]
-        layout = _layout(pattern if UNKNOWN in pattern else ports(model, "x")[0].sample_shape, asked.size)
+        layout = _layout(
+            pattern if UNKNOWN in pattern else tensor_specs(model, "x")[0].sample_shape, asked.size
+        )
         shape = (
             layout.shape if fits(layout.shape, pattern) else tuple(size for size in layout.shape if size != 1)
         )
-        [tensor] = ports(sized_for(model, [(len(self.paths), *shape)]), "x")
+        [tensor] = tensor_specs(sized_for(model, [(len(self.paths), *shape)]), "x")
         resize, order = asked.resize or "stretch", asked.channel_order if layout.channels == 3 else None
         used = replace(
             Preprocessing(resize, layout[:2], layout.channels, order),

@@ -7,15 +7,15 @@ from collections import defaultdict
 from pathlib import Path
 
 from onert_train.data.files import contents, stem
-from onert_train.data.naming import PARTS, Catalogue, ClassIndex, Split, listed, natural_order, words_in
-from onert_train.data.part import Part
+from onert_train.data.naming import PARTS, Catalogue, ClassIndex, SplitName, listed, natural_order, words_in
+from onert_train.data.part import Split
 from onert_train.data.tables import is_table
 from onert_train.data.tables.columns import NoColumnError, NoLabelError
 from onert_train.data.tables.source import Sheet, Tables, table_part
 from onert_train.ir.errors import DataError
 
 _MAX_DEPTH = 4
-_ORDER: tuple[Split, ...] = ("train", "", "validation", "test")
+_ORDER: tuple[SplitName, ...] = ("train", "", "validation", "test")
 
 
 def find(folder: Path) -> list[Path]:
@@ -39,7 +39,7 @@ def _tables(folder: Path, depth: int) -> list[Path]:
     return found
 
 
-def parts(root: Path, paths: list[Path], tables: Tables, has_labels: bool) -> tuple[Part, Part | None]:
+def parts(root: Path, paths: list[Path], tables: Tables, has_labels: bool) -> tuple[Split, Split | None]:
     """Returns the part to train on, and the one to measure on."""
     main, *others = _by_part(root, paths)
     pair = _pair(main)
@@ -66,7 +66,7 @@ def parts(root: Path, paths: list[Path], tables: Tables, has_labels: bool) -> tu
     return train, None
 
 
-def _part(root: Path, sheets: list[Sheet], classes: list[str] | None = None) -> Part:
+def _part(root: Path, sheets: list[Sheet], classes: list[str] | None = None) -> Split:
     return table_part(sheets, root.resolve().name if sheets[1:] else sheets[0].file.name, classes or ())
 
 
@@ -86,12 +86,12 @@ def _names(root: Path, path: Path) -> list[str]:
     return [*path.relative_to(root).parts[:-1], stem(path)]
 
 
-def _part_in(name: str) -> Split:
+def _part_in(name: str) -> SplitName:
     return next((PARTS[word] for word in words_in(name) if word in PARTS), "")
 
 
 def _by_part(root: Path, paths: list[Path]) -> list[list[Path]]:
-    found = defaultdict[Split, list[Path]](list)
+    found = defaultdict[SplitName, list[Path]](list)
     for path in paths:
         found[_part_in(_names(root, path)[0])].append(path)
     # Beside bus.csv and car.csv, train.csv is a class.

@@ -15,9 +15,9 @@ import numpy as np
 
 from onert_train.data.classes import Labels, named_labels
 from onert_train.data.label_tables import column_labels, read_labels
-from onert_train.data.matching import ports, sized_for
+from onert_train.data.matching import sized_for, tensor_specs
 from onert_train.data.naming import column_key, listed
-from onert_train.data.part import Inputs, Part, require_one_input
+from onert_train.data.part import Inputs, Split, require_one_input
 from onert_train.data.preprocessing import Preprocessing
 from onert_train.data.rows import SMALL_BYTES, FileRows, Rows, spooled, stretches, take
 from onert_train.data.tables import labels as label_columns
@@ -63,7 +63,7 @@ class Tables:
         """Takes a path or a DataFrame."""
         return self._decoded(source, self.reading.get("sheet"), partial(self._choose, has_labels))
 
-    def with_labels(self, source: Any, labels: Any) -> Part:
+    def with_labels(self, source: Any, labels: Any) -> Split:
         """Reads a table of inputs, and a table of their labels, which is where any label column is."""
         given, asked = (replace(each, label_column=None) for each in (self.given, self.asked))
         sheet = replace(self, given=given, asked=asked).sheet(source, has_labels=False)
@@ -124,7 +124,7 @@ class Tables:
         return misfits[0]
 
 
-def table_part(sheets: Sequence[Sheet], origin: str, classes: Sequence[str] = ()) -> Part:
+def table_part(sheets: Sequence[Sheet], origin: str, classes: Sequence[str] = ()) -> Split:
     """Joins the tables' rows. `classes`, if any, are one for each table."""
     starts = [0, *accumulate(len(sheet.table.lines) for sheet in sheets)]
 
@@ -139,7 +139,7 @@ def table_part(sheets: Sequence[Sheet], origin: str, classes: Sequence[str] = ()
         return [_labels(tables, origin, place)] if sheets[0].choice.has_labels else []
 
     name_of = place if len(sheets) > 1 else lambda row: str(sheets[0].table.line_of(row))
-    return Part("line", partial(_inputs, sheets, origin, name_of), cache(labels))
+    return Split("line", partial(_inputs, sheets, origin, name_of), cache(labels))
 
 
 def _labels(tables: Sequence[Table], origin: str, place: Callable[[int], str]) -> Labels:
@@ -237,7 +237,7 @@ def _inputs(
     ]
     orders = [order, *(_order_like(each, sheets[0], columns or (), width) for each in sheets[1:])]
     stored = _joined([each.table for each in sheets], orders, origin)
-    [tensor] = ports(sized_for(model, [(len(stored), *shape)]), "x")
+    [tensor] = tensor_specs(sized_for(model, [(len(stored), *shape)]), "x")
     if tensor.dtype.kind != "f":
         _check_whole(
             stored, tensor.dtype, name_of if sheets[1:] else lambda row: file.place(table.line_of(row))
@@ -282,7 +282,7 @@ def _sample_shape(model: Model, width: int) -> Shape | None:
     """The shape of the first input that a row of this width fills, if there is exactly one."""
     pattern = model.input_types[0].shape[1:] if model.graph.inputs else ()
     if UNKNOWN not in pattern:
-        shape = ports(model, "x")[0].sample_shape if model.graph.inputs else ()
+        shape = tensor_specs(model, "x")[0].sample_shape if model.graph.inputs else ()
     elif pattern.count(UNKNOWN) == 1:
         shape = tuple(width // abs(prod(pattern)) if size == UNKNOWN else size for size in pattern)
     else:

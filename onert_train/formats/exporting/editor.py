@@ -54,7 +54,7 @@ class Pooling(NamedTuple):
     channel: int = -1  # The axis that the mask lacks.
 
 
-class Draft(ABC, Generic[Key]):
+class FileEditor(ABC, Generic[Key]):
     """`graph` and `nodes` describe the file as it was, whatever has been changed since."""
 
     def __init__(

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from onert_train.files.atomic import rehearsal, replacing
+from onert_train.files.atomic import replacing, staged_file
 from onert_train.formats.nnpackage.members import MANIFEST, Archive, BadName, Folder
 from onert_train.ir.errors import FileError
 
@@ -17,7 +17,7 @@ def write_package(
 ) -> None:
     """Copies the package, with a new file named `model`, which has the format of `suffix`, to a folder or a zip."""
     path = Path(os.path.realpath(path))
-    with rehearsal(path) as stage:
+    with staged_file(path) as stage:
         is_zip = path.is_file() or (path.suffix.lower() in (".zip", ".nnpkg") and not path.is_dir())
         if path.is_dir() and any(path.iterdir()) and not (path / MANIFEST).is_file():
             raise FileError(

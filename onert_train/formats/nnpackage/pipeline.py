@@ -57,9 +57,9 @@ class Pipeline:
         layers = tuple(
             self._layer(at, each) for at, model in enumerate(self._models) for each in model.layers
         )
-        open_shapes = signatures if any(UNKNOWN in shape for shape in signatures) else ()
+        dynamic_shapes = signatures if any(UNKNOWN in shape for shape in signatures) else ()
         reason = "a package of several models only runs inference. Load and train each model's own file"
-        return Model(name, graph, layers, self, open_shapes, inference_only=reason)
+        return Model(name, graph, layers, self, dynamic_shapes, inference_only=reason)
 
     def trace(self, shapes: Sequence[Shape]) -> Graph:
         builder, fed = GraphBuilder(), dict[End, int]()

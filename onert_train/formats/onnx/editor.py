@@ -9,7 +9,15 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from onert_train.files.atomic import mapped_copy
-from onert_train.formats.exporting.editor import BIAS, COUNT_GUARD, KERNEL, Draft, Pooling, Role, free_name
+from onert_train.formats.exporting.editor import (
+    BIAS,
+    COUNT_GUARD,
+    KERNEL,
+    FileEditor,
+    Pooling,
+    Role,
+    free_name,
+)
 from onert_train.formats.importing.tracing import FileTracer
 from onert_train.formats.onnx.file import METADATA_PROPS, GraphProto, Kind, Layer
 from onert_train.formats.onnx.reader import FileSource, read, trace_main
@@ -59,7 +67,7 @@ class _Node:
         return chunks
 
 
-class FileDraft(Draft[str]):
+class OnnxEditor(FileEditor[str]):
     def __init__(self, source: FileSource, shapes: Sequence[Shape]) -> None:
         self._source, self._main = source, source.file.main
         main, tracer = self._main, FileTracer(source.evaluate)

@@ -52,13 +52,13 @@ def read(data: Array, path: Path, evaluate: Evaluator, data_files: DataFiles | N
         )
         entries = {each.text(1): bytes(each.blob(2)) for each in file.root.children(METADATA_PROPS)}
     layers = tuple(layer.origin for layer in file.main.layers)
-    open_shapes = () if list(signatures) == smallest else signatures
+    dynamic_shapes = () if list(signatures) == smallest else signatures
     return Model(
         path.stem,
         graph,
         layers,
         FileSource(file, evaluate, graph),
-        open_shapes,
+        dynamic_shapes,
         files=tuple(file.data_files.paths),
         convention=Properties(graph, entries),
     )

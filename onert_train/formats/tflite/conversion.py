@@ -24,9 +24,9 @@ _SHUFFLED_INT8 = 1
 
 
 def require_convertible(file: File, target: Dialect) -> None:
-    if obstacles := list(dict.fromkeys(_obstacles(file, target))):
+    if unsupported_reasons := list(dict.fromkeys(_unsupported_reasons(file, target))):
         raise UnsupportedError(
-            f"a {target.suffix} file cannot hold {', '.join(obstacles)}. Export to {file.dialect.suffix}."
+            f"a {target.suffix} file cannot hold {', '.join(unsupported_reasons)}. Export to {file.dialect.suffix}."
         )
 
 
@@ -40,7 +40,7 @@ def converted_codes(file: File) -> list[Table | Record]:
     return codes
 
 
-def _obstacles(file: File, target: Dialect) -> Iterator[str]:
+def _unsupported_reasons(file: File, target: Dialect) -> Iterator[str]:
     source = file.dialect
     for code in map(builtin_code, file.model["operator_codes"]):
         if code not in target.operators:

@@ -8,7 +8,15 @@ from typing import Any
 import numpy as np
 
 from onert_train.files.atomic import mapped_copy
-from onert_train.formats.exporting.editor import BIAS, COUNT_GUARD, KERNEL, Draft, Pooling, Role, free_name
+from onert_train.formats.exporting.editor import (
+    BIAS,
+    COUNT_GUARD,
+    KERNEL,
+    FileEditor,
+    Pooling,
+    Role,
+    free_name,
+)
 from onert_train.formats.tflite import schema
 from onert_train.formats.tflite.export import Edit
 from onert_train.formats.tflite.file import File
@@ -39,7 +47,7 @@ _CODES = {dtype: code for code, dtype in schema.DTYPES.items()}
 _QUANTIZED_VERSION = {1: 2, 2: 3}
 
 
-class FileDraft(Draft[int]):
+class TfliteEditor(FileEditor[int]):
     def __init__(self, source: FileSource, shapes: Sequence[Shape]) -> None:
         self._source, self._file = source, File(source.data)
         subgraphs, tracer = Subgraphs(self._file), VariableTracer(source.evaluate)

@@ -66,9 +66,9 @@ def read_quantization(tensor: Table, declared: TensorType, is_constant: bool) ->
         if not 0 <= axis < declared.rank or declared.shape[axis] != scale.size:
             raise FileError(f"its {scale.size} scales do not fit axis {axis} of {declared}")
         shape = tuple(size if at == axis else 1 for at, size in enumerate(declared.shape))
-    is_narrow = is_constant and declared.dtype == _INT8 and not zero_point.any()
+    narrow_range = is_constant and declared.dtype == _INT8 and not zero_point.any()
     zero_point = np.resize(zero_point, scale.size).reshape(shape)
-    return Quantization(declared.dtype, scale.reshape(shape), zero_point, is_narrow=is_narrow)
+    return Quantization(declared.dtype, scale.reshape(shape), zero_point, narrow_range=narrow_range)
 
 
 def quantization_record(tensor: Table, new: Quantization) -> Record:
@@ -169,7 +169,7 @@ def _as_hybrid_weight(tensor: Tensor) -> Tensor:
     own = tensor.quantization
     if own is None or own.dtype != _UINT8 or own.zero_point.any():
         return tensor
-    return tensor._replace(quantization=replace(own, dtype=_INT8, is_narrow=True))
+    return tensor._replace(quantization=replace(own, dtype=_INT8, narrow_range=True))
 
 
 def _mark_fixed(file: File, fixed: set[tuple[int, int]]) -> None:

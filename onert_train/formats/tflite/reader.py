@@ -60,7 +60,7 @@ def read(data: Array, path: Path, evaluate: Evaluator, signature: str | None = N
             signatures,
         )
     layers = tuple(layer.origin for layer in main.layers)
-    open_shapes = () if list(signatures) == declared else signatures
+    dynamic_shapes = () if list(signatures) == declared else signatures
     source = FileSource(data, path, evaluate, entry)
     entries = {name: source.metadata(name) for name in (ENTRY, ARCHIVE)}
     return Model(
@@ -68,8 +68,8 @@ def read(data: Array, path: Path, evaluate: Evaluator, signature: str | None = N
         graph,
         layers,
         source,
-        open_shapes,
-        notes_entry=notes_entry(subgraphs.file, entry),
+        dynamic_shapes,
+        metadata_entry=notes_entry(subgraphs.file, entry),
         convention=TFLiteMetadata(graph, entries, subgraph=entry),
     )
 

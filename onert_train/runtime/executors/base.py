@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from onert_train.files.pages import give_back_pages
+from onert_train.files.pages import evict_pages
 from onert_train.ir import Array, Stage
 from onert_train.ir.limits import out_of_memory
 from onert_train.runtime.executors.program import Program
@@ -36,7 +36,7 @@ class Executor(ABC):
         self._before = [stage for stage in stages if stage < Stage.BODY]
         self._after = [stage for stage in stages if stage > Stage.BODY]
         self._is_set_up = False
-        self._body_runs_slices = any(job.runs_slices for job in program.jobs)
+        self._body_runs_slices = any(job.runs_micro_batches for job in program.jobs)
 
     @abstractmethod
     def run_stage(self, stage: Stage, slices: range) -> None:
@@ -44,12 +44,12 @@ class Executor(ABC):
 
     def slice_count(self, runs: int) -> int:
         """Every lane gets a slice, so that none holds sums from an earlier step."""
-        return max(-(-runs // self.program.runs_per_slice), self.program.lanes)
+        return max(-(-runs // self.program.invocations_per_micro_batch), self.program.lanes)
 
     def run(self, inputs: Sequence[Array], runs: int) -> list[Array]:
         """Runs on contiguous arrays that hold `runs` runs each, and returns the outputs as [runs, elements]."""
         slices = self.slice_count(runs)
-        padded_runs = slices * self.program.runs_per_slice
+        padded_runs = slices * self.program.invocations_per_micro_batch
         outputs = self.run_slices([repeated(array, runs, padded_runs) for array in inputs], slices)
         return [output.reshape(padded_runs, output.size // padded_runs)[:runs] for output in outputs]
 
@@ -122,7 +122,7 @@ class Executor(ABC):
     def _run_prologue(self) -> None:
         if not self._is_set_up and Stage.SETUP in self._before:
             self.run_stage(Stage.SETUP, _ONCE)
-            give_back_pages(x.data for x in self.program.graph.operands if x.data is not None)
+            evict_pages(x.data for x in self.program.graph.operands if x.data is not None)
         self._is_set_up = True
         if Stage.PROLOGUE in self._before:
             self.run_stage(Stage.PROLOGUE, _ONCE)

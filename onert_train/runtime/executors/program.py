@@ -17,7 +17,7 @@ class Job(NamedTuple):
     stage: Stage
     backend: str
     kernel: Kernel
-    runs_slices: bool = False  # It is the whole body, and is called once for all slices.
+    runs_micro_batches: bool = False  # It is the whole body, and is called once for all slices.
     after: frozenset[int] = (
         frozenset()
     )  # The jobs of its stage that must end first, by position in the program.
@@ -34,7 +34,7 @@ class Program:
     shared_bytes: int
     lane_bytes: int
     lanes: int
-    runs_per_slice: int  # Of the model at the file's own batch size.
+    invocations_per_micro_batch: int  # Of the model at the file's own batch size.
     model_inputs: int  # How many of the graph's inputs are the model's.
     host_reads: tuple[str, ...]  # The variables that kernels read in host memory,
     host_writes: tuple[str, ...]  # and those that they overwrite there.

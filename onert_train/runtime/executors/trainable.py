@@ -11,7 +11,7 @@ import numpy as np
 
 from onert_train.ir import Array, DType
 from onert_train.ir.errors import DataError
-from onert_train.ir.types import Column
+from onert_train.ir.types import LazyBatch
 from onert_train.runtime.executors.base import Executor, repeated
 
 
@@ -23,13 +23,13 @@ class StepInterface:
     Its outputs are the losses, the counts of right answers, the gradients, and the readouts.
     """
 
-    samples_per_slice: int
+    micro_batch_size: int
     reductions: tuple[str, ...]  # "mean" or "sum" for losses, and "count" for right answers.
     losses: int  # How many.
     hits: tuple[int, ...]  # The positions of the model's outputs that have a count.
     gradients: tuple[str, ...]  # The weights' names.
     readouts: int = 0  # How many.
-    is_single_slice: bool = False  # The step takes no more than one slice.
+    is_one_micro_batch: bool = False  # The step takes no more than one slice.
 
 
 class StepResult(NamedTuple):
@@ -45,18 +45,18 @@ class TrainableExecutor:
         self._interface = interface
 
     def step(
-        self, columns: Sequence[Column], samples: int, sample_weights: Array | None = None
+        self, columns: Sequence[LazyBatch], samples: int, sample_weights: Array | None = None
     ) -> StepResult:
         """Runs on the model's inputs followed by the targets, of `samples` samples each."""
         interface, program = self._interface, self._executor.program
-        slices = max(-(-samples // interface.samples_per_slice), program.lanes)
-        if interface.is_single_slice and slices > 1:
+        slices = max(-(-samples // interface.micro_batch_size), program.lanes)
+        if interface.is_one_micro_batch and slices > 1:
             raise DataError(
-                f"to fit the memory budget, a step takes at most its batch_size of {interface.samples_per_slice} "
+                f"to fit the memory budget, a step takes at most its batch_size of {interface.micro_batch_size} "
                 f"samples, but was given {samples}"
             )
         at_once = program.lanes if program.stages_inputs else slices
-        rounds, size = -(-slices // at_once), at_once * interface.samples_per_slice
+        rounds, size = -(-slices // at_once), at_once * interface.micro_batch_size
         dtype = program.graph.operands[program.graph.inputs[-1]].type.dtype
         weights = [shares(each, samples, rounds * size, dtype) for each in interface.reductions]
         if sample_weights is not None:

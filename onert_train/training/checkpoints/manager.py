@@ -11,8 +11,8 @@ from pathlib import Path
 from warnings import warn
 
 from onert_train.compiler.training.weights import find_weights
-from onert_train.files.atomic import locked, rehearsal, replacing
-from onert_train.files.pages import give_back_pages
+from onert_train.files.atomic import locked, replacing, staged_file
+from onert_train.files.pages import evict_pages
 from onert_train.files.snapshots import originals
 from onert_train.formats.state.c_state import Layout, SavedState, is_c_state, read_c_state
 from onert_train.formats.state.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
@@ -63,7 +63,7 @@ class Checkpoints:
             saved = self._state.checkpoint(self._identity)
             provenance = replace(saved.provenance, classes=self.model.classes or saved.provenance.classes)
             write_checkpoint(replace(saved, provenance=provenance), target, keeps)
-            give_back_pages(self._state.best_weights.values())
+            evict_pages(self._state.best_weights.values())
         elif format == "c":
             self._state.require_finite("nothing was saved")
             if self._state.pending:
@@ -106,7 +106,7 @@ class Checkpoints:
 
     def schedule(self, path: object, every: int | str) -> Schedule:
         target = destination(path, self.model)
-        with rehearsal(target) as stand_in:  # A place that cannot be written must not cost any steps.
+        with staged_file(target) as stand_in:  # A place that cannot be written must not cost any steps.
             stand_in.touch()
         _ = self._identity  # While the model's file is sure to be readable.
         return Schedule(lambda keeps: self.save(target, keeps=keeps), self._state, target, every)

@@ -15,7 +15,7 @@ from onert_train.formats.state.checkpoint import NO_SAMPLES, Checkpoint, Progres
 from onert_train.ir import Array
 from onert_train.ir.errors import FileError, OptionError
 from onert_train.ir.model import Model
-from onert_train.ir.types import Column
+from onert_train.ir.types import LazyBatch
 from onert_train.training.checkpoints.autosave import previous
 
 _CHUNK_ELEMENTS = 2**15
@@ -30,7 +30,7 @@ class Digests(NamedTuple):
     is_split: bool = False  # The samples were chosen from a larger set.
 
 
-def sample_digests(columns: Sequence[Column], count: int) -> Array:
+def sample_digests(columns: Sequence[LazyBatch], count: int) -> Array:
     """Hashes each sample to 64 bits: the sum of its 32-bit words, each times a random number."""
     digests = np.zeros(count, np.uint64)
     for column in columns:
@@ -79,7 +79,7 @@ class RunData(NamedTuple):
     model: Model  # With the data's classes and preprocessing.
     training: Digests
     validation: Digests
-    fingerprint: str  # Of the training data, as `Feed` has it. Empty for an iterable.
+    fingerprint: str  # Of the training data, as `DataLoader` has it. Empty for an iterable.
 
     def is_other_data(self, old: Provenance, progress: Progress | None) -> bool:
         if old.training:

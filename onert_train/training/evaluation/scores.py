@@ -90,7 +90,7 @@ class Scorer:
         self._tally.add(result, batch.size)
         for output, names in self._wanted.items():
             readout, targets = result.readouts[output], batch.columns[output - len(self._losses)][:]
-            objective = batch.steps.problem.objective
+            objective = batch.steps.spec.objective
             if objective.outputs and (axis := objective.outputs[output].class_axis) != -1:
                 # Metrics take the classes last, and a categorical loss has moved its readout's already.
                 layout, kind = (-1, *objective.sample_shapes[output]), self._losses[output].kind

@@ -15,14 +15,14 @@ _TOO_LARGE_TO_SQUARE = 2.0**64
 
 def cause(batch: Batch, key: tuple[int, int]) -> str:
     """The first bad input or, failing that, the first bad operation; and what to do. `key` seeds the dropout."""
-    steps, columns, size, sample_weights, indices, _ = batch.whole_way or batch
-    problem = steps.problem
-    for port, column in zip((*problem.inputs, *problem.targets), columns, strict=True):
+    steps, columns, size, sample_weights, indices, _ = batch.uncached or batch
+    spec = steps.spec
+    for tensor_spec, column in zip((*spec.inputs, *spec.targets), columns, strict=True):
         for at in range(size):
             sample = column[at : at + 1]
             if not (finite := np.isfinite(sample)).all():
                 place = f"{at} of the batch" if indices is None else f"{indices[at]} of the data"
-                return f"{port} holds {sample[~finite][0]} in sample {place}. Clean the data"
+                return f"{tensor_spec} holds {sample[~finite][0]} in sample {place}. Clean the data"
     finder = _Finder()
     # It fails again, and a budget may have no room for a step that shows every layer's result.
     with suppress(Error):

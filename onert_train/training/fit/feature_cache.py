@@ -11,8 +11,8 @@ from zlib import crc32
 import numpy as np
 
 from onert_train.ir import Array
-from onert_train.ir.types import Column
-from onert_train.training.steps import Shortcut
+from onert_train.ir.types import LazyBatch
+from onert_train.training.steps import CachedSteps
 
 # The system's page cache makes a file nearly as fast, and gives the memory back when another program needs it.
 MOST_IN_MEMORY = 32 * 2**20
@@ -23,10 +23,15 @@ _SAMPLES_WATCHED = 4
 class FrozenOutputs:
     """Where there is no room they are computed every time, which gives the same numbers."""
 
-    def __init__(self, shortcut: Shortcut, samples: int, memory: int) -> None:
+    def __init__(self, shortcut: CachedSteps, samples: int, memory: int) -> None:
         self._shortcut = shortcut
-        ports = shortcut.rest.problem.inputs
-        self._record = np.dtype([(str(at), port.dtype, port.sample_shape) for at, port in enumerate(ports)])
+        tensor_specs = shortcut.rest.spec.inputs
+        self._record = np.dtype(
+            [
+                (str(at), tensor_spec.dtype, tensor_spec.sample_shape)
+                for at, tensor_spec in enumerate(tensor_specs)
+            ]
+        )
         self.nbytes = samples * self._record.itemsize
         self.is_in_memory = self.nbytes <= memory
         self._store = mmap.mmap(-1, self.nbytes) if self.is_in_memory else _scratch_file(self.nbytes)
@@ -49,7 +54,7 @@ class FrozenOutputs:
     def holds(self, indices: Array | range) -> bool:
         return self._store is not None and bool(self._known[indices].all())
 
-    def of(self, indices: Array | range, inputs: Sequence[Column]) -> list[Array]:
+    def of(self, indices: Array | range, inputs: Sequence[LazyBatch]) -> list[Array]:
         """For these samples, whose `inputs` are read only if they must be."""
         size, store = self._record.itemsize, self._store
         if store is not None and self.holds(indices):

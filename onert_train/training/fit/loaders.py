@@ -17,35 +17,39 @@ from onert_train.data.batching import Samples
 from onert_train.data.prefetch import prefetched
 from onert_train.ir import Array
 from onert_train.ir.errors import DataError
-from onert_train.ir.types import Column
-from onert_train.runtime.specializations import Variants, with_batch
+from onert_train.ir.types import LazyBatch
+from onert_train.runtime.specializations import Specializations, with_batch
 from onert_train.training.checkpoints.provenance import Digests, combined, sample_digests
 from onert_train.training.fit.feature_cache import FrozenOutputs
-from onert_train.training.steps import Steps
+from onert_train.training.steps import CompiledSteps
 
 _SAMPLES_IN_FINGERPRINT = 8
 
 
 class Batch(NamedTuple):
-    steps: Steps  # Those that suit its size.
-    columns: Sequence[Column]  # The inputs, then the targets.
+    steps: CompiledSteps  # Those that suit its size.
+    columns: Sequence[LazyBatch]  # The inputs, then the targets.
     size: int
     sample_weights: Array | None = None
     indices: Array | range | None = None  # Of its samples in the whole data.
-    whole_way: Batch | None = None  # If it starts behind the frozen layers: the batch that does not.
+    uncached: Batch | None = None  # If it starts behind the frozen layers: the batch that does not.
 
     @staticmethod
-    def of(steps: Steps, columns: Sequence[Column], size: int, indices: Array | range | None = None) -> Batch:
-        """From the columns of `Problem.samples`."""
-        count = len(steps.problem.inputs) + len(steps.problem.targets)
+    def of(
+        steps: CompiledSteps, columns: Sequence[LazyBatch], size: int, indices: Array | range | None = None
+    ) -> Batch:
+        """From the columns of `TrainingSpec.samples`."""
+        count = len(steps.spec.inputs) + len(steps.spec.targets)
         return Batch(
             steps, columns[:count], size, columns[count][:] if len(columns) > count else None, indices
         )
 
     @staticmethod
-    def whole(variants: Variants[Steps], x: Any, y: Any, sample_weights: Any = None) -> Batch:
-        steps = variants.for_inputs(x)
-        samples = steps.problem.samples(x, y, sample_weights)
+    def whole(
+        specializations: Specializations[CompiledSteps], x: Any, y: Any, sample_weights: Any = None
+    ) -> Batch:
+        steps = specializations.for_inputs(x)
+        samples = steps.spec.samples(x, y, sample_weights)
         return Batch.of(steps, samples.columns(), samples.count)
 
 
@@ -58,7 +62,7 @@ class Epoch(NamedTuple):
     start: int = 0  # The samples that it has been through already.
 
 
-class Feed(ABC):
+class DataLoader(ABC):
     size: int | None = None  # In samples, once that is known.
     cache: FrozenOutputs | None = None
     # Of a few samples: all that version 1 checkpoints hold. An iterable's is that of the latest pass's first batch.
@@ -86,14 +90,18 @@ class Feed(ABC):
 
 
 def feed(
-    variants: Variants[Steps], batch_size: int, x: Any, y: Any = None, sample_weights: Any = None
-) -> Feed:
+    specializations: Specializations[CompiledSteps],
+    batch_size: int,
+    x: Any,
+    y: Any = None,
+    sample_weights: Any = None,
+) -> DataLoader:
     """Without `y`, `x` is all of the data: a tuple of inputs, labels and perhaps weights, or batches of those."""
     if y is None and _is_one_set(x):
         x, y, *own = x
         sample_weights = own[0] if own and sample_weights is None else sample_weights
     if y is not None:
-        return _Arrays(variants, batch_size, x, y, sample_weights)
+        return _Arrays(specializations, batch_size, x, y, sample_weights)
     if (
         hasattr(x, "shape")
         or isinstance(x, str | bytes | Mapping)
@@ -104,7 +112,7 @@ def feed(
         )
     if sample_weights is not None:
         raise DataError("an iterable brings its own sample weights: let it give batches of (x, y, weights)")
-    return _Stream(variants, x)
+    return _Stream(specializations, x)
 
 
 def _is_repeatable(data: Any, is_training: bool) -> bool:
@@ -113,7 +121,7 @@ def _is_repeatable(data: Any, is_training: bool) -> bool:
     return isinstance(data, np.ndarray) or is_plain or getattr(data, "is_repeatable", False)
 
 
-def _fingerprint(columns: Sequence[Column], count: int) -> str:
+def _fingerprint(columns: Sequence[LazyBatch], count: int) -> str:
     checksum = 0
     for column, at in product(columns, range(min(count, _SAMPLES_IN_FINGERPRINT))):
         checksum = crc32(column[at : at + 1].tobytes(), checksum)
@@ -133,21 +141,26 @@ def _is_one_set(data: Any) -> bool:
     return isinstance(data, tuple | list) and len(data) in (2, 3)
 
 
-class _Arrays(Feed):
+class _Arrays(DataLoader):
     def __init__(
-        self, variants: Variants[Steps], batch_size: int, x: Any, y: Any, sample_weights: Any
+        self,
+        specializations: Specializations[CompiledSteps],
+        batch_size: int,
+        x: Any,
+        y: Any,
+        sample_weights: Any,
     ) -> None:
-        self._variants, self._batch_size = variants, batch_size
-        self._shapes = shapes = variants.shapes_of(x)
-        self._is_open = variants.has_open_batch(shapes)
-        self._steps = variants.for_shapes(
+        self._specializations, self._batch_size = specializations, batch_size
+        self._shapes = shapes = specializations.shapes_of(x)
+        self._is_open = specializations.has_dynamic_batch(shapes)
+        self._steps = specializations.for_shapes(
             with_batch(shapes, min(batch_size, shapes[0][0])) if self._is_open else shapes
         )
-        if self._is_open and any(port.has_rows for port in self._steps.problem.inputs):
+        if self._is_open and any(tensor_spec.has_rows for tensor_spec in self._steps.spec.inputs):
             # The outputs do not follow the samples, so the labels cannot be cut along with them.
-            self._is_open, self._steps = False, variants.for_shapes(shapes)
-        self._samples = self._steps.problem.samples(x, y, sample_weights)
-        self._inputs = len(self._steps.problem.inputs)
+            self._is_open, self._steps = False, specializations.for_shapes(shapes)
+        self._samples = self._steps.spec.samples(x, y, sample_weights)
+        self._inputs = len(self._steps.spec.inputs)
         self.size = self._samples.count
         self._lock: AbstractContextManager[object] = nullcontext()
 
@@ -197,19 +210,19 @@ class _Arrays(Feed):
                 with self._lock:  # The frozen layers may have to run.
                     outputs = self.cache.of(indices, columns[: self._inputs])
                 columns = [*outputs, *batch.columns[self._inputs :]]
-                batch = batch._replace(steps=steps.shortcut.rest, columns=columns, whole_way=batch)
+                batch = batch._replace(steps=steps.shortcut.rest, columns=columns, uncached=batch)
             yield batch
 
-    def _columns(self, samples: Samples, indices: Array | range) -> list[Column]:
+    def _columns(self, samples: Samples, indices: Array | range) -> list[LazyBatch]:
         columns = samples.columns(indices)
         # Under a budget no batch is ever held whole, let alone two.
         if self._steps.has_budget or (self.cache is not None and self.cache.holds(indices)):
             return columns
         return [column[:] for column in columns]
 
-    def _steps_for(self, count: int) -> Steps:
-        steps = self._variants.for_shapes(with_batch(self._shapes, count))
-        ours, usual = steps.problem, self._steps.problem
+    def _steps_for(self, count: int) -> CompiledSteps:
+        steps = self._specializations.for_shapes(with_batch(self._shapes, count))
+        ours, usual = steps.spec, self._steps.spec
         if steps is not self._steps and (ours.inputs, ours.targets) != (usual.inputs, usual.targets):
             raise DataError(
                 f"the model's outputs for a batch of {count} do not have the shape of the labels. "
@@ -218,15 +231,15 @@ class _Arrays(Feed):
         return steps
 
 
-class _Stream(Feed):
+class _Stream(DataLoader):
     """It is read on the caller's thread, and never ahead: a generator may fill the same arrays again."""
 
     _AGAIN = (
         "Give something that can be read again: a list, a DataLoader, or a function that makes the generator"
     )
 
-    def __init__(self, variants: Variants[Steps], source: Any) -> None:
-        self._variants, self._source = variants, source
+    def __init__(self, specializations: Specializations[CompiledSteps], source: Any) -> None:
+        self._specializations, self._source = specializations, source
 
     def prepare(self, passes: int, is_training: bool) -> None:
         if passes > 1 and isinstance(self._source, Iterator):
@@ -250,7 +263,7 @@ class _Stream(Feed):
                     raise DataError(
                         f"expected (x, y) or (x, y, sample weights), but got a {type(item).__name__}"
                     )
-                batch = Batch.whole(self._variants, *item)
+                batch = Batch.whole(self._specializations, *item)
                 batch = batch._replace(columns=[column[:] for column in batch.columns])
             except DataError as error:
                 raise DataError(f"batch {number} of the data: {error}") from None

@@ -18,7 +18,7 @@ from onert_train.metrics.streaming import higher_is_better
 from onert_train.runtime.executors.trainable import StepResult
 from onert_train.training.checkpoints.provenance import RunData
 from onert_train.training.evaluation.scores import Scorer, Tally, score
-from onert_train.training.fit.loaders import Batch, Epoch, Feed
+from onert_train.training.fit.loaders import Batch, DataLoader, Epoch
 from onert_train.training.fit.progress import EpochProgress, describe
 from onert_train.training.fit.signals import Signals
 from onert_train.training.state import State
@@ -57,8 +57,8 @@ class Loop:
     step: Callable[[Batch], StepResult | None]  # None if it skipped the batch.
     lock: AbstractContextManager[object]
     losses: Sequence[Loss]
-    data: Feed
-    validation: Feed | None
+    data: DataLoader
+    validation: DataLoader | None
     metrics: Sequence[str]
     callbacks: Sequence[Callback]
     patience: int | None

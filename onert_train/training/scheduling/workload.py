@@ -13,19 +13,19 @@ import numpy as np
 from onert_train.compiler.lowering.placement import refuse, unrunnable
 from onert_train.compiler.lowering.scheduler import Edge
 from onert_train.compiler.options import Options, RuntimeArguments, whole_number
-from onert_train.data.batching import Port, port
+from onert_train.data.batching import TensorSpec, tensor_spec
 from onert_train.formats.state.exec_time import Key, layer_key, operator_name
 from onert_train.ir import Array, Graph, Operation, Origin
 from onert_train.ir.model import Model
 from onert_train.losses import Loss
 from onert_train.model.loading import require_model
 from onert_train.model.selectors import Trainable
-from onert_train.ops.batching import samples_per_run
+from onert_train.ops.batching import model_batch_size
 from onert_train.optimizers import Adam
 from onert_train.runtime.executor_factory import with_builtin
 from onert_train.runtime.executors.observer import Observer
 from onert_train.runtime.session import Session
-from onert_train.training.spec import Problem
+from onert_train.training.spec import TrainingSpec
 from onert_train.training.trainer import Trainer
 
 # So low that hundreds of steps on random data cannot drive the weights to an overflow.
@@ -55,16 +55,17 @@ class Workload:
         self.options, self.backends, self.is_training = options, tuple(options.backends), loss is not None
         self._model, self._loss, self._trainable = model, loss, trainable
         self._batch_size = whole_number("batch_size", batch_size, 1)
-        problem = None if loss is None else Problem(model, loss, trainable, options)
+        spec = None if loss is None else TrainingSpec(model, loss, trainable, options)
         refuse(unrunnable(graph, with_builtin(options)), "run")
-        samples = samples_per_run(graph)
+        samples = model_batch_size(graph)
         self._inputs = [
-            port("input", graph.operands[x].name, graph.operands[x].type, samples) for x in graph.inputs
+            tensor_spec("input", graph.operands[x].name, graph.operands[x].type, samples)
+            for x in graph.inputs
         ]
-        self._targets = problem.targets if problem else []
-        weights = list(problem.objective.weights) if problem else []
+        self._targets = spec.targets if spec else []
+        weights = list(spec.objective.weights) if spec else []
         runs = -(-self._batch_size // samples)
-        self.layers = _layers(graph, options, runs, graph.downstream(weights) if problem else None)
+        self.layers = _layers(graph, options, runs, graph.downstream(weights) if spec else None)
         # Stored files hold this digest, so what goes into it must stay as it is.
         facts = (
             [
@@ -72,7 +73,7 @@ class Workload:
                 for each in self.layers
             ],
             [(name, backend.channels_first) for name, backend in options.backends.items()],
-            [each.name for each in problem.objective.losses] if problem else [],
+            [each.name for each in spec.objective.losses] if spec else [],
             sorted(graph.operands[weight].name for weight in weights),
             (options.executor, options.threads, self._batch_size),
         )
@@ -114,9 +115,9 @@ class Workload:
         return partial(trainer.step, x, y)
 
 
-def _random_batch(port: Port, count: int, random: np.random.Generator) -> Array:
+def _random_batch(tensor_spec: TensorSpec, count: int, random: np.random.Generator) -> Array:
     """Numbers from 0 to 1. Integers become 0, which is valid as any index or class."""
-    return random.random((count, *port.sample_shape)).astype(port.dtype)
+    return random.random((count, *tensor_spec.sample_shape)).astype(tensor_spec.dtype)
 
 
 def _layers(graph: Graph, options: Options, runs: int, trained: set[int] | None) -> list[Layer]:

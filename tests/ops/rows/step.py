@@ -76,11 +76,11 @@ ROWS = [
         ],
     ),
     OpCase(
-        ops.SumLanes,
+        ops.SumReplicas,
         # One run has one lane. The executors' tests have several.
         lambda op, total: total,
-        [Sample(ops.SumLanes(), normal(*shape)) for shape in SHAPES],
-        rejects=[(Sample(ops.SumLanes(), integers(2)), "needs floating-point numbers")],
+        [Sample(ops.SumReplicas(), normal(*shape)) for shape in SHAPES],
+        rejects=[(Sample(ops.SumReplicas(), integers(2)), "needs floating-point numbers")],
     ),
     OpCase(
         ops.CheckFinite,
