@@ -27,7 +27,7 @@ from onert_train.cli import (
     train,
     verify,
 )
-from onert_train.cli.display import complain, warn
+from onert_train.cli.display import FLAGS, complain, warn
 from onert_train.cli.streams import Stream, guarded_streams
 from onert_train.ir.errors import Error
 
@@ -97,6 +97,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
             name, help=command.__doc__, description=command.__doc__, allow_abbrev=False
         )
         command.add_arguments(subparser)
+        FLAGS.update({x.dest: x.option_strings[0] for x in subparser._actions if x.option_strings})
         subparser.set_defaults(run=command.run)
     if not words:
         words = ["--help"]

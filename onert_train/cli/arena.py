@@ -8,8 +8,8 @@ import numpy as np
 
 from onert_train.cli.display import coloured
 from onert_train.ir import Array
+from onert_train.ir.text import size
 from onert_train.observers.arena import Kind, Layout
-from onert_train.observers.text import size
 
 _COLUMNS, _ROWS, _MARGIN = 68, 12, 10
 # The letter, and the number of a terminal's colour.

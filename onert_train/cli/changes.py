@@ -13,7 +13,7 @@ from onert_train.cli.display import field
 from onert_train.data.naming import ClassIndex
 from onert_train.data.tables.class_names import read_class_names
 from onert_train.ir.errors import OptionError
-from onert_train.observers.text import count, shortened
+from onert_train.ir.text import count, shortened
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

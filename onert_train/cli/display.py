@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TextIO
 
-from onert_train.observers.text import aligned, printable
+from onert_train.ir.text import aligned, printable
 
 _BOLD, _DIM, _RED, _YELLOW = "1", "2", "1;31", "33"
 _LABEL_WIDTH = 12
@@ -26,6 +27,25 @@ def recorded_fields() -> Iterator[list[tuple[str, str]]]:
         _records.pop()
 
 
+FLAGS: dict[str, str] = {}  # By keyword.
+
+
+def with_flags(text: str) -> str:
+    """Rewrites options that are named as keywords in backticks, such as `scale=1/255`, as flags."""
+
+    def flag(match: re.Match[str]) -> str:
+        name, value = match.groups()
+        if name not in FLAGS:
+            return match[0]
+        if value == "False":
+            return "--no-" + FLAGS[name].removeprefix("--").removeprefix("no-")
+        if value in (None, "True"):
+            return FLAGS[name]
+        return FLAGS[name] + " " + re.sub(r"""["']|(?<=,) """, "", value.strip("[]()"))
+
+    return re.sub(r"`(\w+)(?:=([^`]+))?`", flag, text)
+
+
 def say(text: str = "") -> None:
     print(_printable_lines(text))
 
@@ -36,6 +56,7 @@ def heading(text: str) -> None:
 
 def field(label: str, value: str, reason: str = "") -> None:
     """One line of a summary: what is so, and why."""
+    value, reason = with_flags(value), with_flags(reason)
     for lines in _records:
         lines.append((label, f"{value}  ({reason})" if reason else value))
     line = _styled(f"{label:<{_LABEL_WIDTH}}", _BOLD, sys.stdout) + printable(value)
@@ -44,17 +65,18 @@ def field(label: str, value: str, reason: str = "") -> None:
 
 def caution(text: str) -> None:
     """A line under a field that the reader should not skip."""
+    text = with_flags(text)
     for lines in _records:
         lines.append((CAUTION, text))
     print(" " * _LABEL_WIDTH + _styled(printable(text), _YELLOW, sys.stdout))
 
 
 def complain(message: str) -> None:
-    print(_styled("error:", _RED, sys.stderr), _printable_lines(message), file=sys.stderr)
+    print(_styled("error:", _RED, sys.stderr), _printable_lines(with_flags(message)), file=sys.stderr)
 
 
 def warn(message: str) -> None:
-    print(_styled("warning:", _YELLOW, sys.stderr), _printable_lines(message), file=sys.stderr)
+    print(_styled("warning:", _YELLOW, sys.stderr), _printable_lines(with_flags(message)), file=sys.stderr)
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> None:

@@ -14,8 +14,8 @@ from onert_train.cli.weighting import crossentropies
 from onert_train.compiler.options import Options
 from onert_train.data.matching import sized_for
 from onert_train.ir import Array
+from onert_train.ir.text import count, shortened
 from onert_train.metrics.streaming import applies
-from onert_train.observers.text import count, shortened
 from onert_train.runtime.executor_factory import ExecutorFactory
 from onert_train.training.default_losses import infer_losses
 from onert_train.training.evaluation.evaluator import Evaluation

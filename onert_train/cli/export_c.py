@@ -12,7 +12,7 @@ from onert_train.cli import changes, optimizer, options, runtime, shapes, summar
 from onert_train.cli.display import field, say
 from onert_train.compiler import output_activation
 from onert_train.ir.errors import OptionError
-from onert_train.observers.text import count, size
+from onert_train.ir.text import count, size
 from onert_train.training.default_losses import Choice, infer_losses
 
 

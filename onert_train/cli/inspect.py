@@ -12,7 +12,7 @@ from onert_train.cli.display import field, say, table
 from onert_train.cli.trial import Trial
 from onert_train.formats.exporting.quantization import stored_type
 from onert_train.ir import Graph, Shape
-from onert_train.observers.text import count, shortened, size
+from onert_train.ir.text import count, shortened, size
 from onert_train.ops.quantization import FLOAT16
 from onert_train.training.default_losses import infer_losses
 

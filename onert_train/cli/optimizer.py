@@ -9,7 +9,7 @@ from typing import Any
 import onert_train as ot
 from onert_train.cli import options
 from onert_train.ir.errors import OptionError
-from onert_train.observers.text import count
+from onert_train.ir.text import count
 
 _OPTAX = "optax."
 _CLASSES = {"adam": "Adam", "adamw": "AdamW", "sgd": "SGD", "rmsprop": "RMSprop", "lion": "Lion"}

@@ -29,7 +29,7 @@ from onert_train.data.source import open_source
 from onert_train.files.atomic import replacing
 from onert_train.ir import Array
 from onert_train.ir.errors import DataError, OptionError
-from onert_train.observers.text import count, printable
+from onert_train.ir.text import count, printable
 from onert_train.ops.batching import model_batch_size
 
 _BATCH_SAMPLES = 128

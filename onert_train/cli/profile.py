@@ -12,8 +12,8 @@ from onert_train.cli import optimizer, options, runtime, shapes, summary, watchi
 from onert_train.cli.destinations import check_destination, other_files
 from onert_train.cli.display import field, say
 from onert_train.cli.trial import Trial
+from onert_train.ir.text import count
 from onert_train.observers import Profile
-from onert_train.observers.text import count
 from onert_train.training.default_losses import Choice, infer_losses
 from onert_train.training.scheduling import measure
 

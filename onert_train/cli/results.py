@@ -11,7 +11,7 @@ import onert_train as ot
 from onert_train.cli.display import field, say
 from onert_train.cli.summary import show_comparison
 from onert_train.data import Dataset
-from onert_train.observers.text import count, size
+from onert_train.ir.text import count, size
 from onert_train.training.evaluation.guard import Comparison, deciding_scores
 from onert_train.training.evaluation.scores import Scores
 

@@ -14,7 +14,7 @@ from onert_train.cli.display import field
 from onert_train.compiler.memory.planners import PLANNERS
 from onert_train.compiler.options import EXECUTORS, parse_size
 from onert_train.ir.errors import OptionError
-from onert_train.observers.text import count
+from onert_train.ir.text import count
 from onert_train.training.scheduling import schedule
 
 

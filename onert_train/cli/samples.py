@@ -20,7 +20,7 @@ from onert_train.data.augmentation import KINDS, parse_kinds
 from onert_train.data.dataset import assemble, assemble_like, augmented
 from onert_train.data.neighbours import digests
 from onert_train.ir.errors import OptionError
-from onert_train.observers.text import count, shortened
+from onert_train.ir.text import count, shortened
 from onert_train.training.answers import class_order
 from onert_train.training.checkpoints.provenance import was_trained_on
 

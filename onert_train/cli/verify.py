@@ -20,7 +20,7 @@ from onert_train.data.dataset import load_inputs
 from onert_train.data.matching import sized_for
 from onert_train.ir import Array, TensorType
 from onert_train.ir.errors import DataError, OptionError, UnsupportedError
-from onert_train.observers.text import count, shortened
+from onert_train.ir.text import count, shortened
 from onert_train.ops.quantization import Dequantize, FakeQuantize
 from onert_train.ops.subgraphs import flattened
 from onert_train.runtime.specializations import Specialization

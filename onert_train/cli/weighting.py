@@ -15,8 +15,8 @@ from onert_train.cli.display import field
 from onert_train.data import Dataset
 from onert_train.ir import Array
 from onert_train.ir.errors import OptionError
+from onert_train.ir.text import shortened
 from onert_train.losses import Loss, resolve_loss
-from onert_train.observers.text import shortened
 from onert_train.ops.outputs import describe_output
 from onert_train.tasks.recipe import balanced_weights, rare_class_weights
 

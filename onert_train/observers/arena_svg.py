@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from html import escape
 from itertools import count
 
+from onert_train.ir.text import printable, shortened
 from onert_train.observers.arena import Kind, Layout
-from onert_train.observers.text import printable, shortened
 
 _COLOURS = {
     Kind.ACTIVATION: "#4c8fd6",

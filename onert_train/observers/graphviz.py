@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from zlib import crc32
 
 from onert_train.ir import Graph, Operation, Phase, Storage
+from onert_train.ir.text import layer_label, printable, shortened
 from onert_train.observers.listing import given_operands
-from onert_train.observers.text import layer_label, printable, shortened
 
 _NAME_WIDTH = 28
 # By name, so that a backend keeps its colour from one picture to the next.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import fields
 
 from onert_train.ir import Graph, Op, Operation, Storage
-from onert_train.observers.text import count, layer_label, printable, shortened, size
+from onert_train.ir.text import count, layer_label, printable, shortened, size
 from onert_train.runtime.executors.observer import Compiled
 
 

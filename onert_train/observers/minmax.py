@@ -14,8 +14,8 @@ import numpy as np
 from onert_train.files.atomic import replacing
 from onert_train.ir import Array, Graph
 from onert_train.ir.errors import OptionError
+from onert_train.ir.text import printable
 from onert_train.observers.paths import absolute_path
-from onert_train.observers.text import printable
 from onert_train.runtime.executors.observer import Event, Observer
 
 _MAGIC, _VERSION = 0x4F4D4D44, 1

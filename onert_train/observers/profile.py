@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from onert_train.ir import Origin, Phase
-from onert_train.observers.text import aligned, count, shortened
+from onert_train.ir.text import aligned, count, shortened
 from onert_train.observers.timing import Span, Timer
 
 _PHASES = tuple(phase.value for phase in Phase)

@@ -12,8 +12,8 @@ from typing import Any
 
 from onert_train.compiler.options import whole_number
 from onert_train.files.atomic import replacing
+from onert_train.ir.text import layer_label
 from onert_train.observers.paths import absolute_path
-from onert_train.observers.text import layer_label
 from onert_train.observers.timing import Span, Timer
 
 _PROCESS, _RUNS = 1, "runs"

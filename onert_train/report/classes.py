@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from onert_train.ir import Array
-from onert_train.observers.text import count, shortened
+from onert_train.ir.text import count, shortened
 from onert_train.report.markup import Html, columns, figure, joined, section, table, tag
 from onert_train.report.run import Run
 

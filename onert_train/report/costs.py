@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from statistics import median
 
-from onert_train.observers.text import size
+from onert_train.ir.text import size
 from onert_train.report.axes import epoch_axis, is_drawable, linear_axis
 from onert_train.report.charts import bar_chart
 from onert_train.report.markup import columns, figure, figures, section, tag

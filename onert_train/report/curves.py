@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import ceil
 
+from onert_train.ir.text import count
 from onert_train.metrics.streaming import higher_is_better, is_share
-from onert_train.observers.text import count
 from onert_train.report.axes import Axis, epoch_axis, is_drawable, linear_axis, log_axis
 from onert_train.report.charts import Series, line_chart
 from onert_train.report.markup import Html, columns, figure, section, table, tag

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from onert_train.observers.text import printable
+from onert_train.ir.text import printable
 
 
 class Html(str):

@@ -6,7 +6,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from onert_train.files.atomic import replacing
-from onert_train.observers.text import shortened
+from onert_train.ir.text import shortened
 from onert_train.report.classes import classes
 from onert_train.report.costs import costs
 from onert_train.report.curves import curves

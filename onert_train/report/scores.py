@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from math import isfinite, isnan
 
+from onert_train.ir.text import shortened
 from onert_train.metrics.streaming import higher_is_better, is_share
-from onert_train.observers.text import shortened
 from onert_train.report.markup import Html, section, tag
 from onert_train.report.run import Run
 

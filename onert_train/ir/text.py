@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from onert_train.ir import Origin
+from onert_train.ir.graph import Origin
 
 _LONGEST_NAME = 48
 
