@@ -2,34 +2,43 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from math import gcd
 
 from onert_train.ir import Graph, Operation
 
 
-def follow_batch(graph: Graph, copies: int) -> tuple[list[Operation], dict[int, int]] | None:
-    """The operations that do `copies` runs at once, and the batch axis of each operand that has one.
+def batch_axes(
+    graph: Graph, copies: int, given: Mapping[int, int]
+) -> tuple[list[Operation], dict[int, int]] | None:
+    """Returns the operations that do `copies` invocations at once, and each batched operand's batch axis.
 
-    Inputs and outputs are joined along axis 0. None if an operation might mix the runs.
+    `given` holds those of the inputs. None if an operation might mix the invocations.
     """
-    if any(graph.operands[operand].type.rank == 0 for operand in graph.inputs):
-        return None
-    batch_axis = dict.fromkeys(graph.inputs, 0)
-    operations = []
+    batch_axis, operations = dict(given), []
     for operation in graph.operations:
-        axes = tuple([batch_axis.get(operand) for operand in operation.inputs])
-        if any(axis is not None for axis in axes):
+        if not batch_axis.keys().isdisjoint(operation.inputs):
+            axes = tuple([batch_axis.get(operand) for operand in operation.inputs])
             rule = operation.op.rebatch(copies, axes, graph.types(operation.inputs))
             if rule is None:
                 return None
-            operation = operation._replace(op=rule[0])
-            batch_axis.update(dict.fromkeys(operation.outputs, rule[1]))
+            operation = operation if rule[0] is operation.op else operation._replace(op=rule[0])
+            for output in operation.outputs:
+                batch_axis[output] = rule[1]
         operations.append(operation)
-    return (operations, batch_axis) if all(batch_axis.get(output) == 0 for output in graph.outputs) else None
+    return operations, batch_axis
+
+
+def follow_batch(graph: Graph, copies: int) -> tuple[list[Operation], dict[int, int]] | None:
+    """Returns the `batch_axes` of a graph whose inputs and outputs are all joined along axis 0."""
+    if any(graph.operands[operand].type.rank == 0 for operand in graph.inputs):
+        return None
+    followed = batch_axes(graph, copies, dict.fromkeys(graph.inputs, 0))
+    return followed if followed and all(followed[1].get(output) == 0 for output in graph.outputs) else None
 
 
 def model_batch_size(graph: Graph) -> int:
-    """The file's batch size, if its samples provably never meet. Otherwise one run is one sample."""
+    """Returns the file's batch size, if its samples provably never meet. Otherwise one invocation is one sample."""
     ends = graph.types((*graph.inputs, *graph.outputs))
     samples = gcd(*(type.shape[0] if type.shape else 1 for type in ends))
     followed = follow_batch(graph.pruned(), 2) if samples > 1 else None

@@ -1,0 +1,86 @@
+"""Operations that carry their decomposition: a backend with a fused kernel takes the whole, any other the parts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+from onert_train.ir import BatchAxes, Graph, Op, Operation, Storage, TensorType
+from onert_train.ops.base import Differentiable
+from onert_train.ops.batching import batch_axes
+from onert_train.ops.control import If, While
+from onert_train.ops.rewriting import Match, Replacement, Rewriter, Rule, rewrite
+from onert_train.ops.value import Tracer, Value
+
+
+class Composite(Differentiable):
+    """An operation that `decompose` defines. Its shape, batching and cost rules follow from that by default.
+
+    Subclasses are frozen dataclasses whose attributes do not depend on the batch size. To run one whole, give
+    a backend a kernel for it and, for training, give it a `gradient` rule.
+    """
+
+    def decompose(self, *inputs: Any, **unused: Any) -> Value | Sequence[Value]:
+        """Emits the outputs as simpler operations, given one `Value` per input. Raises `ShapeError`."""
+        raise NotImplementedError
+
+    @property
+    def has_gradient(self) -> bool:
+        return type(self).gradient is not Differentiable.gradient
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        graph = parts(self, inputs)
+        return graph.types(graph.outputs)
+
+    def rebatch(self, copies: int, axes: BatchAxes, inputs: tuple[TensorType, ...]) -> tuple[Op, int] | None:
+        graph = parts(self, inputs)
+        given = {x: axis for x, axis in zip(graph.inputs, axes, strict=True) if axis is not None}
+        followed = batch_axes(graph, copies, given)
+        found = {followed[1].get(y) for y in graph.outputs} if followed else set()
+        return (self, axis) if len(found) == 1 and (axis := found.pop()) is not None else None
+
+    def multiply_adds(self, inputs: tuple[TensorType, ...], output: TensorType) -> int:
+        graph = parts(self, inputs)
+        return sum(map(graph.work, graph.operations))
+
+    def part_count(self, inputs: tuple[TensorType, ...]) -> int:
+        """Counts the operations of the decomposition, for the limit on a model's size."""
+        return len(parts(self, inputs).operations)
+
+
+@lru_cache(16)
+def parts(op: Composite, inputs: tuple[TensorType, ...]) -> Graph:
+    """Traces a composite's decomposition as a graph of its own."""
+    tracer = Tracer()
+    outputs = _emit_parts(op, [tracer.declare(Storage.INPUT, type) for type in inputs])
+    return tracer.finish(y.index for y in outputs)
+
+
+def _emit_parts(op: Composite, inputs: Sequence[Value]) -> list[Value]:
+    outputs = op.decompose(*inputs)
+    return [outputs] if isinstance(outputs, Value) else list(outputs)
+
+
+def decompose(graph: Graph, keeps: Callable[[Graph, Operation], bool] | None = None) -> Graph:
+    """Replaces by its parts each composite that is not kept whole, in subgraphs too. Operands keep their indices."""
+
+    def expand(rewriter: Rewriter, match: Match) -> Replacement:
+        op = match.operation.op
+        assert isinstance(op, Composite)
+        if keeps and keeps(rewriter.graph, match.operation):
+            return None
+        return _emit_parts(op, rewriter.values(match.operation.inputs))
+
+    def descend(rewriter: Rewriter, match: Match) -> Replacement:
+        match op := match.operation.op:
+            case If(first, second) | While(first, second):
+                inner = decompose(first), decompose(second)
+                if inner != (first, second):
+                    return match.operation._replace(op=type(op)(*inner))
+        return None
+
+    # Parts may be composites themselves.
+    while (expanded := rewrite(graph, [Rule(Composite, expand), Rule((If, While), descend)])) is not graph:
+        graph = expanded
+    return graph
