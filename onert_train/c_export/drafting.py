@@ -18,9 +18,9 @@ from onert_train.compiler.lowering.micro_batches import Slicing, sliced
 from onert_train.compiler.lowering.placement import place, refuse
 from onert_train.compiler.memory.planners import Planner, squeeze
 from onert_train.compiler.options import Options
+from onert_train.compiler.training.interface import StepInterface
 from onert_train.ir import Array, Graph, Operation, Stage, Storage
 from onert_train.runtime.executor_factory import ExecutorFactory
-from onert_train.runtime.executors.trainable import StepInterface
 
 
 class _Native(NativeBackend):

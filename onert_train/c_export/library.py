@@ -12,11 +12,11 @@ from onert_train.backends.native import library as native
 from onert_train.backends.native.program import KERNEL_WORD, command_starts
 from onert_train.c_export.drafting import DeviceDraft, DeviceFactory
 from onert_train.c_export.linking import Constants, Linked, Region
+from onert_train.compiler.training.interface import Role
 from onert_train.compiler.training.updates import RATE, STEP, state_variable
 from onert_train.data.batching import TensorSpec
 from onert_train.ir import FLOAT32
 from onert_train.ir.errors import OptionError, UnsupportedError
-from onert_train.runtime.executors.trainable import shares
 from onert_train.training.dropout import first_key
 from onert_train.training.spec import TrainingSpec
 from onert_train.training.trainer import Trainer
@@ -85,19 +85,18 @@ def compile_library(trainer: Trainer, isa: str, threads: int, budget: object) ->
 
     draft = factory.draft_step(graph, objective, per_run, size)
     assert isinstance(draft, DeviceDraft) and draft.interface is not None
-    given, interface = list(draft.lowered.graph.inputs), draft.interface
-    others = {given.pop(): Place(Region.KEEP, 0)}
-    for reduction in reversed(interface.reductions):
-        each = shares(reduction, size, size, FLOAT32)[: interface.micro_batch_size]
-        others[given.pop()] = Place(Region.CONSTANTS, constants.add(each))
-    if key_count:
-        others[given.pop(len(spec.inputs))] = Place(Region.KEYS, 0)
+    ends = {role: draft.interface.operands(draft.lowered.graph, role) for role in Role}
+    others = dict.fromkeys(ends[Role.KEEP].values(), Place(Region.KEEP, 0))
+    others |= dict.fromkeys(ends[Role.DROPOUT_KEYS].values(), Place(Region.KEYS, 0))
+    for name, each in draft.interface.fixed_shares(size, FLOAT32).items():
+        others[ends[Role.SHARE][name]] = Place(Region.CONSTANTS, constants.add(each))
+    given = [*ends[Role.INPUT].values(), *ends[Role.TARGET].values()]
     training = Linked(draft, given, others, variables, constants)
 
     forward = factory.draft_inference(single.graph)
     assert isinstance(forward, DeviceDraft)
-    ends = forward.lowered.graph
-    prediction = Linked(forward, [*ends.inputs, *ends.outputs], {}, variables, constants)
+    lowered = forward.lowered.graph
+    prediction = Linked(forward, [*lowered.inputs, *lowered.outputs], {}, variables, constants)
     keep = constants.add((np.arange(draft.slices) >= draft.lanes).astype(FLOAT32))
     return Library(
         isa=isa,
@@ -118,7 +117,7 @@ def compile_library(trainer: Trainer, isa: str, threads: int, budget: object) ->
         keys=keys,
         keep=keep,
         weights_end=min(optimizer.values(), default=layout.nbytes),
-        losses=[training.offset_in_arena(x) for x in draft.lowered.graph.outputs[: interface.losses]],
+        losses=[training.offset_in_arena(x) for x in ends[Role.LOSS].values()],
         key_count=key_count,
         first_key=first_key(trainer._seed),
         choices=draft.choices,

@@ -16,10 +16,10 @@ from onert_train.compiler.memory.planners import PLANNERS, Planner
 from onert_train.compiler.memory.races import verify_no_races
 from onert_train.compiler.memory.verifier import verify_plan
 from onert_train.compiler.options import Options
+from onert_train.compiler.training.interface import StepInterface
 from onert_train.files.pages import mapping_of
 from onert_train.ir import Graph, Op, Stage, Storage, TensorType
 from onert_train.ops.narrow import Narrow
-from onert_train.runtime.executors.trainable import StepInterface
 
 ACTIVATIONS, BATCH, GRADIENTS, PACKED = "activations and scratch", "batch", "gradients", "packed weights"
 # Threads that share each operation wait for each other; lanes do not.

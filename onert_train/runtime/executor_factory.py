@@ -22,13 +22,14 @@ from onert_train.compiler.options import Options
 from onert_train.compiler.passes.outputs import separate_outputs
 from onert_train.compiler.passes.simplify import simplify
 from onert_train.compiler.summary import Plan, backends_by_layer
+from onert_train.compiler.training.interface import StepInterface
 from onert_train.compiler.training.trainable_graph import Objective, build_trainable_graph
 from onert_train.ir import Array, Graph, Storage, TensorType
 from onert_train.runtime.executors.base import Executor
 from onert_train.runtime.executors.dataflow import DataflowExecutor
 from onert_train.runtime.executors.linear import LinearExecutor
 from onert_train.runtime.executors.program import Program
-from onert_train.runtime.executors.trainable import StepInterface, TrainableExecutor
+from onert_train.runtime.executors.trainable import TrainableExecutor
 from onert_train.runtime.jobs import generate_jobs, show_compiled
 
 

@@ -14,6 +14,8 @@ from onert_train.ops.normalization import BatchNorm, Dropout, DropoutMask
 from onert_train.ops.subgraphs import flattened
 from onert_train.ops.value import Tracer, Value
 
+DROPOUT_KEYS = "\0dropout keys"  # No file gives a tensor a name with a NUL in it.
+
 
 class Statistic(NamedTuple):
     """A stored statistic, and the operand that measures it on the batch."""
@@ -94,7 +96,7 @@ def with_dropout(graph: Graph, samples: int) -> Graph:
         if not rate or not x.type.size:
             return None
         if not keys:
-            keys.append(tracer.declare(Storage.INPUT, TensorType(INT32, (samples,)), "dropout keys"))
+            keys.append(tracer.declare(Storage.INPUT, TensorType(INT32, (samples,)), DROPOUT_KEYS))
         salt = operation.outputs[0]
         mask = keys[0].apply(DropoutMask(rate, salt, -(-x.type.size // samples), x.dtype))
         if x.type.size % samples:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from math import prod
@@ -10,8 +10,9 @@ from math import prod
 import numpy as np
 
 from onert_train.compiler.passes.constants import fold_constants
-from onert_train.compiler.passes.modes import Statistic
+from onert_train.compiler.passes.modes import DROPOUT_KEYS, Statistic
 from onert_train.compiler.training.autodiff import Backward, active_operands
+from onert_train.compiler.training.interface import Role, Slot, StepInterface
 from onert_train.compiler.training.logits import find_logits
 from onert_train.compiler.training.updates import Update
 from onert_train.ir import Graph, Origin, Phase, Shape, Storage, TensorType
@@ -21,7 +22,6 @@ from onert_train.ops.movement import Copy, Reshape, Transpose
 from onert_train.ops.outputs import OutputInfo, without_axis
 from onert_train.ops.step import Accumulate, Assign, CheckFinite, SumReplicas
 from onert_train.ops.value import Tracer, Value
-from onert_train.runtime.executors.trainable import StepInterface
 
 _LARGEST_GRADIENT = 2.0**64  # The square of anything less is finite.
 
@@ -79,24 +79,30 @@ def build_trainable_graph(inference: Graph, objective: Objective, samples: int) 
             stored.apply(Assign(), stored + (of_batch - stored) * (1 - statistic.momentum))
     returned = gradients if objective.update is None else {}
 
-    interface = StepInterface(
-        micro_batch_size=samples,
-        reductions=tuple(step.sample_weights),
-        losses=len(loss_totals),
-        hits=tuple(hit_totals),
-        readouts=len(step.readouts),
-        gradients=tuple(inference.operands[weight].name for weight in returned),
-        is_one_micro_batch=objective.optimizer_in_backward,
-    )
-    # The order in which the executor supplies them.
-    inputs = [*step.targets, *step.sample_weights.values(), step.keep]
+    def named(role: Role, values: Iterable[tuple[object, Value]]) -> dict[Slot, int]:
+        return {Slot(role, str(name)): value.index for name, value in values}
+
+    inputs = {
+        **{
+            Slot(Role.DROPOUT_KEYS if inference.operands[x].name == DROPOUT_KEYS else Role.INPUT, str(at)): x
+            for at, x in enumerate(inference.inputs)
+        },
+        **named(Role.TARGET, enumerate(step.targets)),
+        **named(Role.SHARE, step.sample_weights.items()),
+        Slot(Role.KEEP, "keep"): step.keep.index,
+    }
+    outputs = {
+        **named(Role.LOSS, enumerate(loss_totals)),
+        **named(Role.CORRECT, hit_totals.items()),
+        **named(Role.GRADIENT, ((inference.operands[x].name, each) for x, each in returned.items())),
+        **named(Role.PREDICTION, enumerate(step.readouts)),
+    }
+    interface = StepInterface(samples, tuple(inputs), tuple(outputs), objective.optimizer_in_backward)
     graph = Graph(
         tuple(step.tracer.operands),
         tuple(step.tracer.operations),
-        (*inference.inputs, *(value.index for value in inputs)),
-        tuple(
-            value.index for value in (*loss_totals, *hit_totals.values(), *returned.values(), *step.readouts)
-        ),
+        tuple(inputs.values()),
+        tuple(outputs.values()),
     )
     indices = {operand: derivative.index for operand, derivative in derivatives.items()}
     return TrainableGraph(fold_constants(graph), indices, interface)

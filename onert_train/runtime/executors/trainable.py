@@ -3,33 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from onert_train.compiler.training.interface import Role, StepInterface, shares
 from onert_train.ir import Array, DType
 from onert_train.ir.errors import DataError
 from onert_train.ir.types import LazyBatch
 from onert_train.runtime.executors.base import Executor, repeated
-
-
-@dataclass(frozen=True)
-class StepInterface:
-    """What a trainable graph's inputs and outputs mean.
-
-    Its inputs are the model's, the targets, one weight per sample for each of `reductions`, and `keep`.
-    Its outputs are the losses, the counts of right answers, the gradients, and the readouts.
-    """
-
-    micro_batch_size: int
-    reductions: tuple[str, ...]  # "mean" or "sum" for losses, and "count" for right answers.
-    losses: int  # How many.
-    hits: tuple[int, ...]  # The positions of the model's outputs that have a count.
-    gradients: tuple[str, ...]  # The weights' names.
-    readouts: int = 0  # How many.
-    is_one_micro_batch: bool = False  # The step takes no more than one slice.
 
 
 class StepResult(NamedTuple):
@@ -43,6 +26,7 @@ class TrainableExecutor:
     def __init__(self, executor: Executor, interface: StepInterface) -> None:
         self._executor = executor
         self._interface = interface
+        self._ends = {role: interface.operands(executor.program.graph, role) for role in Role}
 
     def step(
         self, columns: Sequence[LazyBatch], samples: int, sample_weights: Array | None = None
@@ -58,14 +42,12 @@ class TrainableExecutor:
         at_once = program.lanes if program.stages_inputs else slices
         rounds, size = -(-slices // at_once), at_once * interface.micro_batch_size
         dtype = program.graph.operands[program.graph.inputs[-1]].type.dtype
-        weights = [shares(each, samples, rounds * size, dtype) for each in interface.reductions]
+        weights = [shares(each, samples, rounds * size, dtype) for each in self._ends[Role.SHARE]]
         if sample_weights is not None:
             factors = np.resize(sample_weights, rounds * size).astype(dtype)
-            pairs = zip(interface.reductions, weights, strict=True)
+            pairs = zip(self._ends[Role.SHARE], weights, strict=True)
             weights = [own if each == "count" else own * factors for each, own in pairs]
-        returned = program.graph.types(
-            program.graph.outputs[len(program.graph.outputs) - interface.readouts :]
-        )
+        returned = program.graph.types(list(self._ends[Role.PREDICTION].values()))
         readouts = [np.empty((rounds * size, *type.shape[1:]), type.dtype) for type in returned]
         keep = _keep(rounds * at_once, program.lanes, dtype)
 
@@ -79,21 +61,13 @@ class TrainableExecutor:
             ]
 
         self._executor.run_rounds(arrays_of, rounds, at_once)
-        results = map(program.memory.array, program.graph.outputs)
+        read = program.memory.array
         return StepResult(
-            [next(results).item() for _ in range(interface.losses)],
-            {output: next(results).item() / samples for output in interface.hits},
-            {name: next(results).copy() for name in interface.gradients},
+            [read(x).item() for x in self._ends[Role.LOSS].values()],
+            {int(output): read(x).item() / samples for output, x in self._ends[Role.CORRECT].items()},
+            {name: read(x).copy() for name, x in self._ends[Role.GRADIENT].items()},
             [each[:samples] for each in readouts],
         )
-
-
-@lru_cache(maxsize=32)
-def shares(reduction: str, samples: int, padded: int, dtype: DType) -> Array:
-    """The loss's denominator covers the whole batch, and padding counts for nothing."""
-    weights = np.zeros(padded, dtype)
-    weights[:samples] = 1 / samples if reduction == "mean" else 1
-    return weights
 
 
 @lru_cache(maxsize=32)
