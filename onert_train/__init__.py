@@ -7,11 +7,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from onert_train import losses, optimizers
+from onert_train.adapt.selectors import list_weights
 from onert_train.compiler.training.weights import Weight
 from onert_train.ir.errors import BudgetError, Error, NonFiniteError, WorseModelError
-from onert_train.ir.model import Model
-from onert_train.model.loading import load
-from onert_train.model.selectors import list_weights
+from onert_train.loading import load
+from onert_train.model.model import Model
 from onert_train.ops.value import Value
 from onert_train.runtime.session import Session
 from onert_train.training.fit.loop import Callback
@@ -21,15 +21,15 @@ if TYPE_CHECKING:
     from onert_train import observers
     from onert_train.adapt.heads import add_classes, add_head, replace_head
     from onert_train.adapt.lora import add_lora, load_adapter
+    from onert_train.builder import Builder
     from onert_train.c_export import export_c
-    from onert_train.model.builder import Builder
     from onert_train.training.default_losses import infer_losses
     from onert_train.training.gradcheck import gradcheck
     from onert_train.training.scheduling import measure, schedule
 else:
     # A plain training run needs none of these, and they would add a quarter to the time of its imports.
     _LAZY = {
-        "Builder": "model.builder",
+        "Builder": "builder",
         "add_classes": "adapt.heads",
         "add_head": "adapt.heads",
         "add_lora": "adapt.lora",

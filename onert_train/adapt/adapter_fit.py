@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from onert_train.adapt.identity import digest_of, named_constants
 from onert_train.compiler.passes.low_rank import Layout, factor_names
 from onert_train.compiler.training.weights import find_weights
 from onert_train.formats.state.adapter import Adapter
 from onert_train.formats.state.adapter_fields import LARGEST_FLOAT
-from onert_train.ir.model import Model
-from onert_train.ir.notes import class_counts
 from onert_train.ir.quantization import without_parameters
-from onert_train.model.identity import digest_of, named_constants
+from onert_train.model.metadata import class_counts
+from onert_train.model.model import Model
 
 
 def difference(model: Model, adapter: Adapter) -> str | None:
@@ -21,7 +21,7 @@ def difference(model: Model, adapter: Adapter) -> str | None:
         if name in constants and digest_of(constants[name]) != digest:
             return f"the model has other values in {name!r}. {advice}, and not a merged export"
     missing = [name for name in adapter.base if name not in constants]
-    if list(model.head_calls) != adapter.head:
+    if list(model.changes.head_calls) != adapter.head:
         return (
             f"the model has a new head, and the adapter has {'another' if adapter.head else 'none'}. {advice}"
         )

@@ -14,14 +14,13 @@ from onert_train.formats.tflite import reader as tflite_reader
 from onert_train.formats.tflite.schema import TFLITE
 from onert_train.formats.tflite.writer import GraphSource
 from onert_train.ir.errors import UnsupportedError
-from onert_train.ir.model import Evaluator, Model, OtherOutputs
+from onert_train.ir.op import HostEvaluator
+from onert_train.model.model import Model
 
 
-def draft_of(model: Model, evaluate: Evaluator) -> FileEditor[Any]:
+def draft_of(model: Model, evaluate: HostEvaluator) -> FileEditor[Any]:
     """Of the whole file, at the model's input shapes."""
-    source, shapes = model.source, [type.shape for type in model.graph.types(model.graph.inputs)]
-    while isinstance(source, OtherOutputs):
-        source = source.source
+    source, shapes = model.whole_source, model.traced_shapes
     if isinstance(source, GraphSource):
         data = mapped_copy([source.content({}, TFLITE, {})], "the model")
         source = tflite_reader.FileSource(data, Path(model.name), evaluate, 0)

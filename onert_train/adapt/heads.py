@@ -18,9 +18,8 @@ from onert_train.compiler.training.weights import find_weights
 from onert_train.formats.exporting.editor import FileEditor, Node, Pooling, Role
 from onert_train.ir import FLOAT32, Array, Graph, TensorType
 from onert_train.ir.errors import FileError, OptionError, UnsupportedError
-from onert_train.ir.model import Model
-from onert_train.ir.notes import class_names
-from onert_train.model.loading import require_model
+from onert_train.model.metadata import class_names
+from onert_train.model.model import Changes, FileInfo, Model, require_model
 
 # Wide enough for a sure softmax, since the range of an integer output cannot follow the training.
 _LOGITS = np.array(-16, FLOAT32), np.array(16, FLOAT32)
@@ -111,16 +110,16 @@ def repeat_calls(model: Model, calls: Sequence[Mapping[str, Any]]) -> Model:
         f.__name__: f for f in (replace_head, add_classes, add_head)
     }
     for call in calls:
-        for outputs in call["with_outputs"][len(model.redirections) :]:
+        for outputs in call["with_outputs"][len(model.changes.redirections) :]:
             model = model.with_outputs(outputs)
         model = functions[call["function"]](model, **call["arguments"])
     return model
 
 
 def _with_call(old: Model, new: Model, function: Callable[..., Model], **arguments: object) -> Model:
-    outputs = list(map(list, old.redirections))
+    outputs = list(map(list, old.changes.redirections))
     call = {"with_outputs": outputs, "function": function.__name__, "arguments": arguments}
-    return replace(new, head_calls=(*old.head_calls, call))
+    return replace(new, changes=new.changes._replace(head_calls=(*old.changes.head_calls, call)))
 
 
 def _classes(given: int | Sequence[str]) -> tuple[int, tuple[str, ...]]:
@@ -157,8 +156,8 @@ def _open(model: Model, output: str | int | None) -> tuple[FileEditor[Any], int]
 
 def _view(model: Model, editor: FileEditor[Any]) -> Model:
     """The draft's graph with the outputs that the model has."""
-    view = replace(model, graph=editor.graph, convention=None)
-    for outputs in model.redirections:
+    view = replace(model, graph=editor.graph, file=FileInfo())
+    for outputs in model.changes.redirections:
         view = view.with_outputs(outputs)
     return view
 
@@ -186,7 +185,7 @@ def _resized(model: Model, editor: FileEditor[Any], head: Head, count: int, adde
             count if at == head.axes.get(before) else size for at, size in enumerate(shape)
         ):
             raise NoHeadError(f"with {count} classes, its output of shape {list(shape)} would be {after}")
-    if not model.redirections:
+    if not model.changes.redirections:
         return new
     return new.with_outputs([_reference(graph, each) for each in _view(model, editor).graph.outputs])
 
@@ -227,28 +226,25 @@ def _finished(
         if (cause := error.__context__) is None or isinstance(cause, OSError):
             raise
         raise NoHeadError(f"what follows its last layer does not fit the new classes ({cause})") from None
-    graph = new.graph_at([type.shape for type in model.graph.types(model.graph.inputs)])
+    graph = new.graph_at(model.traced_shapes)
     weights = {weight.name for weight in find_weights(graph)}
-    old, renewed = model.convention, [0] if outputs is None else outputs
+    old, renewed = model.file.convention, [0] if outputs is None else outputs
     assert old is not None
-    assert new.convention is not None
+    assert new.file.convention is not None
     convention = replace(
         old,
-        graph=new.convention.graph,
+        graph=new.file.convention.graph,
         output=renewed[0] if renewed else None,
         new_heads=frozenset([0] if outputs is None else [*old.new_heads, *outputs]),
         has_new_outputs=old.has_new_outputs or outputs is None,
     )
     return replace(
         new,
-        convention=convention,
-        package=model.package,
         name=model.name,
         graph=graph,
         preprocessing=model.preprocessing,
-        added=tuple(name for name in added if name in weights),
-        signature=model.signature,
-        files=model.files,
+        file=model.file._replace(convention=convention),
+        changes=Changes(added=tuple(name for name in added if name in weights)),
     )
 
 

@@ -12,6 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from onert_train.adapt.adapter_fit import difference, misfit
+from onert_train.adapt.identity import named_constants, weight_digests
+from onert_train.adapt.selectors import Trainable, select_weights
 from onert_train.compiler.options import whole_number
 from onert_train.compiler.passes.low_rank import Kernels, Layout, factor_names, with_adapters
 from onert_train.compiler.passes.values import combined, with_values
@@ -21,10 +23,7 @@ from onert_train.formats.state.adapter import Adapter, read_adapter, write_adapt
 from onert_train.formats.state.adapter_fields import LARGEST_FLOAT, MAX_RANK
 from onert_train.ir import FLOAT32, Array, Graph, Shape
 from onert_train.ir.errors import Error, FileError, NonFiniteError, OptionError, UnsupportedError
-from onert_train.ir.model import Model
-from onert_train.model.identity import named_constants, weight_digests
-from onert_train.model.loading import as_path, require_model
-from onert_train.model.selectors import Trainable, select_weights
+from onert_train.model.model import Model, as_path, require_model
 
 
 def add_lora(
@@ -61,7 +60,7 @@ def save_adapter(model: Model, weights: Mapping[str, Array], path: Path) -> None
         alpha=source.alpha,
         targets=list(source.layouts),
         base=weight_digests(base),
-        head=base.head_calls,
+        head=base.changes.head_calls,
         classes=model.classes,
         preprocessing=dict(model.preprocessing),
     )
@@ -72,7 +71,7 @@ def load_adapter(model: Model, path: str | os.PathLike[str]) -> Model:
     """The adapted model, any new head included, from the original and a file that `Trainer.save_adapter` wrote."""
     _require_plain(model)
     adapter = read_adapter(as_path(path))
-    if adapter.head and not model.head_calls:
+    if adapter.head and not model.changes.head_calls:
         from onert_train.adapt.heads import repeat_calls
 
         try:
@@ -114,7 +113,8 @@ class _Adapted:
 
     def model(self) -> Model:
         graph, added = self._adapt(self.base.graph), (*self.base.added, *self.factors)
-        return replace(self.base, graph=graph, source=self, added=added, is_adapted=True)
+        changes = self.base.changes._replace(added=added, has_adapters=True)
+        return replace(self.base, graph=graph, source=self, changes=changes)
 
     def trace(self, shapes: Sequence[Shape]) -> Graph:
         return self._adapt(self.base.source.trace(shapes))
@@ -159,13 +159,11 @@ def adapter_scale(model: Model) -> float:
 
 
 def _adapted_source(model: Model) -> _Adapted:
-    source: object = model.source
-    while not isinstance(source, _Adapted):
-        if (source := getattr(source, "source", None)) is None:
-            raise OptionError(
-                f"{model.name} has no adapters to save. Give it some with ot.add_lora(model) before training, "
-                "or save the whole model with export"
-            )
+    if not isinstance(source := model.whole_source, _Adapted):
+        raise OptionError(
+            f"{model.name} has no adapters to save. Give it some with ot.add_lora(model) before training, "
+            "or save the whole model with export"
+        )
     return source
 
 

@@ -12,8 +12,7 @@ from onert_train.c_export.library import compile_library
 from onert_train.c_export.sources import BANNER, files
 from onert_train.files.atomic import replacing
 from onert_train.ir.errors import FileError, OptionError
-from onert_train.model.destinations import destination
-from onert_train.model.loading import as_path
+from onert_train.model.model import as_path, destination
 from onert_train.training.trainer import Trainer
 
 

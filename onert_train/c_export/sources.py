@@ -17,7 +17,7 @@ from onert_train.c_export.library import Library
 from onert_train.c_export.linking import Linked
 from onert_train.data.batching import TensorSpec
 from onert_train.ir import Array
-from onert_train.ir.model import Model
+from onert_train.model.model import Model
 
 BANNER = "Written by onert-train export-c"
 _TEMPLATES = Path(__file__).with_name("templates")

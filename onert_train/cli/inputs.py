@@ -15,9 +15,9 @@ from onert_train.data import SampleView
 from onert_train.data.part import Inputs
 from onert_train.data.preprocessing import Preprocessing
 from onert_train.data.rows import value_range
-from onert_train.ir.convention import is_same, normalization
 from onert_train.ir.errors import FileError
 from onert_train.ir.text import shortened
+from onert_train.model.convention import is_same, normalization
 
 _RESIZED = {"stretch": "stretched", "crop": "cropped", "pad": "padded"}
 _INDENT, _YELLOW = " " * 12, 3
@@ -49,7 +49,7 @@ def _scaling_source(model: ot.Model) -> str:
     if (own := normalization(model.preprocessing)) is None:
         return "the scaling fills the quantized input's range"
     with suppress(FileError):
-        stated = normalization(model.convention.read().preprocessing) if model.convention else None
+        stated = normalization(model.file.convention.read().preprocessing) if model.file.convention else None
         if stated is not None and is_same(own, stated):
             return "from the model's metadata"
     return "saved with the model"

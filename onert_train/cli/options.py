@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from onert_train.model.selectors import Trainable, with_frozen
+from onert_train.adapt.selectors import Trainable, with_frozen
 from onert_train.training.default_losses import Choice
 
 Chosen = TypeVar("Chosen")

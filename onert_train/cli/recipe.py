@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import onert_train as ot
+from onert_train.adapt.selectors import select_weights
 from onert_train.cli import optimizer, options, runtime, summary, weighting
 from onert_train.cli.display import field
 from onert_train.data import Dataset
 from onert_train.ir import Array
 from onert_train.ir.errors import BudgetError, OptionError, UnsupportedError
 from onert_train.losses import Loss
-from onert_train.model.selectors import select_weights
 from onert_train.observers import Observer
 from onert_train.tasks import recipe
 from onert_train.tasks.probe import FittedHead, fit_head
@@ -138,7 +138,7 @@ def _deciding_score(
 def _head(model: ot.Model, train: Dataset, loss: Loss, arguments: argparse.Namespace) -> FittedHead | None:
     trained = {weight.name for weight in select_weights(model, options.trainable(arguments))}
     head = None
-    if model.head_calls and loss.kind == "categorical" and trained.issuperset(model.added):
+    if model.changes.head_calls and loss.kind == "categorical" and trained.issuperset(model.added):
         with suppress(UnsupportedError, BudgetError):  # The trainer explains them more fully.
             head = fit_head(model, train, getattr(loss, "class_weights", None), options.resources(arguments))
     if head:

@@ -17,7 +17,7 @@ from onert_train.formats.tflite.schema import CIRCLE, TFLITE
 from onert_train.formats.tflite.signatures import entry_point, signatures
 from onert_train.ir import Array
 from onert_train.ir.errors import UnsupportedError
-from onert_train.ir.model import Model
+from onert_train.model.model import Model
 
 _LITERT = ("ai_edge_litert.interpreter", "tflite_runtime.interpreter")
 

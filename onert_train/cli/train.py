@@ -34,7 +34,7 @@ from onert_train.data.naming import listed
 from onert_train.ir.errors import DataError, WorseModelError
 from onert_train.losses import resolve_loss
 from onert_train.metrics.streaming import TOTALS, Kind, applies
-from onert_train.model.destinations import destination
+from onert_train.model.model import destination
 from onert_train.tasks.recipe import keeps_within_noise
 from onert_train.tasks.scaling import require_scaling
 from onert_train.training.default_losses import infer_losses
@@ -194,7 +194,7 @@ def _check_destinations(model: ot.Model, arguments: argparse.Namespace) -> None:
         if not arguments.overwrite_source:
             destination(arguments.export, model, ", or add --overwrite-source.")
         others = other_files(arguments, "export", "model")
-        check_destination("--export", arguments.export, lambda path: model._export({}, path), others)
+        check_destination("--export", arguments.export, model.write, others)
     if arguments.checkpoint:
         others = other_files(arguments, "checkpoint", "resume")
         check_destination("--checkpoint", arguments.checkpoint, Path.touch, others)

@@ -13,7 +13,7 @@ from onert_train.backends.registry import load_backend
 from onert_train.compiler.options import RuntimeArguments
 from onert_train.formats.state.exec_time import operator_name
 from onert_train.ir.errors import OptionError
-from onert_train.ir.model import Model
+from onert_train.model.model import Model
 
 # A package may be a download, so it does not choose where files are written.
 _PATH_KEYS = ("WORKSPACE_DIR", "TRACE_FILEPATH", "MINMAX_FILEPATH")

@@ -35,7 +35,7 @@ class Frozen:
         return self._session.run(x)
 
     def export(self, path: Path) -> None:
-        self._model._export({}, path)
+        self._model.write(path)
 
     def save_checkpoint(self, path: Path) -> None:
         weights = [data for _, data in checkpoint_constants(self._model)]

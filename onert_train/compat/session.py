@@ -26,7 +26,7 @@ from onert_train.compat.training import Training
 from onert_train.compiler.options import whole_number
 from onert_train.formats.nnpackage.reader import package_config
 from onert_train.ir import Array, TensorType
-from onert_train.model.loading import as_path
+from onert_train.model.model import as_path
 
 _LAYOUTS = ("NONE", "NHWC", "NCHW")
 

@@ -20,7 +20,7 @@ from onert_train.compat.records import (
 from onert_train.compiler.options import whole_number
 from onert_train.formats.onert.circle_plus import TrainingInfo, read_training_info
 from onert_train.ir.errors import OptionError
-from onert_train.ir.model import Model
+from onert_train.model.model import Model
 
 Code = TypeVar("Code", loss, loss_reduction, optimizer)
 

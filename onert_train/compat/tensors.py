@@ -14,7 +14,7 @@ import numpy as np
 from onert_train.compat.records import tensorinfo
 from onert_train.ir import Array, Graph, Shape, TensorType
 from onert_train.ir.errors import DataError
-from onert_train.ir.model import Model
+from onert_train.model.model import Model
 
 
 def stored_types(graph: Graph, operands: Sequence[int]) -> list[TensorType]:

@@ -16,7 +16,7 @@ from onert_train.files.atomic import map_file, replacing, staged_file
 from onert_train.formats.onert.circle_plus import training_metadata
 from onert_train.ir import FLOAT32, Array, TensorType
 from onert_train.ir.errors import FileError, OptionError
-from onert_train.model.destinations import destination
+from onert_train.model.model import destination
 from onert_train.optimizers import Optimizer
 from onert_train.training.checkpoints.onert_files import is_onert_checkpoint, with_onert_weights
 
@@ -107,7 +107,7 @@ class Training:
             self._trainer.export(staged)
             if with_settings:
                 # These name the very operators that were asked for, which a trainer cannot tell from its weights.
-                ot.load(staged)._export({}, staged, training_metadata(self._settings))
+                ot.load(staged).write(staged, metadata=training_metadata(self._settings))
             with replacing(target) as file:
                 file.write(map_file(staged).data)
 

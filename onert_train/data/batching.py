@@ -13,9 +13,9 @@ import numpy as np
 from onert_train.data.naming import ClassIndex, column_key, listed
 from onert_train.ir import Array, DType, Shape, TensorType
 from onert_train.ir.errors import DataError
-from onert_train.ir.model import Model
 from onert_train.ir.quantization import Quantization
 from onert_train.ir.types import LazyBatch
+from onert_train.model.model import Model
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from onert_train.data.split import choose_held_out
 from onert_train.data.view import SampleView
 from onert_train.ir import Array
 from onert_train.ir.errors import DataError, OptionError
-from onert_train.ir.model import Model
+from onert_train.model.model import Model
 from onert_train.ops.outputs import describe_output
 
 

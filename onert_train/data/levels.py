@@ -10,7 +10,7 @@ from onert_train.data.matching import tensor_specs
 from onert_train.data.preprocessing import Preprocessing
 from onert_train.data.view import SampleView
 from onert_train.ir.errors import OptionError
-from onert_train.ir.model import Model
+from onert_train.model.model import Model
 
 _SAMPLES = 16
 _VALUES = 1 << 16

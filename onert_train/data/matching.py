@@ -14,8 +14,8 @@ from onert_train.data.rows import Rows, value_range
 from onert_train.data.view import SampleView
 from onert_train.ir import FLOAT32, FLOAT64, INT32, Shape
 from onert_train.ir.errors import DataError, UnsupportedError
-from onert_train.ir.model import Model
 from onert_train.ir.types import UNKNOWN, fits, shown
+from onert_train.model.model import Model
 from onert_train.ops.base import Unsupported
 from onert_train.ops.batching import model_batch_size
 from onert_train.ops.outputs import describe_output, without_axis

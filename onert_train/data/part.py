@@ -10,7 +10,7 @@ from onert_train.data.preprocessing import Preprocessing
 from onert_train.data.view import SampleView
 from onert_train.ir import Array
 from onert_train.ir.errors import DataError
-from onert_train.ir.model import Model
+from onert_train.model.model import Model
 
 
 class Inputs(NamedTuple):

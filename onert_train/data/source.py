@@ -22,7 +22,7 @@ from onert_train.data.tables import folders as table_folders
 from onert_train.data.tables.formats import is_table, is_text
 from onert_train.data.tables.source import Tables, table_part
 from onert_train.ir.errors import Error, FileError, OptionError
-from onert_train.ir.model import Model
+from onert_train.model.model import Model
 
 Data: TypeAlias = Any  # A path or a DataFrame; for labels also a Series, an array or a list.
 

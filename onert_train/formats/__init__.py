@@ -9,13 +9,14 @@ from pathlib import Path
 from onert_train.files.atomic import map_file
 from onert_train.ir import Array
 from onert_train.ir.errors import FileError, OptionError, UnsupportedError
-from onert_train.ir.model import Evaluator, Model
+from onert_train.ir.op import HostEvaluator
+from onert_train.model.model import Model
 
 _IDENTIFIERS = (b"TFL3", b"CIR0")
 _OTHER_FORMATS = {".h5": "a Keras", ".keras": "a Keras", ".pt": "a PyTorch"}
 
 
-def read_model(path: Path, evaluate: Evaluator, signature: str | None = None) -> Model:
+def read_model(path: Path, evaluate: HostEvaluator, signature: str | None = None) -> Model:
     """A model file, or an nnpackage."""
     if not os.path.isdir(path):  # noqa: PTH112 (it raises nothing, and `map_file` explains a bad path)
         data = map_file(path)
@@ -32,7 +33,7 @@ def is_zip(data: Array) -> bool:
     return data[:4].tobytes() in (b"PK\x03\x04", b"PK\x05\x06") and data[4:8].tobytes() not in _IDENTIFIERS
 
 
-def _read_file(data: Array, path: Path, evaluate: Evaluator, signature: str | None) -> Model:
+def _read_file(data: Array, path: Path, evaluate: HostEvaluator, signature: str | None) -> Model:
     """The file's content decides its format; its suffix counts only where the content does not say."""
     start = data[:32].tobytes()
     if start[4:8] in _IDENTIFIERS:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, IntEnum
 from typing import Any, ClassVar, TypeAlias
 
-from onert_train.ir.types import TensorType
+from onert_train.ir.types import Array, TensorType
 
 # For each input, the axis along which several runs lie one after another; None if all runs share it.
 BatchAxes: TypeAlias = tuple[int | None, ...]
@@ -75,3 +76,7 @@ class Op:
     def output_types(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         inferred = self.infer(*inputs)
         return (inferred,) if isinstance(inferred, TensorType) else inferred
+
+
+# Computes one operation on the host. Importers are handed one, since they know no backend.
+HostEvaluator: TypeAlias = Callable[[Op, Sequence[Array]], Sequence[Array]]

@@ -1,1 +1,1 @@
-"""Models: loading, building, and selecting their weights."""
+"""`Model` and its metadata: what formats produce, and all else consumes. Knows no format."""

@@ -14,9 +14,8 @@ from onert_train.compiler.options import Options, RuntimeArguments
 from onert_train.data.batching import Samples, with_names
 from onert_train.ir import Array
 from onert_train.ir.errors import DataError
-from onert_train.ir.model import Model
 from onert_train.ir.types import LazyBatch
-from onert_train.model.loading import require_model
+from onert_train.model.model import Model, require_model
 from onert_train.ops.subgraphs import flattened
 from onert_train.runtime.executor_factory import ExecutorFactory
 from onert_train.runtime.executors.base import Executor, repeated

@@ -16,9 +16,9 @@ from onert_train.compiler.training.trainable_graph import Objective
 from onert_train.data.batching import TensorSpec, one_array_each, tensor_spec
 from onert_train.ir import Graph, Shape, TensorType
 from onert_train.ir.errors import DataError
-from onert_train.ir.model import Model
 from onert_train.ir.types import MAX_ELEMENTS, UNKNOWN, fits, shown
 from onert_train.losses import Custom, Loss
+from onert_train.model.model import Model
 from onert_train.ops.batching import model_batch_size
 from onert_train.ops.outputs import OutputInfo, without_axis
 

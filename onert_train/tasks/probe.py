@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from onert_train.adapt.selectors import list_weights
 from onert_train.data import Dataset
 from onert_train.formats.exporting.editor import BIAS, KERNEL
 from onert_train.ir import FLOAT32, Array, Graph, Operation
-from onert_train.ir.model import Model
-from onert_train.model.selectors import list_weights
+from onert_train.model.model import Model
 from onert_train.ops.convolution import Conv2D
 from onert_train.ops.matmul import MatMul
 from onert_train.tasks.logistic import fit_logistic
@@ -44,7 +44,7 @@ def fit_head(
     start = {weight.name: np.asarray(operands[weight.operand].real, FLOAT32) for weight in added}
     turned = np.moveaxis(start.pop(kernel.name), axis, 0)
     rows, biases = turned.reshape(len(turned), -1), list(start)
-    if model.head_calls[-1]["function"] != "add_classes":
+    if model.changes.head_calls[-1]["function"] != "add_classes":
         rows = np.zeros_like(rows)
     elif not np.bincount(labels, minlength=len(rows)).all():
         return None  # The fit would silence the classes that have no samples.

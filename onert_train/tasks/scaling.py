@@ -13,7 +13,7 @@ from onert_train.data.preprocessing import Preprocessing
 from onert_train.data.rows import value_range
 from onert_train.ir import Array
 from onert_train.ir.errors import BudgetError, DataError, UnsupportedError
-from onert_train.ir.model import Model
+from onert_train.model.model import Model
 from onert_train.tasks.probe import fit_head
 from onert_train.training.answers import class_sample, is_clearly_better, matched_outputs, predictions
 

@@ -16,7 +16,7 @@ from onert_train.data.classes import class_count
 from onert_train.data.matching import tensor_specs
 from onert_train.ir import Array, Graph
 from onert_train.ir.errors import BudgetError, DataError, UnsupportedError
-from onert_train.ir.model import Model
+from onert_train.model.model import Model
 from onert_train.runtime.executor_factory import ExecutorFactory
 from onert_train.runtime.session import Predictor
 from onert_train.runtime.specializations import Specializations
@@ -64,7 +64,7 @@ def matched_outputs(labels: Array, answers: Array, count: int) -> tuple[Array, A
 
 def require_class_order(model: Model, data: Dataset, runtime: Mapping[str, Any]) -> None:
     """Refuse data whose assumed order of classes would swap a working model's outputs."""
-    if model.classes or model.head_calls or data.class_numbers() is None:
+    if model.classes or model.changes.head_calls or data.class_numbers() is None:
         return
     if not data.classes:
         _require_numeric_order(model, data, runtime)

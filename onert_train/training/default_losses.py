@@ -8,7 +8,7 @@ from typing import NamedTuple
 from onert_train.compiler.training.logits import output_info
 from onert_train.data import SampleView
 from onert_train.ir import Array
-from onert_train.ir.model import Model
+from onert_train.model.model import Model
 from onert_train.ops.outputs import OutputInfo
 
 

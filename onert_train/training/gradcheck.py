@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from onert_train.adapt.selectors import Trainable
 from onert_train.backends.memory import Variables
 from onert_train.compiler.options import Options, whole_number
 from onert_train.compiler.passes.precision import widen
 from onert_train.data.batching import Samples, TensorSpec
 from onert_train.ir import FLOAT64, Array, Shape
-from onert_train.ir.model import Model
 from onert_train.losses import Losses
-from onert_train.model.selectors import Trainable
+from onert_train.model.model import Model
 from onert_train.runtime.executor_factory import ExecutorFactory
 from onert_train.runtime.specializations import Specializations
 from onert_train.training.spec import TrainingSpec

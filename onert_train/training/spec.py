@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from copy import copy
 from typing import Any
 
+from onert_train.adapt.selectors import Trainable, refuse_empty, select_weights, selects_all
 from onert_train.compiler.lowering.placement import check_placement, refuse, unrunnable
 from onert_train.compiler.options import Options
 from onert_train.compiler.passes.constants import make_variables
@@ -25,10 +26,8 @@ from onert_train.compiler.training.weights import find_weights, ties_of
 from onert_train.data.batching import Samples, TensorSpec, with_names
 from onert_train.ir import FLOAT32, Array, Graph, Op, Origin
 from onert_train.ir.errors import OptionError, UnsupportedError
-from onert_train.ir.model import Model
 from onert_train.losses import Loss, Losses, resolve_loss
-from onert_train.model.loading import require_model
-from onert_train.model.selectors import Trainable, refuse_empty, select_weights, selects_all
+from onert_train.model.model import Model, require_model
 from onert_train.ops.base import Unsupported
 from onert_train.ops.control import Deferred
 from onert_train.ops.subgraphs import flattened
@@ -54,8 +53,8 @@ class TrainingSpec:
 
         Without `trains`, it can only be evaluated.
         """
-        if require_model(model).inference_only:
-            raise UnsupportedError(f"{model.name} cannot be trained: {model.inference_only}")
+        if require_model(model).file.inference_only:
+            raise UnsupportedError(f"{model.name} cannot be trained: {model.file.inference_only}")
         graph = model.graph.pruned()
         if any(type.is_dynamic for type in graph.types(graph.inputs)):
             raise OptionError(f"no input size that was tried fits {model.name}. {_NAME_SHAPES}")

@@ -17,6 +17,8 @@ from warnings import warn
 
 import numpy as np
 
+from onert_train.adapt import selectors as selection
+from onert_train.adapt.selectors import Trainable
 from onert_train.compiler.memory.budget import OPTIMIZER_IN_BACKWARD
 from onert_train.compiler.options import Options, RuntimeArguments, whole_number
 from onert_train.compiler.summary import Plan
@@ -26,13 +28,9 @@ from onert_train.files.atomic import staged_file
 from onert_train.files.snapshots import originals, require_unchanged
 from onert_train.ir import Array
 from onert_train.ir.errors import FileError, NonFiniteError, OptionError, WorseModelError
-from onert_train.ir.model import Model
 from onert_train.ir.types import UNKNOWN
 from onert_train.losses import Losses
-from onert_train.model import selectors as selection
-from onert_train.model.destinations import destination
-from onert_train.model.loading import as_path, require_model
-from onert_train.model.selectors import Trainable
+from onert_train.model.model import Model, as_path, destination, require_model
 from onert_train.ops.narrow import FORMATS
 from onert_train.optimizers import Optimizer, as_optimizer
 from onert_train.runtime.executor_factory import ExecutorFactory
@@ -332,7 +330,7 @@ class Trainer:
             constants = with_copies(self._model.graph, constants)
             if validation is not None:
                 with staged_file(target) as stand_in:
-                    self._model._export(constants, stand_in, metadata)
+                    self._model.write(stand_in, constants, metadata)
                     comparison = self._compare(stand_in, validation, metrics, monitor)
                 if comparison.is_worse and not force:
                     raise WorseModelError(
@@ -341,7 +339,7 @@ class Trainer:
                         comparison,
                     )
             require_unchanged(self._originals)
-            self._model._export(constants, target, metadata)
+            self._model.write(target, constants, metadata)
         return comparison
 
     def save_adapter(self, path: str | os.PathLike[str]) -> None:

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import onert_train as ot
-from onert_train.ir.notes import Notes
+from onert_train.model.metadata import Metadata
+from onert_train.model.model import FileInfo
 from tests.formats.test_state import RECURRENT, SEQUENCE, litert_calls, save_recurrent
 
 X = np.random.default_rng(0).normal(size=(130, 12)).astype(np.float32)
@@ -106,13 +107,13 @@ def test_an_export_without_a_scale_keeps_the_caution(cli, model, data, monkeypat
 
 
 def test_a_scaling_says_where_it_comes_from(cli, model, data, monkeypatch):
-    stated = Notes((), {"mean": [127.5], "std": [127.5]})
+    stated = Metadata((), {"mean": [127.5], "std": [127.5]})
     convention = SimpleNamespace(read=lambda: stated, stated=lambda: stated)
     for saved, source in (
         (stated.preprocessing, "the model's metadata"),
         ({"scale": 0.5}, "saved with the model"),
     ):
-        loaded = replace(ot.load(model), preprocessing=saved, convention=convention)
+        loaded = replace(ot.load(model), preprocessing=saved, file=FileInfo(convention=convention))
         with monkeypatch.context() as patch:
             patch.setattr(ot, "load", lambda path, signature, loaded=loaded: loaded)
             assert source in cli("predict", model, "--data", data).err

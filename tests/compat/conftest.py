@@ -10,7 +10,7 @@ def model_bytes(tmp_path_factory):
     b, path = ot.Builder(1), tmp_path_factory.mktemp("model") / "m.circle"
     x = b.depthwise_conv2d(b.conv2d(b.input([1, 6, 6, 2]), 3, 3, activation="relu"), 3)
     x = b.dense(b.flatten(b.max_pool(x)), 8, activation="relu")
-    b.finish(b.dense(x, 3, activation="softmax"))._export({}, path)
+    b.finish(b.dense(x, 3, activation="softmax")).write(path)
     return path.read_bytes()
 
 

@@ -25,7 +25,7 @@ def three_losses(trainer, data):
 
 
 def saved(b, outputs, path="other.circle"):
-    b.finish(outputs)._export({}, Path(path))
+    b.finish(outputs).write(Path(path))
     return path
 
 

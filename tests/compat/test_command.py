@@ -77,7 +77,7 @@ def test_flags_beat_the_metadata_field_by_field(capsys):
     assert stored.trainable_ops == (4, 5, 6)
     assert read_training_info(ot.load("b.circle")) == replace(stored, optimizer="sgd")
 
-    model._export({}, Path("c.circle"), training_metadata(stored := replace(stored, trainable_ops=(0, 5))))
+    model.write(Path("c.circle"), metadata=training_metadata(stored := replace(stored, trainable_ops=(0, 5))))
     assert run(f"c.circle {DATA} --epoch 1 --export_circleplus d.circle") == 0
     assert "num_of_trainable_ops = -2" in capsys.readouterr().out
     assert read_training_info(ot.load("d.circle")) == stored

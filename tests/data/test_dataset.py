@@ -8,7 +8,7 @@ import onert_train as ot
 from onert_train.data import load_data, load_validation
 from onert_train.ir import FLOAT32, INT32, Graph, Operand, TensorType
 from onert_train.ir.errors import DataError, OptionError
-from onert_train.ir.model import Model
+from onert_train.model.model import Model
 from onert_train.ops.movement import Transpose
 
 X = np.random.default_rng(0).integers(0, 256, (10, 4, 5), np.uint8)

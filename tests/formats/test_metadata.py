@@ -122,7 +122,7 @@ def source(tmp_path):
 
 
 def exported(model, source):
-    model._export({}, path := source.with_stem("out"))
+    model.write(path := source.with_stem("out"))
     return path
 
 
@@ -209,7 +209,7 @@ def test_an_image_classifier_gains_metadata_once_all_is_known(tmp_path):
 def test_a_file_does_not_grow_with_each_new_head(tmp_path):
     path, sizes = described(tmp_path / "bare.tflite", has_metadata=False), []
     for _ in range(5):
-        ot.replace_head(ot.load(path), BUGS).with_preprocessing({"scale": 0.25})._export({}, path)
+        ot.replace_head(ot.load(path), BUGS).with_preprocessing({"scale": 0.25}).write(path)
         sizes.append(path.stat().st_size)
     assert sizes[-1] <= sizes[2] + 16
 

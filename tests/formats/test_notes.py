@@ -8,7 +8,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import onert_train as ot
-from onert_train.ir.notes import ENTRY
+from onert_train.model.metadata import ENTRY
 from tests.formats.test_signatures import two_signatures
 
 SAMPLE = (Path(__file__).parent / "samples" / "notes-v1.json").read_bytes()
@@ -24,7 +24,7 @@ def built():
 def plain(request, tmp_path):
     path = tmp_path / f"plain{request.param}"
     if request.param != ".onnx":
-        built()._export({}, path)
+        built().write(path)
         return path
     x, y = (helper.make_tensor_value_info(name, 1, [1, size]) for name, size in (("x", 4), ("y", 3)))
     w = numpy_helper.from_array(np.ones((4, 3), "float32"), "w")
@@ -36,7 +36,7 @@ def plain(request, tmp_path):
 
 
 def saved(model, like, name="out", **metadata):
-    model._export({}, path := like.with_stem(name), metadata)
+    model.write(path := like.with_stem(name), metadata=metadata)
     return path
 
 
@@ -60,9 +60,9 @@ def test_notes_are_saved_replaced_and_removed(plain):
 
 def test_each_signature_has_its_own_notes(tmp_path):
     path = two_signatures(tmp_path / "two.tflite")
-    ot.load(path, signature="long").with_classes(NAMES)._export({}, path)
+    ot.load(path, signature="long").with_classes(NAMES).write(path)
     assert ot.load(path).classes == ()
-    ot.load(path, signature="short").with_classes(["a", "b", "c"])._export({}, path)
+    ot.load(path, signature="short").with_classes(["a", "b", "c"]).write(path)
     assert [ot.load(path, signature=name).classes for name in (None, "long")] == [("a", "b", "c"), NAMES]
 
 

@@ -11,7 +11,7 @@ import struct
 import numpy as np
 
 import onert_train as ot
-from onert_train.ir.notes import Notes
+from onert_train.model.metadata import Metadata
 from tests.support import classifier_data, classifier_trainer, small_classifier
 
 CLASSES = ("a", "b", "c")
@@ -201,7 +201,7 @@ def notes(folder):
     samples = []
     for name, (shape, settings, data) in kinds.items():
         root = _sample(
-            folder / name, {"notes.json": Notes(CLASSES, scaling | settings).encoded()}, classifier(*shape)
+            folder / name, {"notes.json": Metadata(CLASSES, scaling | settings).encoded()}, classifier(*shape)
         )
         _sample(root / "data", data)
         samples.append(root)

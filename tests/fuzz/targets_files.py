@@ -11,7 +11,7 @@ import onert_train as ot
 from onert_train.cli import main
 from onert_train.data import load_data
 from onert_train.formats.state.exec_time import ExecTimes
-from onert_train.ir.notes import ENTRY
+from onert_train.model.metadata import ENTRY
 from tests.fuzz import fields, file_samples
 from tests.fuzz.file_samples import FIT, LOSS, X, Y, trainer
 from tests.fuzz.mutations import any_file, damage_file
@@ -26,7 +26,9 @@ def _quiet(exercise, path):
     """A warning is a finding too, unless it is meant for the user, as is what a C library writes to the log."""
     before = os.fstat(2).st_size
     with warnings.catch_warnings(record=True, action="always") as caught:
-        warnings.filterwarnings("ignore", "the notes in .* are ignored|the run goes on, but not as")
+        warnings.filterwarnings(
+            "ignore", "the onert-train metadata in .* is ignored|the run goes on, but not as"
+        )
         try:
             return exercise(path)
         finally:

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from onert_train.builder import Builder
 from onert_train.ir.errors import Error, UnsupportedError
-from onert_train.model.builder import Builder
 from tests.formats.tflite_files import assert_litert_agrees, constants, load, normal
 
 

@@ -146,7 +146,9 @@ def test_a_product_with_a_separate_bias_that_is_the_output(scheme, tmp_path):
 
 def test_an_absent_bias_is_added_and_old_labels_go(tmp_path):
     model = ot.load(small_network().save(path := tmp_path / "old.tflite")).with_classes(["a", "b", "c"])
-    model.with_preprocessing({"scale": 2})._export({}, path, {"TFLITE_METADATA": b"stale", "other": b"kept"})
+    model.with_preprocessing({"scale": 2}).write(
+        path, metadata={"TFLITE_METADATA": b"stale", "other": b"kept"}
+    )
     with zipfile.ZipFile(path, "a") as archive:
         archive.writestr("labels.txt", "a\nb\nc\n")
     with pytest.warns(UserWarning, match="cannot be read"):
@@ -165,7 +167,7 @@ def test_only_the_chosen_signature_changes(tmp_path):
         trainer = tuned(new, x, [3])
         trainer.export(tmp_path / "new.tflite")
         runner = Interpreter(str(tmp_path / "new.tflite")).get_signature_runner
-        (long,), (short,) = (runner(name)(x=x).values() for name in (new.signature, "short"))
+        (long,), (short,) = (runner(name)(x=x).values() for name in (new.file.signature, "short"))
         np.testing.assert_allclose(long, trainer.predict(x), atol=1e-5)
         np.testing.assert_allclose(short, run(ot.load(path), x), atol=1e-5)
 

@@ -79,7 +79,7 @@ def test_a_head_is_replaced_and_widened(make, tmp_path):
 def test_an_old_file_with_one_sigmoid_and_labels(tmp_path):
     nodes, w = [node("MatMul", "x w", "z"), node("Sigmoid", "z", "y")], normal(3, 1)
     path = save(tmp_path / "old.onnx", graph(nodes, ROWS | {"w": w}, {"y": ("n", 1)}, w=w), 8, 3)
-    ot.load(path)._export({}, path, {"labels": b"stale", "author": b"kept"})
+    ot.load(path).write(path, metadata={"labels": b"stale", "author": b"kept"})
     trainer = tuned(ot.replace_head(ot.load(path), 3), X, [0, 1, 2, 0])
     np.testing.assert_allclose(trainer.predict(X).sum(1), 1, atol=1e-6)
     with pytest.warns(UserWarning, match="no longer true"):

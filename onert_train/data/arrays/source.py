@@ -15,7 +15,7 @@ from onert_train.data.preprocessing import Preprocessing
 from onert_train.data.rows import value_range
 from onert_train.data.view import SampleView
 from onert_train.ir.errors import DataError, FileError
-from onert_train.ir.model import Model
+from onert_train.model.model import Model
 
 _ROLES: tuple[Role, ...] = ("x", "y")
 _FOR_TRAINING: tuple[SplitName, ...] = ("train", "", "validation", "test")

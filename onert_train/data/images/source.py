@@ -23,8 +23,8 @@ from onert_train.data.tables import is_table
 from onert_train.data.view import SampleView
 from onert_train.ir import INT32, Array, Shape
 from onert_train.ir.errors import DataError, Error, FileError, OptionError
-from onert_train.ir.model import Model
 from onert_train.ir.types import UNKNOWN, fits, shown
+from onert_train.model.model import Model
 
 _ORDER = ("train", "validation", "test")
 # Images and videos that are not read. A folder of nothing else is a class that would be lost.

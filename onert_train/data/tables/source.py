@@ -30,8 +30,8 @@ from onert_train.data.tables.windows import window_order
 from onert_train.data.view import SampleView
 from onert_train.ir import FLOAT32, DType, Shape
 from onert_train.ir.errors import DataError
-from onert_train.ir.model import Model
 from onert_train.ir.types import UNKNOWN, shown
+from onert_train.model.model import Model
 
 T = TypeVar("T")
 _LISTED_FAULTS = 5

@@ -13,8 +13,8 @@ import numpy as np
 from onert_train.formats.importing.tracing import FileTracer
 from onert_train.ir import INT32, Array, DType, Graph
 from onert_train.ir.errors import OptionError
-from onert_train.ir.model import Model
 from onert_train.ir.quantization import Quantization
+from onert_train.model.model import Model
 
 Key = TypeVar("Key", int, str)  # What the format calls a tensor by.
 

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from onert_train.ir import Array, Graph, Op, Operand, Operation, Origin, Shape, Storage, TensorType
 from onert_train.ir.errors import ShapeError, UnsupportedError
 from onert_train.ir.limits import LimitError, require_operations
-from onert_train.ir.model import Evaluator
+from onert_train.ir.op import HostEvaluator
 from onert_train.ops.base import Unsupported
 from onert_train.ops.control import Deferred, Specialized
 from onert_train.ops.subgraphs import relabelled, without_dead_results
@@ -37,7 +37,7 @@ class _NotStatic(UnsupportedError):
 class FileTracer(Tracer):
     """A tracer that can compute the values that do not depend on the model's inputs."""
 
-    def __init__(self, evaluate: Evaluator) -> None:
+    def __init__(self, evaluate: HostEvaluator) -> None:
         super().__init__()
         self.scope: Mapping[Any, Value | None] = {}  # The tensors of the graph whose walk ended last.
         self._evaluate = evaluate
@@ -197,7 +197,7 @@ class FileTracer(Tracer):
 class _RunTimeTracer(FileTracer):
     """Its inputs have arrived, so their content is static too. It notes which ones were looked at."""
 
-    def __init__(self, evaluate: Evaluator, arrays: Sequence[Array]) -> None:
+    def __init__(self, evaluate: HostEvaluator, arrays: Sequence[Array]) -> None:
         super().__init__(evaluate)
         self._arrays = {self.input(TensorType.of(array)).index: array for array in arrays}
         self.read: set[int] = set()
@@ -213,7 +213,7 @@ class _RunTimeTracer(FileTracer):
 
 
 def _specialize(
-    evaluate: Evaluator, convert: Converter, origin: Origin, arrays: Sequence[Array]
+    evaluate: HostEvaluator, convert: Converter, origin: Origin, arrays: Sequence[Array]
 ) -> Specialized:
     tracer = _RunTimeTracer(evaluate, arrays)
     graph = tracer.finish([output.index for output in convert(list(map(tracer.value, tracer.inputs)))])

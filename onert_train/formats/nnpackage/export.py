@@ -16,6 +16,9 @@ def write_package(
     files: Folder | Archive, model: str, suffix: str, path: Path, write_model: Callable[[Path], None]
 ) -> None:
     """Copies the package, with a new file named `model`, which has the format of `suffix`, to a folder or a zip."""
+    if path.suffix.lower() in (".tflite", ".circle", ".onnx"):
+        write_model(path)
+        return
     path = Path(os.path.realpath(path))
     with staged_file(path) as stage:
         is_zip = path.is_file() or (path.suffix.lower() in (".zip", ".nnpkg") and not path.is_dir())

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from onert_train.formats.importing.dynamic_shapes import trace_at_any_size
 from onert_train.ir import Array, Graph, GraphBuilder, Origin, Shape, Storage, TensorType
 from onert_train.ir.errors import GraphError, ShapeError, UnsupportedError
-from onert_train.ir.model import Model
 from onert_train.ir.types import UNKNOWN, fits
+from onert_train.model.model import FileInfo, Model
 from onert_train.ops.subgraphs import relabelled
 
 
@@ -59,7 +59,7 @@ class Pipeline:
         )
         dynamic_shapes = signatures if any(UNKNOWN in shape for shape in signatures) else ()
         reason = "a package of several models only runs inference. Load and train each model's own file"
-        return Model(name, graph, layers, self, dynamic_shapes, inference_only=reason)
+        return Model(name, graph, layers, self, dynamic_shapes, file=FileInfo(inference_only=reason))
 
     def trace(self, shapes: Sequence[Shape]) -> Graph:
         builder, fed = GraphBuilder(), dict[End, int]()

@@ -19,7 +19,7 @@ from onert_train.formats.nnpackage.members import MANIFEST, Archive, BadName, Fo
 from onert_train.formats.nnpackage.pipeline import End, Pipeline
 from onert_train.ir import Array
 from onert_train.ir.errors import FileError, GraphError, UnsupportedError
-from onert_train.ir.model import Model
+from onert_train.model.model import Model
 
 _MODEL_TYPES = ("circle", "tflite")
 _MAX_TEXT_BYTES = 2**20
@@ -46,7 +46,8 @@ def read_package(root: Path, read_file: Callable[[Array, Path], Model]) -> Model
         if len(models) > 1:
             return _pipeline(manifest, models).model(root.resolve().name)
         suffix = {b"TFL3": ".tflite", b"CIR0": ".circle"}.get(data[names[0]][4:8].tobytes(), ".onnx")
-        return replace(models[0], package=partial(write_package, files, names[0], suffix))
+        package = partial(write_package, files, names[0], suffix)
+        return replace(models[0], file=models[0].file._replace(package=package))
 
 
 def package_config(path: Path) -> dict[str, str]:

@@ -10,7 +10,7 @@ import numpy as np
 from onert_train.formats.tflite.flatbuffer import Document, Layout, Table
 from onert_train.formats.tflite.records import Record, serialize
 from onert_train.ir.errors import FileError, OptionError
-from onert_train.ir.model import Model
+from onert_train.model.model import Model
 
 ENTRY = "CIRCLE_TRAINING"
 

@@ -13,7 +13,7 @@ from onert_train.formats.tflite.schema import ABSENT, TFLITE
 from onert_train.formats.tflite.writer import GraphSource
 from onert_train.ir import Array
 from onert_train.ir.errors import UnsupportedError
-from onert_train.ir.model import Model, OtherOutputs
+from onert_train.model.model import Model
 
 
 class Constant(NamedTuple):
@@ -40,9 +40,7 @@ def suffix_of(model: Model) -> str:
 
 
 def _file(model: Model) -> File:
-    source = model.source
-    while isinstance(source, OtherOutputs):
-        source = source.source
+    source = model.whole_source
     if isinstance(source, GraphSource):
         return File(np.frombuffer(source.content({}, TFLITE, {}), np.uint8))
     if isinstance(source, FileSource):

@@ -23,9 +23,10 @@ from onert_train.formats.onnx.file import METADATA_PROPS, GraphProto, Kind, Laye
 from onert_train.formats.onnx.reader import FileSource, read, trace_main
 from onert_train.formats.onnx.tensors import CODES, tensor_content
 from onert_train.formats.onnx.wire import Chunks, Message, bytes_field, edited, integer_field, spliced
-from onert_train.ir import FLOAT32, INT64, Array, DType, Shape, notes
-from onert_train.ir.model import Model
+from onert_train.ir import FLOAT32, INT64, Array, DType, Shape
 from onert_train.ir.quantization import Quantization
+from onert_train.model.metadata import ENTRY
+from onert_train.model.model import Model
 
 _ROLES = {
     **dict.fromkeys(("Gemm", "Conv"), Role.LAYER),
@@ -172,7 +173,7 @@ class OnnxEditor(FileEditor[str]):
         if file.root.integer(1) < 4:  # These versions must list every initializer as an input.
             for name, array in self._arrays.items():
                 fields[GraphProto.INPUT] += _declaration(GraphProto.INPUT, name, array.dtype, array.shape)
-        stale = [(x, Chunks()) for x in file.root.children(METADATA_PROPS) if x.text(1) == notes.ENTRY]
+        stale = [(x, Chunks()) for x in file.root.children(METADATA_PROPS) if x.text(1) == ENTRY]
         data = mapped_copy(
             spliced(file.root, [(graph, bytes_field(7, edited(graph, fields))), *stale]), "the changed model"
         )

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from onert_train.ir.convention import Convention, as_preprocessing, mentions, normalization
-from onert_train.ir.notes import ENTRY, Notes
+from onert_train.model.convention import Convention, as_preprocessing, mentions, normalization
+from onert_train.model.metadata import ENTRY, Metadata
 
 # The format has no entry for labels, so exporters use keys such as these.
 _LABEL_KEYS = (
@@ -39,7 +39,7 @@ _RANGES = {
 
 @dataclass(frozen=True, eq=False)
 class Properties(Convention):
-    def read(self) -> Notes:
+    def read(self) -> Metadata:
         lists = (_labels(self._text(key))[0] for key in _LABEL_KEYS)
         outputs = {*range(len(self.graph.outputs))} if self.output is None else {self.output}
         outputs -= self.new_heads
@@ -51,9 +51,9 @@ class Properties(Convention):
         preprocessing = {} if rows is None or self.scaled_input is None else as_preprocessing(rows)
         if self._text(_FORMAT).lower() == "bgr8":
             preprocessing["channel_order"] = "bgr"
-        return Notes(classes, preprocessing)
+        return Metadata(classes, preprocessing)
 
-    def rewritten(self, own: Notes, suffix: str, dropped: list[str]) -> Mapping[str, bytes]:
+    def rewritten(self, own: Metadata, suffix: str, dropped: list[str]) -> Mapping[str, bytes]:
         changes = self._with_classes(own.classes) | self._with_pixels(own.preprocessing)
         entries = {key: changes[key.lower()].encode() for key in self.entries if key.lower() in changes}
         dropped += [repr(key) for key, value in entries.items() if not value]

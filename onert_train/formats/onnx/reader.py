@@ -15,15 +15,16 @@ from onert_train.formats.onnx.tensors import DataFiles
 from onert_train.formats.onnx.walk import Context, trace
 from onert_train.ir import Array, Graph, Shape, TensorType
 from onert_train.ir.errors import FileError, ShapeError, UnsupportedError
-from onert_train.ir.model import Evaluator, Model
+from onert_train.ir.op import HostEvaluator
 from onert_train.ir.types import UNKNOWN
+from onert_train.model.model import FileInfo, Model
 
 _ANONYMOUS = ("", "?", "None", "-1")  # What exporters write for a size that they have no name for.
 
 
 class FileSource(NamedTuple):
     file: File
-    evaluate: Evaluator
+    evaluate: HostEvaluator
     graph: Graph  # At any shapes. It tells export what is quantized.
 
     def trace(self, shapes: Sequence[Shape]) -> Graph:
@@ -41,7 +42,7 @@ class FileSource(NamedTuple):
             return bytes(entries[-1].blob(2)) if entries else b""
 
 
-def read(data: Array, path: Path, evaluate: Evaluator, data_files: DataFiles | None = None) -> Model:
+def read(data: Array, path: Path, evaluate: HostEvaluator, data_files: DataFiles | None = None) -> Model:
     """`data_files` are those of an earlier version of the file, which may no longer be on the disk."""
     with blaming(path):
         file = File(data, path, data_files)
@@ -59,8 +60,7 @@ def read(data: Array, path: Path, evaluate: Evaluator, data_files: DataFiles | N
         layers,
         FileSource(file, evaluate, graph),
         dynamic_shapes,
-        files=tuple(file.data_files.paths),
-        convention=Properties(graph, entries),
+        file=FileInfo(tuple(file.data_files.paths), convention=Properties(graph, entries)),
     )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from onert_train.ir import Array
 from onert_train.ir.errors import OptionError
-from onert_train.ir.notes import class_names, json_object
+from onert_train.model.metadata import class_names, json_object
 
 MAX_RANK = 4096
 LARGEST_FLOAT = float(np.finfo(np.float32).max)

@@ -25,13 +25,13 @@ from onert_train.formats.tflite.operators import OPERATORS
 from onert_train.formats.tflite.quantization import quantization_record
 from onert_train.formats.tflite.reader import FileSource, read, trace_entry
 from onert_train.formats.tflite.records import Record
-from onert_train.formats.tflite.signatures import notes_entry, signature_of
+from onert_train.formats.tflite.signatures import own_entry_name, signature_of
 from onert_train.formats.tflite.subgraph import Subgraphs
 from onert_train.formats.tflite.variables import VariableTracer
 from onert_train.ir import FLOAT32, INT32, INT64, Array, DType, Shape
-from onert_train.ir.model import Model
 from onert_train.ir.quantization import Quantization
 from onert_train.ir.types import UNKNOWN
+from onert_train.model.model import Model
 
 _ROLES = {
     **dict.fromkeys(("FULLY_CONNECTED", "CONV_2D"), Role.LAYER),
@@ -59,7 +59,7 @@ class TfliteEditor(FileEditor[int]):
         self._operators: list[Table | Record] = main.table["operators"]
         self._codes: list[Table | Record] = self._file.model["operator_codes"]
         self._outputs = list(main.outputs)
-        self._stale = [notes_entry(self._file, source.entry)]
+        self._stale = [own_entry_name(self._file, source.entry)]
 
     def bias_dtype(self, activations: DType) -> DType:
         return INT64 if activations.itemsize == 2 else INT32

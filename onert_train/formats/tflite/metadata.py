@@ -12,21 +12,21 @@ from onert_train.formats.tflite import metadata_schema as schema
 from onert_train.formats.tflite.metadata_editor import Editor, label_files, units
 from onert_train.formats.tflite.records import Record
 from onert_train.ir import Array
-from onert_train.ir.convention import Convention, as_preprocessing, is_same, normalization, warn
 from onert_train.ir.errors import FileError
-from onert_train.ir.notes import Notes
+from onert_train.model.convention import Convention, as_preprocessing, is_same, normalization, warn
+from onert_train.model.metadata import Metadata
 
 
 @dataclass(frozen=True, eq=False)
 class TFLiteMetadata(Convention):
     subgraph: int = 0
 
-    def read(self) -> Notes:
+    def read(self) -> Metadata:
         if not self.entries.get(schema.ENTRY):
-            return Notes()
+            return Metadata()
         editor, at = Editor(self.entries, self.subgraph), self.scaled_input
         if not self._is_described(editor.main):
-            return Notes()
+            return Metadata()
         labels = self._labels(editor)
         named = (
             [labels[self.output]]
@@ -36,9 +36,9 @@ class TFLiteMetadata(Convention):
             else [*labels.values()]
         )
         rows = None if at is None else self._applied(editor.main["inputs"][at])
-        return Notes(named[0] if len(named) == 1 else (), {} if rows is None else as_preprocessing(rows))
+        return Metadata(named[0] if len(named) == 1 else (), {} if rows is None else as_preprocessing(rows))
 
-    def rewritten(self, own: Notes, suffix: str, dropped: list[str]) -> Mapping[str, bytes]:
+    def rewritten(self, own: Metadata, suffix: str, dropped: list[str]) -> Mapping[str, bytes]:
         try:
             editor = Editor(self.entries, self.subgraph, dropped)
         except FileError:
@@ -111,7 +111,7 @@ class TFLiteMetadata(Convention):
             )
         editor.set_normalization(tensor, own if own.shape[1] in sizes else None)
 
-    def _classified_channels(self, own: Notes) -> int:
+    def _classified_channels(self, own: Metadata) -> int:
         """Returns the image's channels if the model is an image classifier of which all is known, or else 0."""
         if self.subgraph or len(self.graph.inputs) != 1 or len(self.graph.outputs) != 1:
             return 0

@@ -12,8 +12,8 @@ from onert_train.formats.tflite.archive import ARCHIVE, unzipped, zipped
 from onert_train.formats.tflite.flatbuffer import Document
 from onert_train.formats.tflite.records import Record, UnknownFieldError, serialize, unpacked
 from onert_train.ir import Array
-from onert_train.ir.convention import mentions, normalization, warn
 from onert_train.ir.errors import FileError
+from onert_train.model.convention import mentions, normalization, warn
 
 _LABELS = (schema.AXIS_LABELS, schema.VALUE_LABELS)
 _SCORE_UNITS = {schema.CALIBRATION: "the score calibration", schema.THRESHOLD: "the score threshold"}

@@ -13,20 +13,21 @@ from onert_train.formats.tflite.file import File, Tensor, blaming, metadata_entr
 from onert_train.formats.tflite.metadata import TFLiteMetadata
 from onert_train.formats.tflite.metadata_schema import ENTRY
 from onert_train.formats.tflite.schema import CIRCLE
-from onert_train.formats.tflite.signatures import entry_point, notes_entry
+from onert_train.formats.tflite.signatures import entry_point, own_entry_name
 from onert_train.formats.tflite.subgraph import Subgraph, Subgraphs
 from onert_train.formats.tflite.variables import VariableTracer
 from onert_train.ir import Array, Graph, Shape
 from onert_train.ir.errors import FileError, ShapeError, UnsupportedError
-from onert_train.ir.model import Evaluator, Model
+from onert_train.ir.op import HostEvaluator
 from onert_train.ir.types import UNKNOWN
+from onert_train.model.model import FileInfo, Model
 from onert_train.ops.value import Value
 
 
 class FileSource(NamedTuple):
     data: Array  # The mapping outlives the path, so the file may be replaced or deleted.
     path: Path
-    evaluate: Evaluator
+    evaluate: HostEvaluator
     entry: int  # The signature's subgraph.
 
     def trace(self, shapes: Sequence[Shape]) -> Graph:
@@ -45,7 +46,7 @@ class FileSource(NamedTuple):
             return metadata_entry(self.data, name)
 
 
-def read(data: Array, path: Path, evaluate: Evaluator, signature: str | None = None) -> Model:
+def read(data: Array, path: Path, evaluate: HostEvaluator, signature: str | None = None) -> Model:
     with blaming(path):
         subgraphs = Subgraphs(File(data))
         entry = entry_point(subgraphs.file, signature)
@@ -63,15 +64,9 @@ def read(data: Array, path: Path, evaluate: Evaluator, signature: str | None = N
     dynamic_shapes = () if list(signatures) == declared else signatures
     source = FileSource(data, path, evaluate, entry)
     entries = {name: source.metadata(name) for name in (ENTRY, ARCHIVE)}
-    return Model(
-        path.stem,
-        graph,
-        layers,
-        source,
-        dynamic_shapes,
-        metadata_entry=notes_entry(subgraphs.file, entry),
-        convention=TFLiteMetadata(graph, entries, subgraph=entry),
-    )
+    convention = TFLiteMetadata(graph, entries, subgraph=entry)
+    file = FileInfo(metadata_entry=own_entry_name(subgraphs.file, entry), convention=convention)
+    return Model(path.stem, graph, layers, source, dynamic_shapes, file=file)
 
 
 def trace_entry(subgraphs: Subgraphs, entry: int, shapes: Sequence[Shape], tracer: VariableTracer) -> Graph:

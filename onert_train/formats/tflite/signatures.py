@@ -9,8 +9,8 @@ from onert_train.formats.tflite.file import File, item
 from onert_train.formats.tflite.flatbuffer import Table
 from onert_train.formats.tflite.schema import ABSENT
 from onert_train.formats.tflite.subgraph import Subgraphs
-from onert_train.ir import notes
 from onert_train.ir.errors import OptionError
+from onert_train.model.metadata import ENTRY
 
 
 def signatures(file: File) -> dict[str, int]:
@@ -34,10 +34,10 @@ def signature_of(file: File, entry: int) -> str | None:
     return None if entry == entry_point(file, None) else next(names)
 
 
-def notes_entry(file: File, entry: int) -> str:
-    """Each signature has its own notes, since it may have its own classes."""
+def own_entry_name(file: File, entry: int) -> str:
+    """Each signature has its own entry, since it may have its own classes."""
     signature = signature_of(file, entry)
-    return notes.ENTRY if signature is None else f"{notes.ENTRY}/{signature}"
+    return ENTRY if signature is None else f"{ENTRY}/{signature}"
 
 
 def twins(file: File) -> dict[str, list[str]]:

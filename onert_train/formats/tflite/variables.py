@@ -14,12 +14,12 @@ import numpy as np
 from onert_train.formats.importing.tracing import FileTracer, static
 from onert_train.ir import Graph, Operand, Storage, TensorType
 from onert_train.ir.errors import UnsupportedError
-from onert_train.ir.model import Evaluator
+from onert_train.ir.op import HostEvaluator
 from onert_train.ops.value import Value
 
 
 class VariableTracer(FileTracer):
-    def __init__(self, evaluate: Evaluator) -> None:
+    def __init__(self, evaluate: HostEvaluator) -> None:
         super().__init__(evaluate)
         self._handles: dict[int, Hashable] = {}
         self._initial: dict[Hashable, Value] = {}

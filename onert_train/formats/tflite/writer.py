@@ -16,7 +16,7 @@ from onert_train.formats.tflite.operators import OPERATORS
 from onert_train.formats.tflite.records import Record, serialize
 from onert_train.ir import Array, Graph, Origin, Shape, TensorType
 from onert_train.ir.errors import UnsupportedError
-from onert_train.ir.model import Model
+from onert_train.model.model import FileInfo, Model
 
 
 def model_of(graph: Graph, name: str) -> Model:
@@ -29,7 +29,11 @@ def model_of(graph: Graph, name: str) -> Model:
             operations[at] = operations[at]._replace(origin=origins[-1])
     graph = graph.with_operations(operations)
     return Model(
-        name, graph, tuple(origins), GraphSource(graph, layers, name), convention=TFLiteMetadata(graph, {})
+        name,
+        graph,
+        tuple(origins),
+        GraphSource(graph, layers, name),
+        file=FileInfo(convention=TFLiteMetadata(graph, {})),
     )
 
 

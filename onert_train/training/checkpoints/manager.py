@@ -17,9 +17,7 @@ from onert_train.files.snapshots import originals
 from onert_train.formats.state.c_state import Layout, SavedState, is_c_state, read_c_state
 from onert_train.formats.state.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from onert_train.ir.errors import Error, FileError, OptionError
-from onert_train.ir.model import Model
-from onert_train.model.destinations import destination
-from onert_train.model.loading import as_path
+from onert_train.model.model import Model, as_path, destination
 from onert_train.optimizers import Optimizer
 from onert_train.training.checkpoints.autosave import Schedule, previous
 from onert_train.training.checkpoints.provenance import RunData, require_same_classes
@@ -183,7 +181,7 @@ class Checkpoints:
 
     @cached_property
     def _identity(self) -> Mapping[str, str]:
-        from onert_train.model.identity import weight_digests
+        from onert_train.adapt.identity import weight_digests
 
         if any(file.has_changed for file in originals(self.model.graph)):
             return {}  # The run can still be saved, without the digests.

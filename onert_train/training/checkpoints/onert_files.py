@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
+from onert_train.adapt.selectors import list_weights
 from onert_train.compiler.training.weights import with_copies
 from onert_train.files.atomic import map_file
 from onert_train.formats.onert.checkpoint import OnertCheckpoint, has_magic, read_checkpoint, write_checkpoint
@@ -16,10 +17,9 @@ from onert_train.formats.onert.circle_plus import TrainingInfo
 from onert_train.formats.onert.constants import Constant, checkpoint_constants, suffix_of
 from onert_train.ir import Array, TensorType
 from onert_train.ir.errors import FileError, OptionError, UnsupportedError
-from onert_train.ir.model import Model
+from onert_train.loading import load_export
 from onert_train.losses import CategoricalCrossentropy, Loss, MeanSquaredError, SparseCategoricalCrossentropy
-from onert_train.model.loading import load_export
-from onert_train.model.selectors import list_weights
+from onert_train.model.model import Model
 from onert_train.optimizers import SGD, Adam, Optimizer
 
 if TYPE_CHECKING:
@@ -113,7 +113,7 @@ def with_onert_weights(model: Model, path: Path) -> Model:
     try:
         # The mapping outlives the file.
         with TemporaryDirectory(prefix="onert-train-", ignore_cleanup_errors=True) as folder:
-            model._export(changed, copy := Path(folder, f"model{suffix_of(model)}"))
+            model.write(copy := Path(folder, f"model{suffix_of(model)}"), changed)
             loaded = load_export(copy, model)
     except OSError as error:
         raise FileError(
@@ -209,7 +209,7 @@ def training_info(
     """A trainer's settings, if a Circle+ file can hold them."""
     if len(losses) != 1:
         raise _beyond_circle_plus(f"{len(losses)} losses")
-    if model.redirections:
+    if model.changes.redirections:
         raise _beyond_circle_plus("a loss on another tensor than the file's output")
     if model.is_adapted:
         raise _beyond_circle_plus("adapters")

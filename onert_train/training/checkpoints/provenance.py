@@ -14,8 +14,8 @@ import numpy as np
 from onert_train.formats.state.checkpoint import NO_SAMPLES, Checkpoint, Progress, Provenance, read_checkpoint
 from onert_train.ir import Array
 from onert_train.ir.errors import FileError, OptionError
-from onert_train.ir.model import Model
 from onert_train.ir.types import LazyBatch
+from onert_train.model.model import Model
 from onert_train.training.checkpoints.autosave import previous
 
 _CHUNK_ELEMENTS = 2**15

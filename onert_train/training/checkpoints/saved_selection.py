@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
+from onert_train.adapt.selectors import Trainable, list_weights
 from onert_train.formats.state.c_state import Layout, is_c_state, read_c_state
 from onert_train.formats.state.checkpoint import saved_weights
-from onert_train.model.selectors import Trainable, list_weights
 from onert_train.training.checkpoints.manager import Checkpoints
 from onert_train.training.checkpoints.onert_files import is_onert_checkpoint, trained_by_onert
 from onert_train.training.state import State

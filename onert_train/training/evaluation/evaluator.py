@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from onert_train.ir.model import Model
 from onert_train.losses import Losses
+from onert_train.model.model import Model
 from onert_train.runtime.executor_factory import ExecutorFactory
 from onert_train.runtime.specializations import MAX_SPECIALIZATIONS, Specialization, Specializations
 from onert_train.training.evaluation.scores import Scores, score

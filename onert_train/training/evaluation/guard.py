@@ -11,10 +11,10 @@ import numpy as np
 
 from onert_train.ir import Array
 from onert_train.ir.errors import DataError, OptionError
-from onert_train.ir.model import Model
+from onert_train.loading import load_export
 from onert_train.losses import Loss
 from onert_train.metrics.streaming import TOTALS, higher_is_better
-from onert_train.model.loading import load_export
+from onert_train.model.model import Model
 from onert_train.training.evaluation.evaluator import Evaluation
 from onert_train.training.evaluation.scores import Scorer, Scores, score_name
 from onert_train.training.fit.loaders import Batch

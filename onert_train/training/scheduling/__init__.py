@@ -8,14 +8,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
+from onert_train.adapt.selectors import Trainable
 from onert_train.backends.contract import Backend
 from onert_train.compiler.options import Options
 from onert_train.formats.state.exec_time import UNSUPPORTED, ExecTimes, Key
 from onert_train.ir.errors import FileError
-from onert_train.ir.model import Model
 from onert_train.losses import Loss
-from onert_train.model.loading import as_path
-from onert_train.model.selectors import Trainable
+from onert_train.model.model import Model, as_path
 from onert_train.training.scheduling.choice import HOW_TO_MEASURE, Costs, label
 from onert_train.training.scheduling.timing import time_layers, time_side_by_side, time_transfers
 from onert_train.training.scheduling.workload import Workload

@@ -10,16 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from onert_train.adapt.selectors import Trainable
 from onert_train.compiler.lowering.placement import refuse, unrunnable
 from onert_train.compiler.lowering.scheduler import Edge
 from onert_train.compiler.options import Options, RuntimeArguments, whole_number
 from onert_train.data.batching import TensorSpec, tensor_spec
 from onert_train.formats.state.exec_time import Key, layer_key, operator_name
 from onert_train.ir import Array, Graph, Operation, Origin
-from onert_train.ir.model import Model
 from onert_train.losses import Loss
-from onert_train.model.loading import require_model
-from onert_train.model.selectors import Trainable
+from onert_train.model.model import Model, require_model
 from onert_train.ops.batching import model_batch_size
 from onert_train.optimizers import Adam
 from onert_train.runtime.executor_factory import with_builtin

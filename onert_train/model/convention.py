@@ -14,8 +14,8 @@ import numpy as np
 
 from onert_train.ir.errors import FileError
 from onert_train.ir.graph import Graph
-from onert_train.ir.notes import Notes, class_counts
 from onert_train.ir.types import Array
+from onert_train.model.metadata import Metadata, class_counts
 
 _SCALING = {"scale": 1.0, "offset": 0.0, "mean": 0.0, "std": 1.0}
 
@@ -29,19 +29,19 @@ class Convention(ABC):
     has_new_outputs: bool = False  # None of the file's former outputs is left.
 
     @abstractmethod
-    def read(self) -> Notes:
+    def read(self) -> Metadata:
         """Returns what the entries state, as far as it fits the graph. Raises `FileError`."""
 
     @abstractmethod
-    def rewritten(self, own: Notes, suffix: str, dropped: list[str]) -> Mapping[str, bytes]:
+    def rewritten(self, own: Metadata, suffix: str, dropped: list[str]) -> Mapping[str, bytes]:
         """Returns the entries that must change to state `own`, and lists what cannot be made true."""
 
-    def stated(self) -> Notes:
+    def stated(self) -> Metadata:
         with suppress(FileError):
             return self.read()
-        return Notes()
+        return Metadata()
 
-    def exported(self, own: Notes, suffix: str) -> tuple[Mapping[str, bytes], Notes]:
+    def exported(self, own: Metadata, suffix: str) -> tuple[Mapping[str, bytes], Metadata]:
         """Returns the changed entries, and what is left for our own, so that each fact is stored once."""
         dropped: list[str] = []
         entries = self.rewritten(own, suffix, dropped)
@@ -60,7 +60,7 @@ class Convention(ABC):
         if any(own.preprocessing.get(key) != known.get(key) for key in _SCALING):
             known = _without_scaling(known)
         rest = {key: x for key, x in own.preprocessing.items() if key not in known or known[key] != x}
-        return entries, Notes(() if own.classes == stated.classes else own.classes, rest)
+        return entries, Metadata(() if own.classes == stated.classes else own.classes, rest)
 
     def fits(self, count: int, output: int) -> bool:
         """Tells whether the output at this position can stand for so many classes."""
@@ -85,14 +85,14 @@ def mentions(content: bytes | str, names: Iterable[str]) -> bool:
     return 2 * len(found) > len(words)
 
 
-def merged(saved: Notes, stated: Notes) -> Notes:
+def merged(saved: Metadata, stated: Metadata) -> Metadata:
     """Lets our own entry win, since it records how the weights were trained. A scaling is taken whole."""
     has_scaling = any(key in saved.preprocessing for key in _SCALING)
     defaults = _without_scaling(stated.preprocessing) if has_scaling else stated.preprocessing
-    return Notes(saved.classes or stated.classes, {**defaults, **saved.preprocessing})
+    return Metadata(saved.classes or stated.classes, {**defaults, **saved.preprocessing})
 
 
-def disagreements(own: Notes, stated: Notes) -> Iterator[str]:
+def disagreements(own: Metadata, stated: Metadata) -> Iterator[str]:
     """Names what both state, and differently."""
     # One unit that tells two classes apart has the label of the second.
     if own.classes and stated.classes not in ((), own.classes, own.classes[1:]):

@@ -9,7 +9,7 @@ import numpy as np
 from onert_train.compiler.training.weights import find_weights
 from onert_train.files.pages import evict_pages
 from onert_train.ir import Graph, Operand
-from onert_train.ir.model import Model
+from onert_train.model.model import Model
 
 _DIGITS = 16
 

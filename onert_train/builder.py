@@ -11,7 +11,7 @@ import numpy as np
 
 from onert_train.ir import FLOAT32, Array, DType, Shape, Storage, TensorType
 from onert_train.ir.errors import GraphError, OptionError, ShapeError
-from onert_train.ir.model import Model
+from onert_train.model.model import Model
 from onert_train.ops.base import require_float
 from onert_train.ops.convolution import Conv2D, DepthwiseConv2D
 from onert_train.ops.elementwise import BiasAdd, Sigmoid

@@ -12,11 +12,12 @@ from pathlib import Path
 
 from onert_train.backends.reference import evaluate
 from onert_train.formats import read_model
-from onert_train.ir import Shape, notes
-from onert_train.ir.convention import disagreements, merged
+from onert_train.ir import Shape
 from onert_train.ir.errors import FileError, OptionError
-from onert_train.ir.model import Model
 from onert_train.ir.types import fits, shown
+from onert_train.model.convention import disagreements, merged
+from onert_train.model.metadata import Metadata, class_counts
+from onert_train.model.model import Model, as_path
 
 
 def load(
@@ -28,36 +29,36 @@ def load(
     """Reads a .tflite, .circle or .onnx file, or an nnpackage. Its weights are mapped, not copied.
 
     `signature` names the entry point of a file that has several; the default is the first.
-    `shapes`, one for each input, are those at which a model with open sizes is described and its weights found.
+    `shapes`, one for each input, are those at which a model with dynamic dimensions is described and its weights found.
     """
-    model = replace(read_model(as_path(path), evaluate, signature), signature=signature)
-    model = replace(model, files=tuple(Path(os.path.realpath(each)) for each in (path, *model.files)))
+    model = read_model(as_path(path), evaluate, signature)
+    paths = tuple(Path(os.path.realpath(each)) for each in (path, *model.file.paths))
+    model = replace(model, file=model.file._replace(paths=paths, signature=signature))
     if shapes is not None:
         model = replace(model, graph=model.graph_at(_input_shapes(model, shapes)))
     return _with_metadata(model, path)
 
 
 def load_export(path: Path, like: Model) -> Model:
-    """An export of `like`, with the same entry point, input shapes and outputs."""
-    shapes = [type.shape for type in like.graph.types(like.graph.inputs)]
-    model = load(path, signature=like.signature, shapes=shapes)
-    for outputs in like.redirections:
+    """Opens an export of `like`, with the same entry point, input shapes and outputs."""
+    model = load(path, signature=like.file.signature, shapes=like.traced_shapes)
+    for outputs in like.changes.redirections:
         model = model.with_outputs(outputs)
     return model
 
 
 def _with_metadata(model: Model, path: object) -> Model:
     """Adds the classes and the preprocessing. The model runs without them, so a fault there is only a warning."""
-    saved = stated = notes.Notes()
+    saved = stated = Metadata()
     try:
-        saved = notes.decoded(model.source.metadata(model.metadata_entry))
+        saved = Metadata.decode(model.source.metadata(model.file.metadata_entry))
     except FileError as error:
-        warnings.warn(f"the notes in {path} are ignored, since {error}", stacklevel=3)
+        warnings.warn(f"the onert-train metadata in {path} is ignored, since {error}", stacklevel=3)
     try:
-        stated = model.convention.read() if model.convention else stated
+        stated = model.file.convention.read() if model.file.convention else stated
     except FileError as error:
         warnings.warn(f"the metadata in {path} is ignored, since it cannot be read: {error}", stacklevel=3)
-    if len(saved.classes) not in notes.class_counts(model.graph):  # Another tool changed the output.
+    if len(saved.classes) not in class_counts(model.graph):  # Another tool changed the output.
         saved = saved._replace(classes=())
     for subject in disagreements(saved, stated):
         warnings.warn(
@@ -78,17 +79,3 @@ def _input_shapes(model: Model, given: Sequence[Sequence[int]]) -> list[Shape]:
     raise OptionError(
         f"shapes must be [{', '.join(map(shown, patterns))}], with any size for ?, but is {given!r}"
     )
-
-
-def as_path(path: object) -> Path:
-    if not isinstance(path, (str, os.PathLike)):
-        raise OptionError(f"expected the path of a file, but was given a {type(path).__name__}")
-    return Path(path)
-
-
-def require_model(model: object) -> Model:
-    if not isinstance(model, Model):
-        raise OptionError(
-            f"expected a model, but was given a {type(model).__name__}; open it with ot.load(path)"
-        )
-    return model

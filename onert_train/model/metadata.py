@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping, Set
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from onert_train.ir.errors import FileError, OptionError
@@ -13,12 +14,12 @@ ENTRY = "onert_train.notes"  # Its name among the file's metadata.
 _VERSION = 1
 
 
-class Notes(NamedTuple):
+class Metadata(NamedTuple):
     classes: tuple[str, ...] = ()
     preprocessing: Mapping[str, Any] = {}
 
     def encoded(self) -> bytes:
-        """Empty if there is nothing to say."""
+        """Returns the entry, which is empty if there is nothing to say."""
         if not any(self):
             return b""
         preprocessing = json_object(self.preprocessing)
@@ -26,21 +27,19 @@ class Notes(NamedTuple):
             {"version": _VERSION, "classes": self.classes, "preprocessing": preprocessing}
         ).encode()
 
-
-def decoded(content: bytes) -> Notes:
-    """Raises a `FileError` that completes "the notes are ignored, since ..."."""
-    if not content:
-        return Notes()
-    try:
-        entry = json.loads(content)
-        version = entry["version"]
-        if type(version) is int and version > _VERSION:
-            raise FileError(f"they have version {version}. Update onert-train to read them")
-        if version == _VERSION and isinstance(entry["classes"], list):
-            return Notes(class_names(entry["classes"]), json_object(entry["preprocessing"]))
-    except (ValueError, TypeError, KeyError, RecursionError, OptionError):
-        pass
-    raise FileError("they are damaged. Give the class names and the preprocessing again")
+    @staticmethod
+    def decode(content: bytes) -> Metadata:
+        """Parses an entry. Raises a `FileError` that completes "the entry is ignored, since ..."."""
+        if not content:
+            return Metadata()
+        with suppress(ValueError, TypeError, KeyError, RecursionError, OptionError):
+            entry = json.loads(content)
+            version = entry["version"]
+            if type(version) is int and version > _VERSION:
+                raise FileError(f"it has version {version}. Update onert-train to read it")
+            if version == _VERSION and isinstance(entry["classes"], list):
+                return Metadata(class_names(entry["classes"]), json_object(entry["preprocessing"]))
+        raise FileError("it is damaged. Give the class names and the preprocessing again")
 
 
 def class_names(given: object) -> tuple[str, ...]:
@@ -55,7 +54,7 @@ def class_names(given: object) -> tuple[str, ...]:
 
 
 def json_object(given: object) -> dict[str, Any]:
-    """A copy, as it will be read back: tuples become lists."""
+    """Returns a copy, as it will be read back: tuples become lists."""
     if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
         raise OptionError(f"preprocessing must be a dict whose keys are strings, not {given!r}")
     try:
@@ -68,7 +67,7 @@ def json_object(given: object) -> dict[str, Any]:
 
 
 def class_counts(graph: Graph) -> set[int]:
-    """Each number of classes that one of the outputs can stand for."""
+    """Returns each number of classes that one of the outputs can stand for."""
     counts: set[int] = set()
     for output in graph.outputs:
         # An output of integers holds the number of the best class, so the scores lie behind it.

@@ -16,8 +16,7 @@ import numpy as np
 from onert_train.compiler.training.weights import Weight, find_weights
 from onert_train.ir import Graph
 from onert_train.ir.errors import OptionError
-from onert_train.ir.model import Model
-from onert_train.model.loading import require_model
+from onert_train.model.model import Model, require_model
 from onert_train.optimizers.settings import number
 
 _NAMES_LISTED = 8
