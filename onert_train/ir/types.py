@@ -93,3 +93,11 @@ def fits(shape: Shape, pattern: Shape) -> bool:
 
 def shown(shape: Shape) -> str:
     return f"[{', '.join('?' if size == UNKNOWN else str(size) for size in shape)}]"
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return ceil_div(size, multiple) * multiple

@@ -16,6 +16,7 @@ import numpy as np
 from onert_train.files.atomic import map_file
 from onert_train.ir import Array
 from onert_train.ir.errors import FileError
+from onert_train.ir.types import round_up
 
 VERSION = 1
 _MAGIC = b"OTSTATE\0"
@@ -39,7 +40,7 @@ class Layout:
         for arrays, offsets in zip(self._groups, self.offsets, strict=True):
             for name in sorted(arrays):
                 offsets[name] = self.nbytes
-                self.nbytes += -(-arrays[name].nbytes // _ALIGNMENT) * _ALIGNMENT
+                self.nbytes += round_up(arrays[name].nbytes, _ALIGNMENT)
 
     def encode(self, steps: int, updates: int) -> bytearray:
         """The present values of the arrays."""
