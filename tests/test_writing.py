@@ -18,7 +18,7 @@ from tests.support import classifier_data, classifier_trainer, small_classifier
 PACKAGE = Path(ot.__file__).parent
 ALLOWED = {
     "files/atomic.py",
-    "files/snapshots.py:snapshot",
+    "files/snapshots.py:_snapshot",
     "observers/trace.py:_write_ending",  # A log grows in place, and is synced after each addition.
     "formats/nnpackage/export.py:_pack",  # Into a member of a zip that `replacing` holds.
     "formats/tflite/archive.py:zipped",  # In memory.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from onert_train.files.atomic import mapped_copy
+from onert_train.files.scratch import mapped_copy
 from onert_train.formats.exporting.editor import FileEditor
 from onert_train.formats.onnx import editor as onnx_draft
 from onert_train.formats.onnx import reader as onnx_reader

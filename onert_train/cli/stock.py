@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onert_train.files.atomic import map_file
+from onert_train.files.snapshots import map_file
 from onert_train.formats.nnpackage.reader import is_package
 from onert_train.formats.tflite.file import File
 from onert_train.formats.tflite.schema import CIRCLE, TFLITE

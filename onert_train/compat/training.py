@@ -12,7 +12,8 @@ from onert_train.compat.records import traininfo
 from onert_train.compat.settings import checked, resolved
 from onert_train.compat.tensors import stored_types
 from onert_train.compat.watching import Watchers
-from onert_train.files.atomic import map_file, replacing, staged_file
+from onert_train.files.atomic import replacing, staged_file
+from onert_train.files.snapshots import map_file
 from onert_train.formats.onert.circle_plus import training_metadata
 from onert_train.ir import FLOAT32, Array, TensorType
 from onert_train.ir.errors import FileError, OptionError

@@ -6,13 +6,11 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, cast
+from typing import IO, cast
 
-from onert_train.data.room import require_room
+from onert_train.files.scratch import require_room
+from onert_train.files.zips import ZipReader
 from onert_train.ir.errors import Error, FileError
-
-if TYPE_CHECKING:
-    from zipfile import ZipFile
 
 # Tables of numbers shrink some 2 to 100 times, and deflate can reach 1,000.
 _MAX_INFLATION = 500
@@ -78,41 +76,21 @@ class Unpacked:
     def __init__(self, path: Path) -> None:
         import shutil
         import tempfile
-        import zipfile
 
         scratch = Path(tempfile.mkdtemp(prefix="onert-train-"))
         weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
         # One level down, since readers look for labels beside a folder.
         self._path, self.folder = path, scratch / scratch.name
         self.folder.mkdir()
-        with reading(path):
-            try:
-                # macOS and Linux write UTF-8 names without saying so.
-                archive = zipfile.ZipFile(path, metadata_encoding="utf-8")
-            except UnicodeDecodeError:
-                archive = zipfile.ZipFile(path)
-            with archive:
-                self._extract(archive)
+        with reading(path), path.open("rb") as file:
+            archive, written = ZipReader(file, path), set()
+            limit_inflation(path, archive.nbytes, "unzip")
+            require_room(archive.nbytes + _DISK_BLOCK * len(archive.members), str(path))
+            for member in archive.members:
+                if (target := archive.extract(member, self.folder)) in written and not member.is_dir():
+                    raise FileError(f"{path} holds two files named {member.filename!r}. Zip it again.")
+                written.add(target)
 
     def shown(self, text: str) -> str:
         """Names the zip in place of the temporary folder."""
         return text.replace(str(self.folder), str(self._path)).replace(self.folder.name, self._path.name)
-
-    def _extract(self, archive: ZipFile) -> None:
-        import zipfile
-
-        members = archive.infolist()
-        nbytes = sum(member.file_size for member in members)
-        limit_inflation(self._path, nbytes, "unzip")
-        require_room(nbytes + _DISK_BLOCK * len(members), str(self._path))
-        written = set()
-        for member in members:
-            # zipfile would unpack a block of bzip2 or LZMA whole, into any amount of memory.
-            if member.flag_bits & 1 or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-                raise FileError(f"{self._path} has a password or an unusual compression. Unpack it first.")
-            member.filename = member.filename.replace("\\", "/")  # As PowerShell writes them.
-            # `extract` keeps every name inside the folder, makes no links, and stops at the declared size.
-            target = archive.extract(member, self.folder)
-            if target in written and not member.is_dir():
-                raise FileError(f"{self._path} holds two files named {member.filename!r}. Zip it again.")
-            written.add(target)

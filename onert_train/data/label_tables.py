@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from functools import partial
 
 import numpy as np
@@ -81,9 +80,9 @@ def read_labels(
     decimal = chosen_decimal(given.decimal or ("," if has_comma else "."))
     found = []
     for at in chosen:
-        with closing(columns.LabelColumn(file, f"column {at}", decimal)) as labels:
-            labels.add([row.cell(at) for row in rows], [row.line for row in rows])
-            found.append(labels.finish(None))
+        labels = columns.LabelColumn(file, f"column {at}", decimal)
+        labels.add([row.cell(at) for row in rows], [row.line for row in rows])
+        found.append(labels.finish(None))
     if len(found) == 1:
         return column_labels(file.name, found[0], place)
     if len(numbers := [each.numbers for each in found if each.numbers is not None]) < len(found):

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from math import prod
 from typing import IO, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
-from onert_train.data.room import require_room
 from onert_train.files.pages import evict_pages
+from onert_train.files.scratch import ScratchFile
 from onert_train.ir import Array, DType, Shape
 from onert_train.ir.errors import FileError
 
@@ -24,7 +24,9 @@ _CHUNK_ELEMENTS = 1 << 18
 class FileRows:
     """A C-ordered array in a file, indexed along axis 0. It is read, as mapped pages would stay resident."""
 
-    def __init__(self, file: IO[bytes], start: int, dtype: DType, shape: Shape, origin: str) -> None:
+    def __init__(
+        self, file: IO[bytes] | ScratchFile, start: int, dtype: DType, shape: Shape, origin: str
+    ) -> None:
         self.dtype, self.shape = dtype, shape
         self._start, self._origin = start, origin
         self._row_bytes = prod(shape[1:]) * dtype.itemsize
@@ -68,31 +70,17 @@ class FileRows:
 Rows: TypeAlias = "Array | FileRows"
 
 
-@contextmanager
-def spooled(chunks: Iterable[bytes], nbytes: int, origin: str) -> Iterator[IO[bytes]]:
-    """A nameless temporary file of these bytes, at its end. It lasts as long as any array that is made of it."""
-    import tempfile
+class Spool:
+    """A flat array that grows at its end, and moves to a scratch file once it is large."""
 
-    with _needing_room(origin):
-        require_room(nbytes, origin)
-        file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (closed below, outside the translation)
-    with file:
-        for chunk in chunks:
-            with _needing_room(origin):
-                rest = memoryview(chunk)
-                while rest:
-                    rest = rest[file.write(rest) :]
-        yield file
+    def __init__(self, dtype: DTypeLike) -> None:
+        self._dtype, self._file = np.dtype(dtype), ScratchFile("the table", in_memory=SMALL_BYTES // 2)
 
+    def append(self, values: ArrayLike) -> None:
+        self._file.write(np.asarray(values, self._dtype).tobytes())
 
-@contextmanager
-def _needing_room(origin: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise FileError(
-            f"cannot unpack {origin} into a temporary file: {error.strerror}. Set TMPDIR to a folder with room."
-        ) from None
+    def array(self) -> Array:
+        return self._file.mapped().view(self._dtype)
 
 
 def take(stored: Rows, index: Array | slice, dtype: DType) -> Array:

@@ -1,1 +1,1 @@
-"""Atomic writes, mapped tensors and scratch files."""
+"""Atomic writes, mapped tensors, scratch files and zips."""

@@ -1,90 +1,26 @@
-"""Mapping files for reading, and replacing them atomically."""
+"""Writes files atomically, and locks them against other runs."""
 
 from __future__ import annotations
 
 import errno
 import fcntl
-import mmap
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from time import time
 from typing import BinaryIO
 
-import numpy as np
-
-from onert_train.files.pages import evict_pages
-from onert_train.files.snapshots import snapshot
-from onert_train.ir import Array
 from onert_train.ir.errors import Error, FileError
 
-_PIECE = 2**22
 _CLAIMED_WITHIN = 10  # Seconds.
-
-
-def map_file(path: Path) -> Array:
-    """The file's bytes as a read-only uint8 array. It keeps them whatever becomes of the file."""
-    try:
-        status = path.stat()
-        if stat.S_ISDIR(status.st_mode):
-            raise FileError(f"{path} is a folder. Name a file.")
-        if not stat.S_ISREG(status.st_mode):
-            raise FileError(f"{path} is not a regular file. Save its content to one first.")
-        if status.st_size == 0:
-            raise FileError(f"{path} is empty. Copy or download it again.")
-        with path.open("rb") as file:
-            return np.frombuffer(snapshot(file), np.uint8)
-    except FileNotFoundError:
-        raise FileError(f"{path} does not exist. Check the path.") from None
-    except (OSError, ValueError) as error:
-        raise FileError(f"cannot read {path}: {_cause(error)}. Check the path and its permissions.") from None
-
-
-def mapped_copy(
-    chunks: Iterable[bytes | memoryview], what: str, patches: Iterable[tuple[int, bytes | memoryview]] = ()
-) -> Array:
-    """The bytes, mapped from a temporary file without a name, so that they take no memory. `what` they are."""
-    from tempfile import TemporaryFile, gettempdir
-
-    try:
-        with TemporaryFile() as file:
-            unreleased = 0
-            for chunk in chunks:
-                for start in range(0, len(chunk), _PIECE):
-                    unreleased += file.write(chunk[start : start + _PIECE])
-                    if unreleased >= _PIECE:  # Or copying a mapped file would make all of it resident.
-                        evict_pages([chunk])
-                        unreleased = 0
-            for position, content in patches:
-                file.seek(position)
-                file.write(content)
-            file.flush()
-            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-    except OSError as error:
-        raise FileError(
-            f"cannot keep {what} in {gettempdir()}: {_cause(error)}. Set TMPDIR to a writable folder with room."
-        ) from None
-
-
-def spilled(arrays: Mapping[str, Array]) -> dict[str, Array]:
-    """Read-only copies that take no memory. There must be some."""
-    chunks, starts, end = list[bytes | memoryview](), {}, 0
-    for name, array in arrays.items():
-        chunks += array.reshape(-1).view(np.uint8).data, bytes(8 - array.nbytes % 8)
-        starts[name], end = end, end + array.nbytes + len(chunks[-1])
-    data = mapped_copy(chunks, "a copy of the weights").data
-    return {
-        name: np.frombuffer(data, x.dtype, x.size, starts[name]).reshape(x.shape)
-        for name, x in arrays.items()
-    }
 
 
 @contextmanager
 def replacing(path: Path, keeps: Path | None = None) -> Iterator[BinaryIO]:
-    """A seekable file that becomes `path` when the block ends. After any failure, `path` is whole: old or new.
+    """Opens a seekable file that becomes `path` when the block ends. After any failure, `path` is whole: old or new.
 
     `keeps` is a second name for the old file.
     """
@@ -159,7 +95,7 @@ def _temporary(target: Path) -> Path:
 
 
 def _claim(descriptor: int) -> None:
-    """The lock goes when the process does, which is how a later one knows a leftover."""
+    """Takes a lock that goes with the process, which is how a later one knows a leftover."""
     with suppress(OSError):
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
@@ -221,16 +157,16 @@ def append_line(path: Path, line: bytes) -> None:
 
 @contextmanager
 def staged_file(path: Path) -> Iterator[Path]:
-    """A path of the same name on the same disk, removed afterwards. Errors speak of `path` itself."""
+    """Yields a path of the same name on the same disk, and removes it afterwards. Errors name `path` itself."""
     folder = _temporary(path)
-    stand_in = folder / path.name
+    staged = folder / path.name
     try:
         folder.mkdir()
         with _opened(folder) as descriptor:
             _claim(descriptor)
-            yield stand_in
+            yield staged
     except Error as error:
-        error.args = (str(error).replace(str(stand_in), str(path)),)
+        error.args = (str(error).replace(str(staged), str(path)),)
         raise
     except OSError as error:
         raise _cannot_write(path, error) from None
@@ -240,9 +176,10 @@ def staged_file(path: Path) -> Iterator[Path]:
 
 def _cannot_write(path: Path, error: Exception) -> FileError:
     return FileError(
-        f"cannot write {path}: {_cause(error)}. Check that its folder exists, is writable and has room."
+        f"cannot write {path}: {cause(error)}. Check that its folder exists, is writable and has room."
     )
 
 
-def _cause(error: Exception) -> str:
+def cause(error: Exception) -> str:
+    """Returns the system's words for an error, to go inside a sentence."""
     return str(getattr(error, "strerror", None) or error).lower()

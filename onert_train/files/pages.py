@@ -12,7 +12,7 @@ from onert_train.ir import Array
 
 
 def mapping_of(array: Array | bytes | memoryview) -> mmap.mmap | None:
-    """The read-only mapping of a file that `array` is a view of."""
+    """Returns the read-only mapping of a file that `array` is a view of."""
     owner: Any = array
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj

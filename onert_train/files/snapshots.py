@@ -1,4 +1,4 @@
-"""Keeps a mapped file's content as it was when another program writes the file again, as `cp` does.
+"""Maps files, and keeps their content as it was when another program writes one again, as `cp` does.
 
 A small file is copied at once. A large one is leased, which makes Linux hold back any writer until a copy has been
 mapped at the same addresses. Where neither is possible, `require_unchanged` tells.
@@ -11,19 +11,23 @@ import fcntl
 import mmap
 import os
 import signal
+import stat
 import struct
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from threading import Lock, Thread
 from typing import BinaryIO
 
 import numpy as np
 
+from onert_train.files.atomic import cause
 from onert_train.files.pages import mapping_of
-from onert_train.ir import Graph
+from onert_train.files.scratch import ScratchFile
+from onert_train.ir import Array, Graph
 from onert_train.ir.errors import FileError
 
 _SMALL = 2**20
@@ -66,10 +70,9 @@ class Original:
 
     def detach(self, mapping: mmap.mmap) -> None:
         """Maps a copy in the file's place, if the temporary folder has room, and lets writers in."""
-        from tempfile import TemporaryFile
-
-        with suppress(OSError), TemporaryFile() as copy:
-            self.is_copied = _copy(self.descriptor, copy) == len(mapping) and _map_over(mapping, copy)
+        with suppress(OSError, FileError):
+            copy = ScratchFile(self.name, len(mapping)).extend(_chunks(self.descriptor))
+            self.is_copied = copy.nbytes == len(mapping) and _map_over(mapping, copy)
         if not self.release() and self._stamp() != self.stamp:
             self.is_copied = False  # Too late.
 
@@ -106,11 +109,30 @@ def _watcher(process: int) -> _Watcher:
     return _Watcher()
 
 
-def snapshot(file: BinaryIO) -> mmap.mmap:
+def map_file(path: Path) -> Array:
+    """Maps a file as a read-only uint8 array, which keeps its content whatever becomes of the file."""
+    try:
+        status = path.stat()
+        if stat.S_ISDIR(status.st_mode):
+            raise FileError(f"{path} is a folder. Name a file.")
+        if not stat.S_ISREG(status.st_mode):
+            raise FileError(f"{path} is not a regular file. Save its content to one first.")
+        if status.st_size == 0:
+            raise FileError(f"{path} is empty. Copy or download it again.")
+        with path.open("rb") as file:
+            return np.frombuffer(_snapshot(file), np.uint8)
+    except FileNotFoundError:
+        raise FileError(f"{path} does not exist. Check the path.") from None
+    except (OSError, ValueError) as error:
+        raise FileError(f"cannot read {path}: {cause(error)}. Check the path and its permissions.") from None
+
+
+def _snapshot(file: BinaryIO) -> mmap.mmap:
     """Maps an open file for reading, with the content that it has now."""
     if sys.platform == "linux" and os.fstat(file.fileno()).st_size <= _SMALL:
         with suppress(OSError), os.fdopen(os.memfd_create("snapshot"), "wb") as copy:
-            _copy(file.fileno(), copy)
+            copy.writelines(_chunks(file.fileno()))
+            copy.flush()
             return mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ)
     mapping, original = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), Original(file)
     weakref.finalize(mapping, original.close)
@@ -139,14 +161,14 @@ def require_unchanged(files: Iterable[Original]) -> None:
             )
 
 
-def _copy(source: int, target: BinaryIO) -> int:
-    while chunk := os.pread(source, 2**18, target.tell()):
-        target.write(chunk)
-    target.flush()
-    return target.tell()
+def _chunks(descriptor: int) -> Iterator[bytes]:
+    position = 0
+    while chunk := os.pread(descriptor, 2**18, position):
+        position += len(chunk)
+        yield chunk
 
 
-def _map_over(mapping: mmap.mmap, file: BinaryIO) -> bool:
+def _map_over(mapping: mmap.mmap, file: ScratchFile) -> bool:
     """Swaps the pages in one step, so kernels that are reading them notice nothing."""
     address, call = np.frombuffer(mapping, np.uint8).ctypes.data, ctypes.CDLL(None).mmap
     call.restype = ctypes.c_void_p

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onert_train.files.atomic import map_file, replacing
+from onert_train.files.atomic import replacing
+from onert_train.files.snapshots import map_file
 from onert_train.ir import Array
 from onert_train.ir.errors import FileError
 

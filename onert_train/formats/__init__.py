@@ -6,7 +6,7 @@ import os
 import re
 from pathlib import Path
 
-from onert_train.files.atomic import map_file
+from onert_train.files.snapshots import map_file
 from onert_train.ir import Array
 from onert_train.ir.errors import FileError, OptionError, UnsupportedError
 from onert_train.ir.op import HostEvaluator

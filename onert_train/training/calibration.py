@@ -16,7 +16,7 @@ import numpy as np
 
 from onert_train.compiler.passes.quantization import HUGE, measuring_ranges, weight_parameters, weight_ranges
 from onert_train.data.batching import Samples
-from onert_train.files.atomic import spilled
+from onert_train.files.scratch import spilled
 from onert_train.ir import Array, Graph
 from onert_train.ir.errors import DataError
 from onert_train.ir.quantization import MOST_SHRINKING, Quantization

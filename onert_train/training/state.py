@@ -17,8 +17,8 @@ from onert_train.compiler.training.updates import (
     pending_variable,
     state_variable,
 )
-from onert_train.files.atomic import spilled
 from onert_train.files.pages import evict_pages
+from onert_train.files.scratch import spilled
 from onert_train.formats.state.checkpoint import Best, Checkpoint, Progress, Provenance
 from onert_train.ir import FLOAT32, Array, TensorType
 from onert_train.ir.errors import FileError, NonFiniteError, OptionError

@@ -83,7 +83,7 @@ def test_a_table_stops_before_the_disk_is_full(write, small_disk):
 
 @pytest.mark.parametrize("method", [zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
 def test_compression_that_cannot_be_bounded(write, method):
-    with pytest.raises(ot.Error, match="NumPy does not use"):
+    with pytest.raises(ot.Error, match="not by deflate"):
         read_array(write("x.npz", zipped(saved(np.save, PIXELS), method)))
 
 

@@ -5,6 +5,7 @@ import pytest
 
 from onert_train.data.arrays import files as array_files
 from onert_train.data.rows import FileRows
+from onert_train.files.pages import mapping_of
 from onert_train.ir.errors import FileError
 
 VALUES = np.arange(60, dtype=">i2").reshape(5, 3, 4)
@@ -26,7 +27,7 @@ def read(tmp_path, monkeypatch):
 @pytest.mark.parametrize("order", "CF")
 def test_large_arrays_stay_in_files(read, save, order):
     rows = read(save, VALUES.copy(order))
-    assert isinstance(rows, FileRows) if order == "C" else isinstance(rows.base, np.memmap)
+    assert isinstance(rows, FileRows) if order == "C" else mapping_of(rows) is not None
     for index in slice(None), slice(-2, None), slice(3, 3), slice(None, None, -2), np.array([4, 0, 0, -1]):
         np.testing.assert_array_equal(rows[index], VALUES[index], strict=True)
     with pytest.raises(IndexError):

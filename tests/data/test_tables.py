@@ -8,7 +8,8 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from onert_train.data.tables import is_table, read_table, spool, text
+from onert_train.data import rows
+from onert_train.data.tables import is_table, read_table, text
 from onert_train.files.pages import mapping_of
 from onert_train.ir.errors import DataError, FileError, OptionError
 
@@ -258,8 +259,8 @@ def test_many_distinct_numbers_get_no_names(read, monkeypatch):
 
 def test_memory_does_not_grow_with_the_rows(read, monkeypatch):
     monkeypatch.setattr(text, "_BLOCK_CHARACTERS", 1 << 12)
-    monkeypatch.setattr(spool, "_MEMORY_BYTES", 1 << 10)
-    monkeypatch.setattr(spool, "_CHUNK_BYTES", 1 << 10)
+    monkeypatch.setattr(rows, "SMALL_BYTES", 1 << 11)
+    monkeypatch.setattr(rows, "_CHUNK_ELEMENTS", 1 << 8)
     peaks = []
     for repeats in (500, 5000):
         content = (ROWS * repeats).encode()
@@ -276,7 +277,7 @@ def test_a_full_disk_names_a_way_forward(read, monkeypatch):
     def full(**_):
         raise OSError(28, os.strerror(28))
 
-    monkeypatch.setattr(spool, "_MEMORY_BYTES", 8)
+    monkeypatch.setattr(rows, "SMALL_BYTES", 16)
     monkeypatch.setattr(tempfile, "TemporaryFile", full)
     with pytest.raises(FileError, match=r"No space left.*TMPDIR"):
         read(PLAIN)

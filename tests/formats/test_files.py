@@ -3,7 +3,8 @@ import stat
 
 import pytest
 
-from onert_train.files.atomic import map_file, replacing
+from onert_train.files.atomic import replacing
+from onert_train.files.snapshots import map_file
 from onert_train.ir.errors import FileError
 
 

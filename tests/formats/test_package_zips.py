@@ -138,7 +138,7 @@ def test_unpacking_needs_room_and_leaves_no_name(tmp_path, monkeypatch):
     model = ot.load(path := zipped(tmp_path / "p.zip", members(LARGE)))
     assert model.source.data.tobytes() == LARGE
     assert list(tmp_path.iterdir()) == [path]
-    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=1000))
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(total=2000, free=1000))
     with pytest.raises(ot.Error, match=r"has 1,000 free.*TMPDIR"):
         ot.load(path)
 

@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 
 import onert_train as ot
 from onert_train.files import snapshots
-from onert_train.files.atomic import map_file
+from onert_train.files.snapshots import map_file
 
 
 def save_tflite(width):

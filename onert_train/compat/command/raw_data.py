@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onert_train.files.atomic import map_file
 from onert_train.files.pages import evict_pages
+from onert_train.files.snapshots import map_file
 from onert_train.ir import Array, TensorType
 from onert_train.ir.errors import DataError
 

@@ -11,6 +11,7 @@ import io
 import struct
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from math import prod
 from pathlib import Path
@@ -19,7 +20,9 @@ from typing import IO, TYPE_CHECKING, Literal, NamedTuple
 import numpy as np
 
 from onert_train.data.files import gunzipped, reading
-from onert_train.data.rows import SMALL_BYTES, FileRows, Rows, spooled
+from onert_train.data.rows import SMALL_BYTES, FileRows, Rows
+from onert_train.files.scratch import ScratchFile
+from onert_train.files.zips import ZipReader, unsupported_reason
 from onert_train.ir import DType, Shape
 from onert_train.ir.errors import FileError
 
@@ -74,18 +77,14 @@ def list_arrays(path: Path) -> dict[str, StoredArray]:
                 file.seek(0)
                 _read_header(gunzipped(file), str(path))  # Or any other file would pass for one array.
                 return {path.name: stored_array(path)}
-
-        import zipfile
-
-        with zipfile.ZipFile(path) as archive:
-            for member in archive.infolist():
+            archive = ZipReader(file, path)
+            for member in archive.members:
                 # No checksum covers the directory, where damage could rename or hide an array.
-                archive.open(member).close()
-                if _ZIP_ENTRY_MAGIC in member.extra + member.comment:
-                    raise ValueError("its directory does not match its contents")
-            members = [member for member in archive.infolist() if not member.is_dir()]
+                with nullcontext() if unsupported_reason(member) else archive.open(member):
+                    if _ZIP_ENTRY_MAGIC in member.extra + member.comment:
+                        raise ValueError("its directory does not match its contents")
     arrays: dict[str, StoredArray] = {}
-    for member in members:
+    for member in (each for each in archive.members if not each.is_dir()):
         key = member.filename.removesuffix(".npy")
         if key in arrays:
             raise FileError(f"{path} holds two arrays named {key!r}. Save it again with one of them.")
@@ -123,41 +122,21 @@ def _read_file(path: Path) -> Rows:
 
 
 def _read_member(path: Path, member: ZipInfo, origin: str) -> Rows:
-    import zipfile
-
-    # zipfile would unpack a block of bzip2 or LZMA whole, into any amount of memory.
-    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-        raise FileError(
-            f"{origin} is damaged, or compressed in a way that NumPy does not use. "
-            "Unpack the archive, or save it again with numpy.savez_compressed."
-        )
-    with (
-        reading(origin),
-        path.open("rb") as file,
-        zipfile.ZipFile(file) as archive,
-        archive.open(member) as stream,
-    ):
+    with reading(origin), path.open("rb") as file, (archive := ZipReader(file, path)).open(member) as stream:
         header = _read_header(stream, origin)
-        if member.compress_type != zipfile.ZIP_STORED or not header.stays_in_file:
+        if not header.stays_in_file or (start := archive.offset(member)) is None:
             return _copied(stream, header, origin)
-        # Reading to the end checks the CRC, which reading rows later would skip, and shows where the rows lie.
-        while stream.read(_CHUNK):
-            pass
-        _check_size(header, stream.tell() - header.length, origin)
-        return FileRows(file, file.tell() - header.data_bytes, header.dtype, header.shape, origin)
+        _check_size(header, member.file_size - header.length, origin)
+        return FileRows(file, start + header.length, header.dtype, header.shape, origin)
 
 
 def _copied(stream: IO[bytes], header: _Header, origin: str) -> Rows:
     stream.seek(header.length)
-    if header.data_bytes <= SMALL_BYTES:
-        data = b"".join(_chunks(stream, header.data_bytes))
-        _check_size(header, len(data), origin)
-        return np.frombuffer(data, header.dtype).reshape(header.shape, order=header.order)
-    with spooled(_chunks(stream, header.data_bytes), header.data_bytes, origin) as file:
-        _check_size(header, file.tell(), origin)
-        if header.order == "C":
-            return FileRows(file, 0, header.dtype, header.shape, origin)
-        return np.asarray(np.memmap(file, header.dtype, "r", 0, header.shape, "F"))
+    file = ScratchFile(origin, header.data_bytes, SMALL_BYTES).extend(_chunks(stream, header.data_bytes))
+    _check_size(header, file.nbytes, origin)
+    if header.stays_in_file:
+        return FileRows(file, 0, header.dtype, header.shape, origin)
+    return file.mapped().view(header.dtype).reshape(header.shape, order=header.order)
 
 
 def _chunks(stream: IO[bytes], expected: int) -> Iterator[bytes]:

@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 import numpy as np
 
 from onert_train.data.layout import Layout
-from onert_train.data.rows import FileRows, spooled
+from onert_train.data.rows import FileRows
+from onert_train.files.scratch import ScratchFile
 from onert_train.ir import FLOAT32, Array, DType
 from onert_train.ir.errors import UnsupportedError
 
@@ -106,9 +107,10 @@ class _Decoder:
 
     def read(self, paths: Sequence[str], origin: str) -> tuple[FileRows, Findings]:
         shape = self.decoding.layout.shape
-        with spooled(self._chunks(paths), len(paths) * prod(shape) * self.dtype.itemsize, origin) as file:
-            rows = len(paths) - len(self.found.faults)
-            return FileRows(file, 0, self.dtype, (rows, *shape), origin), self.found
+        file = ScratchFile(origin, len(paths) * prod(shape) * self.dtype.itemsize).extend(self._chunks(paths))
+        return FileRows(
+            file, 0, self.dtype, (len(paths) - len(self.found.faults), *shape), origin
+        ), self.found
 
     def _chunks(self, paths: Sequence[str]) -> Iterator[bytes]:
         from concurrent.futures import ThreadPoolExecutor

@@ -7,7 +7,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -310,9 +310,9 @@ class LabelTable:
         lines = [row.line for row in rows]
         has_commas = any(re.fullmatch(r"-?\d+,(\d\d?|\d{4,})", text) for text in texts)
         decimal = dialect.chosen_decimal(self._reading.get("decimal") or ".,"[has_commas])
-        with closing(LabelColumn(self._file, f"column {self._shown(columns)}", decimal)) as column:
-            column.add(texts, lines)
-            codes, names, numbers, notes = column.finish(None)
+        column = LabelColumn(self._file, f"column {self._shown(columns)}", decimal)
+        column.add(texts, lines)
+        codes, names, numbers, notes = column.finish(None)
 
         def place(row: int) -> str:
             return self._file.place(lines[row])

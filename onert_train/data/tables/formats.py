@@ -8,7 +8,6 @@ import json
 import os
 import re
 import warnings
-import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
@@ -18,11 +17,11 @@ import numpy as np
 
 from onert_train.data.files import gunzipped, limit_inflation, reading
 from onert_train.data.naming import folded, listed
-from onert_train.data.room import require_room
-from onert_train.data.rows import spooled
 from onert_train.data.tables.cells import plain_number
 from onert_train.data.tables.dialect import chosen_decimal
 from onert_train.data.tables.text import TextFile
+from onert_train.files.scratch import ScratchFile
+from onert_train.files.zips import ZipReader
 from onert_train.ir.errors import DataError, FileError, OptionError
 
 _TEXT = (".csv", ".tsv", ".txt")
@@ -85,16 +84,14 @@ def _converted(
         while batch := list(islice(rows, _BATCH_ROWS)):
             text = io.StringIO()
             csv.writer(text, lineterminator="\n").writerows([_cell(x, decimal) for x in row] for row in batch)
-            require_room(text.tell(), f"{path}, so far,")
             yield text.getvalue().encode(errors="replace")
 
     def rewound() -> IO[bytes]:
-        os.lseek(descriptor, 0, os.SEEK_SET)
-        return os.fdopen(os.dup(descriptor), "rb")
+        os.lseek(file.fileno(), 0, os.SEEK_SET)
+        return os.fdopen(os.dup(file.fileno()), "rb")
 
-    with reading(path), spooled(chunks(iter(rows)), 0, str(path)) as file:
-        descriptor = os.dup(file.fileno())
-    weakref.finalize(rewound, os.close, descriptor)
+    with reading(path):
+        file = ScratchFile(str(path)).extend(chunks(iter(rows)))
     return TextFile(path, "utf-8", rewound, form, has_records, decimal)
 
 
@@ -190,10 +187,7 @@ def _worksheet(path: Path, wanted: str | None) -> tuple[str, list[list[Any]]]:
     quiet = warnings.catch_warnings(action="ignore", category=DeprecationWarning)
     with reading(path), path.open("rb") as file, quiet:
         if zipfile.is_zipfile(file):
-            with zipfile.ZipFile(file) as archive:
-                limit_inflation(
-                    path, sum(each.file_size for each in archive.infolist()), "a spreadsheet as CSV"
-                )
+            limit_inflation(path, ZipReader(file, path).nbytes, "a spreadsheet as CSV")
         file.seek(0)
         book = CalamineWorkbook.from_filelike(file)
         sheets = [each for each in book.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from onert_train.data.naming import folded, natural_order
+from onert_train.data.rows import Spool, stretches, take
 from onert_train.data.tables.cells import is_missing, is_number, plain_number
-from onert_train.data.tables.spool import Spool
 from onert_train.data.tables.text import TextFile, quoted
 from onert_train.ir import Array
 from onert_train.ir.errors import DataError
@@ -58,7 +58,7 @@ class LabelColumn:
         self._file, self._shown, self._decimal = file, shown, decimal
         self._spellings: dict[str, _Spelling] = {}
         self._distinct_numbers = 0
-        self._codes, self._sorted_codes, self._numbers = Spool(np.int32), Spool(np.int32), Spool(np.float64)
+        self._codes, self._numbers = Spool(np.int32), Spool(np.float64)
 
     def add(self, cells: Sequence[str], lines: Sequence[int]) -> None:
         if self._distinct_numbers > _MOST_NAMED_NUMBERS:
@@ -87,15 +87,12 @@ class LabelColumn:
         ranks = np.zeros(len(self._spellings), np.int32)
         for rank, group in enumerate(classes):
             ranks[[each.code for each in group]] = rank
-        for chunk in self._codes.chunks():
-            self._sorted_codes.append(ranks[chunk])
+        codes, ranked = self._codes.array(), Spool(np.int32)
+        for each in stretches(codes.shape):
+            ranked.append(ranks[take(codes, each, codes.dtype)])
         names = tuple(unicodedata.normalize("NFC", group[0].text).replace("\u00a0", " ") for group in classes)
         numbers = None if words else self._numbers.array()
-        return Labels(self._sorted_codes.array(), names, numbers, _notes(classes))
-
-    def close(self) -> None:
-        for spool in (self._codes, self._sorted_codes, self._numbers):
-            spool.close()
+        return Labels(ranked.array(), names, numbers, _notes(classes))
 
     def _error(self, line: int, problem: str) -> DataError:
         return self._file.error(line, f"the label in {self._shown} {problem}")

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 from onert_train.data.naming import folded, require_few_bad
+from onert_train.data.rows import Spool
 from onert_train.data.tables import dialect
 from onert_train.data.tables.columns import Choice, Known, choose_columns
 from onert_train.data.tables.formats import open_table
 from onert_train.data.tables.labels import LabelColumn, Labels, StrayWordError
 from onert_train.data.tables.layout import Layout, find_layout, is_comment
 from onert_train.data.tables.rows import Converter
-from onert_train.data.tables.spool import Spool
 from onert_train.data.tables.text import Row, TextFile
 from onert_train.ir import Array
 from onert_train.ir.errors import DataError
@@ -96,47 +95,43 @@ def read(file: TextFile, given: Dialect, choice: Choice, known: Known, only_numb
     numeric = columns.features + [column for column in layout.numeric if column == columns.label]
     decimal = decimal or file.decimal or dialect.find_decimal(file, delimiter, layout.first_line, numeric)
 
-    with ExitStack() as stack:
-        features, lines, groups = (stack.enter_context(closing(Spool(dtype))) for dtype in ("f4", "i8", "i8"))
-        column = LabelColumn(file, layout.shown(columns.label or 0), decimal, known.classes)
-        stack.callback(column.close)
-        converter = Converter(file, layout, columns, delimiter, decimal, bool(given.skip_bad), only_numbers)
-        doubtful_line = layout.first_line if given.header is None and not layout.header else None
-        try:
-            for samples in converter.samples():
-                features.append(samples.features)
-                lines.append(samples.lines)
-                groups.append(_group_numbers(samples.groups))
-                if columns.label is not None:
-                    column.add(samples.labels, samples.lines)
-            labels = Labels() if columns.label is None else column.finish(doubtful_line)
-        except StrayWordError:
-            if not given.skip_bad:
-                raise
-            # Only the whole column shows that its words are no classes.
-            return read(file, given, choice, known, only_numbers=True)
-        line_numbers, bad = lines.array(), converter.bad_lines
-        if bad:
-            require_few_bad(
-                len(bad), len(bad) + len(line_numbers), f"rows of {file.path}", converter.faults[0]
-            )
-        if not len(line_numbers):
-            raise DataError(f"{file.path} has no rows of data. It needs a row for each sample.")
-        notes = [_form(file, layout, delimiter, decimal), *columns.notes, *converter.notes(), *labels.notes]
-        return Table(
-            features.array().reshape(-1, len(columns.features)),
-            tuple(map(layout.name, columns.features)) if layout.header else (),
-            labels.codes,
-            labels.names,
-            labels.numbers,
-            line_numbers,
-            "; ".join(notes),
-            None if columns.group is None else groups.array(),
-            bad,
-            converter.faults,
-            labels.notes,
-            tuple(map(layout.shown, columns.counters)),
-        )
+    features, lines, groups = Spool("f4"), Spool("i8"), Spool("i8")
+    column = LabelColumn(file, layout.shown(columns.label or 0), decimal, known.classes)
+    converter = Converter(file, layout, columns, delimiter, decimal, bool(given.skip_bad), only_numbers)
+    doubtful_line = layout.first_line if given.header is None and not layout.header else None
+    try:
+        for samples in converter.samples():
+            features.append(samples.features)
+            lines.append(samples.lines)
+            groups.append(_group_numbers(samples.groups))
+            if columns.label is not None:
+                column.add(samples.labels, samples.lines)
+        labels = Labels() if columns.label is None else column.finish(doubtful_line)
+    except StrayWordError:
+        if not given.skip_bad:
+            raise
+        # Only the whole column shows that its words are no classes.
+        return read(file, given, choice, known, only_numbers=True)
+    line_numbers, bad = lines.array(), converter.bad_lines
+    if bad:
+        require_few_bad(len(bad), len(bad) + len(line_numbers), f"rows of {file.path}", converter.faults[0])
+    if not len(line_numbers):
+        raise DataError(f"{file.path} has no rows of data. It needs a row for each sample.")
+    notes = [_form(file, layout, delimiter, decimal), *columns.notes, *converter.notes(), *labels.notes]
+    return Table(
+        features.array().reshape(-1, len(columns.features)),
+        tuple(map(layout.name, columns.features)) if layout.header else (),
+        labels.codes,
+        labels.names,
+        labels.numbers,
+        line_numbers,
+        "; ".join(notes),
+        None if columns.group is None else groups.array(),
+        bad,
+        converter.faults,
+        labels.notes,
+        tuple(map(layout.shown, columns.counters)),
+    )
 
 
 def read_cells(path: Path, delimiter: str | None = None, encoding: str | None = None) -> list[Row]:

@@ -19,7 +19,7 @@ from onert_train.data.matching import sized_for, tensor_specs
 from onert_train.data.naming import column_key, listed
 from onert_train.data.part import Inputs, Split, require_one_input
 from onert_train.data.preprocessing import Preprocessing
-from onert_train.data.rows import SMALL_BYTES, FileRows, Rows, spooled, stretches, take
+from onert_train.data.rows import SMALL_BYTES, FileRows, Rows, stretches, take
 from onert_train.data.tables import labels as label_columns
 from onert_train.data.tables.columns import Choice, Known, NoColumnError
 from onert_train.data.tables.formats import open_table
@@ -28,6 +28,7 @@ from onert_train.data.tables.reader import Dialect, Table, read
 from onert_train.data.tables.text import TextFile
 from onert_train.data.tables.windows import window_order
 from onert_train.data.view import SampleView
+from onert_train.files.scratch import ScratchFile
 from onert_train.ir import FLOAT32, DType, Shape
 from onert_train.ir.errors import DataError
 from onert_train.ir.types import UNKNOWN, shown
@@ -326,8 +327,8 @@ def _joined(tables: Sequence[Table], orders: Sequence[list[int] | None], origin:
                 yield take(table.features, each, FLOAT32)[:, order or slice(None)].tobytes()
 
     shape = (sum(len(table.features) for table in tables), len(orders[0] or features[0]))
-    with spooled(chunks(), prod(shape) * FLOAT32.itemsize, origin) as file:
-        return FileRows(file, 0, FLOAT32, shape, origin)
+    file = ScratchFile(origin, prod(shape) * FLOAT32.itemsize).extend(chunks())
+    return FileRows(file, 0, FLOAT32, shape, origin)
 
 
 def _check_whole(stored: Rows, dtype: DType, place: Callable[[int], str]) -> None:

@@ -18,7 +18,8 @@ from tempfile import gettempdir
 
 import numpy as np
 
-from onert_train.files.atomic import map_file, mapped_copy
+from onert_train.files.scratch import mapped_copy
+from onert_train.files.snapshots import map_file
 from onert_train.ir import Array
 from onert_train.ir.errors import Error, FileError, UnsupportedError
 

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from onert_train.files.atomic import map_file
+from onert_train.files.snapshots import map_file
 from onert_train.formats import is_zip
 from onert_train.formats.nnpackage.export import write_package
 from onert_train.formats.nnpackage.members import MANIFEST, Archive, BadName, Folder

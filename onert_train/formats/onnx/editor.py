@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from onert_train.files.atomic import mapped_copy
+from onert_train.files.scratch import mapped_copy
 from onert_train.formats.exporting.editor import (
     BIAS,
     COUNT_GUARD,

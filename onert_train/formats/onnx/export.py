@@ -11,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from onert_train.files.atomic import map_file, replacing
+from onert_train.files.atomic import replacing
+from onert_train.files.snapshots import map_file
 from onert_train.formats.exporting.weights import checked_weights
 from onert_train.formats.onnx.file import METADATA_PROPS, File, GraphProto, Initializer, Layer, blaming
 from onert_train.formats.onnx.quantization import requantize, stored_constants

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onert_train.files.atomic import map_file
+from onert_train.files.snapshots import map_file
 from onert_train.formats.onnx.wire import Chunks, Message, bytes_field, integer_field
 from onert_train.ir import BOOL, FLOAT32, FLOAT64, Array, DType, TensorType
 from onert_train.ir.errors import FileError, UnsupportedError

@@ -13,7 +13,7 @@ from zlib import crc32
 
 import numpy as np
 
-from onert_train.files.atomic import map_file
+from onert_train.files.snapshots import map_file
 from onert_train.ir import Array
 from onert_train.ir.errors import FileError
 from onert_train.ir.types import round_up

@@ -12,7 +12,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from onert_train.files.atomic import map_file, replacing
+from onert_train.files.atomic import replacing
+from onert_train.files.snapshots import map_file
 from onert_train.ir.errors import FileError
 
 UNSUPPORTED = 2**31 - 1

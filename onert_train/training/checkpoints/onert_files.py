@@ -11,7 +11,7 @@ import numpy as np
 
 from onert_train.adapt.selectors import list_weights
 from onert_train.compiler.training.weights import with_copies
-from onert_train.files.atomic import map_file
+from onert_train.files.snapshots import map_file
 from onert_train.formats.onert.checkpoint import OnertCheckpoint, has_magic, read_checkpoint, write_checkpoint
 from onert_train.formats.onert.circle_plus import TrainingInfo
 from onert_train.formats.onert.constants import Constant, checkpoint_constants, suffix_of

@@ -1,0 +1,139 @@
+"""Scratch files: temporary files without a name, for what must not take memory."""
+
+from __future__ import annotations
+
+import mmap
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import IO, Self
+
+import numpy as np
+
+from onert_train.files.pages import evict_pages
+from onert_train.ir import Array
+from onert_train.ir.errors import FileError
+
+_SHARE_OF_FREE_DISK = 0.9  # The rest is left for checkpoints, which often share that disk.
+_PIECE = 2**22
+
+
+def require_room(nbytes: int, what: str, written: int = 0) -> None:
+    """Checks that the temporary folder can hold `nbytes`, of which `written` are there already."""
+    import shutil
+    import tempfile
+
+    folder = tempfile.gettempdir()
+    disk = shutil.disk_usage(folder)
+    room = int(_SHARE_OF_FREE_DISK * (disk.free + written))
+    if nbytes > room and disk.total:  # Some virtual file systems report no size at all.
+        size = f"{nbytes:,}" if nbytes < 1 << 64 else "more than 2**64"
+        raise FileError(
+            f"{what} needs {size} bytes to unpack, and {folder} has room for {room:,}. "
+            "Set TMPDIR to a folder with more room; if the data is not that large, copy or save it again."
+        )
+
+
+class ScratchFile:
+    """A file that lasts as long as this object or a mapping of it. Any failure is a FileError that names `what`.
+
+    Room is checked at once for `nbytes`, and again as it grows. Up to `in_memory` bytes never reach the disk.
+    """
+
+    def __init__(self, what: str, nbytes: int = 0, in_memory: int = 0) -> None:
+        import tempfile
+
+        self.nbytes = 0
+        self._what, self._checked = what, max(nbytes, in_memory)
+        self._in_memory = in_memory if nbytes <= in_memory else 0
+        with self._explained():
+            if nbytes > in_memory:
+                require_room(nbytes, what)
+            create = (
+                partial(tempfile.SpooledTemporaryFile, in_memory)
+                if self._in_memory
+                else tempfile.TemporaryFile
+            )
+            self._file: IO[bytes] = create()
+        self.close = weakref.finalize(self, _close, self._file)
+
+    def write(self, data: bytes | memoryview, position: int | None = None) -> None:
+        """Writes bytes at `position`, or at the end."""
+        position = self.nbytes if position is None else position
+        end = position + len(data)
+        with self._explained():
+            if end > self._checked:
+                self._checked = end + min(end, _PIECE)
+                require_room(self._checked, f"{self._what}, so far,", self.nbytes)
+            self._file.seek(position)
+            self._file.write(data)
+            self._file.flush()
+        self.nbytes = max(self.nbytes, end)
+
+    def extend(self, chunks: Iterable[bytes | memoryview]) -> Self:
+        """Appends chunks, and evicts those that are mapped, which copying would otherwise make resident."""
+        evicted = 0
+        for chunk in chunks:
+            for start in range(0, len(chunk), _PIECE):
+                self.write(chunk[start : start + _PIECE])
+                if self.nbytes >= evicted + _PIECE:
+                    evict_pages([chunk])
+                    evicted = self.nbytes
+        return self
+
+    def read(self, position: int, nbytes: int) -> bytes:
+        with self._explained():
+            self._file.seek(position)
+            return self._file.read(nbytes)
+
+    def fileno(self) -> int:
+        with self._explained():
+            return self._file.fileno()
+
+    def mapped(self) -> Array:
+        """Returns the content as a read-only uint8 array."""
+        if self.nbytes <= self._in_memory:
+            return np.frombuffer(self.read(0, self.nbytes), np.uint8)
+        with self._explained():
+            return np.frombuffer(mmap.mmap(self.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            import tempfile
+
+            raise FileError(
+                f"cannot keep {self._what} in {tempfile.tempdir or 'a temporary folder'}: "
+                f"{error.strerror or error}. Set TMPDIR to a writable folder with room."
+            ) from None
+
+
+def _close(file: IO[bytes]) -> None:
+    with suppress(OSError):  # After a full disk, flushing fails again.
+        file.close()
+
+
+def mapped_copy(
+    chunks: Iterable[bytes | memoryview], what: str, patches: Iterable[tuple[int, bytes | memoryview]] = ()
+) -> Array:
+    """Joins chunks in a scratch file, writes each patch at its position, and maps the result."""
+    file = ScratchFile(what).extend(chunks)
+    for position, content in patches:
+        file.write(content, position)
+    return file.mapped()
+
+
+def spilled(arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """Returns read-only copies that take no memory."""
+    chunks, starts, end = list[bytes | memoryview](), {}, 0
+    for name, array in arrays.items():
+        chunks += array.reshape(-1).view(np.uint8).data, bytes(8 - array.nbytes % 8)
+        starts[name], end = end, end + array.nbytes + len(chunks[-1])
+    data = mapped_copy(chunks, "a copy of the weights").data
+    return {
+        name: np.frombuffer(data, x.dtype, x.size, starts[name]).reshape(x.shape)
+        for name, x in arrays.items()
+    }
