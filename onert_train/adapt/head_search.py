@@ -100,7 +100,7 @@ def _follow(
             raise NoHeadError(f"{operation.origin} mixes the last layer's result with other activations")
         op, result = operation.op, operation.outputs[0]
         axes[result] = _axis_after(graph, operation, axes)
-        bends = isinstance(op, Softmax | LogSoftmax | Exp | FloatFunction) and not op.rearranges
+        bends = isinstance(op, Softmax | LogSoftmax | Exp | FloatFunction) and not op.preserves_values
         if not bends and all(x in logits for x in operation.inputs if x in axes):
             logits.add(result)
         tail.append(operation)
@@ -150,7 +150,7 @@ def _biases(editor: FileEditor[Any], head: Head) -> list[tuple[Node, int]]:
 def _is_activation(operation: Operation) -> bool:
     op = operation.op
     return isinstance(op, Elementwise) and not (
-        op.rearranges or isinstance(op, Add | Sub | Mul | Div | Scaled)
+        op.preserves_values or isinstance(op, Add | Sub | Mul | Div | Scaled)
     )
 
 

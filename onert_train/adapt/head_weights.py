@@ -23,7 +23,7 @@ class _Constant:
         graph, self._draft, self._operand = editor.graph, editor, operand
         self.type: TensorType = graph.operands[operand].type
         while not graph.operands[operand].quantization and (maker := graph.definition(operand)):
-            if not (isinstance(maker.op, Elementwise) and maker.op.rearranges):
+            if not (isinstance(maker.op, Elementwise) and maker.op.preserves_values):
                 break
             operand = maker.inputs[0]
         self._stored = graph.operands[operand]

@@ -21,7 +21,7 @@ class Differentiable(Op):
     # The kind of weight that a constant is when it arrives at each of these input positions.
     weight_kinds: ClassVar[Mapping[int, str]] = {}
     # True if the output only rearranges the inputs, so that a weight is still a weight behind it.
-    rearranges: ClassVar[bool] = False
+    preserves_values: ClassVar[bool] = False
 
     def gradient(self, *values: Any, **unused: Any) -> Sequence[Value | None]:
         """Given `dy, y, *inputs`, emits the gradient of each input; None where it is zero.

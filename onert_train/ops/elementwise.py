@@ -175,7 +175,7 @@ class ClipGradient(Binary):
 @dataclass(frozen=True)
 class Cast(Elementwise):
     dtype: DType
-    rearranges = True
+    preserves_values = True
 
     def result_dtype(self, *inputs: TensorType) -> DType:
         return self.dtype

@@ -34,7 +34,7 @@ class Gather(Differentiable):
 
     axis: int
     weight_kinds: ClassVar[Mapping[int, str]] = {0: "embedding"}
-    rearranges = True
+    preserves_values = True
 
     def infer(self, x: TensorType, indices: TensorType) -> TensorType:
         require_axis(x, self.axis)

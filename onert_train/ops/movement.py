@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class Movement(Differentiable):
-    rearranges = True
+    preserves_values = True
 
 
 class Copy(Movement):

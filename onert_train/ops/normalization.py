@@ -96,7 +96,7 @@ class Dropout(FloatFunction):
 
     rate: float
     always_drops: bool = False  # So it does in the file's own runtime, as it was exported in training mode.
-    rearranges = True
+    preserves_values = True
 
     def infer(self, *inputs: TensorType) -> TensorType:
         if not 0 <= self.rate < 1:

@@ -190,7 +190,7 @@ def _values(graph: Graph, operation: Operation, inputs: Sequence[_Facts]) -> _Fa
     if isinstance(op, Concat | maths.Maximum | maths.Minimum):
         joined = _either(inputs)._replace(axis=None)
         return joined if isinstance(op, Concat) or joined.kind != "layer" else _Facts("", None, *joined[2:])
-    if isinstance(op, Pool2D | Gather) or (isinstance(op, Differentiable) and op.rearranges):
+    if isinstance(op, Pool2D | Gather) or (isinstance(op, Differentiable) and op.preserves_values):
         return x if isinstance(op, ew.Elementwise) else _either([x])
     return _Facts()
 
@@ -226,7 +226,11 @@ def _arithmetic(graph: Graph, operation: Operation, a: _Facts, b: _Facts) -> _Fa
 
 
 def _unrounded(graph: Graph, operand: int) -> int:
-    while (each := graph.definition(operand)) and isinstance(each.op, ew.Elementwise) and each.op.rearranges:
+    while (
+        (each := graph.definition(operand))
+        and isinstance(each.op, ew.Elementwise)
+        and each.op.preserves_values
+    ):
         operand = each.inputs[0]
     return operand
 

@@ -45,7 +45,7 @@ class Quantize(Scaled):
 class Dequantize(Scaled):
     """(stored, scale, zero point): the real values."""
 
-    rearranges = True
+    preserves_values = True
     # Any earlier, and a weight would stay in memory as floats.
     earliest_stage = Stage.BODY
 
@@ -62,7 +62,7 @@ class FakeQuantize(Scaled):
     high: int
     is_elastic: bool = False  # The scale follows x, which must therefore be free to leave the range.
     floats_only = True
-    rearranges = True
+    preserves_values = True
 
     def gradient(self, dy: Value, y: Value, x: Value, *parameters: Value) -> tuple[Value, None, None]:
         if self.is_elastic:
@@ -84,7 +84,7 @@ class FakeQuantizeGradient(Scaled):
 class FakeHalf(FloatFunction):
     """x as it is after being stored in float16. What is too large becomes the largest finite number."""
 
-    rearranges = True
+    preserves_values = True
 
     def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value]:
         return (dy,)

@@ -216,12 +216,12 @@ def _renumbered(operations: Iterable[Operation], numbers: dict[int, int]) -> lis
 def preserves_values(operation: Operation) -> bool:
     """Tells whether an operation only moves, casts or rounds values, in a way that no other tensor steers."""
     op = operation.op
-    return isinstance(op, Differentiable) and op.rearranges and not isinstance(op, Gather)
+    return isinstance(op, Differentiable) and op.preserves_values and not isinstance(op, Gather)
 
 
 def converts(operation: Operation) -> bool:
     """Tells whether an operation only casts, rounds or dequantizes, leaving each element in its place."""
-    return isinstance(operation.op, Elementwise) and operation.op.rearranges
+    return isinstance(operation.op, Elementwise) and operation.op.preserves_values
 
 
 def walk_back(

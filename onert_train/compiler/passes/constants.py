@@ -59,8 +59,8 @@ def _dequantize_for_each_use(graph: Graph) -> Graph:
 
     for operation in graph.operations:
         op, varying = operation.op, [x for x in operation.inputs if operands[x].data is None]
-        rearranges = isinstance(op, Differentiable) and op.rearranges and len(varying) == 1
-        if (isinstance(op, Dequantize) and not varying) or (rearranges and varying[0] in recipes):
+        preserves_values = isinstance(op, Differentiable) and op.preserves_values and len(varying) == 1
+        if (isinstance(op, Dequantize) and not varying) or (preserves_values and varying[0] in recipes):
             recipes[operation.outputs[0]] = operation
         else:
             operation = operation._replace(inputs=tuple([remade(x, operation) for x in operation.inputs]))

@@ -68,7 +68,7 @@ def find_logits(graph: Graph, output: int) -> Logits | None:
             continue
         if isinstance(op, Reshape | Transpose):
             moves.insert(0, op)
-        elif not (isinstance(op, Copy) or (isinstance(op, Elementwise) and op.rearranges)):
+        elif not (isinstance(op, Copy) or (isinstance(op, Elementwise) and op.preserves_values)):
             break
     return None
 

@@ -39,7 +39,7 @@ class Use(NamedTuple):
 
 def moves(operation: Operation) -> bool:
     op = operation.op
-    return isinstance(op, Differentiable) and op.rearranges and not isinstance(op, Gather)
+    return isinstance(op, Differentiable) and op.preserves_values and not isinstance(op, Gather)
 
 
 def upstream(graph: Graph, is_end: Callable[[Operation], bool]) -> set[int]:
@@ -82,11 +82,11 @@ def find_uses(graph: Graph, activations: set[int]) -> Iterator[tuple[int, Use]]:
 
 
 def _step(op: Differentiable, position: int) -> Route:
-    if op.rearranges and (position == 0 or isinstance(op, Concat)):
+    if op.preserves_values and (position == 0 or isinstance(op, Concat)):
         return Route.MOVED
     if isinstance(op, Sin | Cos):
         return Route.ANGLE
-    is_parameter = op.rearranges or (isinstance(op, BatchNorm) and position > 2)
+    is_parameter = op.preserves_values or (isinstance(op, BatchNorm) and position > 2)
     if is_parameter or isinstance(op, Sqrt | Pow) or op.weight_kinds.get(position) == "statistic":
         return Route.STATISTIC
     return Route.FED if position == 0 and "kernel" in op.weight_kinds.values() else Route.COMBINED
