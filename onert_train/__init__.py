@@ -14,8 +14,7 @@ from onert_train.loading import load
 from onert_train.model.model import Model
 from onert_train.ops.value import Value
 from onert_train.runtime.session import Session
-from onert_train.training.fit.loop import Callback
-from onert_train.training.trainer import Trainer
+from onert_train.training.trainer import Callback, Trainer
 
 if TYPE_CHECKING:
     from onert_train import observers

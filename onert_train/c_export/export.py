@@ -52,12 +52,12 @@ def export_c(
         )
     root = as_path(folder)
     _require_own(root, name)
-    with trainer._lock:
+    with trainer.engine.lock:
         library = compile_library(trainer, isa, threads, memory_budget)
-    for path, content in files(library, trainer._model, name):
+    for path, content in files(library, trainer.engine.model, name):
         with suppress(OSError):  # `replacing` explains.
             (root / path).parent.mkdir(parents=True, exist_ok=True)
-        with replacing(destination(root / path, trainer._model)) as file:
+        with replacing(destination(root / path, trainer.engine.model)) as file:
             file.write(content)
     commands = library.training.words.nbytes + library.prediction.words.nbytes
     return CLibrary(

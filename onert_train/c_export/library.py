@@ -61,15 +61,15 @@ class Library:
 
 
 def compile_library(trainer: Trainer, isa: str, threads: int, budget: object) -> Library:
-    state, size = trainer._state, trainer._batch_size
-    steps = trainer._specializations.for_own_shapes(size)
-    spec, single = steps.spec, trainer._specializations.for_own_shapes(1).spec
+    state, size = trainer.engine.state, trainer.engine.batch_size
+    steps = trainer.engine.steps.for_own_shapes(size)
+    spec, single = steps.spec, trainer.engine.steps.for_own_shapes(1).spec
     if single.inputs != spec.inputs:
         single = spec
     _require_exportable(trainer, isa, spec)
     graph, objective, per_run, _ = steps.job(state.full_update, size)
 
-    layout = trainer._checkpoints.c_layout()
+    layout = trainer.engine.checkpoints.c_layout()
     weights, optimizer = layout.offsets
     rate, step, keys = layout.nbytes, layout.nbytes + _WORD, layout.nbytes + 2 * _WORD
     key_count = size if len(graph.inputs) > len(spec.inputs) else 0
@@ -119,7 +119,7 @@ def compile_library(trainer: Trainer, isa: str, threads: int, budget: object) ->
         weights_end=min(optimizer.values(), default=layout.nbytes),
         losses=[training.offset_in_arena(x) for x in ends[Role.LOSS].values()],
         key_count=key_count,
-        first_key=first_key(trainer._seed),
+        first_key=first_key(trainer.engine.seed),
         choices=draft.choices,
     )
 
@@ -137,16 +137,16 @@ def _require_exportable(trainer: Trainer, isa: str, spec: TrainingSpec) -> None:
         raise OptionError(
             "an exported step does not accumulate. Raise the batch size: under a budget, it takes no more"
         )
-    if trainer._batch_size % model_batch_size:
+    if trainer.engine.batch_size % model_batch_size:
         raise OptionError(
             f"the model runs {model_batch_size} samples at once. Make the batch size a multiple of that"
         )
-    if trainer._model.graph.state:
+    if trainer.engine.model.graph.state:
         raise UnsupportedError(
             "the model keeps variables from one run to the next, and a library would forget them at each call. "
             "Export a form of it that takes the whole sequence, or its state, as an input"
         )
-    if trainer._state.scales:
+    if trainer.engine.state.scales:
         raise UnsupportedError(
             "quantized layers would train, and a library cannot move their ranges, so they would saturate. Train float "
             "layers on the frozen quantized ones (ot.add_head with trainable='new'), or export the float model"
@@ -156,7 +156,7 @@ def _require_exportable(trainer: Trainer, isa: str, spec: TrainingSpec) -> None:
             raise UnsupportedError(
                 f"{tensor_spec} is {tensor_spec.dtype.name}, and a library takes float32 and integers"
             )
-    trainer._state.require_finite("nothing was exported")
+    trainer.engine.state.require_finite("nothing was exported")
 
 
 def _renumber_kernels(programs: Sequence[Linked]) -> list[str]:

@@ -18,8 +18,7 @@ from onert_train.ir.text import count, shortened
 from onert_train.metrics.streaming import applies
 from onert_train.runtime.executor_factory import ExecutorFactory
 from onert_train.training.default_losses import infer_losses
-from onert_train.training.evaluation.evaluator import Evaluation
-from onert_train.training.fit.progress import shown_score
+from onert_train.training.evaluation.evaluator import Evaluator, shown_score
 
 _CLASSES_SHOWN = 50
 
@@ -48,9 +47,8 @@ def run(arguments: argparse.Namespace) -> int:
     factory = ExecutorFactory(
         Options.parse(arguments.backends, threads=arguments.threads, memory_budget=arguments.memory_budget)
     )
-    scores = Evaluation(model, options.one_or_each(losses), factory, arguments.batch_size).scores(
-        samples, metrics
-    )
+    evaluator = Evaluator.of(model, options.one_or_each(losses), factory, arguments.batch_size)
+    scores = evaluator.evaluate(samples, metrics=metrics)
     if scores.confusion is not None:
         say()
         _show_classes(scores.confusion, samples.classes)

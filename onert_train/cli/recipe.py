@@ -69,7 +69,7 @@ def set_up(
     def started(trainer: ot.Trainer) -> ot.Trainer:
         if head:
             trainer.set_weights(head.weights)
-            trainer._calibration.measure(trainer._feed(train))
+            trainer.engine.calibrate(train)
         return trainer
 
     optimizer.check(arguments, train.size, keywords["epochs"])

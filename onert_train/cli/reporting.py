@@ -41,7 +41,7 @@ class Curve(ot.Callback):
 
 
 def metrics(trainer: ot.Trainer, arguments: argparse.Namespace) -> list[str]:
-    has_classes = any(applies("confusion", loss.kind) for loss in trainer._losses)
+    has_classes = any(applies("confusion", loss.kind) for loss in trainer.engine.losses)
     return ["confusion"] if arguments.report and has_classes else []
 
 
@@ -55,7 +55,7 @@ def write(
 ) -> None:
     from onert_train.report import Run, write_report
 
-    model, before, after = trainer._model, result.comparison.before, result.comparison.after
+    model, before, after = trainer.engine.model, result.comparison.before, result.comparison.after
     outcome = (
         f"Wrote {' and '.join(map(str, result.written))}. It" if result.written else "Not saved. The model"
     )

@@ -76,8 +76,10 @@ def deliver(
     monitor = arguments.monitor if is_held_out and (arguments.monitor or "").startswith("val_") else None
 
     def as_trained() -> Comparison:
-        deciding = deciding_scores(trainer._losses, metrics, monitor)
-        return Comparison(before, trainer.evaluate(data, metrics=metrics), deciding, trainer._model.classes)
+        deciding = deciding_scores(trainer.engine.losses, metrics, monitor)
+        return Comparison(
+            before, trainer.evaluate(data, metrics=metrics), deciding, trainer.engine.model.classes
+        )
 
     of_file = of_trainer = None
     if path := arguments.export:

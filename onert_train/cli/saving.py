@@ -76,7 +76,7 @@ def rescuing(trainer: ot.Trainer, arguments: argparse.Namespace) -> Iterator[Non
         with Signals().watching():
             yield
     except BaseException as reason:
-        if trainer._state.updates and (path := _rescue(trainer, arguments)):
+        if trainer.engine.state.updates and (path := _rescue(trainer, arguments)):
             aim, flags = _way_forward(reason, trainer)
             say()
             # A note says that `fit` could not write its last checkpoint.
@@ -90,7 +90,7 @@ def rescuing(trainer: ot.Trainer, arguments: argparse.Namespace) -> Iterator[Non
 def _way_forward(reason: BaseException, trainer: ot.Trainer) -> tuple[str, list[str]]:
     """What resuming would achieve, and which further flags it takes."""
     if isinstance(reason, ot.WorseModelError):
-        progress = trainer._state.progress
+        progress = trainer.engine.state.progress
         return "write it anyway", ["--epochs", str(len(progress.history) if progress else 1), "--force"]
     if isinstance(reason, ot.NonFiniteError):
         return "go on past bad data", ["--non-finite", "skip"]

@@ -12,7 +12,7 @@ from onert_train.compiler.summary import Plan
 from onert_train.formats.exporting.quantization import stored_type
 from onert_train.ir.text import count, size
 from onert_train.training.default_losses import Choice
-from onert_train.training.fit.progress import shown_score
+from onert_train.training.evaluation.evaluator import shown_score
 
 
 def show_model(model: ot.Model) -> None:

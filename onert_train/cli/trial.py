@@ -10,13 +10,11 @@ import numpy as np
 
 import onert_train as ot
 from onert_train.cli import optimizer, options, runtime
-from onert_train.compiler.options import Options
 from onert_train.data.batching import TensorSpec
 from onert_train.ir import Array
 from onert_train.ir.errors import OptionError
 from onert_train.observers import Observer
 from onert_train.runtime.specializations import Specialization
-from onert_train.training.spec import TrainingSpec
 
 # So low that no number of steps on random data drives the weights to an overflow.
 _LEARNING_RATE = 1e-12
@@ -45,7 +43,7 @@ class Trial:
 
     def runner(self, observers: Sequence[Observer]) -> Callable[[], object]:
         """A function that runs one batch."""
-        model, arguments = self._model, self._arguments
+        model = self._model
         if not self._losses:
             session = ot.Session(model, observers=observers, **self._runtime)
             return partial(
@@ -53,8 +51,7 @@ class Trial:
                 self._batch(Specialization.of(model.graph).tensor_specs("input", model.graph.inputs)),
             )
         trainer = self.trainer(observers)
-        backends = Options.parse(**self._runtime)
-        spec = TrainingSpec(model, options.one_or_each(self._losses), options.trainable(arguments), backends)
+        spec = trainer.engine.spec
         return partial(trainer.step, self._batch(spec.inputs), self._batch(spec.targets))
 
     def _batch(self, wanted: Sequence[TensorSpec]) -> list[Array]:

@@ -5,21 +5,27 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
+
 import onert_train as ot
 from onert_train.compat.config import Config
-from onert_train.compat.frozen import Frozen
 from onert_train.compat.records import traininfo
 from onert_train.compat.settings import checked, resolved
 from onert_train.compat.tensors import stored_types
 from onert_train.compat.watching import Watchers
+from onert_train.compiler.options import Options
 from onert_train.files.atomic import replacing, staged_file
 from onert_train.files.snapshots import map_file
+from onert_train.formats.onert.checkpoint import OnertCheckpoint, write_checkpoint
 from onert_train.formats.onert.circle_plus import training_metadata
+from onert_train.formats.onert.constants import checkpoint_constants
 from onert_train.ir import FLOAT32, Array, TensorType
 from onert_train.ir.errors import FileError, OptionError
 from onert_train.model.model import destination
 from onert_train.optimizers import Optimizer
+from onert_train.runtime.executor_factory import ExecutorFactory
 from onert_train.training.checkpoints.onert_files import is_onert_checkpoint, with_onert_weights
+from onert_train.training.evaluation.evaluator import Evaluator
 
 # onert trains no other weights. The last three are ONNX's names.
 _TRAINED_LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "Conv", "Gemm", "MatMul")
@@ -27,6 +33,8 @@ _LOSSES = {"mse": ot.losses.MeanSquaredError, "categorical_crossentropy": ot.los
 
 
 class Training:
+    """Holds a trainer or, if no weight trains, only an evaluator: onert allows that, and `ot.Trainer` does not."""
+
     def __init__(
         self, model: ot.Model, config: Config, info: traininfo, constants: Mapping[str, float]
     ) -> None:
@@ -57,7 +65,7 @@ class Training:
 
     def step(self, inputs: Sequence[Array], expected: Sequence[Array]) -> list[float]:
         """Each output's loss, from before the update."""
-        if isinstance(self._trainer, Frozen):
+        if isinstance(self._trainer, Evaluator):
             return self.evaluate(inputs, expected)
         # A step reports only the sum.
         by_output = self.evaluate(inputs, expected) if len(expected) > 1 else None
@@ -76,15 +84,19 @@ class Training:
 
     def save_checkpoint(self, path: Path) -> None:
         target = destination(path, self._model)
-        if isinstance(self._trainer, Frozen):
-            self._trainer.save_checkpoint(target)
+        if isinstance(self._trainer, Evaluator):
+            weights = [data for _, data in checkpoint_constants(self._trainer.model)]
+            moments = [[np.empty(0, np.float32)] * len(weights)] * (
+                2 if self._settings.optimizer == "adam" else 0
+            )
+            write_checkpoint(OnertCheckpoint(weights, moments, 0), target)
         else:
             # onert's format has no place for a momentum.
             self._trainer.save_checkpoint(target, format="safetensors" if self._momentum else "onert")
 
     def load_checkpoint(self, path: Path) -> None:
         """Changes nothing unless it fits. As in onert, it may hold other values for the weights that are frozen."""
-        if isinstance(self._trainer, Frozen):
+        if isinstance(self._trainer, Evaluator):
             self._trainer = self._make_trainer(with_onert_weights(self._model, path))
             return
         try:
@@ -103,20 +115,24 @@ class Training:
         target, suffix = destination(path, self._model), path.suffix.lower()
         if with_settings and self._momentum:
             raise OptionError("a Circle+ file cannot record a momentum. Export a plain file")
-        with staged_file(target) as stand_in:
-            staged = stand_in if suffix in (".tflite", ".onnx") else stand_in.with_suffix(".circle")
-            self._trainer.export(staged)
+        with staged_file(target) as placeholder:
+            staged = placeholder if suffix in (".tflite", ".onnx") else placeholder.with_suffix(".circle")
+            if isinstance(self._trainer, Evaluator):
+                self._trainer.model.write(staged)
+            else:
+                self._trainer.export(staged)
             if with_settings:
                 # These name the very operators that were asked for, which a trainer cannot tell from its weights.
                 ot.load(staged).write(staged, metadata=training_metadata(self._settings))
             with replacing(target) as file:
                 file.write(map_file(staged).data)
 
-    def _make_trainer(self, model: ot.Model) -> ot.Trainer | Frozen:
+    def _make_trainer(self, model: ot.Model) -> ot.Trainer | Evaluator:
         settings = self._settings
         loss = _LOSSES[settings.loss](reduction=settings.reduction)
         if not self._weights:
-            return Frozen(model, loss, settings, self._runtime)
+            factory = ExecutorFactory(Options.parse(**self._runtime))
+            return Evaluator.of(model, loss, factory, settings.batch_size)
         return ot.Trainer(
             model,
             loss=loss,

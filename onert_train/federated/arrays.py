@@ -10,8 +10,8 @@ from onert_train.training.trainer import Trainer
 
 def get_arrays(trainer: Trainer) -> ArrayRecord:
     """The trainable weights by name and, with batch_norm="update", the running statistics."""
-    with trainer._lock:
-        return ArrayRecord({name: Array(array) for name, array in trainer._state.constants().items()})
+    with trainer.engine.lock:
+        return ArrayRecord({name: Array(array) for name, array in trainer.engine.state.constants().items()})
 
 
 def set_arrays(trainer: Trainer, arrays: ArrayRecord) -> None:
@@ -25,8 +25,8 @@ def set_arrays(trainer: Trainer, arrays: ArrayRecord) -> None:
             "there are no arrays. A strategy ends with none if no node has ever replied with weights; "
             "its log has the nodes' errors"
         )
-    with trainer._lock:
-        if missing := [name for name in trainer._state.constants() if name not in arrays]:
+    with trainer.engine.lock:
+        if missing := [name for name in trainer.engine.state.constants() if name not in arrays]:
             raise OptionError(
                 f"the arrays lack the weight {missing[0]!r}, and hold {next(iter(arrays))!r} first. "
                 "Give the server and the nodes the same model, `trainable` and `batch_norm`"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from logging import getLogger
@@ -21,8 +22,7 @@ from onert_train.federated.arrays import get_arrays, set_arrays
 from onert_train.federated.proximal import Proximal
 from onert_train.ir.errors import DataError, Error, FileError, NonFiniteError, OptionError
 from onert_train.optimizers.settings import number
-from onert_train.training.fit.loop import Callback
-from onert_train.training.trainer import Trainer
+from onert_train.training.trainer import Callback, Trainer
 
 # Other keys may be meant for a mod, so only those that are surely meant for the trainer are refused.
 _MISSPELT = {
@@ -92,19 +92,20 @@ def _train(node: Node, content: RecordDict, context: Context) -> RecordDict:
     if "learning-rate" in config:
         trainer.optimizer.learning_rate = number("learning-rate", config["learning-rate"])
     if mu := number("proximal-mu", config.get("proximal-mu", 0)):
-        trainer = trainer._another(optimizer=Proximal(trainer.optimizer, mu))
+        trainer = copy(trainer)
+        trainer.engine = trainer.engine.rebuilt(optimizer=Proximal(trainer.optimizer, mu))
     _load(trainer, arrays, node.data)
     # Each round has a new trainer, which would otherwise shuffle, augment and drop out as the last one did.
-    seed, counter = trainer._seed, _SampleCounter()
-    trainer._seed = int(np.random.SeedSequence([seed, _round(config, context)]).generate_state(1)[0])
+    seed, counter = trainer.engine.seed, _SampleCounter()
+    trainer.engine.seed = int(np.random.SeedSequence([seed, _round(config, context)]).generate_state(1)[0])
     try:
         with _private():
             history = trainer.fit(
                 node.data, epochs=epochs, callbacks=[counter, *node.callbacks], progress=False
             )
     finally:
-        trainer._seed = seed
-    if not trainer._state.updates:
+        trainer.engine.seed = seed
+    if not trainer.engine.state.updates:
         raise OptionError(
             f"the round ended before the first update: the optimizer accumulates {trainer.optimizer.accumulate} "
             "batches. Lower `accumulate`, or raise `epochs`"
@@ -123,17 +124,15 @@ def _evaluate(node: Node, content: RecordDict, context: Context) -> RecordDict:
         )
     _load(node.trainer, _arrays(content)[1], node.data)
     with _private():
-        data = node.trainer._feed(node.validation)
-        scores = node.trainer._score(data, node.metrics)
-    assert data.size is not None  # It has been read.
-    return RecordDict({"metrics": _metrics("eval", scores, data.size)})
+        scores = node.trainer.evaluate(node.validation, metrics=node.metrics)
+    return RecordDict({"metrics": _metrics("eval", scores, scores.samples)})
 
 
 def _load(trainer: Trainer, arrays: ArrayRecord, data: Any) -> None:
     set_arrays(trainer, arrays)
     # Quantized ranges do not travel, since a strategy's arithmetic would not leave them valid.
     with _private():
-        trainer._calibration.measure(trainer._feed(data))
+        trainer.engine.calibrate(data)
 
 
 def _arrays(content: RecordDict) -> tuple[str, ArrayRecord]:

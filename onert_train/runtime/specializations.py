@@ -130,6 +130,11 @@ class Specializations(Generic[Built]):
     def for_shapes(self, given: Shapes) -> Built:
         return self._built(*self._choice(given)) if self._patterns else self._fixed
 
+    def like(self, other: Specialization) -> Built:
+        """Returns what was built at the input shapes of another model's specialization."""
+        shapes = tuple([type.shape for type in other.graph.types(other.graph.inputs)])
+        return self._built(shapes, other.is_whole)
+
     def for_own_shapes(self, batch_size: int) -> Built:
         """For want of data: at the shapes at which the model was loaded."""
         if self.has_dynamic_batch(self._own_shapes):

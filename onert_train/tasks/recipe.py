@@ -12,8 +12,7 @@ from onert_train.data import Dataset
 from onert_train.ir import Array
 from onert_train.ir.errors import NonFiniteError
 from onert_train.metrics.streaming import higher_is_better
-from onert_train.training.fit.loop import Callback
-from onert_train.training.trainer import Trainer
+from onert_train.training.trainer import Callback, Trainer
 
 MOST_EPOCHS, MOST_EPOCHS_UNVALIDATED = 100, 20
 

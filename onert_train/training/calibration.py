@@ -14,9 +14,9 @@ from typing import TypeAlias
 
 import numpy as np
 
+from onert_train.compiler.memory.allowance import Allowance
 from onert_train.compiler.passes.quantization import HUGE, measuring_ranges, weight_parameters, weight_ranges
 from onert_train.data.batching import Samples
-from onert_train.files.scratch import spilled
 from onert_train.ir import Array, Graph
 from onert_train.ir.errors import DataError
 from onert_train.ir.quantization import MOST_SHRINKING, Quantization
@@ -24,9 +24,9 @@ from onert_train.ir.types import LazyBatch
 from onert_train.runtime.executor_factory import ExecutorFactory
 from onert_train.runtime.session import Predictor
 from onert_train.runtime.specializations import MAX_SPECIALIZATIONS
-from onert_train.training.fit.loaders import DataLoader
+from onert_train.training.loading.loaders import DataLoader
 from onert_train.training.spec import TrainingSpec
-from onert_train.training.state import State
+from onert_train.training.state import TrainState
 
 # By key, how far the activations reach below zero and above it.
 Reaches: TypeAlias = dict[str, Array]
@@ -47,8 +47,10 @@ _ACTIVATION_BOUNDS = ((0.0, 6.0), (-1.0, 1.0))
 class Calibration:
     """The scales are variables of the state, so checkpoints have them and nothing is compiled again."""
 
-    def __init__(self, spec: TrainingSpec, state: State, factory: ExecutorFactory) -> None:
-        self._spec, self._state, self._factory = spec, state, factory
+    def __init__(
+        self, spec: TrainingSpec, state: TrainState, factory: ExecutorFactory, allowance: Allowance
+    ) -> None:
+        self._spec, self._state, self._factory, self._allowance = spec, state, factory, allowance
         # Those that their range clips, or leaves far behind, are measured as activations are.
         self._float_weights = {
             key: name
@@ -139,8 +141,7 @@ class Calibration:
 
     @contextmanager
     def _restoring(self, arrays: Mapping[str, Array]) -> Iterator[None]:
-        has_budget = self._factory.options.memory_budget is not None
-        saved = spilled(arrays) if has_budget and arrays else {name: x.copy() for name, x in arrays.items()}
+        saved = self._allowance.copies(arrays)
         try:
             yield
         finally:

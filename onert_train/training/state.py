@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from onert_train.backends.memory import Variables, aligned_zeros
+from onert_train.compiler.memory.allowance import Allowance
 from onert_train.compiler.training.updates import (
     PENDING,
     RATE,
@@ -18,32 +19,32 @@ from onert_train.compiler.training.updates import (
     state_variable,
 )
 from onert_train.files.pages import evict_pages
-from onert_train.files.scratch import spilled
 from onert_train.formats.state.checkpoint import Best, Checkpoint, Progress, Provenance
 from onert_train.ir import FLOAT32, Array, TensorType
 from onert_train.ir.errors import FileError, NonFiniteError, OptionError
 from onert_train.ir.quantization import with_grouped_ranges
 from onert_train.optimizers.base import Optimizer
+from onert_train.training.spec import TrainingSpec
 
 
 class Misfit(FileError):
     """Arrays from elsewhere do not fit. The message completes "... does not fit this trainer:"."""
 
 
-class State:
+class TrainState:
     """Kernels hold the addresses of these arrays, so they are written in place and never replaced."""
 
     def __init__(
         self,
-        weights: Mapping[str, Array],
+        spec: TrainingSpec,
         optimizer: Optimizer,
-        statistics: Mapping[str, Array],
-        scales: Mapping[str, Array],
         rate_factors: Mapping[str, float],
-        has_budget: bool,
+        allowance: Allowance,
         skips: bool,
     ) -> None:
-        self._has_budget = has_budget
+        """Reserves the arrays, which `fill` writes. With `skips`, a step with a NaN changes none of them."""
+        weights, statistics, scales = spec.initial_weights, spec.initial_statistics, spec.initial_scales
+        self._allowance = allowance
         self.progress: Progress | None = None
         self.provenance = Provenance()
         self.best: Best | None = None
@@ -153,9 +154,7 @@ class State:
         return {**self.constants(), **self.scales}
 
     def _copies(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        copies = (
-            spilled(arrays) if self._has_budget and arrays else {name: x.copy() for name, x in arrays.items()}
-        )
+        copies = self._allowance.copies(arrays)
         evict_pages(arrays.values())
         return copies
 

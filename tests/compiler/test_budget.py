@@ -160,7 +160,7 @@ def test_a_nan_gradient_never_reaches_a_weight_that_is_updated_early():
         return ot.Trainer(model, loss="mse", optimizer=ot.optimizers.Adam(), batch_size=1, **budget)
 
     trainer, ones = make(memory_budget=smallest_budget(make)), np.ones((1, 64))
-    with pytest.raises(ot.NonFiniteError, match="updates are early"):
+    with pytest.raises(ot.NonFiniteError, match="not applied in full"):
         trainer.step(ones * 0, ones)
     assert trainer.step(ones, ones) > trainer.step(ones, ones)
 

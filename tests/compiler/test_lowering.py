@@ -107,7 +107,7 @@ def test_weights_stay_on_the_device_until_they_are_asked_for(monkeypatch, tmp_pa
             Device, name, lambda self, t, move=original: moved.append(t.shape) or move(self, t)
         )
     trainer.step(x, y)
-    assert moved and not {array.shape for array in trainer._state.weights.values()} & set(moved)
+    assert moved and not {array.shape for array in trainer.engine.state.weights.values()} & set(moved)
     after = trainer.weights
     trainer.load_checkpoint(tmp_path / "run")
     trainer.step(x, y)

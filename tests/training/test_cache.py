@@ -1,9 +1,10 @@
+import tempfile
+
 import numpy as np
 import pytest
 
 import onert_train as ot
-from onert_train.training import trainer
-from onert_train.training.fit import feature_cache as cache
+from onert_train.compiler.memory import allowance
 from tests.support import assert_close, assert_identical, classifier_trainer
 
 RANDOM = np.random.default_rng(0)
@@ -57,14 +58,16 @@ def test_a_model_that_trains_whole_keeps_nothing(capsys):
     assert "frozen" not in capsys.readouterr().out
 
 
-def test_the_bits_are_the_same_in_memory_on_disk_without_room_and_after_a_break(monkeypatch, capsys):
+def test_the_bits_are_the_same_in_memory_on_disk_without_room_and_after_a_break(
+    monkeypatch, capsys, tmp_path
+):
     in_memory = tuned()
     assert "kept in memory" in capsys.readouterr().out
     assert_identical(tuned(epochs=(1, 2)), in_memory)
-    monkeypatch.setattr(trainer, "MOST_IN_MEMORY", 0)
+    monkeypatch.setattr(allowance, "_MAX_CACHE_BYTES", 0)
     assert_identical(tuned(), in_memory)
     assert "kept on disk" in capsys.readouterr().out
-    monkeypatch.setattr(cache, "_SHARE_OF_FREE_DISK", 0)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
     assert_identical(tuned(), in_memory)
     assert "has no room" in capsys.readouterr().out
 

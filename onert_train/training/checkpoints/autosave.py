@@ -9,7 +9,7 @@ from pathlib import Path
 from time import monotonic
 
 from onert_train.ir.errors import OptionError
-from onert_train.training.state import State
+from onert_train.training.state import TrainState
 
 _SECONDS = {"s": 1, "min": 60, "h": 3600}
 
@@ -24,7 +24,7 @@ class Schedule:
     `save` is told where the file that it replaces goes.
     """
 
-    def __init__(self, save: Callable[[Path], None], state: State, path: Path, every: int | str) -> None:
+    def __init__(self, save: Callable[[Path], None], state: TrainState, path: Path, every: int | str) -> None:
         self._save, self._state, self.path = save, state, path
         self._keeps = previous(path)
         self._steps, self._seconds = parse_interval(every)

@@ -21,7 +21,7 @@ from onert_train.model.model import Model, as_path, destination
 from onert_train.optimizers import Optimizer
 from onert_train.training.checkpoints.autosave import Schedule, previous
 from onert_train.training.checkpoints.provenance import RunData, require_same_classes
-from onert_train.training.state import Misfit, State
+from onert_train.training.state import Misfit, TrainState
 
 
 def _present(path: Path) -> list[Path]:
@@ -30,7 +30,7 @@ def _present(path: Path) -> list[Path]:
 
 
 class Checkpoints:
-    def __init__(self, model: Model, state: State, optimizer: Optimizer, seed: int) -> None:
+    def __init__(self, model: Model, state: TrainState, optimizer: Optimizer, seed: int) -> None:
         self.model, self._state, self._optimizer, self._seed = model, state, optimizer, seed
         self.own: set[str] = set()  # The files that were written or loaded.
         self._held: set[str] = set()
@@ -147,7 +147,7 @@ class Checkpoints:
                 self.load(previous(path), run=run)
             except Error:
                 raise refusal from None
-            warn(f"{str(refusal).rstrip('.')}. Going on from {previous(path)}", stacklevel=4)
+            warn(f"{str(refusal).rstrip('.')}. Going on from {previous(path)}", stacklevel=5)
             return previous(path)
         return path
 

@@ -23,7 +23,7 @@ from onert_train.model.model import Model
 from onert_train.optimizers import SGD, Adam, Optimizer
 
 if TYPE_CHECKING:
-    from onert_train.training.state import State
+    from onert_train.training.state import TrainState
 
 _SLOTS = {"sgd": (), "adam": ("m", "v")}
 _NO_MOMENT = np.empty(0, np.float32)
@@ -36,7 +36,7 @@ def is_onert_checkpoint(path: Path) -> bool:
         return False
 
 
-def save_onert_checkpoint(model: Model, state: State, optimizer: Optimizer, path: Path) -> None:
+def save_onert_checkpoint(model: Model, state: TrainState, optimizer: Optimizer, path: Path) -> None:
     if (kind := _kind(optimizer)) is None:
         raise OptionError(
             f"onert's checkpoints hold the state of plain SGD and Adam, not of {_described(optimizer)}. "
@@ -56,7 +56,7 @@ def save_onert_checkpoint(model: Model, state: State, optimizer: Optimizer, path
 
 
 def load_onert_checkpoint(
-    model: Model, state: State, optimizer: Optimizer, path: Path, weights_only: bool
+    model: Model, state: TrainState, optimizer: Optimizer, path: Path, weights_only: bool
 ) -> None:
     """Changes nothing unless the whole checkpoint fits."""
     checkpoint, trained = read_checkpoint(path), state.constants()

@@ -14,12 +14,14 @@ from onert_train.formats.state.c_state import Layout, is_c_state, read_c_state
 from onert_train.formats.state.checkpoint import saved_weights
 from onert_train.training.checkpoints.manager import Checkpoints
 from onert_train.training.checkpoints.onert_files import is_onert_checkpoint, trained_by_onert
-from onert_train.training.state import State
+from onert_train.training.state import TrainState
 
 _MOST_GUESSES = 4096
 
 
-def saved_selection(checkpoints: Checkpoints, trainable: Trainable, state: State, path: Path) -> list[str]:
+def saved_selection(
+    checkpoints: Checkpoints, trainable: Trainable, state: TrainState, path: Path
+) -> list[str]:
     """Returns the checkpoint's weights, if they are not the trainer's and `trainable` leaves the choice open."""
     model, ours, is_old = checkpoints.model, set(state.weights), True
     if is_onerts := is_onert_checkpoint(path):
@@ -48,7 +50,7 @@ def saved_selection(checkpoints: Checkpoints, trainable: Trainable, state: State
     return [] if saved == ours else [name for name in weights if name in saved]
 
 
-def _trained_in_c(checkpoints: Checkpoints, state: State, identity: bytes) -> set[str]:
+def _trained_in_c(checkpoints: Checkpoints, state: TrainState, identity: bytes) -> set[str]:
     """Finds the set behind a hash, which is all that the state has. Rules move whole kinds of constants in or out."""
     ours, weights = set(state.weights), list_weights(checkpoints.model)
     others = {name: x for name, x in {**state.constants(), **state.scales}.items() if name not in ours}

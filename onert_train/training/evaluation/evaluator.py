@@ -1,44 +1,66 @@
-"""Evaluates a model as it is. That needs no gradients, so the model need not be trainable."""
+"""Runs a model without training it: for a trainer, for the export guard, and for a file as it is."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
-from onert_train.losses import Losses
+from onert_train.compiler.memory.allowance import Allowance
+from onert_train.data.batching import Samples
+from onert_train.ir import Array
+from onert_train.losses import Loss, Losses
+from onert_train.metrics.streaming import is_share
 from onert_train.model.model import Model
 from onert_train.runtime.executor_factory import ExecutorFactory
-from onert_train.runtime.specializations import MAX_SPECIALIZATIONS, Specialization, Specializations
+from onert_train.runtime.specializations import Specializations
 from onert_train.training.evaluation.scores import Scores, score
-from onert_train.training.fit.loaders import Batch, feed
+from onert_train.training.loading.loaders import Batch, DataLoader, make_loader
 from onert_train.training.spec import TrainingSpec
 from onert_train.training.steps import CompiledSteps
 
 
-class Evaluation:
-    def __init__(self, model: Model, loss: Losses, factory: ExecutorFactory, batch_size: int) -> None:
-        self._model, self._factory, self._batch_size = model, factory, batch_size
-        self._spec = TrainingSpec(model, loss, (), factory.options, trains=False)
-        self._specializations = Specializations(model, self._steps)
-        self._twin = lru_cache(MAX_SPECIALIZATIONS)(self._steps_like)
+@dataclass(frozen=True)
+class Evaluator:
+    """Scores and predicts with the weights that `steps` read. `lock` is held for one batch at a time."""
 
-    def scores(self, data: Any, metrics: Sequence[str] = ()) -> Scores:
-        batches = feed(self._specializations, self._batch_size, data)
-        batches.prepare(passes=1, is_training=False)
-        return score(batches.read(), self._spec.objective.losses, metrics)
+    model: Model
+    steps: Specializations[CompiledSteps]
+    losses: Sequence[Loss]
+    batch_size: int
+    allowance: Allowance
+    lock: AbstractContextManager[object] = field(default_factory=nullcontext)
 
-    def batch_scores(self, x: Any, y: Any) -> Scores:
-        return score([Batch.whole(self._specializations, x, y)], self._spec.objective.losses)
+    @staticmethod
+    def of(model: Model, loss: Losses, factory: ExecutorFactory, batch_size: int) -> Evaluator:
+        """Makes one for a model as it is, which need not be trainable."""
+        spec = TrainingSpec(model, loss, (), factory.options, trains=False)
+        steps = Specializations(model, lambda each: CompiledSteps(spec.at(each), factory, batch_size))
+        allowance = Allowance(factory.options.memory_budget)
+        return Evaluator(model, steps, spec.objective.losses, batch_size, allowance)
+
+    def loader(self, x: Any, y: Any = None, sample_weights: Any = None) -> DataLoader:
+        return make_loader(self.steps, self.batch_size, self.allowance, x, y, sample_weights)
+
+    def evaluate(
+        self, x: Any, y: Any = None, *, sample_weights: Any = None, metrics: Sequence[str] = ()
+    ) -> Scores:
+        return self.score(self.loader(x, y, sample_weights).read(), metrics)
+
+    def score(self, batches: Iterable[Batch], metrics: Sequence[str] = ()) -> Scores:
+        return score(batches, self.losses, metrics, self.lock)
+
+    def predict(self, x: Any) -> list[Array]:
+        steps = self.steps.for_inputs(x)
+        samples = Samples((steps.spec.inputs, x))
+        with self.lock:
+            return steps.predictor.run(samples, self.batch_size)
 
     def adopt(self, batch: Batch) -> Batch:
-        """A batch that was checked for another model with the same inputs and outputs."""
-        return batch._replace(steps=self._twin(batch.steps))
+        """Takes over a batch that was loaded for another model with the same inputs and outputs."""
+        return batch._replace(steps=self.steps.like(batch.steps.spec.specialization))
 
-    def _steps(self, specialization: Specialization) -> CompiledSteps:
-        return CompiledSteps(self._spec.at(specialization), self._factory, self._batch_size)
 
-    def _steps_like(self, other: CompiledSteps) -> CompiledSteps:
-        graph, _, is_whole = other.spec.specialization
-        shapes = [type.shape for type in graph.types(graph.inputs)]
-        return self._steps(Specialization.of(self._model.graph_at(shapes), is_whole))
+def shown_score(name: str, value: float) -> str:
+    return f"{value:.2%}" if is_share(name) else f"{value:#.4g}"

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import isnan, sqrt
-from pathlib import Path
 
 import numpy as np
 
 from onert_train.ir import Array
 from onert_train.ir.errors import DataError, OptionError
-from onert_train.loading import load_export
 from onert_train.losses import Loss
 from onert_train.metrics.streaming import TOTALS, higher_is_better
-from onert_train.model.model import Model
-from onert_train.training.evaluation.evaluator import Evaluation
+from onert_train.training.evaluation.evaluator import Evaluator, shown_score
 from onert_train.training.evaluation.scores import Scorer, Scores, score_name
-from onert_train.training.fit.loaders import Batch
-from onert_train.training.fit.progress import shown_score
+from onert_train.training.loading.loaders import Batch
 
 _ONE_SIDED, _TWO_SIDED = 1.645, 1.96  # Standard deviations, for 95% confidence.
 _ENOUGH_TO_TEST = 20  # With fewer samples, even a good model may not be told from guessing.
@@ -115,24 +111,19 @@ def deciding_scores(losses: Sequence[Loss], metrics: Sequence[str], monitor: str
     return [score_name("loss" if each else "accuracy", at, losses) for at, each in enumerate(by_loss)]
 
 
-def compare_export(
-    model: Model,
-    export: Path,
+def compare(
+    original: Evaluator,
+    tuned: Evaluator,
     batches: Iterable[Batch],
-    evaluation_of: Callable[[Model], Evaluation],
-    losses: Sequence[Loss],
     metrics: Sequence[str],
     monitor: str | None,
 ) -> Comparison:
-    deciding = deciding_scores(losses, metrics, monitor)
+    """Scores two models in one pass over the batches, since an iterable may give other samples the next time."""
+    deciding = deciding_scores(original.losses, metrics, monitor)
     metrics = [metrics] if isinstance(metrics, str) else metrics
-    sides = [
-        (evaluation_of(each), Scorer(losses, [*metrics, TOTALS]))
-        for each in (model, load_export(export, model))
-    ]
-    # In one pass, since an iterable may give other samples the next time.
+    sides = [(each, Scorer(each.losses, [*metrics, TOTALS])) for each in (original, tuned)]
     for batch in batches:
-        for evaluation, scorer in sides:
-            scorer.add(evaluation.adopt(batch))
+        for evaluator, scorer in sides:
+            scorer.add(evaluator.adopt(batch))
     before, after = (scorer.result() for _, scorer in sides)
-    return Comparison(before, after, deciding, model.classes)
+    return Comparison(before, after, deciding, original.model.classes)

@@ -14,7 +14,7 @@ from onert_train.ir.errors import OptionError
 from onert_train.losses import Loss
 from onert_train.metrics.streaming import NO_SCORES, TOTALS, Metrics, applies
 from onert_train.runtime.executors.trainable import StepResult
-from onert_train.training.fit.loaders import Batch
+from onert_train.training.loading.loaders import Batch
 
 
 class Scores(dict[str, float]):

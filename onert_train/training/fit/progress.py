@@ -1,19 +1,20 @@
-"""Shows how an epoch goes."""
+"""Reports how a run goes: on the terminal, and in a log."""
 
 from __future__ import annotations
 
+import json
 import sys
 from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
+from math import isfinite
+from pathlib import Path
 from time import monotonic
 from typing import Any
 
+from onert_train.files.atomic import append_line
+from onert_train.training.evaluation.evaluator import shown_score
+
 _REFRESH_SECONDS = 0.1
-
-
-def shown_score(name: str, value: float) -> str:
-    from onert_train.metrics.streaming import is_share
-
-    return f"{value:.2%}" if is_share(name) else f"{value:#.4g}"
 
 
 def describe(scores: Mapping[str, float]) -> str:
@@ -74,3 +75,16 @@ class EpochProgress:
     def _close(self) -> None:
         if self._bar is not None:
             self._bar.close()
+
+
+class Log:
+    """Appends a line of JSON for each epoch, so that a resumed run goes on in the same file."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        append_line(path, b"")  # A place that cannot be written must not cost an epoch.
+
+    def add(self, record: Mapping[str, float]) -> None:
+        numbers = {name: value if isfinite(value) else None for name, value in record.items()}
+        line = {**numbers, "time": datetime.now(UTC).isoformat(timespec="seconds")}
+        append_line(self._path, json.dumps(line).encode() + b"\n")

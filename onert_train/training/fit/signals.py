@@ -52,3 +52,10 @@ class Signals:
             usual(number, frame)
         else:
             raise SystemExit(128 + number)
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Holds back Ctrl-C until the block ends."""
+    with Signals().watching((signal.SIGINT,)) as signals, signals:
+        yield

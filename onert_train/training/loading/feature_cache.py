@@ -1,31 +1,29 @@
-"""Keeps what the frozen layers made of each sample, so that they run once."""
+"""Caches the frozen backbone's outputs for each sample, so that it runs once."""
 
 from __future__ import annotations
 
-import mmap
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import IO, Any
+from typing import Any
 from zlib import crc32
 
 import numpy as np
 
+from onert_train.files.scratch import ScratchFile
 from onert_train.ir import Array
+from onert_train.ir.errors import FileError
 from onert_train.ir.types import LazyBatch
 from onert_train.training.steps import CachedSteps
 
-# The system's page cache makes a file nearly as fast, and gives the memory back when another program needs it.
-MOST_IN_MEMORY = 32 * 2**20
-_SHARE_OF_FREE_DISK = 0.5
 _SAMPLES_WATCHED = 4
 
 
-class FrozenOutputs:
-    """Where there is no room they are computed every time, which gives the same numbers."""
+class FeatureCache:
+    """Features in memory or on disk. Without room they are computed every time, which gives the same numbers."""
 
-    def __init__(self, shortcut: CachedSteps, samples: int, memory: int) -> None:
-        self._shortcut = shortcut
-        tensor_specs = shortcut.rest.spec.inputs
+    def __init__(self, steps: CachedSteps, samples: int, memory: int) -> None:
+        self._steps = steps
+        tensor_specs = steps.rest.spec.inputs
         self._record = np.dtype(
             [
                 (str(at), tensor_spec.dtype, tensor_spec.sample_shape)
@@ -34,7 +32,9 @@ class FrozenOutputs:
         )
         self.nbytes = samples * self._record.itemsize
         self.is_in_memory = self.nbytes <= memory
-        self._store = mmap.mmap(-1, self.nbytes) if self.is_in_memory else _scratch_file(self.nbytes)
+        self._store: ScratchFile | None = None
+        with suppress(FileError):
+            self._store = ScratchFile("cached features", self.nbytes, self.nbytes if self.is_in_memory else 0)
         self._known = np.zeros(samples, bool)
         self._seen: list[int] = []
 
@@ -54,40 +54,24 @@ class FrozenOutputs:
     def holds(self, indices: Array | range) -> bool:
         return self._store is not None and bool(self._known[indices].all())
 
-    def of(self, indices: Array | range, inputs: Sequence[LazyBatch]) -> list[Array]:
-        """For these samples, whose `inputs` are read only if they must be."""
+    def features(self, indices: Array | range, inputs: Sequence[LazyBatch]) -> list[Array]:
+        """Returns the features of these samples. `inputs` is read only on a miss."""
         size, store = self._record.itemsize, self._store
         if store is not None and self.holds(indices):
-            rows = []
-            for index in np.asarray(indices).tolist():
-                store.seek(index * size)
-                rows.append(store.read(size))
+            rows = [store.read(index * size, size) for index in np.asarray(indices).tolist()]
             records = np.frombuffer(b"".join(rows), self._record)
             return [np.array(records[name], order="C") for name in self._record.names or ()]
-        outputs = self._shortcut.run_frozen(inputs, len(indices))
+        outputs = self._steps.run_frozen(inputs, len(indices))
         if store is not None:
             try:
                 for index, *parts in zip(np.asarray(indices).tolist(), *outputs, strict=True):
-                    store.seek(index * size)
-                    store.write(b"".join(part.tobytes() for part in parts))
-                store.flush()
+                    store.write(b"".join(part.tobytes() for part in parts), index * size)
                 self._known[indices] = True
-            except OSError:
+            except FileError:
                 self.close()
         return outputs
 
     def close(self) -> None:
         store, self._store = self._store, None
         if store is not None:
-            with suppress(OSError):
-                store.close()
-
-
-def _scratch_file(nbytes: int) -> IO[bytes] | None:
-    import shutil
-    import tempfile
-
-    with suppress(OSError):
-        if nbytes <= _SHARE_OF_FREE_DISK * shutil.disk_usage(tempfile.gettempdir()).free:
-            return tempfile.TemporaryFile()
-    return None
+            store.close()

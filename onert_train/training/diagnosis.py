@@ -8,17 +8,17 @@ import numpy as np
 
 from onert_train.ir.errors import Error
 from onert_train.runtime.executors.observer import Event, Observer
-from onert_train.training.fit.loaders import Batch
+from onert_train.training.loading.loaders import Batch
 
 _TOO_LARGE_TO_SQUARE = 2.0**64
 
 
-def cause(batch: Batch, key: tuple[int, int]) -> str:
-    """The first bad input or, failing that, the first bad operation; and what to do. `key` seeds the dropout."""
-    steps, columns, size, sample_weights, indices, _ = batch.uncached or batch
-    spec = steps.spec
-    for tensor_spec, column in zip((*spec.inputs, *spec.targets), columns, strict=True):
-        for at in range(size):
+def non_finite_cause(batch: Batch, key: tuple[int, int]) -> str:
+    """Names the first bad input or else the first bad operation, and says what to do. `key` seeds the dropout."""
+    batch = batch.uncached or batch
+    spec, indices = batch.steps.spec, batch.indices
+    for tensor_spec, column in zip((*spec.inputs, *spec.targets), batch.columns, strict=True):
+        for at in range(batch.size):
             sample = column[at : at + 1]
             if not (finite := np.isfinite(sample)).all():
                 place = f"{at} of the batch" if indices is None else f"{indices[at]} of the data"
@@ -26,7 +26,7 @@ def cause(batch: Batch, key: tuple[int, int]) -> str:
     finder = _Finder()
     # It fails again, and a budget may have no room for a step that shows every layer's result.
     with suppress(Error):
-        steps.watched_by(finder).train(None, columns, size, key, sample_weights)
+        batch._replace(steps=batch.steps.watched_by(finder)).train(None, key)
     found = finder.not_finite or finder.too_large
     advice = "Lower the learning rate, or check that the inputs are scaled as the model expects"
     return f"{found or 'the inputs are finite'}. {advice}"

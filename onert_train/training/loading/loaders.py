@@ -3,42 +3,47 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from itertools import product
 from numbers import Number
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 from zlib import crc32
 
 import numpy as np
 
+from onert_train.compiler.memory.allowance import Allowance
+from onert_train.compiler.training.updates import Update
 from onert_train.data.batching import Samples
 from onert_train.data.prefetch import prefetched
 from onert_train.ir import Array
 from onert_train.ir.errors import DataError
 from onert_train.ir.types import LazyBatch
+from onert_train.runtime.executors.trainable import StepResult
 from onert_train.runtime.specializations import Specializations, with_batch
 from onert_train.training.checkpoints.provenance import Digests, combined, sample_digests
-from onert_train.training.fit.feature_cache import FrozenOutputs
+from onert_train.training.loading.feature_cache import FeatureCache
 from onert_train.training.steps import CompiledSteps
 
 _SAMPLES_IN_FINGERPRINT = 8
 
 
 class Batch(NamedTuple):
-    steps: CompiledSteps  # Those that suit its size.
+    """Samples, with the steps that were compiled for their shapes."""
+
+    steps: CompiledSteps
     columns: Sequence[LazyBatch]  # The inputs, then the targets.
     size: int
     sample_weights: Array | None = None
     indices: Array | range | None = None  # Of its samples in the whole data.
-    uncached: Batch | None = None  # If it starts behind the frozen layers: the batch that does not.
+    uncached: Batch | None = None  # The original batch, when this one holds cached features.
 
     @staticmethod
     def of(
         steps: CompiledSteps, columns: Sequence[LazyBatch], size: int, indices: Array | range | None = None
     ) -> Batch:
-        """From the columns of `TrainingSpec.samples`."""
+        """Makes one from the columns of `TrainingSpec.samples`."""
         count = len(steps.spec.inputs) + len(steps.spec.targets)
         return Batch(
             steps, columns[:count], size, columns[count][:] if len(columns) > count else None, indices
@@ -48,9 +53,14 @@ class Batch(NamedTuple):
     def whole(
         specializations: Specializations[CompiledSteps], x: Any, y: Any, sample_weights: Any = None
     ) -> Batch:
+        """Takes all of the user's arrays as one batch."""
         steps = specializations.for_inputs(x)
         samples = steps.spec.samples(x, y, sample_weights)
         return Batch.of(steps, samples.columns(), samples.count)
+
+    def train(self, update: Update | None, dropout_key: tuple[int, int]) -> StepResult:
+        """Runs the training step, which returns the gradients if there is no update."""
+        return self.steps.train(update, self.columns, self.size, dropout_key, self.sample_weights)
 
 
 class Epoch(NamedTuple):
@@ -62,46 +72,66 @@ class Epoch(NamedTuple):
     start: int = 0  # The samples that it has been through already.
 
 
+# Gives the indices of each batch that is left of an epoch, or without one of a pass for evaluation.
+Sampler: TypeAlias = Callable[[Samples, int, Epoch | None], Iterable[Array | range]]
+
+
+def uniform_sampler(samples: Samples, batch_size: int, epoch: Epoch | None) -> Iterator[Array | range]:
+    """Takes each sample once: in order, or shuffled if the epoch says so."""
+    order = None
+    if epoch and epoch.shuffles:
+        order = np.random.default_rng([epoch.seed, epoch.number]).permutation(samples.count)
+    return samples.batch_indices(batch_size, order, epoch.start if epoch else 0)
+
+
 class DataLoader(ABC):
+    """A source of batches. Each batch brings its own compiled steps, so their shapes may differ."""
+
+    dataset: Any = None  # The tuple of inputs and labels that it was given, if any.
     size: int | None = None  # In samples, once that is known.
-    cache: FrozenOutputs | None = None
+    cache: FeatureCache | None = None
     # Of a few samples: all that version 1 checkpoints hold. An iterable's is that of the latest pass's first batch.
     fingerprint = ""
 
     @abstractmethod
     def read(self, epoch: Epoch | None = None) -> Iterator[Batch]:
-        """One pass: for training in an epoch, or else in order and as it is."""
+        """Makes one pass: for training in an epoch, or else in order and without augmentation."""
 
-    def prepare(self, passes: int, is_training: bool) -> None:  # noqa: B027 (optional)
+    @abstractmethod
+    def prepare(self, passes: int, is_training: bool) -> None:
         """Refuses before a run what would otherwise stop it midway."""
 
     @abstractmethod
     def digests(self) -> Digests:
         """Hashes all that is the same at every reading."""
 
-    def keep_frozen_outputs(  # noqa: B027 (optional)
-        self, memory: int, is_training: bool, lock: AbstractContextManager[object]
-    ) -> None:
-        """Has the frozen layers run once for each sample, where that is right and pays."""
+    def cache_features(self, memory: int, is_training: bool, lock: AbstractContextManager[object]) -> int:
+        """Has the frozen backbone run once per sample, where that is right. Returns the memory that this takes."""
+        return 0
 
     def close(self) -> None:
         if self.cache is not None:
             self.cache.close()
 
 
-def feed(
+def make_loader(
     specializations: Specializations[CompiledSteps],
     batch_size: int,
+    allowance: Allowance,
     x: Any,
     y: Any = None,
     sample_weights: Any = None,
+    sampler: Sampler = uniform_sampler,
 ) -> DataLoader:
-    """Without `y`, `x` is all of the data: a tuple of inputs, labels and perhaps weights, or batches of those."""
-    if y is None and _is_one_set(x):
-        x, y, *own = x
+    """Opens the data. Without `y`, `x` is a tuple of inputs, labels and perhaps weights, or batches of those."""
+    dataset = x if y is None and _is_one_set(x) else None
+    if dataset is not None:
+        x, y, *own = dataset
         sample_weights = own[0] if own and sample_weights is None else sample_weights
     if y is not None:
-        return _Arrays(specializations, batch_size, x, y, sample_weights)
+        loader = _ArrayLoader(specializations, batch_size, allowance, sampler, x, y, sample_weights)
+        loader.dataset = dataset
+        return loader
     if (
         hasattr(x, "shape")
         or isinstance(x, str | bytes | Mapping)
@@ -112,7 +142,7 @@ def feed(
         )
     if sample_weights is not None:
         raise DataError("an iterable brings its own sample weights: let it give batches of (x, y, weights)")
-    return _Stream(specializations, x)
+    return _StreamLoader(specializations, x)
 
 
 def _is_repeatable(data: Any, is_training: bool) -> bool:
@@ -141,24 +171,29 @@ def _is_one_set(data: Any) -> bool:
     return isinstance(data, tuple | list) and len(data) in (2, 3)
 
 
-class _Arrays(DataLoader):
+class _ArrayLoader(DataLoader):
+    """Random access: the samples are augmented for the epoch, and a sampler cuts them into batches."""
+
     def __init__(
         self,
         specializations: Specializations[CompiledSteps],
         batch_size: int,
+        allowance: Allowance,
+        sampler: Sampler,
         x: Any,
         y: Any,
         sample_weights: Any,
     ) -> None:
         self._specializations, self._batch_size = specializations, batch_size
+        self._sampler, self._reads_ahead = sampler, allowance.is_unlimited
         self._shapes = shapes = specializations.shapes_of(x)
-        self._is_open = specializations.has_dynamic_batch(shapes)
+        self._is_dynamic = specializations.has_dynamic_batch(shapes)
         self._steps = specializations.for_shapes(
-            with_batch(shapes, min(batch_size, shapes[0][0])) if self._is_open else shapes
+            with_batch(shapes, min(batch_size, shapes[0][0])) if self._is_dynamic else shapes
         )
-        if self._is_open and any(tensor_spec.has_rows for tensor_spec in self._steps.spec.inputs):
+        if self._is_dynamic and any(tensor_spec.has_rows for tensor_spec in self._steps.spec.inputs):
             # The outputs do not follow the samples, so the labels cannot be cut along with them.
-            self._is_open, self._steps = False, specializations.for_shapes(shapes)
+            self._is_dynamic, self._steps = False, specializations.for_shapes(shapes)
         self._samples = self._steps.spec.samples(x, y, sample_weights)
         self._inputs = len(self._steps.spec.inputs)
         self.size = self._samples.count
@@ -185,38 +220,31 @@ class _Arrays(DataLoader):
         is_split = getattr(samples.data[0], "rows", None) is not None
         return Digests(x[:0] if None in steady[:inputs] else x, combined([x, y]), is_split)
 
-    def keep_frozen_outputs(
-        self, memory: int, is_training: bool, lock: AbstractContextManager[object]
-    ) -> None:
+    def cache_features(self, memory: int, is_training: bool, lock: AbstractContextManager[object]) -> int:
         inputs = self._samples.data[: self._inputs]
-        if all(_is_repeatable(data, is_training) for data in inputs) and (shortcut := self._steps.shortcut):
+        if all(_is_repeatable(data, is_training) for data in inputs) and (cached := self._steps.shortcut):
             self._lock = lock
-            self.cache = FrozenOutputs(shortcut, self._samples.count, memory - shortcut.reserved_bytes)
+            self.cache = FeatureCache(cached, self._samples.count, memory - cached.reserved_bytes)
+        return self.cache.nbytes if self.cache and self.cache.is_in_memory else 0
 
     def read(self, epoch: Epoch | None = None) -> Iterator[Batch]:
-        samples, order = self._samples, None
         if self.cache is not None:
-            self.cache.notice_changes(samples.data[: self._inputs])
-        if epoch is not None:
-            samples = samples.for_epoch(epoch.seed, epoch.number)
-            if epoch.shuffles:
-                order = np.random.default_rng([epoch.seed, epoch.number]).permutation(samples.count)
-        remaining = samples.batch_indices(self._batch_size, order, epoch.start if epoch else 0)
-        batches = ((each, self._columns(samples, each)) for each in remaining)
-        for indices, columns in batches if self._steps.has_budget else prefetched(batches):
-            steps = self._steps_for(len(indices)) if self._is_open else self._steps
+            self.cache.notice_changes(self._samples.data[: self._inputs])
+        samples = self._samples.for_epoch(epoch.seed, epoch.number) if epoch else self._samples
+        batches = ((x, self._columns(samples, x)) for x in self._sampler(samples, self._batch_size, epoch))
+        for indices, columns in prefetched(batches) if self._reads_ahead else batches:
+            steps = self._steps_for(len(indices)) if self._is_dynamic else self._steps
             batch = Batch.of(steps, columns, len(indices), indices)
             if self.cache is not None and steps is self._steps and steps.shortcut is not None:
                 with self._lock:  # The frozen layers may have to run.
-                    outputs = self.cache.of(indices, columns[: self._inputs])
+                    outputs = self.cache.features(indices, columns[: self._inputs])
                 columns = [*outputs, *batch.columns[self._inputs :]]
                 batch = batch._replace(steps=steps.shortcut.rest, columns=columns, uncached=batch)
             yield batch
 
     def _columns(self, samples: Samples, indices: Array | range) -> list[LazyBatch]:
         columns = samples.columns(indices)
-        # Under a budget no batch is ever held whole, let alone two.
-        if self._steps.has_budget or (self.cache is not None and self.cache.holds(indices)):
+        if not self._reads_ahead or (self.cache is not None and self.cache.holds(indices)):
             return columns
         return [column[:] for column in columns]
 
@@ -231,8 +259,8 @@ class _Arrays(DataLoader):
         return steps
 
 
-class _Stream(DataLoader):
-    """It is read on the caller's thread, and never ahead: a generator may fill the same arrays again."""
+class _StreamLoader(DataLoader):
+    """Reads an iterable on the caller's thread, and never ahead: a generator may fill the same arrays again."""
 
     _AGAIN = (
         "Give something that can be read again: a list, a DataLoader, or a function that makes the generator"

@@ -1,0 +1,36 @@
+"""What may stay in memory beside the planned step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from onert_train.files.scratch import spilled
+from onert_train.ir import Array
+
+# The system's page cache makes a file nearly as fast, and frees the memory when another program needs it.
+_MAX_CACHE_BYTES = 32 * 2**20
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """Answers for the parts of a run that hold memory outside the plan, so that none of them reads the budget."""
+
+    budget: int | None
+
+    @property
+    def is_unlimited(self) -> bool:
+        """Tells whether whole batches may be held, and read ahead."""
+        return self.budget is None
+
+    def copies(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        """Copies arrays: in memory, or under a budget to a mapped scratch file."""
+        if self.is_unlimited or not arrays:
+            return {name: array.copy() for name, array in arrays.items()}
+        return spilled(arrays)
+
+    def cache_bytes(self, step_bytes: Callable[[], int] | None) -> int:
+        """Returns what cached features may take. `step_bytes` is None if the step's plan depends on the data."""
+        if self.budget is None:
+            return _MAX_CACHE_BYTES
+        return min(_MAX_CACHE_BYTES, self.budget - step_bytes()) if step_bytes else 0

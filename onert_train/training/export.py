@@ -1,0 +1,87 @@
+"""Writes what an engine has trained: the whole model, behind the guard, or only its adapters."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from onert_train.compiler.training.weights import with_copies
+from onert_train.data.batching import Samples
+from onert_train.files.atomic import staged_file
+from onert_train.ir import Array
+from onert_train.ir.errors import OptionError, WorseModelError
+from onert_train.loading import load_export
+from onert_train.training.engine import Engine
+from onert_train.training.evaluation.evaluator import Evaluator
+from onert_train.training.evaluation.guard import Comparison, compare
+
+
+def export_model(
+    engine: Engine,
+    target: Path,
+    *,
+    calibration: Any = None,
+    validation: Any = None,
+    metrics: Sequence[str] = (),
+    monitor: str | None = None,
+    force: bool = False,
+    circle_plus: bool = False,
+) -> Comparison | None:
+    """Writes the model. With `validation`, a staged file is first scored against the original."""
+    engine.require_source_unchanged()
+    metadata, comparison = _circle_plus_metadata(engine) if circle_plus else {}, None
+    if validation is None and (metrics or monitor):
+        raise OptionError("metrics and monitor are for scoring the export, which needs `validation` too")
+    with engine.lock:
+        engine.state.require_finite("nothing was exported")
+        constants = with_copies(engine.model.graph, _trained_constants(engine, calibration))
+        if validation is not None:
+            with staged_file(target) as staged:
+                engine.model.write(staged, constants, metadata)
+                comparison = compare_file(engine, staged, validation, metrics, monitor)
+            if comparison.is_worse and not force:
+                raise WorseModelError(
+                    f"{target} was not written: on the validation data it has {comparison}. Try a lower "
+                    "learning rate, fewer trainable layers or early stopping; force=True writes it anyway",
+                    comparison,
+                )
+        engine.require_source_unchanged()
+        engine.model.write(target, constants, metadata)
+    return comparison
+
+
+def export_adapter(engine: Engine, target: Path) -> None:
+    from onert_train.adapt.lora import save_adapter
+
+    engine.require_source_unchanged()
+    with engine.lock:
+        engine.state.require_finite("nothing was saved")
+        save_adapter(engine.model, _trained_constants(engine), target)
+
+
+def compare_file(
+    engine: Engine, path: Path, validation: Any, metrics: Sequence[str], monitor: str | None
+) -> Comparison:
+    """Opens an exported file, and scores it and the engine's original model on the same batches."""
+    factory = engine.factory.beside(observers=(), placement={})
+    batches = engine.loader(validation).read()
+    original, exported = (
+        Evaluator.of(model, engine.losses, factory, engine.batch_size)
+        for model in (engine.model, load_export(path, engine.model))
+    )
+    return compare(original, exported, batches, metrics, monitor)
+
+
+def _trained_constants(engine: Engine, calibration: Any = None) -> dict[str, Array]:
+    spec = None if calibration is None else engine.steps.for_inputs(calibration).spec
+    samples = None if spec is None else Samples((spec.inputs, calibration))
+    return {**engine.state.constants(), **engine.calibration.ranges(spec, samples)}
+
+
+def _circle_plus_metadata(engine: Engine) -> Mapping[str, bytes]:
+    from onert_train.formats.onert.circle_plus import training_metadata
+    from onert_train.training.checkpoints.onert_files import training_info
+
+    settings = engine.losses, engine.optimizer, engine.batch_size, list(engine.state.weights)
+    return training_metadata(training_info(engine.model, *settings))

@@ -1,0 +1,1 @@
+"""Turns the user's data into batches for the compiled steps."""
