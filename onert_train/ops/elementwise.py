@@ -45,6 +45,13 @@ class FloatFunction(Elementwise):
     floats_only = True
 
 
+class StopGradient(FloatFunction):
+    """The input, which the backward pass takes for a constant."""
+
+    def gradient(self, dy: Value, y: Value, x: Value) -> tuple[None]:
+        return (None,)
+
+
 class Binary(Elementwise):
     arity = 2
 

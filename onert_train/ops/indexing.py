@@ -23,7 +23,7 @@ def out_of_range(index: int, size: int) -> DataError:
     )
 
 
-def _require_indices(indices: TensorType) -> None:
+def require_indices(indices: TensorType) -> None:
     if indices.dtype.kind not in "iu":
         raise ShapeError(f"the indices must be integers, but are {indices}")
 
@@ -38,7 +38,7 @@ class Gather(Differentiable):
 
     def infer(self, x: TensorType, indices: TensorType) -> TensorType:
         require_axis(x, self.axis)
-        _require_indices(indices)
+        require_indices(indices)
         return x.with_shape((*x.shape[: self.axis], *indices.shape, *x.shape[self.axis + 1 :]))
 
     def gradient(self, dy: Value, y: Value, x: Value, indices: Value) -> tuple[Value, None]:
@@ -61,7 +61,7 @@ class ScatterAdd(Differentiable):
     size: int
 
     def infer(self, updates: TensorType, indices: TensorType) -> TensorType:
-        _require_indices(indices)
+        require_indices(indices)
         end = self.axis + indices.rank
         if not 0 <= self.axis <= end <= updates.rank or updates.shape[self.axis : end] != indices.shape:
             raise ShapeError(

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
-from onert_train.ir import DType, Op, TensorType
+from onert_train.ir import BatchAxes, DType, Op, TensorType
 from onert_train.ir.errors import ShapeError
 from onert_train.ops.base import require_axis, require_float, require_type
+from onert_train.ops.indexing import require_indices
 
 
 @dataclass(frozen=True)
@@ -17,9 +19,27 @@ class OneHot(Op):
     dtype: DType
 
     def infer(self, indices: TensorType) -> TensorType:
-        if indices.dtype.kind not in "iu":
-            raise ShapeError(f"the indices must be integers, but are {indices}")
+        require_indices(indices)
         return TensorType(self.dtype, (*indices.shape, self.depth))
+
+    def rebatch(self, copies: int, axes: BatchAxes, inputs: tuple[TensorType, ...]) -> tuple[Op, int] | None:
+        return None if axes[0] is None else (self, axes[0])
+
+
+class AgainstLabels(Op):
+    """(scores, labels): one number for each row of scores. The last axis stays, with size 1."""
+
+    def infer(self, scores: TensorType, labels: TensorType, *rest: TensorType) -> Any:
+        require_indices(labels)
+        require_type(labels, labels.with_shape(scores.shape[:-1]), "labels")
+        return _one_per_row(scores)
+
+    def rebatch(self, copies: int, axes: BatchAxes, inputs: tuple[TensorType, ...]) -> tuple[Op, int] | None:
+        return (self, axes[0]) if axes[0] is not None and len(set(axes)) == 1 else None
+
+
+class IsArgMax(AgainstLabels):
+    """1 where the label is the place of the row's first maximum, else 0."""
 
 
 class SameArgMax(Op):
@@ -29,9 +49,13 @@ class SameArgMax(Op):
     """
 
     def infer(self, scores: TensorType, targets: TensorType) -> TensorType:
-        require_axis(scores, 0)
-        require_float(scores)
         require_type(targets, scores, "targets")
-        if scores.shape[-1] == 0:
-            raise ShapeError(f"the last axis of {scores} is empty")
-        return scores.with_shape((*scores.shape[:-1], 1))
+        return _one_per_row(scores)
+
+
+def _one_per_row(scores: TensorType) -> TensorType:
+    require_axis(scores, 0)
+    require_float(scores)
+    if scores.shape[-1] == 0:
+        raise ShapeError(f"the last axis of {scores} is empty")
+    return scores.with_shape((*scores.shape[:-1], 1))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from math import prod
 from typing import TYPE_CHECKING, ClassVar
 
 from onert_train.ir import BatchAxes, Op, TensorType
@@ -61,3 +62,20 @@ def fully_connected(x: Value, w: Value) -> Value:
     # One tall matrix, so that the weight's gradient is a single product and not a sum of many.
     rows = x.reshape((-1, x.shape[-1]))
     return rows.apply(MatMul(transpose_b=True), w).reshape((*x.shape[:-1], w.shape[0]))
+
+
+def matmul(a: Value, b: Value, transpose_a: bool = False, transpose_b: bool = False) -> Value:
+    """Multiplies as NumPy does: a vector is a row on the left and a column on the right."""
+    if not a.rank or not b.rank:
+        raise ShapeError(f"a matrix product takes no scalars, but was given {a.type} and {b.type}")
+    if b.rank == 1:
+        column = matmul(a, b.reshape((b.shape[0], 1)), transpose_a)
+        return column.reshape(column.shape[:-1])
+    if b.rank == 2 and (a.rank == 1 or not transpose_a):
+        # One tall matrix, so that the gradient of `b` is a single product and not a sum of many.
+        rows = a.reshape((prod(a.shape[:-1]), a.shape[-1])).apply(MatMul(False, transpose_b), b)
+        return rows.reshape((*a.shape[:-1], rows.shape[1]))
+    if a.rank == 1:
+        row = a.reshape((1, a.shape[0])).apply(MatMul(False, transpose_b), b)
+        return row.reshape((*row.shape[:-2], row.shape[-1]))
+    return a.apply(MatMul(transpose_a, transpose_b), b)

@@ -11,7 +11,9 @@ import numpy as np
 from onert_train.ir import INT64, Array, DType, GraphBuilder, Op, Operand, Shape, Storage, TensorType
 from onert_train.ir.errors import GraphError, ShapeError, UnsupportedError
 from onert_train.ir.limits import MAX_TABLE, MAX_TABLES, LimitError
-from onert_train.ops import elementwise, maths, movement, reduction
+from onert_train.ops import comparison, elementwise, maths, movement, reduction
+from onert_train.ops.matmul import matmul
+from onert_train.ops.subscripts import subscript
 
 
 class Tracer(GraphBuilder):
@@ -29,7 +31,7 @@ class Tracer(GraphBuilder):
         return Value(self, self.add_operand(Operand(TensorType.of(data), Storage.CONSTANT, name, data)))
 
     def reserve_table(self, count: int) -> None:
-        """To be called before making an array whose size is only a number in a file."""
+        """Checks the limits, before an array is made whose size is only a number in a file."""
         if count > MAX_TABLE:
             raise UnsupportedError(f"it needs a table of {count:,} elements; the limit is {MAX_TABLE:,}")
         self._table_elements += count
@@ -40,7 +42,7 @@ class Tracer(GraphBuilder):
             )
 
     def counting(self, count: int, dtype: DType = INT64) -> Array:
-        """A table of 0, 1 and so on."""
+        """Returns a table of 0, 1 and so on."""
         self.reserve_table(count)
         return np.arange(count, dtype=dtype)
 
@@ -56,6 +58,7 @@ class Value:
     __slots__ = ("index", "tracer")
     # Makes `array * value` call `__rmul__` instead of looping over the array.
     __array_ufunc__ = None
+    __iter__ = None  # Or Python would loop over it by indexing.
 
     def __init__(self, tracer: Tracer, index: int) -> None:
         self.tracer = tracer
@@ -88,7 +91,7 @@ class Value:
         return self.tracer.emit(op, self, *map(self.lift, others))[0]
 
     def lift(self, other: Value | float | Array) -> Value:
-        """`other` as a value; a number or array becomes a constant of this value's element type."""
+        """Returns `other` as a value; a number or array becomes a constant of this value's element type."""
         if isinstance(other, Value):
             return other
         try:
@@ -99,7 +102,7 @@ class Value:
         raise GraphError(f"expected a value, or numbers that fit {self.dtype.name}, but was given {other!r}")
 
     def axis(self, axis: int) -> int:
-        """`axis` counted from the front."""
+        """Counts `axis` from the front."""
         if not -self.rank <= axis < self.rank:
             raise ShapeError(f"axis {axis} does not exist in {self.type}, which has rank {self.rank}")
         return axis % self.rank
@@ -136,6 +139,35 @@ class Value:
             raise GraphError(f"only a positive number can be raised to a value's power, not {base}")
         return (self * log(base)).exp()
 
+    def __matmul__(self, other: Value | Array) -> Value:
+        return matmul(self, self.lift(other))
+
+    def __rmatmul__(self, other: Array) -> Value:
+        return matmul(self.lift(other), self)
+
+    def __lt__(self, other: Value | float | Array) -> Value:
+        return self.apply(comparison.Less(), other)
+
+    def __le__(self, other: Value | float | Array) -> Value:
+        return self.apply(comparison.LessEqual(), other)
+
+    def __gt__(self, other: Value | float | Array) -> Value:
+        return self.lift(other) < self
+
+    def __ge__(self, other: Value | float | Array) -> Value:
+        return self.lift(other) <= self
+
+    def equal(self, other: Value | float | Array) -> Value:
+        return self.apply(comparison.Equal(), other)
+
+    def __getitem__(self, key: Any) -> Value:
+        """Indexes as NumPy does. An array of indices may be a value; a mask must be a NumPy array."""
+        return subscript(self, key)
+
+    def stop_gradient(self) -> Value:
+        """Returns the same numbers, which the backward pass takes for constants."""
+        return self.apply(elementwise.StopGradient()) if self.type.is_float else self
+
     def __neg__(self) -> Value:
         return self.apply(elementwise.Neg())
 
@@ -153,6 +185,9 @@ class Value:
 
     def sigmoid(self) -> Value:
         return self.apply(elementwise.Sigmoid())
+
+    def softplus(self) -> Value:
+        return self.apply(elementwise.Softplus())
 
     def softmax(self, axis: int = -1) -> Value:
         return self.apply(reduction.Softmax(self.axis(axis)))
@@ -179,7 +214,7 @@ class Value:
         return self if self.dtype == dtype else self.apply(elementwise.Cast(np.dtype(dtype)))
 
     def reshape(self, shape: int | Iterable[int]) -> Value:
-        """One dimension may be -1."""
+        """Reshapes; one dimension may be -1."""
         sizes = tuple(map(int, _several(shape)))
         known = prod(size for size in sizes if size != -1)
         if sizes.count(-1) == 1 and known > 0 and self.type.size % known == 0:
@@ -198,6 +233,9 @@ class Value:
 
     def mean(self, axes: int | Sequence[int] | None = None, keepdims: bool = False) -> Value:
         return self.reduce(reduction.Mean, axes, keepdims)
+
+    def max(self, axes: int | Sequence[int] | None = None, keepdims: bool = False) -> Value:
+        return self.reduce(reduction.Max, axes, keepdims)
 
     def reduce(self, kind: reduction.Kind, axes: int | Sequence[int] | None, keepdims: bool) -> Value:
         """Reduces over `axes`, or over all of them."""

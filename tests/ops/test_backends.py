@@ -12,7 +12,7 @@ from onert_train.ir.errors import NonFiniteError
 from onert_train.ops.comparison import Comparison, Logical, Select
 from onert_train.ops.elementwise import Cast, Elementwise, Mul, Sub
 from onert_train.ops.indexing import ArgMax, Gather, ScatterAdd
-from onert_train.ops.labels import OneHot
+from onert_train.ops.labels import AgainstLabels, OneHot
 from onert_train.ops.movement import Copy, Movement
 from onert_train.ops.normalization import DropoutMask
 from onert_train.ops.step import CheckFinite
@@ -55,7 +55,7 @@ def native_must_run(sample):
     inputs = INT32 if isinstance(sample.op, OneHot) else FLOAT32
     outputs = sample.op.output_types(*sample.types)
     typed = all(x.dtype == inputs for x in sample.types) and all(y.dtype == FLOAT32 for y in outputs)
-    if isinstance(sample.op, ON_MASKS_AND_INDICES):
+    if isinstance(sample.op, (*ON_MASKS_AND_INDICES, AgainstLabels)):
         typed = {x.dtype for x in (*sample.types, *outputs)} <= {BOOL, INT32, INT64, FLOAT32}
     return typed and all(x.size for x in (*sample.types, *outputs))
 

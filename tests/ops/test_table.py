@@ -8,6 +8,7 @@ from onert_train.backends.reference.registry import KERNELS
 from onert_train.ir import Op
 from onert_train.ops.base import Unsupported
 from onert_train.ops.control import Deferred, If, NonZero, While, WhileGradient
+from onert_train.ops.elementwise import StopGradient
 from onert_train.ops.external import JaxCall
 from onert_train.ops.layout import ChannelsFirst, Permute, Reshaped
 from onert_train.ops.quantization import FakeHalf, FakeQuantize
@@ -44,7 +45,9 @@ def test_samples_are_of_the_rows_operation(row):
     assert all(type(sample.op) is row.kind for sample, _ in row.rejects)
 
 
-# Rounding has no slope, and its gradient is a convention.
-@each_row(lambda row: any(map(has_gradient, row.samples)) and row.kind not in (FakeQuantize, FakeHalf))
+# These gradients are conventions, not slopes.
+@each_row(
+    lambda row: any(map(has_gradient, row.samples)) and row.kind not in (FakeQuantize, FakeHalf, StopGradient)
+)
 def test_a_gradient_rule_has_a_sample_for_finite_differences(row):
     assert any(sample.smooth and has_gradient(sample) for sample in row.samples)

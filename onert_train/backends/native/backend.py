@@ -19,7 +19,7 @@ from onert_train.ir import FLOAT32, INT32, Graph, Op, Operation, Stage, TensorTy
 from onert_train.ops.comparison import Select
 from onert_train.ops.elementwise import Elementwise
 from onert_train.ops.indexing import Gather, ScatterAdd
-from onert_train.ops.labels import OneHot
+from onert_train.ops.labels import AgainstLabels, OneHot
 from onert_train.ops.movement import BroadcastTo, Movement, Slice
 from onert_train.ops.narrow import Widen
 from onert_train.ops.normalization import DropoutMask
@@ -88,6 +88,8 @@ class NativeBackend(Backend):
             return (
                 None if (dtype, op.dtype) == (INT32, FLOAT32) else "needs int32 indices and a float32 result"
             )
+        if isinstance(op, AgainstLabels) and inputs[1].dtype != INT32:
+            return "needs int32 labels"
         if isinstance(op, Dequantize):
             return (
                 None if dtype in STORED_TYPES and inputs[1].dtype == FLOAT32 else f"cannot dequantize {dtype}"

@@ -25,6 +25,7 @@ from onert_train.backends.native.commands import (
 from onert_train.backends.native.scalars import as_bits, scalar_command
 from onert_train.ir import BOOL, FLOAT32, DType, Op, Shape
 from onert_train.ops import comparison, elementwise, labels, maths, movement, reduction
+from onert_train.ops.composites import cross_entropy
 
 # Where a tensor's part starts, and its strides.
 View: TypeAlias = tuple[Tensor, Sequence[int]]
@@ -136,7 +137,7 @@ def _broadcast(site: Site) -> list[View]:
     return [_dense(x, shape, len(site.out_shape)) for x, shape in pairs]
 
 
-@lowers(movement.Copy, movement.BroadcastTo)
+@lowers(movement.Copy, movement.BroadcastTo, elementwise.StopGradient)
 def broadcast(op: Op, site: Site) -> Iterator[Command]:
     yield _move(site.dtype, site.out_shape, *_broadcast(site))
 
@@ -235,10 +236,19 @@ def softmax(op: reduction.AlongAxis, site: Site) -> Iterator[Command]:
     yield Command("softmax", [(site.out, 0), *site.whole_inputs()], parameters, 4 * prod(shape))
 
 
-@lowers(labels.OneHot, labels.SameArgMax)
+_LABEL_KERNELS = {
+    labels.OneHot: "one_hot",
+    labels.SameArgMax: "same_argmax",
+    labels.IsArgMax: "is_argmax",
+    cross_entropy.CrossEntropy: "cross_entropy",
+    cross_entropy.CrossEntropyGradient: "cross_entropy_gradient",
+}
+
+
+@lowers(*_LABEL_KERNELS)
 def label_rows(op: Op, site: Site) -> Iterator[Command]:
-    kernel, shape = (
-        ("one_hot", site.out_shape) if type(op) is labels.OneHot else ("same_argmax", site.shapes[0])
-    )
+    shape = site.out_shape if type(op) is labels.OneHot else site.shapes[0]
     parameters = integers(prod(shape[:-1]), shape[-1])
-    yield Command(kernel, [(site.out, 0), *site.whole_inputs()], parameters, prod(shape))
+    yield Command(
+        _LABEL_KERNELS[type(op)], [(site.out, 0), *site.whole_inputs()], parameters, 4 * prod(shape)
+    )

@@ -7,6 +7,7 @@ from typing import Any
 from onert_train.backends.reference.registry import ArrayLibrary, kernel, kernels
 from onert_train.ir import Array
 from onert_train.ops import elementwise, labels, matmul, reduction
+from onert_train.ops.composites.cross_entropy import CrossEntropy, CrossEntropyGradient
 
 kernels(
     {
@@ -14,6 +15,7 @@ kernels(
         elementwise.BiasAdd: lambda xp, op, a, b: a + b,
         elementwise.Sub: lambda xp, op, a, b: a - b,
         elementwise.Mul: lambda xp, op, a, b: a * b,
+        elementwise.StopGradient: lambda xp, op, x: x,
         elementwise.Neg: lambda xp, op, x: -x,
         elementwise.Abs: lambda xp, op, x: xp.abs(x),
         elementwise.Sign: lambda xp, op, x: xp.sign(x),
@@ -31,6 +33,7 @@ kernels(
         reduction.Prod: lambda xp, op, x: x.prod(op.axes, keepdims=True),
         reduction.CumSum: lambda xp, op, x: x.cumsum(op.axis),
         labels.OneHot: lambda xp, op, indices: indices[..., None] == xp.arange(op.depth),
+        labels.IsArgMax: lambda xp, op, scores, labels: (scores.argmax(-1) == labels)[..., None],
         labels.SameArgMax: lambda xp, op, a, b: (a.argmax(-1) == b.argmax(-1))[..., None],
     }
 )
@@ -52,6 +55,23 @@ def softmax(xp: ArrayLibrary, op: reduction.Softmax, x: Array) -> Any:
 def log_softmax(xp: ArrayLibrary, op: reduction.LogSoftmax, x: Array) -> Any:
     shifted = x - x.max(op.axis, keepdims=True)
     return shifted - xp.log(xp.exp(shifted).sum(op.axis, keepdims=True))
+
+
+@kernel(CrossEntropy)
+def cross_entropy(xp: ArrayLibrary, op: CrossEntropy, logits: Array, labels: Array) -> Any:
+    log_p = log_softmax(xp, reduction.LogSoftmax(logits.ndim - 1), logits)
+    column = labels[..., None]
+    safe = xp.clip(column, 0, logits.shape[-1] - 1)
+    return xp.where(column == safe, -xp.take_along_axis(log_p, safe, -1), 0)
+
+
+@kernel(CrossEntropyGradient)
+def cross_entropy_gradient(
+    xp: ArrayLibrary, op: CrossEntropyGradient, logits: Array, labels: Array, dy: Array
+) -> Any:
+    p, column = softmax(xp, reduction.Softmax(logits.ndim - 1), logits), labels[..., None]
+    gradient = dy * xp.where(column == xp.arange(logits.shape[-1]), p - 1, p)
+    return xp.where((column >= 0) & (column < logits.shape[-1]), gradient, 0)
 
 
 @kernel(matmul.MatMul)

@@ -11,6 +11,7 @@ from onert_train.compiler.passes.simplify import simplify
 from onert_train.ir import Graph, Operation, Phase, Shape, Storage
 from onert_train.ops.base import Differentiable
 from onert_train.ops.control import If, While, WhileGradient
+from onert_train.ops.elementwise import StopGradient
 from onert_train.ops.movement import Concat, SliceGradient
 from onert_train.ops.value import Tracer, Value
 
@@ -19,7 +20,7 @@ def active_operands(graph: Graph, sources: Iterable[int]) -> set[int]:
     """The sources, and the floating-point operands that depend on them."""
     active = set(sources)
     for operation in graph.operations:
-        if not active.isdisjoint(operation.inputs):
+        if not active.isdisjoint(operation.inputs) and not isinstance(operation.op, StopGradient):
             active.update(out for out in operation.outputs if graph.operands[out].type.is_float)
     return active
 

@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 
 from onert_train.ir import FLOAT32, INT64
-from onert_train.ops.labels import OneHot, SameArgMax
+from onert_train.ops.composites.cross_entropy import CrossEntropy, CrossEntropyGradient
+from onert_train.ops.labels import IsArgMax, OneHot, SameArgMax
 from tests.ops.case import OpCase, Sample, integers, normal
 
 
@@ -12,7 +13,39 @@ def tied(*shape):
     return integers(*shape, low=0, high=2, dtype=FLOAT32)
 
 
+def labelled(*shape, scale=1.0):
+    """Scores and their labels, of which some are no class."""
+    return normal(*shape, scale=scale), integers(*shape[:-1], low=-1, high=shape[-1])
+
+
+def cross_entropy(op, logits, labels):
+    return -(jax.nn.one_hot(labels, logits.shape[-1]) * jax.nn.log_softmax(logits)).sum(-1, keepdims=True)
+
+
+SHAPES = [(3,), (41, 3), (4, 9, 19), (701, 37)]
 ROWS = [
+    OpCase(
+        CrossEntropy,
+        cross_entropy,
+        [
+            *(Sample(CrossEntropy(), *labelled(*shape)) for shape in SHAPES),
+            Sample(CrossEntropy(), *labelled(9, 5, scale=300), smooth=False),  # Overflows an unshifted exp.
+        ],
+        rejects=[(Sample(CrossEntropy(), normal(2, 3), integers(3)), "the labels must be int32[2]")],
+    ),
+    OpCase(
+        CrossEntropyGradient,
+        lambda op, logits, labels, dy: jax.vjp(lambda z: cross_entropy(op, z, labels), logits)[1](dy)[0],
+        [Sample(CrossEntropyGradient(), *labelled(*shape), normal(*shape[:-1], 1)) for shape in SHAPES],
+    ),
+    OpCase(
+        IsArgMax,
+        lambda op, scores, labels: (jnp.argmax(scores, -1) == labels)[..., None].astype(scores.dtype),
+        [
+            *(Sample(IsArgMax(), *labelled(*shape)) for shape in SHAPES),
+            Sample(IsArgMax(), tied(41, 3), integers(41, low=0, high=2)),
+        ],
+    ),
     OpCase(
         OneHot,
         lambda op, indices: jax.nn.one_hot(indices, op.depth, dtype=op.dtype),

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from onert_train.ops.elementwise import StopGradient
 from onert_train.ops.movement import BroadcastTo, Concat, Copy, Pad, Reshape, Slice, SliceGradient, Transpose
 from tests.ops.case import OpCase, Sample, integers, normal
 
@@ -24,6 +25,11 @@ def grid(ranges):
 
 
 ROWS = [
+    OpCase(
+        StopGradient,
+        lambda op, x: lax.stop_gradient(x),
+        [Sample(StopGradient(), normal(3, 37), smooth=False)],
+    ),
     OpCase(
         Copy,
         lambda op, x: x,

@@ -20,7 +20,8 @@
   X(gelu) X(gelu_gradient) X(tanh_gelu) X(tanh_gelu_gradient) X(remainder) X(modulo) \
   X(scalar) X(transpose) X(gather) X(scatter_add) X(argmax) X(max_columns) X(max_rows) \
   X(normalize) X(normalize_gradient) X(affine) X(masked_softmax) X(softmax_gradient) X(dropout_mask) \
-  X(sum_columns) X(sum_rows) X(softmax) X(one_hot) X(same_argmax) \
+  X(sum_columns) X(sum_rows) X(softmax) \
+  X(one_hot) X(same_argmax) X(is_argmax) X(cross_entropy) X(cross_entropy_gradient) \
   X(narrow) X(widen) X(narrow_adam) \
   X(dequantize) X(fake_quantize) X(fake_quantize_gradient) X(fake_half) \
   X(accumulate) X(sum_lanes) X(sgd) X(momentum) X(adam) X(rmsprop) X(lion)

@@ -6,22 +6,22 @@ from onert_train.formats.onnx.node import Node
 from onert_train.formats.onnx.operators.registry import operator
 from onert_train.ir.errors import UnsupportedError
 from onert_train.ops.base import require_rank
-from onert_train.ops.composites import products
 from onert_train.ops.composites.einsum import einsum as contract
 from onert_train.ops.elementwise import BiasAdd
+from onert_train.ops.matmul import matmul
 from onert_train.ops.value import Value
 
 
 @operator("MatMul")
-def matmul(node: Node, a: Value, b: Value) -> Value:
-    return products.matmul(a, b)
+def matrix_product(node: Node, a: Value, b: Value) -> Value:
+    return matmul(a, b)
 
 
 @operator("Gemm")
 def gemm(node: Node, a: Value, b: Value, c: Value | None = None) -> Value:
     require_rank(b.type, 2, "second factor")
     alpha, beta = node.float("alpha", 1.0), node.float("beta", 1.0)
-    y = products.matmul(a, b, bool(node.int("transA", 0)), bool(node.int("transB", 0)))
+    y = matmul(a, b, bool(node.int("transA", 0)), bool(node.int("transB", 0)))
     if c is None or beta == 0:
         return _scaled(y, alpha)
     if not y.type.is_float:

@@ -12,7 +12,6 @@ from onert_train.formats.tflite.schema import SAME, VALID, Options
 from onert_train.ir.errors import FileError, ShapeError, UnsupportedError
 from onert_train.ops import matmul
 from onert_train.ops.base import require_rank
-from onert_train.ops.composites import products
 from onert_train.ops.composites.statistics import root
 from onert_train.ops.convolution import Conv2D, Conv2DInputGradient, DepthwiseConv2D
 from onert_train.ops.elementwise import BiasAdd
@@ -116,7 +115,7 @@ def _transposed(x: Value, w: Value, window: Window, image: Pair) -> Value:
 
 @operator("BATCH_MATMUL", Options("BatchMatMulOptions", 101, adj_x="?", adj_y="?"))
 def batch_matmul(options: Table, a: Value, b: Value) -> Value:
-    return products.matmul(a, b, bool(options["adj_x"]), bool(options["adj_y"]))
+    return matmul.matmul(a, b, bool(options["adj_x"]), bool(options["adj_y"]))
 
 
 @operator("FULLY_CONNECTED", FULLY_CONNECTED)
