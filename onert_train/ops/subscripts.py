@@ -70,7 +70,7 @@ def _items(x: Value, item: Any, masks: dict[Value, int]) -> list[Any]:
             f"an index must be whole numbers, a slice or a NumPy mask, not {item!r}. "
             "A mask that is computed would make the shape unknown: multiply by it instead"
         )
-    return [x.tracer.constant(array.astype(INT64)) if isinstance(array, np.ndarray) else array]
+    return [x.tracer.constant(array.astype(INT64, order="C")) if isinstance(array, np.ndarray) else array]
 
 
 def _require_inside(index: int, size: int) -> None:

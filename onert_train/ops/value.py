@@ -96,7 +96,7 @@ class Value:
             return other
         try:
             if other is not None:
-                return self.tracer.constant(np.array(other, self.dtype))
+                return self.tracer.constant(np.array(other, self.dtype, order="C"))
         except (TypeError, ValueError, OverflowError):
             pass
         raise GraphError(f"expected a value, or numbers that fit {self.dtype.name}, but was given {other!r}")

@@ -5,8 +5,8 @@ from __future__ import annotations
 from onert_train.ir import TensorType
 from onert_train.ops.base import require_type
 from onert_train.ops.comparison import And
+from onert_train.ops.composite import Composite
 from onert_train.ops.composites.activations import select
-from onert_train.ops.composites.base import Composite
 from onert_train.ops.composites.lookups import gather_elements
 from onert_train.ops.labels import AgainstLabels
 from onert_train.ops.value import Value
