@@ -1,4 +1,4 @@
-"""onert's Python API: `import onert_train.compat as onert`. docs/migration.md lists the differences."""
+"""onert's Python API: `import onert_train.compat as onert`."""
 
 from onert_train.compat import common, experimental, infer, native
 from onert_train.compat.records import tensorinfo

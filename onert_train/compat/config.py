@@ -82,7 +82,7 @@ class Config:
         return chosen
 
     def _count(self, key: str) -> int | None:
-        """None for onert's "default" and "unlimited", which are -1 and 0."""
+        """Reads a whole number, or None for onert's "default" and "unlimited", which are -1 and 0."""
         if not re.fullmatch(r"(-1|[0-9]{1,9})?", text := self.text(key)):
             raise OptionError(f"{key} is {text!r}; give a whole number, or -1 for the default")
         return max(int(text or 0), 0) or None
@@ -97,15 +97,15 @@ class Config:
         return name
 
     def _backends(self) -> list[str]:
-        loaded, refusals = [], []
+        loaded, errors = [], []
         for name in _items(self.text("BACKENDS")) or ["cpu"]:
             try:
                 loaded.append(self._backend("BACKENDS", name))
-            except OptionError as refusal:
-                refusals.append(refusal)
+            except OptionError as error:
+                errors.append(error)
         if not loaded:
-            raise refusals[0]
-        for skipped in refusals:
+            raise errors[0]
+        for skipped in errors:
             warnings.warn(f"{skipped}. It is skipped", stacklevel=2)
         first = [self._backend("OP_BACKEND_ALLOPS", name) for name in _items(self.text("OP_BACKEND_ALLOPS"))]
         return list(dict.fromkeys([*first, *loaded, "reference"]))

@@ -9,7 +9,7 @@ from pathlib import Path
 import onert_train as ot
 from onert_train.compat.config import Config
 from onert_train.compat.tensors import resized, stored_types
-from onert_train.compat.watching import Watchers, destination
+from onert_train.compat.watching import Watchers, checked_path
 from onert_train.ir import Array, Shape, TensorType
 from onert_train.ir.types import fits
 
@@ -23,7 +23,7 @@ class Inference:
         backends, executor = self._runtime["backends"], self._runtime["executor"]
         threads = self._runtime["threads"]
         if profiles or config.is_on("PROFILING_MODE"):
-            path = destination(config, "PROFILING_MODE", _TIMES)
+            path = checked_path(config, "PROFILING_MODE", _TIMES)
             ot.measure(model, path, backends=backends, executor=executor, threads=threads)
         if config.is_on("USE_SCHEDULER"):
             if not _TIMES.exists():

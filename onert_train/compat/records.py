@@ -76,5 +76,5 @@ class traininfo:
 
 
 def spoken(code: Enum) -> str:
-    """As onert prints a setting: `sum over batch size`."""
+    """Spells a setting as onert prints it: `sum over batch size`."""
     return code.name.lower().replace("_", " ")

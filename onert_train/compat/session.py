@@ -32,7 +32,7 @@ _LAYOUTS = ("NONE", "NHWC", "NCHW")
 
 
 class nnfw_session:
-    """Loaded at first; then prepared, once, for either inference or training."""
+    """Loads a model, and is then prepared, once, for either inference or training."""
 
     @translated()
     def __init__(self, package_file_path: str | os.PathLike[str], backends: str | None = None) -> None:
@@ -53,7 +53,7 @@ class nnfw_session:
         self._pending: Future[list[Array]] | None = None
 
     def input_size(self) -> int:
-        """Once training is prepared, the expected tensors count as inputs."""
+        """Counts the inputs and, once training is prepared, the expected tensors."""
         return len(self._all_input_types())
 
     def output_size(self) -> int:
@@ -138,7 +138,7 @@ class nnfw_session:
 
     @translated()
     def train_set_traininfo(self, info: traininfo, **constants: float) -> None:
-        """`constants` are the optimizer's, such as `momentum`, for which `traininfo` has no field."""
+        """Sets the training settings. `constants` are those of the optimizer that `traininfo` has no field for."""
         self._require_loaded("train_set_traininfo")
         self._info, self._constants = checked(info, self._model), constants
 
@@ -164,7 +164,7 @@ class nnfw_session:
 
     @translated()
     def train_set_output(self, index: int, buffer: Array | None) -> None:
-        """None unbinds it, which saves each step a forward pass."""
+        """Binds a buffer for an output. None unbinds it, which saves each step a forward pass."""
         types = self._for_training("train_set_output").output_types
         if buffer is None:
             self._outputs.pop(index, None)

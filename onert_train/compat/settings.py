@@ -28,7 +28,7 @@ _FLOAT32 = np.finfo(np.float32)
 
 
 def stored_settings(model: Model) -> traininfo:
-    """Zeros and UNDEFINED for a model without metadata."""
+    """Reads the Circle+ settings. A model without any gives zeros and UNDEFINED."""
     if (stored := read_training_info(model)) is None:
         return traininfo(0.0, 0, lossinfo(), optimizer.UNDEFINED, 0)
     count, total = len(stored.trainable_ops), len(model.layers)
@@ -47,7 +47,7 @@ def stored_settings(model: Model) -> traininfo:
 
 
 def checked(info: traininfo, model: Model) -> traininfo:
-    """A copy, with the learning rate rounded to float32 as onert holds it."""
+    """Returns a checked copy, with the learning rate rounded to float32 as onert holds it."""
     if not isinstance(info, traininfo):
         raise OptionError(f"expected a traininfo, but was given {info!r}")
     rate, count = info.learning_rate, info.num_of_trainable_ops
@@ -76,7 +76,7 @@ def _defined(codes: type[Code], given: int) -> Code:
 
 
 def resolved(info: traininfo, model: Model, constants: Mapping[str, float]) -> TrainingInfo:
-    """Checked settings with the operators spelled out. Adam's constants default to the file's."""
+    """Spells out the trainable operators of checked settings. Adam's constants default to the file's."""
     stored, total, count = read_training_info(model), len(model.layers), info.num_of_trainable_ops
     positions: Sequence[int] = range(0 if count == trainable_ops.ALL else total - count, total)
     if stored and count == trainable_ops.INCORRECT_STATE:

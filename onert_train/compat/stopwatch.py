@@ -8,6 +8,6 @@ class Stopwatch:
         self._start = perf_counter()
 
     def lap(self) -> float:
-        """The milliseconds since it was made or last asked."""
+        """Returns the milliseconds since the start or the last lap."""
         start, self._start = self._start, perf_counter()
         return (self._start - start) * 1000

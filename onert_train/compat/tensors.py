@@ -18,13 +18,13 @@ from onert_train.model.model import Model
 
 
 def stored_types(graph: Graph, operands: Sequence[int]) -> list[TensorType]:
-    """With the file's integer type for a quantized tensor."""
+    """Returns the operands' types, with the file's integer type for a quantized tensor."""
     tensors = [graph.operands[each] for each in operands]
     return [TensorType((x.quantization or x.type).dtype, x.type.shape) for x in tensors]
 
 
 def resized(model: Model, shapes: Sequence[Shape]) -> Model:
-    """onert lets a caller change sizes that the file fixes, wherever the operators allow it."""
+    """Traces the model at other shapes. onert lets a caller change even sizes that the file fixes."""
     return replace(model, graph=model.graph_at(shapes), dynamic_shapes=())
 
 
@@ -45,7 +45,7 @@ def as_array(role: str, buffer: Any) -> Array:
 
 
 def is_reshaped(given: Shape, wanted: Shape) -> bool:
-    """Whether one shape only joins axes of the other. Channels first for channels last does not."""
+    """Tells whether one shape only joins axes of the other. Channels first for channels last does not."""
     ours, theirs = ({1, *accumulate(shape, mul)} for shape in (given, wanted))
     return prod(given) == prod(wanted) and (ours <= theirs or theirs <= ours)
 
@@ -60,7 +60,7 @@ def require_fit(role: str, array: Array, shape: Shape) -> Array:
 
 
 def bound(role: str, buffers: dict[int, Array], types: Sequence[TensorType]) -> list[Array]:
-    """What the borrowed buffers hold now, in the tensors' shapes."""
+    """Returns what the borrowed buffers hold now, in the tensors' shapes."""
     for at in range(len(types)):
         if at not in buffers:
             raise DataError(f"{role} {at} has no buffer. Set one first")

@@ -64,7 +64,7 @@ class Training:
         return bool(self._weights)
 
     def step(self, inputs: Sequence[Array], expected: Sequence[Array]) -> list[float]:
-        """Each output's loss, from before the update."""
+        """Trains on a batch, and returns each output's loss from before the update."""
         if isinstance(self._trainer, Evaluator):
             return self.evaluate(inputs, expected)
         # A step reports only the sum.
@@ -95,7 +95,7 @@ class Training:
             self._trainer.save_checkpoint(target, format="safetensors" if self._momentum else "onert")
 
     def load_checkpoint(self, path: Path) -> None:
-        """Changes nothing unless it fits. As in onert, it may hold other values for the weights that are frozen."""
+        """Loads a checkpoint or changes nothing. As in onert, it may hold other values for frozen weights."""
         if isinstance(self._trainer, Evaluator):
             self._trainer = self._make_trainer(with_onert_weights(self._model, path))
             return

@@ -15,8 +15,8 @@ from onert_train.runtime.executors.observer import Observer
 _PROMPT_SAVES = 100
 
 
-def destination(config: Config, switch: str, path: Path) -> Path:
-    """A package that is unpacked into the working folder could bring a link of a name that we write to."""
+def checked_path(config: Config, switch: str, path: Path) -> Path:
+    """Refuses to write through a link, which a package that was unpacked into the working folder could bring."""
     if config.is_on(switch) and config.is_from_package(switch) and path.is_symlink():
         raise FileError(f"the package's {switch} would write through the link {path}. Remove the link")
     return path
@@ -51,7 +51,7 @@ class Watchers:
         def file(path_key: str, switch: str, name: str) -> Path | None:
             if given := config.text(path_key):
                 return Path(given)
-            return destination(config, switch, config.workspace / name) if config.is_on(switch) else None
+            return checked_path(config, switch, config.workspace / name) if config.is_on(switch) else None
 
         self.observers: list[Observer] = []
         self._ranges: _Ranges | None = None

@@ -1,4 +1,4 @@
-"""Federated training: a Flower client app over `ot.Trainer`. See docs/federated.md."""
+"""Federated training: a Flower client app over `ot.Trainer`."""
 
 import os
 from importlib.util import find_spec

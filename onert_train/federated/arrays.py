@@ -9,13 +9,13 @@ from onert_train.training.trainer import Trainer
 
 
 def get_arrays(trainer: Trainer) -> ArrayRecord:
-    """The trainable weights by name and, with batch_norm="update", the running statistics."""
+    """Returns the trainable weights by name and, with batch_norm="update", the running statistics."""
     with trainer.engine.lock:
         return ArrayRecord({name: Array(array) for name, array in trainer.engine.state.constants().items()})
 
 
 def set_arrays(trainer: Trainer, arrays: ArrayRecord) -> None:
-    """As `trainer.set_weights`, but all that `get_arrays` gives must be there."""
+    """Sets the trainer's weights. All that `get_arrays` gives must be there."""
     if not isinstance(arrays, ArrayRecord):
         raise OptionError(
             f"expected Flower's ArrayRecord, such as a strategy's `result.arrays`, not a {type(arrays).__name__}"

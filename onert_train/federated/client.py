@@ -48,7 +48,7 @@ class Node:
 
 
 def client_app(make_node: Callable[[Context], Node], *, mods: Sequence[Mod] = ()) -> ClientApp:
-    """An app that trains and evaluates. `make_node` is called for each message."""
+    """Makes an app that trains and evaluates. `make_node` is called for each message."""
     if not callable(make_node):
         raise OptionError(
             f"client_app takes a function from Flower's Context to a Node, not a {type(make_node).__name__}"
@@ -78,7 +78,7 @@ def _reply(
 
 @contextmanager
 def _private() -> Iterator[None]:
-    """Messages about the node's data quote its values and paths, so they stay in the node's own log."""
+    """Keeps errors that quote the node's data and paths in the node's own log."""
     try:
         yield
     except (DataError, FileError, NonFiniteError) as error:
@@ -150,7 +150,7 @@ def _config(content: RecordDict) -> dict[str, Any]:
 
 
 def _round(config: Mapping[str, Any], context: Context) -> int:
-    """Stock strategies number the rounds. For others, the node counts its own."""
+    """Returns the strategy's round number or, if it sends none, the node's own count."""
     own = context.state.config_records.setdefault(_OWN_STATE, ConfigRecord({"rounds": 0}))
     own["rounds"] = count = whole_number("rounds", own["rounds"], 0) + 1
     return whole_number("server-round", config.get("server-round", count), 0)
@@ -163,7 +163,7 @@ def _metrics(prefix: str, scores: Mapping[str, float], samples: int) -> MetricRe
 
 
 class _SampleCounter(Callback):
-    """The samples of the longest epoch, which an iterable tells in no other way."""
+    """Counts the samples of the longest epoch, which an iterable tells in no other way."""
 
     most = _so_far = 0
 

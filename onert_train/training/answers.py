@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from math import sqrt
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -21,12 +21,15 @@ from onert_train.runtime.executor_factory import ExecutorFactory
 from onert_train.runtime.session import Predictor
 from onert_train.runtime.specializations import Specializations
 
+# A session's keywords, or predictors that are made already: a trainer's share its weights, arena and budget.
+Runtime: TypeAlias = Mapping[str, Any] | Specializations[Predictor]
+
 _BATCH = 16
 _SAMPLES, _LEAST_PER_CLASS = 256, 8
 _SURE = 0.75  # The mean recall from which a model's answers show its order.
 
 
-def class_order(model: Model, data: Dataset, runtime: Mapping[str, Any]) -> tuple[str, ...] | None:
+def class_order(model: Model, data: Dataset, runtime: Runtime) -> tuple[str, ...] | None:
     """Return the data's classes in the order that an unnamed model's answers show. None if it does not know them."""
     sample, labels = class_sample(data)
     try:
@@ -62,7 +65,7 @@ def matched_outputs(labels: Array, answers: Array, count: int) -> tuple[Array, A
     return outputs, recalls
 
 
-def require_class_order(model: Model, data: Dataset, runtime: Mapping[str, Any]) -> None:
+def require_class_order(model: Model, data: Dataset, runtime: Runtime) -> None:
     """Refuse data whose assumed order of classes would swap a working model's outputs."""
     if model.classes or model.changes.head_calls or data.class_numbers() is None:
         return
@@ -75,7 +78,7 @@ def require_class_order(model: Model, data: Dataset, runtime: Mapping[str, Any])
         )
 
 
-def _require_numeric_order(model: Model, data: Dataset, runtime: Mapping[str, Any]) -> None:
+def _require_numeric_order(model: Model, data: Dataset, runtime: Runtime) -> None:
     """Refuse numbered pictures if the model has 10 before 2, as Keras and torchvision sort their folders."""
     names = sorted(map(str, range(class_count(tensor_specs(model, "y")[0]))))
     if len(names) <= 10 or "resize" not in data.preprocessing:
@@ -93,7 +96,7 @@ def _require_numeric_order(model: Model, data: Dataset, runtime: Mapping[str, An
         )
 
 
-def predictions(model: Model, data: Dataset, runtime: Mapping[str, Any]) -> Array:
+def predictions(model: Model, data: Dataset, runtime: Runtime) -> Array:
     """Return the class that the model, as it is, gives each sample."""
     batches = (y.reshape(len(y), -1) for y in outputs(model, data, runtime))
     graph = model.graph
@@ -104,15 +107,15 @@ def predictions(model: Model, data: Dataset, runtime: Mapping[str, Any]) -> Arra
 def outputs(
     model: Model,
     data: Dataset,
-    runtime: Mapping[str, Any],
+    runtime: Runtime,
     cut: Callable[[Graph], Graph] = lambda graph: graph,
 ) -> Iterator[Array]:
     """Yield batches of the first output of the model, or of the part of it that `cut` leaves."""
-    factory = ExecutorFactory(Options.parse(**runtime))
-    predictors = Specializations(
-        model,
-        lambda specialization: Predictor(specialization._replace(graph=cut(specialization.graph)), factory),
-    )
+    if isinstance(predictors := runtime, Mapping):
+        factory = ExecutorFactory(Options.parse(**predictors))
+        predictors = Specializations(
+            model, lambda each: Predictor(each._replace(graph=cut(each.graph)), factory)
+        )
     for start in range(0, data.size, _BATCH):
         x = [view.subset(np.arange(start, min(start + _BATCH, data.size))) for view in data.x]
         chosen = predictors.for_inputs(x)

@@ -45,7 +45,7 @@ _ACTIVATION_BOUNDS = ((0.0, 6.0), (-1.0, 1.0))
 
 
 class Calibration:
-    """The scales are variables of the state, so checkpoints have them and nothing is compiled again."""
+    """Moves the quantized ranges. They are variables of the state, so checkpoints have them and no step recompiles."""
 
     def __init__(
         self, spec: TrainingSpec, state: TrainState, factory: ExecutorFactory, allowance: Allowance
@@ -63,7 +63,7 @@ class Calibration:
         self._recorder = lru_cache(MAX_SPECIALIZATIONS)(self._compile)
 
     def follow(self, spec: TrainingSpec, columns: Sequence[LazyBatch]) -> None:
-        """To be called after each step, with its batch."""
+        """Updates the scales after a step on this batch."""
         if not self._state.pending:
             self._scale_weights()
             if (updates := self._state.updates) % _UPDATES_BETWEEN == 0 or updates.bit_count() == 1:

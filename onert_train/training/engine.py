@@ -162,9 +162,11 @@ class Engine:
         from onert_train.training.answers import require_class_order
 
         if isinstance(data, Dataset) and digest not in self._checked_data:
-            options = self.factory.options
-            runtime = {"threads": options.threads, "memory_budget": options.memory_budget}
-            require_class_order(self.model, data, runtime)
+            factory, spec = self.factory.beside(observers=()), self.spec
+            predictors = Specializations(
+                self.model, lambda each: CompiledSteps(spec.at(each), factory, 1).predictor
+            )
+            require_class_order(self.model, data, predictors)
             self._checked_data.add(digest)
         classes = getattr(data, "classes", ()) or self.model.classes
         self.model = self.checkpoints.model = replace(

@@ -43,7 +43,7 @@ def export_model(
             if comparison.is_worse and not force:
                 raise WorseModelError(
                     f"{target} was not written: on the validation data it has {comparison}. Try a lower "
-                    "learning rate, fewer trainable layers or early stopping; force=True writes it anyway",
+                    "learning rate, fewer trainable layers or early stopping; `force=True` writes it anyway",
                     comparison,
                 )
         engine.require_source_unchanged()

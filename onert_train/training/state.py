@@ -32,7 +32,7 @@ class Misfit(FileError):
 
 
 class TrainState:
-    """Kernels hold the addresses of these arrays, so they are written in place and never replaced."""
+    """Weights, optimizer state and counters. Kernels hold the arrays' addresses, so they are written in place."""
 
     def __init__(
         self,
@@ -84,7 +84,7 @@ class TrainState:
         self._only_accumulate = replace(self.full_update, applies=False)
 
     def _reserve(self, start: Array) -> Array:
-        """Addresses only: no page is resident until it is written."""
+        """Allocates an array for `fill` to write. No page is resident until then."""
         array = aligned_zeros(start.shape, start.dtype)
         self._starts.append((array, start))
         return array
@@ -122,7 +122,7 @@ class TrainState:
         return self.weights
 
     def constants(self) -> Mapping[str, Array]:
-        """All that training changes in the model's file."""
+        """Returns the weights and running statistics: all that training changes in the model's file."""
         self.variables.update_host(self._statistics)
         return {**self.current_weights(), **self._statistics}
 
@@ -130,7 +130,7 @@ class TrainState:
         self.steps += 1
 
     def set_weights(self, weights: Mapping[str, Array]) -> None:
-        """Statistics and scales may be among them."""
+        """Writes variables by name: weights, statistics, scales or optimizer state."""
         for name, array in weights.items():
             self.variables.host[name][...] = array
             evict_pages([array])
@@ -159,7 +159,7 @@ class TrainState:
         return copies
 
     def _tensors(self, pending: int, best: Mapping[str, Array] = {}) -> dict[str, Array]:
-        """By their names in a checkpoint. With no batch pending, the sums mean nothing."""
+        """Returns the arrays by their names in a checkpoint. Accumulated gradients count only if some are pending."""
         self.variables.update_host(self.variables.host)
         groups = {
             "weights": self._restorable(),
@@ -173,7 +173,7 @@ class TrainState:
         return bool((~np.isnan(array) if key in self._unbounded else np.isfinite(array)).all())
 
     def require_finite(self, failure: str) -> None:
-        """Gradients are checked at each step, but an update can still overflow or divide by zero."""
+        """Raises an error if an update overflowed or divided by zero. Steps check only the gradients."""
         for key, array in self._tensors(self.pending).items():
             if not self._is_sound(key, array):
                 raise NonFiniteError(
@@ -182,7 +182,7 @@ class TrainState:
                 )
 
     def checkpoint(self, model: Mapping[str, str]) -> Checkpoint:
-        """Its tensors are the state's own, so it must be written before the next step."""
+        """Returns a checkpoint that shares the state's arrays, so it must be written before the next step."""
         self.require_finite("nothing was saved")
         tensors, optimizer = (
             self._tensors(self.pending, self.best_weights),
@@ -192,7 +192,7 @@ class TrainState:
         return Checkpoint(tensors, optimizer, *counts, model, self.progress, self.best, self.provenance)
 
     def restore(self, checkpoint: Checkpoint, weights_only: bool) -> None:
-        """Changes nothing unless the whole checkpoint fits. Otherwise raises `Misfit`."""
+        """Loads a checkpoint, or raises `Misfit` and changes nothing."""
         checkpoint = replace(checkpoint, tensors=with_grouped_ranges(checkpoint.tensors, self.scales))
         best = self._restorable() if checkpoint.best else {}
         ours, saved = (
@@ -231,7 +231,7 @@ class TrainState:
         self.forget_best()
 
     def conformed(self, given: Mapping[str, Any]) -> dict[str, Array]:
-        """A user's values for some of the weights and statistics, checked and in the state's own types."""
+        """Checks a user's values for some weights and statistics, and casts them to the state's types."""
         if not isinstance(given, Mapping):
             raise OptionError(
                 f"weights must be a mapping of names to arrays, but is a {type(given).__name__}"

@@ -253,7 +253,7 @@ class Trainer:
         """
         from onert_train.training.export import export_model
 
-        advice = ", or say overwrite_source=True"
+        advice = ", or say `overwrite_source=True`"
         return export_model(
             self.engine,
             as_path(path) if overwrite_source else destination(path, self.engine.model, advice),

@@ -87,7 +87,7 @@ def _run(parser: Parser, flags: Namespace) -> int:
 
 
 def _settings(parser: Parser, flags: Namespace, model: ot.Model) -> traininfo:
-    """A flag beats the metadata, field by field."""
+    """Merges the flags over the model's metadata, field by field."""
     stored = stored_settings(model)
     values: dict[str, Any] = {
         "learning_rate": stored.learning_rate,
@@ -114,7 +114,7 @@ def _settings(parser: Parser, flags: Namespace, model: ot.Model) -> traininfo:
 
 
 def _check_destinations(parser: Parser, flags: Namespace) -> None:
-    """Before the training, not after it."""
+    """Checks before training that each export can be written, and overwrites no input."""
     taken = {
         "the model": flags.model,
         "--load_input:raw": flags.inputs,

@@ -50,7 +50,7 @@ class Phases:
 
 
 def _kilobytes(file: str, field: str) -> int:
-    """0 on a system that does not tell."""
+    """Reads a gauge from /proc, or returns 0 on a system without it."""
     with suppress(OSError):
         if found := re.search(rf"^{field}:\s*(\d+)", Path("/proc/self", file).read_text("latin-1"), re.M):
             return int(found[1])

@@ -16,7 +16,7 @@ from onert_train.ir.errors import DataError
 _RESIDENT_BYTES = 4 * 2**20
 
 
-class Part(NamedTuple):
+class Split(NamedTuple):
     inputs: list[Array]
     expected: list[Array]
     starts: range  # Of the whole batches, whose size is its step.
@@ -49,8 +49,8 @@ def read_tensors(path: Path, batch_types: Sequence[TensorType]) -> list[Array]:
     return arrays
 
 
-def split(inputs: list[Array], expected: list[Array], share: float, batch_size: int) -> tuple[Part, Part]:
-    """The training and the validation part."""
+def split(inputs: list[Array], expected: list[Array], share: float, batch_size: int) -> tuple[Split, Split]:
+    """Returns the training split and the validation split."""
     count = len(inputs[0])
     if count != len(expected[0]):
         raise DataError(
@@ -68,6 +68,6 @@ def split(inputs: list[Array], expected: list[Array], share: float, batch_size: 
                 "Lower --batch_size, or change --validation_split"
             )
     return (
-        Part(inputs, expected, range(0, training - batch_size + 1, batch_size)),
-        Part(inputs, expected, range(training, training + validation - batch_size + 1, batch_size)),
+        Split(inputs, expected, range(0, training - batch_size + 1, batch_size)),
+        Split(inputs, expected, range(training, training + validation - batch_size + 1, batch_size)),
     )

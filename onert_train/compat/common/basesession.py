@@ -22,7 +22,7 @@ def num_elems(tensor_info: tensorinfo) -> int:
 
 
 class BaseSession:
-    """Attributes that it lacks are those of the low-level `session`."""
+    """Forwards the attributes that it lacks to the low-level `session`."""
 
     def __init__(self, backend_session: nnfw_session) -> None:
         self.session = backend_session

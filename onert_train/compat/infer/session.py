@@ -30,7 +30,7 @@ class session(BaseSession):
     def infer(
         self, inputs_array: Sequence[Any], *, measure: bool = False
     ) -> list[Array] | tuple[list[Array], dict[str, float]]:
-        """The outputs for one array per input. `measure` adds the milliseconds of each phase."""
+        """Returns the outputs for one array per input. `measure` adds the milliseconds of each phase."""
         low, watch, times = self.session, Stopwatch(), {}
         if not isinstance(inputs_array, list | tuple) or len(inputs_array) != low.input_size():
             raise OnertValueError(f"expected a list of {low.input_size()} array(s), one for each input")

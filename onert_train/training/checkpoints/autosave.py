@@ -19,7 +19,7 @@ def previous(path: Path) -> Path:
 
 
 class Schedule:
-    """When `fit` saves: every so many steps, after so much time, or after each epoch.
+    """Saves during `fit`: every so many steps, after so much time, or after each epoch.
 
     `save` is told where the file that it replaces goes.
     """
@@ -38,7 +38,7 @@ class Schedule:
         self._saved, self._saved_at, self._has_saved = self._place, monotonic(), True
 
     def set_aside(self) -> None:
-        """The file was refused. It must neither be lost nor take the place of the sound one before it."""
+        """Keeps a damaged checkpoint under another name, so that it does not replace the sound one before it."""
         self._keeps = Path(f"{self.path}.refused")
 
     def save_if_due(self) -> None:
@@ -58,7 +58,7 @@ class Schedule:
 
 
 def parse_interval(every: object) -> tuple[int, float]:
-    """Steps and seconds, of which at most one is above 0."""
+    """Returns steps and seconds, of which at most one is above 0."""
     if isinstance(every, Integral) and not isinstance(every, bool) and int(every) > 0:
         return int(every), 0
     found = re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?) ?(s|min|h)", every) if isinstance(every, str) else None

@@ -25,11 +25,13 @@ from onert_train.training.state import Misfit, TrainState
 
 
 def _present(path: Path) -> list[Path]:
-    """An empty file is a name that was only reserved."""
+    """Lists the checkpoint and its predecessor, where they exist. An empty file is only a reserved name."""
     return [each for each in (path, previous(path)) if os.path.isfile(each) and each.stat().st_size]  # noqa: PTH113
 
 
 class Checkpoints:
+    """Reads and writes the checkpoints of one state."""
+
     def __init__(self, model: Model, state: TrainState, optimizer: Optimizer, seed: int) -> None:
         self.model, self._state, self._optimizer, self._seed = model, state, optimizer, seed
         self.own: set[str] = set()  # The files that were written or loaded.
@@ -74,7 +76,7 @@ class Checkpoints:
             raise OptionError(f"a checkpoint's format is 'safetensors', 'onert' or 'c', not {format!r}")
 
     def load(self, path: Path, weights_only: bool = False, run: RunData | None = None) -> None:
-        """`run` is given to resume."""
+        """Loads a checkpoint of any format. With `run`, it checks that the run can be resumed on that data."""
         from onert_train.training.checkpoints.onert_files import is_onert_checkpoint, load_onert_checkpoint
 
         try:
@@ -104,8 +106,8 @@ class Checkpoints:
 
     def schedule(self, path: object, every: int | str) -> Schedule:
         target = destination(path, self.model)
-        with staged_file(target) as stand_in:  # A place that cannot be written must not cost any steps.
-            stand_in.touch()
+        with staged_file(target) as placeholder:  # A place that cannot be written must not cost any steps.
+            placeholder.touch()
         _ = self._identity  # While the model's file is sure to be readable.
         return Schedule(lambda keeps: self.save(target, keeps=keeps), self._state, target, every)
 
@@ -142,12 +144,12 @@ class Checkpoints:
     def _load_or_fall_back(self, path: Path, run: RunData) -> Path:
         try:
             self.load(path, run=run)
-        except FileError as refusal:
+        except FileError as failure:
             try:
                 self.load(previous(path), run=run)
             except Error:
-                raise refusal from None
-            warn(f"{str(refusal).rstrip('.')}. Going on from {previous(path)}", stacklevel=5)
+                raise failure from None
+            warn(f"{str(failure).rstrip('.')}. Going on from {previous(path)}", stacklevel=5)
             return previous(path)
         return path
 
@@ -158,7 +160,7 @@ class Checkpoints:
 
     @cached_property
     def c_model(self) -> str:
-        """The model, as a C library's state knows it: by the constants that layers apply."""
+        """Identifies the model as a C library's state does: by the constants that layers apply."""
         joined = {weight.name for weight in find_weights(self.model.graph) if weight.is_joined}
         return " ".join(digest for name, digest in sorted(self._identity.items()) if name not in joined)
 

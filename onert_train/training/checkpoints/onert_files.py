@@ -58,7 +58,7 @@ def save_onert_checkpoint(model: Model, state: TrainState, optimizer: Optimizer,
 def load_onert_checkpoint(
     model: Model, state: TrainState, optimizer: Optimizer, path: Path, weights_only: bool
 ) -> None:
-    """Changes nothing unless the whole checkpoint fits."""
+    """Loads the weights and moments. Changes nothing unless the whole checkpoint fits."""
     checkpoint, trained = read_checkpoint(path), state.constants()
     constants = _constants(model, trained)
     saved = _weights(checkpoint, constants, path)
@@ -103,7 +103,7 @@ def _unexplained(
 
 
 def with_onert_weights(model: Model, path: Path) -> Model:
-    """The model with all the weights of a checkpoint, so that a trainer may freeze layers that onert trained."""
+    """Returns the model with all of a checkpoint's weights, so that a trainer may freeze layers that onert trained."""
     from tempfile import TemporaryDirectory, gettempdir
 
     constants = checkpoint_constants(model)
@@ -135,7 +135,7 @@ def _constants(model: Model, trained: Mapping[str, Array]) -> list[Constant]:
 
 
 def _weights(checkpoint: OnertCheckpoint, constants: Sequence[Constant], path: Path) -> dict[str, Array]:
-    """Every constant as the checkpoint has it. Sizes and integers are all that tell whose it is."""
+    """Returns every constant as the checkpoint has it. Only sizes and integers tell which model it belongs to."""
     if len(checkpoint.weights) != len(constants):
         raise _foreign(path, f"it holds {len(checkpoint.weights):,} tensors, not {len(constants):,}")
     pairs = [(x, _shaped(raw, x, path)) for x, raw in zip(constants, checkpoint.weights, strict=True)]
@@ -159,7 +159,7 @@ def _weights(checkpoint: OnertCheckpoint, constants: Sequence[Constant], path: P
 def _moments(
     slot: str, block: Sequence[Array], constants: Sequence[Constant], weights: Mapping[str, Array], path: Path
 ) -> dict[str, Array]:
-    """For each of `weights`. One that was frozen has had no gradients, so its moments are zero."""
+    """Returns one of Adam's moments for each weight. A weight that was frozen gets zeros."""
     saved = {x.name: _shaped(raw, x, path) for x, raw in zip(constants, block, strict=True) if raw.size}
     for name, array in saved.items():
         if not np.isfinite(array).all() or (slot == "v" and (array < 0).any()):
@@ -179,7 +179,7 @@ def _shaped(raw: Array, constant: Constant, path: Path) -> Array:
 
 
 def _same(a: Array, b: Array) -> bool:
-    """Bit for bit."""
+    """Compares bit for bit."""
     return np.array_equal(a.reshape(-1).view(np.uint8), b.reshape(-1).view(np.uint8))
 
 
@@ -206,7 +206,7 @@ def _frozen_weights_differ(
 def training_info(
     model: Model, losses: Sequence[Loss], optimizer: Optimizer, batch_size: int, trained_names: Iterable[str]
 ) -> TrainingInfo:
-    """A trainer's settings, if a Circle+ file can hold them."""
+    """Converts a trainer's settings for a Circle+ file, or says which one it cannot hold."""
     if len(losses) != 1:
         raise _beyond_circle_plus(f"{len(losses)} losses")
     if model.changes.redirections:
@@ -261,7 +261,7 @@ def _beyond_circle_plus(what: str) -> OptionError:
 
 
 def _kind(optimizer: Optimizer) -> Literal["sgd", "adam"] | None:
-    """Which of onert's optimizers it is. A subclass has a rule of its own."""
+    """Names the optimizer as onert does, if onert has it. A subclass has a rule of its own."""
     if type(optimizer) is SGD and not optimizer.momentum:
         return "sgd"
     return "adam" if type(optimizer) is Adam and optimizer.state_bits == 32 else None

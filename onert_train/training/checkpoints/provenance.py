@@ -116,7 +116,7 @@ class RunData(NamedTuple):
         if checkpoint.version == 1 and is_other_data and self.validation.is_split:
             raise OptionError(
                 f"{path} is from a run on other samples, and does not list them, so some may now be held out. "
-                f"Give validation data of its own or hold out none (--validation, --validation-split 0), {_AFRESH}"
+                f"Give validation data of its own or hold out none (`validation`, `validation_split=0`), {_AFRESH}"
             )
         seen = np.setdiff1d(old.trained, old.shared, assume_unique=True)
         if leaked := np.count_nonzero(np.isin(self.validation.inputs, seen)):

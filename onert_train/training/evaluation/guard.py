@@ -22,6 +22,8 @@ _ENOUGH_TO_TEST = 20  # With fewer samples, even a good model may not be told fr
 
 @dataclass(frozen=True)
 class Comparison:
+    """The scores of a model before and after training, on the same data."""
+
     before: Scores  # Of the model that the trainer was given.
     after: Scores
     deciding: Sequence[str]  # The scores of which none may be worse.
@@ -35,7 +37,7 @@ class Comparison:
 
     @property
     def is_worse(self) -> bool:
-        """Whether it is worse than the original, has forgotten a class, or is no better than guessing."""
+        """Tells whether the tuned model scores worse, has forgotten a class, or is no better than guessing."""
 
         def holds(name: str) -> bool:
             before, after = self.before[name], self.after[name]
@@ -45,7 +47,7 @@ class Comparison:
 
     @property
     def faults(self) -> list[str]:
-        """What is wrong with it, whatever the deciding scores say."""
+        """Lists what is wrong with the tuned model, whatever the deciding scores say."""
         found, is_testable = [], self.after.samples >= _ENOUGH_TO_TEST
         for output, totals in self.after.totals.items():
             it = "it" if len(self.after.totals) == 1 else f"output {output}"
@@ -65,7 +67,7 @@ class Comparison:
 
     @property
     def interval(self) -> tuple[float, float] | None:
-        """The range in which the true accuracy lies with 95% confidence: Wilson (1927)."""
+        """Returns the accuracy's 95% confidence interval: Wilson (1927)."""
         if isnan(share := self.after.get("accuracy", float("nan"))) or not self.after.samples:
             return None
         slack = _TWO_SIDED**2 / self.after.samples
@@ -82,15 +84,15 @@ class Comparison:
 
 
 def _lead_over_chance(counts: Array) -> float:
-    """Measure in standard deviations how far the mean recall exceeds that of the same answers, shuffled."""
-    hits, true, chosen = counts[:, counts[1] > 0]
+    """Measures in standard deviations how far the mean recall exceeds that of the same predictions, shuffled."""
+    correct, true, chosen = counts[:, counts[1] > 0]
     shares = chosen / true.sum()
     spread = sqrt((shares * (1 - shares) / true).sum())
-    return float((hits / true - shares).sum() / spread) if spread else 0
+    return float((correct / true - shares).sum() / spread) if spread else 0
 
 
 def _forgotten(before: Array, after: Array) -> list[int]:
-    """Find the classes that the original knew, and whose recall has fallen by half and by more than chance."""
+    """Finds the classes that the original knew, and whose recall has fallen by half and by more than chance."""
     if _lead_over_chance(before) <= _ONE_SIDED:
         return []
     (old, true, chosen), new = before, after[0]
@@ -99,7 +101,7 @@ def _forgotten(before: Array, after: Array) -> list[int]:
 
 
 def deciding_scores(losses: Sequence[Loss], metrics: Sequence[str], monitor: str | None) -> list[str]:
-    """Each output's accuracy or, where it has none or class weights trade some of it away, its loss."""
+    """Names `monitor`, or each output's accuracy, or its loss for a regression or under class weights."""
     if monitor is not None:
         known, name = Scorer(losses, metrics).names, str(monitor).removeprefix("val_")
         if name not in known:

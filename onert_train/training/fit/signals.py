@@ -13,7 +13,7 @@ STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Signals:
-    """In a `with` block, a watched signal waits for the block's end.
+    """Defers a watched signal until the `with` block ends.
 
     Then, or at once outside a block, its usual handler runs. One that would end the process raises `SystemExit`.
     """

@@ -22,7 +22,7 @@ Dataset: TypeAlias = Sequence[Array] | Array | str | os.PathLike[str]
 
 
 class DataLoader:
-    """A data set is a list with an array for each tensor, one array, or a .npy, .bin or .raw file, which is mapped.
+    """Batches a list with an array for each tensor, one array, or a .npy, .bin or .raw file, which is mapped.
 
     The last batch is filled by repeating its own samples.
     """
@@ -64,7 +64,7 @@ class DataLoader:
         return [array[rows] for array in self.inputs], [array[rows] for array in self.expecteds]
 
     def split(self, validation_split: float) -> tuple[DataLoader, DataLoader]:
-        """The first samples for training, and this share of the last ones for validation."""
+        """Returns loaders of the first samples, for training, and of this share of the last ones, for validation."""
         if not isinstance(validation_split, Real) or not 0 <= validation_split <= 1:
             raise OnertValueError(f"validation_split must be from 0 to 1, but is {validation_split!r}")
         cut = int(self.num_samples * (1 - validation_split))

@@ -2,4 +2,4 @@ from onert_train.compat.experimental.train.losses.loss import LossFunction
 
 
 class CategoricalCrossentropy(LossFunction):
-    """For one-hot rows. An output that no softmax made is taken as logits."""
+    """Cross-entropy for one-hot rows. An output that no softmax made is taken as logits."""

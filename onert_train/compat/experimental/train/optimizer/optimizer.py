@@ -9,5 +9,5 @@ class Optimizer:
         self.nums_trainable_ops = nums_trainable_ops
 
     def constants(self) -> dict[str, float]:
-        """The further keywords of its counterpart in `ot.optimizers`."""
+        """Returns the further keywords of its counterpart in `ot.optimizers`."""
         return {}
