@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml $(wildcard setup.py) $(shell find onert_train -name '*.[ch]')
 
-.PHONY: demo test lint tools builds oldest oldest-base
+.PHONY: demo test lint docs tools builds oldest oldest-base
 
 demo: $(VENV)/.installed
 	$(BIN)/python recipes/train.py --epochs 3
@@ -53,6 +53,10 @@ lint: tools
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: tools
+	$(BIN)/python -m recipes.manual
+	$(BIN)/python -m tests.formats.onnx.test_node_cases
 
 # pip is made last, so a half-made environment does not count.
 $(BIN)/pip:

@@ -1,4 +1,4 @@
-"""What another package needs to add an operation or a backend. docs/extending.md has a worked recipe."""
+"""What another package needs to add an operation or a backend. See docs/contributing.md."""
 
 from __future__ import annotations
 

@@ -2,7 +2,7 @@
 
 python recipes/make_demo.py /usr/share/datasets/fashion-mnist    # Debian's dataset-fashion-mnist
 
-The model learns from ordinary pictures. The demo's pictures are others, seen through a simulated camera.
+The model learns from ordinary images. The demo's images are others, seen through a simulated camera.
 """
 
 import argparse
@@ -15,12 +15,12 @@ import onert_train as ot
 from onert_train import demo
 from onert_train.data import load_data
 
-TUNING_PICTURES, TEST_PICTURES = 2_000, 1_000
+TUNING_IMAGES, TEST_IMAGES = 2_000, 1_000
 
 
-def new_camera(pictures: NDArray[np.uint8]) -> NDArray[np.uint8]:
+def new_camera(images: NDArray[np.uint8]) -> NDArray[np.uint8]:
     """A mirror image through haze, in which black is grey and white is dimmer."""
-    return pictures[:, :, ::-1] // 2 + np.uint8(80)
+    return images[:, :, ::-1] // 2 + np.uint8(80)
 
 
 def small_cnn() -> ot.Model:
@@ -49,19 +49,19 @@ def main() -> None:
         parser.error(f"{arguments.fashion_mnist} lacks the two t10k files")
     np.savez_compressed(
         data_path,
-        x_train=new_camera(train.x[0].stored[-TUNING_PICTURES:]),
-        y_train=train.y[0].stored[-TUNING_PICTURES:],
-        x_test=new_camera(test.x[0].stored[:TEST_PICTURES]),
-        y_test=test.y[0].stored[:TEST_PICTURES],
+        x_train=new_camera(train.x[0].stored[-TUNING_IMAGES:]),
+        y_train=train.y[0].stored[-TUNING_IMAGES:],
+        x_test=new_camera(test.x[0].stored[:TEST_IMAGES]),
+        y_test=test.y[0].stored[:TEST_IMAGES],
     )
 
     trainer = trainer_for(model)
-    trainer.fit(*train.subset(np.arange(train.size - TUNING_PICTURES)), epochs=5)
+    trainer.fit(*train.subset(np.arange(train.size - TUNING_IMAGES)), epochs=5)
     trainer.export(model_path)
-    ordinary = trainer.evaluate(*test.subset(np.arange(TEST_PICTURES)))
-    print(f"Pretrained, on ordinary pictures: {ordinary['accuracy']:.1%}")
+    ordinary = trainer.evaluate(*test.subset(np.arange(TEST_IMAGES)))
+    print(f"Pretrained, on ordinary images: {ordinary['accuracy']:.1%}")
 
-    # Training from scratch on the same pictures shows what the pretraining is worth.
+    # Training from scratch on the same images shows what the pretraining is worth.
     tuning, held_out = load_data(data_path, model, scale=1 / 255)
     assert held_out is not None
     for name, start in (("Pretrained", ot.load(model_path)), ("From scratch", model)):

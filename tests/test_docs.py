@@ -1,29 +1,31 @@
-"""The README and docs/ agree with the package: links lead somewhere, and flags, names and signatures match."""
+"""The manual agrees with the package: its examples run, its links and flags exist, and its references are current."""
 
-import ast
 import contextlib
 import functools
-import importlib.util
-import inspect
+import importlib
 import io
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
 
-import onert_train as ot
-from onert_train import cli, data
+from onert_train import cli
 from onert_train.compat import command as compat_command
+from recipes import manual
+from recipes.benchmarks import page as benchmarks
+from recipes.pages import filled
+from tests import manual_files
 
 ROOT = Path(__file__).parents[1]
+README = ROOT / "README.md"
 PAGES = {path: path.read_text("utf-8") for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
-REFERENCE = PAGES[ROOT / "docs/reference.md"]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]*(?::raw)?")
-# Those of cmake, setup.py, flower-supernode and pytest.
-FOREIGN_FLAGS = {"--build", "--inplace", "--node-config", "--thorough"}
-# `Trainer` calls it on whatever it is given.
+COMMANDS = {"onert-train": cli.main, "onert_train": compat_command.main}
+# These lines set up, test or measure a checkout, which other tests and CI do.
+NOT_RUN = ("make ", "pip ", ". .venv", "python -m recipes.", "python -m tests.")
 
 
 def prose(page):
@@ -31,7 +33,7 @@ def prose(page):
 
 
 def links(page):
-    """The file and the anchor of each relative link."""
+    """Yields the file and the anchor of each relative link."""
     for target in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page)):
         name, _, anchor = target.partition("#")
         yield (page.parent / name).resolve() if name else page, anchor
@@ -39,108 +41,90 @@ def links(page):
 
 @functools.cache
 def anchors(page):
-    """As GitHub makes them, which numbers the repeats of a heading."""
     headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
-    slugs = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
-    return {f"{slug}-{n}" if (n := slugs[:i].count(slug)) else slug for i, slug in enumerate(slugs)}
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def flags_in_help(main, *words):
-    with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
-        main([*words, "--help"])
-    flags = set(FLAG.findall(" ".join(re.findall(r"^  (-.*?)(?:  |$)", text.getvalue(), re.MULTILINE))))
-    assert "--help" in flags
-    return flags
+def examples(page):
+    """Yields each Python block and each command line, in the page's order."""
+    for language, code in FENCE.findall(PAGES[page]):
+        if language == "python":
+            yield language, code
+        elif language == "sh":
+            lines = code.replace("\\\n", "").splitlines()
+            yield from ((language, line) for line in lines if not line.startswith(NOT_RUN))
 
 
 @pytest.fixture(scope="module")
-def flags():
-    return set().union(*(flags_in_help(cli.main, name) for name in cli._COMMANDS))
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("manual")
+    return folder, manual_files.write(folder)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if any(examples(page))], ids=lambda page: page.name)
+def test_examples_run(page, files, tmp_path, monkeypatch):
+    folder, arrays = files
+    monkeypatch.chdir(shutil.copytree(folder, tmp_path / "work"))
+    names = dict(arrays)
+    for language, code in examples(page):
+        if language == "python":
+            exec(compile(code, page.name, "exec"), names)
+        else:
+            program, *words = shlex.split(code, comments=True)
+            assert COMMANDS[program](words) == 0, code
+
+
+def test_generated_parts_are_current():
+    assert not [page.name for page, text in manual.pages().items() if text != PAGES[page]], "run `make docs`"
+
+
+def test_the_members_in_the_reference_exist():
+    modules = [importlib.import_module(f"onert_train{suffix}") for suffix in manual.MODULES]
+    classes = {name: getattr(module, name) for module in modules for name in module.__all__}
+    for name, members in manual.MEMBERS.items():
+        fields = {field for base in classes[name].__mro__ for field in getattr(base, "__annotations__", ())}
+        assert not set(members.split()) - fields - set(dir(classes[name])), name
 
 
 def test_links_and_anchors_exist():
-    broken = [
+    assert not [
         f"{page.name}: {file.name}#{anchor}"
         for page in PAGES
         for file, anchor in links(page)
         if not file.exists() or (anchor and anchor not in anchors(file))
     ]
-    assert not broken
 
 
-def test_the_readme_links_every_page():
-    readme = ROOT / "README.md"
-    assert PAGES.keys() - {file for file, _ in links(readme)} == {readme}
+def test_every_page_is_within_two_links_of_the_readme():
+    near = {file for file, _ in links(README)}
+    assert PAGES.keys() <= {README, *near, *(file for page in near & PAGES.keys() for file, _ in links(page))}
 
 
-def test_every_command_and_flag_is_documented(flags):
-    listed = re.findall(r"`onert-train ([a-z][\w-]*)", PAGES[ROOT / "docs/command-line.md"])
-    assert set(listed) == set(cli._COMMANDS)
-    pages = ("command-line", "data", "tables", "c-export")
-    documented = FLAG.findall("".join(prose(ROOT / f"docs/{name}.md") for name in pages))
-    assert not sorted(flags.difference(documented))
-
-
-def test_every_documented_flag_exists(flags):
-    scripts = [
-        path.read_text("utf-8")
-        for folder in ("recipes", "tests/fuzz", "tests/durability")
-        for path in (ROOT / folder).rglob("*.py")
+def test_pages_that_the_code_cites_exist():
+    sources = [ROOT / "pyproject.toml", *ROOT.glob("onert_train/**/*.py"), *ROOT.glob("recipes/**/*.py")]
+    cited = [
+        (path, name) for path in sources for name in re.findall(r"docs/[\w-]+\.md", path.read_text("utf-8"))
     ]
-    of_scripts = set(re.findall(r'"(--[\w-]+)"', "".join(scripts)))
-    known = flags | flags_in_help(compat_command.main) | of_scripts | FOREIGN_FLAGS
-    assert not [
-        (page.name, flag) for page in PAGES for flag in FLAG.findall(PAGES[page]) if flag not in known
-    ]
+    assert not [(path.name, name) for path, name in cited if ROOT / name not in PAGES]
 
 
-def test_examples_parse():
-    for page, text in PAGES.items():
-        for language, code in FENCE.findall(text):
-            if language == "python":
-                ast.parse(code, page.name)
-            for line in re.findall(r"^(?:\$ )?onert-train (.*)", code.replace("\\\n", ""), re.MULTILINE):
-                cli._parse(shlex.split(line, comments=True))
+def test_every_documented_flag_exists():
+    with contextlib.redirect_stdout(io.StringIO()) as usage, contextlib.suppress(SystemExit):
+        compat_command.main(["--help"])
+    known = {"--inplace", "--node-config", *FLAG.findall(usage.getvalue())}  # setup.py's, and Flower's.
+    known.update(*(FLAG.findall(parser.format_help()) for parser in manual.commands().values()))
+    for folder in ("recipes", "tests/fuzz", "tests/durability"):
+        for path in (ROOT / folder).rglob("*.py"):
+            known.update(re.findall(r'"(--[\w-]+)"', path.read_text("utf-8")))
+    assert not [(page.name, x) for page in PAGES for x in FLAG.findall(PAGES[page]) if x not in known]
 
 
-def test_the_reference_lists_exactly_the_public_names():
-    assert set(re.findall(r"\bot\.(\w+)", REFERENCE)) == set(ot.__all__)
-    members = REFERENCE.partition("| Member | Meaning |")[2].partition("\n\n")[0]
-    listed = re.findall(r"`(\w+)", "".join(re.findall(r"^\| (.*?) \|", members, re.MULTILINE)))
-    assert set(listed) == {name for name in dir(ot.Trainer) if not name.startswith("_")}
-
-
-@pytest.mark.parametrize("name", ["data", "federated", "losses", "observers", "optimizers"])
-def test_the_reference_lists_a_modules_names(name):
-    # Read from the source, since importing Flower takes seconds.
-    source = Path(importlib.util.find_spec(f"onert_train.{name}").origin).read_text("utf-8")
-    names = ast.literal_eval(re.search(r"^__all__ = (\[.*?\])", source, re.MULTILINE | re.DOTALL)[1])
-    assert not set(names) - set(re.findall(r"`(\w+)`", REFERENCE))
-
-
-@pytest.mark.parametrize(
-    ("page", "owners"),
-    [
-        ("reference", [ot, ot.Trainer, ot.Session]),
-        ("builder", [ot.Builder]),
-        ("c-export", [ot]),
-        ("data", [data]),
-        ("lora", [ot]),
-        ("optimizers", [ot.optimizers]),
-    ],
-)
-def test_signatures_match(page, owners):
-    """Those with a `*` or in a table's first column. One that ends in `...` gives only the first parameters."""
-    text = prose(ROOT / f"docs/{page}.md")
-    found = re.findall(r"`(?:ot\.)?(\w+)\(([^`]*\*, [^`]*)\)`", text)
-    found += re.findall(r"^\| `(?:ot\.)?(\w+)\(([^`]*)\)`", text, re.MULTILINE)
-    assert found
-    for name, written in found:
-        documented = inspect.signature(eval(f"lambda {written.removesuffix(', ...')}: None")).parameters
-        function = next(getattr(owner, name) for owner in owners if hasattr(owner, name))
-        actual = [x for x in inspect.signature(function).parameters.values() if x.name != "self"]
-        if written.endswith("..."):
-            actual = actual[: len(documented)]
-        assert list(documented.values()) == [
-            x.replace(annotation=x.empty) for x in actual if x.kind != x.VAR_KEYWORD
-        ], name
+@pytest.mark.parametrize("name", benchmarks.SECTIONS)
+def test_a_benchmark_replaces_only_its_own_tables(name):
+    output = "A machine.\n\n" + "".join(
+        f"### T{n}\n\n| a    | b |\n| ---- | - |\n| {n} | 2 |\n\n" for n in range(3)
+    )
+    section = benchmarks.SECTIONS[name]
+    text = filled(benchmarks.PAGE, {name: benchmarks.block(section, output)})
+    assert text.count("| a | b |") == section.tables
+    assert re.findall("<!--.*", text) == re.findall("<!--.*", PAGES[benchmarks.PAGE])

@@ -1,4 +1,4 @@
-"""What keeps a damaged or hostile model from taking all time or memory. docs/limits.md lists every limit."""
+"""What keeps a damaged or hostile model from taking all time or memory. docs/operators.md lists every limit."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Observers, for `observers=[...]` of a session or trainer. See docs/observers.md."""
+"""Observers, for `observers=[...]` of a session or trainer. See docs/architecture.md."""
 
 from onert_train.observers.dump import Dump
 from onert_train.observers.log import Log

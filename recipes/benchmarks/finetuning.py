@@ -2,7 +2,7 @@
 
 python -m recipes.benchmarks.finetuning mobilenet_v2.tflite resnet8.tflite
 
-The first model's head trains alone. The second takes 32 x 32 colour pictures. Needs Pillow.
+The first model's head trains alone. The second takes 32 x 32 colour images. Needs Pillow.
 """
 
 from __future__ import annotations
@@ -68,21 +68,21 @@ def cache(model: Path, folder: Path, samples: int) -> None:
     run(model, "--data", data, *flags)
     first, *later = (json.loads(line)["seconds"] for line in (folder / "log").read_text().splitlines())
     print(
-        f"{model.stem}, head only, {samples:,} pictures: the first epoch takes {first:.2f} s, and the slowest"
+        f"{model.stem}, head only, {samples:,} images: the first epoch takes {first:.2f} s, and the slowest"
     )
     print(f"later one {max(later) * 1000:.1f} ms, which is {first / max(later):,.0f} times as fast\n")
 
 
-def growth(pictures: Path, folder: Path, samples: int) -> None:
+def growth(images: Path, folder: Path, samples: int) -> None:
     builder, dense = ot.Builder(), folder / "dense.tflite"
     hidden = builder.dense(builder.input([1, COLUMNS]), 64, activation="relu")
     model = builder.finish(builder.dense(hidden, CLASSES, activation="softmax"))
     ot.Trainer(model, loss="mse", optimizer=ot.optimizers.SGD()).export(dense)
     cases: list[tuple[str, Callable[[Path, int], Path], int, tuple[object, ...]]] = [
         ("CSV", write_table, 25 * samples, (dense, "--label-column", 0)),
-        ("PNG folder", write_photos, samples, (pictures, "--new-head")),
-        ("PNG folder, head only", write_photos, samples, (pictures, "--new-head", "--trainable", "new")),
-        (".npz", write_arrays, samples, (pictures, "--new-head")),
+        ("PNG folder", write_photos, samples, (images, "--new-head")),
+        ("PNG folder, head only", write_photos, samples, (images, "--new-head", "--trainable", "new")),
+        (".npz", write_arrays, samples, (images, "--new-head")),
     ]
     print("| Data | Samples | Seconds | Peak MiB | With ten times as many: seconds | Peak MiB |")
     print("| --- " * 6 + "|")

@@ -1,4 +1,4 @@
-"""A backend that runs matrix products on NumPy's BLAS, straight into the planned memory."""
+"""A backend that runs matmuls on NumPy's BLAS, straight into the planned memory."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,10 +12,12 @@ class BlasContext(extend.BackendContext):
     def generate(
         self, graph: extend.Graph, sequence: Sequence[extend.Operation], memory: extend.Memory
     ) -> extend.Kernel:
-        def run(slices: range) -> None:
+        def run(micro_batches: range) -> None:
             for operation in sequence:
                 op: Any = operation.op
-                a, b, out = (memory.array(x, slices.start) for x in (*operation.inputs, *operation.outputs))
+                a, b, out = (
+                    memory.array(x, micro_batches.start) for x in (*operation.inputs, *operation.outputs)
+                )
                 a = a.swapaxes(-1, -2) if op.transpose_a else a
                 b = b.swapaxes(-1, -2) if op.transpose_b else b
                 np.matmul(a, b, out=out)

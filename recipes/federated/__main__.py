@@ -3,7 +3,7 @@
 python -m recipes.federated
 python -m recipes.federated --data /usr/share/datasets/fashion-mnist --rounds 10 --alone --kill 3
 
-Without --data, the demo's model is fine-tuned on the demo's pictures. With it, the same network starts from random
+Without --data, the demo's model is fine-tuned on the demo's images. With it, the same network starts from random
 weights, since the demo's model has seen Fashion-MNIST. Needs the `federated` extra and ai-edge-litert.
 """
 
@@ -130,7 +130,7 @@ def run(options: argparse.Namespace, folder: Path) -> None:
         raise Failure(f"{options.data} has no test set. Name the folder of Fashion-MNIST's four files")
     shares = write_shares(train, folder, options)
     shutil.copyfile(federate(start, shares, folder, options), options.export)
-    print(f"Wrote {options.export}. Accuracy in LiteRT, on {test.size:,} test pictures:")
+    print(f"Wrote {options.export}. Accuracy in LiteRT, on {test.size:,} test images:")
     print(f"before: {litert_accuracy(start, test):.2%}")
     print(f"global: {litert_accuracy(options.export, test):.2%}")
     for node, share in enumerate(shares if options.alone else ()):

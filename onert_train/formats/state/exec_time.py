@@ -1,7 +1,7 @@
 """onert's exec_time.json: backend, operator, "0" or "1" (quantized), then pairs of bytes and microseconds.
 
 onert skips the backends that it does not know, but can parse no other shape. So whatever we add, the version
-included, is a further "backend" of that same shape. docs/scheduling.md describes them.
+included, is a further "backend" of that same shape. docs/file-formats.md describes them.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """The onnx package's backend node tests, for every operator that is registered.
 
-Run as a script, this rewrites the figures in docs/onnx-tests.md.
+`make docs` runs this module, to rewrite the figures in docs/operators.md.
 """
 
 import re
@@ -19,9 +19,9 @@ import onert_train as ot
 from onert_train.formats.onnx.operators import OPERATORS
 from onert_train.formats.onnx.walk import OLDEST_OPSET
 from onert_train.ir.errors import UnsupportedError
+from recipes.pages import DOCS, filled
 
-PAGE = Path(__file__).parents[3] / "docs" / "onnx-tests.md"
-MARK = "<!-- Generated from here on by `python tests/formats/onnx/test_node_cases.py`. -->\n"
+PAGE = DOCS / "operators.md"
 
 
 class Exclusion(NamedTuple):
@@ -130,9 +130,7 @@ def run_all(path):
         tested.update(kinds(case.model.graph) if exclusion is None else ())
     faults += [f"no case needs the exclusion {each.reason!r}" for each in EXCLUSIONS if not counts[each]]
     faults += [f"no case of {kind} passes" for kind in sorted(OPERATORS.keys() - tested) if ":" not in kind]
-    absent = {case.model.graph.node[0].op_type for case in cases if len(case.model.graph.node) == 1} - tested
     lines = [
-        "",
         f"onnx {onnx.__version__} has {len(cases):,} cases. Of these, {len(claimed):,} use only the {len(tested)} "
         "operators that are supported.",
         f"**{counts[None]:,} pass**, and {counts.total() - counts[None]} are excluded:",
@@ -140,9 +138,6 @@ def run_all(path):
         "| Cases | Outcome | Reason |",
         "| ---: | --- | --- |",
         *(f"| {counts[e]} | {'Refused' if e.refusal else 'Differs'} | {e.reason} |" for e in EXCLUSIONS),
-        "",
-        "The other cases use operators that are not supported:",
-        ", ".join(f"`{kind}`" for kind in sorted(absent)) + ".",
     ]
     return "\n".join(lines) + "\n", faults
 
@@ -151,7 +146,7 @@ def test_every_case_passes_or_is_excluded_and_the_page_says_so(tmp_path):
     # One test, because making the cases takes as long as running them, and each worker would do it again.
     figures, faults = run_all(tmp_path)
     assert not faults, "\n".join(faults)
-    assert PAGE.read_text().partition(MARK)[2] == figures, f"run `python {__file__}`"
+    assert PAGE.read_text("utf-8") == filled(PAGE, {"node tests": figures}), "run `make docs`"
 
 
 if __name__ == "__main__":
@@ -159,4 +154,4 @@ if __name__ == "__main__":
         figures, faults = run_all(Path(folder))
     if faults:
         raise SystemExit("\n".join(faults))
-    PAGE.write_text(PAGE.read_text().partition(MARK)[0] + MARK + figures)
+    PAGE.write_text(filled(PAGE, {"node tests": figures}), "utf-8")
