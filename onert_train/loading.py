@@ -11,7 +11,8 @@ from operator import index
 from pathlib import Path
 
 from onert_train.backends.reference import evaluate
-from onert_train.formats import read_model
+from onert_train.files.snapshots import map_file
+from onert_train.formats.registry import is_zipped_package, read_file
 from onert_train.ir import Shape
 from onert_train.ir.errors import FileError, OptionError
 from onert_train.ir.types import fits, shown
@@ -31,7 +32,7 @@ def load(
     `signature` names the entry point of a file that has several; the default is the first.
     `shapes`, one for each input, are those at which a model with dynamic dimensions is described and its weights found.
     """
-    model = read_model(as_path(path), evaluate, signature)
+    model = _read(as_path(path), signature)
     paths = tuple(Path(os.path.realpath(each)) for each in (path, *model.file.paths))
     model = replace(model, file=model.file._replace(paths=paths, signature=signature))
     if shapes is not None:
@@ -45,6 +46,15 @@ def load_export(path: Path, like: Model) -> Model:
     for outputs in like.changes.redirections:
         model = model.with_outputs(outputs)
     return model
+
+
+def _read(path: Path, signature: str | None) -> Model:
+    # `Path.is_dir` raises for some bad paths, which `map_file` explains.
+    if not os.path.isdir(path) and not is_zipped_package(data := map_file(path), path):  # noqa: PTH112
+        return read_file(data, path, evaluate, signature)
+    from onert_train.formats.nnpackage.reader import read_package
+
+    return read_package(path, evaluate, signature)
 
 
 def _with_metadata(model: Model, path: object) -> Model:

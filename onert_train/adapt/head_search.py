@@ -1,15 +1,19 @@
-"""Finds the layer that makes a model's classes, and follows them from there to the outputs."""
+"""Finds a model's head in its graph, reads its weights, and stores new ones in the same layout and scheme."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from onert_train.compiler.training.logits import output_activation
-from onert_train.formats.exporting.editor import FileEditor, Node, Role
-from onert_train.ir import Graph, Operation
+from onert_train.formats.exporting.editor import BIAS, KERNEL, FileEditor, FileOperator, Role
+from onert_train.ir import FLOAT32, Array, Graph, Operation, TensorType
 from onert_train.ir.errors import UnsupportedError
+from onert_train.ir.quantization import Quantization
 from onert_train.ops.base import Differentiable
 from onert_train.ops.convolution import Conv2D
 from onert_train.ops.elementwise import Add, Div, Elementwise, Exp, FloatFunction, Mul, Sub
@@ -19,15 +23,18 @@ from onert_train.ops.movement import BroadcastTo, Copy, Reshape, Transpose
 from onert_train.ops.pooling import Pool2D
 from onert_train.ops.quantization import Scaled
 from onert_train.ops.reduction import LogSoftmax, Reduction, Softmax
+from onert_train.ops.rewriting import preserves_values, walk_back
 from onert_train.ops.window import Sliding
 
 
 class Head(NamedTuple):
-    layer: Node
+    layer: FileOperator
     features: int
     units: int
     kernel_axis: int  # That of the classes.
-    biases: list[tuple[Node, int]]  # Each with its position among the node's inputs, where it may be absent.
+    biases: list[
+        tuple[FileOperator, int]
+    ]  # Each with its position among the node's inputs, where it may be absent.
     axes: dict[int, int | None]  # For each operand from the layer on: the axis of the classes, if it has one.
     logits: set[int]  # Those of them that come before the softmax or sigmoid.
     activation: str | None
@@ -44,22 +51,22 @@ class NoHeadError(UnsupportedError):
 def find_head(editor: FileEditor[Any], output: int) -> Head:
     graph = editor.graph
     activations = graph.downstream(graph.inputs)
-    product = _last_product(replace(graph, outputs=(output,)).pruned(), activations)
-    layer, op = editor.nodes[product.origin.position], product.op
-    if not isinstance(op, MatMul | Conv2D) or layer.role not in (Role.LAYER, Role.PRODUCT):
-        raise NoHeadError(f"its last layer, {product.origin}, is no dense layer or 1x1 convolution")
+    layer_op = _last_layer_op(replace(graph, outputs=(output,)).pruned(), activations)
+    layer, op = editor.nodes[layer_op.origin.position], layer_op.op
+    if not isinstance(op, MatMul | Conv2D) or layer.role not in (Role.LAYER, Role.MATMUL):
+        raise NoHeadError(f"its last layer, {layer_op.origin}, is no dense layer or 1x1 convolution")
     if layer.inputs[1] is None or not layer.is_constant[1]:
-        raise NoHeadError(f"the second factor of {product.origin} is no weight")
-    kernel, result = graph.types((layer.inputs[1], product.outputs[0]))
+        raise NoHeadError(f"the second factor of {layer_op.origin} is no weight")
+    kernel, result = graph.types((layer.inputs[1], layer_op.outputs[0]))
     if isinstance(op, Conv2D) and (op.groups != 1 or prod(op.window.size) != 1):
-        raise NoHeadError(f"its last layer, {product.origin}, is a convolution in groups or larger than 1x1")
+        raise NoHeadError(f"its last layer, {layer_op.origin}, is a convolution in groups or larger than 1x1")
     if isinstance(op, MatMul) and (kernel.rank < 2 or prod(kernel.shape[:-2]) != 1):
-        raise NoHeadError(f"the kernel of {product.origin} is {kernel}, and no single matrix")
+        raise NoHeadError(f"the kernel of {layer_op.origin} is {kernel}, and no single matrix")
     if not kernel.size:
-        raise NoHeadError(f"the kernel of {product.origin} is empty")
+        raise NoHeadError(f"the kernel of {layer_op.origin} is empty")
     units = result.shape[-1]
     kernel_axis = kernel.rank - (2 if op.transpose_b else 1) if isinstance(op, MatMul) else 0
-    axes, logits, tail = _follow(graph, product, activations)
+    axes, logits, tail = _follow(graph, layer_op, activations)
     if any(after in axes for _, after in graph.state):
         raise NoHeadError("it keeps its last layer's result in a variable")
     head = Head(
@@ -78,7 +85,7 @@ def find_head(editor: FileEditor[Any], output: int) -> Head:
     return head
 
 
-def _last_product(graph: Graph, activations: set[int]) -> Operation:
+def _last_layer_op(graph: Graph, activations: set[int]) -> Operation:
     for operation in reversed(graph.operations):
         op = operation.op
         has_kernel = isinstance(op, Differentiable) and "kernel" in op.weight_kinds.values()
@@ -88,9 +95,9 @@ def _last_product(graph: Graph, activations: set[int]) -> Operation:
 
 
 def _follow(
-    graph: Graph, product: Operation, activations: set[int]
+    graph: Graph, layer_op: Operation, activations: set[int]
 ) -> tuple[dict[int, int | None], set[int], list[Operation]]:
-    start = product.outputs[0]
+    start = layer_op.outputs[0]
     axes: dict[int, int | None] = {start: graph.operands[start].type.rank - 1}
     logits, tail = {start}, []
     for operation in graph.operations:
@@ -100,8 +107,8 @@ def _follow(
             raise NoHeadError(f"{operation.origin} mixes the last layer's result with other activations")
         op, result = operation.op, operation.outputs[0]
         axes[result] = _axis_after(graph, operation, axes)
-        bends = isinstance(op, Softmax | LogSoftmax | Exp | FloatFunction) and not op.preserves_values
-        if not bends and all(x in logits for x in operation.inputs if x in axes):
+        is_nonlinear = isinstance(op, Softmax | LogSoftmax | Exp | FloatFunction) and not op.preserves_values
+        if not is_nonlinear and all(x in logits for x in operation.inputs if x in axes):
             logits.add(result)
         tail.append(operation)
     return axes, logits, tail
@@ -134,7 +141,7 @@ def _axis_after(graph: Graph, operation: Operation, axes: dict[int, int | None])
     raise NoHeadError(f"{operation.origin} lies behind its last layer")
 
 
-def _biases(editor: FileEditor[Any], head: Head) -> list[tuple[Node, int]]:
+def _biases(editor: FileEditor[Any], head: Head) -> list[tuple[FileOperator, int]]:
     """The constants that are added to the logits, one number for each class."""
     found = [
         (node, slot)
@@ -174,3 +181,87 @@ def channel_axis(graph: Graph, operand: int) -> int:
         if isinstance(maker.op, Transpose):
             order = [maker.op.order[axis] for axis in order]
     return order.index(rank - 1) or rank - 1
+
+
+class _Constant:
+    """A weight as its layer reads it, and how it is stored."""
+
+    def __init__(self, editor: FileEditor[Any], operand: int | None) -> None:
+        assert operand is not None
+        graph, self._editor, self._operand = editor.graph, editor, operand
+        self.type: TensorType = graph.operands[operand].type
+
+        def is_plain_cast(x: Operation) -> bool:
+            is_stored = graph.operands[x.outputs[0]].quantization
+            return isinstance(x.op, Elementwise) and preserves_values(x) and not is_stored
+
+        self._stored = graph.operands[walk_back(graph, operand, is_plain_cast)[0]]
+        self.quantization: Quantization | None = self._stored.quantization
+
+    def real(self) -> Array:
+        real = self._stored.real
+        if (real := self._editor.known(self._operand) if real is None else real) is None:
+            raise NoHeadError("the weights of its last layer are computed, in a way that cannot be followed")
+        return real
+
+
+def old_weights(editor: FileEditor[Any], head: Head) -> tuple[Array, list[Array]]:
+    """The kernel with a row for each class, and each bias, as real values."""
+    kernel = np.moveaxis(_Constant(editor, head.layer.inputs[1]).real(), head.kernel_axis, 0)
+    return kernel.reshape(head.units, -1), [_old_bias(editor, head, *each) for each in head.biases]
+
+
+def _old_bias(editor: FileEditor[Any], head: Head, node: FileOperator, slot: int) -> Array:
+    if slot >= len(node.inputs) or node.inputs[slot] is None:
+        return np.zeros(head.units, FLOAT32)
+    bias = _Constant(editor, node.inputs[slot]).real()
+    if bias.size not in (1, head.units):
+        raise NoHeadError(f"its last bias has {bias.size} elements for {head.units} classes")
+    return np.resize(bias, head.units)
+
+
+def set_weights(
+    editor: FileEditor[Any], head: Head, rows: Array, biases: Sequence[Array], kept: int
+) -> list[str]:
+    """Stores them as the old ones were. The first `kept` classes keep their integers."""
+    layer, axis, graph = head.layer, head.kernel_axis, editor.graph
+    old = _Constant(editor, layer.inputs[1])
+    others = old.type.shape[:axis] + old.type.shape[axis + 1 :]
+    kernel = np.moveaxis(rows.reshape(len(rows), *others), 0, axis).astype(old.type.dtype)
+    scheme = old.quantization and _kernel_scheme(old.quantization, kernel, axis, kept)
+    names = [editor.set_input(layer.position, 1, kernel, scheme, KERNEL)]
+    input = graph.operands[layer.inputs[0] or 0].quantization
+    for (node, slot), bias in zip(head.biases, biases, strict=True):
+        stored = node.inputs[slot] if slot < len(node.inputs) else None
+        own = None if stored is None else _Constant(editor, stored).quantization
+        if own and own.dtype.itemsize < 4 and not own.scale.ndim:
+            # Zeros give no range to go by, and the scale grows with the bias.
+            own = own if kept else own.spanning(np.array(-1, FLOAT32), np.array(1, FLOAT32))
+        elif scheme and input and node is layer and scheme.scale.size in (1, len(bias)):
+            scale = np.asarray(input.scale * scheme.scale).reshape(-1 if scheme.scale.ndim else ())
+            dtype = own.dtype if own else editor.bias_dtype(input.dtype)
+            own = Quantization(dtype, scale, np.zeros_like(scale))
+        else:
+            own = None
+        assert node.output is not None
+        behind = (
+            0 if node is layer else graph.operands[node.output].type.rank - 1 - (head.axes[node.output] or 0)
+        )
+        array = bias.astype(old.type.dtype if stored is None else graph.operands[stored].type.dtype)
+        names.append(editor.set_input(node.position, slot, array.reshape(-1, *[1] * behind), own, BIAS))
+    return names
+
+
+def _kernel_scheme(old: Quantization, kernel: Array, axis: int, kept: int) -> Quantization:
+    if old.scale.size == 1 or old.scale.shape[axis] == 1:
+        # A weighted mean of the old rows lies within their range.
+        return old if kept else old.spanning(np.asarray(kernel.min()), np.asarray(kernel.max()))
+    others = tuple(at for at in range(kernel.ndim) if at != axis)
+    low, high = kernel.min(others, keepdims=True), kernel.max(others, keepdims=True)
+    new = replace(old, zero_point=np.resize(old.zero_point, low.shape)).spanning(low, high)
+    if kept:
+        new.scale.reshape(-1)[:kept], new.zero_point.reshape(-1)[:kept] = (
+            old.scale.ravel(),
+            old.zero_point.ravel(),
+        )
+    return new

@@ -10,17 +10,21 @@ from typing import Any
 
 import numpy as np
 
-from onert_train.adapt.editing import draft_of
-from onert_train.adapt.head_search import Head, NoHeadError, channel_axis, find_head
-from onert_train.adapt.head_weights import old_weights, set_weights
+from onert_train.adapt.head_search import Head, NoHeadError, channel_axis, find_head, old_weights, set_weights
 from onert_train.backends.reference import evaluate
 from onert_train.compiler.training.weights import find_weights
-from onert_train.formats.exporting.editor import FileEditor, Node, Pooling, Role
+from onert_train.formats.exporting.editor import FileEditor, FileOperator, Pooling, Role
+from onert_train.formats.onnx.editor import OnnxEditor
+from onert_train.formats.onnx.reader import OnnxSource
+from onert_train.formats.tflite.editor import TfliteEditor
+from onert_train.formats.tflite.reader import TfliteSource
+from onert_train.formats.tflite.writer import GraphSource
 from onert_train.ir import FLOAT32, Array, Graph, TensorType
 from onert_train.ir.errors import FileError, OptionError, UnsupportedError
 from onert_train.model.metadata import class_names
 from onert_train.model.model import Changes, FileInfo, Model, require_model
 
+_EDITORS: dict[type, Callable[..., FileEditor[Any]]] = {TfliteSource: TfliteEditor, OnnxSource: OnnxEditor}
 # Wide enough for a sure softmax, since the range of an integer output cannot follow the training.
 _LOGITS = np.array(-16, FLOAT32), np.array(16, FLOAT32)
 # How far a new class's logit starts below the old ones' mean, so that rounding cannot make it win.
@@ -143,10 +147,16 @@ def _glorot(random: np.random.Generator, units: int, inputs: int) -> Array:
 
 
 def _open(model: Model, output: str | int | None) -> tuple[FileEditor[Any], int]:
-    """A draft of the model's file, and the operand that is the chosen output there."""
+    """Returns an editor of the model's file, and the operand that is the chosen output there."""
     if require_model(model).is_adapted:
         raise UnsupportedError("the model has adapters. Change its head first, and then add them")
-    editor = draft_of(model, evaluate)
+    if isinstance(source := model.whole_source, GraphSource):
+        source = source.as_file(evaluate)
+    if type(source) not in _EDITORS:
+        raise UnsupportedError(
+            f"{model.name} is not a single file, so it cannot be changed. Load one model's own file"
+        )
+    editor = _EDITORS[type(source)](source, model.traced_shapes)
     graph = (_view(model, editor) if output is None else _view(model, editor).with_outputs([output])).graph
     if len(graph.outputs) > 1:
         names = ", ".join(repr(graph.operands[each].name) for each in graph.outputs)
@@ -155,7 +165,7 @@ def _open(model: Model, output: str | int | None) -> tuple[FileEditor[Any], int]
 
 
 def _view(model: Model, editor: FileEditor[Any]) -> Model:
-    """The draft's graph with the outputs that the model has."""
+    """Returns the editor's graph with the outputs that the model has."""
     view = replace(model, graph=editor.graph, file=FileInfo())
     for outputs in model.changes.redirections:
         view = view.with_outputs(outputs)
@@ -190,7 +200,7 @@ def _resized(model: Model, editor: FileEditor[Any], head: Head, count: int, adde
     return new.with_outputs([_reference(graph, each) for each in _view(model, editor).graph.outputs])
 
 
-def _set_size(editor: FileEditor[Any], node: Node, slot: int, entry: int, size: int) -> None:
+def _set_size(editor: FileEditor[Any], node: FileOperator, slot: int, entry: int, size: int) -> None:
     """Changes one entry of a shape that the node reads, unless that follows by itself."""
     operand, feeder = node.inputs[slot], node.feeders[slot]
     if operand is not None and node.is_constant[slot]:

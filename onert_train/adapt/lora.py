@@ -11,18 +11,18 @@ from pathlib import Path
 
 import numpy as np
 
-from onert_train.adapt.adapter_fit import difference, misfit
-from onert_train.adapt.identity import named_constants, weight_digests
+from onert_train.adapt.identity import digest_of, named_constants, weight_digests
 from onert_train.adapt.selectors import Trainable, select_weights
 from onert_train.compiler.options import whole_number
 from onert_train.compiler.passes.low_rank import Kernels, Layout, factor_names, with_adapters
 from onert_train.compiler.passes.values import combined, with_values
 from onert_train.compiler.training.ties import with_ties
-from onert_train.compiler.training.weights import ties_of, with_copies
-from onert_train.formats.state.adapter import Adapter, read_adapter, write_adapter
-from onert_train.formats.state.adapter_fields import LARGEST_FLOAT, MAX_RANK
+from onert_train.compiler.training.weights import find_weights, ties_of, with_copies
+from onert_train.formats.state.adapter import LARGEST_FLOAT, MAX_RANK, Adapter, read_adapter, write_adapter
 from onert_train.ir import FLOAT32, Array, Graph, Shape
 from onert_train.ir.errors import Error, FileError, NonFiniteError, OptionError, UnsupportedError
+from onert_train.ir.quantization import without_parameters
+from onert_train.model.metadata import class_counts
 from onert_train.model.model import Model, as_path, require_model
 
 
@@ -80,14 +80,14 @@ def load_adapter(model: Model, path: str | os.PathLike[str]) -> Model:
             raise FileError(
                 f"{path} does not fit {model.name}, which cannot be given its head: {error}"
             ) from None
-    if problem := difference(model, adapter):
+    if problem := _base_mismatch(model, adapter):
         raise FileError(f"{path} does not fit {model.name}: {problem}")
     kernels, values = _kernels(model, adapter.targets), dict(adapter.tensors)
     try:
         layouts = {name: kernels.layout(name) for name in adapter.targets}
     except UnsupportedError as error:
         raise FileError(f"{path} does not fit {model.name}: {error}. Save the adapter again") from None
-    if problem := misfit(model, adapter, layouts):
+    if problem := _tensor_mismatch(model, adapter, layouts):
         raise FileError(f"{path} does not fit {model.name}: {problem}. Save the adapter again")
     factors = {
         factor: values.pop(factor).astype(FLOAT32) for name in layouts for factor in factor_names(name)
@@ -197,3 +197,49 @@ def _selected_kernels(model: Model, layers: Trainable) -> dict[str, Layout]:
             "matmul or 1x1 convolution layers, which `onert-train inspect` lists, or train without adapters"
         )
     return layouts
+
+
+def _base_mismatch(model: Model, adapter: Adapter) -> str | None:
+    """Why the adapter is not this model's, and what to do."""
+    constants, advice = named_constants(model.graph), "Give the model that it was trained on"
+    for name, digest in adapter.base.items():
+        if name in constants and digest_of(constants[name]) != digest:
+            return f"the model has other values in {name!r}. {advice}, and not a merged export"
+    missing = [name for name in adapter.base if name not in constants]
+    if list(model.changes.head_calls) != adapter.head:
+        return (
+            f"the model has a new head, and the adapter has {'another' if adapter.head else 'none'}. {advice}"
+        )
+    return f"the model has no weight {missing[0]!r}. {advice}, with the same signature" if missing else None
+
+
+def _tensor_mismatch(model: Model, adapter: Adapter, layouts: Mapping[str, Layout]) -> str | None:
+    """What in the adapter has no place in the model, or is missing from it."""
+    constants, tensors = named_constants(model.graph), adapter.tensors
+    shapes = {name: x.type.shape for name, x in constants.items() if x.type.is_float or x.quantization}
+    needed = [name for name in model.added if name in shapes]
+    for name, layout in layouts.items():
+        (outputs, inputs), (a, b) = layout.shape, factor_names(name)
+        shapes |= {a: (adapter.rank, inputs), b: (outputs, adapter.rank)}
+        needed += [a, b]
+    if missing := [name for name in needed if name not in tensors]:
+        return f"it lacks {missing[0]!r}"
+    weights, inner = without_parameters(tensors), {weight.name for weight in find_weights(model.graph)}
+    for name, array in tensors.items():
+        wanted = shapes.get(name, array.shape if name in inner else None) if name in weights else ()
+        if wanted is None:
+            return f"the model has no weight {name!r}"
+        if array.shape != wanted:
+            return f"its {name!r} has the shape {list(array.shape)}, and not {list(wanted)}"
+    if adapter.classes and len(adapter.classes) not in class_counts(model.graph):
+        return f"it names {len(adapter.classes)} class(es), and the model has another number"
+    for x in model.graph.operands:
+        if (own := x.quantization) and not own.scale.ndim and (new := own.updated(tensors)) is not own:
+            (low, high), zero = own.levels, new.zero_point.item()
+            if not (
+                0 < new.scale.item() * (high - low) <= LARGEST_FLOAT
+                and low <= zero <= high
+                and zero.is_integer()
+            ):
+                return f"its range for {x.name!r} has the scale {new.scale:g} and the zero point {zero:g}"
+    return None

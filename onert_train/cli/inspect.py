@@ -10,7 +10,7 @@ import onert_train as ot
 from onert_train.cli import optimizer, options, runtime, shapes, summary, watching
 from onert_train.cli.display import field, say, table
 from onert_train.cli.trial import Trial
-from onert_train.formats.exporting.quantization import stored_type
+from onert_train.formats.exporting.weights import stored_type
 from onert_train.ir import Graph, Shape
 from onert_train.ir.text import count, shortened, size
 from onert_train.ops.quantization import FLOAT16

@@ -12,8 +12,8 @@ import numpy as np
 
 from onert_train.files.snapshots import map_file
 from onert_train.formats.nnpackage.reader import is_package
-from onert_train.formats.tflite.file import File
-from onert_train.formats.tflite.schema import CIRCLE, TFLITE
+from onert_train.formats.tflite.parsing.file import File
+from onert_train.formats.tflite.parsing.schema import CIRCLE, TFLITE
 from onert_train.formats.tflite.signatures import entry_point, signatures
 from onert_train.ir import Array
 from onert_train.ir.errors import UnsupportedError

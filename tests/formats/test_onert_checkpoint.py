@@ -5,8 +5,7 @@ import pytest
 
 import onert_train as ot
 from onert_train.formats.onert.checkpoint import read_checkpoint, write_checkpoint
-from onert_train.formats.onert.constants import checkpoint_constants
-from onert_train.formats.onert.order import Outline, checkpoint_order
+from onert_train.formats.onert.constants import Outline, checkpoint_constants, checkpoint_order
 from onert_train.optimizers import SGD, Adam, AdamW
 from onert_train.training.checkpoints.onert_files import is_onert_checkpoint, with_onert_weights
 from tests.formats.onert_models import batch, tangle

@@ -12,7 +12,7 @@ import onert_train as ot
 from onert_train.files.pages import mapping_of
 from onert_train.formats.nnpackage import members as package_files
 from onert_train.formats.nnpackage.reader import MANIFEST, package_config
-from tests.formats.tflite_files import constants, load, normal, small_network
+from tests.formats.tflite_files import constants, normal, small_network
 from tests.support import assert_identical
 
 MODEL = small_network().content()
@@ -124,7 +124,6 @@ def test_what_a_member_declares_is_checked(tmp_path, method, field, message):
         ("MAX_ARCHIVE_BYTES", 100, "bytes, and the limit for a zip is 100"),
         ("MAX_ARCHIVE_BYTES", 2**20, "unpacks to at least"),
         ("MAX_MEMBERS", 2, "has 3 members"),
-        ("_MAX_LISTING_BYTES", 100, "list of members"),
     ],
 )
 def test_limits(tmp_path, monkeypatch, limit, value, message):
@@ -133,23 +132,29 @@ def test_limits(tmp_path, monkeypatch, limit, value, message):
         ot.load(zipped(tmp_path / "p.zip", members(LARGE)))
 
 
+def test_a_huge_list_of_members_is_not_parsed(tmp_path):
+    long_names = {f"{number}{'x' * 60_000}": "" for number in range(80)}
+    with pytest.raises(ot.Error, match="list of members"):
+        ot.load(zipped(tmp_path / "p.zip", members() | long_names))
+
+
 def test_unpacking_needs_room_and_leaves_no_name(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     model = ot.load(path := zipped(tmp_path / "p.zip", members(LARGE)))
     assert model.source.data.tobytes() == LARGE
     assert list(tmp_path.iterdir()) == [path]
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(total=2000, free=1000))
-    with pytest.raises(ot.Error, match=r"has 1,000 free.*TMPDIR"):
+    with pytest.raises(ot.Error, match=r"has room for 900.*TMPDIR"):
         ot.load(path)
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_damage_never_changes_a_weight(tmp_path, method):
     path, random = zipped(tmp_path / "p.zip", members(), method), np.random.default_rng(0)
-    content, wanted = path.read_bytes(), constants(load(path))
+    content, wanted = path.read_bytes(), constants(ot.load(path))
     for number in range(200):
         damaged = bytearray(content)
         damaged[random.integers(len(content))] = random.integers(256)
         (path := tmp_path / str(number)).write_bytes(damaged[: None if number % 8 else number])
         with suppress(ot.Error):
-            assert_identical(constants(load(path)), wanted)
+            assert_identical(constants(ot.load(path)), wanted)

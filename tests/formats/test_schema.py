@@ -7,8 +7,8 @@ import re
 import pytest
 from ai_edge_litert import schema_py_generated as litert
 
-from onert_train.formats.tflite import schema
 from onert_train.formats.tflite.operators import OPERATORS
+from onert_train.formats.tflite.parsing import schema
 
 WRITERS = {"?": "Bool", "b": "Int8", "B": "Uint8", "i": "Int32", "I": "Uint32", "Q": "Uint64", "f": "Float32"}
 SHARED = [schema.BUFFER, schema.METADATA, schema.OPERATOR_CODE, schema.QUANTIZATION, schema.OPERATOR]

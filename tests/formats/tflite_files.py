@@ -6,7 +6,8 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from onert_train.backends.reference import evaluate
-from onert_train.formats import read_model
+from onert_train.files.snapshots import map_file
+from onert_train.formats.registry import read_file
 from onert_train.ops.base import Unsupported
 
 
@@ -136,7 +137,7 @@ def small_network():
 
 
 def load(path):
-    return read_model(path, evaluate)
+    return read_file(map_file(path), path, evaluate)
 
 
 def parse(path):

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Container, Iterable, Sequence
 from enum import Enum, auto
 from itertools import count
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -18,14 +18,16 @@ from onert_train.model.model import Model
 
 Key = TypeVar("Key", int, str)  # What the format calls a tensor by.
 
+Step: TypeAlias = Literal["gather", "expand", "sum", "mean", "add", "mul", "div"]  # Of pooling.
+
 KERNEL, BIAS = "head/kernel", "head/bias"
 # Added to the count of a mask's ones: it changes no whole number, and spares an empty mask 0 / 0.
-COUNT_GUARD = np.array(1e-9, np.float32)
+_COUNT_GUARD = np.array(1e-9, np.float32)
 
 
 class Role(Enum):
     LAYER = auto()  # Takes an input, a kernel and maybe a bias.
-    PRODUCT = auto()  # Takes an input and a kernel.
+    MATMUL = auto()  # Takes an input and a kernel.
     ADD = auto()
     SIGMOID = auto()
     RESHAPE = auto()  # Its second input is the shape.
@@ -34,8 +36,8 @@ class Role(Enum):
     OTHER = auto()
 
 
-class Node(NamedTuple):
-    """One of the main graph's operators. It knows its tensors as operands of the draft's graph."""
+class FileOperator(NamedTuple):
+    """One of the main graph's operators. It knows its tensors as operands of the editor's graph."""
 
     position: int
     role: Role
@@ -68,12 +70,12 @@ class FileEditor(ABC, Generic[Key]):
         operands = {key: value.index for key, value in tracer.scope.items() if value is not None}
         self._keys: dict[int, Key] = {operands[key]: key for key in inputs}
         varying: dict[Key, int | None] = dict.fromkeys(inputs)
-        self.nodes: list[Node] = []
+        self.nodes: list[FileOperator] = []
         for position, (role, reads, writes) in enumerate(layers):
             given, output = tuple(map(operands.get, reads)), operands.get(writes[0]) if writes else None
             is_constant = tuple([key not in varying for key in reads])
             self.nodes.append(
-                Node(position, role, given, output, tuple(map(varying.get, reads)), is_constant)
+                FileOperator(position, role, given, output, tuple(map(varying.get, reads)), is_constant)
             )
             varying.update(dict.fromkeys(() if all(is_constant) else writes, position))
             self._keys.update({operands[key]: key for key in writes if key in operands})
@@ -111,9 +113,32 @@ class FileEditor(ABC, Generic[Key]):
     def use_softmax(self, node: int) -> None:
         """Makes a sigmoid a softmax along the last axis."""
 
-    @abstractmethod
     def append_head(self, features: int, pooling: Pooling, kernel: Array, bias: Array) -> list[str]:
         """Makes a dense layer on the pooled operand the only output. Returns the names of its weights."""
+        x, axes, emit = self._cut_at(features), pooling.axes, self._emit
+        if pooling.takes_first:
+            x = emit("gather", [x, np.zeros((), INT32)], axes)
+        elif pooling.mask is not None:
+            mask = emit("expand", [self._as_float(self.graph.inputs[pooling.mask])], (pooling.channel,))
+            total, ones = emit("sum", [emit("mul", [x, mask])], axes), emit("sum", [mask], axes)
+            x = emit("div", [total, emit("add", [ones, _COUNT_GUARD])])
+        elif axes:
+            x = emit("mean", [x], axes)
+        return self._end_with_dense(x, features, kernel, bias)
+
+    @abstractmethod
+    def _cut_at(self, operand: int) -> Key:
+        """Drops what serves only the old outputs, and returns the operand as float32."""
+
+    @abstractmethod
+    def _as_float(self, operand: int) -> Key: ...
+
+    @abstractmethod
+    def _emit(self, step: Step, inputs: Sequence[Key | Array], axes: tuple[int, ...] = ()) -> Key:
+        """Appends an operator. "expand" adds the axes, and any other removes them."""
+
+    @abstractmethod
+    def _end_with_dense(self, x: Key, features: int, kernel: Array, bias: Array) -> list[str]: ...
 
     @abstractmethod
     def finish(self) -> Model:

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from onert_train.ir import Array, Graph, Op, Operand, Operation, Origin, Shape, Storage, TensorType
-from onert_train.ir.errors import ShapeError, UnsupportedError
-from onert_train.ir.limits import LimitError, require_operations
+from onert_train.ir.errors import FileError, GraphError, ShapeError, UnsupportedError
+from onert_train.ir.limits import LimitError, enough_memory, require_operations
 from onert_train.ir.op import HostEvaluator
 from onert_train.ops.base import Unsupported
 from onert_train.ops.control import Deferred, Specialized
@@ -28,6 +29,10 @@ MAX_NESTING = 8  # Of subgraphs inside the main graph.
 MAX_SUBGRAPH_WORK = 400_000
 
 _UNKNOWN_SHAPE = "its input follows an unsupported operator, so its shape is not known"
+
+
+class DataFileError(FileError):
+    """A data file cannot be had, which is no fault of the model's own file."""
 
 
 class _NotStatic(UnsupportedError):
@@ -105,12 +110,22 @@ class FileTracer(Tracer):
     def may_unroll(self) -> bool:
         return self._subgraph_work < MAX_SUBGRAPH_WORK // 4
 
-    def begin(self, origin: Origin) -> str:
-        """Starts an operator. One inside a subgraph counts as the outer one, and its own place is returned."""
-        if len(self._scopes) > 1:
-            return f"{origin} of {self._scopes[-1]}"
-        self.origin = origin
-        return ""
+    @contextmanager
+    def operator(self, origin: Origin) -> Iterator[str]:
+        """Traces one operator, and names it in errors. One in a subgraph counts as the outer, and yields its place."""
+        place = f"{origin} of {self._scopes[-1]}" if len(self._scopes) > 1 else ""
+        self.origin = self.origin if place else origin
+        try:
+            yield place
+        except (FileError, GraphError) as error:
+            cause = str(error).replace(f" in {self.origin}", "")
+            kind = ShapeError if isinstance(error, ShapeError) else FileError
+            raise kind(f"{place or origin}: {cause}") from None
+
+    def name_result(self, result: Value, name: str, first_new: int) -> None:
+        """Names an operator's result, unless it hands on its input, which has a name, or a constant."""
+        if result.index >= first_new and self.operands[result.index].storage is Storage.COMPUTED:
+            self.rename(result.index, name)
 
     def attempt(
         self,
@@ -264,3 +279,17 @@ def unique_names(wanted: Iterable[str], fallback: str) -> list[str]:
             reserved.add(numbered)
         uses[name] = number + 1
     return names
+
+
+@contextmanager
+def blaming(path: Path, faults: tuple[type[Exception], ...] = (FileError, GraphError)) -> Iterator[None]:
+    """Reports whatever is wrong inside the block as a fault of the file."""
+    try:
+        with enough_memory(str(path)):
+            yield
+    except DataFileError:
+        raise
+    except faults as error:
+        raise FileError(
+            f"{path} is damaged or not valid: {error}. Copy or convert the model again."
+        ) from None

@@ -6,9 +6,11 @@ import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
+from zipfile import ZipFile, ZipInfo
 
 from onert_train.files.atomic import replacing, staged_file
 from onert_train.formats.nnpackage.members import MANIFEST, Archive, BadName, Folder
+from onert_train.formats.registry import SUFFIXES
 from onert_train.ir.errors import FileError
 
 
@@ -16,7 +18,7 @@ def write_package(
     files: Folder | Archive, model: str, suffix: str, path: Path, write_model: Callable[[Path], None]
 ) -> None:
     """Copies the package, with a new file named `model`, which has the format of `suffix`, to a folder or a zip."""
-    if path.suffix.lower() in (".tflite", ".circle", ".onnx"):
+    if path.suffix.lower() in SUFFIXES:
         write_model(path)
         return
     path = Path(os.path.realpath(path))
@@ -53,8 +55,6 @@ def write_package(
 
 
 def _pack(folder: Path, names: list[str], path: Path) -> None:
-    from zipfile import ZipFile, ZipInfo
-
     with replacing(path) as file, ZipFile(file, "w") as archive:
         for name in names:
             member = ZipInfo(name)  # Uncompressed, so that the model can be mapped, and with no date.

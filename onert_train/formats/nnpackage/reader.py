@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -13,12 +13,12 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from onert_train.files.snapshots import map_file
-from onert_train.formats import is_zip
 from onert_train.formats.nnpackage.export import write_package
 from onert_train.formats.nnpackage.members import MANIFEST, Archive, BadName, Folder
 from onert_train.formats.nnpackage.pipeline import End, Pipeline
-from onert_train.ir import Array
+from onert_train.formats.registry import format_of, is_zipped_package, read_file
 from onert_train.ir.errors import FileError, GraphError, UnsupportedError
+from onert_train.ir.op import HostEvaluator
 from onert_train.model.model import Model
 
 _MODEL_TYPES = ("circle", "tflite")
@@ -34,18 +34,18 @@ class _Fault(Exception):
 def is_package(path: Path) -> bool:
     """Whether `path` is a folder or a zip, whatever it holds."""
     # `Path.is_dir` raises for some bad paths, which `map_file` explains.
-    return os.path.isdir(path) or is_zip(map_file(path))  # noqa: PTH112
+    return os.path.isdir(path) or is_zipped_package(map_file(path), path)  # noqa: PTH112
 
 
-def read_package(root: Path, read_file: Callable[[Array, Path], Model]) -> Model:
+def read_package(root: Path, evaluate: HostEvaluator, signature: str | None) -> Model:
     with _opened(root) as (files, manifest):
         names = _model_names(root, manifest)
         data = {name: files.read(name) for name in dict.fromkeys(names)}
-        read = {name: read_file(content, root / name) for name, content in data.items()}
+        read = {name: read_file(content, root / name, evaluate, signature) for name, content in data.items()}
         models = [read[name] for name in names]
         if len(models) > 1:
             return _pipeline(manifest, models).model(root.resolve().name)
-        suffix = {b"TFL3": ".tflite", b"CIR0": ".circle"}.get(data[names[0]][4:8].tobytes(), ".onnx")
+        suffix = format_of(data[names[0]], root / names[0]).suffix
         package = partial(write_package, files, names[0], suffix)
         return replace(models[0], file=models[0].file._replace(package=package))
 
@@ -65,7 +65,7 @@ def package_config(path: Path) -> dict[str, str]:
 
 @contextmanager
 def _opened(root: Path) -> Iterator[tuple[Folder | Archive, dict[str, Any]]]:
-    files = Folder(root) if root.is_dir() else Archive(root, MANIFEST)
+    files = Folder(root) if root.is_dir() else Archive(root)
     try:
         if files.size(MANIFEST) is None:
             raise FileError(

@@ -7,8 +7,8 @@ from typing import Literal, TypeVar
 
 import numpy as np
 
-from onert_train.formats.tflite.flatbuffer import Document, Layout, Table
-from onert_train.formats.tflite.records import Record, serialize
+from onert_train.formats.wire.flatbuffer import Document, Table, TableLayout
+from onert_train.formats.wire.records import Record, serialize
 from onert_train.ir.errors import FileError, OptionError
 from onert_train.model.model import Model
 
@@ -16,7 +16,7 @@ ENTRY = "CIRCLE_TRAINING"
 
 _IDENTIFIER = b"CTR0"
 _LATER_IDENTIFIER = b"CTR1"  # The same tables, but released runtimes refuse it.
-_TRAINING = Layout(
+_TRAINING = TableLayout(
     "ModelTraining",
     version="I",
     optimizer="b",
@@ -34,10 +34,10 @@ _TRAINING = Layout(
 _OPTIMIZERS: tuple[Literal["sgd", "adam"], ...] = ("sgd", "adam")
 _LOSSES = ("sparse_categorical_crossentropy", "categorical_crossentropy", "mse")
 _REDUCTIONS: tuple[Literal["mean", "sum"], ...] = ("mean", "sum")
-_SGD = Layout("SGDOptions", learning_rate="f")
-_ADAM = Layout("AdamOptions", learning_rate="f", beta1="f", beta2="f", epsilon="f")
-_CROSSENTROPY = Layout("CrossentropyOptions", from_logits="?")
-_SQUARED_ERROR = Layout("MeanSquaredErrorOptions")
+_SGD = TableLayout("SGDOptions", learning_rate="f")
+_ADAM = TableLayout("AdamOptions", learning_rate="f", beta1="f", beta2="f", epsilon="f")
+_CROSSENTROPY = TableLayout("CrossentropyOptions", from_logits="?")
+_SQUARED_ERROR = TableLayout("MeanSquaredErrorOptions")
 
 Name = TypeVar("Name", bound=str)
 

@@ -9,20 +9,29 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from onert_train.files.scratch import mapped_copy
-from onert_train.formats.exporting.editor import (
-    BIAS,
-    COUNT_GUARD,
-    KERNEL,
-    FileEditor,
-    Pooling,
-    Role,
-    free_name,
-)
+from onert_train.formats.exporting.editor import BIAS, KERNEL, FileEditor, Role, Step, free_name
 from onert_train.formats.importing.tracing import FileTracer
-from onert_train.formats.onnx.file import METADATA_PROPS, GraphProto, Kind, Layer
-from onert_train.formats.onnx.reader import FileSource, read, trace_main
-from onert_train.formats.onnx.tensors import CODES, tensor_content
-from onert_train.formats.onnx.wire import Chunks, Message, bytes_field, edited, integer_field, spliced
+from onert_train.formats.onnx.parsing.file import Kind, Layer, tensor_type
+from onert_train.formats.onnx.parsing.schema import (
+    AttributeProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    ValueInfo,
+)
+from onert_train.formats.onnx.parsing.tensors import CODES, tensor_content
+from onert_train.formats.onnx.reader import OnnxSource, read, trace_main
+from onert_train.formats.wire.protobuf import (
+    Chunks,
+    Message,
+    bytes_field,
+    edited,
+    integer_field,
+    repeated,
+    spliced,
+    text_fields,
+)
 from onert_train.ir import FLOAT32, INT64, Array, DType, Shape
 from onert_train.ir.quantization import Quantization
 from onert_train.model.metadata import ENTRY
@@ -31,18 +40,18 @@ from onert_train.model.model import Model
 _ROLES = {
     **dict.fromkeys(("Gemm", "Conv"), Role.LAYER),
     **dict.fromkeys(("Cast", "Identity", "Unsqueeze"), Role.RELAY),
-    "MatMul": Role.PRODUCT,
+    "MatMul": Role.MATMUL,
     "Add": Role.ADD,
     "Concat": Role.JOIN,
     "Reshape": Role.RESHAPE,
     "Sigmoid": Role.SIGMOID,
 }
 # From these opsets on, the axes are an input and no attribute.
-_AXES_AS_INPUT = {"ReduceMean": 18, "ReduceSum": 13, "Unsqueeze": 13}
+_AXES_AS_INPUT = {"mean": ("ReduceMean", 18), "sum": ("ReduceSum", 13), "expand": ("Unsqueeze", 13)}
 
 
 @dataclass(eq=False)
-class _Node:
+class _EditedNode:
     kind: str
     inputs: list[str]
     outputs: Sequence[str]
@@ -54,22 +63,30 @@ class _Node:
         return [*self.inputs, *(self.old.captured if self.old else ())]
 
     def content(self) -> Chunks:
-        if self.old is None:
-            fields = [*_texts(1, self.inputs), *_texts(2, self.outputs), *_texts(3, self.outputs)]
-            chunks = [*fields, *_texts(4, [self.kind])]
-        else:
-            changes = {1: _texts(1, self.inputs)} if tuple(self.inputs) != self.old.inputs else {}
-            changes |= {4: _texts(4, [self.kind])} if self.kind != self.old.origin.kind else {}
+        inputs, kind = text_fields(NodeProto.INPUT, *self.inputs), text_fields(NodeProto.OP_TYPE, self.kind)
+        if self.old:
+            changes = {NodeProto.INPUT: inputs} if tuple(self.inputs) != self.old.inputs else {}
+            changes |= {NodeProto.OP_TYPE: kind} if self.kind != self.old.origin.kind else {}
             chunks = edited(self.old.message, changes)
+        else:
+            chunks = inputs + text_fields(NodeProto.OUTPUT, *self.outputs)
+            chunks += text_fields(NodeProto.NAME, *self.outputs) + kind
         for name, value in self.attributes.items():
-            kind, number, values = (Kind.INT, 3, [value]) if isinstance(value, int) else (Kind.INTS, 8, value)
-            numbers = [integer_field(number, each) for each in values]
-            chunks += bytes_field(5, [*_texts(1, [name]), *numbers, integer_field(20, kind)])
+            if isinstance(value, int):
+                type, numbers = Kind.INT, [integer_field(AttributeProto.INT, value)]
+            else:
+                type, numbers = Kind.INTS, [integer_field(AttributeProto.INTS, each) for each in value]
+            fields = [
+                *text_fields(AttributeProto.NAME, name),
+                *numbers,
+                integer_field(AttributeProto.TYPE, type),
+            ]
+            chunks += bytes_field(NodeProto.ATTRIBUTE, fields)
         return chunks
 
 
 class OnnxEditor(FileEditor[str]):
-    def __init__(self, source: FileSource, shapes: Sequence[Shape]) -> None:
+    def __init__(self, source: OnnxSource, shapes: Sequence[Shape]) -> None:
         self._source, self._main = source, source.file.main
         main, tracer = self._main, FileTracer(source.evaluate)
         layers = [
@@ -78,7 +95,7 @@ class OnnxEditor(FileEditor[str]):
         # With the dead operations too: a QuantizeLinear is one, and must follow its DequantizeLinear.
         graph = trace_main(source.file, shapes, tracer).with_operations(tracer.operations)
         super().__init__(tracer, graph, main.inputs, layers)
-        self._old = [_Node(x.origin.kind, list(x.inputs), x.outputs, old=x) for x in main.layers]
+        self._old = [_EditedNode(x.origin.kind, list(x.inputs), x.outputs, old=x) for x in main.layers]
         self._nodes, self._outputs = list(self._old), list(main.outputs)
         self._arrays: dict[str, Array] = {}  # The new initializers.
         self._dropped: set[str] = set()  # Of the file's own names.
@@ -106,7 +123,7 @@ class OnnxEditor(FileEditor[str]):
                 self._constant(zero_point.astype(quantization.dtype), f"{name}/zero_point"),
             ]
             reader.inputs[slot] = real = self._name(f"{name}/real")
-            dequantizer = _Node("DequantizeLinear", [name, *parameters], [real], attributes)
+            dequantizer = _EditedNode("DequantizeLinear", [name, *parameters], [real], attributes)
             self._nodes.insert(self._nodes.index(reader), dequantizer)
         return name
 
@@ -131,27 +148,32 @@ class OnnxEditor(FileEditor[str]):
         self._old[node].kind = "Softmax"
         self._old[node].attributes = {"axis": self.graph.operands[operand].type.rank - 1}
 
-    def append_head(self, features: int, pooling: Pooling, kernel: Array, bias: Array) -> list[str]:
-        x, old_outputs, type = self._key(features), self._outputs, self.graph.operands[features].type
-        self._outputs = [x]
-        self._drop_unread(old_outputs)
-        batch = self._batch(x, type.shape[0])
-        if type.dtype != FLOAT32:
-            x = self._append("Cast", [x], to=CODES[FLOAT32])
-        if pooling.takes_first:
-            x = self._append(
-                "Gather", [x, self._constant(np.zeros((), INT64), "head/first")], axis=pooling.axes[0]
-            )
-        elif pooling.mask is not None:
-            mask = self._append("Cast", [self._main.inputs[pooling.mask]], to=CODES[FLOAT32])
-            mask = self._along("Unsqueeze", mask, (pooling.channel,))
-            total = self._along("ReduceSum", self._append("Mul", [x, mask]), pooling.axes, keepdims=0)
-            count = self._along("ReduceSum", mask, pooling.axes, keepdims=0)
-            x = self._append(
-                "Div", [total, self._append("Add", [count, self._constant(COUNT_GUARD, "head/guard")])]
-            )
-        elif pooling.axes:
-            x = self._along("ReduceMean", x, pooling.axes, keepdims=0)
+    def _cut_at(self, operand: int) -> str:
+        old, self._outputs = self._outputs, [self._key(operand)]
+        self._drop_unread(old)
+        return (
+            self._outputs[0]
+            if self.graph.operands[operand].type.dtype == FLOAT32
+            else self._as_float(operand)
+        )
+
+    def _as_float(self, operand: int) -> str:
+        return self._append("Cast", [self._key(operand)], to=CODES[FLOAT32])
+
+    def _emit(self, step: Step, inputs: Sequence[str | Array], axes: tuple[int, ...] = ()) -> str:
+        kind, first_opset = _AXES_AS_INPUT.get(step, (step.title(), 0))
+        names = [x if isinstance(x, str) else self._constant(x, f"head/{kind}/input") for x in inputs]
+        attributes: dict[str, int | Sequence[int]] = {"keepdims": 0} if step in ("sum", "mean") else {}
+        if step == "gather":
+            attributes["axis"] = axes[0]
+        elif self._source.file.opsets.get("", 0) < first_opset:
+            attributes["axes"] = axes
+        elif axes:
+            names.append(self._constant(np.array(axes, INT64), "head/axes"))
+        return self._append(kind, names, "", **attributes)
+
+    def _end_with_dense(self, x: str, features: int, kernel: Array, bias: Array) -> list[str]:
+        batch = self._batch(self._key(features), self.graph.operands[features].type.shape[0])
         weights = [self._constant(kernel, KERNEL), self._constant(bias, BIAS)]
         self._outputs = [self._append("Gemm", [x, *weights], "logits", transB=1)]
         self._new_output = _declaration(GraphProto.OUTPUT, self._outputs[0], FLOAT32, (batch, len(bias)))
@@ -159,33 +181,35 @@ class OnnxEditor(FileEditor[str]):
 
     def finish(self) -> Model:
         file = self._source.file
-        graph = file.root.child(7)
-        kept = [x for x in graph.children(GraphProto.INITIALIZER) if x.text(8) not in self._dropped]
+        graph = file.root.child(ModelProto.GRAPH)
+        stored = graph.children(GraphProto.INITIALIZER)
+        kept = [x for x in stored if x.text(TensorProto.NAME) not in self._dropped]
         tensors = [*(edited(x, {}) for x in kept), *(tensor_content(*x) for x in self._arrays.items())]
         fields: dict[int, Chunks] = {
-            GraphProto.NODE: _repeated(GraphProto.NODE, [node.content() for node in self._nodes]),
-            GraphProto.INITIALIZER: _repeated(GraphProto.INITIALIZER, tensors),
+            GraphProto.NODE: repeated(GraphProto.NODE, [node.content() for node in self._nodes]),
+            GraphProto.INITIALIZER: repeated(GraphProto.INITIALIZER, tensors),
         }
         for number in (GraphProto.INPUT, GraphProto.OUTPUT, GraphProto.VALUE_INFO):
-            declared = [self._declared(x) for x in graph.children(number) if x.text(1) not in self._dropped]
-            fields[number] = _repeated(number, declared)
+            kept = [x for x in graph.children(number) if x.text(ValueInfo.NAME) not in self._dropped]
+            fields[number] = repeated(number, map(self._declared, kept))
         fields[GraphProto.OUTPUT] = self._new_output or fields[GraphProto.OUTPUT]
-        if file.root.integer(1) < 4:  # These versions must list every initializer as an input.
+        if (
+            file.root.integer(ModelProto.IR_VERSION) < 4
+        ):  # These versions must list every initializer as an input.
             for name, array in self._arrays.items():
                 fields[GraphProto.INPUT] += _declaration(GraphProto.INPUT, name, array.dtype, array.shape)
-        stale = [(x, Chunks()) for x in file.root.children(METADATA_PROPS) if x.text(1) == ENTRY]
-        data = mapped_copy(
-            spliced(file.root, [(graph, bytes_field(7, edited(graph, fields))), *stale]), "the changed model"
-        )
+        stale = [(x, Chunks()) for key, x in file.properties() if key == ENTRY]
+        chunks = spliced(file.root, [(graph, bytes_field(ModelProto.GRAPH, edited(graph, fields))), *stale])
+        data = mapped_copy(chunks, "the changed model")
         return read(data, file.path, self._source.evaluate, file.data_files)
 
     def _declared(self, value_info: Message) -> Chunks:
-        shape = value_info.child(2).child(1).child(2)
-        rank, axis, size = self._resized.get(value_info.text(1), (-1, 0, 0))
-        if len(dimensions := shape.children(1)) != rank:
+        shape = tensor_type(value_info).child(ValueInfo.SHAPE)
+        rank, axis, size = self._resized.get(value_info.text(ValueInfo.NAME), (-1, 0, 0))
+        if len(dimensions := shape.children(ValueInfo.DIM)) != rank:
             return edited(value_info, {})
-        new = edited(dimensions[axis], {1: [integer_field(1, size)], 2: []})
-        return spliced(value_info, [(dimensions[axis], bytes_field(1, new))])
+        new = edited(dimensions[axis], {ValueInfo.DIM_VALUE: _dimension(size), ValueInfo.DIM_PARAM: []})
+        return spliced(value_info, [(dimensions[axis], bytes_field(ValueInfo.DIM, new))])
 
     def _batch(self, features: str, traced: int) -> int | str:
         """What to declare for axis 0 of the new output."""
@@ -228,27 +252,17 @@ class OnnxEditor(FileEditor[str]):
         self, kind: str, inputs: list[str], name: str = "", /, **attributes: int | Sequence[int]
     ) -> str:
         name = self._name(name or f"head/{kind}")
-        self._nodes.append(_Node(kind, inputs, [name], attributes))
+        self._nodes.append(_EditedNode(kind, inputs, [name], attributes))
         return name
-
-    def _along(self, kind: str, x: str, axes: Sequence[int], **attributes: int) -> str:
-        if self._source.file.opsets.get("", 0) < _AXES_AS_INPUT[kind]:
-            return self._append(kind, [x], axes=axes, **attributes)
-        return self._append(kind, [x, self._constant(np.array(axes, INT64), "head/axes")], **attributes)
-
-
-def _repeated(number: int, contents: Sequence[Chunks]) -> Chunks:
-    return [chunk for content in contents for chunk in bytes_field(number, content)]
-
-
-def _texts(number: int, texts: Sequence[str]) -> Chunks:
-    return _repeated(number, [[text.encode()] for text in texts])
 
 
 def _declaration(number: int, name: str, dtype: DType, sizes: Sequence[int | str]) -> Chunks:
-    dimensions: list[Chunks] = [
-        [integer_field(1, size)] if isinstance(size, int) else _texts(2, [size] if size else [])
-        for size in sizes
-    ]
-    tensor = [integer_field(1, CODES[dtype]), *bytes_field(2, _repeated(1, dimensions))]
-    return bytes_field(number, [*_texts(1, [name]), *bytes_field(2, bytes_field(1, tensor))])
+    shape = bytes_field(ValueInfo.SHAPE, repeated(ValueInfo.DIM, map(_dimension, sizes)))
+    tensor = bytes_field(ValueInfo.TENSOR_TYPE, [integer_field(ValueInfo.ELEM_TYPE, CODES[dtype]), *shape])
+    return bytes_field(number, text_fields(ValueInfo.NAME, name) + bytes_field(ValueInfo.TYPE, tensor))
+
+
+def _dimension(size: int | str) -> Chunks:
+    if isinstance(size, int):
+        return [integer_field(ValueInfo.DIM_VALUE, size)]
+    return text_fields(ValueInfo.DIM_PARAM, size) if size else []

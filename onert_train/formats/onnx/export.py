@@ -14,10 +14,27 @@ import numpy as np
 from onert_train.files.atomic import replacing
 from onert_train.files.snapshots import map_file
 from onert_train.formats.exporting.weights import checked_weights
-from onert_train.formats.onnx.file import METADATA_PROPS, File, GraphProto, Initializer, Layer, blaming
+from onert_train.formats.importing.tracing import blaming
+from onert_train.formats.onnx.parsing.file import File, Initializer, Layer
+from onert_train.formats.onnx.parsing.schema import (
+    Entry,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    ValueInfo,
+)
+from onert_train.formats.onnx.parsing.tensors import Tensor, raw_bytes, tensor_content
 from onert_train.formats.onnx.quantization import requantize, stored_constants
-from onert_train.formats.onnx.tensors import Tensor, TensorProto, raw_bytes, tensor_content
-from onert_train.formats.onnx.wire import Chunks, Field, Message, bytes_field, edited, spliced
+from onert_train.formats.wire.protobuf import (
+    Chunks,
+    Field,
+    Message,
+    bytes_field,
+    edited,
+    spliced,
+    text_fields,
+)
 from onert_train.ir import FLOAT32, Array, Graph, TensorType
 from onert_train.ir.errors import FileError, OptionError
 
@@ -59,7 +76,7 @@ def _write(
     metadata: Mapping[str, bytes],
 ) -> None:
     with blaming(file.path):
-        edit = Edit(file, data_path)
+        edit = OnnxEdit(file, data_path)
         types = {name: file.constants[name].tensor.type for name in weights if name in file.constants}
         types |= {
             name: TensorType(FLOAT32, each.data.shape) for name, each in stored_constants(graph).items()
@@ -106,7 +123,7 @@ def _mentions(model: Path, name: str) -> bool:
     return False
 
 
-class Edit:
+class OnnxEdit:
     """Changes to a file. What it keeps in data files moves to one new data file."""
 
     def __init__(self, file: File, data_path: Path) -> None:
@@ -137,42 +154,40 @@ class Edit:
             free = (f"{node.outputs[0]}_input{at}{'_' * more}" for more in count())
             names[at] = next(x for x in free if x not in main.read and x not in main.initializers)
             self._put(node.message, bytes_field(GraphProto.INITIALIZER, tensor_content(names[at], array)))
-        inputs = [chunk for name in names.values() for chunk in bytes_field(1, [name.encode()])]
-        self._put(node.message, bytes_field(GraphProto.NODE, edited(node.message, {1: inputs})))
+        inputs = text_fields(NodeProto.INPUT, *names.values())
+        self._put(node.message, bytes_field(GraphProto.NODE, edited(node.message, {NodeProto.INPUT: inputs})))
 
     def finish(self, metadata: Mapping[str, bytes]) -> Chunks:
         """The model's bytes, with these entries in place of its own. Fills `data`."""
-        for entry in self.file.root.children(METADATA_PROPS) if metadata else ():
-            if entry.text(1) in metadata:
+        for key, entry in self.file.properties():
+            if key in metadata:
                 self._put(entry, [])
         for tensor in self.file.tensors:
             if tensor in self._arrays or tensor.is_external:
                 content = edited(tensor.message, self._storage(tensor, self._arrays.get(tensor)))
                 self._put(tensor.message, bytes_field(tensor.message.place.number, content))
         for constant in self.file.constants.values():
-            if (
-                constant.alias
-                and constant.is_shared
-                and (constant in self._aliases or constant.tensor in self._arrays)
-            ):
+            differs = constant in self._aliases or constant.tensor in self._arrays
+            if constant.alias and constant.is_shared and differs:
                 self._separate(constant.alias.message, constant.tensor, self._aliases.get(constant))
         chunks = spliced(self.file.root, self._fields.values())
         for name, value in metadata.items():
-            chunks += _entry(METADATA_PROPS, name, value) if value else []
+            chunks += _entry(ModelProto.METADATA_PROPS, name, value) if value else []
         return chunks
 
     def _separate(self, identity: Message, source: Tensor, array: Array | None) -> None:
         """Makes an initializer of an Identity node, whose weight is no longer equal to its source."""
-        name: Chunks = [identity.blob(2)]
+        name: Chunks = [identity.blob(NodeProto.OUTPUT)]
         changes = {TensorProto.NAME: bytes_field(TensorProto.NAME, name), **self._storage(source, array)}
         self._put(identity, bytes_field(GraphProto.INITIALIZER, edited(source.message, changes)))
         assert identity.parent is not None
         # Old files must list every initializer as an input.
         for listed in identity.parent.children(GraphProto.INPUT):
-            if listed.text(1) == source.name:
+            if listed.text(ValueInfo.NAME) == source.name:
                 if listed.place not in self._fields:
                     self._put(listed, bytes_field(GraphProto.INPUT, edited(listed, {})))
-                self._put(listed, bytes_field(GraphProto.INPUT, edited(listed, {1: bytes_field(1, name)})))
+                renamed = edited(listed, {ValueInfo.NAME: bytes_field(ValueInfo.NAME, name)})
+                self._put(listed, bytes_field(GraphProto.INPUT, renamed))
 
     def _put(self, message: Message, chunks: Chunks) -> None:
         self._fields.setdefault(message.place, (message, []))[1].extend(chunks)
@@ -203,7 +218,7 @@ class Edit:
 
 
 def _entry(number: int, key: str, value: bytes) -> Chunks:
-    return bytes_field(number, [*bytes_field(1, [key.encode()]), *bytes_field(2, [value])])
+    return bytes_field(number, [*text_fields(Entry.KEY, key), *bytes_field(Entry.VALUE, [value])])
 
 
 def _differs(a: Array, b: Array) -> bool:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onert_train.formats.exporting.quantization import BiasedLayer, Stored, requantized
-from onert_train.formats.onnx.file import File, Layer
+from onert_train.formats.exporting.weights import BiasedLayer, Stored, requantized
 from onert_train.formats.onnx.operators.quantization import MOVING
+from onert_train.formats.onnx.parsing.file import File, Layer
 from onert_train.ir import Array, Graph
 from onert_train.ir.quantization import Quantization
 from onert_train.ops.quantization import Dequantize, FakeQuantize

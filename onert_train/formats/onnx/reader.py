@@ -8,10 +8,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from onert_train.formats.importing.dynamic_shapes import trace_at_any_size
-from onert_train.formats.importing.tracing import FileTracer
-from onert_train.formats.onnx.file import METADATA_PROPS, Declaration, File, blaming
+from onert_train.formats.importing.tracing import FileTracer, blaming
 from onert_train.formats.onnx.metadata import Properties
-from onert_train.formats.onnx.tensors import DataFiles
+from onert_train.formats.onnx.parsing.file import Declaration, File
+from onert_train.formats.onnx.parsing.schema import (
+    Entry,
+)
+from onert_train.formats.onnx.parsing.tensors import DataFiles
 from onert_train.formats.onnx.walk import Context, trace
 from onert_train.ir import Array, Graph, Shape, TensorType
 from onert_train.ir.errors import FileError, ShapeError, UnsupportedError
@@ -22,7 +25,7 @@ from onert_train.model.model import FileInfo, Model
 _ANONYMOUS = ("", "?", "None", "-1")  # What exporters write for a size that they have no name for.
 
 
-class FileSource(NamedTuple):
+class OnnxSource(NamedTuple):
     file: File
     evaluate: HostEvaluator
     graph: Graph  # At any shapes. It tells export what is quantized.
@@ -38,8 +41,7 @@ class FileSource(NamedTuple):
 
     def metadata(self, name: str) -> bytes:
         with blaming(self.file.path):
-            entries = [each for each in self.file.root.children(METADATA_PROPS) if each.text(1) == name]
-            return bytes(entries[-1].blob(2)) if entries else b""
+            return _entries(self.file).get(name, b"")
 
 
 def read(data: Array, path: Path, evaluate: HostEvaluator, data_files: DataFiles | None = None) -> Model:
@@ -51,17 +53,21 @@ def read(data: Array, path: Path, evaluate: HostEvaluator, data_files: DataFiles
         graph = trace_at_any_size(
             lambda shapes: trace_main(file, _tied(file, shapes), FileTracer(evaluate)), smallest, signatures
         )
-        entries = {each.text(1): bytes(each.blob(2)) for each in file.root.children(METADATA_PROPS)}
+        entries = _entries(file)
     layers = tuple(layer.origin for layer in file.main.layers)
     dynamic_shapes = () if list(signatures) == smallest else signatures
     return Model(
         path.stem,
         graph,
         layers,
-        FileSource(file, evaluate, graph),
+        OnnxSource(file, evaluate, graph),
         dynamic_shapes,
         file=FileInfo(tuple(file.data_files.paths), convention=Properties(graph, entries)),
     )
+
+
+def _entries(file: File) -> dict[str, bytes]:
+    return {key: bytes(entry.blob(Entry.VALUE)) for key, entry in file.properties()}
 
 
 def _inputs(file: File) -> list[Declaration]:

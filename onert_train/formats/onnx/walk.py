@@ -3,22 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from onert_train.formats.importing.tracing import FileTracer, tracer_of
-from onert_train.formats.onnx.file import Attribute, Body, File, Layer
-from onert_train.formats.onnx.node import Node
 from onert_train.formats.onnx.operators import OPERATORS
-from onert_train.formats.onnx.placeholders import stand_in
-from onert_train.ir import FLOAT32, Storage, TensorType
-from onert_train.ir.errors import FileError, GraphError, ShapeError, UnsupportedError
+from onert_train.formats.onnx.operators.node import Node
+from onert_train.formats.onnx.parsing.file import Attribute, Body, Declaration, File, Layer
+from onert_train.formats.onnx.parsing.tensors import DTYPES
+from onert_train.ir import BOOL, FLOAT32, INT32, INT64, DType, TensorType
+from onert_train.ir.errors import Error, FileError, UnsupportedError
 from onert_train.ir.types import UNKNOWN
 from onert_train.ops.value import Value
 
 OLDEST_OPSET = 7
+_UINT8 = DTYPES[2]
+_COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf")
+_INDICES = ("Shape", "Size", "ArgMax", "ArgMin", "NonZero", "NonMaxSuppression")
+# Files rarely declare inner values. An output has the element type of the first input, except for these: each
+# has a type, or the position of the input whose type it has.
+_EXCEPTIONS: dict[str, tuple[DType | int, ...]] = {
+    **dict.fromkeys(_COMPARISONS, (BOOL,)),
+    **dict.fromkeys(_INDICES, (INT64,)),
+    **dict.fromkeys(("Where", "CastLike", "DequantizeLinear"), (1,)),
+    **dict.fromkeys(("TopK", "MaxPool", "Unique"), (0, INT64, INT64, INT64)),
+    **dict.fromkeys(("MatMulInteger", "ConvInteger"), (INT32,)),
+    "ConstantOfShape": (FLOAT32,),
+    "Dropout": (0, BOOL),
+    "DynamicQuantizeLinear": (_UINT8, 0, _UINT8),
+    "OneHot": (2,),
+    "QuantizeLinear": (2,),
+}
 
 
 class Context(NamedTuple):
@@ -62,13 +80,8 @@ class _Walk:
         for layer in self.body.layers:
             if layer.origin in aliases:
                 continue
-            place = self.tracer.begin(layer.origin)
-            try:
+            with self.tracer.operator(layer.origin) as place:
                 self._trace_layer(layer, place)
-            except (FileError, GraphError) as error:
-                cause = str(error).replace(f" in {self.tracer.origin}", "")
-                kind = ShapeError if isinstance(error, ShapeError) else FileError
-                raise kind(f"{place or layer.origin}: {cause}") from None
         outputs = [value for value in map(self._value, self.body.outputs) if value is not None]
         if len(outputs) != len(self.body.outputs):
             raise FileError(f"an output of {self.body.label} has no value")
@@ -85,20 +98,18 @@ class _Walk:
         call = _Call(context, layer, wanted, [value is not None for value in given], tracer)
         node, names = call.node(tracer, {}), {at: name for at, name in enumerate(layer.outputs) if wanted[at]}
         declared = tuple(
-            stand_in(node, at, given, self.body.declarations.get(name), context.symbols)
+            _placeholder_type(node, at, given, self.body.declarations.get(name), context.symbols)
             for at, name in names.items()
         )
         first_new = len(tracer.operands)
-        if obstacle := call.obstacle():
-            results = tracer.placeholder(obstacle, present, declared, place)
+        if unsupported_reason := call.unsupported_reason():
+            results = tracer.placeholder(unsupported_reason, present, declared, place)
         else:
             results = tracer.attempt(call.convert, present, declared, place, call.allows_dynamic())
         for name, result in zip(names.values(), results, strict=True):
             if name in self.values or name in self.body.initializers:
                 raise FileError(f"it writes {name!r}, which has a value already")
-            # An operator may hand on its input, which has a name, or a constant, which must not get one.
-            if result.index >= first_new and tracer.operands[result.index].storage is Storage.COMPUTED:
-                tracer.rename(result.index, name)
+            tracer.name_result(result, name, first_new)
             if name:
                 self.values[name] = result
 
@@ -131,7 +142,7 @@ class _Call(NamedTuple):
     # Needed only by a node without inputs, which is never put off until the model runs.
     tracer: FileTracer
 
-    def obstacle(self) -> str:
+    def unsupported_reason(self) -> str:
         """Why the node cannot be imported, whatever its inputs."""
         layer, opsets = self.layer, self.context.opsets
         if (layer.origin.kind, layer.overload) in self.context.file.functions:
@@ -184,3 +195,40 @@ class _Call(NamedTuple):
         if len(outputs) != sum(self.wanted):
             raise FileError(f"it lists {len(self.wanted)} output(s), which is more than it gives")
         return outputs
+
+
+def _placeholder_type(
+    node: Node,
+    output: int,
+    inputs: Sequence[Value | None],
+    declared: Declaration | None,
+    symbols: Mapping[str, int],
+) -> TensorType:
+    """`symbols` are the sizes that the model's inputs give to named dimensions."""
+    if declared is None or declared.element_type not in DTYPES:
+        return TensorType(_dtype(node, output, inputs), (UNKNOWN,))
+    sizes = ("",) if declared.sizes is None else declared.sizes
+    shape = [symbols.get(size, UNKNOWN) if isinstance(size, str) else size for size in sizes]
+    type = TensorType(declared.dtype, tuple(shape))
+    return type.made_dynamic() if type.is_dynamic else type
+
+
+def _dtype(node: Node, output: int, inputs: Sequence[Value | None]) -> DType:
+    with suppress(Error):
+        for name in ("to", "dtype", "output_dtype"):
+            if node.int(name, 0):
+                return node.dtype(name)
+        if node.kind == "ConstantOfShape":
+            return node.tensor("value").dtype
+        if node.kind == "Scan":
+            body = node.body("body")
+            for name in body.outputs[output : output + 1]:
+                return body.declarations[name].dtype
+    rules = _EXCEPTIONS.get(node.kind, ())
+    rule = rules[output] if output < len(rules) else 0
+    if not isinstance(rule, int):
+        return rule
+    like = inputs[rule] if rule < len(inputs) else None
+    if like is None:
+        return _UINT8 if node.kind == "QuantizeLinear" else FLOAT32
+    return like.dtype

@@ -26,7 +26,7 @@ _CHECKED_FROM = 16
 _ALIGNMENT = 16
 
 
-class Layout:
+class StateLayout:
     """Where each tensor lies: the weights by name, then the optimizer's state by key."""
 
     def __init__(

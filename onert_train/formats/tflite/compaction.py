@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Set
 
-from onert_train.formats.tflite.file import File, is_extended
-from onert_train.formats.tflite.flatbuffer import SCALARS, Layout, Table
 from onert_train.formats.tflite.operators import OPERATORS
-from onert_train.formats.tflite.records import (
+from onert_train.formats.tflite.parsing.file import File, is_extended
+from onert_train.formats.tflite.parsing.schema import BUFFER
+from onert_train.formats.wire.flatbuffer import SCALARS, Table, TableLayout
+from onert_train.formats.wire.records import (
     ALIGNMENT,
     Behind,
     Record,
@@ -15,7 +16,6 @@ from onert_train.formats.tflite.records import (
     serialize,
     unpacked,
 )
-from onert_train.formats.tflite.schema import BUFFER
 from onert_train.ir.errors import UnsupportedError
 
 # For each tag of `builtin_options`: how many of its table's first slots hold scalars.
@@ -80,7 +80,7 @@ def _union(table: Table, name: str) -> Table:
         raise UnknownFieldError(table.layout.name)
     tag = table[f"{name}_type"]
     count = int(SCALAR_SLOTS[tag : tag + 1] or 0) if name == "builtin_options" else 0
-    scalars = table.union(name, Layout("Options", **dict.fromkeys(map(str, range(count)), "B")))
+    scalars = table.union(name, TableLayout("Options", **dict.fromkeys(map(str, range(count)), "B")))
     if scalars.has_unknown_fields:
         return table.union(name, _DECLARED.get((name, tag), scalars.layout))
     return scalars.as_numbers()

@@ -8,26 +8,17 @@ from typing import Any
 import numpy as np
 
 from onert_train.files.scratch import mapped_copy
-from onert_train.formats.exporting.editor import (
-    BIAS,
-    COUNT_GUARD,
-    KERNEL,
-    FileEditor,
-    Pooling,
-    Role,
-    free_name,
-)
-from onert_train.formats.tflite import schema
-from onert_train.formats.tflite.export import Edit
-from onert_train.formats.tflite.file import File
-from onert_train.formats.tflite.flatbuffer import Table
-from onert_train.formats.tflite.operators import OPERATORS
-from onert_train.formats.tflite.quantization import quantization_record
-from onert_train.formats.tflite.reader import FileSource, read, trace_entry
-from onert_train.formats.tflite.records import Record
+from onert_train.formats.exporting.editor import BIAS, KERNEL, FileEditor, Role, Step, free_name
+from onert_train.formats.tflite.export import TfliteEdit
+from onert_train.formats.tflite.operators.variables import VariableTracer
+from onert_train.formats.tflite.parsing import schema
+from onert_train.formats.tflite.parsing.quantization import parsed, quantization_record
+from onert_train.formats.tflite.reader import TfliteSource, read, trace_entry
 from onert_train.formats.tflite.signatures import own_entry_name, signature_of
 from onert_train.formats.tflite.subgraph import Subgraphs
-from onert_train.formats.tflite.variables import VariableTracer
+from onert_train.formats.tflite.writer import options_fields
+from onert_train.formats.wire.flatbuffer import Table
+from onert_train.formats.wire.records import Record
 from onert_train.ir import FLOAT32, INT32, INT64, Array, DType, Shape
 from onert_train.ir.quantization import Quantization
 from onert_train.ir.types import UNKNOWN
@@ -37,28 +28,30 @@ _ROLES = {
     **dict.fromkeys(("FULLY_CONNECTED", "CONV_2D"), Role.LAYER),
     **dict.fromkeys(("PACK", "CONCATENATION"), Role.JOIN),
     **dict.fromkeys(("CAST", "EXPAND_DIMS"), Role.RELAY),
-    "BATCH_MATMUL": Role.PRODUCT,
+    "BATCH_MATMUL": Role.MATMUL,
     "ADD": Role.ADD,
     "LOGISTIC": Role.SIGMOID,
     "RESHAPE": Role.RESHAPE,
 }
-_CODES = {dtype: code for code, dtype in schema.DTYPES.items()}
 # The first versions that take 8-bit and 16-bit integers.
 _QUANTIZED_VERSION = {1: 2, 2: 3}
 
 
 class TfliteEditor(FileEditor[int]):
-    def __init__(self, source: FileSource, shapes: Sequence[Shape]) -> None:
-        self._source, self._file = source, File(source.data)
+    def __init__(self, source: TfliteSource, shapes: Sequence[Shape]) -> None:
+        self._source, self._file = source, parsed(source.data)
         subgraphs, tracer = Subgraphs(self._file), VariableTracer(source.evaluate)
         self._main = main = subgraphs[source.entry]
         layers = [(_ROLES.get(x.origin.kind, Role.OTHER), x.inputs, x.outputs) for x in main.layers]
         super().__init__(tracer, trace_entry(subgraphs, source.entry, shapes, tracer), main.inputs, layers)
-        self._edit = Edit(self._file)
+        self._edit = TfliteEdit(self._file)
         self._tensors: list[Table | Record] = [tensor.table for tensor in main.tensors]
         self._operators: list[Table | Record] = main.table["operators"]
         self._codes: list[Table | Record] = self._file.model["operator_codes"]
         self._outputs = list(main.outputs)
+        self._sizes: dict[
+            int, Sequence[tuple[int, int]]
+        ] = {}  # A head's shapes, paired with their signatures.
         self._stale = [own_entry_name(self._file, source.entry)]
 
     def bias_dtype(self, activations: DType) -> DType:
@@ -100,7 +93,7 @@ class TfliteEditor(FileEditor[int]):
         fields = {name: resized(table[name]) for name in ("shape", "shape_signature") if table[name]}
         _change(self._tensors, layer.outputs[0], **fields)
         if layer.origin.kind == "RESHAPE" and (sizes := layer.options["new_shape"]):
-            _change(self._operators, node, **_options("RESHAPE", new_shape=resized(sizes)))
+            _change(self._operators, node, **options_fields("RESHAPE", new_shape=resized(sizes)))
 
     def set_range(self, node: int, low: Array, high: Array) -> None:
         index = self._main.layers[node].outputs[0]
@@ -113,43 +106,43 @@ class TfliteEditor(FileEditor[int]):
     def use_softmax(self, node: int) -> None:
         # Both fix the quantization of their result, and alike.
         code = self._code("SOFTMAX", self._main.layers[node].inputs[0])
-        _change(self._operators, node, opcode_index=code, **_options("SOFTMAX", beta=1.0))
+        _change(self._operators, node, opcode_index=code, **options_fields("SOFTMAX", beta=1.0))
 
-    def append_head(self, features: int, pooling: Pooling, kernel: Array, bias: Array) -> list[str]:
-        x = self._key(features)
-        self._keep_only(x)
+    def _cut_at(self, operand: int) -> int:
+        needed, kept = {self._key(operand)}, []
+        for layer, operator in zip(self._main.layers[::-1], self._operators[::-1], strict=True):
+            if not layer.outputs or not needed.isdisjoint(layer.outputs):  # No result: it assigns a variable.
+                needed.update(layer.inputs)
+                kept.append(operator)
+        self._operators = kept[::-1]
         self._stale.append("CIRCLE_TRAINING")  # Its loss and operator numbers are those of the old graph.
-        # Each size as the file declares it, and as its signature does.
-        table, traced = self._tensors[x], self.graph.operands[features].type.shape
-        shape = table["shape"] if len(table["shape"]) == len(traced) else traced
-        marks = table["shape_signature"] if len(table["shape_signature"]) == len(traced) else shape
-        sizes = list(zip(shape, marks, strict=True))
-        axes, one = np.array(pooling.axes, np.int32), (1, 1)
-        pooled = [sizes[0], (kernel.shape[1],) * 2]
-        if self._tensors[x]["type"] != _CODES[FLOAT32]:
-            x = self._append("DEQUANTIZE", [x], sizes)
-        if pooling.takes_first:
-            x = self._append("GATHER", [x, np.zeros((), np.int32)], pooled, axis=pooling.axes[0])
-        elif pooling.mask is not None:
-            mask, channel = self._main.inputs[pooling.mask], pooling.channel
-            before, after = sizes[:channel], sizes[channel + 1 :]
-            if self._tensors[mask]["type"] != _CODES[FLOAT32]:
-                kind = "DEQUANTIZE" if self._main.tensor(mask).quantization else "CAST"
-                mask = self._append(kind, [mask], [*before, *after])
-            mask = self._append("EXPAND_DIMS", [mask, np.array([channel], np.int32)], [*before, one, *after])
-            total = self._append("SUM", [self._append("MUL", [x, mask], sizes), axes], pooled)
-            count = self._append("SUM", [mask, axes], [sizes[0], one])
-            x = self._append(
-                "DIV", [total, self._append("ADD", [count, COUNT_GUARD], [sizes[0], one])], pooled
-            )
-        elif pooling.axes:
-            x = self._append("MEAN", [x, axes], pooled)
-        weights = [
-            self._add(self._constant(array, None, name)) for array, name in ((kernel, KERNEL), (bias, BIAS))
-        ]
-        self._outputs = [
-            self._append("FULLY_CONNECTED", [x, *weights], [sizes[0], (len(bias),) * 2], "logits")
-        ]
+        return self._as_float(operand)
+
+    def _as_float(self, operand: int) -> int:
+        x, traced = self._key(operand), self.graph.operands[operand].type.shape
+        tensor = self._main.tensor(x)
+        shape = tensor.table["shape"] if tensor.type.rank == len(traced) else traced
+        marks = tensor.table["shape_signature"]
+        self._sizes[x] = list(zip(shape, marks if len(marks) == len(traced) else shape, strict=True))
+        if tensor.table["type"] == schema.TYPE_CODES[FLOAT32]:
+            return x
+        is_stored = tensor.quantization or (tensor.type.is_float and x not in self._main.inputs)
+        return self._append("DEQUANTIZE" if is_stored else "CAST", [x], self._sizes[x])
+
+    def _emit(self, step: Step, inputs: Sequence[int | Array], axes: tuple[int, ...] = ()) -> int:
+        sizes = self._sizes[int(inputs[0])]
+        if step == "expand":
+            sizes = [*sizes[: axes[0]], (1, 1), *sizes[axes[0] :]]
+            return self._append("EXPAND_DIMS", [*inputs, np.array(axes, INT32)], sizes)
+        sizes = [size for axis, size in enumerate(sizes) if axis not in axes]
+        if step == "gather":
+            return self._append("GATHER", inputs, sizes, axis=axes[0])
+        return self._append(step.upper(), [*inputs, np.array(axes, INT32)] if axes else inputs, sizes)
+
+    def _end_with_dense(self, x: int, features: int, kernel: Array, bias: Array) -> list[str]:
+        weights = [self._add(self._constant(w, None, name)) for w, name in ((kernel, KERNEL), (bias, BIAS))]
+        sizes = [self._sizes[x][0], (len(bias), len(bias))]
+        self._outputs = [self._append("FULLY_CONNECTED", [x, *weights], sizes, "logits")]
         output = Record(schema.TENSOR_MAP, name=self._tensors[-1]["name"], tensor_index=self._outputs[0])
         if entries := self._file.model["signature_defs"]:
             self._edit.model_fields["signature_defs"] = [
@@ -192,15 +185,6 @@ class TfliteEditor(FileEditor[int]):
             if self._tensors[index]["buffer"]:
                 _change(self._tensors, index, buffer=0, shape=(), shape_signature=None, quantization=None)
 
-    def _keep_only(self, tensor: int) -> None:
-        """Drops the operators that served only the old outputs. Those without a result assign variables."""
-        needed, kept = {tensor}, []
-        for layer, operator in zip(self._main.layers[::-1], self._operators[::-1], strict=True):
-            if not layer.outputs or not needed.isdisjoint(layer.outputs):
-                needed.update(layer.inputs)
-                kept.append(operator)
-        self._operators = kept[::-1]
-
     def _name(self, stem: str) -> str:
         others = [each for each in self._file.tensors if each is not self._main.tensors]
         taken = {tensor.name for tensors in others for tensor in tensors}
@@ -208,7 +192,7 @@ class TfliteEditor(FileEditor[int]):
 
     def _tensor(self, name: str, dtype: DType, **fields: Any) -> Record:
         layout = self._file.dialect.tensor
-        return Record(layout, name=self._name(name), type=_CODES[dtype], has_rank=True, **fields)
+        return Record(layout, name=self._name(name), type=schema.TYPE_CODES[dtype], has_rank=True, **fields)
 
     def _constant(self, array: Array, quantization: Quantization | None, name: str) -> Record:
         fields = {}
@@ -228,10 +212,9 @@ class TfliteEditor(FileEditor[int]):
         return len(self._tensors) - 1
 
     def _code(self, kind: str, input: int) -> int:
-        code = next(code for code, name in self._file.dialect.operators.items() if name == kind)
         dtype = schema.DTYPES[self._tensors[input]["type"]]
         version = 1 if kind == "CAST" or dtype == np.uint8 else _QUANTIZED_VERSION.get(dtype.itemsize, 1)
-        self._codes.append(Record(schema.OPERATOR_CODE, version=version, **schema.code_fields(code)))
+        self._codes.append(Record(schema.OPERATOR_CODE, version=version, **self._file.dialect.code_of(kind)))
         return len(self._codes) - 1
 
     def _append(
@@ -251,25 +234,10 @@ class TfliteEditor(FileEditor[int]):
         output = self._add(
             self._tensor(name, FLOAT32, shape=shape, shape_signature=marks if UNKNOWN in marks else None)
         )
-        self._operators.append(
-            Record(
-                schema.OPERATOR,
-                opcode_index=self._code(kind, inputs[0]),
-                inputs=inputs,
-                outputs=[output],
-                **_options(kind, **options),
-            )
-        )
+        fields = {"opcode_index": self._code(kind, inputs[0]), **options_fields(kind, **options)}
+        self._operators.append(Record(schema.OPERATOR, inputs=inputs, outputs=[output], **fields))
+        self._sizes[output] = sizes
         return output
-
-
-def _options(kind: str, **values: Any) -> dict[str, Any]:
-    layout = OPERATORS[kind].options
-    return (
-        {"builtin_options_type": layout.tag, "builtin_options": Record(layout, **values)}
-        if layout.tag
-        else {}
-    )
 
 
 def _change(tables: list[Table | Record], at: int, **fields: Any) -> None:

@@ -11,19 +11,34 @@ from typing import Any
 import numpy as np
 
 from onert_train.files.atomic import replacing
-from onert_train.formats.exporting.quantization import Stored, requantized
-from onert_train.formats.exporting.weights import checked_weights
-from onert_train.formats.tflite.archive import ARCHIVE, archive_start, placed
+from onert_train.formats.exporting.weights import Stored, checked_weights, requantized
+from onert_train.formats.importing.tracing import blaming
 from onert_train.formats.tflite.compaction import compacted
-from onert_train.formats.tflite.conversion import converted_codes, require_convertible
-from onert_train.formats.tflite.file import File, blaming, is_extended, item
-from onert_train.formats.tflite.flatbuffer import SCALARS, Table
-from onert_train.formats.tflite.quantization import biased_layers, quantization_record
-from onert_train.formats.tflite.records import Record, UnknownFieldError, edited, serialize
-from onert_train.formats.tflite.schema import BUFFER, METADATA, Dialect, dialect_for
+from onert_train.formats.tflite.metadata.archive import ARCHIVE, archive_start, placed
+from onert_train.formats.tflite.operators.layers import FULLY_CONNECTED
+from onert_train.formats.tflite.parsing.file import File, is_extended, item
+from onert_train.formats.tflite.parsing.quantization import biased_layers, parsed, quantization_record
+from onert_train.formats.tflite.parsing.schema import (
+    BUFFER,
+    CIRCLE,
+    METADATA,
+    OPERATOR_CODE,
+    SHARED_TYPES,
+    Dialect,
+    builtin_code,
+    code_fields,
+    dialect_for,
+)
 from onert_train.formats.tflite.signatures import twins
+from onert_train.formats.wire.flatbuffer import SCALARS, Table
+from onert_train.formats.wire.records import Record, UnknownFieldError, edited, serialize
 from onert_train.ir import Array
+from onert_train.ir.errors import UnsupportedError
 from onert_train.ir.quantization import Quantization
+
+# The last value of each enumeration that means the same in both dialects.
+_CUSTOM_QUANTIZATION = 1
+_SHUFFLED_INT8 = 1
 
 
 def export(
@@ -31,7 +46,7 @@ def export(
 ) -> None:
     dialect = dialect_for(path)
     with blaming(source):
-        edit = Edit(File(data))
+        edit = TfliteEdit(parsed(data))
         if dialect is not edit.file.dialect:
             require_convertible(edit.file, dialect)
         types = {name: edit.file.tensors[at][index].type for name, (at, index) in edit.file.constants.items()}
@@ -56,7 +71,7 @@ def export(
             file.write(content)
 
 
-class Edit:
+class TfliteEdit:
     """Changes to a file: new contents for its buffers, and new tables."""
 
     def __init__(self, file: File) -> None:
@@ -196,3 +211,43 @@ def _shifted_offsets(file: File, shift: int) -> Iterator[tuple[int, bytes]]:
         if position is not None and is_extended(table[name]):
             table.document.span(table[name], 0, name)
             yield position, SCALARS["Q"].pack(table[name] + shift)
+
+
+def require_convertible(file: File, target: Dialect) -> None:
+    if unsupported_reasons := list(dict.fromkeys(_unsupported_reasons(file, target))):
+        raise UnsupportedError(
+            f"a {target.suffix} file cannot hold {', '.join(unsupported_reasons)}. Export to {file.dialect.suffix}."
+        )
+
+
+def converted_codes(file: File) -> list[Table | Record]:
+    """The operator codes with both of their fields filled, since LiteRT and onert read different ones."""
+    codes: list[Table | Record] = []
+    for code in file.model["operator_codes"]:
+        fields = code_fields(builtin_code(code))
+        is_filled = all(code[name] == value for name, value in fields.items())
+        codes.append(code if is_filled else Record(OPERATOR_CODE, code, **fields))
+    return codes
+
+
+def _unsupported_reasons(file: File, target: Dialect) -> Iterator[str]:
+    source = file.dialect
+    for code in map(builtin_code, file.model["operator_codes"]):
+        if code not in target.operators:
+            yield f"the operator {source.operators.get(code, code)}"
+    for subgraph, tensors in zip(file.subgraphs, file.tensors, strict=True):
+        if source is CIRCLE and subgraph["data_format"]:
+            yield "channels-first data"
+        for table in (tensor.table for tensor in tensors):
+            if table["type"] not in SHARED_TYPES:
+                yield f"the source's {source.types.get(table['type'], 'unknown')} tensors"
+            if table["compression_type" if source is CIRCLE else "external_buffer"]:
+                yield "compressed tensors" if source is CIRCLE else "external buffers"
+            quantization = table["quantization"]
+            if quantization is not None and quantization["details_type"] > _CUSTOM_QUANTIZATION:
+                yield "the source's blockwise, multi-axis or MX quantization"
+        for options in map(FULLY_CONNECTED.of, subgraph["operators"]):
+            if options["weights_format"] > _SHUFFLED_INT8:
+                yield "the shuffled float weights of a FULLY_CONNECTED"
+            if options["quant_spec"] is not None:
+                yield "the quant_spec of a FULLY_CONNECTED"

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from onert_train.formats.tflite.operators.arithmetic import BINARY, REDUCTIONS, UNARY
-from onert_train.formats.tflite.schema import CLIPS, SAME, VALID
+from onert_train.formats.tflite.parsing.schema import CLIPS, SAME, VALID
 from onert_train.ir import INT32, Array, Graph, Operation
 from onert_train.ops.convolution import Conv2D, DepthwiseConv2D
 from onert_train.ops.elementwise import BiasAdd, Clip
@@ -34,7 +34,7 @@ _TAKE_ACTIVATION = (*_TAKE_BIAS, *BINARY, "MAX_POOL_2D", "AVERAGE_POOL_2D")
 
 
 @dataclass
-class Layer:
+class FusedLayer:
     """One operator of the file."""
 
     kind: str
@@ -45,27 +45,27 @@ class Layer:
     is_writable: bool = True
 
 
-def fuse(graph: Graph) -> list[Layer]:
+def fuse(graph: Graph) -> list[FusedLayer]:
     """The layers, in an order in which they can run."""
-    layers: dict[int, Layer] = {}  # By output, so that a layer that grows moves behind its new inputs.
+    layers: dict[int, FusedLayer] = {}  # By output, so that a layer that grows moves behind its new inputs.
     for position, operation in enumerate(graph.operations):
         first = operation.inputs[0] if operation.inputs else -1
         if _is_private(graph, layers, first) and _absorb(graph, layers, layers[first], operation):
             layer = layers.pop(first)
         else:
-            layer = _layer(graph, operation) or Layer(operation.op.name, [], is_writable=False)
+            layer = _layer(graph, operation) or FusedLayer(operation.op.name, [], is_writable=False)
         layer.operations.append(position)
         layer.output = operation.outputs[0]
         layers[layer.output] = layer
     return list(layers.values())
 
 
-def _is_private(graph: Graph, layers: dict[int, Layer], operand: int) -> bool:
+def _is_private(graph: Graph, layers: dict[int, FusedLayer], operand: int) -> bool:
     """Whether the operand is a layer's output that can vanish inside a larger one."""
     return operand in layers and len(graph.users[operand]) == 1 and operand not in graph.outputs
 
 
-def _absorb(graph: Graph, layers: dict[int, Layer], layer: Layer, operation: Operation) -> bool:
+def _absorb(graph: Graph, layers: dict[int, FusedLayer], layer: FusedLayer, operation: Operation) -> bool:
     """Extends `layer` by the operation that reads its output, if the operator has an option for that."""
     op, last = operation.op, graph.operations[layer.operations[-1]].op
     if isinstance(op, BiasAdd) and layer.kind in _TAKE_BIAS and not isinstance(last, BiasAdd | Clip):
@@ -85,7 +85,7 @@ def _absorb(graph: Graph, layers: dict[int, Layer], layer: Layer, operation: Ope
     return False
 
 
-def _absorb_rows(graph: Graph, layers: dict[int, Layer], dense: Layer, after: Reshape) -> bool:
+def _absorb_rows(graph: Graph, layers: dict[int, FusedLayer], dense: FusedLayer, after: Reshape) -> bool:
     """A dense layer on any other rank than 2 stands between a Reshape into rows and one back."""
     rows, weights = graph.operations[dense.operations[0]].inputs
     if not _is_private(graph, layers, rows) or layers[rows].kind != "RESHAPE":
@@ -100,40 +100,42 @@ def _absorb_rows(graph: Graph, layers: dict[int, Layer], dense: Layer, after: Re
     return True
 
 
-def _layer(graph: Graph, operation: Operation) -> Layer | None:
+def _layer(graph: Graph, operation: Operation) -> FusedLayer | None:
     op, inputs, types = operation.op, operation.inputs, graph.types(operation.inputs)
     if op in _UNARY_KINDS:
-        return Layer(_UNARY_KINDS[op], [*inputs])
+        return FusedLayer(_UNARY_KINDS[op], [*inputs])
     match op:
         case Sliding() if type(op) in _KINDS:
             return _sliding_layer(graph, operation, op)
         case MatMul(transpose_a=False, transpose_b=True) if types[0].rank == types[1].rank == 2:
-            return Layer("FULLY_CONNECTED", [*inputs, None])
+            return FusedLayer("FULLY_CONNECTED", [*inputs, None])
         case Reduction() if type(op) in _KINDS:
-            return Layer(_KINDS[type(op)], [*inputs, np.array(op.axes, INT32)], {"keep_dims": True})
+            return FusedLayer(_KINDS[type(op)], [*inputs, np.array(op.axes, INT32)], {"keep_dims": True})
         case Softmax() if op.axis == types[0].rank - 1:
-            return Layer("SOFTMAX", [*inputs], {"beta": 1.0})
+            return FusedLayer("SOFTMAX", [*inputs], {"beta": 1.0})
         case Reshape():
-            return Layer("RESHAPE", [*inputs, np.array(op.shape, INT32)], {"new_shape": op.shape})
+            return FusedLayer("RESHAPE", [*inputs, np.array(op.shape, INT32)], {"new_shape": op.shape})
         case Transpose():
-            return Layer("TRANSPOSE", [*inputs, np.array(op.order, INT32)])
+            return FusedLayer("TRANSPOSE", [*inputs, np.array(op.order, INT32)])
         case Concat():
-            return Layer("CONCATENATION", [*inputs], {"axis": op.axis})
+            return FusedLayer("CONCATENATION", [*inputs], {"axis": op.axis})
         case Pad(fill=0):
-            return Layer("PAD", [*inputs, np.array(op.widths, INT32)])
+            return FusedLayer("PAD", [*inputs, np.array(op.widths, INT32)])
         case Pad():
-            return Layer("PADV2", [*inputs, np.array(op.widths, INT32), np.array(op.fill, types[0].dtype)])
-    return Layer(_KINDS[type(op)], [*inputs]) if type(op) in _KINDS else None
+            return FusedLayer(
+                "PADV2", [*inputs, np.array(op.widths, INT32), np.array(op.fill, types[0].dtype)]
+            )
+    return FusedLayer(_KINDS[type(op)], [*inputs]) if type(op) in _KINDS else None
 
 
-def _sliding_layer(graph: Graph, operation: Operation, op: Sliding) -> Layer | None:
+def _sliding_layer(graph: Graph, operation: Operation, op: Sliding) -> FusedLayer | None:
     window, (x, y) = op.window, graph.types((operation.inputs[0], *operation.outputs))
     is_padded = window.padding != ((0, 0), (0, 0))
     if is_padded and window != window.same(image_size(x)):
         return None
     options = {"padding": SAME if is_padded else VALID}
     options["stride_h"], options["stride_w"] = window.stride
-    layer = Layer(_KINDS[type(op)], [*operation.inputs], options)
+    layer = FusedLayer(_KINDS[type(op)], [*operation.inputs], options)
     if isinstance(op, MaxPool2D | AveragePool2D):
         options["filter_height"], options["filter_width"] = window.size
         return layer if window.dilation == (1, 1) else None

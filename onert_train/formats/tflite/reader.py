@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from onert_train.formats.importing.dynamic_shapes import trace_at_any_size
-from onert_train.formats.importing.tracing import FileTracer
-from onert_train.formats.tflite.archive import ARCHIVE, archive_start
-from onert_train.formats.tflite.file import File, Tensor, blaming, metadata_entry
-from onert_train.formats.tflite.metadata import TFLiteMetadata
-from onert_train.formats.tflite.metadata_schema import ENTRY
-from onert_train.formats.tflite.schema import CIRCLE
+from onert_train.formats.importing.tracing import FileTracer, blaming
+from onert_train.formats.tflite.metadata.archive import ARCHIVE, archive_start
+from onert_train.formats.tflite.metadata.convention import TFLiteMetadata
+from onert_train.formats.tflite.metadata.schema import ENTRY
+from onert_train.formats.tflite.operators.variables import VariableTracer
+from onert_train.formats.tflite.parsing.file import Tensor, metadata_entry
+from onert_train.formats.tflite.parsing.quantization import parsed
+from onert_train.formats.tflite.parsing.schema import CIRCLE
 from onert_train.formats.tflite.signatures import entry_point, own_entry_name
 from onert_train.formats.tflite.subgraph import Subgraph, Subgraphs
-from onert_train.formats.tflite.variables import VariableTracer
 from onert_train.ir import Array, Graph, Shape
 from onert_train.ir.errors import FileError, ShapeError, UnsupportedError
 from onert_train.ir.op import HostEvaluator
@@ -24,7 +25,7 @@ from onert_train.model.model import FileInfo, Model
 from onert_train.ops.value import Value
 
 
-class FileSource(NamedTuple):
+class TfliteSource(NamedTuple):
     data: Array  # The mapping outlives the path, so the file may be replaced or deleted.
     path: Path
     evaluate: HostEvaluator
@@ -32,7 +33,9 @@ class FileSource(NamedTuple):
 
     def trace(self, shapes: Sequence[Shape]) -> Graph:
         with blaming(self.path, faults=(FileError,)):
-            return trace_entry(Subgraphs(File(self.data)), self.entry, shapes, VariableTracer(self.evaluate))
+            return trace_entry(
+                Subgraphs(parsed(self.data)), self.entry, shapes, VariableTracer(self.evaluate)
+            )
 
     def export(self, weights: Mapping[str, Array], path: Path, metadata: Mapping[str, bytes] = {}) -> None:
         from onert_train.formats.tflite.export import export
@@ -48,7 +51,7 @@ class FileSource(NamedTuple):
 
 def read(data: Array, path: Path, evaluate: HostEvaluator, signature: str | None = None) -> Model:
     with blaming(path):
-        subgraphs = Subgraphs(File(data))
+        subgraphs = Subgraphs(parsed(data))
         entry = entry_point(subgraphs.file, signature)
         main = subgraphs[entry]
         if subgraphs.file.dialect is CIRCLE and main.table["data_format"]:
@@ -62,7 +65,7 @@ def read(data: Array, path: Path, evaluate: HostEvaluator, signature: str | None
         )
     layers = tuple(layer.origin for layer in main.layers)
     dynamic_shapes = () if list(signatures) == declared else signatures
-    source = FileSource(data, path, evaluate, entry)
+    source = TfliteSource(data, path, evaluate, entry)
     entries = {name: source.metadata(name) for name in (ENTRY, ARCHIVE)}
     convention = TFLiteMetadata(graph, entries, subgraph=entry)
     file = FileInfo(metadata_entry=own_entry_name(subgraphs.file, entry), convention=convention)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable
 
-from onert_train.formats.tflite.file import File, item
-from onert_train.formats.tflite.flatbuffer import Table
-from onert_train.formats.tflite.schema import ABSENT
+from onert_train.formats.tflite.parsing.file import File, item
+from onert_train.formats.tflite.parsing.schema import ABSENT
 from onert_train.formats.tflite.subgraph import Subgraphs
+from onert_train.formats.wire.flatbuffer import Table
 from onert_train.ir.errors import OptionError
 from onert_train.model.metadata import ENTRY
 

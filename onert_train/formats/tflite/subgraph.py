@@ -9,15 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from onert_train.formats.importing.tracing import FileTracer, tracer_of
-from onert_train.formats.tflite.file import File, Tensor, item
-from onert_train.formats.tflite.flatbuffer import Table
 from onert_train.formats.tflite.operators import OPERATORS
 from onert_train.formats.tflite.operators.custom import is_supported
 from onert_train.formats.tflite.operators.registry import NO_OPTIONS, Site
-from onert_train.formats.tflite.schema import ABSENT, builtin_code
-from onert_train.formats.tflite.variables import variables_of
+from onert_train.formats.tflite.operators.variables import variables_of
+from onert_train.formats.tflite.parsing.file import File, Tensor, item
+from onert_train.formats.tflite.parsing.schema import ABSENT, builtin_code
+from onert_train.formats.wire.flatbuffer import Table
 from onert_train.ir import Origin, Storage
-from onert_train.ir.errors import FileError, GraphError, ShapeError, UnsupportedError
+from onert_train.ir.errors import FileError, UnsupportedError
 from onert_train.ops.quantization import dequantize, fake_quantize, mark
 from onert_train.ops.value import Value
 
@@ -27,7 +27,7 @@ class Layer(NamedTuple):
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]  # Then the inputs that it changes.
     options: Table
-    obstacle: str  # Why the operator cannot be imported, whatever its tensors.
+    unsupported_reason: str  # Why the operator cannot be imported, whatever its tensors.
 
 
 class Subgraph:
@@ -52,10 +52,10 @@ class Subgraph:
             origin = origin._replace(kind=item(kinds, operator["opcode_index"], "operator code"))
             outputs = operator["outputs"]
             origin = origin._replace(name=self.tensor(outputs[0]).name if outputs else "")
-            inputs, (options, obstacle) = operator["inputs"], _options(origin.kind, operator)
-            states = () if obstacle else OPERATORS[origin.kind].states
+            inputs, (options, unsupported_reason) = operator["inputs"], _options(origin.kind, operator)
+            states = () if unsupported_reason else OPERATORS[origin.kind].states
             changed = tuple([item(inputs, at, "input") for at in states])
-            return Layer(origin, inputs, (*outputs, *changed), options, obstacle)
+            return Layer(origin, inputs, (*outputs, *changed), options, unsupported_reason)
         except FileError as error:
             raise FileError(f"{origin}: {error}") from None
 
@@ -112,13 +112,8 @@ class _Walk:
             if quantization and self.tracer.operands[x.index].storage is Storage.INPUT:
                 self.values[index] = self._rounded(mark(x, quantization), index)
         for layer in subgraph.layers:
-            place = self.tracer.begin(layer.origin)
-            try:
+            with self.tracer.operator(layer.origin) as place:
                 self._trace_layer(layer, place)
-            except (FileError, GraphError) as error:
-                cause = str(error).replace(f" in {self.tracer.origin}", "")
-                kind = ShapeError if isinstance(error, ShapeError) else FileError
-                raise kind(f"{place or layer.origin}: {cause}") from None
         self.tracer.scope = self.values
         return [self._value(index) for index in subgraph.outputs]
 
@@ -126,14 +121,16 @@ class _Walk:
         tracer, tensor = self.tracer, self.subgraph.tensor
         present = [index for index in layer.inputs if index != ABSENT]
         declared = tuple([tensor(index).type for index in layer.outputs])
-        obstacle = next((each for each in map(tensor, (*present, *layer.outputs)) if each.obstacle), None)
+        unreadable = next(
+            (each for each in map(tensor, (*present, *layer.outputs)) if each.unsupported_reason), None
+        )
         # The operator's own placeholder speaks for the constants and variables that cannot be read.
-        known = [self._value(at) for at in present if at in self.values or not tensor(at).obstacle]
+        known = [self._value(at) for at in present if at in self.values or not tensor(at).unsupported_reason]
         first_new = len(tracer.operands)
-        if layer.obstacle:
-            results = tracer.placeholder(layer.obstacle, known, declared, place)
-        elif obstacle is not None:
-            reason = f"its tensor {obstacle.name!r} is {obstacle.obstacle}"
+        if layer.unsupported_reason:
+            results = tracer.placeholder(layer.unsupported_reason, known, declared, place)
+        elif unreadable is not None:
+            reason = f"its tensor {unreadable.name!r} is {unreadable.unsupported_reason}"
             results = tracer.placeholder(reason, known, declared, place)
         else:
             convert = partial(_convert, self.subgraphs, layer, self.subgraph, None if present else tracer)
@@ -146,12 +143,10 @@ class _Walk:
                 continue
             if index in layer.inputs and index in layer.outputs[1:]:
                 continue  # A state that is no variable starts afresh in every run.
-            if index in self.values or (tensor(index).span and not tensor(index).obstacle):
+            if index in self.values or (tensor(index).span and not tensor(index).unsupported_reason):
                 raise FileError(f"it writes tensor {index}, which has a value already")
             result = self._rounded(result, index)
-            # An operator may hand on its input, which has a name, or a constant, which must not get one.
-            if result.index >= first_new and tracer.operands[result.index].storage is Storage.COMPUTED:
-                tracer.rename(result.index, tensor(index).name)
+            tracer.name_result(result, tensor(index).name, first_new)
             self.values[index] = result
 
     def _rounded(self, value: Value, index: int) -> Value:
@@ -164,8 +159,8 @@ class _Walk:
     def _value(self, index: int) -> Value:
         if index not in self.values:
             tensor, tracer = self.subgraph.tensor(index), self.tracer
-            if tensor.obstacle:
-                reason = f"the tensor {tensor.name!r} is {tensor.obstacle}"
+            if tensor.unsupported_reason:
+                reason = f"the tensor {tensor.name!r} is {tensor.unsupported_reason}"
                 (self.values[index],) = tracer.placeholder(reason, (), (tensor.type,))
             elif tensor.table["is_variable"]:
                 return variables_of(tracer).read_or_zeros((self.subgraph.index, index), tensor.type)

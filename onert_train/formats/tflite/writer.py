@@ -7,15 +7,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from onert_train.files.atomic import replacing
+from onert_train.files.scratch import mapped_copy
 from onert_train.formats.exporting.weights import checked_weights
-from onert_train.formats.tflite import schema
-from onert_train.formats.tflite.archive import ARCHIVE, placed
-from onert_train.formats.tflite.fusion import Layer, fuse
-from onert_train.formats.tflite.metadata import TFLiteMetadata
+from onert_train.formats.tflite.fusion import FusedLayer, fuse
+from onert_train.formats.tflite.metadata.archive import ARCHIVE, placed
+from onert_train.formats.tflite.metadata.convention import TFLiteMetadata
 from onert_train.formats.tflite.operators import OPERATORS
-from onert_train.formats.tflite.records import Record, serialize
+from onert_train.formats.tflite.parsing import schema
+from onert_train.formats.tflite.reader import TfliteSource
+from onert_train.formats.wire.records import Record, serialize
 from onert_train.ir import Array, Graph, Origin, Shape, TensorType
 from onert_train.ir.errors import UnsupportedError
+from onert_train.ir.op import HostEvaluator
 from onert_train.model.model import FileInfo, Model
 
 
@@ -39,7 +42,7 @@ def model_of(graph: Graph, name: str) -> Model:
 
 class GraphSource(NamedTuple):
     graph: Graph
-    layers: list[Layer]
+    layers: list[FusedLayer]
     name: str
 
     def trace(self, shapes: Sequence[Shape]) -> Graph:
@@ -50,13 +53,17 @@ class GraphSource(NamedTuple):
         with replacing(path) as file:
             file.write(content)
 
+    def as_file(self, evaluate: HostEvaluator) -> TfliteSource:
+        data = mapped_copy([self.content({}, schema.TFLITE, {})], "the model")
+        return TfliteSource(data, Path(self.name), evaluate, 0)
+
     def content(
         self, weights: Mapping[str, Array], dialect: schema.Dialect, metadata: Mapping[str, bytes]
     ) -> bytes:
-        refused = [self.graph.operations[x.operations[0]] for x in self.layers if not x.is_writable]
-        if refused:
+        unwritable = [self.graph.operations[x.operations[0]] for x in self.layers if not x.is_writable]
+        if unwritable:
             listed = ", ".join(
-                f"{operation.op!r} (operator {operation.origin.position})" for operation in refused
+                f"{operation.op!r} (operator {operation.origin.position})" for operation in unwritable
             )
             raise UnsupportedError(
                 f"there is no {dialect.suffix} form of {listed}. Build the model from other operations."
@@ -71,6 +78,13 @@ class GraphSource(NamedTuple):
         return b""
 
 
+def options_fields(kind: str, **values: Any) -> dict[str, Any]:
+    """Returns the fields of an Operator that hold these options."""
+    if not (layout := OPERATORS[kind].options).tag:
+        return {}
+    return {"builtin_options_type": layout.tag, "builtin_options": Record(layout, **values)}
+
+
 class _Writer:
     def __init__(self, graph: Graph, weights: Mapping[str, Array], dialect: schema.Dialect) -> None:
         self.graph = graph
@@ -81,7 +95,7 @@ class _Writer:
         self.tensor_of: dict[int, int] = {}
         self.kinds: dict[str, int] = {}
 
-    def model(self, layers: list[Layer], name: str, metadata: Mapping[str, bytes]) -> Record:
+    def model(self, layers: list[FusedLayer], name: str, metadata: Mapping[str, bytes]) -> Record:
         subgraph = Record(
             self.dialect.subgraph,
             inputs=[self._operand(operand, "input") for operand in self.graph.inputs],
@@ -90,31 +104,27 @@ class _Writer:
             tensors=self.tensors,
             name=name,
         )
-        codes = {kind: code for code, kind in self.dialect.operators.items()}
         entries = [
             Record(schema.METADATA, name=key, buffer=self._buffer(x)) for key, x in metadata.items() if x
         ]
         return Record(
             self.dialect.model,
             version=self.dialect.version,
-            operator_codes=[Record(schema.OPERATOR_CODE, **schema.code_fields(codes[x])) for x in self.kinds],
+            operator_codes=[Record(schema.OPERATOR_CODE, **self.dialect.code_of(x)) for x in self.kinds],
             subgraphs=[subgraph],
             description="onert-train",
             buffers=self.buffers,
             metadata=entries or None,
         )
 
-    def _operator(self, layer: Layer) -> Record:
+    def _operator(self, layer: FusedLayer) -> Record:
         name = self.graph.operations[layer.operations[0]].origin.name
-        options, fields = OPERATORS[layer.kind].options, dict[str, Any]()
-        if options.tag:
-            fields.update(builtin_options_type=options.tag, builtin_options=Record(options, **layer.options))
         return Record(
             schema.OPERATOR,
             opcode_index=self.kinds.setdefault(layer.kind, len(self.kinds)),
             inputs=[self._input(source, f"{name}/input:{at}") for at, source in enumerate(layer.inputs)],
             outputs=[self._operand(layer.output, name)],
-            **fields,
+            **options_fields(layer.kind, **layer.options),
         )
 
     def _input(self, source: int | Array | None, name: str) -> int:
@@ -132,8 +142,7 @@ class _Writer:
         return self.tensor_of[index]
 
     def _tensor(self, type: TensorType, name: str, data: Array | None) -> int:
-        code = next((code for code, dtype in schema.DTYPES.items() if dtype == type.dtype), None)
-        if code is None:
+        if (code := schema.TYPE_CODES.get(type.dtype)) is None:
             raise UnsupportedError(f"a {self.dialect.suffix} file cannot hold {name!r}, which is {type}")
         buffer = 0 if data is None else self._buffer(data.tobytes())
         self.tensors.append(

@@ -14,7 +14,7 @@ from onert_train.compiler.training.weights import find_weights
 from onert_train.files.atomic import locked, replacing, staged_file
 from onert_train.files.pages import evict_pages
 from onert_train.files.snapshots import originals
-from onert_train.formats.state.c_state import Layout, SavedState, is_c_state, read_c_state
+from onert_train.formats.state.c_state import SavedState, StateLayout, is_c_state, read_c_state
 from onert_train.formats.state.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from onert_train.ir.errors import Error, FileError, OptionError
 from onert_train.model.model import Model, as_path, destination
@@ -153,10 +153,12 @@ class Checkpoints:
             return previous(path)
         return path
 
-    def c_layout(self) -> Layout:
+    def c_layout(self) -> StateLayout:
         state = self._state
         optimizer = self._optimizer._identity(state.weights)
-        return Layout({**state.constants(), **state.scales}, state.optimizer_state(), self.c_model, optimizer)
+        return StateLayout(
+            {**state.constants(), **state.scales}, state.optimizer_state(), self.c_model, optimizer
+        )
 
     @cached_property
     def c_model(self) -> str:

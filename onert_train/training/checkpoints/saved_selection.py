@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from onert_train.adapt.selectors import Trainable, list_weights
-from onert_train.formats.state.c_state import Layout, is_c_state, read_c_state
+from onert_train.formats.state.c_state import StateLayout, is_c_state, read_c_state
 from onert_train.formats.state.checkpoint import saved_weights
 from onert_train.training.checkpoints.manager import Checkpoints
 from onert_train.training.checkpoints.onert_files import is_onert_checkpoint, trained_by_onert
@@ -67,7 +67,7 @@ def _trained_in_c(checkpoints: Checkpoints, state: TrainState, identity: bytes) 
     moves = (each for count in range(len(kinds) + 1) for each in combinations(kinds.values(), count))
     for moved in islice(moves, _MOST_GUESSES):
         names = ours ^ set[str]().union(*moved)
-        layout = Layout({name: arrays[name] for name in names} | others, {}, checkpoints.c_model, "")
+        layout = StateLayout({name: arrays[name] for name in names} | others, {}, checkpoints.c_model, "")
         if layout.identities[0] == identity:
             return names
     return ours

@@ -13,7 +13,7 @@ from onnx import helper
 import onert_train as ot
 from onert_train.backends.builtin import control
 from onert_train.formats.importing import control_flow
-from onert_train.formats.onnx.tensors import DTYPES
+from onert_train.formats.onnx.parsing.tensors import DTYPES
 from tests.formats.onnx.files import (
     assert_runs_like_stock,
     assert_same,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from math import inf
 
-from onert_train.formats.onnx.node import Node
+from onert_train.formats.onnx.operators.node import Node
 from onert_train.formats.onnx.operators.registry import operator
 from onert_train.ir import BOOL, INT64
 from onert_train.ir.errors import ShapeError

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onert_train.formats.importing.tracing import integers
-from onert_train.formats.onnx.node import Node
+from onert_train.formats.onnx.operators.node import Node
 from onert_train.ir.errors import ShapeError, UnsupportedError
 from onert_train.ops.value import Value
 

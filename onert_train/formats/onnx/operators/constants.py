@@ -7,7 +7,7 @@ from math import ceil, isfinite, prod
 import numpy as np
 
 from onert_train.formats.importing.tracing import integers, known_shape, static
-from onert_train.formats.onnx.node import Node
+from onert_train.formats.onnx.operators.node import Node
 from onert_train.formats.onnx.operators.registry import operator
 from onert_train.ir import FLOAT32, INT64, Array, TensorType
 from onert_train.ir.errors import FileError, ShapeError, UnsupportedError

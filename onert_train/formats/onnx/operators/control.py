@@ -9,7 +9,7 @@ import numpy as np
 
 from onert_train.formats.importing.control_flow import as_initial_state, set_aside, trace_if, trace_while
 from onert_train.formats.importing.tracing import tracer_of
-from onert_train.formats.onnx.node import Node
+from onert_train.formats.onnx.operators.node import Node
 from onert_train.formats.onnx.operators.registry import operator
 from onert_train.ir import INT64, TensorType
 from onert_train.ir.errors import FileError, ShapeError, UnsupportedError

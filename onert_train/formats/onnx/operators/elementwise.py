@@ -10,8 +10,8 @@ from math import inf
 import numpy as np
 
 from onert_train.formats.importing.tracing import tracer_of
-from onert_train.formats.onnx.node import Node
 from onert_train.formats.onnx.operators.attributes import choice
+from onert_train.formats.onnx.operators.node import Node
 from onert_train.formats.onnx.operators.registry import operator
 from onert_train.ir import BOOL, FLOAT64, Op
 from onert_train.ops import elementwise, maths

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from operator import add, mul
 
 from onert_train.formats.importing.tracing import scalar
-from onert_train.formats.onnx.node import Node
 from onert_train.formats.onnx.operators.attributes import choice
+from onert_train.formats.onnx.operators.node import Node
 from onert_train.formats.onnx.operators.registry import operator
 from onert_train.ir import INT64
 from onert_train.ir.errors import ShapeError

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from onert_train.formats.onnx.node import Node
 from onert_train.formats.onnx.operators.attributes import choice
+from onert_train.formats.onnx.operators.node import Node
 from onert_train.formats.onnx.operators.registry import operator
 from onert_train.ir import INT64
 from onert_train.ops.comparison import Equal

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onert_train.formats.onnx.node import Node
+from onert_train.formats.onnx.operators.node import Node
 from onert_train.formats.onnx.operators.registry import operator
 from onert_train.ir.errors import UnsupportedError
 from onert_train.ops.base import require_rank

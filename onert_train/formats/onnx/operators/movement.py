@@ -5,9 +5,9 @@ from __future__ import annotations
 from math import prod
 
 from onert_train.formats.importing.tracing import integers, scalar
-from onert_train.formats.onnx.node import Node
 from onert_train.formats.onnx.operators.attributes import choice, listed
 from onert_train.formats.onnx.operators.images import channels_first, channels_last
+from onert_train.formats.onnx.operators.node import Node
 from onert_train.formats.onnx.operators.registry import operator
 from onert_train.ir.errors import ShapeError
 from onert_train.ops.base import broadcast_shape, require_rank

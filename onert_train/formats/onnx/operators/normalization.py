@@ -8,8 +8,8 @@ from math import prod
 import numpy as np
 
 from onert_train.formats.importing.tracing import scalar, tracer_of
-from onert_train.formats.onnx.node import Node
 from onert_train.formats.onnx.operators.images import channels_first, channels_last
+from onert_train.formats.onnx.operators.node import Node
 from onert_train.formats.onnx.operators.registry import operator
 from onert_train.ir import BOOL, FLOAT32
 from onert_train.ir.errors import ShapeError, UnsupportedError

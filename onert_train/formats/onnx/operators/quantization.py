@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from onert_train.formats.onnx.node import Node
+from onert_train.formats.onnx.operators.node import Node
 from onert_train.formats.onnx.operators.registry import operator
 from onert_train.ir import FLOAT32, Array, DType, Operation
 from onert_train.ir.errors import ShapeError, UnsupportedError

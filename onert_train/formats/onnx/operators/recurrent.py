@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from onert_train.formats.onnx.node import Node
+from onert_train.formats.onnx.operators.node import Node
 from onert_train.formats.onnx.operators.registry import operator
 from onert_train.ir import Shape
 from onert_train.ir.errors import FileError, ShapeError, UnsupportedError

@@ -8,8 +8,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from onert_train.formats.onnx.node import Node
 from onert_train.formats.onnx.operators.attributes import listed, single
+from onert_train.formats.onnx.operators.node import Node
 from onert_train.formats.onnx.operators.registry import operator
 from onert_train.ir import BOOL
 from onert_train.ops.comparison import Equal

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from inspect import CO_VARARGS
 from typing import NamedTuple, TypeAlias, TypeVar
 
-from onert_train.formats.onnx.node import Node
+from onert_train.formats.onnx.operators.node import Node
 from onert_train.ir.errors import FileError
 from onert_train.ops.value import Value
 

@@ -8,9 +8,9 @@ from math import ceil, floor
 import numpy as np
 
 from onert_train.formats.importing.tracing import integers, static
-from onert_train.formats.onnx.node import Node
 from onert_train.formats.onnx.operators.attributes import choice
 from onert_train.formats.onnx.operators.images import channels_first, channels_last
+from onert_train.formats.onnx.operators.node import Node
 from onert_train.formats.onnx.operators.registry import operator
 from onert_train.ir import Array
 from onert_train.ir.errors import ShapeError, UnsupportedError

@@ -7,9 +7,9 @@ from itertools import product
 from math import prod
 from operator import add, mul
 
-from onert_train.formats.onnx.node import Node
 from onert_train.formats.onnx.operators.attributes import choice
 from onert_train.formats.onnx.operators.images import channels_first, channels_last
+from onert_train.formats.onnx.operators.node import Node
 from onert_train.formats.onnx.operators.registry import operator
 from onert_train.ir import INT64
 from onert_train.ir.errors import ShapeError, UnsupportedError

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from onert_train.formats.importing.tracing import integers
-from onert_train.formats.tflite.flatbuffer import Table
 from onert_train.formats.tflite.operators.registry import activate, operator
-from onert_train.formats.tflite.schema import CLIPS, Options
+from onert_train.formats.tflite.parsing.schema import CLIPS, Options
+from onert_train.formats.wire.flatbuffer import Table
 from onert_train.ir import Op
 from onert_train.ops import elementwise, maths, reduction
 from onert_train.ops.value import Value

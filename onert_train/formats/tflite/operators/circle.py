@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from onert_train.formats.tflite.flatbuffer import Table
 from onert_train.formats.tflite.operators.registry import activate, operator
-from onert_train.formats.tflite.schema import Options
+from onert_train.formats.tflite.parsing.schema import Options
+from onert_train.formats.wire.flatbuffer import Table
 from onert_train.ir.errors import ShapeError, UnsupportedError
 from onert_train.ops.base import require_rank
 from onert_train.ops.composites.recurrent import gates, gru_cell, project, unroll

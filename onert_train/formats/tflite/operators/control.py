@@ -8,9 +8,9 @@ from functools import partial
 import numpy as np
 
 from onert_train.formats.importing.control_flow import trace_if, trace_while
-from onert_train.formats.tflite.flatbuffer import Table
 from onert_train.formats.tflite.operators.registry import Site, operator
-from onert_train.formats.tflite.schema import Options
+from onert_train.formats.tflite.parsing.schema import Options
+from onert_train.formats.wire.flatbuffer import Table
 from onert_train.ir import Op
 from onert_train.ops.comparison import And, Equal, Less, LessEqual, Not, Or, Select
 from onert_train.ops.composites import activations

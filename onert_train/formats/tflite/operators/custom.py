@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from onert_train.formats.tflite.flatbuffer import Table
 from onert_train.formats.tflite.operators.registry import OPERATORS, Importer, Operator
-from onert_train.formats.tflite.schema import Options
+from onert_train.formats.tflite.parsing.schema import Options
+from onert_train.formats.wire.flatbuffer import Table
 from onert_train.ir.errors import UnsupportedError
 
 ENTRY_POINTS = "onert_train.operators"

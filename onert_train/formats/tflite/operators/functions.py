@@ -7,9 +7,9 @@ from functools import reduce
 from operator import add
 
 from onert_train.formats.importing.tracing import tracer_of
-from onert_train.formats.tflite.flatbuffer import Table
 from onert_train.formats.tflite.operators.registry import activate, operator
-from onert_train.formats.tflite.schema import Options
+from onert_train.formats.tflite.parsing.schema import Options
+from onert_train.formats.wire.flatbuffer import Table
 from onert_train.ir.errors import ShapeError
 from onert_train.ops import maths
 from onert_train.ops.composites import activations, statistics

@@ -8,10 +8,10 @@ from math import prod
 import numpy as np
 
 from onert_train.formats.importing.tracing import MAX_ATTRIBUTE_LENGTH, integers
-from onert_train.formats.tflite.flatbuffer import Table
 from onert_train.formats.tflite.operators.movement import padding_widths
 from onert_train.formats.tflite.operators.registry import operator
-from onert_train.formats.tflite.schema import Options
+from onert_train.formats.tflite.parsing.schema import Options
+from onert_train.formats.wire.flatbuffer import Table
 from onert_train.ir import FLOAT32, Array
 from onert_train.ir.errors import ShapeError
 from onert_train.ops.composites import resize, shapes

@@ -5,10 +5,10 @@ from __future__ import annotations
 from struct import unpack_from
 
 from onert_train.formats.importing.tracing import integers
-from onert_train.formats.tflite.flatbuffer import Table
 from onert_train.formats.tflite.operators import custom
 from onert_train.formats.tflite.operators.registry import activate, operator
-from onert_train.formats.tflite.schema import SAME, VALID, Options
+from onert_train.formats.tflite.parsing.schema import SAME, VALID, Options
+from onert_train.formats.wire.flatbuffer import Table
 from onert_train.ir.errors import FileError, ShapeError, UnsupportedError
 from onert_train.ops import matmul
 from onert_train.ops.base import require_rank

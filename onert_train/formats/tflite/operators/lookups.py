@@ -9,9 +9,9 @@ from operator import add
 import numpy as np
 
 from onert_train.formats.importing.tracing import integers
-from onert_train.formats.tflite.flatbuffer import Table
 from onert_train.formats.tflite.operators.registry import integer, operator
-from onert_train.formats.tflite.schema import Options
+from onert_train.formats.tflite.parsing.schema import Options
+from onert_train.formats.wire.flatbuffer import Table
 from onert_train.ir import INT32
 from onert_train.ir.errors import ShapeError
 from onert_train.ops.comparison import Equal

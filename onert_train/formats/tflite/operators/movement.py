@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from onert_train.formats.importing.tracing import integers, known_shape, scalar
-from onert_train.formats.tflite.flatbuffer import Table
 from onert_train.formats.tflite.operators.registry import activate, integer, operator
-from onert_train.formats.tflite.schema import SHARED_TYPES, Options
+from onert_train.formats.tflite.parsing.schema import SHARED_TYPES, Options
+from onert_train.formats.wire.flatbuffer import Table
 from onert_train.ir import INT32, INT64
 from onert_train.ir.errors import FileError, ShapeError
 from onert_train.ops.movement import Concat, Pad, Slice

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from onert_train.formats.tflite.flatbuffer import Table
 from onert_train.formats.tflite.operators.registry import operator
+from onert_train.formats.wire.flatbuffer import Table
 from onert_train.ir import FLOAT32
 from onert_train.ir.errors import UnsupportedError
 from onert_train.ops.movement import Reshape

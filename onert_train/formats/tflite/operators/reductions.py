@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from onert_train.formats.importing.tracing import integers
-from onert_train.formats.tflite.flatbuffer import Table
 from onert_train.formats.tflite.operators.arithmetic import REDUCER
 from onert_train.formats.tflite.operators.registry import Site, integer, operator
-from onert_train.formats.tflite.schema import Options
+from onert_train.formats.tflite.parsing.schema import Options
+from onert_train.formats.wire.flatbuffer import Table
 from onert_train.ops.composites import statistics
 from onert_train.ops.composites.lookups import opposite, top_k
 from onert_train.ops.indexing import ArgMax

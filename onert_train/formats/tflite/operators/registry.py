@@ -12,8 +12,8 @@ from inspect import CO_VARARGS
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from onert_train.formats.importing.tracing import FileTracer, integers
-from onert_train.formats.tflite.flatbuffer import Table
-from onert_train.formats.tflite.schema import CLIPS, OTHER_ACTIVATIONS, Options
+from onert_train.formats.tflite.parsing.schema import CLIPS, OTHER_ACTIVATIONS, Options
+from onert_train.formats.wire.flatbuffer import Table
 from onert_train.ir import TensorType
 from onert_train.ir.errors import FileError, ShapeError, UnsupportedError
 from onert_train.ops.value import Value

@@ -8,10 +8,10 @@ from math import ceil, isfinite
 import numpy as np
 
 from onert_train.formats.importing.tracing import integers, known_shape, scalar
-from onert_train.formats.tflite.flatbuffer import Table
 from onert_train.formats.tflite.operators.movement import padding_widths
 from onert_train.formats.tflite.operators.registry import Site, integer, operator
-from onert_train.formats.tflite.schema import Options
+from onert_train.formats.tflite.parsing.schema import Options
+from onert_train.formats.wire.flatbuffer import Table
 from onert_train.ir import INT32
 from onert_train.ir.errors import FileError, ShapeError
 from onert_train.ops.base import broadcast_shape

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onert_train.formats.tflite.flatbuffer import Table
 from onert_train.formats.tflite.operators.registry import Site, operator
-from onert_train.formats.tflite.schema import Options
-from onert_train.formats.tflite.variables import variables_of
+from onert_train.formats.tflite.operators.variables import variables_of
+from onert_train.formats.tflite.parsing.schema import Options
+from onert_train.formats.wire.flatbuffer import Table
 from onert_train.ops.value import Value
 
 

@@ -159,6 +159,14 @@ def bytes_field(number: int, payload: Chunks) -> Chunks:
     return [_encoded(number << 3 | BYTES) + _encoded(sum(map(len, payload))), *payload]
 
 
+def repeated(number: int, payloads: Iterable[Chunks]) -> Chunks:
+    return [chunk for payload in payloads for chunk in bytes_field(number, payload)]
+
+
+def text_fields(number: int, *texts: str) -> Chunks:
+    return repeated(number, [[text.encode()] for text in texts])
+
+
 def edited(message: Message, changes: Mapping[int, Chunks]) -> Chunks:
     """The message's content, with these whole fields in place of all that have their numbers."""
     pending, chunks = dict(changes), Chunks()

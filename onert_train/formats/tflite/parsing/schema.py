@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onert_train.formats.tflite.flatbuffer import Kind, Layout, Table
-from onert_train.formats.tflite.opcodes import CIRCLE_OPERATORS, SHARED_OPERATORS
+from onert_train.formats.tflite.parsing.opcodes import CIRCLE_OPERATORS, SHARED_OPERATORS
+from onert_train.formats.wire.flatbuffer import Kind, Table, TableLayout
 from onert_train.ir import DType
 from onert_train.ir.errors import OptionError
 
@@ -23,6 +23,7 @@ SHARED_TYPES = dict(enumerate(_TYPE_NAMES.split()))
 DTYPES: dict[int, DType] = {
     code: np.dtype(SHARED_TYPES[code].lower()) for code in (0, 1, 2, 3, 4, 6, 7, 9, 10, 12, 15, 16)
 }
+TYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 RESOURCE = 13  # The type of a variable's handle.
 ABSENT = -1  # In place of an optional input.
@@ -31,10 +32,10 @@ SAME, VALID = 0, 1
 CLIPS = {1: ("RELU", 0.0, np.inf), 2: ("RELU_N1_TO_1", -1.0, 1.0), 3: ("RELU6", 0.0, 6.0)}
 OTHER_ACTIVATIONS = {4: "TANH", 5: "SIGN_BIT"}
 
-BUFFER = Layout("Buffer", data="bytes", offset="Q", size="Q")
-METADATA = Layout("Metadata", name="string", buffer="I")
-TENSOR_MAP = Layout("TensorMap", name="string", tensor_index="I")
-SIGNATURE = Layout(
+BUFFER = TableLayout("Buffer", data="bytes", offset="Q", size="Q")
+METADATA = TableLayout("Metadata", name="string", buffer="I")
+TENSOR_MAP = TableLayout("TensorMap", name="string", tensor_index="I")
+SIGNATURE = TableLayout(
     "SignatureDef",
     inputs=[TENSOR_MAP],
     outputs=[TENSOR_MAP],
@@ -42,10 +43,10 @@ SIGNATURE = Layout(
     deprecated_tag="string",
     subgraph_index="I",
 )
-OPERATOR_CODE = Layout(
+OPERATOR_CODE = TableLayout(
     "OperatorCode", deprecated_builtin_code="b", custom_code="string", version=("i", 1), builtin_code="i"
 )
-QUANTIZATION = Layout(
+QUANTIZATION = TableLayout(
     "QuantizationParameters",
     min="[f]",
     max="[f]",
@@ -55,7 +56,7 @@ QUANTIZATION = Layout(
     details="opaque",
     quantized_dimension="i",
 )
-OPERATOR = Layout(
+OPERATOR = TableLayout(
     "Operator",
     opcode_index="I",
     inputs="[i]",
@@ -74,7 +75,7 @@ OPERATOR = Layout(
 )
 
 
-class Options(Layout):
+class Options(TableLayout):
     """An operator's options, which `tag` selects in one of the two unions."""
 
     def __init__(
@@ -96,16 +97,19 @@ class Dialect(NamedTuple):
     version: int
     operators: Mapping[int, str]
     types: Mapping[int, str]
-    model: Layout
-    subgraph: Layout
-    tensor: Layout
+    model: TableLayout
+    subgraph: TableLayout
+    tensor: TableLayout
+
+    def code_of(self, kind: str) -> dict[str, int]:
+        return code_fields(next(code for code, name in self.operators.items() if name == kind))
 
 
 def _layouts(
     model_tail: dict[str, str], subgraph_tail: dict[str, str], tensor_tail: dict[str, str]
-) -> tuple[Layout, Layout, Layout]:
+) -> tuple[TableLayout, TableLayout, TableLayout]:
     """The three tables whose last slots differ between the dialects."""
-    tensor = Layout(
+    tensor = TableLayout(
         "Tensor",
         shape="[i]",
         type="b",
@@ -119,7 +123,7 @@ def _layouts(
         variant_tensors="opaque",
         **tensor_tail,
     )
-    subgraph = Layout(
+    subgraph = TableLayout(
         "SubGraph",
         tensors=[tensor],
         inputs="[i]",
@@ -129,7 +133,7 @@ def _layouts(
         **subgraph_tail,
         debug_metadata_index=("i", -1),
     )
-    model = Layout(
+    model = TableLayout(
         "Model",
         version="I",
         operator_codes=[OPERATOR_CODE],
@@ -178,10 +182,10 @@ def dialect_for(path: Path) -> Dialect:
 
 
 def builtin_code(operator_code: Table) -> int:
-    """Old files fill only the narrow field, and some new ones only the wide one."""
-    narrow: int = operator_code["deprecated_builtin_code"]
-    wide: int = operator_code["builtin_code"]
-    return min(narrow, wide) if min(narrow, wide) < 0 else max(narrow, wide)
+    """Old files fill only the 8-bit field, and some new ones only the 32-bit one."""
+    old: int = operator_code["deprecated_builtin_code"]
+    new: int = operator_code["builtin_code"]
+    return min(old, new) if min(old, new) < 0 else max(old, new)
 
 
 def code_fields(code: int) -> dict[str, int]:

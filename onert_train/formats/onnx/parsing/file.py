@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from enum import IntEnum
 from functools import cached_property
 from pathlib import Path
@@ -12,25 +12,22 @@ from typing import NamedTuple
 import numpy as np
 
 from onert_train.formats.importing.tracing import unique_names
-from onert_train.formats.onnx.constant_nodes import parameter_nodes
-from onert_train.formats.onnx.order import in_order
-from onert_train.formats.onnx.tensors import DataFileError, DataFiles, Tensor, dtype_of
-from onert_train.formats.onnx.wire import Message
+from onert_train.formats.onnx.parsing.schema import (
+    AttributeProto,
+    Entry,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    ValueInfo,
+)
+from onert_train.formats.onnx.parsing.tensors import DataFiles, Tensor, dtype_of
+from onert_train.formats.wire.protobuf import Message
 from onert_train.ir import FLOAT32, Array, DType, Origin
-from onert_train.ir.errors import FileError, GraphError, UnsupportedError
-from onert_train.ir.limits import enough_memory
+from onert_train.ir.errors import FileError, UnsupportedError
 
-METADATA_PROPS = 14  # The field of a ModelProto.
 _MAX_DEPTH = 32  # Protocol buffers themselves stop at about this many graphs inside each other.
-
-
-class GraphProto(IntEnum):
-    NODE = 1
-    INITIALIZER = 5
-    INPUT = 11
-    OUTPUT = 12
-    VALUE_INFO = 13
-    SPARSE_INITIALIZER = 15
+_BIASED = ("Conv", "ConvTranspose", "Gemm", "BatchNormalization")
 
 
 class Kind(IntEnum):
@@ -145,15 +142,19 @@ class File:
         self.tensors: list[Tensor] = []  # All that it stores, attributes included.
         self._initializers: list[Initializer] = []
         self._graphs = 0
-        if not self.root.has(7):
+        if not self.root.has(ModelProto.GRAPH):
             raise FileError("it has no graph")
-        self.opsets = _opsets(self.root.children(8))
-        self.main = self._graph(self.root.child(7), 0)
-        self.functions = dict(map(self._function, self.root.children(25)))
+        self.opsets = _opsets(self.root.children(ModelProto.OPSET_IMPORT))
+        self.main = self._graph(self.root.child(ModelProto.GRAPH), 0)
+        self.functions = dict(map(self._function, self.root.children(ModelProto.FUNCTIONS)))
         names = unique_names((each.name for each in self._initializers), "initializer")
         self.constants = dict(zip(names, self._initializers, strict=True))
         for name, initializer in self.constants.items():
             initializer.name = name
+
+    def properties(self) -> list[tuple[str, Message]]:
+        """Lists the metadata entries with their keys."""
+        return [(each.text(Entry.KEY), each) for each in self.root.children(ModelProto.METADATA_PROPS)]
 
     def _tensor(self, message: Message) -> Tensor:
         self.tensors.append(Tensor(message, self.data_files))
@@ -175,7 +176,7 @@ class File:
         aliases = list(_deduplicated(layers, initializers))
         aliases += [
             Initializer(x.outputs[0], tensor, x)
-            for x, tensor in parameter_nodes(layers, tensors)
+            for x, tensor in _parameter_nodes(layers, tensors)
             if x.outputs[0] not in initializers
         ]
         self._initializers += aliases
@@ -190,47 +191,72 @@ class File:
         return Body(label, layers, given, results, initializers, [*inner, *outputs, *inputs])
 
     def _function(self, message: Message) -> tuple[tuple[str, str], Function]:
-        kind = _kind(_domain(message.text(10)), message.text(1))
-        layers = self._layers(message.children(7), 0)
-        body = Body(f"function {kind!r}", layers, message.texts(4), message.texts(5), {}, [])
-        opsets = self.opsets | _opsets(message.children(9))
-        return (kind, message.text(13)), Function(body, opsets, self._attributes(message.children(11), 0))
+        kind = _kind(_domain(message.text(FunctionProto.DOMAIN)), message.text(FunctionProto.NAME))
+        layers = self._layers(message.children(FunctionProto.NODE), 0)
+        body = Body(
+            f"function {kind!r}",
+            layers,
+            message.texts(FunctionProto.INPUT),
+            message.texts(FunctionProto.OUTPUT),
+            {},
+            [],
+        )
+        opsets = self.opsets | _opsets(message.children(FunctionProto.OPSET_IMPORT))
+        return (kind, message.text(FunctionProto.OVERLOAD)), Function(
+            body, opsets, self._attributes(message.children(FunctionProto.ATTRIBUTE_PROTO), 0)
+        )
 
     def _layers(self, nodes: list[Message], depth: int) -> list[Layer]:
         layers = []
         for position, node in enumerate(nodes):
-            inputs, outputs, domain = tuple(node.texts(1)), tuple(node.texts(2)), _domain(node.text(7))
-            origin = Origin(position, _kind(domain, node.text(4)), node.text(3) or "".join(outputs[:1]))
-            attributes = self._attributes(node.children(5), depth)
+            inputs, outputs, domain = (
+                tuple(node.texts(NodeProto.INPUT)),
+                tuple(node.texts(NodeProto.OUTPUT)),
+                _domain(node.text(NodeProto.DOMAIN)),
+            )
+            origin = Origin(
+                position,
+                _kind(domain, node.text(NodeProto.OP_TYPE)),
+                node.text(NodeProto.NAME) or "".join(outputs[:1]),
+            )
+            attributes = self._attributes(node.children(NodeProto.ATTRIBUTE), depth)
             graphs = [each.value for each in attributes.values() if isinstance(each.value, Body)]
             captured = tuple(dict.fromkeys(name for graph in graphs for name in graph.captured))
-            layers.append(Layer(node, origin, domain, node.text(8), inputs, outputs, attributes, captured))
-        return [x._replace(origin=x.origin._replace(position=at)) for at, x in enumerate(in_order(layers))]
+            layers.append(
+                Layer(
+                    node, origin, domain, node.text(NodeProto.OVERLOAD), inputs, outputs, attributes, captured
+                )
+            )
+        return [x._replace(origin=x.origin._replace(position=at)) for at, x in enumerate(_in_order(layers))]
 
     def _attributes(self, messages: list[Message], depth: int) -> dict[str, Attribute]:
         return {
-            each.text(1): Attribute(each.integer(20), self._attribute_value(each, depth), each.text(21))
+            each.text(AttributeProto.NAME): Attribute(
+                each.integer(AttributeProto.TYPE),
+                self._attribute_value(each, depth),
+                each.text(AttributeProto.REF_ATTR_NAME),
+            )
             for each in messages
         }
 
     def _attribute_value(self, message: Message, depth: int) -> object:
-        match message.integer(20):
+        match message.integer(AttributeProto.TYPE):
             case Kind.FLOAT:
-                return [0.0, *message.reals(2, FLOAT32).tolist()][-1]
+                return [0.0, *message.reals(AttributeProto.FLOAT, FLOAT32).tolist()][-1]
             case Kind.INT:
-                return message.integer(3)
+                return message.integer(AttributeProto.INT)
             case Kind.STRING:
-                return message.text(4)
+                return message.text(AttributeProto.STRING)
             case Kind.TENSOR:
-                return self._tensor(message.child(5))
+                return self._tensor(message.child(AttributeProto.TENSOR))
             case Kind.GRAPH:
-                return self._graph(message.child(6), depth + 1)
+                return self._graph(message.child(AttributeProto.GRAPH), depth + 1)
             case Kind.FLOATS:
-                return message.reals(7, FLOAT32).tolist()
+                return message.reals(AttributeProto.FLOATS, FLOAT32).tolist()
             case Kind.INTS:
-                return message.integers(8)
+                return message.integers(AttributeProto.INTS)
             case Kind.STRINGS:
-                return message.texts(9)
+                return message.texts(AttributeProto.STRINGS)
         return None
 
 
@@ -248,6 +274,50 @@ def _deduplicated(layers: list[Layer], initializers: dict[str, Initializer]) -> 
             yield Initializer(name, source.tensor, layer)
 
 
+def _parameter_nodes(layers: Sequence[Layer], initializers: Iterable[Tensor]) -> list[tuple[Layer, Tensor]]:
+    """Lists a graph's Constant nodes if they hold its parameters. Among initializers, they hold only literals."""
+    nodes = {
+        layer.outputs[0]: (layer, value.value)
+        for layer in layers
+        if layer.origin.kind == "Constant" and len(layer.outputs) == len(layer.attributes) == 1
+        if layer.outputs[0] and (value := layer.attributes.get("value")) and isinstance(value.value, Tensor)
+    }
+    # A new head adds initializers, which may outweigh the rest.
+    holds_a_layer = any(
+        layer.origin.kind in _BIASED and len(layer.inputs) > 2 and all(x in nodes for x in layer.inputs[1:])
+        for layer in layers
+    )
+    holds_most = _matrix_elements(tensor for _, tensor in nodes.values()) > _matrix_elements(initializers)
+    return list(nodes.values()) if holds_a_layer or holds_most else []
+
+
+def _matrix_elements(tensors: Iterable[Tensor]) -> int:
+    total = 0
+    for tensor in tensors:
+        with suppress(UnsupportedError):
+            type = tensor.type
+            total += type.size if type.rank > 1 and (type.is_float or type.dtype.name.endswith("int8")) else 0
+    return total
+
+
+def _in_order(layers: Sequence[Layer]) -> Iterator[Layer]:
+    """Yields each node after those that it reads, as ONNX Runtime does. A file in order keeps its own."""
+    writers = {name: at for at, layer in enumerate(layers) for name in layer.outputs if name}
+    started: set[int] = set()
+    done: set[int] = set()
+    pending = list(reversed(range(len(layers))))  # Not recursion, which a long chain would overflow.
+    while pending:
+        layer = layers[at := pending[-1]]
+        needed = {writers[name] for name in (*layer.inputs, *layer.captured) if name in writers} - done
+        if needed and at in started:
+            raise FileError(f"{layer.origin} depends on its own result")
+        started.add(at)
+        pending += sorted(needed, reverse=True)
+        if not needed and pending.pop() not in done:
+            done.add(at)
+            yield layer
+
+
 def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
@@ -257,25 +327,18 @@ def _kind(domain: str, name: str) -> str:
 
 
 def _opsets(entries: list[Message]) -> dict[str, int]:
-    return {_domain(entry.text(1)): entry.integer(2) for entry in entries}
+    return {_domain(entry.text(Entry.KEY)): entry.integer(Entry.VALUE) for entry in entries}
+
+
+def tensor_type(value_info: Message) -> Message:
+    return value_info.child(ValueInfo.TYPE).child(ValueInfo.TENSOR_TYPE)
 
 
 def _declaration(value_info: Message) -> Declaration:
-    tensor = value_info.child(2).child(1)
+    tensor = tensor_type(value_info)
     sizes = tuple(
-        size if (size := dimension.integer(1, -1)) >= 0 else dimension.text(2)
-        for dimension in tensor.child(2).children(1)
+        size if (size := each.integer(ValueInfo.DIM_VALUE, -1)) >= 0 else each.text(ValueInfo.DIM_PARAM)
+        for each in tensor.child(ValueInfo.SHAPE).children(ValueInfo.DIM)
     )
-    return Declaration(value_info.text(1), tensor.integer(1), sizes if tensor.has(2) else None)
-
-
-@contextmanager
-def blaming(path: Path, faults: tuple[type[Exception], ...] = (FileError, GraphError)) -> Iterator[None]:
-    """Reports whatever is wrong inside the block as a fault of the file."""
-    try:
-        with enough_memory(str(path)):
-            yield
-    except DataFileError:
-        raise
-    except faults as error:
-        raise FileError(f"{path} is damaged or not valid: {error}. Copy or export the model again.") from None
+    name, element_type = value_info.text(ValueInfo.NAME), tensor.integer(ValueInfo.ELEM_TYPE)
+    return Declaration(name, element_type, sizes if tensor.has(ValueInfo.SHAPE) else None)

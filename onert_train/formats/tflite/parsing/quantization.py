@@ -1,24 +1,21 @@
-"""Reads and writes tensors' quantization, and knows what LiteRT's kernels demand of it."""
+"""What LiteRT's kernels demand of tensors' quantization."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from onert_train.formats.exporting.quantization import BiasedLayer
-from onert_train.formats.tflite.flatbuffer import Table
-from onert_train.formats.tflite.records import Record
-from onert_train.formats.tflite.schema import QUANTIZATION, builtin_code
-from onert_train.ir import FLOAT32, TensorType
-from onert_train.ir.errors import FileError, UnsupportedError
+from onert_train.formats.exporting.weights import BiasedLayer
+from onert_train.formats.tflite.parsing.file import File, Tensor
+from onert_train.formats.tflite.parsing.schema import QUANTIZATION, builtin_code
+from onert_train.formats.wire.flatbuffer import Table
+from onert_train.formats.wire.records import Record
+from onert_train.ir import Array
 from onert_train.ir.quantization import Quantization
-
-if TYPE_CHECKING:
-    from onert_train.formats.tflite.file import File, Tensor
 
 _INT8, _UINT8 = np.dtype(np.int8), np.dtype(np.uint8)
 # The positions of the input, the kernel and the bias.
@@ -29,46 +26,15 @@ _RESCALING_KINDS = """
 ADD SUB MUL DIV SQUARED_DIFFERENCE BATCH_MATMUL MEAN SUM QUANTIZE DEQUANTIZE RELU RELU6 RELU_N1_TO_1 LEAKY_RELU
 PRELU HARD_SWISH GELU ELU ABS RSQRT
 """
-_MOVING_KINDS = """
+_PASS_THROUGH_KINDS = """
 RESHAPE SQUEEZE EXPAND_DIMS TRANSPOSE CONCATENATION PACK UNPACK SPLIT SPLIT_V SLICE STRIDED_SLICE PAD PADV2
 MIRROR_PAD GATHER GATHER_ND TILE BROADCAST_TO MAX_POOL_2D AVERAGE_POOL_2D REDUCE_MAX REDUCE_MIN MAXIMUM MINIMUM
 RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR SPACE_TO_DEPTH DEPTH_TO_SPACE SPACE_TO_BATCH_ND BATCH_TO_SPACE_ND SHAPE
 ARG_MAX ARG_MIN
 """
 # These take any parameters, those the same ones on both sides, and the last any for their input only.
-_RESCALING, _MOVING = {*_BIASED, *_RESCALING_KINDS.split()}, set(_MOVING_KINDS.split())
+_RESCALING, _PASS_THROUGH = {*_BIASED, *_RESCALING_KINDS.split()}, set(_PASS_THROUGH_KINDS.split())
 _FIXED_OUTPUT = {"SOFTMAX", "LOG_SOFTMAX", "LOGISTIC", "TANH", "L2_NORMALIZATION"}
-
-
-def read_quantization(tensor: Table, declared: TensorType, is_constant: bool) -> Quantization | None:
-    """Raises an `UnsupportedError` that completes "the tensor is ..."."""
-    # Converters leave ranges on float tensors too, where they mean nothing.
-    table = tensor["quantization"] if declared.dtype.kind in "iu" else None
-    if table is not None and table["details_type"]:
-        raise UnsupportedError("quantized in blocks, or by a custom scheme")
-    if table is None or not any(table["scale"]):
-        return None
-    scale, zero_point = np.array(table["scale"], FLOAT32), np.array(table["zero_point"] or (0,), FLOAT32)
-    if not is_constant and (declared.dtype.itemsize > 2 or scale.size > 1):
-        raise UnsupportedError(f"an activation quantized to {declared.dtype.name} with {scale.size} scale(s)")
-    limits = np.iinfo(declared.dtype)
-    if not (np.isfinite(scale) & (scale >= 0)).all():
-        raise FileError("it has a scale that is negative or not finite")
-    if (
-        zero_point.size not in (1, scale.size)
-        or not limits.min <= zero_point.min() <= zero_point.max() <= limits.max
-    ):
-        raise FileError(f"its zero points do not fit {scale.size} scale(s) and {declared.dtype.name}")
-    shape: tuple[int, ...] = ()
-    if scale.size > 1:
-        # Old converters give a depthwise bias the axis of its kernel.
-        axis = 0 if declared.rank == 1 else table["quantized_dimension"]
-        if not 0 <= axis < declared.rank or declared.shape[axis] != scale.size:
-            raise FileError(f"its {scale.size} scales do not fit axis {axis} of {declared}")
-        shape = tuple(size if at == axis else 1 for at, size in enumerate(declared.shape))
-    narrow_range = is_constant and declared.dtype == _INT8 and not zero_point.any()
-    zero_point = np.resize(zero_point, scale.size).reshape(shape)
-    return Quantization(declared.dtype, scale.reshape(shape), zero_point, narrow_range=narrow_range)
 
 
 def quantization_record(tensor: Table, new: Quantization) -> Record:
@@ -120,7 +86,15 @@ def _is_plain(x: Tensor, kernel: Tensor, bias: Tensor) -> bool:
     return bool(kernel.span and bias.span and not x.span) and channels in (1, bias.type.size)
 
 
-def apply_kernel_rules(file: File) -> None:
+def parsed(data: Array) -> File:
+    """Parses a file, with its quantization as LiteRT's kernels take it."""
+    file = File(data)
+    if any(tensor.quantization for tensors in file.tensors for tensor in tensors):
+        _apply_kernel_rules(file)
+    return file
+
+
+def _apply_kernel_rules(file: File) -> None:
     """Marks the parameters that must stay alike or as they are, and the uint8 weights that are int8 in truth."""
     fixed: set[tuple[int, int]] = set()
     _group(file)
@@ -133,7 +107,7 @@ def apply_kernel_rules(file: File) -> None:
                 tensors[index] = _as_hybrid_weight(tensors[index])
         elif use.kind in _FIXED_OUTPUT:
             fixed.update((use.subgraph, index) for index in outputs)
-        elif use.kind not in _RESCALING and (constants or use.kind not in _MOVING):
+        elif use.kind not in _RESCALING and (constants or use.kind not in _PASS_THROUGH):
             fixed.update((use.subgraph, index) for index in (*inputs, *outputs))
     layers = list(_biased(file))
     users = Counter((subgraph, indices[2]) for subgraph, indices in layers)
@@ -153,7 +127,7 @@ def _group(file: File) -> None:
             place = parents[place]
         return place
 
-    for use in (use for use in _uses(file) if use.kind in _MOVING):
+    for use in (use for use in _uses(file) if use.kind in _PASS_THROUGH):
         roots = sorted({root((use.subgraph, x)) for x in _quantized(file, use, (*use.inputs, *use.outputs))})
         parents.update((other, roots[0]) for other in roots[1:])
     for subgraph, tensors in enumerate(file.tensors):

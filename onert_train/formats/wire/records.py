@@ -12,7 +12,7 @@ from typing import Any
 import flatbuffers
 import numpy as np
 
-from onert_train.formats.tflite.flatbuffer import Kind, Layout, Table
+from onert_train.formats.wire.flatbuffer import Kind, Table, TableLayout
 from onert_train.ir.errors import UnsupportedError
 
 ALIGNMENT = 16  # Of buffers. A prefix is a multiple of it, so the old ones stay aligned.
@@ -33,7 +33,7 @@ _PREPEND = {
 class Record(dict[str, Any]):
     """A table to write. Wherever a table belongs, a field may hold a Record or a Table of the old file."""
 
-    def __init__(self, layout: Layout, base: Table | None = None, /, **fields: Any) -> None:
+    def __init__(self, layout: TableLayout, base: Table | None = None, /, **fields: Any) -> None:
         """Fields that are not given come from `base`, by name. One that is None is left out."""
         super().__init__(fields)
         self.layout = layout
@@ -78,7 +78,7 @@ def unpacked(table: Table | Record, union: Callable[[Table, str], Table]) -> Rec
     return copy
 
 
-def edited(table: Table, layout: Layout, /, **changes: Any) -> Table | Record:
+def edited(table: Table, layout: TableLayout, /, **changes: Any) -> Table | Record:
     """`table` with `changes`, and with its fields where `layout` has them. Itself, if it is so already."""
     moves = any(
         layout.fields.get(name) != field and table.locate(name) is not None
@@ -122,7 +122,7 @@ def _table(builder: Any, record: Table | Record) -> int:
 
 
 def _child(builder: Any, kind: Kind, value: Any) -> int:
-    if isinstance(kind, Layout) or kind == "opaque":
+    if isinstance(kind, TableLayout) or kind == "opaque":
         return _table(builder, value)
     if isinstance(value, Behind):
         return -value

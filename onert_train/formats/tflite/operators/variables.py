@@ -27,7 +27,7 @@ class VariableTracer(FileTracer):
         self._before: dict[Hashable, Value] = {}
         self._assigned: dict[Hashable, Value] = {}
         self._is_initializing = False
-        self._obstacle = ""
+        self._unsupported_reason = ""
 
     def handle(self, variable: Hashable) -> Value:
         value = self.constant(np.zeros((), np.uint8))
@@ -44,7 +44,7 @@ class VariableTracer(FileTracer):
         try:
             yield
         except UnsupportedError as error:
-            self._refuse(str(error))
+            self._mark_unsupported(str(error))
         finally:
             self._is_initializing = was
 
@@ -67,17 +67,17 @@ class VariableTracer(FileTracer):
 
     def assign(self, variable: Hashable, value: Value) -> None:
         if len(self._scopes) > 1 + self._is_initializing:
-            self._refuse("it changes a variable inside a branch or loop")
+            self._mark_unsupported("it changes a variable inside a branch or loop")
         elif variable is None:
-            self._refuse("which variable it changes is known only while the model runs")
+            self._mark_unsupported("which variable it changes is known only while the model runs")
         elif not self._is_initializing:
             self._assigned[variable] = value
         elif variable not in self._before:
             self._initial[variable] = value
 
-    def _refuse(self, reason: str) -> None:
+    def _mark_unsupported(self, reason: str) -> None:
         """An assignment has no result that a placeholder could stand for, so the model's outputs get one."""
-        self._obstacle = self._obstacle or f"{self.origin}: {reason}"
+        self._unsupported_reason = self._unsupported_reason or f"{self.origin}: {reason}"
 
     def finish(self, outputs: Iterable[int]) -> Graph:
         # A variable that this graph never changes is simply its first value, which may be a weight.
@@ -87,16 +87,18 @@ class VariableTracer(FileTracer):
         state = {at: (x, self._assigned[at]) for at, x in self._before.items() if at in self._assigned}
         for variable, (before, after) in state.items():
             if after.type != before.type and not self.is_guessed(after):
-                self._refuse(f"a variable changes from {before.type} to {after.type}")
+                self._mark_unsupported(f"a variable changes from {before.type} to {after.type}")
             try:
                 first = static(self._initial[variable], "variable's first value")
             except UnsupportedError as error:
-                self._refuse(str(error))
+                self._mark_unsupported(str(error))
                 first = np.zeros(before.shape, before.dtype)
             self.operands[before.index] = Operand(before.type, Storage.CONSTANT, "", first)
         results = list(map(self.value, outputs))
-        if self._obstacle:
-            results = list(self.placeholder(self._obstacle, results, tuple([x.type for x in results])))
+        if self._unsupported_reason:
+            results = list(
+                self.placeholder(self._unsupported_reason, results, tuple([x.type for x in results]))
+            )
         hidden = {x.index for x in self._before.values()}
         self.inputs = [operand for operand in self.inputs if operand not in hidden]
         for operand in fixed:

@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 import os
-from enum import IntEnum
 from pathlib import Path
 
 import numpy as np
 
 from onert_train.files.snapshots import map_file
-from onert_train.formats.onnx.wire import Chunks, Message, bytes_field, integer_field
+from onert_train.formats.importing.tracing import DataFileError
+from onert_train.formats.onnx.parsing.schema import (
+    Entry,
+    TensorProto,
+)
+from onert_train.formats.wire.protobuf import (
+    Chunks,
+    Message,
+    bytes_field,
+    integer_field,
+    text_fields,
+)
 from onert_train.ir import BOOL, FLOAT32, FLOAT64, Array, DType, TensorType
 from onert_train.ir.errors import FileError, UnsupportedError
 
@@ -21,20 +31,6 @@ _TYPE_NAMES = (
 _NAMES = dict(enumerate(_TYPE_NAMES.split()))
 DTYPES: dict[int, DType] = {code: np.dtype(_NAMES[code]) for code in (*range(1, 8), *range(9, 14))}
 CODES = {dtype: code for code, dtype in DTYPES.items()}
-
-
-class TensorProto(IntEnum):
-    DIMS = 1
-    DATA_TYPE = 2
-    FLOAT_DATA = 4
-    INT32_DATA = 5
-    INT64_DATA = 7
-    NAME = 8
-    RAW_DATA = 9
-    DOUBLE_DATA = 10
-    UINT64_DATA = 11
-    EXTERNAL_DATA = 13
-    DATA_LOCATION = 14
 
 
 def dtype_of(code: int) -> DType:
@@ -55,13 +51,9 @@ def tensor_content(name: str, array: Array) -> Chunks:
     return [
         *(integer_field(TensorProto.DIMS, size) for size in array.shape),
         integer_field(TensorProto.DATA_TYPE, CODES[array.dtype]),
-        *bytes_field(TensorProto.NAME, [name.encode()]),
+        *text_fields(TensorProto.NAME, name),
         *bytes_field(TensorProto.RAW_DATA, [raw_bytes(array)]),
     ]
-
-
-class DataFileError(FileError):
-    """A data file cannot be had, which is no fault of the model's own file."""
 
 
 class DataFiles:
@@ -77,7 +69,7 @@ class DataFiles:
 
     def read(self, tensor: Message, nbytes: int | None = None) -> memoryview:
         """The bytes of a tensor that is stored outside. `nbytes` counts if the tensor states no length."""
-        entries = {entry.text(1): entry.text(2) for entry in tensor.children(TensorProto.EXTERNAL_DATA)}
+        entries = {x.text(Entry.KEY): x.text(Entry.VALUE) for x in tensor.children(TensorProto.EXTERNAL_DATA)}
         location, name = entries.get("location", ""), tensor.text(TensorProto.NAME)
         data = self._map(location)
         start = _count(entries.get("offset") or "0")

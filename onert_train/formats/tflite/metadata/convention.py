@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from onert_train.formats.tflite import metadata_schema as schema
-from onert_train.formats.tflite.metadata_editor import Editor, label_files, units
-from onert_train.formats.tflite.records import Record
+from onert_train.formats.tflite.metadata import schema
+from onert_train.formats.tflite.metadata.editor import MetadataEditor, label_files, units
+from onert_train.formats.wire.records import Record
 from onert_train.ir import Array
 from onert_train.ir.errors import FileError
 from onert_train.model.convention import Convention, as_preprocessing, is_same, normalization, warn
@@ -24,7 +24,7 @@ class TFLiteMetadata(Convention):
     def read(self) -> Metadata:
         if not self.entries.get(schema.ENTRY):
             return Metadata()
-        editor, at = Editor(self.entries, self.subgraph), self.scaled_input
+        editor, at = MetadataEditor(self.entries, self.subgraph), self.scaled_input
         if not self._is_described(editor.main):
             return Metadata()
         labels = self._labels(editor)
@@ -40,7 +40,7 @@ class TFLiteMetadata(Convention):
 
     def rewritten(self, own: Metadata, suffix: str, dropped: list[str]) -> Mapping[str, bytes]:
         try:
-            editor = Editor(self.entries, self.subgraph, dropped)
+            editor = MetadataEditor(self.entries, self.subgraph, dropped)
         except FileError:
             dropped += [schema.ENTRY] if self.new_heads else []
             return dict.fromkeys(self.entries if self.new_heads else (), b"")
@@ -61,7 +61,7 @@ class TFLiteMetadata(Convention):
             len(self.graph.outputs),
         )
 
-    def _labels(self, editor: Editor) -> dict[int, tuple[str, ...]]:
+    def _labels(self, editor: MetadataEditor) -> dict[int, tuple[str, ...]]:
         """Returns the names in each output's first label file, which is the default one, where they fit."""
         found = {}
         for at, tensor in enumerate(editor.main["outputs"]):
@@ -72,7 +72,7 @@ class TFLiteMetadata(Convention):
                 found[at] = tuple(name or str(number) for number, name in enumerate(names))
         return found
 
-    def _state_classes(self, editor: Editor, classes: tuple[str, ...]) -> None:
+    def _state_classes(self, editor: MetadataEditor, classes: tuple[str, ...]) -> None:
         labels, outputs = self._labels(editor), editor.main["outputs"]
         fitting = [at for at in range(len(outputs)) if self.fits(len(classes), at)]
         # Names go to the output that was chosen, or else to the only one that they can be meant for.
@@ -92,7 +92,7 @@ class TFLiteMetadata(Convention):
             elif at in targets and (names or not classes) and labels.get(at, ()) not in (names, classes):
                 editor.set_labels(tensor, names)
 
-    def _state_input(self, editor: Editor, preprocessing: Mapping[str, Any]) -> None:
+    def _state_input(self, editor: MetadataEditor, preprocessing: Mapping[str, Any]) -> None:
         if (at := self.scaled_input) is None:
             return
         tensor, own = editor.main["inputs"][at], normalization(preprocessing)

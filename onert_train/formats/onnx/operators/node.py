@@ -10,8 +10,8 @@ from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 from onert_train.formats.importing.tracing import FileTracer
-from onert_train.formats.onnx.file import Attribute, Body, Kind
-from onert_train.formats.onnx.tensors import dtype_of
+from onert_train.formats.onnx.parsing.file import Attribute, Body, Kind
+from onert_train.formats.onnx.parsing.tensors import dtype_of
 from onert_train.ir import Array, DType
 from onert_train.ir.errors import FileError
 from onert_train.ops.value import Value

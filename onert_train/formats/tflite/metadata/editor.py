@@ -7,10 +7,10 @@ from itertools import count
 
 import numpy as np
 
-from onert_train.formats.tflite import metadata_schema as schema
-from onert_train.formats.tflite.archive import ARCHIVE, unzipped, zipped
-from onert_train.formats.tflite.flatbuffer import Document
-from onert_train.formats.tflite.records import Record, UnknownFieldError, serialize, unpacked
+from onert_train.formats.tflite.metadata import schema
+from onert_train.formats.tflite.metadata.archive import ARCHIVE, unzipped, zipped
+from onert_train.formats.wire.flatbuffer import Document
+from onert_train.formats.wire.records import Record, UnknownFieldError, serialize, unpacked
 from onert_train.ir import Array
 from onert_train.ir.errors import FileError
 from onert_train.model.convention import mentions, normalization, warn
@@ -19,7 +19,7 @@ _LABELS = (schema.AXIS_LABELS, schema.VALUE_LABELS)
 _SCORE_UNITS = {schema.CALIBRATION: "the score calibration", schema.THRESHOLD: "the score threshold"}
 
 
-class Editor:
+class MetadataEditor:
     def __init__(self, entries: Mapping[str, bytes], subgraph: int, dropped: list[str] | None = None) -> None:
         """Raises `FileError`. What is removed with nothing in its place is listed in `dropped`."""
         self._entries, self._dropped = entries, [] if dropped is None else dropped

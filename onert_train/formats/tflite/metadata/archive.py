@@ -7,6 +7,7 @@ from io import BytesIO
 from struct import error as StructError
 from struct import unpack_from
 
+from onert_train.files.zips import ZipReader
 from onert_train.ir import Array
 from onert_train.ir.errors import FileError
 
@@ -32,15 +33,10 @@ def archive_start(data: Array) -> int:
 def unzipped(content: bytes) -> dict[str, bytes]:
     if not content:
         return {}
-    from zipfile import ZipFile
-
-    try:
-        with ZipFile(BytesIO(content)) as archive:
-            if sum(each.file_size for each in archive.infolist()) > max(_MAX_BYTES, len(content)):
-                raise FileError(f"it unpacks to over {_MAX_BYTES:,} bytes")
-            return {each.filename: archive.read(each) for each in archive.infolist()}
-    except Exception as error:  # On damage, zipfile raises errors of a dozen kinds.
-        raise FileError(f"the zip behind the model cannot be read ({error})") from None
+    archive = ZipReader(BytesIO(content), "the zip behind the model")
+    if archive.nbytes > max(_MAX_BYTES, len(content)):
+        raise FileError(f"the zip behind the model unpacks to over {_MAX_BYTES:,} bytes")
+    return {each.filename: b"".join(archive.chunks(each)) for each in archive.members}
 
 
 def zipped(files: Mapping[str, bytes], start: int = 0) -> bytes:

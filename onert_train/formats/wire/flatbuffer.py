@@ -12,7 +12,7 @@ SCALARS = {code: Struct("<" + code) for code in "?bBHiIqQf"}
 
 # A scalar's `struct` code ("i"), a vector of scalars ("[i]"), "string", "[string]", "bytes", "opaque"
 # (any other offset, such as a union's value), a table's layout, or a list holding the layout of a vector's tables.
-Kind: TypeAlias = "str | Layout | list[Layout]"
+Kind: TypeAlias = "str | TableLayout | list[TableLayout]"
 
 
 class Field(NamedTuple):
@@ -25,7 +25,7 @@ class Field(NamedTuple):
         return SCALARS.get(self.kind) if isinstance(self.kind, str) else None
 
 
-class Layout:
+class TableLayout:
     """A table's fields in the order of their slots: each a kind, or a scalar's kind and its default."""
 
     def __init__(self, name: str, /, **fields: Kind | tuple[str, float | None]) -> None:
@@ -44,7 +44,7 @@ class Document:
         # Any number of offsets may point at one long vector, which would make reading quadratic.
         self._allowance = 16 * len(data) + 2**20
 
-    def root(self, layout: Layout) -> Table:
+    def root(self, layout: TableLayout) -> Table:
         return Table(self, layout, self.follow(0, layout.name))
 
     def span(self, start: int, size: int, what: str) -> range:
@@ -87,7 +87,7 @@ class Table:
 
     __slots__ = ("_offsets", "_vectors", "document", "layout", "position")
 
-    def __init__(self, document: Document, layout: Layout, position: int | None = None) -> None:
+    def __init__(self, document: Document, layout: TableLayout, position: int | None = None) -> None:
         """Without a position, every field is absent."""
         self.document = document
         self.layout = layout
@@ -134,9 +134,9 @@ class Table:
             sizes = ((code, SCALARS[code].size) for code in "QIHB")
             code = next(code for code, size in sizes if size <= room and (self.position + offset) % size == 0)
             fields[str(slot)] = code, None  # With no default, so that a zero is written too.
-        return Table(document, Layout(name, **fields), self.position)
+        return Table(document, TableLayout(name, **fields), self.position)
 
-    def union(self, name: str, layout: Layout) -> Table:
+    def union(self, name: str, layout: TableLayout) -> Table:
         return Table(self.document, layout, self[name])
 
     def __getitem__(self, name: str) -> Any:
@@ -145,7 +145,7 @@ class Table:
         if isinstance(kind, str) and kind in SCALARS:
             return field.default if position is None else document.number(kind, position, what)
         target = None if position is None else document.follow(position, what)
-        if isinstance(kind, Layout):
+        if isinstance(kind, TableLayout):
             return None if target is None else Table(document, kind, target)
         if kind == "opaque":
             return target

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from onert_train.formats.importing.tracing import unique_names
-from onert_train.formats.tflite.flatbuffer import Document, Table
-from onert_train.formats.tflite.quantization import apply_kernel_rules, read_quantization
-from onert_train.formats.tflite.schema import CIRCLE, DTYPES, RESOURCE, TFLITE
+from onert_train.formats.tflite.parsing.schema import CIRCLE, DTYPES, RESOURCE, TFLITE
+from onert_train.formats.wire.flatbuffer import Document, Table
 from onert_train.ir import FLOAT32, Array, TensorType
 from onert_train.ir.errors import FileError, GraphError, UnsupportedError
-from onert_train.ir.limits import enough_memory
 from onert_train.ir.quantization import Quantization
 from onert_train.ir.types import MAX_RANK
 
@@ -27,11 +23,13 @@ class Tensor(NamedTuple):
     name: str  # For a constant, unique in the whole file.
     type: TensorType  # As declared, with 1 for an unknown size and uint8 for elements that the IR lacks.
     span: range  # A constant's bytes in the file.
-    obstacle: str  # Completes "the tensor is ...", if the importer cannot express it.
+    unsupported_reason: str  # Completes "the tensor is ...", if the importer cannot express it.
     quantization: Quantization | None = None  # If it has one, `type` is float32.
 
 
 class File:
+    """Use `parsed` wherever quantization matters."""
+
     def __init__(self, data: Array) -> None:
         self.data = data
         self.dialect = CIRCLE if data[4:8].tobytes() == CIRCLE.identifier else TFLITE
@@ -54,8 +52,6 @@ class File:
         self.constants = dict(zip(names, places, strict=True))
         for name, (subgraph, index) in self.constants.items():
             self.tensors[subgraph][index] = self.tensors[subgraph][index]._replace(name=name)
-        if any(tensor.quantization for tensors in self.tensors for tensor in tensors):
-            apply_kernel_rules(self)
 
     def array(self, tensor: Tensor) -> Array:
         """A constant's content: a read-only view of the file, or a copy if that would be misaligned."""
@@ -75,19 +71,19 @@ class File:
             if min(shape, default=0) < (0 if span else -1):
                 raise FileError(f"its shape {list(shape)} has a negative size")
             declared = TensorType(DTYPES.get(code, np.dtype(np.uint8)), tuple(map(abs, shape)))
-            obstacle = self._packing(table)
-            if span and not obstacle and len(span) != declared.nbytes:
+            unsupported_reason = self._packing(table)
+            if span and not unsupported_reason and len(span) != declared.nbytes:
                 raise FileError(
                     f"{declared} takes {declared.nbytes:,} bytes, but its buffer has {len(span):,}"
                 )
             if span:
                 declared.check()
             try:
-                quantization = None if obstacle else read_quantization(table, declared, bool(span))
+                quantization = None if unsupported_reason else _quantization(table, declared, bool(span))
             except UnsupportedError as error:
-                quantization, obstacle = None, str(error)
+                quantization, unsupported_reason = None, str(error)
             real = TensorType(FLOAT32, declared.shape) if quantization else declared
-            return Tensor(table, name, real, span, obstacle or _meaning(table), quantization)
+            return Tensor(table, name, real, span, unsupported_reason, quantization)
         except (FileError, GraphError) as error:
             raise FileError(f"tensor {index} ({name!r}): {error}") from None
 
@@ -102,9 +98,35 @@ class File:
         return "stored in another file" if table["external_buffer"] else ""
 
 
-def _meaning(table: Table) -> str:
-    """What the tensor is, if not simply its numbers."""
-    return ""
+def _quantization(tensor: Table, declared: TensorType, is_constant: bool) -> Quantization | None:
+    """Raises an `UnsupportedError` that completes "the tensor is ..."."""
+    # Converters leave ranges on float tensors too, where they mean nothing.
+    table = tensor["quantization"] if declared.dtype.kind in "iu" else None
+    if table is not None and table["details_type"]:
+        raise UnsupportedError("quantized in blocks, or by a custom scheme")
+    if table is None or not any(table["scale"]):
+        return None
+    scale, zero_point = np.array(table["scale"], FLOAT32), np.array(table["zero_point"] or (0,), FLOAT32)
+    if not is_constant and (declared.dtype.itemsize > 2 or scale.size > 1):
+        raise UnsupportedError(f"an activation quantized to {declared.dtype.name} with {scale.size} scale(s)")
+    limits = np.iinfo(declared.dtype)
+    if not (np.isfinite(scale) & (scale >= 0)).all():
+        raise FileError("it has a scale that is negative or not finite")
+    if (
+        zero_point.size not in (1, scale.size)
+        or not limits.min <= zero_point.min() <= zero_point.max() <= limits.max
+    ):
+        raise FileError(f"its zero points do not fit {scale.size} scale(s) and {declared.dtype.name}")
+    shape: tuple[int, ...] = ()
+    if scale.size > 1:
+        # Old converters give a depthwise bias the axis of its kernel.
+        axis = 0 if declared.rank == 1 else table["quantized_dimension"]
+        if not 0 <= axis < declared.rank or declared.shape[axis] != scale.size:
+            raise FileError(f"its {scale.size} scales do not fit axis {axis} of {declared}")
+        shape = tuple(size if at == axis else 1 for at, size in enumerate(declared.shape))
+    narrow_range = is_constant and declared.dtype == np.int8 and not zero_point.any()
+    zero_point = np.resize(zero_point, scale.size).reshape(shape)
+    return Quantization(declared.dtype, scale.reshape(shape), zero_point, narrow_range=narrow_range)
 
 
 def metadata_entry(data: Array, name: str) -> bytes:
@@ -134,15 +156,3 @@ def item(items: Sequence[Item], index: int, kind: str) -> Item:
     if not 0 <= index < len(items):
         raise FileError(f"there is no {kind} {index}, as the file has {len(items)}")
     return items[index]
-
-
-@contextmanager
-def blaming(path: Path, faults: tuple[type[Exception], ...] = (FileError, GraphError)) -> Iterator[None]:
-    """Reports whatever is wrong inside the block as a fault of the file."""
-    try:
-        with enough_memory(str(path)):
-            yield
-    except faults as error:
-        raise FileError(
-            f"{path} is damaged or not valid: {error}. Copy or convert the model again."
-        ) from None

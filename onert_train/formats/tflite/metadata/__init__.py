@@ -1,0 +1,1 @@
+"""TFLITE_METADATA, and the zip of the files that it names."""
