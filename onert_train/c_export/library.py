@@ -10,8 +10,9 @@ import numpy as np
 from onert_train.backends.memory import ALIGNMENT, Place
 from onert_train.backends.native import library as native
 from onert_train.backends.native.program import KERNEL_WORD, command_starts
-from onert_train.c_export.drafting import DeviceDraft, DeviceFactory
+from onert_train.c_export.device import device_target
 from onert_train.c_export.linking import Constants, Linked, Region
+from onert_train.compiler.pipeline import compile, takes_dropout_keys
 from onert_train.compiler.training.interface import Role
 from onert_train.compiler.training.updates import RATE, STEP, state_variable
 from onert_train.data.batching import TensorSpec
@@ -52,7 +53,7 @@ class Library:
 
     @property
     def stack_bytes(self) -> int:
-        """A bound for each thread, with room for other compilers. The product's panel is most of it."""
+        """Bounds each thread's stack, with room for other compilers. The GEMM's panel is most of it."""
         return (40 if self.isa == "baseline" else 72) * 1024
 
     @property
@@ -60,19 +61,19 @@ class Library:
         return max(self.training.arena_bytes, self.prediction.arena_bytes)
 
 
-def compile_library(trainer: Trainer, isa: str, threads: int, budget: object) -> Library:
+def compile_library(trainer: Trainer, isa: str, threads: int, budget: str | int | None) -> Library:
     state, size = trainer.engine.state, trainer.engine.batch_size
     steps = trainer.engine.steps.for_own_shapes(size)
     spec, single = steps.spec, trainer.engine.steps.for_own_shapes(1).spec
     if single.inputs != spec.inputs:
         single = spec
     _require_exportable(trainer, isa, spec)
-    graph, objective, per_run, _ = steps.job(state.full_update, size)
+    graph, objective, batch = steps.job(state.full_update, size)
 
     layout = trainer.engine.checkpoints.c_layout()
     weights, optimizer = layout.offsets
     rate, step, keys = layout.nbytes, layout.nbytes + _WORD, layout.nbytes + 2 * _WORD
-    key_count = size if len(graph.inputs) > len(spec.inputs) else 0
+    key_count = size if takes_dropout_keys(graph, batch) else 0
     variables = {
         **weights,
         **{state_variable(key): at for key, at in optimizer.items()},
@@ -80,24 +81,24 @@ def compile_library(trainer: Trainer, isa: str, threads: int, budget: object) ->
         STEP: step,
     }
     state_bytes = -(-(keys + key_count * _WORD) // ALIGNMENT) * ALIGNMENT
-    factory = DeviceFactory(native.load().isas[isa], threads, budget, state.variables, state_bytes)
+    weight_bytes = min(optimizer.values(), default=layout.nbytes)
+    target = device_target(native.load().isas[isa], threads, budget, weight_bytes, state_bytes - weight_bytes)
     constants = Constants()
 
-    draft = factory.draft_step(graph, objective, per_run, size)
-    assert isinstance(draft, DeviceDraft) and draft.interface is not None
-    ends = {role: draft.interface.operands(draft.lowered.graph, role) for role in Role}
+    artifact = compile(graph, objective, target, batch)
+    assert artifact.interface is not None
+    ends = {role: artifact.interface.operands(artifact.lowered.graph, role) for role in Role}
     others = dict.fromkeys(ends[Role.KEEP].values(), Place(Region.KEEP, 0))
     others |= dict.fromkeys(ends[Role.DROPOUT_KEYS].values(), Place(Region.KEYS, 0))
-    for name, each in draft.interface.fixed_shares(size, FLOAT32).items():
+    for name, each in artifact.interface.fixed_shares(size, FLOAT32).items():
         others[ends[Role.SHARE][name]] = Place(Region.CONSTANTS, constants.add(each))
     given = [*ends[Role.INPUT].values(), *ends[Role.TARGET].values()]
-    training = Linked(draft, given, others, variables, constants)
+    training = Linked(artifact, given, others, variables, constants)
 
-    forward = factory.draft_inference(single.graph)
-    assert isinstance(forward, DeviceDraft)
+    forward = compile(single.graph, None, target)
     lowered = forward.lowered.graph
     prediction = Linked(forward, [*lowered.inputs, *lowered.outputs], {}, variables, constants)
-    keep = constants.add((np.arange(draft.slices) >= draft.lanes).astype(FLOAT32))
+    keep = constants.add((np.arange(artifact.micro_batches) >= artifact.choices.replicas).astype(FLOAT32))
     return Library(
         isa=isa,
         threads=threads,
@@ -116,11 +117,11 @@ def compile_library(trainer: Trainer, isa: str, threads: int, budget: object) ->
         step=step,
         keys=keys,
         keep=keep,
-        weights_end=min(optimizer.values(), default=layout.nbytes),
+        weights_end=weight_bytes,
         losses=[training.offset_in_arena(x) for x in ends[Role.LOSS].values()],
         key_count=key_count,
         first_key=first_key(trainer.engine.seed),
-        choices=draft.choices,
+        choices=artifact.savings,
     )
 
 
@@ -160,7 +161,7 @@ def _require_exportable(trainer: Trainer, isa: str, spec: TrainingSpec) -> None:
 
 
 def _renumber_kernels(programs: Sequence[Linked]) -> list[str]:
-    """The kernels that the programs use, which they then number from 0."""
+    """Numbers the kernels that the programs use from 0, and returns their names."""
     names, used = list(native.load().kernels), dict[str, int]()
     for words in (program.words for program in programs):
         for at in command_starts(words.tolist()):

@@ -1,4 +1,4 @@
-"""Gives a draft's tensors their final places, in the arena or in read-only memory, and has its commands made."""
+"""Gives an artifact's tensors their final places, in the arena or in read-only memory, and has its commands made."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from hashlib import sha256
 import numpy as np
 
 from onert_train.backends import memory as host
-from onert_train.backends.memory import ALIGNMENT, Memory, Place
+from onert_train.backends.memory import ALIGNMENT, Memory, Place, Variables
 from onert_train.backends.native.backend import NativeContext
-from onert_train.c_export.drafting import DeviceDraft
+from onert_train.c_export.device import rom_constants
+from onert_train.compiler.artifact import Artifact
 from onert_train.ir import Array, Storage
 
 
@@ -47,20 +48,23 @@ class Linked:
 
     def __init__(
         self,
-        draft: DeviceDraft,
+        artifact: Artifact,
         arguments: Sequence[int],
         others: Mapping[int, Place],
         variables: Mapping[str, int],
         constants: Constants,
     ) -> None:
-        """`arguments` are the operands in the caller's arrays, and `others` the places of the remaining inputs."""
-        draft.verify()
-        graph, plan, values = draft.lowered.graph, draft.memory, draft.constants()
-        self.slices, self.slice_bytes = draft.slices, [type.nbytes for type in graph.types(arguments)]
-        self.lane_offset, self.lane_bytes = draft.state_bytes + plan.shared_bytes, plan.lane_bytes
-        self.arena_bytes = self.lane_offset + plan.lane_bytes * draft.lanes
+        """Links a step. `arguments` are the operands in the caller's arrays, and `others` places the other inputs."""
+        state_bytes = artifact.target.weight_bytes + artifact.target.state_bytes
+        graph, plan, values = artifact.lowered.graph, artifact.memory, rom_constants(artifact)
+        self.slices, self.slice_bytes = (
+            artifact.micro_batches,
+            [type.nbytes for type in graph.types(arguments)],
+        )
+        self.lane_offset, self.lane_bytes = state_bytes + plan.shared_bytes, plan.lane_bytes
+        self.arena_bytes = self.lane_offset + plan.lane_bytes * artifact.choices.replicas
 
-        starts = {host.SHARED: Place(Region.ARENA, draft.state_bytes), host.REPLICA: Place(Region.REPLICA, 0)}
+        starts = {host.SHARED: Place(Region.ARENA, state_bytes), host.REPLICA: Place(Region.REPLICA, 0)}
         for x, region in plan.regions.items():
             if x in arguments:
                 starts[region] = Place(Region.FIRST_ARGUMENT + arguments.index(x), 0)
@@ -74,10 +78,10 @@ class Linked:
             x: Place(int(starts[region].region), starts[region].offset + offset)
             for x, (region, offset) in plan.places.items()
         }
-        context = draft.lowered.contexts["native"]
+        context = artifact.lowered.contexts["native"]
         assert isinstance(context, NativeContext)
         running = [each for each in graph.operations if each.op.has_kernel]
-        memory = Memory(graph, self._places, Region.FIRST_ARGUMENT + len(arguments), draft.variables)
+        memory = Memory(graph, self._places, Region.FIRST_ARGUMENT + len(arguments), Variables({}))
         self.words: Array = np.array(context.generate(graph, running, memory).words)
 
     def offset_in_arena(self, operand: int) -> int:

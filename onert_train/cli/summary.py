@@ -8,7 +8,7 @@ from math import prod
 
 import onert_train as ot
 from onert_train.cli.display import field, table
-from onert_train.compiler.summary import Plan
+from onert_train.compiler.artifact import Plan
 from onert_train.formats.exporting.weights import stored_type
 from onert_train.ir.text import count, size
 from onert_train.training.default_losses import Choice

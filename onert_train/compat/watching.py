@@ -8,9 +8,9 @@ from pathlib import Path
 from time import monotonic
 
 from onert_train.compat.config import Config
+from onert_train.compiler.observer import Observer
 from onert_train.ir.errors import Error, FileError
 from onert_train.observers import Dump, Log, MinMax, Trace
-from onert_train.runtime.executors.observer import Observer
 
 _PROMPT_SAVES = 100
 

@@ -1,4 +1,4 @@
-"""From a graph to an executor: passes, autodiff, lowering and memory planning."""
+"""From a graph to an artifact: passes, autodiff, lowering and memory planning. `pipeline` orders them."""
 
 from onert_train.compiler.training.logits import output_activation
 

@@ -1,17 +1,26 @@
-"""A rough price for an operation, in multiply-adds, by which plans are compared."""
+"""The cost model: rough prices, in multiply-adds, that are good only for comparing plans."""
 
 from __future__ import annotations
 
-from onert_train.ir import Graph, Operation
+from onert_train.ir import Graph, Operation, Stage
 
 # Reading or writing one element that is not in the nearest cache.
 _MOVE = 6
 # Starting a kernel, and the barrier after it.
 OPERATION_COST = 20_000
+# Threads that share each operation wait for each other; replicas do not.
+_SHARING = 1.15
 
 
 def cost(graph: Graph, operation: Operation) -> int:
     if not operation.op.has_kernel:
         return 0
-    moved = sum(abs(type.size) for type in graph.types((*operation.inputs, *operation.outputs)))
+    moved = sum([abs(graph.operands[x].type.size) for x in (*operation.inputs, *operation.outputs)])
     return graph.work(operation) + _MOVE * moved + OPERATION_COST
+
+
+def stage_weights(micro_batches: int, replicas: int, threads: int) -> dict[Stage, float]:
+    """Returns how many times an operation's cost counts in a step, by its stage."""
+    body = -(-micro_batches // replicas) * replicas
+    repeats = {Stage.SETUP: 0, Stage.BODY: body, Stage.EPILOGUE: replicas}
+    return {stage: repeats.get(stage, 1) * (_SHARING if replicas < threads else 1) for stage in Stage}

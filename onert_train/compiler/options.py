@@ -1,4 +1,4 @@
-"""The user's choices of how a graph is run, checked once."""
+"""The target: what a graph is compiled for, with the user's choices checked once."""
 
 from __future__ import annotations
 
@@ -10,15 +10,16 @@ from numbers import Integral
 from typing import Any, TypedDict
 
 from onert_train.backends.contract import Backend
+from onert_train.backends.memory import Space
 from onert_train.backends.registry import canonical_name, load_backend, load_backends
 from onert_train.compiler.cores import usable_cores
-from onert_train.compiler.memory.planners import PLANNERS
+from onert_train.compiler.observer import Observer
 from onert_train.ir import Graph
 from onert_train.ir.errors import OptionError
-from onert_train.runtime.executors.observer import Observer
 
 MAX_THREADS = 256
 EXECUTORS = ("linear", "dataflow", "parallel")
+_PLANNERS = ("wic", "firstfit", "bump")
 
 
 class RuntimeArguments(TypedDict, total=False):
@@ -44,6 +45,12 @@ class Options:
     sequence_limit: int | None
     observers: tuple[Observer, ...]
     memory_budget: int | None  # In bytes.
+    pads: bool = True  # False if the batch is read where the caller has it, with no room for padding.
+    constants_in_rom: bool = False  # They take no memory, and what set-up would make of them lies there too.
+    weight_bytes: int = 0  # What the trainable weights take, whether or not a step reads them.
+    state_bytes: int = 0  # Likewise for the optimizer's state.
+    skipped: frozenset[str] = frozenset()  # Passes to leave out, from the pipeline's `OPTIONAL_PASSES`.
+    purpose: str = "run"  # Completes the error "the model cannot be ...".
 
     @staticmethod
     def parse(
@@ -58,7 +65,7 @@ class Options:
         **unknown: object,
     ) -> Options:
         if unknown:
-            raise OptionError(f"there is no argument {next(iter(unknown))!r}; docs/reference.md lists them")
+            raise OptionError(f"there is no argument {next(iter(unknown))!r}")
         if not isinstance(observers, Iterable) or not all(isinstance(each, Observer) for each in observers):
             raise OptionError(f"observers must be a list of ot.observers.Observer, but is {observers!r}")
         loaded = load_backends(backends)
@@ -69,7 +76,7 @@ class Options:
             threads=min(usable_cores(), MAX_THREADS)
             if threads is None
             else whole_number("threads", threads, 1, MAX_THREADS),
-            planner=_one_of("planner", planner, PLANNERS),
+            planner=_one_of("planner", planner, _PLANNERS),
             sequence_limit=None
             if sequence_limit is None
             else whole_number("sequence_limit", sequence_limit, 1),
@@ -83,8 +90,17 @@ class Options:
 
     @property
     def allows_whole_steps(self) -> bool:
-        """Whether a backend may be handed the whole body as one kernel."""
+        """Tells whether a backend may be handed the whole body as one kernel."""
         return self.executor == "linear" and self.sequence_limit is None and not self.is_watched
+
+    @property
+    def stages_inputs(self) -> bool:
+        """Tells whether a batch is read one micro-batch for each replica at a time, and never held whole."""
+        return self.memory_budget is not None
+
+    @property
+    def spaces(self) -> dict[str, Space]:
+        return {backend.space.name: backend.space for backend in self.backends.values() if backend.space}
 
     def space_of(self, backend: str) -> str:
         space = self.backends[backend].space
@@ -104,7 +120,7 @@ def whole_number(name: str, value: object, low: int, high: int | None = None) ->
 
 
 def parse_size(given: object) -> int:
-    """A number of bytes, or a text such as "64MiB" or "1.5 GB"."""
+    """Reads a number of bytes, or a text such as "64MiB" or "1.5 GB"."""
     found = (
         re.fullmatch(r"(\d{1,18}(?:\.\d{1,9})?) ?(?:([kmg])(i?))?b", given.strip().lower())
         if isinstance(given, str)

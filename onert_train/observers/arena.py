@@ -10,10 +10,10 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from onert_train.compiler.costs import cost
+from onert_train.compiler.observer import Compiled, Observer
 from onert_train.ir import Graph, Operation, Phase, Stage, Storage
 from onert_train.ir.text import layer_label, shortened, size
 from onert_train.ops.narrow import Narrow, Widen
-from onert_train.runtime.executors.observer import Compiled, Observer
 
 
 class Kind(Enum):

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 
+from onert_train.compiler.observer import Compiled, Observer
 from onert_train.files.atomic import replacing
 from onert_train.ir import Graph
 from onert_train.ir.errors import FileError
 from onert_train.observers.graphviz import dot
 from onert_train.observers.listing import listing
 from onert_train.observers.paths import absolute_path
-from onert_train.runtime.executors.observer import Compiled, Observer
 
 
 class Dump(Observer):

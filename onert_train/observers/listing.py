@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import fields
 
+from onert_train.compiler.observer import Compiled
 from onert_train.ir import Graph, Op, Operation, Storage
 from onert_train.ir.text import count, layer_label, printable, shortened, size
-from onert_train.runtime.executors.observer import Compiled
 
 
 def listing(title: str, graph: Graph, compiled: Compiled | None = None) -> str:

@@ -7,13 +7,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import TextIO
 
+from onert_train.compiler.observer import Compiled, Observer
 from onert_train.ir import Graph, Operation
 from onert_train.ir.errors import OptionError
 from onert_train.ir.text import count, layer_label, printable
 from onert_train.observers.listing import arena
 from onert_train.ops.layout import ChannelsFirst, Permute
 from onert_train.ops.movement import Transpose
-from onert_train.runtime.executors.observer import Compiled, Observer
 
 
 class Log(Observer):

@@ -11,12 +11,12 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from onert_train.compiler.observer import Event, Observer
 from onert_train.files.atomic import replacing
 from onert_train.ir import Array, Graph
 from onert_train.ir.errors import OptionError
 from onert_train.ir.text import printable
 from onert_train.observers.paths import absolute_path
-from onert_train.runtime.executors.observer import Event, Observer
 
 _MAGIC, _VERSION = 0x4F4D4D44, 1
 _RECORD = struct.Struct("<3I2f")  # Model, subgraph, index, min, max.

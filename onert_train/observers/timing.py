@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from time import perf_counter_ns
 from typing import NamedTuple
 
+from onert_train.compiler.observer import Event, Observer
 from onert_train.ir import Array
-from onert_train.runtime.executors.observer import Event, Observer
 
 
 class Span(NamedTuple):

@@ -6,8 +6,8 @@ from contextlib import suppress
 
 import numpy as np
 
+from onert_train.compiler.observer import Event, Observer
 from onert_train.ir.errors import Error
-from onert_train.runtime.executors.observer import Event, Observer
 from onert_train.training.loading.loaders import Batch
 
 _TOO_LARGE_TO_SQUARE = 2.0**64

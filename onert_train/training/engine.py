@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 from warnings import warn
 
 from onert_train.adapt import selectors
+from onert_train.compiler.artifact import Plan
 from onert_train.compiler.memory.allowance import Allowance
 from onert_train.compiler.memory.budget import OPTIMIZER_IN_BACKWARD
 from onert_train.compiler.options import Options
-from onert_train.compiler.summary import Plan
 from onert_train.files.snapshots import originals, require_unchanged
 from onert_train.ir.errors import NonFiniteError, OptionError
 from onert_train.ir.types import UNKNOWN

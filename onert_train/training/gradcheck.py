@@ -12,6 +12,7 @@ from onert_train.adapt.selectors import Trainable
 from onert_train.backends.memory import Variables
 from onert_train.compiler.options import Options, whole_number
 from onert_train.compiler.passes.precision import widen
+from onert_train.compiler.pipeline import Batch
 from onert_train.data.batching import Samples, TensorSpec
 from onert_train.ir import FLOAT64, Array, Shape
 from onert_train.losses import Losses
@@ -107,13 +108,13 @@ def gradcheck(
     arrays = spec.samples(x, y).take()
 
     factory = ExecutorFactory(options, Variables(spec.initial_weights))
-    ours, _ = factory.trainable(spec.graph, spec.objective, spec.model_batch_size, count)
+    ours, _ = factory.trainable(spec.graph, spec.objective, Batch(count, spec.model_batch_size))
     gradients = ours.step(arrays, count).gradients
 
     weights = {name: data.astype(FLOAT64) for name, data in spec.initial_weights.items()}
     factory = ExecutorFactory(Options.parse(["reference"]), Variables(weights))
     objective = replace(spec.objective, weights=())
-    exact, _ = factory.trainable(widen(spec.graph), objective, spec.model_batch_size, count)
+    exact, _ = factory.trainable(widen(spec.graph), objective, Batch(count, spec.model_batch_size))
     wide = [array.astype(FLOAT64) if array.dtype.kind == "f" else array for array in arrays]
 
     def exact_loss() -> float:

@@ -9,17 +9,14 @@ from typing import Any
 from onert_train.adapt.selectors import Trainable, refuse_empty, select_weights, selects_all
 from onert_train.compiler.lowering.placement import check_placement, refuse, unrunnable
 from onert_train.compiler.options import Options
-from onert_train.compiler.passes.constants import make_variables
 from onert_train.compiler.passes.modes import stored_statistics
 from onert_train.compiler.passes.quantization import (
     integer_stretches,
     is_rounded,
     movable_ranges,
     weight_parameters,
-    with_master_weights,
-    with_variable_ranges,
-    without_rounding,
 )
+from onert_train.compiler.pipeline import make_trainable
 from onert_train.compiler.training.autodiff import without_gradient
 from onert_train.compiler.training.ties import with_ties
 from onert_train.compiler.training.weights import find_weights, ties_of
@@ -136,9 +133,8 @@ class TrainingSpec:
             for at, x in enumerate(graph.operands)
             if x.data is not None and x.name in self.initial_statistics
         ]
-        masters = with_master_weights(with_ties(graph, self._ties), weights, self._rounds)
-        masters = make_variables(masters, [*weights, *self.statistics])
-        self.graph = with_variable_ranges(masters, self.ranges) if self._rounds else without_rounding(masters)
+        ranges = self.ranges if self._rounds else None
+        self.graph = make_trainable(with_ties(graph, self._ties), weights, self.statistics, ranges)
         self.objective = specialization.objective(losses, weights)
         self.inputs = with_names(specialization.tensor_specs("input", graph.inputs), self._model)
         self.targets = with_names(specialization.targets(self.objective), self._model)

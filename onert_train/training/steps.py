@@ -7,17 +7,15 @@ from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from onert_train.compiler.passes.frozen import cut_off_frozen
-from onert_train.compiler.passes.modes import with_batch_statistics, with_dropout
-from onert_train.compiler.passes.rebatch import rebatch
-from onert_train.compiler.summary import Plan
+from onert_train.compiler.artifact import Plan
+from onert_train.compiler.observer import Observer
+from onert_train.compiler.pipeline import Batch, split_frozen
 from onert_train.compiler.training.trainable_graph import Objective
 from onert_train.compiler.training.updates import Update
 from onert_train.ir import Array, Graph
-from onert_train.ir.errors import BudgetError, DataError
+from onert_train.ir.errors import BudgetError
 from onert_train.ir.types import LazyBatch
 from onert_train.runtime.executor_factory import ExecutorFactory
-from onert_train.runtime.executors.observer import Observer
 from onert_train.runtime.executors.trainable import StepResult, TrainableExecutor
 from onert_train.runtime.session import Predictor
 from onert_train.training.dropout import dropout_keys
@@ -55,7 +53,6 @@ class CompiledSteps:
         self._objective = replace(spec.objective, saved_activations=saved_activations)
         self.has_budget = factory.options.memory_budget is not None
         self._batch_size = spec.model_batch_size if spec.specialization.is_whole else batch_size
-        self._training_graph = with_dropout(spec.graph, spec.model_batch_size) if dropout else spec.graph
         self._trainer = lru_cache(_CACHED_STEPS)(self._compile_training)
         self.evaluator = lru_cache(2)(self._compile_evaluation)
 
@@ -74,7 +71,8 @@ class CompiledSteps:
         """Returns the gradients if there is no update. `key` is the seed and the step, for dropout."""
         # Statistics cover a batch as it is, so then each size has its own plan and nothing is padded.
         executor, _ = self._trainer(update, count if self.spec.statistics else self._batch_size)
-        if len(self._training_graph.inputs) > (inputs := len(self.spec.inputs)):
+        if executor.takes_dropout_keys:
+            inputs = len(self.spec.inputs)
             arrays = [*arrays[:inputs], dropout_keys(*key, count), *arrays[inputs:]]
         return executor.step(arrays, count, sample_weights)
 
@@ -84,7 +82,7 @@ class CompiledSteps:
         # Observers expect to see every layer, and a graph that was traced for a whole batch may mix its samples.
         if options.is_watched or spec.specialization.is_whole:
             return None
-        if (halves := cut_off_frozen(spec.graph, spec.model_batch_size, self._dropout)) is None:
+        if (halves := split_frozen(spec.graph, options, self._batch(self._batch_size))) is None:
             return None
         run_bytes = sum(type.nbytes for type in halves.rest.types(halves.rest.inputs))
         reserved = _OUTPUT_COPIES * run_bytes * -(-self._batch_size // spec.model_batch_size)
@@ -104,7 +102,9 @@ class CompiledSteps:
 
     def _compile_evaluation(self, reads_out: bool) -> TrainableExecutor:
         spec, objective = self.spec, replace(self.spec.objective, weights=(), reads_out=reads_out)
-        return self._factory.trainable(spec.graph, objective, spec.model_batch_size, self._batch_size)[0]
+        return self._factory.trainable(spec.graph, objective, Batch(self._batch_size, spec.model_batch_size))[
+            0
+        ]
 
     def watched_by(self, observer: Observer) -> CompiledSteps:
         factory = self._factory.beside(observers=(observer,), executor="linear")
@@ -117,16 +117,9 @@ class CompiledSteps:
     def _compile_training(self, update: Update | None, count: int) -> tuple[TrainableExecutor, Plan]:
         return self._factory.trainable(*self.job(update, count))
 
-    def job(self, update: Update | None, count: int) -> tuple[Graph, Objective, int, int]:
-        """What a factory needs for a step on `count` samples."""
-        spec, objective = self.spec, replace(self._objective, update=update)
-        if not spec.statistics:
-            return self._training_graph, objective, spec.model_batch_size, count
-        runs, spare = divmod(count, spec.model_batch_size)
-        if spare or (whole := rebatch(self._training_graph, runs)) is None:
-            raise DataError(
-                f"batch statistics need all {count} samples in one run, and the model takes {spec.model_batch_size}. "
-                "Export it with an open batch size, or keep the stored statistics"
-            )
-        graph, statistics = with_batch_statistics(whole, spec.statistics)
-        return graph, replace(objective, statistics=statistics if update else ()), count, count
+    def job(self, update: Update | None, count: int) -> tuple[Graph, Objective, Batch]:
+        """Returns what `compile` needs for a training step on `count` samples."""
+        return self.spec.graph, replace(self._objective, update=update), self._batch(count)
+
+    def _batch(self, count: int) -> Batch:
+        return Batch(count, self.spec.model_batch_size, self._dropout, self.spec.statistics)

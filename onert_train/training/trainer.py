@@ -16,8 +16,8 @@ from warnings import warn
 import numpy as np
 
 from onert_train.adapt.selectors import Trainable, with_frozen
+from onert_train.compiler.artifact import Plan
 from onert_train.compiler.options import Options, RuntimeArguments, whole_number
-from onert_train.compiler.summary import Plan
 from onert_train.ir import Array
 from onert_train.ir.errors import FileError, OptionError
 from onert_train.losses import Losses

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import onert_train as ot
+from onert_train.compiler.observer import Observer
 from onert_train.ir import Phase, Stage
-from onert_train.runtime.executors.observer import Observer
 from tests.random_models import RandomModel
 from tests.support import (
     assert_close,

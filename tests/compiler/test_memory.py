@@ -1,15 +1,12 @@
 import numpy as np
 import pytest
 
-from onert_train.backends.contract import Team
 from onert_train.backends.memory import REPLICA, SHARED
-from onert_train.compiler.lowering.lowered_graph import lower
-from onert_train.compiler.lowering.placement import place
 from onert_train.compiler.memory.plan import plan_memory
 from onert_train.compiler.memory.planners import PLANNERS, Block, squeeze, weighted_interval_colouring
 from onert_train.compiler.memory.verifier import PlanError, verify_plan
 from onert_train.compiler.options import Options
-from onert_train.compiler.training.trainable_graph import build_trainable_graph
+from onert_train.compiler.pipeline import compile
 from onert_train.training.spec import TrainingSpec
 from tests.support import small_classifier
 
@@ -51,9 +48,7 @@ def test_a_chain_needs_two_blocks():
 def planned(planner):
     options = Options.parse(["reference"])
     problem = TrainingSpec(small_classifier(), "mse", "all", options)
-    graph = lower(
-        place(build_trainable_graph(problem.graph, problem.objective, 1).graph, options), options, Team()
-    ).graph
+    graph = compile(problem.graph, problem.objective, options).lowered.graph
     plan = plan_memory(graph, planner)
     return graph, plan.places, {SHARED: plan.shared_bytes, REPLICA: plan.lane_bytes}
 

@@ -10,7 +10,7 @@ import onert_train as ot
 from onert_train.backends.reference.backend import ReferenceBackend, ReferenceContext
 from onert_train.compiler import drafts
 from onert_train.compiler.memory.verifier import PlanError
-from onert_train.runtime.executors.observer import Observer
+from onert_train.compiler.observer import Observer
 from tests.random_models import RandomModel
 from tests.support import assert_identical, classifier_data, classifier_trainer
 

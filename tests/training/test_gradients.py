@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import onert_train as ot
-from onert_train.compiler.lowering import micro_batches as slicing
+from onert_train.compiler import pipeline
+from onert_train.compiler.lowering.micro_batches import Choices
 from onert_train.ops.elementwise import Sigmoid
 from tests.random_models import RandomModel
 from tests.support import assert_close, classifier_data, classifier_trainer, small_classifier
@@ -16,10 +17,13 @@ def test_random_models_match_jax(seed, monkeypatch):
     samples = int(case.random.integers(1, 12))
     x, y = case.data(samples)
     outputs, loss, gradients = case.answers(x, y)
-    # These models are too small to be sliced of their own accord.
-    monkeypatch.setattr(slicing, "_OPERATION_COST", 0)
-    monkeypatch.setattr(slicing, "_USES_PER_WEIGHT", seed % 3 * 16)
-    monkeypatch.setattr(slicing, "_LANE_USES_PER_WEIGHT", 0)
+
+    def forced(placed, invocations, target):
+        """Splits the batch, for which these models are too small of their own accord."""
+        replicas = min(target.threads, 2 ** (seed % 2 + 1))
+        return [Choices(min(seed % 3 + 1, invocations), replicas), Choices(1, replicas), Choices(1)]
+
+    monkeypatch.setattr(pipeline, "fastest_choices", forced)
     for backend, threads, batch_size in [
         ("reference", 1, 4),
         ("native", 1, 3),

@@ -25,12 +25,8 @@ def path(tmp_path):
 
 @pytest.fixture
 def compilations(monkeypatch):
-    kinds, compile = [], ExecutorFactory._executor
-    monkeypatch.setattr(
-        ExecutorFactory,
-        "_executor",
-        lambda self, kind, *rest: kinds.append(kind) or compile(self, kind, *rest),
-    )
+    kinds, create = [], ExecutorFactory.create
+    monkeypatch.setattr(ExecutorFactory, "create", lambda self, x: kinds.append(x.kind) or create(self, x))
     return kinds
 
 

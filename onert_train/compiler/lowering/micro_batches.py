@@ -5,19 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from onert_train.backends.contract import Team
-from onert_train.compiler.lowering.lowered_graph import can_run_replicas
-from onert_train.compiler.lowering.placement import place
+from onert_train.compiler.costs import OPERATION_COST
+from onert_train.compiler.lowering.order import linearize
 from onert_train.compiler.options import Options
-from onert_train.compiler.passes.rebatch import rebatch
-from onert_train.ir import Graph
+from onert_train.ir import Graph, Stage
 from onert_train.ops.indexing import Gather
 
 # Every slice streams all the weights and accumulators through the cache. Small slices keep activations
-# there instead, so a slice is only as large as it takes to use each weight this many times...
+# there instead, so a slice is only as large as it takes to use each weight this many times,
+# and to outweigh the fixed cost of each operation.
 _USES_PER_WEIGHT = 128
-# ...and to outweigh the fixed cost of each operation, in multiply-adds.
-_OPERATION_COST = 20_000
 # Each lane adds a copy of the gradients to sum. With fewer uses than this, threads share operations instead.
 _LANE_USES_PER_WEIGHT = 24
 # Weights beyond this many come from main memory, and then must be used this much more often for a slice or a lane.
@@ -29,29 +26,53 @@ _MAX_IDLE = 0.15
 _LARGE_SLICE_BYTES = 64 * 2**20
 
 
-class Slicing(NamedTuple):
-    graph: Graph  # Takes one slice.
-    runs: int  # How many runs of the original graph one slice holds.
-    team: Team
+class Choices(NamedTuple):
+    """The ways in which a step can trade time for memory, apart from recomputation."""
+
+    invocations: int  # Of the model in one micro-batch.
+    replicas: int = 1  # The micro-batches that run at once.
+    optimizer_in_backward: bool = False
+    packs_late: bool = False  # Weights are packed just before each use.
+
+    @property
+    def scheduled_stages(self) -> tuple[Stage, ...]:
+        """Returns the stages that hold the forward and the backward pass."""
+        return (Stage.BODY, Stage.EPILOGUE, Stage.UPDATE) if self.optimizer_in_backward else (Stage.BODY,)
 
 
-def slicings(graph: Graph, runs: int, options: Options) -> Iterator[Slicing]:
-    """Ways to do `runs` runs of `graph`, fastest first. The last has one lane, and so is always possible."""
-    if can_run_replicas(place(graph, options), options):
-        work, weights = _work_and_weights(graph)
+def fastest_choices(placed: Graph, invocations: int, target: Options) -> Iterator[Choices]:
+    """Yields ways to run a batch of so many invocations, fastest first. The last is always possible."""
+    if can_run_replicas(linearize(placed), target):
+        work, weights = _work_and_weights(placed)
         is_cached = weights <= _CACHED_WEIGHTS
-        lanes = _lanes(runs, options.threads, work, weights * (1 if is_cached else _UNCACHED_LANE_FACTOR))
+        replicas = _lanes(
+            invocations, target.threads, work, weights * (1 if is_cached else _UNCACHED_LANE_FACTOR)
+        )
         weights *= 1 if is_cached else _UNCACHED_SLICE_FACTOR
-        wanted = (_USES_PER_WEIGHT * weights + _OPERATION_COST * len(graph.operations)) // max(work, 1)
-        yield sliced(graph, _even_slice(-(-runs // lanes), wanted), Team(options.threads, lanes))
+        wanted = (_USES_PER_WEIGHT * weights + OPERATION_COST * len(placed.operations)) // max(work, 1)
+        yield Choices(_even_slice(-(-invocations // replicas), wanted), replicas)
+        yield Choices(1, replicas)  # For a graph that cannot be rebatched.
     # Where Python loops over the slices, fewer are faster.
-    run_bytes = sum(graph.operands[operand].type.nbytes for operand in graph.downstream(graph.inputs))
-    yield sliced(graph, _even_slice(runs, _LARGE_SLICE_BYTES // max(run_bytes, 1)), Team(options.threads))
+    nbytes = sum(placed.operands[operand].type.nbytes for operand in placed.downstream(placed.inputs))
+    yield Choices(_even_slice(invocations, _LARGE_SLICE_BYTES // max(nbytes, 1)))
+    yield Choices(1)
 
 
-def sliced(graph: Graph, runs: int, team: Team) -> Slicing:
-    rebatched = rebatch(graph, runs)
-    return Slicing(graph, 1, team) if rebatched is None else Slicing(rebatched, runs, team)
+def unpadded(choices: Choices, invocations: int) -> Choices:
+    """Shrinks the micro-batch until it divides the batch, and every replica gets one."""
+    largest = min(choices.invocations, invocations // choices.replicas)
+    return choices._replace(invocations=max(x for x in range(1, largest + 1) if invocations % x == 0))
+
+
+def can_run_replicas(linear: Graph, target: Options) -> bool:
+    """Tells whether one backend can be handed the whole body, and the sums over its replicas."""
+    names = {
+        operation.backend
+        for operation in linear.operations
+        if operation.op.has_kernel
+        and (operation.stage is Stage.BODY or (operation.stage is Stage.EPILOGUE and operation.op.overwrites))
+    }
+    return target.allows_whole_steps and len(names) == 1 and target.backends[names.pop()].runs_micro_batches
 
 
 def _work_and_weights(graph: Graph) -> tuple[int, int]:

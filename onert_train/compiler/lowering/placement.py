@@ -33,8 +33,16 @@ def place(graph: Graph, options: Options) -> Graph:
         backend_of.update(dict.fromkeys(operation.outputs, backend))
         operations.append(operation._replace(backend=backend))
     if not all(operation.backend for operation in operations):
-        refuse(unrunnable(graph, options), "run")
+        refuse(unrunnable(graph, options), options.purpose)
     return graph.with_operations(operations)
+
+
+def backends_by_layer(placed: Graph) -> dict[int, tuple[str, ...]]:
+    backends: dict[int, dict[str, None]] = {}
+    for operation in placed.operations:
+        if operation.origin.position >= 0 and not operation.op.is_view:
+            backends.setdefault(operation.origin.position, {})[operation.backend] = None
+    return {position: tuple(names) for position, names in backends.items()}
 
 
 def _first_able(graph: Graph, operation: Operation, names: Iterable[str], options: Options) -> str | None:
@@ -46,7 +54,7 @@ def _first_able(graph: Graph, operation: Operation, names: Iterable[str], option
 
 
 def _chosen_backends(graph: Graph, options: Options) -> dict[Origin, str]:
-    """A layer's position beats its kind, which beats the name of one of its operations."""
+    """Reads the placement. A layer's position beats its kind, which beats the name of one of its operations."""
     chosen: dict[Origin, str] = {}
     for operation in graph.operations if options.placement else ():
         origin = operation.origin
@@ -80,7 +88,7 @@ def check_placement(graph: Graph, layers: Sequence[Origin], options: Options) ->
 
 
 def unrunnable(graph: Graph, options: Options) -> list[tuple[Origin, str]]:
-    """Each layer that no selected backend can run, and why."""
+    """Lists each layer that no selected backend can run, and why."""
     unsupported_reasons, graph = [], inference_mode(graph)
     selected = {name: backend for name, backend in options.backends.items() if name != "builtin"}
     for operation in graph.operations:
@@ -89,9 +97,8 @@ def unrunnable(graph: Graph, options: Options) -> list[tuple[Origin, str]]:
             unsupported_reasons.append((operation.origin, op.reason))
         elif not op.is_view and _first_able(graph, operation, options.backends, options) is None:
             refusals = "; ".join(f"{name} {b.refusal(op, types)}" for name, b in selected.items())
-            hint = (
-                "" if "reference" in options.backends else " (add 'reference' to the backends as a fallback)"
-            )
+            has_fallback = options.purpose == "run" and "reference" not in options.backends
+            hint = " (add 'reference' to the backends as a fallback)" if has_fallback else ""
             unsupported_reasons.append(
                 (operation.origin, f"{op.name} of {', '.join(map(str, types))}: {refusals}{hint}")
             )
@@ -99,7 +106,7 @@ def unrunnable(graph: Graph, options: Options) -> list[tuple[Origin, str]]:
 
 
 def refuse(unsupported_reasons: Iterable[tuple[Origin, str]], verb: str) -> None:
-    """Raises one error for all the obstacles, if there are any."""
+    """Raises one error for all the unsupported layers, if there are any."""
     by_reason: dict[tuple[str, str], dict[Origin, None]] = {}
     for origin, reason in unsupported_reasons:
         by_reason.setdefault((origin.kind, reason), {})[origin] = None
@@ -113,7 +120,5 @@ def refuse(unsupported_reasons: Iterable[tuple[Origin, str]], verb: str) -> None
         lines.append(
             f"  {first}: {reason}" + (f"; {len(others)} more {kind} likewise ({more})" if others else "")
         )
-    lines.append(
-        "docs/operations.md lists what is supported; convert the model again without these operators."
-    )
+    lines.append("Convert the model again without these operators.")
     raise UnsupportedError("\n".join(lines))

@@ -75,7 +75,7 @@ def _merge_whole_step(sequences: list[OpSequence], options: Options) -> list[OpS
 
     def joins(index: int) -> bool:
         # Under a budget the body is called for a few slices at a time, so that only those are staged.
-        is_inside = 0 <= index < len(sequences) and options.memory_budget is None
+        is_inside = 0 <= index < len(sequences) and not options.stages_inputs
         return is_inside and sequences[index].backend == backend and sequences[index].stage is not Stage.SETUP
 
     start, stop = body[0], body[0] + 1

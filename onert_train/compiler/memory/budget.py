@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from math import inf
 from typing import TypeAlias
 
-from onert_train.compiler.drafts import ACTIVATIONS, BATCH, GRADIENTS, PACKED, Draft
-from onert_train.compiler.lowering.reordering import prepare_in_body
+from onert_train.compiler.artifact import Artifact, Candidate
+from onert_train.compiler.costs import cost, stage_weights
+from onert_train.compiler.lowering.micro_batches import Choices
+from onert_train.compiler.memory.footprint import ACTIVATIONS, BATCH, GRADIENTS, PACKED
 from onert_train.compiler.memory.recompute import Recomputation
+from onert_train.compiler.options import Options
 from onert_train.ir import Stage
 from onert_train.ir.errors import BudgetError, OptionError
 
-# Drafts the step with so many runs in a slice, so many lanes, and early updates or not. None if it cannot.
-Drafter: TypeAlias = Callable[[int, int, bool], Draft | None]
+# The pipeline's stages: from choices to a candidate, and from that and a recomputation schedule to an artifact.
+Lower: TypeAlias = Callable[[Choices], Candidate | None]
+PlanMemory: TypeAlias = Callable[[Candidate, Sequence[int]], Artifact]
 
 MIB = 2**20
 OPTIMIZER_IN_BACKWARD = "each weight is updated as soon as its gradient is complete"
@@ -23,104 +28,113 @@ _WORTH_PLANNING = 0.9
 _MOST_SAVED = 0.8
 
 
-def fit_budget(fastest: Draft, draft: Drafter, budget: int) -> Draft:
-    _require_bounds(fastest)
+def fit_budget(first: Candidate, lower: Lower, plan: PlanMemory, target: Options) -> Artifact:
+    """Returns the plan of `first` if that fits, and otherwise the cheapest one that does."""
+    fastest = plan(first, ())
+    if (budget := target.memory_budget) is None:
+        return fastest
+    _require_bounds(first, target)
     if fastest.peak_bytes <= budget:
         return fastest
-    fitting: list[Draft] = []
-    smallest = fastest
-    for group in _groups(fastest, draft, budget):
-        for start in group:
-            # Recomputing only adds to a draft's cost.
-            if not fitting or start.cost < min(each.cost for each in fitting):
-                found = _recomputed(
-                    start,
-                    budget,
-                    must_plan=start.invocations_per_micro_batch == start.runs
-                    or start.lanes == start.invocations_per_micro_batch == 1,
-                )
-                if found is not None and found.peak_bytes <= budget:
-                    fitting.append(found)
-                elif found is not None and found.peak_bytes < smallest.peak_bytes:
-                    smallest = found
-        if fitting:
-            return min(fitting, key=lambda each: each.cost)
-    raise _refusal(smallest, budget)
+    search = _Search(fastest, plan, budget)
+    # The optimizer moves into the backward pass only if nothing else fits.
+    for group in _choices_to_try(fastest, first.invocations, budget):
+        for start in filter(None, map(lower, group)):
+            search.try_schedules(start)
+            packs = any(x.stage is Stage.PROLOGUE and x.op.has_kernel for x in start.graph.operations)
+            if packs and (late := lower(start.choices._replace(packs_late=True))):
+                search.try_schedules(late)
+        if search.cheapest is not None:
+            return search.cheapest
+    raise _over_budget(search.smallest, budget)
 
 
-def _groups(fastest: Draft, draft: Drafter, budget: int) -> Iterator[Iterator[Draft]]:
-    """Drafts to start from. A later group is tried only if nothing in an earlier one fits."""
-    sizes, lanes = fastest.bytes_by_kind, fastest.lanes
-    gradients = sizes[GRADIENTS] // lanes
-    per_run = max((sizes[ACTIVATIONS] + sizes[BATCH]) // (lanes * fastest.invocations_per_micro_batch), 1)
+def _choices_to_try(fastest: Artifact, invocations: int, budget: int) -> list[list[Choices]]:
+    sizes, (largest, most_replicas, *_) = fastest.bytes_by_kind, fastest.choices
+    gradients = sizes[GRADIENTS] // most_replicas
+    per_invocation = max((sizes[ACTIVATIONS] + sizes[BATCH]) // (most_replicas * largest), 1)
     spare = budget - (fastest.peak_bytes - sizes[GRADIENTS] - sizes[ACTIVATIONS] - sizes[BATCH])
-
-    def micro_batches() -> Iterator[Draft]:
-        for count in (each for each in range(lanes, 0, -1) if lanes % each == 0):
-            room = (spare + sizes[PACKED]) // count - gradients
-            if count > 1 and room < per_run * (1 - _MOST_SAVED):
-                continue
-            most = min(max((spare // count - gradients) // per_run, 1), fastest.invocations_per_micro_batch)
-            # The fewest slices that fit, evened out; then the smallest, which is also the last resort.
-            per_lane = -(-fastest.runs // count)
-            for runs in dict.fromkeys((-(-per_lane // -(-per_lane // most)), 1)):
-                is_fastest = (runs, count) == (fastest.invocations_per_micro_batch, lanes)
-                if (start := fastest if is_fastest else draft(runs, count, False)) is not None:
-                    yield from _with_and_without_prologue(start if is_fastest else _described(start, fastest))
-
-    def early_updates() -> Iterator[Draft]:
-        # These need the whole batch in one slice, which must cost less than the gradients that they save.
-        is_promising = (fastest.runs - 1) * per_run * (1 - _MOST_SAVED) < gradients
-        if is_promising and (start := draft(fastest.runs, 1, True)) is not None:
-            yield from _with_and_without_prologue(replace(start, choices=(OPTIMIZER_IN_BACKWARD,)))
-
-    yield micro_batches()
-    yield early_updates()
+    smaller = []
+    for replicas in (each for each in range(most_replicas, 0, -1) if most_replicas % each == 0):
+        room = (spare + sizes[PACKED]) // replicas - gradients
+        if replicas == 1 or room >= per_invocation * (1 - _MOST_SAVED):
+            most = min(max((spare // replicas - gradients) // per_invocation, 1), largest)
+            # The fewest micro-batches that fit, evened out; then the smallest, which is also the last resort.
+            share = -(-invocations // replicas)
+            smaller += [
+                Choices(size, replicas) for size in dict.fromkeys((-(-share // -(-share // most)), 1))
+            ]
+    # The whole batch is then one micro-batch, which must cost less than the gradients that it saves.
+    is_promising = (invocations - 1) * per_invocation * (1 - _MOST_SAVED) < gradients
+    return [smaller, [Choices(invocations, optimizer_in_backward=True)] if is_promising else []]
 
 
-def _described(start: Draft, fastest: Draft) -> Draft:
-    choices = []
-    if start.invocations_per_micro_batch < fastest.invocations_per_micro_batch:
-        choices.append(f"smaller slices: {start.slices} in a batch, where {fastest.slices} would be fastest")
-    if start.lanes < fastest.lanes:
-        choices.append(
-            f"{start.lanes} slice(s) at a time instead of {fastest.lanes}, with threads sharing operations"
-        )
-    return replace(start, choices=tuple(choices))
+class _Search:
+    """Keeps the cheapest plan that fits, and the smallest one in case none does."""
+
+    def __init__(self, fastest: Artifact, plan: PlanMemory, budget: int) -> None:
+        self._fastest, self._plan, self._budget = fastest, plan, budget
+        self._least_cost = inf
+        self.cheapest: Artifact | None = None
+        self.smallest = fastest
+
+    def try_schedules(self, start: Candidate) -> None:
+        """Finds the least recomputation with which a candidate fits."""
+        graph, choices = start.graph, start.choices
+        weights = stage_weights(start.micro_batches, choices.replicas, self._fastest.target.threads)
+        base = sum(cost(graph, each) * weights[each.stage] for each in graph.operations)
+        if base >= self._least_cost:
+            return
+        search, fixed = Recomputation(graph, choices.scheduled_stages), sum(start.fixed_bytes.values())
+        lowest, share = None, _WORTH_PLANNING * (0.5 if start.roundable else 1)
+        for peak in search.peaks():
+            lowest = search.schedule
+            price = base + search.added_cost * weights[Stage.BODY]
+            if price >= self._least_cost:
+                return
+            if fixed + choices.replicas * peak * share <= self._budget:
+                lowest = None
+                if self._try(start, search.schedule, search.original_length, price):
+                    return
+        # An error must name the smallest budget, which one of these two extremes needs.
+        is_extreme = choices.invocations == start.invocations or choices.invocations == choices.replicas == 1
+        if is_extreme and (lowest is not None or not search.schedule):
+            self._try(start, lowest or [], search.original_length, price if lowest else base)
+
+    def _try(self, start: Candidate, schedule: Sequence[int], original_length: int, price: float) -> bool:
+        repeats = len(schedule) - original_length
+        artifact = self._plan(start, schedule if repeats else ())
+        if artifact.peak_bytes > self._budget:
+            self.smallest = min(self.smallest, artifact, key=lambda each: each.peak_bytes)
+            return False
+        savings = (*artifact.savings, *_savings(artifact, self._fastest, repeats))
+        self.cheapest, self._least_cost = replace(artifact, savings=savings), price
+        return True
 
 
-def _with_and_without_prologue(start: Draft) -> Iterator[Draft]:
-    yield start
-    graph = start.optimized.graph
-    if any(operation.stage is Stage.PROLOGUE and operation.op.has_kernel for operation in graph.operations):
-        yield start.changed(
-            prepare_in_body(graph, start.optimizer_in_backward), "weights are packed just before each use"
-        )
+def _savings(chosen: Artifact, fastest: Artifact, repeats: int) -> Iterator[str]:
+    own, best = chosen.choices, fastest.choices
+    if own.optimizer_in_backward:
+        yield OPTIMIZER_IN_BACKWARD
+    else:
+        if own.invocations < best.invocations:
+            yield (
+                f"smaller micro-batches: {chosen.micro_batches} in a batch, "
+                f"where {fastest.micro_batches} would be fastest"
+            )
+        if own.replicas < best.replicas:
+            yield f"{own.replicas} replica(s) instead of {best.replicas}, with threads sharing operations"
+    if own.packs_late:
+        yield "weights are packed just before each use"
+    if repeats:
+        yield f"{repeats} operation(s) are computed again for the backward pass"
 
 
-def _recomputed(start: Draft, budget: int, must_plan: bool) -> Draft | None:
-    """`start` with the least recomputation that fits. If none does: with the most, provided that `must_plan`."""
-    stages = (Stage.BODY, Stage.EPILOGUE, Stage.UPDATE) if start.optimizer_in_backward else (Stage.BODY,)
-    search, fixed = Recomputation(start.optimized.graph, stages), sum(start.fixed_bytes.values())
-
-    def draft(schedule: list[int]) -> Draft:
-        repeats = len(schedule) - search.original_length
-        choice = f"{repeats} operation(s) are computed again for the backward pass"
-        return start.changed(search.graph(schedule), choice) if repeats else start
-
-    lowest, share = None, _WORTH_PLANNING * (0.5 if start.narrows else 1)
-    for peak in search.peaks():
-        lowest = search.schedule
-        if fixed + start.lanes * peak * share <= budget and (found := draft(lowest)).peak_bytes <= budget:
-            return found
-    return (start if lowest is None else draft(lowest)) if must_plan else None
-
-
-def _require_bounds(draft: Draft) -> None:
-    graph = draft.optimized.graph
+def _require_bounds(candidate: Candidate, target: Options) -> None:
+    graph = candidate.graph
     # `builtin` last, since it is usually there on another backend's account.
     for operation in sorted(graph.operations, key=lambda each: each.backend == "builtin"):
-        backend = draft.options.backends[operation.backend]
+        backend = target.backends[operation.backend]
         if operation.op.has_kernel and backend.allocated_bytes(graph, operation) is None:
             raise OptionError(
                 f"a memory budget cannot be kept: {operation} runs on the backend {backend.name!r}, which does not "
@@ -128,7 +142,7 @@ def _require_bounds(draft: Draft) -> None:
             )
 
 
-def _refusal(smallest: Draft, budget: int) -> BudgetError:
+def _over_budget(smallest: Artifact, budget: int) -> BudgetError:
     kinds = sorted(smallest.bytes_by_kind.items(), key=lambda item: -item[1])
     parts = ", ".join(
         f"{kind} {shown_size(nbytes)}" for kind, nbytes in kinds if nbytes * 100 >= smallest.peak_bytes
@@ -142,6 +156,6 @@ def _refusal(smallest: Draft, budget: int) -> BudgetError:
 
 
 def shown_size(nbytes: int) -> str:
-    """Rounded up, and written as `memory_budget` reads it."""
+    """Writes a size as `memory_budget` reads it, rounded up."""
     unit, name = (MIB, "MiB") if nbytes >= MIB else (2**10, "KiB")
     return f"{-(-nbytes * 10 // unit) / 10:.1f}".removesuffix(".0") + name

@@ -7,15 +7,15 @@ last, after fusion and recomputation, so that they hinder neither, and whatever 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import pairwise
 from math import inf
 from typing import NamedTuple
 
-import numpy as np
-
-from onert_train.ir import FLOAT32, Array, Graph, Op, Operand, Operation, Phase, Stage, TensorType
+from onert_train.compiler.liveness import find_uses, live_bytes, viewed_operands
+from onert_train.compiler.options import Options
+from onert_train.ir import FLOAT32, Array, Graph, Op, Operand, Operation, Phase, Stage
 from onert_train.ops import convolution
 from onert_train.ops.elementwise import ClipGradient, Div, Mul, Sigmoid, Sub
 from onert_train.ops.maths import GeluGradient
@@ -50,7 +50,7 @@ class _Wait(NamedTuple):
 
 
 def roundable(graph: Graph, format: str) -> dict[int, Narrow]:
-    """The activations whose backward readers bear rounding, each with the operation that keeps its mask."""
+    """Finds the saved activations that are safe in 16 bits, each with a cast that preserves its ReLU mask."""
     if format == "float32":
         return {}
     masks: dict[int, set[tuple[float, float]]] = defaultdict(set)
@@ -86,21 +86,14 @@ def _bears_rounding(graph: Graph, reader: Operation) -> bool:
     return isinstance(reader.op, _BEAR_ROUNDING)
 
 
-def narrow_waiting(
-    graph: Graph, narrows: Mapping[int, Narrow], can_run: Callable[[str, Op, TensorType], bool]
-) -> Graph:
-    """Narrows those of `narrows` that wait where the most memory is in use. `can_run` takes a backend's name."""
-    uses: dict[int, list[int]] = defaultdict(list)
-    for at, operation in enumerate(graph.operations):
-        if not operation.op.is_view:
-            for operand in (*operation.inputs, *operation.outputs, operation.scratch):
-                if operand is not None:
-                    uses[graph.viewed(operand)].append(at)
+def save_in_16_bits(graph: Graph, narrows: Mapping[int, Narrow], target: Options) -> Graph:
+    """Casts those of `narrows` that wait for the backward pass where the most memory is in use."""
+    uses = find_uses(graph, viewed_operands(graph), with_views=False)
 
     def is_possible(value: int) -> bool:
-        backend, op = graph.operations[graph.producer[value]].backend, narrows[value]
+        backend, op = target.backends[graph.operations[graph.producer[value]].backend], narrows[value]
         type = graph.operands[value].type
-        return can_run(backend, op, type) and can_run(backend, Widen(op.format), op.infer(type))
+        return not (backend.refusal(op, (type,)) or backend.refusal(Widen(op.format), (op.infer(type),)))
 
     waits = [wait for wait in _waits(graph, uses, narrows) if is_possible(wait.value)]
     live = _live_bytes(graph, uses)
@@ -112,8 +105,8 @@ def narrow_waiting(
     return _converted(graph, worthwhile, narrows) if worthwhile else graph
 
 
-def narrowing_choices(graph: Graph, format: str) -> tuple[str, ...]:
-    """For the plan: what became of the format that the user asked for."""
+def describe_format(graph: Graph, format: str) -> tuple[str, ...]:
+    """Says what became of the format that the user asked for."""
     if count := sum(isinstance(operation.op, Narrow) for operation in graph.operations):
         return (f"{count} activation(s) wait for the backward pass in {format}",)
     return (
@@ -122,7 +115,7 @@ def narrowing_choices(graph: Graph, format: str) -> tuple[str, ...]:
 
 
 def _waits(graph: Graph, uses: Mapping[int, list[int]], narrows: Mapping[int, Narrow]) -> Iterator[_Wait]:
-    """Each value's longest wait after its last forward use."""
+    """Yields each value's longest wait after its last forward use."""
     operations = graph.operations
     overwritten = (x for each in operations for x in each.inputs[: each.op.overwrites])
     pinned = set(map(graph.viewed, (*graph.outputs, *overwritten)))
@@ -136,14 +129,14 @@ def _waits(graph: Graph, uses: Mapping[int, list[int]], narrows: Mapping[int, Na
 
 
 def _live_bytes(graph: Graph, uses: Mapping[int, list[int]]) -> Array:
-    """At each position, of what the slice computes."""
-    live = np.zeros(len(graph.operations), np.int64)
+    """Counts what the micro-batch computes, at each position."""
+    blocks = []
     for value, positions in uses.items():
         first, operand = graph.operations[positions[0]], graph.operands[value]
         is_made = value == first.scratch or value in first.outputs[first.op.overwrites :]
         if is_made and first.stage >= Stage.BODY and operand.is_planned:
-            live[positions[0] : positions[-1] + 1] += operand.type.nbytes
-    return live
+            blocks.append((operand.type.nbytes, positions[0], positions[-1]))
+    return live_bytes(blocks, len(graph.operations))
 
 
 def _converted(graph: Graph, waits: list[_Wait], narrows: Mapping[int, Narrow]) -> Graph:

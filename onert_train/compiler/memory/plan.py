@@ -3,29 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 
 from onert_train.backends.memory import ALIGNMENT, REPLICA, SHARED, Place
+from onert_train.compiler.artifact import MemoryPlan
+from onert_train.compiler.liveness import Block, find_uses
 from onert_train.compiler.lowering.sequences import OpSequence
-from onert_train.compiler.memory.planners import Block, Planner
+from onert_train.compiler.memory.planners import Planner
 from onert_train.ir import Graph, Stage, Storage
 
 
-@dataclass(frozen=True)
-class MemoryPlan:
-    places: Mapping[int, Place]
-    # The regions outside the arena, by the operand that each holds: constants, variables, inputs, outputs.
-    regions: Mapping[int, int]
-    shared_bytes: int  # What the stages before the body leave for all lanes.
-    lane_bytes: int  # What each lane has to itself. The stages after the body use the first lane's.
-
-    @property
-    def region_count(self) -> int:
-        return REPLICA + 1 + len(self.regions)
-
-
 def plan_memory(graph: Graph, planner: Planner, unordered: Sequence[OpSequence] = ()) -> MemoryPlan:
-    """`unordered` are the jobs, if only their dependencies will decide the order in which they run."""
+    """Plans the arena. `unordered` are the jobs, if only their dependencies will decide the order in which they run."""
     homes = _homes(graph)
     owners = {operand: owner for operand, (owner, _) in homes.items()}
     regions: dict[int, int] = {}
@@ -49,7 +37,7 @@ def plan_memory(graph: Graph, planner: Planner, unordered: Sequence[OpSequence] 
 
 
 def _homes(graph: Graph) -> dict[int, tuple[int, int]]:
-    """For each planned operand in use: the operand that owns its memory, and its offset in that."""
+    """Maps each planned operand in use to the operand that owns its memory, and its offset in that."""
     inside: dict[int, tuple[int, int]] = {}
     used = dict.fromkeys(graph.inputs)
     for operation in graph.operations:
@@ -90,18 +78,13 @@ def _outside_arena(graph: Graph, owners: Mapping[int, int]) -> list[int]:
 def _lifetimes(
     graph: Graph, owners: Mapping[int, int], last_of: Callable[[Iterable[int]], int]
 ) -> dict[int, dict[int, Block]]:
-    """The blocks of each region of the arena, by owner."""
+    """Returns the blocks of each region of the arena, by owner."""
     operations, end = graph.operations, len(graph.operations)
     body = [at for at, operation in enumerate(operations) if operation.stage is Stage.BODY] or [0]
-    uses: dict[int, list[int]] = {}
-    for at, operation in enumerate(operations):
-        for index in (*operation.inputs, *operation.outputs, operation.scratch):
-            if index is not None and index in owners:
-                uses.setdefault(owners[index], []).append(at)
     results = {owners.get(output) for output in graph.outputs}
 
     regions: dict[int, dict[int, Block]] = {SHARED: {}, REPLICA: {}}
-    for owner, positions in uses.items():
+    for owner, positions in find_uses(graph, owners).items():
         operand, start, made_in = graph.operands[owner], positions[0], operations[positions[0]].stage
         stop = end if owner in results else last_of(positions)
         outlives_stage = stop == end or operations[stop].stage is not made_in

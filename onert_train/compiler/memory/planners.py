@@ -5,17 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 from math import inf
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
+from onert_train.compiler.liveness import Block, live_bytes
+
 _MOST_ROUNDS, _MOST_PLACEMENTS = 100, 20_000
-
-
-class Block(NamedTuple):
-    size: int
-    first: int  # Positions in the linear order, both included.
-    last: int
 
 
 Planner: TypeAlias = Callable[[Sequence[Block]], list[int]]
@@ -43,9 +39,7 @@ def squeeze(blocks: Sequence[Block]) -> list[int]:
     """
     from random import Random
 
-    live = np.zeros(max((block.last for block in blocks), default=0) + 1, np.int64)
-    for size, first, last in blocks:
-        live[first : last + 1] += size
+    live = live_bytes(blocks, max((block.last for block in blocks), default=0) + 1)
     order = sorted(range(len(blocks)), key=lambda index: -blocks[index].size)
     best, least, chance = list[int](), inf, Random(0)
     for _ in range(min(_MOST_ROUNDS, 1 + _MOST_PLACEMENTS // len(blocks)) if blocks else 0):
@@ -77,4 +71,9 @@ def _lowest_fit(blocks: Sequence[Block], order: Iterable[int]) -> list[int]:
     return offsets
 
 
-PLANNERS: dict[str, Planner] = {"wic": weighted_interval_colouring, "firstfit": first_fit, "bump": bump}
+PLANNERS: dict[str, Planner] = {
+    "wic": weighted_interval_colouring,
+    "firstfit": first_fit,
+    "bump": bump,
+    "squeeze": squeeze,
+}

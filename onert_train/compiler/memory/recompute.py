@@ -6,12 +6,12 @@ some more than once, and a reader always takes the latest computation of its ope
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate
 from typing import NamedTuple
 
 from onert_train.compiler.costs import cost
+from onert_train.compiler.liveness import find_lives, live_bytes, viewed_operands
 from onert_train.ir import Graph, Operation, Stage
 from onert_train.ops.movement import Reshape
 
@@ -21,11 +21,6 @@ _LONGEST_CHAIN = 12
 # The search ends after this many rounds without a new best, or once the body costs this many times as much.
 _PATIENCE = 6
 _MOST_COST = 3.0
-
-
-class _Life(NamedTuple):
-    value: int
-    uses: list[int]  # Positions in the schedule. The first computes it.
 
 
 class _Drop(NamedTuple):
@@ -38,82 +33,63 @@ class _Drop(NamedTuple):
 
 
 class Recomputation:
+    """Searches for schedules of the operations in `stages` with ever lower peaks."""
+
     def __init__(self, graph: Graph, stages: tuple[Stage, ...] = (Stage.BODY,)) -> None:
-        self._graph, self._stages = graph, stages
-        operations = graph.operations
-        self.schedule = [
-            at for at, each in enumerate(operations) if each.stage in stages and each.op.has_kernel
-        ]
-        self._reads = {at: [*dict.fromkeys(map(graph.viewed, operations[at].inputs))] for at in self.schedule}
-        self._costs = {at: cost(graph, operations[at]) for at in self.schedule}
+        operands, owners = graph.operands, viewed_operands(graph)
+        running = {at: x for at, x in enumerate(graph.operations) if x.stage in stages and x.op.has_kernel}
+        self.schedule = list(running)
+        self.original_length = len(running)
+        self.added_cost = 0  # Of the repeats in `schedule`.
+        self._reads = {at: [*{owners[x]: None for x in each.inputs}] for at, each in running.items()}
+        self._costs = {at: cost(graph, each) for at, each in running.items()}
+        self._outputs = {at: each.outputs for at, each in running.items()}
         self._bytes = {
-            output: graph.operands[output].type.nbytes
-            for at in self.schedule
-            for output in operations[at].outputs[operations[at].op.overwrites :]
-            if graph.operands[output].is_planned
+            x: operands[x].type.nbytes
+            for each in running.values()
+            for x in each.outputs[each.op.overwrites :]
+            if operands[x].is_planned
         }
-        outside = [x for each in operations if each.stage not in stages for x in each.inputs]
-        self._lasting = {graph.viewed(operand) for operand in (*graph.outputs, *outside)}
+        self._scratch = {
+            at: operands[x.scratch].type.nbytes for at, x in running.items() if x.scratch is not None
+        }
+        self._steps = {
+            at: (
+                [x for x in self._reads[at] if x in self._bytes],
+                [x for x in each.outputs if x in self._bytes],
+            )
+            for at, each in running.items()
+        }
+        outside = [x for each in graph.operations if each.stage not in stages for x in each.inputs]
+        self._lasting = {owners[x] for x in (*graph.outputs, *outside)}
         self._overwriter = {
-            graph.viewed(x): at
-            for at in self.schedule
-            for x in operations[at].inputs[: operations[at].op.overwrites]
+            owners[x]: at for at, each in running.items() for x in each.inputs[: each.op.overwrites]
         }
-        self._repeatable = {
-            operations[at].outputs[0]: at
-            for at in self.schedule
-            if len(operations[at].outputs) == 1
-            and operations[at].outputs[0] in self._bytes
-            and operations[at].outputs[0] not in self._lasting
-            and operations[at].outputs[0] not in self._overwriter
-        }
-        self.original_length = len(self.schedule)
+        repeatable = self._bytes.keys() - self._lasting - self._overwriter.keys()
+        self._repeatable = {x[0]: at for at, x in self._outputs.items() if len(x) == 1 and x[0] in repeatable}
 
     def peaks(self) -> Iterator[int]:
-        """Changes `schedule` step by step, and gives each new lowest peak. The steps do not depend on any budget."""
-        allowed, best, misses = _MOST_COST * sum(self._costs.values()), None, 0
-        while (
-            self.schedule
-            and misses < _PATIENCE
-            and sum(map(self._costs.__getitem__, self.schedule)) <= allowed
-        ):
-            lives = self._lives()
-            live = self._live_bytes(lives)
-            if best is None or max(live) < best:
-                best, misses = max(live), 0
-                yield best
+        """Changes `schedule` step by step, and yields each new lowest peak. The steps depend on no budget."""
+        original, best, misses = sum(self._costs.values()), None, 0
+        while self.schedule and misses < _PATIENCE and original + self.added_cost <= _MOST_COST * original:
+            lives, end = find_lives(map(self._steps.__getitem__, self.schedule)), len(self.schedule)
+            latest = dict(lives)
+            for value in self._lasting & latest.keys():
+                latest[value].append(end - 1)
+            blocks = [(self._bytes[value], uses[0], uses[-1]) for value, uses in lives]
+            blocks += [(self._scratch[x], at, at) for at, x in enumerate(self.schedule) if x in self._scratch]
+            live = live_bytes(blocks, end)
+            peak = int(live.max())
+            if best is None or peak < best:
+                best, misses = peak, 0
+                yield peak
             else:
                 misses += 1
-            if not self._relieve(lives, live.index(max(live)), _STRIDE * max(live)):
+            if not self._relieve(lives, int(live.argmax()), _STRIDE * peak):
                 return
+            self.added_cost = sum(map(self._costs.__getitem__, self.schedule)) - original
 
-    def _lives(self) -> list[_Life]:
-        lives: list[_Life] = []
-        latest: dict[int, list[int]] = {}
-        for position, at in enumerate(self.schedule):
-            for value in self._reads[at]:
-                if value in latest:
-                    latest[value].append(position)
-            for value in self._graph.operations[at].outputs:
-                if value in self._bytes:
-                    latest[value] = [position]
-                    lives.append(_Life(value, latest[value]))
-        for value in self._lasting & latest.keys():
-            latest[value].append(len(self.schedule) - 1)
-        return lives
-
-    def _live_bytes(self, lives: list[_Life]) -> list[int]:
-        changes = [0] * (len(self.schedule) + 1)
-        for value, uses in lives:
-            changes[uses[0]] += self._bytes[value]
-            changes[uses[-1] + 1] -= self._bytes[value]
-        scratches = (self._graph.operations[at].scratch for at in self.schedule)
-        return [
-            live + (0 if scratch is None else self._graph.operands[scratch].type.nbytes)
-            for live, scratch in zip(accumulate(changes), scratches, strict=False)
-        ]
-
-    def _relieve(self, lives: list[_Life], peak: int, wanted: float) -> bool:
+    def _relieve(self, lives: list[tuple[int, list[int]]], peak: int, wanted: float) -> bool:
         """Drops the cheapest values that merely wait at position `peak`, until `wanted` bytes are saved there."""
         waiting = {value: uses for value, uses in lives if uses[0] <= peak <= uses[-1]}
         drops = [
@@ -175,56 +151,59 @@ class Recomputation:
         # A computation whose readers all take a later one is left with none.
         needed, kept = set(self._lasting), []
         for at in reversed(schedule):
-            outputs = self._graph.operations[at].outputs
+            outputs = self._outputs[at]
             if not outputs or outputs[0] not in self._repeatable or outputs[0] in needed:
                 needed.difference_update(outputs)
                 needed.update(self._reads[at])
                 kept.append(at)
         self.schedule = kept[::-1]
 
-    def graph(self, schedule: list[int]) -> Graph:
-        """The schedule as a graph, with a new operand for each repeat."""
-        graph, operands = self._graph, list(self._graph.operands)
-        scheduled: list[Operation] = []
-        latest: dict[int, int] = {}
-        done: set[int] = set()
 
-        def another(operand: int) -> int:
-            operands.append(operands[operand])
-            return len(operands) - 1
+def recompute(graph: Graph, schedule: Sequence[int], stages: tuple[Stage, ...]) -> Graph:
+    """Turns a schedule of the operations in `stages` into a graph, with a new operand for each repeat."""
+    operands, owners = list(graph.operands), viewed_operands(graph)
+    scheduled: list[Operation] = []
+    latest: dict[int, int] = {}
+    done: set[int] = set()
 
-        def read(operand: int, reader: Operation) -> int:
-            value = graph.viewed(operand)
-            if value == operand or value not in latest:
-                return latest.get(operand, operand)
-            view, shape = another(operand), operands[operand].type.shape
-            scheduled.append(
-                reader._replace(op=Reshape(shape), inputs=(latest[value],), outputs=(view,), scratch=None)
-            )
-            return view
+    def another(operand: int) -> int:
+        operands.append(operands[operand])
+        return len(operands) - 1
 
-        views: dict[int, list[Operation]] = {}
-        for each in graph.operations:
-            if each.stage in self._stages and each.op.is_view:
-                views.setdefault(graph.producer.get(graph.viewed(each.outputs[0]), -1), []).append(each)
-        scheduled += [
-            view._replace(stage=self._stages[0])
-            for at, group in views.items()
-            if at not in self._reads
-            for view in group
-        ]
-        stage = self._stages[0]
-        for at in schedule:
-            operation = graph.operations[at]
-            stage = max(stage, operation.stage)
+    def read(operand: int, reader: Operation) -> int:
+        value = owners[operand]
+        if value == operand or value not in latest:
+            return latest.get(operand, operand)
+        view, shape = another(operand), operands[operand].type.shape
+        scheduled.append(
+            reader._replace(op=Reshape(shape), inputs=(latest[value],), outputs=(view,), scratch=None)
+        )
+        return view
+
+    views: dict[int, list[Operation]] = {}
+    for each in graph.operations:
+        if each.stage in stages and each.op.is_view:
+            views.setdefault(graph.producer.get(graph.viewed(each.outputs[0]), -1), []).append(each)
+    scheduled += [
+        view._replace(stage=stages[0])
+        for at, group in views.items()
+        if at < 0 or graph.operations[at].stage not in stages
+        for view in group
+    ]
+    stage = stages[0]
+    for at in schedule:
+        operation = graph.operations[at]
+        stage = max(stage, operation.stage)
+        if operation.stage is not stage:
             operation = operation._replace(stage=stage)
-            operation = operation._replace(inputs=tuple([read(x, operation) for x in operation.inputs]))
-            if at in done:
-                latest[operation.outputs[0]] = another(operation.outputs[0])
-                scratch = None if operation.scratch is None else another(operation.scratch)
-                operation = operation._replace(outputs=(latest[operation.outputs[0]],), scratch=scratch)
-            scheduled += [operation, *(view._replace(stage=stage) for view in views.pop(at, ()))]
-            done.add(at)
-        before = [each for each in graph.operations if each.stage < self._stages[0]]
-        after = [each for each in graph.operations if each.stage > self._stages[-1]]
-        return replace(graph, operands=tuple(operands), operations=(*before, *scheduled, *after)).pruned()
+        if (inputs := tuple([read(x, operation) for x in operation.inputs])) != operation.inputs:
+            operation = operation._replace(inputs=inputs)
+        if at in done:
+            latest[operation.outputs[0]] = another(operation.outputs[0])
+            scratch = None if operation.scratch is None else another(operation.scratch)
+            operation = operation._replace(outputs=(latest[operation.outputs[0]],), scratch=scratch)
+        scheduled += [operation, *(view._replace(stage=stage) for view in views.pop(at, ()))]
+        done.add(at)
+    before = [each for each in graph.operations if each.stage < stages[0]]
+    after = [each for each in graph.operations if each.stage > stages[-1]]
+    return replace(graph, operands=tuple(operands), operations=(*before, *scheduled, *after)).pruned()

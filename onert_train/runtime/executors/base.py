@@ -1,18 +1,51 @@
-"""What all executors share: binding the caller's arrays, and the order of the stages."""
+"""A bound program, what all its executors share, and the Linear executor."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+from onert_train.backends.contract import Kernel
+from onert_train.backends.memory import Memory, Workspace
+from onert_train.compiler.observer import Observer
 from onert_train.files.pages import evict_pages
-from onert_train.ir import Array, Stage
+from onert_train.ir import Array, Graph, Stage
 from onert_train.ir.limits import out_of_memory
-from onert_train.runtime.executors.program import Program
 
 _ONCE = range(1)
+
+
+class Job(NamedTuple):
+    """The kernel of one op sequence."""
+
+    stage: Stage
+    backend: str
+    kernel: Kernel
+    runs_micro_batches: bool = False  # It is the whole body, and is called once for all slices.
+    after: frozenset[int] = frozenset()  # The jobs of its stage that must end first, by position.
+    rank: float = 0.0  # Of the jobs that are ready, the highest goes first.
+
+
+@dataclass(frozen=True)
+class Program:
+    kind: str  # What observers are told that a run is.
+    graph: Graph
+    jobs: tuple[Job, ...]  # In linear order.
+    memory: Memory
+    workspace: Workspace  # Holds the arena.
+    shared_bytes: int
+    lane_bytes: int
+    lanes: int
+    invocations_per_micro_batch: int  # Of the model at the file's own batch size.
+    model_inputs: int  # How many of the graph's inputs are the model's.
+    host_reads: tuple[str, ...]  # The variables that kernels read in host memory,
+    host_writes: tuple[str, ...]  # and those that they overwrite there.
+    observers: tuple[Observer, ...]
+    stages_inputs: bool  # A batch is read a slice for each lane at a time, and never held whole.
 
 
 class Executor(ABC):
@@ -43,7 +76,7 @@ class Executor(ABC):
         """Runs each job of a stage once, and returns or raises only when none is running."""
 
     def slice_count(self, runs: int) -> int:
-        """Every lane gets a slice, so that none holds sums from an earlier step."""
+        """Gives every lane a slice, so that none holds sums from an earlier step."""
         return max(-(-runs // self.program.invocations_per_micro_batch), self.program.lanes)
 
     def run(self, inputs: Sequence[Array], runs: int) -> list[Array]:
@@ -54,7 +87,7 @@ class Executor(ABC):
         return [output.reshape(padded_runs, output.size // padded_runs)[:runs] for output in outputs]
 
     def run_once(self, *inputs: Array) -> list[Array]:
-        """One run of a plan made for one, in the tensors' own shapes, which may be known only now."""
+        """Runs a plan for one invocation, in the tensors' own shapes, which may be known only now."""
         graph, memory, planned = self.program.graph, self.program.memory, []
         for operand, array in zip(graph.inputs, inputs, strict=True):
             if operand in memory.places:
@@ -81,7 +114,7 @@ class Executor(ABC):
         return outputs
 
     def run_rounds(self, arrays_of: Callable[[int], Sequence[Array]], rounds: int, slices: int) -> None:
-        """One run whose body goes over `slices` slices in each round. The arrays are the inputs, then the outputs."""
+        """Runs one step whose body goes over `slices` slices in each round. The arrays are inputs, then outputs."""
         program, memory = self.program, self.program.memory
         is_intact = program.workspace.lend(memory, program.shared_bytes, program.lane_bytes, program.lanes)
         self._is_set_up &= is_intact or not program.shared_bytes
@@ -128,8 +161,20 @@ class Executor(ABC):
             self.run_stage(Stage.PROLOGUE, _ONCE)
 
 
+class LinearExecutor(Executor):
+    """Runs the jobs in their fixed order."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        self._kernels = {stage: [job.kernel for job in program.jobs if job.stage is stage] for stage in Stage}
+
+    def run_stage(self, stage: Stage, slices: range) -> None:
+        for kernel in self._kernels[stage]:
+            kernel(slices)
+
+
 def repeated(array: Array, count: int, wanted: int) -> Array:
-    """`array`, which holds `count` items, filled up to `wanted` items by repeating them.
+    """Fills `array`, which holds `count` items, up to `wanted` items by repeating them.
 
     Real items, unlike zeros, cannot lead the model to a NaN that a weight of zero would not cancel.
     """

@@ -7,8 +7,7 @@ from collections.abc import Callable
 from heapq import heappop, heappush
 
 from onert_train.ir import Stage
-from onert_train.runtime.executors.base import Executor
-from onert_train.runtime.executors.program import Job, Program
+from onert_train.runtime.executors.base import Executor, Job, Program
 
 
 class JobGraph:

@@ -8,9 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from threading import Condition
 
 from onert_train.ir import Stage
-from onert_train.runtime.executors.base import Executor
+from onert_train.runtime.executors.base import Executor, Program
 from onert_train.runtime.executors.dataflow import JobGraph, ReadyJobs
-from onert_train.runtime.executors.program import Program
 
 
 class _Run:

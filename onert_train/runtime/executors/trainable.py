@@ -27,6 +27,7 @@ class TrainableExecutor:
         self._executor = executor
         self._interface = interface
         self._ends = {role: interface.operands(executor.program.graph, role) for role in Role}
+        self.takes_dropout_keys = bool(self._ends[Role.DROPOUT_KEYS])
 
     def step(
         self, columns: Sequence[LazyBatch], samples: int, sample_weights: Array | None = None

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from onert_train.backends.memory import Space
+from onert_train.compiler.observer import Event, Observer
 from onert_train.formats.state.exec_time import Key, transfer_key
 from onert_train.ir import Array
-from onert_train.runtime.executors.observer import Event, Observer
 from onert_train.training.scheduling.workload import Workload
 
 HOST = "native"

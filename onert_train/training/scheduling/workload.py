@@ -13,6 +13,7 @@ import numpy as np
 from onert_train.adapt.selectors import Trainable
 from onert_train.compiler.lowering.placement import refuse, unrunnable
 from onert_train.compiler.lowering.scheduler import Edge
+from onert_train.compiler.observer import Observer
 from onert_train.compiler.options import Options, RuntimeArguments, whole_number
 from onert_train.data.batching import TensorSpec, tensor_spec
 from onert_train.formats.state.exec_time import Key, layer_key, operator_name
@@ -22,7 +23,6 @@ from onert_train.model.model import Model, require_model
 from onert_train.ops.batching import model_batch_size
 from onert_train.optimizers import Adam
 from onert_train.runtime.executor_factory import with_builtin
-from onert_train.runtime.executors.observer import Observer
 from onert_train.runtime.session import Session
 from onert_train.training.spec import TrainingSpec
 from onert_train.training.trainer import Trainer

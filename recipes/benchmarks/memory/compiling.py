@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import NamedTuple
 
 import onert_train as ot
-from onert_train.compiler.drafts import ACTIVATIONS
+from onert_train.compiler.memory.footprint import ACTIVATIONS
 
 from ..report import figure, table
 

@@ -1,14 +1,38 @@
-"""Moves operations in the linear order so that their results are held for less time."""
+"""Decides when each operation runs: its stage, and its place in the linear order."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 
-from onert_train.ir import Graph, Operation, Phase, Stage
+import numpy as np
+
+from onert_train.ir import Graph, Operation, Phase, Stage, Storage
+
+_AVAILABLE_FROM = {
+    Storage.COMPUTED: Stage.SETUP,
+    Storage.CONSTANT: Stage.SETUP,
+    Storage.VARIABLE: Stage.PROLOGUE,
+    Storage.INPUT: Stage.BODY,
+    Storage.ACCUMULATOR: Stage.BODY,
+}
+
+
+def linearize(graph: Graph) -> Graph:
+    """Runs each operation as early, and so as seldom, as its inputs allow; a stage keeps its inner order."""
+    available = [_AVAILABLE_FROM[operand.storage] for operand in graph.operands]
+    operations = []
+    for operation in graph.operations:
+        earliest = Stage.UPDATE if operation.phase is Phase.UPDATE else operation.op.earliest_stage
+        stage = max([earliest, *[available[operand] for operand in operation.inputs]])
+        for output in operation.outputs:
+            available[output] = stage
+        operations.append(operation if operation.stage is stage else operation._replace(stage=stage))
+    return graph.with_operations(sorted(operations, key=lambda operation: operation.stage))
 
 
 def prepare_in_body(graph: Graph, is_one_micro_batch: bool) -> Graph:
-    """What the prologue makes of the weights, such as packed copies, is instead made just before its first use."""
+    """Moves what the prologue makes of the weights, such as packed copies, to just before its first use."""
     prologue = [each for each in graph.operations if each.stage is Stage.PROLOGUE or _doubles(graph, each)]
     if any(len(operation.outputs) != 1 for operation in prologue):
         return graph
@@ -38,7 +62,7 @@ def prepare_in_body(graph: Graph, is_one_micro_batch: bool) -> Graph:
 
 
 def _doubles(graph: Graph, operation: Operation) -> bool:
-    """Whether set-up makes a second form of a frozen weight that the body reads as it is, too."""
+    """Tells whether set-up makes a second form of a frozen weight that the body reads as it is, too."""
     if operation.stage is not Stage.SETUP or not operation.op.has_kernel or len(operation.inputs) != 1:
         return False
     return any(graph.operations[at].stage is Stage.BODY for at in graph.users[operation.inputs[0]])
@@ -46,9 +70,8 @@ def _doubles(graph: Graph, operation: Operation) -> bool:
 
 def update_early(graph: Graph) -> Graph:
     """Puts each update right behind what it needs and behind its weight's last reader, so that gradients die young."""
-    ready: dict[
-        int, int
-    ] = {}  # For each operand, the place of the last backward operation that it waits for.
+    # For each operand, the place of the last backward operation that it waits for.
+    ready: dict[int, int] = {}
     last_read: dict[int, int] = {}
     places = []
     for at, operation in enumerate(graph.operations):
@@ -63,3 +86,15 @@ def update_early(graph: Graph) -> Graph:
             last_read[operand] = max(place, last_read.get(operand, 0))
         places.append((operation.stage, place, at))
     return graph.with_operations(graph.operations[at] for _, _, at in sorted(places))
+
+
+def precompute_setup(graph: Graph) -> Graph:
+    """Drops the set-up stage. Its results become constants, with placeholders for values that ROM will hold."""
+    operands = list(graph.operands)
+    for x in (x for each in graph.operations if each.stage is Stage.SETUP for x in each.outputs):
+        dtype, shape = operands[x].type
+        operands[x] = operands[x]._replace(
+            storage=Storage.CONSTANT, data=np.broadcast_to(np.zeros((), dtype), shape)
+        )
+    later = tuple(each for each in graph.operations if each.stage is not Stage.SETUP)
+    return replace(graph, operands=tuple(operands), operations=later)

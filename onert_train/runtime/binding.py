@@ -1,4 +1,4 @@
-"""Generates each op sequence's kernel, and wraps it in what the run needs and in nothing else."""
+"""Gives an artifact its memory, threads and kernels."""
 
 from __future__ import annotations
 
@@ -8,18 +8,54 @@ from math import inf
 from threading import Lock
 
 from onert_train.backends.contract import Kernel
-from onert_train.backends.memory import REPLICA, SHARED, Memory
+from onert_train.backends.memory import REPLICA, SHARED, Memory, Variables, Workspace
+from onert_train.compiler.artifact import Artifact
 from onert_train.compiler.lowering.lowered_graph import LoweredGraph
 from onert_train.compiler.lowering.sequences import OpSequence
-from onert_train.compiler.memory.plan import MemoryPlan
+from onert_train.compiler.observer import Compiled, Event, Observer
 from onert_train.compiler.options import Options
-from onert_train.ir import Array, Graph, Phase, Stage
+from onert_train.ir import Array, Graph, Phase, Stage, Storage, TensorType
 from onert_train.ops.layout import Permute
-from onert_train.runtime.executors.observer import Compiled, Event, Observer
-from onert_train.runtime.executors.program import Job
+from onert_train.runtime.executors.base import Job, Program
 
 
-def generate_jobs(lowered: LoweredGraph, memory: Memory, options: Options) -> tuple[Job, ...]:
+def bind(artifact: Artifact, variables: Variables, workspace: Workspace) -> Program:
+    """Points the plan's regions at the constants and variables, and generates the kernels.
+
+    The arena is borrowed from `workspace`, and the caller's arrays are bound, when the program runs.
+    """
+    graph, plan, target = artifact.lowered.graph, artifact.memory, artifact.target
+    _show_compiled(artifact)
+    memory = Memory(graph, plan.places, plan.region_count, variables)
+    for index, region in plan.regions.items():
+        operand = graph.operands[index]
+        if operand.data is not None:
+            memory.bind(region, operand.data)
+        elif operand.storage is Storage.VARIABLE:
+            assert TensorType.of(variables.host[operand.name]) == operand.type
+            memory.bind(region, variables.host[operand.name])
+    on_host = [operation for operation in graph.operations if not target.space_of(operation.backend)]
+    names = {at: x.name for at, x in enumerate(graph.operands) if x.storage is Storage.VARIABLE}
+    return Program(
+        kind=artifact.kind,
+        graph=graph,
+        jobs=_generate_jobs(artifact.lowered, memory, target),
+        memory=memory,
+        workspace=workspace,
+        shared_bytes=plan.shared_bytes,
+        lane_bytes=plan.lane_bytes,
+        lanes=artifact.choices.replicas,
+        invocations_per_micro_batch=artifact.choices.invocations,
+        model_inputs=artifact.model_inputs,
+        host_reads=tuple({names[x] for each in on_host for x in each.inputs if x in names}),
+        host_writes=tuple({names[x] for y in on_host for x in y.inputs[: y.op.overwrites] if x in names}),
+        observers=target.observers,
+        stages_inputs=target.stages_inputs,
+    )
+
+
+def _generate_jobs(lowered: LoweredGraph, memory: Memory, options: Options) -> tuple[Job, ...]:
+    """Generates each op sequence's kernel, and wraps it only in what the run needs."""
     graph, jobs = lowered.graph, []
     releaser = _Releaser(graph, lowered.sequences, memory)
     ranks = [0.0] * len(lowered.sequences) if options.executor == "linear" else _ranks(lowered)
@@ -39,12 +75,13 @@ def generate_jobs(lowered: LoweredGraph, memory: Memory, options: Options) -> tu
     return tuple(jobs)
 
 
-def show_compiled(kind: str, lowered: LoweredGraph, plan: MemoryPlan, options: Options) -> None:
+def _show_compiled(artifact: Artifact) -> None:
+    lowered, plan, options = artifact.lowered, artifact.memory, artifact.target
     if not options.observers:
         return
     arenas = {SHARED: "shared", REPLICA: "lane"}
     compiled = Compiled(
-        kind=kind,
+        kind=artifact.kind,
         graph=lowered.graph,
         sequences=tuple(sequence.positions for sequence in lowered.sequences),
         offsets={
@@ -71,7 +108,7 @@ def _then(kernel: Kernel, follow: Callable[[Kernel], None]) -> Kernel:
 
 
 def _ranks(lowered: LoweredGraph) -> list[float]:
-    """The work on the longest path from each job to the end. Permutes come first: another backend is waiting."""
+    """Returns the work on the longest path from each job to the end. Permutes come first: a backend waits."""
     graph, sequences = lowered.graph, lowered.sequences
     beyond, ranks = [0.0] * len(sequences), [0.0] * len(sequences)
     for index in reversed(range(len(sequences))):
@@ -88,7 +125,7 @@ def _observed(kernel: Kernel, graph: Graph, sequence: OpSequence, memory: Memory
     defined = [output for operation in operations for output in operation.outputs]
     inputs = [x for x in dict.fromkeys(x for each in operations for x in each.inputs) if x not in defined]
     outputs = [x for x in defined if x in graph.outputs or not set(graph.users[x]) <= set(sequence.positions)]
-    spaces = {backend.space.name: backend.space for backend in options.backends.values() if backend.space}
+    spaces = options.spaces
     current = 0
 
     def value(operand: int) -> Array:
@@ -127,7 +164,7 @@ def _observed(kernel: Kernel, graph: Graph, sequence: OpSequence, memory: Memory
 
 
 def _is_layer_result(graph: Graph, operand: int) -> bool:
-    """A layer's forward operations read all else that they make, copies of its inputs included."""
+    """Tells a layer's result from all else that it makes, which its own forward operations read."""
     producer = graph.operations[graph.producer[operand]]
     role = producer.origin, Phase.FORWARD
     if (

@@ -1,0 +1,59 @@
+"""Counts the bytes that a step holds, by kind."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+
+from onert_train.compiler.artifact import MemoryPlan
+from onert_train.compiler.liveness import viewed_operands
+from onert_train.compiler.options import Options
+from onert_train.files.pages import mapping_of
+from onert_train.ir import Graph, Stage, Storage
+
+ACTIVATIONS, BATCH, GRADIENTS, PACKED = "activations and scratch", "batch", "gradients", "packed weights"
+# Samples are gathered from the caller's array, and may then be converted or padded.
+_STAGING_COPIES = 2
+
+
+def fixed_bytes(graph: Graph, target: Options, replicas: int, micro_batches: int) -> dict[str, int]:
+    """Counts all that needs no memory plan. Recomputation changes none of it."""
+    operands, operations, owners = graph.operands, graph.operations, viewed_operands(graph)
+    read_early = {x for each in operations if each.stage is Stage.SETUP for x in each.inputs}
+    read_later = {x for each in operations if each.stage is not Stage.SETUP for x in each.inputs}
+    by_storage = Counter[Storage]()
+    for index in read_early | read_later:
+        operand = operands[index]
+        # The file's pages are evicted once set-up has packed what they hold.
+        is_held = index in read_later or operand.data is None or mapping_of(operand.data) is None
+        if operand.storage is not Storage.COMPUTED and operand.is_planned and is_held:
+            by_storage[operand.storage] += operand.type.nbytes
+    packed = {
+        x for each in operations if each.stage < Stage.BODY and each.op.has_kernel for x in each.outputs
+    }
+    packed &= {owners[x] for each in operations if each.stage >= Stage.BODY for x in each.inputs}
+    staged = replicas * _STAGING_COPIES if target.stages_inputs else micro_batches
+    allocated = (
+        target.backends[each.backend].allocated_bytes(graph, each)
+        for each in operations
+        if each.op.has_kernel
+    )
+    return {
+        "trainable weights": target.weight_bytes,
+        "frozen weights": 0 if target.constants_in_rom else by_storage[Storage.CONSTANT],
+        PACKED: sum(operands[x].type.nbytes for x in packed if operands[x].is_planned),
+        "optimizer state": target.state_bytes,
+        GRADIENTS: by_storage[Storage.ACCUMULATOR] * replicas,
+        ACTIVATIONS: 0,
+        "outside the arena": max(filter(None, allocated), default=0),
+        BATCH: by_storage[Storage.INPUT] * staged if target.pads else 0,
+    }
+
+
+def with_arena(fixed: Mapping[str, int], memory: MemoryPlan, replicas: int) -> dict[str, int]:
+    """Completes `fixed_bytes` from the memory plan."""
+    return {
+        **fixed,
+        PACKED: memory.shared_bytes,
+        ACTIVATIONS: memory.lane_bytes * replicas - fixed[GRADIENTS],
+    }

@@ -1,0 +1,280 @@
+"""Every stage between a model's graph and its memory plan, in order. No other module orders passes.
+
+`make_trainable` and `split_frozen` give the graphs that a trainer compiles. `compile` then goes through:
+
+| Stage     | Needs                 | Leaves                                                               |
+| --------- | --------------------- | -------------------------------------------------------------------- |
+| mode      | a graph as imported   | dropout and batch statistics as plain operations, if the step has them |
+| simplify  | the same              | its fastest form; done once for each graph                           |
+| `_trace`  | a micro-batch size    | the trainable graph: forward, loss, backward and update              |
+| `_lower`  | a replica count       | a candidate: backends, fused kernels and scratch, in linear order    |
+| `plan`    | a candidate           | an artifact: op sequences, and a place in memory for each operand    |
+
+Under a memory budget, `fit_budget` repeats the last three with other `Choices`. Verification comes last.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Concatenate, NamedTuple, ParamSpec
+from weakref import WeakKeyDictionary, WeakSet
+
+from onert_train.backends.contract import Team
+from onert_train.backends.memory import REPLICA, SHARED
+from onert_train.compiler.artifact import Artifact, Candidate, MemoryPlan
+from onert_train.compiler.lowering.in_place import join_in_place, write_in_place
+from onert_train.compiler.lowering.lowered_graph import LoweredGraph, add_scratch, optimize
+from onert_train.compiler.lowering.micro_batches import Choices, can_run_replicas, fastest_choices, unpadded
+from onert_train.compiler.lowering.order import linearize, precompute_setup, prepare_in_body, update_early
+from onert_train.compiler.lowering.permutes import insert_permutes
+from onert_train.compiler.lowering.placement import backends_by_layer, place
+from onert_train.compiler.lowering.sequences import find_sequences
+from onert_train.compiler.memory.budget import fit_budget
+from onert_train.compiler.memory.footprint import fixed_bytes, with_arena
+from onert_train.compiler.memory.half_precision import describe_format, roundable, save_in_16_bits
+from onert_train.compiler.memory.plan import plan_memory
+from onert_train.compiler.memory.planners import PLANNERS
+from onert_train.compiler.memory.recompute import recompute
+from onert_train.compiler.memory.verifier import verify_no_races, verify_plan
+from onert_train.compiler.options import Options
+from onert_train.compiler.passes.constants import make_variables
+from onert_train.compiler.passes.frozen import Halves, cut_off_frozen
+from onert_train.compiler.passes.modes import inference_mode, with_batch_statistics, with_dropout
+from onert_train.compiler.passes.outputs import separate_outputs
+from onert_train.compiler.passes.quantization import (
+    with_master_weights,
+    with_variable_ranges,
+    without_rounding,
+)
+from onert_train.compiler.passes.rebatch import rebatch
+from onert_train.compiler.passes.simplify import simplify
+from onert_train.compiler.passes.transposes import put_channels_first
+from onert_train.compiler.training.interface import StepInterface
+from onert_train.compiler.training.trainable_graph import Objective, build_trainable_graph
+from onert_train.ir import Graph, verify
+from onert_train.ir.errors import DataError
+from onert_train.ir.quantization import Quantization
+
+Arguments = ParamSpec("Arguments")
+
+# The passes that only save time or memory, and so may be named in `Options.skipped`.
+OPTIONAL_PASSES = frozenset(
+    {"simplify", "update_early", "optimize", "prepare_in_body", "recompute", "save_in_16_bits"}
+    | {"join_in_place", "write_in_place"}
+)
+
+# Training, evaluation and prediction compile the same graph, and share its simple form while it lives.
+_SIMPLE_FORMS: WeakKeyDictionary[Graph, Graph] = WeakKeyDictionary()
+_ALREADY_SIMPLE: WeakSet[Graph] = WeakSet()
+
+
+class Batch(NamedTuple):
+    """The samples of one step, and how the layers treat them."""
+
+    size: int = 1
+    model_batch_size: int = 1  # The samples in one invocation of the graph.
+    dropout: bool = False
+    statistics: Sequence[int] = ()  # Their layers normalise by the batch's own statistics, and update these.
+
+
+_ONE_INVOCATION = Batch()
+
+
+def make_trainable(
+    tied: Graph, weights: Sequence[int], statistics: Sequence[int], ranges: Mapping[str, Quantization] | None
+) -> Graph:
+    """Turns the weights, statistics and activation ranges into variables. Without `ranges`, nothing is rounded."""
+    graph = with_master_weights(tied, weights, ranges is not None)
+    graph = make_variables(graph, [*weights, *statistics])
+    return without_rounding(graph) if ranges is None else with_variable_ranges(graph, ranges)
+
+
+def split_frozen(graph: Graph, target: Options, batch: Batch) -> Halves | None:
+    """Splits the graph into a frozen backbone and a trainable tail, if caching the features between them pays."""
+    if batch.statistics or takes_dropout_keys(graph, batch):
+        # Simplifying would fix these layers in inference mode.
+        return cut_off_frozen(graph, batch.model_batch_size, batch.dropout)
+    halves = cut_off_frozen(_simplified(graph, target), batch.model_batch_size, dropout=False)
+    _ALREADY_SIMPLE.update(halves or ())
+    return halves
+
+
+def takes_dropout_keys(graph: Graph, batch: Batch) -> bool:
+    """Tells whether the compiled step has one more input, with a key for each sample."""
+    return batch.dropout and with_dropout(graph, batch.model_batch_size).inputs != graph.inputs
+
+
+def compile(
+    graph: Graph, objective: Objective | None, target: Options, batch: Batch = _ONE_INVOCATION
+) -> Artifact:
+    """Compiles a step, or inference if there is no objective. Allocates no tensor and generates no kernel."""
+    if takes_dropout_keys(graph, batch):
+        graph = with_dropout(graph, batch.model_batch_size)
+    if objective is not None and batch.statistics:
+        graph, statistics = with_batch_statistics(_whole_batch(graph, batch), batch.statistics)
+        objective = replace(objective, statistics=statistics if objective.update else ())
+        batch = batch._replace(model_batch_size=batch.size)
+    measured = [each.measured for each in objective.statistics] if objective else []
+    graph = _simplified(target.show("model", graph), target, measured)
+
+    stages = _Stages(graph, objective, target, batch)
+    artifact = fit_budget(stages.fastest(), stages.lower, stages.plan, target)
+
+    lowered, memory = artifact.lowered, artifact.memory
+    verify(target.show("lowered", lowered.graph))
+    verify_plan(lowered.graph, memory.places, {SHARED: memory.shared_bytes, REPLICA: memory.lane_bytes})
+    verify_no_races(lowered.graph, memory.places, lowered.unordered)
+    return artifact
+
+
+class _Stages:
+    """The stages that depend on `Choices`."""
+
+    def __init__(self, graph: Graph, objective: Objective | None, target: Options, batch: Batch) -> None:
+        self._graph, self._objective, self._target, self._batch = graph, objective, target, batch
+        self._invocations = -(-batch.size // batch.model_batch_size)
+        self._format = objective.saved_activations if objective else "float32"
+        self._traced: dict[tuple[int, bool], tuple[Graph, StepInterface | None] | None] = {}
+        self._lowered: dict[Choices, Candidate | None] = {}
+
+    def fastest(self) -> Candidate:
+        """Returns the candidate to take if memory allows."""
+        choices = fastest_choices(place(self._graph, self._target), self._invocations, self._target)
+        return next(filter(None, map(self.lower, choices)))
+
+    def lower(self, choices: Choices) -> Candidate | None:
+        """Returns the candidate for these choices, or None if the step cannot run that way."""
+        if not self._target.pads:
+            choices = unpadded(choices, self._invocations)
+        plain = choices._replace(packs_late=False)
+        if plain not in self._lowered:
+            self._lowered = {plain: self._lower(plain)}  # A search asks for each twice in a row.
+        if (candidate := self._lowered[plain]) is None or not choices.packs_late:
+            return candidate
+        graph = self._optional(prepare_in_body, candidate.graph, choices.optimizer_in_backward)
+        sizes = fixed_bytes(graph, self._target, choices.replicas, candidate.micro_batches)
+        return replace(candidate, choices=choices, graph=graph, fixed_bytes=sizes)
+
+    def _trace(
+        self, invocations: int, optimizer_in_backward: bool
+    ) -> tuple[Graph, StepInterface | None] | None:
+        """Returns the placed graph of one micro-batch."""
+        objective, target = self._objective, self._target
+        update = objective.update if objective else None
+        if optimizer_in_backward and (update is None or update.accumulates or update.is_all_or_nothing):
+            return None
+        if (graph := rebatch(self._graph, invocations)) is None:
+            return None
+        if objective is None:
+            return place(separate_outputs(graph), target), None
+        objective = replace(objective, optimizer_in_backward=optimizer_in_backward)
+        step = build_trainable_graph(graph, objective, invocations * self._batch.model_batch_size)
+        return place(target.show("trainable", step.graph), target), step.interface
+
+    def _lower(self, choices: Choices) -> Candidate | None:
+        target, key = self._target, (choices.invocations, choices.optimizer_in_backward)
+        if key not in self._traced:
+            self._traced = {key: self._trace(*key)}  # Replica counts share it.
+        if (traced := self._traced[key]) is None:
+            return None
+        placed, interface = traced
+        graph = linearize(placed)
+        if choices.replicas > 1 and not can_run_replicas(graph, target):
+            return None
+        if choices.optimizer_in_backward:
+            graph = self._optional(update_early, graph)
+        # Decided on the plain operations, which fusion hides.
+        may_round = roundable(graph, self._format)
+        used = {operation.backend for operation in target.show("placed", graph).operations}
+        if channels_first := {name for name in used if target.backends[name].channels_first}:
+            graph = target.show(
+                "layouts", linearize(place(put_channels_first(graph, channels_first), target))
+            )
+        if any(map(target.space_of, used)):
+            graph = target.show("permutes", linearize(insert_permutes(graph, target.space_of)))
+        team, used = Team(target.threads, choices.replicas), {each.backend for each in graph.operations}
+        contexts = {name: backend.context(team) for name, backend in target.backends.items() if name in used}
+        graph = self._optional(optimize, graph, contexts, target)
+        graph = with_setup = add_scratch(graph, contexts)
+        if target.constants_in_rom:
+            graph = precompute_setup(graph)
+        micro_batches = max(-(-self._invocations // choices.invocations), choices.replicas)
+        return Candidate(
+            choices=choices,
+            graph=graph,
+            contexts=contexts,
+            invocations=self._invocations,
+            micro_batches=micro_batches,
+            interface=interface,
+            backends_by_layer=backends_by_layer(placed),
+            roundable=may_round,
+            fixed_bytes=fixed_bytes(graph, target, choices.replicas, micro_batches),
+            with_setup=with_setup if target.constants_in_rom else None,
+        )
+
+    def plan(self, candidate: Candidate, schedule: Sequence[int] = ()) -> Artifact:
+        """Plans a candidate's memory. A `schedule` lists its operations with those to recompute repeated."""
+        graph, choices, target = candidate.graph, candidate.choices, self._target
+        if schedule:
+            graph = self._optional(recompute, graph, schedule, choices.scheduled_stages)
+        lowered, memory = self._allot(graph, candidate)
+        if candidate.roundable:
+            halved = self._allot(
+                self._optional(save_in_16_bits, graph, candidate.roundable, target), candidate
+            )
+            lowered, memory = min((lowered, memory), halved, key=lambda each: each[1].lane_bytes)
+        return Artifact(
+            kind=self._objective.kind if self._objective else "inference",
+            target=target,
+            choices=choices,
+            lowered=lowered,
+            memory=memory,
+            interface=candidate.interface,
+            model_inputs=len(self._graph.inputs),
+            micro_batches=candidate.micro_batches,
+            bytes_by_kind=with_arena(candidate.fixed_bytes, memory, choices.replicas),
+            backends_by_layer=candidate.backends_by_layer,
+            savings=describe_format(lowered.graph, self._format),
+            with_setup=candidate.with_setup,
+        )
+
+    def _allot(self, graph: Graph, candidate: Candidate) -> tuple[LoweredGraph, MemoryPlan]:
+        target, is_linear = self._target, self._target.executor == "linear"
+        graph = self._optional(join_in_place, graph)
+        if is_linear:
+            graph = self._optional(write_in_place, graph, candidate.contexts)
+        team = Team(target.threads, candidate.choices.replicas)
+        lowered = LoweredGraph(graph, find_sequences(graph, target), candidate.contexts, team, is_linear)
+        return lowered, plan_memory(graph, PLANNERS[target.planner], lowered.unordered)
+
+    def _optional(
+        self,
+        run: Callable[Concatenate[Graph, Arguments], Graph],
+        graph: Graph,
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Graph:
+        assert run.__name__ in OPTIONAL_PASSES
+        return graph if run.__name__ in self._target.skipped else run(graph, *args, **kwargs)
+
+
+def _whole_batch(graph: Graph, batch: Batch) -> Graph:
+    invocations, spare = divmod(batch.size, batch.model_batch_size)
+    if spare or (whole := rebatch(graph, invocations)) is None:
+        raise DataError(
+            f"batch statistics need all {batch.size} samples in one run, and the model takes "
+            f"{batch.model_batch_size}. Export it with a dynamic batch size, or keep the stored statistics"
+        )
+    return whole
+
+
+def _simplified(graph: Graph, target: Options, also_needed: Sequence[int] = ()) -> Graph:
+    if "simplify" in target.skipped:
+        return inference_mode(graph)
+    if graph in _ALREADY_SIMPLE:
+        return graph
+    if graph not in _SIMPLE_FORMS:
+        wider = replace(graph, outputs=(*graph.outputs, *also_needed))
+        _SIMPLE_FORMS[graph] = replace(simplify(wider), outputs=graph.outputs)
+    return _SIMPLE_FORMS[graph]
