@@ -11,7 +11,7 @@ import onert_train as ot
 from onert_train.cli import options
 from onert_train.cli.display import field
 from onert_train.data.naming import ClassIndex
-from onert_train.data.tables.class_names import read_class_names
+from onert_train.data.tables.label_files import read_class_names
 from onert_train.ir.errors import OptionError
 from onert_train.ir.text import count, shortened
 

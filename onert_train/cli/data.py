@@ -8,7 +8,7 @@ from typing import cast
 
 from onert_train.cli import options
 from onert_train.data import source as sources
-from onert_train.data.preprocessing import CHANNEL_ORDERS, RESIZES
+from onert_train.data.images.source import CHANNEL_ORDERS, RESIZES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:

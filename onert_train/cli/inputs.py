@@ -12,7 +12,8 @@ import onert_train as ot
 from onert_train.cli.data import reading
 from onert_train.cli.display import caution, coloured, field
 from onert_train.data import SampleView
-from onert_train.data.part import Inputs
+from onert_train.data.images.source import ImagePreprocessing
+from onert_train.data.kinds import Inputs
 from onert_train.data.preprocessing import Preprocessing
 from onert_train.data.rows import value_range
 from onert_train.ir.errors import FileError
@@ -24,7 +25,7 @@ _INDENT, _YELLOW = " " * 12, 3
 
 
 def show_inputs(inputs: Inputs, model: ot.Model, arguments: argparse.Namespace) -> None:
-    used = inputs.preprocessing
+    used = ImagePreprocessing.of(inputs.preprocessing)
     for x in inputs.x:
         stored = inputs.description or shown_type(x.stored.dtype, x.stored.shape)
         field("Inputs", f"{x.origin}: {stored}{_reshaping(x)}")
@@ -71,7 +72,7 @@ def _show_unscaled(x: SampleView) -> None:
         )
 
 
-def _steps(used: Preprocessing, has_images: bool) -> list[str]:
+def _steps(used: ImagePreprocessing, has_images: bool) -> list[str]:
     steps = []
     if has_images and used.size and used.resize:
         colours = (used.channel_order or "rgb").upper() if used.channels == 3 else "grey"

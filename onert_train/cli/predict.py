@@ -23,8 +23,7 @@ from onert_train.compiler.training.logits import output_info
 from onert_train.data import SampleView
 from onert_train.data.classes import class_count
 from onert_train.data.dataset import scaled_inputs
-from onert_train.data.levels import lost_levels
-from onert_train.data.matching import sized_for, tensor_specs
+from onert_train.data.matching import lost_levels, sized_for, tensor_specs
 from onert_train.data.source import open_source
 from onert_train.files.atomic import replacing
 from onert_train.ir import Array

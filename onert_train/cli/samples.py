@@ -16,9 +16,9 @@ from onert_train.cli.display import caution, field
 from onert_train.cli.inputs import show_cautions, show_inputs, shown_type
 from onert_train.data import Dataset
 from onert_train.data import source as sources
-from onert_train.data.augmentation import KINDS, parse_kinds
 from onert_train.data.dataset import assemble, assemble_like, augmented
-from onert_train.data.neighbours import digests
+from onert_train.data.images.augmentation import KINDS, parse_kinds
+from onert_train.data.split import digests
 from onert_train.ir.errors import OptionError
 from onert_train.ir.text import count, shortened
 from onert_train.training.answers import class_order

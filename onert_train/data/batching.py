@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
-from typing import Any
+from time import perf_counter
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,6 +17,12 @@ from onert_train.ir.errors import DataError
 from onert_train.ir.quantization import Quantization
 from onert_train.ir.types import LazyBatch
 from onert_train.model.model import Model
+
+Batch = TypeVar("Batch")
+
+# Handing a batch over from another thread costs about a tenth of this, and takes a core from the step.
+_SLOW_SECONDS = 1e-3
+_SLOW_IN_A_ROW = 3
 
 
 @dataclass(frozen=True)
@@ -39,7 +46,7 @@ class TensorSpec:
         return f"{self.role} {self.name!r}" if self.name else f"the {self.role}"
 
     def samples(self, data: Any) -> Any:
-        """`data`, array or lazy, as [samples, ...], once its shape and type have been checked."""
+        """Checks the shape and type of `data`, array or lazy, and returns it as [samples, ...]."""
         if hasattr(data, "iloc"):  # pandas indexes by label and not by position, so it is never left lazy.
             data = _array(self._by_name(data) if self.role == "input" else data)
         if self.role == "target" and _is_text(data):
@@ -130,7 +137,7 @@ class TensorSpec:
             )
 
     def conform(self, batch: Any) -> Array:
-        """Some of the samples, as a contiguous array of the port's type. Copies only if it must."""
+        """Converts a batch to a contiguous array of the tensor's type. Copies only if it must."""
         given = np.asarray(batch)
         if self.quantization and self.is_quantized(given.dtype):
             given = self.quantization.real(given)
@@ -146,7 +153,7 @@ class TensorSpec:
         return array if array.flags.aligned else array.copy()
 
     def stacked(self, samples: Array) -> Array:
-        """[samples, elements] in the file's own form, with the samples joined along axis 0."""
+        """Reshapes [samples, elements] to the file's own form, with the samples joined along axis 0."""
         rows = len(samples) * (self.sample_shape[0] if self.has_rows else 1)
         return samples.reshape(rows, *self.sample_shape[self.has_rows :])
 
@@ -154,7 +161,7 @@ class TensorSpec:
 def tensor_spec(
     role: str, name: str, type: TensorType, samples: int, quantization: Quantization | None = None
 ) -> TensorSpec:
-    """The port for a tensor of the file that holds this many samples."""
+    """Returns the spec of a tensor of the file that holds this many samples."""
     has_rows = bool(type.shape) and type.shape[0] != samples
     shape = (type.shape[0] // samples, *type.shape[1:]) if has_rows else type.shape[1:]
     return TensorSpec(role, name, type.dtype, shape, has_rows, quantization=quantization)
@@ -189,29 +196,28 @@ def distinct_texts(labels: Array, origin: str) -> tuple[list[str], Array]:
     return list(found), codes
 
 
-class _Column:
-    __slots__ = ("_data", "_indices", "_port")
+class _LazySamples:
+    __slots__ = ("_data", "_indices", "_spec")
 
-    def __init__(self, tensor_spec: TensorSpec, data: Any, indices: Array | range) -> None:
-        self._port, self._data, self._indices = tensor_spec, data, indices
+    def __init__(self, spec: TensorSpec, data: Any, indices: Array | range) -> None:
+        self._spec, self._data, self._indices = spec, data, indices
 
     def __getitem__(self, samples: slice, /) -> Array:
         taken = self._indices[samples]
-        return self._port.conform(
+        return self._spec.conform(
             _read(self._data, slice(taken.start, taken.stop) if isinstance(taken, range) else taken)
         )
 
 
 class Samples:
-    """The user's data for some ports, checked, and read a batch at a time."""
+    """The user's data for some tensors, checked, and read a batch at a time."""
 
     def __init__(self, *sides: tuple[Sequence[TensorSpec], Any]) -> None:
-        self._columns = [
-            (each, each.samples(data))
-            for tensor_specs, given in sides
-            for each, data in zip(
-                tensor_specs, one_array_each([each.name for each in tensor_specs], given), strict=True
-            )
+        self._specs = [spec for specs, _ in sides for spec in specs]
+        self.data = [
+            spec.samples(data)
+            for specs, given in sides
+            for spec, data in zip(specs, one_array_each([spec.name for spec in specs], given), strict=True)
         ]
         counts = {int(data.shape[0]) for _, data in self._columns} or {1}
         if len(counts) > 1:
@@ -222,25 +228,22 @@ class Samples:
             raise DataError("the data has no samples")
 
     @property
-    def data(self) -> list[Any]:
-        return [data for _, data in self._columns]
+    def _columns(self) -> Iterator[tuple[TensorSpec, Any]]:
+        return zip(self._specs, self.data, strict=True)
 
     def for_epoch(self, seed: int, epoch: int) -> Samples:
-        """Data that is augmented differs from one epoch to the next."""
+        """Returns the samples as they are augmented in this epoch."""
         samples = copy(self)
-        samples._columns = [
-            (each, data.for_epoch(seed, epoch) if hasattr(data, "for_epoch") else data)
-            for each, data in self._columns
-        ]
+        samples.data = [x.for_epoch(seed, epoch) if hasattr(x, "for_epoch") else x for x in self.data]
         return samples
 
     def take(self, indices: Array | slice = slice(None)) -> list[Array]:
         return [each.conform(_read(data, indices)) for each, data in self._columns]
 
     def columns(self, indices: Array | range | None = None) -> list[LazyBatch]:
-        """Like `take`, but nothing is read until a stretch of it is asked for."""
+        """Returns lazy batches, which read only the slices that are asked for."""
         return [
-            _Column(each, data, range(self.count) if indices is None else indices)
+            _LazySamples(each, data, range(self.count) if indices is None else indices)
             for each, data in self._columns
         ]
 
@@ -248,7 +251,7 @@ class Samples:
         return ((self.columns(each), len(each)) for each in self.batch_indices(size))
 
     def batch_indices(self, size: int, order: Array | None = None, first: int = 0) -> Iterator[Array | range]:
-        """The indices of each batch, the short last one included."""
+        """Yields the indices of each batch, the short last one included."""
         indices = range(self.count) if order is None else order
         return (indices[start : start + size] for start in range(first, self.count, size))
 
@@ -260,7 +263,7 @@ class Samples:
 
 
 def one_array_each(names: list[str], given: Any) -> list[Any]:
-    """The user's data for each of these tensors, as something with a shape."""
+    """Returns the user's data for each of these tensors, as something with a shape."""
     if isinstance(given, Mapping):
         if given.keys() != set(names) or len(given) != len(names):
             raise DataError(f"expected arrays named {names}, but was given {list(given)}")
@@ -305,3 +308,21 @@ def _read(data: Any, indices: Array | slice) -> Any:
             f"indexing a {type(data).__name__} gave no array of its samples; make it a NumPy array"
         )
     return batch if isinstance(indices, slice) else batch[rising.searchsorted(indices)]
+
+
+def prefetched(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """Yields the same batches in the same order. Once they prove slow to make, a thread stays one ahead."""
+    slow = 0
+    while slow < _SLOW_IN_A_ROW:
+        started = perf_counter()
+        if (batch := next(batches, None)) is None:
+            return
+        slow = slow + 1 if perf_counter() - started > _SLOW_SECONDS else 0
+        yield batch
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(1, "onert_train reader") as reader:
+        coming = reader.submit(next, batches, None)
+        while (batch := coming.result()) is not None:
+            coming = reader.submit(next, batches, None)
+            yield batch

@@ -45,7 +45,7 @@ class Labels:
 
     @cached_property
     def classes(self) -> tuple[str, ...]:
-        """The names, or whole numbers or the columns of one-hot labels as text. Empty for other values."""
+        """Returns the names, or whole numbers or one-hot columns as text. It is empty for other values."""
         if self.names is not None:
             return self.names
         width = prod(self.stored.shape[1:])
@@ -60,7 +60,7 @@ class Labels:
         return tuple(str(int(number)) for number in sorted(numbers))
 
     def codes(self) -> Array:
-        """Each sample's position in `classes`."""
+        """Returns each sample's position in `classes`."""
         if self.names is not None:
             return self.stored[:]
         return np.searchsorted(np.array(self.classes, FLOAT64), self.stored[:].reshape(-1))
@@ -82,7 +82,7 @@ def named_labels(origin: str, texts: Sequence[str], codes: Array, place: Callabl
 
 
 def class_count(output: TensorSpec) -> int:
-    """How many classes the output can tell apart: a single unit has two. 0 if it is not one row of scores."""
+    """Counts the classes of an output: a single unit has two. Returns 0 if it is not one row of scores."""
     units = prod(output.sample_shape)
     return max(units, 2) if output.sample_shape[output.class_axis :][:1] in ((), (units,)) else 0
 
@@ -90,7 +90,7 @@ def class_count(output: TensorSpec) -> int:
 def match_labels(
     labels: Labels, output: TensorSpec, known: Sequence[str], advice: str = NEW_CLASSES
 ) -> tuple[SampleView, tuple[str, ...]]:
-    """The labels for this output, and the names of its classes if they have any. `known` are the model's."""
+    """Returns the labels for this output, and the names of its classes if they have any. `known` are the model's."""
     count = class_count(output)
     known = tuple(known) if len(known) == count else ()
     takes_values = prod(output.sample_shape) == 1 or not count
@@ -106,7 +106,7 @@ def match_labels(
     if not count:
         raise DataError(
             f"{labels.origin} gives each sample one class, but the model's output {output.name!r} has the "
-            f"shape {list(output.sample_shape)}. Choose a row of class scores with --outputs."
+            f"shape {list(output.sample_shape)}. Choose a row of class scores with `outputs`."
         )
     if not known and not all(0 <= _number(name) < count for name in names):
         if len(names) != count:
@@ -124,7 +124,7 @@ def match_labels(
 
 
 def _numbers(labels: Labels, known: tuple[str, ...], count: int, advice: str) -> list[int]:
-    """The class number for each of the labels' classes."""
+    """Returns the class number for each of the labels' classes."""
     index = ClassIndex(known)
     # Among classes called 3, 5 and 8, the label 1 is a mistake and not the second class.
     takes_numbers = all(_number(name) in (-1, number) for number, name in enumerate(known))
@@ -149,7 +149,7 @@ def require_binary(labels: Labels) -> None:
     """Checks the labels of a single sigmoid, whose two classes R and MATLAB would number 1 and 2."""
     if labels.names is None and (others := [name for name in labels.classes if name not in ("0", "1")]):
         row = int((labels.codes() == labels.classes.index(others[0])).argmax())
-        advice = f"Name its two classes in order, as in --class-names={','.join(labels.classes)}."
+        advice = f"Name its two classes in order, as in `class_names={list(labels.classes)}`."
         raise DataError(
             f"{labels.place(row)} has the label {others[0]}, but the model's sigmoid needs 0 or 1. "
             + (

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from math import prod
 from types import MappingProxyType
 from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
-from onert_train.data.augmentation import MOVES, parse_kinds
-from onert_train.data.classes import match_labels, require_binary
-from onert_train.data.levels import require_levels
-from onert_train.data.matching import NEW_CLASSES, sized_for, tensor_specs
-from onert_train.data.part import Inputs, Split
+from onert_train.data.classes import Labels, match_labels, require_binary
+from onert_train.data.images.augmentation import MOVES, augment, parse_kinds
+from onert_train.data.kinds import Data, Inputs, Split
+from onert_train.data.matching import NEW_CLASSES, require_levels, sized_for, tensor_specs
 from onert_train.data.preprocessing import Preprocessing
-from onert_train.data.source import Data, Reading, open_source
+from onert_train.data.source import Reading, open_source
 from onert_train.data.split import choose_held_out
 from onert_train.data.view import SampleView
 from onert_train.ir import Array
@@ -31,19 +31,25 @@ class _Pair(NamedTuple):
 
 
 class Dataset(_Pair):
-    """The pair (x, y): samples for each of a model's inputs, and labels for each of its outputs."""
+    """The pair (x, y): samples for each of a model's inputs, and its targets, which may be any number of fields."""
 
     classes: tuple[str, ...] = ()  # In the order of the output. Empty if the classes have only numbers.
     preprocessing: Mapping[str, Any] = MappingProxyType({})  # What a `Model` needs to repeat it.
     groups: Array | None = None  # A number for each sample. `split` keeps equal ones together.
+    fields: tuple[str, ...] = ()  # The names of the targets, unless there is one for each output.
+
+    @property
+    def targets(self) -> dict[str, SampleView]:
+        """Returns the targets that have names."""
+        return dict(zip(self.fields, self.y, strict=False))
 
     @property
     def size(self) -> int:
         return len(self.x[0])
 
     def class_numbers(self) -> Array | None:
-        """Each sample's class, if it has exactly one."""
-        if len(self.y) != 1:
+        """Returns each sample's class, if it has exactly one."""
+        if len(self.y) != 1 or self.fields:
             return None
         if (width := prod(self.y[0].sample_shape)) != 1:
             return _hot_columns(self.y[0]) if self.y[0].sample_shape[-1] == width else None
@@ -63,17 +69,16 @@ class Dataset(_Pair):
         is_held[spoilt] = False
         if not is_held.any():
             raise DataError(f"{self.x[0].origin} holds NaN or infinity, as in sample {held[0]}. Correct it.")
-        return self.subset(np.flatnonzero(~is_held)), self.subset(np.flatnonzero(is_held))._augmented(())
+        plain = self.with_views(*([replace(view, augment=()) for view in side] for side in self))
+        return self.subset(np.flatnonzero(~is_held)), plain.subset(np.flatnonzero(is_held))
 
     def subset(self, rows: Array) -> Dataset:
-        other = self._with([x.subset(rows) for x in self.x], [y.subset(rows) for y in self.y])
+        other = self.with_views([x.subset(rows) for x in self.x], [y.subset(rows) for y in self.y])
         other.groups = None if self.groups is None else self.groups[rows]
         return other
 
-    def _augmented(self, kinds: tuple[str, ...]) -> Dataset:
-        return self._with([replace(x, augment=kinds) if _is_picture(x) else x for x in self.x], self.y)
-
-    def _with(self, x: list[SampleView], y: list[SampleView]) -> Dataset:
+    def with_views(self, x: list[SampleView], y: list[SampleView]) -> Dataset:
+        """Returns a copy with other views of the samples."""
         other = Dataset(x, y)
         vars(other).update(vars(self))
         return other
@@ -87,7 +92,7 @@ def load_data(
     augment: str | Iterable[str] = (),
     **reading: Unpack[Reading],
 ) -> tuple[Dataset, Dataset | None]:
-    """The training data at `path`, a file, a folder or a DataFrame, and the validation or test set that comes with it.
+    """Reads the training data in a file, a folder or a DataFrame, and any validation or test set that comes with it.
 
     Inputs become `(stored * scale + offset - mean) / std`. What is not given comes from `model.preprocessing`.
     """
@@ -98,13 +103,13 @@ def load_data(
 
 
 def load_validation(path: Data, model: Model, **reading: Unpack[Reading]) -> Dataset:
-    """The data at `path`, taking its validation or test set if it has several parts."""
+    """Reads the data at `path`, taking its validation or test set if it has several splits."""
     source = open_source(path, model, reading, prefers_held_out=True)
     return assemble(source.main, model, source.preprocessing)[0]
 
 
 def load_inputs(path: Data, model: Model, **reading: Unpack[Reading]) -> list[SampleView]:
-    """The inputs at `path`, which need no labels."""
+    """Reads the inputs at `path`, which need no labels."""
     source = open_source(path, model, reading, has_labels=False)
     return scaled_inputs(source.main, model, source.preprocessing).x
 
@@ -116,7 +121,7 @@ def find_classes(
     labels: Data | None = None,
     **reading: Unpack[Reading],
 ) -> tuple[str, ...]:
-    """The classes of the training data at `path`, in natural order, with numbers as text."""
+    """Returns the classes of the training data at `path`, in natural order, with numbers as text."""
     source = open_source(path, model, reading, labels=labels)
     if not source.classes:
         raise DataError(
@@ -125,32 +130,23 @@ def find_classes(
     return source.classes
 
 
-def scaled_inputs(part: Split, model: Model, asked: Preprocessing) -> Inputs:
-    inputs = part.inputs(model, asked)
+def scaled_inputs(split: Split, model: Model, asked: Preprocessing) -> Inputs:
+    inputs = split.inputs(model, asked)
     return inputs._replace(x=inputs.preprocessing.scaled(inputs.x))
 
 
 def assemble(
-    part: Split, model: Model, asked: Preprocessing, advice: str = NEW_CLASSES
+    split: Split, model: Model, asked: Preprocessing, advice: str = NEW_CLASSES
 ) -> tuple[Dataset, Inputs]:
-    """The part as this model takes it, and what its reader has to say."""
-    inputs, labels = scaled_inputs(part, model, asked), part.labels()
+    """Returns the split as this model takes it, and what its reader has to say."""
+    inputs, labels = scaled_inputs(split, model, asked), split.labels()
     require_levels(inputs.x, inputs.preprocessing, model)
-    outputs = tensor_specs(sized_for(model, [x.shape for x in inputs.x]), "y")
-    if len(labels) != len(outputs):
-        raise DataError(
-            f"{labels[0].origin} has labels for one output, but the model has {len(outputs)}. "
-            "Choose one with --outputs (Model.with_outputs)."
-        )
-    known = model.classes if len(outputs) == 1 else ()
-    if len(outputs) == 1 and not known and _is_one_sigmoid(model):
-        require_binary(labels[0])
-    matched = [
-        match_labels(each, output, known, advice) for each, output in zip(labels, outputs, strict=True)
-    ]
-    data = Dataset(inputs.x, [y for y, _ in matched])
-    data.classes, data.preprocessing = matched[0][1], inputs.preprocessing.as_json()
-    data.groups = inputs.groups
+    if inputs.targets:
+        data = Dataset(inputs.x, list(inputs.targets.values()))
+        data.fields, data.classes = tuple(inputs.targets), model.classes
+    else:
+        data = _labelled(inputs.x, labels, model, advice)
+    data.preprocessing, data.groups = inputs.preprocessing.as_json(), inputs.groups
     inputs = inputs._replace(
         cautions=[*inputs.cautions, *(text for each in labels for text in each.cautions)]
     )
@@ -163,11 +159,29 @@ def assemble(
     return data, inputs
 
 
-def assemble_like(train: Dataset, part: Split, model: Model) -> tuple[Dataset, Inputs]:
-    """Held-out data, with the classes and preprocessing of the training data."""
+def _labelled(x: list[SampleView], labels: list[Labels], model: Model, advice: str) -> Dataset:
+    outputs = tensor_specs(sized_for(model, [each.shape for each in x]), "y")
+    if len(labels) != len(outputs):
+        raise DataError(
+            f"{labels[0].origin} has labels for one output, but the model has {len(outputs)}. "
+            "Choose one with `outputs` (Model.with_outputs)."
+        )
+    known = model.classes if len(outputs) == 1 else ()
+    if len(outputs) == 1 and not known and _is_one_sigmoid(model):
+        require_binary(labels[0])
+    matched = [
+        match_labels(each, output, known, advice) for each, output in zip(labels, outputs, strict=True)
+    ]
+    data = Dataset(x, [y for y, _ in matched])
+    data.classes = matched[0][1]
+    return data
+
+
+def assemble_like(train: Dataset, split: Split, model: Model) -> tuple[Dataset, Inputs]:
+    """Returns held-out data, with the classes and preprocessing of the training data."""
     advice = "Held-out data must have no class that the training data lacks: correct it, or remove it."
     data, inputs = assemble(
-        part, replace(model, classes=train.classes), Preprocessing.parse(train.preprocessing), advice
+        split, replace(model, classes=train.classes), Preprocessing.parse(train.preprocessing), advice
     )
     if data.classes != train.classes:
         raise DataError(
@@ -183,15 +197,19 @@ def assemble_like(train: Dataset, part: Split, model: Model) -> tuple[Dataset, I
 
 
 def augmented(data: Dataset, kinds: tuple[str, ...]) -> Dataset:
-    if kinds and not any(map(_is_picture, data.x)):
-        raise OptionError(f"augmentation is for pictures, and {data.x[0].origin} holds none. Leave it out.")
+    if kinds and not any(map(_is_image, data.x)):
+        raise OptionError(f"augmentation is for images, and {data.x[0].origin} holds none. Leave it out.")
     moves = [kind for kind in kinds if kind in MOVES]
     if moves and any(sum(size > 1 for size in y.sample_shape) > 1 for y in data.y):
         raise OptionError(
-            f"{moves[0]} would move the pictures but not their labels, which have several axes. "
+            f"{moves[0]} would move the images but not their labels, which have several axes. "
             "Use only brightness and colour."
         )
-    return data._augmented(kinds)
+    x = [
+        replace(x, augment=(partial(augment, x.layout, kinds),)) if kinds and x.layout and _is_image(x) else x
+        for x in data.x
+    ]
+    return data.with_views(x, data.y)
 
 
 def _hot_columns(labels: SampleView) -> Array | None:
@@ -217,6 +235,6 @@ def _is_one_sigmoid(model: Model) -> bool:
     return is_one and describe_output(model.graph, model.graph.outputs[0]).activation == "sigmoid"
 
 
-def _is_picture(x: SampleView) -> bool:
-    # Rows of a table may fill an input of a picture's shape.
+def _is_image(x: SampleView) -> bool:
+    # Rows of a table may fill an input of an image's shape.
     return x.layout is not None and len(x.stored.shape) > 2 and min(x.layout[:2]) > 1

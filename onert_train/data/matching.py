@@ -10,10 +10,11 @@ import numpy as np
 
 from onert_train.data.batching import TensorSpec, tensor_spec
 from onert_train.data.naming import Role
+from onert_train.data.preprocessing import Preprocessing
 from onert_train.data.rows import Rows, value_range
 from onert_train.data.view import SampleView
 from onert_train.ir import FLOAT32, FLOAT64, INT32, Shape
-from onert_train.ir.errors import DataError, UnsupportedError
+from onert_train.ir.errors import DataError, OptionError, UnsupportedError
 from onert_train.ir.types import UNKNOWN, fits, shown
 from onert_train.model.model import Model
 from onert_train.ops.base import Unsupported
@@ -21,14 +22,17 @@ from onert_train.ops.batching import model_batch_size
 from onert_train.ops.outputs import describe_output, without_axis
 
 NEW_CLASSES = (
-    "To train for the data's classes, use --new-head (ot.replace_head); "
-    "to keep the model's as well, --add-classes (ot.add_classes)."
+    "To train for the data's classes, use `new_head=True` (ot.replace_head); "
+    "to keep the model's as well, `add_classes=True` (ot.add_classes)."
 )
+_SAMPLES = 16
+_VALUES = 1 << 16
+_FEW_LEVELS = 8
 
 
 def counting_from_one(classes: int) -> str:
     names = ",".join(map(str, range(1, classes + 1))) if classes < 6 else f"1,2,...,{classes}"
-    return f"These labels seem to count from 1: subtract 1, or add --class-names {names}."
+    return f"These labels seem to count from 1: subtract 1, or add `class_names=[{names}]`."
 
 
 def tensor_specs(model: Model, role: Role) -> list[TensorSpec]:
@@ -41,7 +45,7 @@ def tensor_specs(model: Model, role: Role) -> list[TensorSpec]:
 
 
 def sized_for(model: Model, stored: Sequence[Shape]) -> Model:
-    """The model with its open sizes taken from arrays of these shapes, one for each input."""
+    """Returns the model with its dynamic dimensions taken from arrays of these shapes, one for each input."""
     shapes = [type.shape for type in model.graph.types(model.graph.inputs)]
     for at, (type, given) in enumerate(zip(model.input_types, stored, strict=True)):
         if UNKNOWN in type.shape[1:]:
@@ -67,7 +71,7 @@ def _filled(pattern: Shape, given: Shape) -> Shape:
 
 
 def as_input(stored: Rows, origin: str, tensor: TensorSpec, is_scaled: bool = False) -> SampleView:
-    """Floats for a float input. Values for any other input keep their type, for the trainer to judge.
+    """Views an array as floats for a float input. Values for any other input keep their type, for the trainer to judge.
 
     So do values in a quantized input's own type, unless they are to be scaled to real ones.
     """
@@ -87,7 +91,7 @@ def as_input(stored: Rows, origin: str, tensor: TensorSpec, is_scaled: bool = Fa
 
 
 def as_labels(stored: Rows, origin: str, tensor: TensorSpec, place: Callable[[int], str]) -> SampleView:
-    """Floats in the output's shape, or integers for class numbers, which lack the output's class axis."""
+    """Views labels as floats in the output's shape, or as class numbers, which lack the output's class axis."""
     given, wanted = stored.shape[1:], tensor.sample_shape
     if _has_same_order(given, wanted):
         return SampleView(stored, origin, FLOAT32, wanted)
@@ -109,7 +113,7 @@ def _without_ones(shape: Shape) -> Shape:
 
 
 def _has_same_order(given: Shape, wanted: Shape) -> bool:
-    """Whether the shapes differ only by axes of length one, or `wanted` is `given` flattened."""
+    """Tells whether the shapes differ only by axes of length one, or `wanted` is `given` flattened."""
     return _without_ones(wanted) in (_without_ones(given), (prod(given),))
 
 
@@ -137,3 +141,32 @@ def _check_class_numbers(labels: SampleView, classes: int, place: Callable[[int]
                 + (f" {NEW_CLASSES}" if chunk[row, column].is_integer() else "")
             )
         start += len(chunk)
+
+
+def lost_levels(x: Sequence[SampleView], used: Preprocessing, model: Model) -> str | None:
+    """Describes the fault, if the scaled samples fall on a few of an input's levels or mostly beyond them."""
+    for samples, tensor in zip(x, tensor_specs(model, "x"), strict=True):
+        quantization = tensor.quantization
+        if not (used.has_scaling and quantization and samples.dtype.kind == "f" and len(samples)):
+            continue
+        values = samples[:: -(-len(samples) // _SAMPLES)].ravel()
+        values = np.unique(values[:: len(values) // _VALUES | 1])
+        values = values[np.isfinite(values)]
+        if quantization.scale.size != 1 or len(values) < 2 * _FEW_LEVELS:
+            continue
+        low, high = (bound.item() for bound in quantization.bounds)
+        levels = len(np.unique(quantization.stored(values)))
+        beyond = np.mean((values < low) | (values > high))
+        if levels <= _FEW_LEVELS or beyond > 0.5:
+            effect = f"{levels} level(s) remain" if levels <= _FEW_LEVELS else f"{beyond:.0%} are clipped"
+            return (
+                f"the model's input is quantized from {low:.4g} to {high:.4g}, but the scaling gives values from "
+                f"{values[0]:.4g} to {values[-1]:.4g}, of which {effect}. Give a `scale` and `offset` that fill "
+                "that range. Images fill it by themselves if no scaling is given or saved."
+            )
+    return None
+
+
+def require_levels(x: Sequence[SampleView], used: Preprocessing, model: Model) -> None:
+    if fault := lost_levels(x, used, model):
+        raise OptionError(fault)

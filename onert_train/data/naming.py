@@ -1,7 +1,7 @@
 """Tells inputs from labels, and training data from test data, by the names that people give them.
 
 The keys of an .npz and the files of a folder are read alike: `x_train`, `Y_test.npy`, `labels`, `x1` and
-`t10k-images-idx3-ubyte.gz` each say what they hold, and may say which part of the data it is.
+`t10k-images-idx3-ubyte.gz` each say what they hold, and may say which split of the data it is.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ _ROLES: dict[str, Role] = {
     **dict.fromkeys(("x", "image", "images", "imgs", "input", "inputs", "features"), "x"),
     **dict.fromkeys(("y", "label", "labels", "target", "targets", "output", "outputs"), "y"),
 }
-PARTS: dict[str, SplitName] = {
+SPLITS: dict[str, SplitName] = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation"), "validation"),
     **dict.fromkeys(("test", "testing", "t10k"), "test"),
@@ -34,7 +34,7 @@ _UNSEEN = re.compile(r"\x1b\[[\d;]*m|[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
 class Meaning(NamedTuple):
     role: Role
     position: int  # Among the model's inputs or outputs.
-    part: SplitName
+    split: SplitName
     family: str = ""  # The name's other words, which keep `digits-labels` away from `letters-images`.
 
 
@@ -49,26 +49,26 @@ class Catalogue:
             name: meaning for name in self.names if (meaning := explicit.get(name) or _by_words(name))
         }
 
-    def first_input(self, parts: Sequence[SplitName]) -> Meaning | None:
-        """The model's first input, in the first of `parts` that has one."""
-        for part in parts:
+    def first_input(self, splits: Sequence[SplitName]) -> Meaning | None:
+        """Returns the model's first input, in the first of `splits` that has one."""
+        for split in splits:
             found = {
-                name: meaning for name, meaning in self.meanings.items() if meaning[:3] == ("x", 0, part)
+                name: meaning for name, meaning in self.meanings.items() if meaning[:3] == ("x", 0, split)
             }
             plain = [name for name, meaning in found.items() if not meaning.family]
             if found:
                 return found[_only(plain or list(found))]
         return None
 
-    def find(self, role: Role, part: SplitName, family: str) -> list[str] | None:
-        """A name for each of the model's inputs or outputs, or None if one is missing."""
+    def find(self, role: Role, split: SplitName, family: str) -> list[str] | None:
+        """Returns a name for each of the model's inputs or outputs, or None if one is missing."""
         candidates = [
-            [name for name, meaning in self.meanings.items() if meaning == (role, position, part, family)]
+            [name for name, meaning in self.meanings.items() if meaning == (role, position, split, family)]
             for position in range(self._counts[role])
         ]
         if not all(candidates):
             return None
-        surplus = Meaning(role, self._counts[role], part, family)
+        surplus = Meaning(role, self._counts[role], split, family)
         for name, meaning in self.meanings.items():
             if meaning == surplus:
                 side = "input" if role == "x" else "output"
@@ -90,7 +90,7 @@ def _only(names: list[str]) -> str:
 
 
 def _by_order(names: list[str], inputs: int, outputs: int) -> dict[str, Meaning]:
-    """`numpy.savez(path, x, y)` names its arrays arr_0 and arr_1."""
+    """Reads arr_0 and arr_1, as `numpy.savez(path, x, y)` names its arrays."""
     meanings = [Meaning("x", at, "") for at in range(inputs)] + [
         Meaning("y", at, "") for at in range(outputs)
     ]
@@ -100,7 +100,7 @@ def _by_order(names: list[str], inputs: int, outputs: int) -> dict[str, Meaning]
 
 
 def _by_tensor(names: list[str], inputs: Sequence[str], outputs: Sequence[str]) -> dict[str, Meaning]:
-    """The model's own tensor names, which count only if every input is named so."""
+    """Returns the model's own tensor names, which count only if every input is named so."""
     spellings: dict[str, Meaning] = {}
     sides: dict[Role, Sequence[str]] = {"y": outputs, "x": inputs}
     for role, tensors in sides.items():
@@ -108,8 +108,8 @@ def _by_tensor(names: list[str], inputs: Sequence[str], outputs: Sequence[str]) 
             # The converter turns Keras's "pixels" into "serving_default_pixels:0".
             for stem in (tensor, tensor.removeprefix("serving_default_").removesuffix(":0")):
                 spellings[stem] = Meaning(role, position, "")
-                for word, part in PARTS.items():
-                    spellings[f"{stem}_{word}"] = spellings[f"{word}_{stem}"] = Meaning(role, position, part)
+                for word, split in SPLITS.items():
+                    spellings[f"{stem}_{word}"] = spellings[f"{word}_{stem}"] = Meaning(role, position, split)
     found = {name: spellings[stem] for name in names if (stem := name.removesuffix(".npy")) in spellings}
     named_inputs = {meaning.position for meaning in found.values() if meaning.role == "x"}
     return found if len(named_inputs) == len(inputs) else {}
@@ -121,23 +121,23 @@ def words_in(name: str) -> list[str]:
 
 def _by_words(name: str) -> Meaning | None:
     roles: list[tuple[Role, int]] = []
-    parts: list[SplitName] = []
+    splits: list[SplitName] = []
     others: list[str] = []
     words = words_in(name)
     for word in words:
         stem = word.rstrip("0123456789")
         if stem in _ROLES:
             roles.append((_ROLES[stem], int(word[len(stem) :][:9] or 0)))
-        elif word in PARTS:
-            parts.append(PARTS[word])
+        elif word in SPLITS:
+            splits.append(SPLITS[word])
         elif word != "data" and not _FORMAT_WORDS.fullmatch(word):
             others.append(word)
     # "data" means inputs in `train_data`, and nothing in `y_data`.
     if not roles and "data" in words:
         roles.append(("x", 0))
-    if len(roles) != 1 or len(parts) > 1:
+    if len(roles) != 1 or len(splits) > 1:
         return None
-    return Meaning(*roles[0], parts[0] if parts else "", "-".join(others))
+    return Meaning(*roles[0], splits[0] if splits else "", "-".join(others))
 
 
 def folded(name: str) -> str:
@@ -165,7 +165,7 @@ class ClassIndex:
         if len(found) > 1:
             raise DataError(
                 f"{origin} has the class {label!r}, which could be the model's class {found[0]} or {found[1]}. "
-                "Label the samples with class numbers, or give each class its own name with --class-names."
+                "Label the samples with class numbers, or give each class its own name with `class_names`."
             )
         return found[0]
 
@@ -181,16 +181,17 @@ def column_key(name: str) -> str:
 
 
 def natural_order(name: str) -> tuple[list[str | int], str]:
-    """A sort key that ignores case and puts `class2` before `class10`."""
+    """Returns a sort key that ignores case and puts `class2` before `class10`."""
     pieces = re.split(r"([0-9]{1,18})", name.casefold())
     return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)], name
 
 
 def require_few_bad(bad: int, total: int, what: str, first: str) -> None:
-    """Limits --skip-bad: where more than a tenth is bad, the cause is no stray `what`, such as "rows of a.csv"."""
+    """Limits `skip_bad=True`: where more than a tenth is bad, the cause is no stray `what`, such as "rows of a.csv"."""
     if bad > max(1, total // 10) or bad == total > 0:
         raise DataError(
-            f"{bad:,} of the {total:,} {what} are bad, and --skip-bad leaves out a tenth at most. The first: {first}"
+            f"{bad:,} of the {total:,} {what} are bad, and `skip_bad=True` leaves out a tenth at most. "
+            f"The first: {first}"
         )
 
 

@@ -4,63 +4,99 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from onert_train.data.view import SampleView
 from onert_train.ir import Array
-from onert_train.ir.errors import FileError, OptionError
+from onert_train.ir.errors import OptionError
 
-RESIZES = ("stretch", "crop", "pad")
-CHANNEL_ORDERS = ("rgb", "bgr")
 _SCALING = ("scale", "offset", "mean", "std")
-_LARGEST_SIDE = 1 << 14
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
+
+
+def setting(convert: Callable[[Any], Any], expected: str) -> Any:
+    """Declares a recorded setting. `convert` raises ValueError for a value that is not as `expected` says."""
+    return field(default=None, metadata={"convert": convert, "expected": expected})
+
+
+def number(value: Any) -> float:
+    _require(isinstance(value, Real) and math.isfinite(value) and abs(float(value)) <= _LARGEST_FLOAT)
+    return float(value)
+
+
+def _not_zero(value: Any) -> float:
+    _require(np.float32(number(value)))
+    return float(value)
+
+
+def whole(low: int, high: int, value: Any) -> int:
+    _require(isinstance(value, Integral) and low <= int(value) <= high)
+    return int(value)
+
+
+def text(value: Any, choices: Sequence[str] = ()) -> str:
+    _require(isinstance(value, str) and (not choices or value in choices))
+    return str(value)
+
+
+def several(convert: Callable[[Any], Any], value: Any) -> tuple[Any, ...]:
+    value = value.tolist() if isinstance(value, np.ndarray) else value
+    return tuple(map(convert, value if isinstance(value, list | tuple) else [value]))
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """None stands for a choice that nobody made."""
+    """The scaling, which all data has. Each kind adds its own settings in a subclass. None is a choice not made."""
 
-    resize: str | None = None
-    size: tuple[int, int] | None = None  # Height and width.
-    channels: int | None = None
-    channel_order: str | None = None
-    scale: float | None = None
-    offset: float | None = None
-    mean: tuple[float, ...] | None = None
-    std: tuple[float, ...] | None = None
-    columns: tuple[str, ...] | None = None  # The names of a table's inputs, in the model's order.
-    label_column: str | int | None = None
-    ignore_columns: tuple[str | int, ...] | None = None
-    group_column: str | int | None = None
-    encoding: str | None = None  # Of tables that are not Unicode.
-    bit_depth: int | None = None  # How many bits of 16-bit images are used.
+    scale: float | None = setting(_not_zero, "a finite number other than 0")
+    offset: float | None = setting(number, "a finite number")
+    mean: tuple[float, ...] | None = setting(
+        partial(several, number), "a finite number, or one for each channel"
+    )
+    std: tuple[float, ...] | None = setting(
+        partial(several, _not_zero), "a finite number other than 0, or one for each channel"
+    )
+    others: Mapping[str, Any] = field(
+        default_factory=dict, hash=False
+    )  # The settings of other kinds, as JSON.
 
-    @staticmethod
-    def parse(given: Mapping[str, Any]) -> Preprocessing:
-        parsed = {}
-        for name, (convert, expected) in _FIELDS.items():
-            if (value := given.get(name)) is not None:
+    @classmethod
+    def names(cls) -> list[str]:
+        return [each.name for each in fields(cls) if each.metadata]
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Self:
+        others, own = {name: value for name, value in given.items() if value is not None}, {}
+        for each in fields(cls):
+            if each.metadata and (value := others.pop(each.name, None)) is not None:
                 try:
-                    parsed[name] = convert(value)
+                    own[each.name] = each.metadata["convert"](value)
                 except (ValueError, OverflowError):
-                    raise OptionError(f"{name} must be {expected}, but is {value!r:.60}") from None
-        return Preprocessing(**parsed)
+                    expected = each.metadata["expected"]
+                    raise OptionError(f"{each.name} must be {expected}, but is {value!r:.60}") from None
+        return cls(**own, others=others)
 
-    def with_defaults(self, saved: Mapping[str, Any]) -> Preprocessing:
-        """Filled in from a model's file. Half of a scaling means nothing, so it is taken whole or not at all."""
-        own = self.as_json()
-        overridden = {*own, *(_SCALING if self.has_scaling else ())}
-        try:
-            return Preprocessing.parse({k: v for k, v in saved.items() if k not in overridden} | own)
-        except OptionError as error:
-            raise FileError(
-                f"the preprocessing saved with the model is damaged: {error}. Give that setting yourself."
-            ) from None
+    @classmethod
+    def of(cls, preprocessing: Preprocessing) -> Self:
+        """Returns the same settings, with those of this kind as attributes."""
+        return cls.parse(preprocessing.as_json())
+
+    def as_json(self) -> dict[str, Any]:
+        own = {name: value for name in self.names() if (value := getattr(self, name)) is not None}
+        return {name: list(x) if isinstance(x, tuple) else x for name, x in {**self.others, **own}.items()}
+
+    def with_defaults(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        """Adds a model's settings. Half of a scaling means nothing, so it is taken whole or not at all."""
+        return {k: v for k, v in saved.items() if not (k in _SCALING and self.has_scaling)} | self.as_json()
+
+    def scales_like(self, saved: Mapping[str, Any]) -> bool:
+        pairs = ((getattr(self, name), saved.get(name, [None])) for name in _SCALING)
+        return all(np.array_equal(np.ravel(ours), np.ravel(theirs)) for ours, theirs in pairs)
 
     @property
     def has_scaling(self) -> bool:
@@ -70,12 +106,8 @@ class Preprocessing:
     def changes_values(self) -> bool:
         return bool(self.scale not in (None, 1) or self.offset or self.mean or self.std)
 
-    def as_json(self) -> dict[str, Any]:
-        chosen = {name: value for name, value in asdict(self).items() if value is not None}
-        return {name: list(value) if isinstance(value, tuple) else value for name, value in chosen.items()}
-
     def scaled(self, x: Sequence[SampleView]) -> list[SampleView]:
-        """If only some float inputs are stored as integers, as pixels beside measurements are, only those."""
+        """Scales the float inputs; if some are stored as integers, as pixels beside measurements are, only those."""
         floats = [samples for samples in x if samples.dtype.kind == "f"]
         chosen = [samples for samples in floats if samples.stored.dtype.kind in "iu"] or floats
         if not chosen and self.changes_values:
@@ -113,74 +145,3 @@ def _per_channel(name: str, values: tuple[float, ...] | None, x: SampleView) -> 
 def _require(holds: object) -> None:
     if not holds:
         raise ValueError
-
-
-def _number(value: Any) -> float:
-    _require(isinstance(value, Real) and math.isfinite(value) and abs(float(value)) <= _LARGEST_FLOAT)
-    return float(value)
-
-
-def _not_zero(value: Any) -> float:
-    _require(np.float32(_number(value)))
-    return float(value)
-
-
-def _side(value: Any) -> int:
-    _require(isinstance(value, Integral) and 1 <= int(value) <= _LARGEST_SIDE)
-    return int(value)
-
-
-def _bit_depth(value: Any) -> int:
-    _require(8 <= _side(value) <= 16)
-    return int(value)
-
-
-def _size(value: Any) -> tuple[int, int]:
-    sides = _several(_side)(value)
-    _require(len(sides) in (1, 2))
-    return sides[0], sides[-1]
-
-
-def _text(value: Any) -> str:
-    _require(isinstance(value, str))
-    return str(value)
-
-
-def _resize(value: Any) -> str:
-    _require(_text(value) in RESIZES)
-    return str(value)
-
-
-def _channel_order(value: Any) -> str:
-    _require(_text(value) in CHANNEL_ORDERS)
-    return str(value)
-
-
-def _column(value: Any) -> str | int:
-    return int(value) if isinstance(value, Integral) else _text(value)
-
-
-def _several(convert: Callable[[Any], Any]) -> Callable[[Any], tuple[Any, ...]]:
-    def each(value: Any) -> tuple[Any, ...]:
-        value = value.tolist() if isinstance(value, np.ndarray) else value
-        return tuple(map(convert, value if isinstance(value, list | tuple) else [value]))
-
-    return each
-
-
-_FIELDS: dict[str, tuple[Callable[[Any], Any], str]] = {
-    "resize": (_resize, f"one of {', '.join(RESIZES)}"),
-    "size": (_size, f"a side, or a height and a width, from 1 to {_LARGEST_SIDE}"),
-    "channels": (_side, "a whole number"),
-    "channel_order": (_channel_order, " or ".join(CHANNEL_ORDERS)),
-    "bit_depth": (_bit_depth, "a whole number from 8 to 16"),
-    "scale": (_not_zero, "a finite number other than 0"),
-    "offset": (_number, "a finite number"),
-    "mean": (_several(_number), "a finite number, or one for each channel"),
-    "std": (_several(_not_zero), "a finite number other than 0, or one for each channel"),
-    "columns": (_several(_text), "a list of names"),
-    "label_column": (_column, "a column's name or position"),
-    "encoding": (_text, "the name of a text encoding"),
-    "group_column": (_column, "a column's name or position"),
-    "ignore_columns": (_several(_column), "a list of columns' names or positions"),
-}

@@ -84,7 +84,7 @@ class Spool:
 
 
 def take(stored: Rows, index: Array | slice, dtype: DType) -> Array:
-    """A C-ordered copy of some rows."""
+    """Returns a C-ordered copy of some rows."""
     # What does not fit the type becomes infinite, and is reported by whoever uses it.
     with np.errstate(over="ignore", invalid="ignore"):
         if isinstance(stored, FileRows):
@@ -96,7 +96,7 @@ def take(stored: Rows, index: Array | slice, dtype: DType) -> Array:
 
 
 def stretches(shape: Shape) -> Iterator[slice]:
-    """Slices that cover axis 0 of such an array, a megabyte or so at a time."""
+    """Yields slices that cover axis 0 of such an array, a megabyte or so at a time."""
     step = max(1, _CHUNK_ELEMENTS // max(1, prod(shape[1:])))
     return (slice(start, start + step) for start in range(0, shape[0], step))
 

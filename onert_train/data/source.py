@@ -2,63 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias, TypedDict
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from onert_train.data.arrays import source as from_arrays
+from onert_train.data.arrays import source as arrays
 from onert_train.data.classes import Labels
 from onert_train.data.files import Unpacked, contents, innermost
-from onert_train.data.images import source as from_images
-from onert_train.data.part import Inputs, Split
+from onert_train.data.images import source as images
+from onert_train.data.kinds import Data, Inputs, Kind, Request, Split, Splits
 from onert_train.data.preprocessing import Preprocessing
-from onert_train.data.tables import folders as table_folders
-from onert_train.data.tables.formats import is_table, is_text
-from onert_train.data.tables.source import Tables, table_part
+from onert_train.data.tables.folders import open_tables
+from onert_train.data.tables.formats import holds_table
+from onert_train.data.tables.source import TableOptions, TablePreprocessing, Tables
 from onert_train.ir.errors import Error, FileError, OptionError
 from onert_train.model.model import Model
 
-Data: TypeAlias = Any  # A path or a DataFrame; for labels also a Series, an array or a list.
-
-_FOR_IMAGES = ("resize", "size", "channel_order", "bit_depth")
-_FOR_TABLES = (
-    "label_column",
-    "ignore_columns",
-    "group_column",
-    "header",
-    "decimal",
-    "delimiter",
-    "encoding",
-    "sheet",
+IMAGES = Kind(
+    "image files", images.open_images, images.ImageOptions.__annotations__, images.ImagePreprocessing
 )
+TABLES = Kind("tables", open_tables, TableOptions.__annotations__, TablePreprocessing)
+ARRAYS = Kind("arrays", arrays.open_folder)
+KINDS = (ARRAYS, IMAGES, TABLES)  # The first that knows the data reads it.
 
 
-class Reading(TypedDict, total=False):
-    """The keywords that say how to read files. docs/data.md describes them."""
+class Reading(images.ImageOptions, TableOptions, total=False):
+    """The keywords that say how to read files."""
 
     scale: float | None
     offset: float | None
     mean: float | Sequence[float] | None
     std: float | Sequence[float] | None
-    resize: str | None
-    size: int | Sequence[int] | None
-    channel_order: str | None
-    bit_depth: int | None
     skip_bad: bool | None
-    label_column: str | int | None
-    ignore_columns: Sequence[str | int] | None
-    group_column: str | int | None
-    header: bool | None
-    decimal: str | None
-    delimiter: str | None
-    encoding: str | None
-    sheet: str | None
 
 
 class Source(NamedTuple):
@@ -81,7 +60,7 @@ def open_source(
     has_labels: bool = True,
     prefers_held_out: bool = False,
 ) -> Source:
-    """Of the model, only the inputs, the outputs' names and what was saved with it matter."""
+    """Opens data of any kind. Of the model, only the inputs, the outputs' names and the metadata matter."""
     if unknown := sorted(reading.keys() - Reading.__annotations__.keys()):
         raise OptionError(
             f"there is no option {unknown[0]!r}. Choose from {', '.join(Reading.__annotations__)}."
@@ -90,94 +69,54 @@ def open_source(
     for each in (data, labels):
         if isinstance(each, Path):
             _require_reachable(each)
-    if isinstance(data, Path) and data.suffix.lower() == ".zip" and data.is_file():
-        return _unzipped(
-            data,
-            partial(
-                open_source,
-                model=model,
-                reading=reading,
-                labels=labels,
-                has_labels=has_labels,
-                prefers_held_out=prefers_held_out,
-            ),
-        )
-    given = Preprocessing.parse(reading)
-    asked = given.with_defaults(model.preprocessing if model else {})
-    # Held-out data may be of another kind than the training data, whose options it is given.
-    refuse = partial(_refuse, Reading() if prefers_held_out else reading)
-    tables = Tables(model, given, asked, reading)
-    if _is_table(data):
-        refuse(_FOR_IMAGES, "the data is a table")
-        main, held_out = _table(data, labels, tables, has_labels), None
-    elif not isinstance(data, Path) or not isinstance(labels, Path | None):
-        raise OptionError("the data must be a path or a DataFrame. Give arrays straight to Trainer.fit.")
-    else:
-        main, held_out = _files(data, labels, tables, refuse, has_labels, prefers_held_out)
+    given = _checked(reading)
+    try:
+        asked = _checked(given.with_defaults(model.preprocessing if model else {}))
+    except OptionError as error:
+        raise FileError(
+            f"the preprocessing saved with the model is damaged: {error}. Give that setting yourself."
+        ) from None
+    request = Request(data, labels, model, reading, given, asked, has_labels, prefers_held_out)
+    main, held_out = _open(request)
     return Source(held_out, None, asked) if prefers_held_out and held_out else Source(main, held_out, asked)
 
 
-def _files(
-    path: Path,
-    labels: Path | None,
-    tables: Tables,
-    refuse: Callable[[Sequence[str], str], None],
-    has_labels: bool,
-    prefers_held_out: bool,
-) -> tuple[Split, Split | None]:
-    model = tables.model
-    folder = innermost(path) if path.is_dir() else None
-    has_arrays = folder and from_arrays.holds_arrays(folder, model)
-    if not has_arrays and (images := from_images.find(path)) is not None:
-        if labels is None:
-            refuse(_FOR_TABLES, f"{path} holds images")
-        return from_images.parts(images, labels, has_labels, tables.reading)
-    if folder and not has_arrays and (paths := table_folders.find(folder)):
-        refuse(_FOR_IMAGES, f"{path} holds tables")
-        if labels is None:
-            return table_folders.parts(folder, paths, tables, has_labels)
-        if len(inputs := [each for each in paths if not each.samefile(labels)]) != 1:
-            raise OptionError(
-                f"--labels goes with one table, but {path} holds {len(inputs)}. Name it with --data."
-            )
-        return _table(inputs[0], labels, tables, has_labels), None
-    is_labelled_by_table = _is_table(labels)
-    if has_labels and not is_labelled_by_table:
-        parts = from_arrays.array_parts(folder or path, model, labels, prefers_held_out)
-    else:
-        read = partial(tables.labels, labels) if is_labelled_by_table else None
-        parts = from_arrays.unlabelled_arrays(folder or path, model, read), None
-    refuse(_FOR_IMAGES if is_labelled_by_table else (*_FOR_IMAGES, *_FOR_TABLES), f"{path} holds arrays")
-    return parts
+def _checked(settings: Mapping[str, Any]) -> Preprocessing:
+    """Keeps the settings that some kind records, and has that kind check them."""
+    names = {name for kind in KINDS for name in kind.preprocessing.names()}
+    settings = {name: value for name, value in settings.items() if name in names}
+    for kind in KINDS:
+        settings = kind.preprocessing.parse(settings).as_json()
+    return Preprocessing.parse(settings)
 
 
-def _is_table(data: Data | None) -> bool:
-    if not isinstance(data, Path):
-        return hasattr(data, "itertuples")
-    return data.is_file() and (is_table(data) or (from_images.find(data) is None and is_text(data)))
+def _open(request: Request) -> Splits:
+    data, labels = request.data, request.labels
+    if isinstance(data, Path) and data.suffix.lower() == ".zip" and data.is_file():
+        return _unzipped(request)
+    if not (holds_table(data) or (isinstance(data, Path) and isinstance(labels, Path | None))):
+        raise OptionError("the data must be a path or a DataFrame. Give arrays straight to Trainer.fit.")
+    if holds_table(labels):
+        request = request._replace(label_table=partial(Tables.of(request).labels, labels))
+    for kind in KINDS:
+        if splits := kind.open(request):
+            break
+    else:  # Arrays may have any name, and their reader tells what is missing.
+        kind, splits = ARRAYS, arrays.open_arrays(request)
+    # Held-out data may be of another kind than the training data, whose options it is given.
+    for other in () if request.prefers_held_out else KINDS:
+        for name in () if other is kind or (other is TABLES and request.label_table) else other.options:
+            if request.reading.get(name) not in (None, (), []):
+                origin = data if isinstance(data, Path) else "the DataFrame"
+                raise OptionError(
+                    f"`{name}` applies to {other.name}, but {origin} holds {kind.name}. Leave it out."
+                )
+    return splits
 
 
-def _table(data: Data, labels: Data | None, tables: Tables, has_labels: bool) -> Split:
-    if labels is not None and hasattr(labels, "to_frame"):
-        labels = labels.to_frame("label")
-    if _is_table(labels):
-        return tables.with_labels(data, labels)
-    sheet = tables.sheet(data, has_labels and labels is None)
-    part = table_part([sheet], sheet.file.name)
-    if labels is None:
-        return part
-    is_file = isinstance(labels, Path)
-    found = (
-        from_arrays.labels_in(labels, tables.model)
-        if is_file
-        else [Labels.of("the labels", np.atleast_1d(labels))]
-    )
-    return part._replace(labels=lambda: found)
-
-
-def _unzipped(path: Path, opened: Callable[[Path], Source]) -> Source:
-    """Opens what a zip holds, under the zip's name. The parts keep the unpacked files for as long as they last."""
-    unpacked = Unpacked(path)
+def _unzipped(request: Request) -> Splits:
+    """Opens what a zip holds, under the zip's name. The splits keep the unpacked files for as long as they last."""
+    unpacked = Unpacked(request.data)
     shown = unpacked.shown
 
     @contextmanager
@@ -188,10 +127,10 @@ def _unzipped(path: Path, opened: Callable[[Path], Source]) -> Source:
             error.args = (shown(str(error)),)
             raise
 
-    def renamed(part: Split) -> Split:
+    def renamed(split: Split) -> Split:
         @naming_the_zip()
         def inputs(model: Model, asked: Preprocessing) -> Inputs:
-            found = part.inputs(model, asked)
+            found = split.inputs(model, asked)
             return found._replace(
                 x=[replace(x, origin=shown(x.origin)) for x in found.x],
                 name_of=lambda row: shown(found.name_of(row)),
@@ -203,13 +142,13 @@ def _unzipped(path: Path, opened: Callable[[Path], Source]) -> Source:
         def of(labels: Labels) -> Labels:
             return replace(labels, origin=shown(labels.origin), place=lambda row: shown(labels.place(row)))
 
-        return part._replace(inputs=inputs, labels=naming_the_zip()(lambda: list(map(of, part.labels()))))
+        return split._replace(inputs=inputs, labels=naming_the_zip()(lambda: list(map(of, split.labels()))))
 
     with naming_the_zip():
         inside = contents(folder := innermost(unpacked.folder))
         is_one = len(inside) == 1 and inside[0].suffix.lower() != ".zip"
-        main, held_out, asked = opened(inside[0] if is_one else folder)
-    return Source(renamed(main), held_out and renamed(held_out), asked)
+        main, held_out = _open(request._replace(data=inside[0] if is_one else folder))
+    return renamed(main), held_out and renamed(held_out)
 
 
 def _require_reachable(path: Path) -> None:
@@ -217,11 +156,3 @@ def _require_reachable(path: Path) -> None:
         path.stat()
     except (OSError, ValueError) as error:
         raise FileError(f"cannot read {path}: {getattr(error, 'strerror', error)}. Check the path.") from None
-
-
-def _refuse(reading: Reading, names: Sequence[str], fact: str) -> None:
-    for name in names:
-        if reading.get(name) not in (None, (), []):
-            flag = "--image-size" if name == "size" else f"--{name.replace('_', '-')}"
-            kind = "image files" if name in _FOR_IMAGES else "tables"
-            raise OptionError(f"{flag} ({name}=) applies to {kind}, but {fact}. Leave it out.")

@@ -2,15 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from onert_train.data.augmentation import augment
-from onert_train.data.layout import Layout
 from onert_train.data.rows import Rows, stretches, take
 from onert_train.ir import Array, DType, Shape
+
+# Changes one stored sample in place. All fields of a sample get the same random numbers, so masks move with images.
+Augmentation: TypeAlias = "Callable[[Array, np.random.Generator], None]"
+
+
+class ImageLayout(NamedTuple):
+    """How an image lies in an array."""
+
+    height: int
+    width: int
+    channels: int
+    is_channels_first: bool = False
+
+    @staticmethod
+    def of(sample: Shape) -> ImageLayout | None:
+        """Recognises [height, width], with or without an axis of 1 or 3 channels at either end."""
+        while len(sample) > 3 and sample[0] == 1:
+            sample = sample[1:]
+        if len(sample) == 2:
+            return ImageLayout(sample[0], sample[1], 1)
+        if len(sample) == 3 and sample[2] in (1, 3) and (sample[0], sample[2]) != (3, 1):
+            return ImageLayout(sample[0], sample[1], sample[2])
+        if len(sample) == 3 and sample[0] in (1, 3):
+            return ImageLayout(sample[1], sample[2], sample[0], is_channels_first=True)
+        return None
+
+    @property
+    def shape(self) -> Shape:
+        height, width, channels, is_channels_first = self
+        return (channels, height, width) if is_channels_first else (height, width, channels)
+
+    def images(self, batch: Array) -> Array:
+        """Returns a view of a contiguous batch as [samples, height, width, channels]."""
+        batch = batch.reshape(len(batch), *self.shape)
+        return batch.transpose(0, 2, 3, 1) if self.is_channels_first else batch
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +61,7 @@ class SampleView:
     mean: Array | None = field(default=None, repr=False)
     std: Array | None = field(default=None, repr=False)
     rows: Array | None = field(default=None, repr=False)  # The stored samples in view; None for all.
-    augment: tuple[str, ...] = ()  # Takes effect only in the views that `for_epoch` returns.
+    augment: tuple[Augmentation, ...] = ()  # Takes effect only in the views that `for_epoch` returns.
     key: tuple[int, int] | None = None  # The seed and the epoch.
 
     def __len__(self) -> int:
@@ -38,13 +72,13 @@ class SampleView:
         return (len(self), *self.sample_shape)
 
     @property
-    def layout(self) -> Layout | None:
-        """None unless the samples could be images."""
-        return Layout.of(self.sample_shape) or Layout.of(self.stored.shape[1:])
+    def layout(self) -> ImageLayout | None:
+        """Returns None unless the samples could be images."""
+        return ImageLayout.of(self.sample_shape) or ImageLayout.of(self.stored.shape[1:])
 
     @property
     def is_repeatable(self) -> bool:
-        """Whether a sample has the same values in every epoch."""
+        """Tells whether a sample has the same values in every epoch."""
         return not self.augment
 
     def for_epoch(self, seed: int, epoch: int) -> SampleView:
@@ -53,10 +87,13 @@ class SampleView:
     @np.errstate(over="ignore", invalid="ignore")  # The trainer names the sample that is not finite.
     def __getitem__(self, index: Array | slice) -> Array:
         rows = index if self.rows is None else self.rows[index]
-        if self.augment and self.key and (layout := self.layout):
+        if self.augment and self.key:
             batch, everyone = take(self.stored, rows, self.stored.dtype), range(len(self.stored))
             numbers = everyone[rows] if isinstance(rows, slice) else [everyone[row] for row in rows]
-            augment(layout.pictures(batch), self.augment, self.key, numbers)
+            for at, number in enumerate(numbers):
+                random = np.random.default_rng([*self.key, number])
+                for change in self.augment:
+                    change(batch[at, ...], random)
             batch = batch.astype(self.dtype, copy=False)
         else:
             batch = take(self.stored, rows, self.dtype)
@@ -75,5 +112,5 @@ class SampleView:
         return replace(self, rows=rows if self.rows is None else self.rows[rows])
 
     def chunks(self) -> Iterator[Array]:
-        """All the samples in order, a few at a time."""
+        """Yields all the samples in order, a few at a time."""
         return (self[each] for each in stretches(self.shape))

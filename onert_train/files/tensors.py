@@ -36,7 +36,7 @@ class TensorFormat(NamedTuple):
     def write(
         self, tensors: Mapping[str, Array], metadata: Mapping[str, str], path: Path, keeps: Path | None = None
     ) -> None:
-        """Tensor by tensor. The library's writer would first copy them all, which a budget has no room for."""
+        """Writes and hashes in one pass. `save_file` orders metadata at random and replaces the file by itself."""
         from hashlib import sha256  # It loads OpenSSL, which takes 3 MiB.
 
         # The widest elements first, so that every tensor is aligned.
@@ -75,7 +75,7 @@ class TensorFormat(NamedTuple):
 
     @contextmanager
     def reading(self, path: Path) -> Iterator[tuple[dict[str, Array], dict[str, str]]]:
-        """The mapped tensors and the metadata. A missing or bad value in the block is reported as damage."""
+        """Yields the mapped tensors and the metadata. A missing or bad value in the block is reported as damage."""
         from safetensors import SafetensorError, safe_open
 
         data = map_file(path)
@@ -106,7 +106,7 @@ class TensorFormat(NamedTuple):
 
 
 def _checksum(path: Path, stated: str) -> str:
-    """Read and not mapped, so that the file does not become resident."""
+    """Hashes the file without mapping it, so that it does not become resident."""
     from hashlib import sha256
 
     with path.open("rb") as file:
@@ -119,7 +119,7 @@ def _checksum(path: Path, stated: str) -> str:
 
 
 def _mapped_tensors(data: Array) -> dict[str, Array]:
-    """Views of a file whose header the library has checked."""
+    """Returns views of a file whose header the library has checked."""
     start = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES].tobytes(), "little")
     header, names = (
         json.loads(data[_LENGTH_BYTES:start].tobytes()),

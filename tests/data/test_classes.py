@@ -59,11 +59,11 @@ def test_labels_map_to_the_models_classes(labelled, labels, units, known, number
 @pytest.mark.parametrize(
     ("labels", "known", "message"),
     [
-        ("a b", "", "2 class.*the model has 3.*--new-head.*--add-classes"),
-        ("0 1 3", "", "line 4 has label 3.*--new-head"),
+        ("a b", "", "2 class.*the model has 3.*`new_head.*`add_classes"),
+        ("0 1 3", "", "line 4 has label 3.*`new_head"),
         ("1 2 3", "", "count from 1"),
         ("0 0.5", "", "line 3 has label 0.5"),
-        ("a d", "a b c", "line 3 has the class 'd'.*--add-classes"),
+        ("a d", "a b c", "line 3 has the class 'd'.*`add_classes"),
         ("3 1", "3 5 8", "line 3 has the class '1'"),
     ],
 )
@@ -96,7 +96,7 @@ def test_a_row_fills_a_window(table):
     assert train.x[0][:1].tolist() == [[[0, 0], [2, 2], [4, 4]]]
     with pytest.raises(DataError, match=r"6 column.*\[5\]"):
         load_data(path, model_of(shape=(5,)), label_column=-1)
-    with pytest.raises(OptionError, match="for pictures"):
+    with pytest.raises(OptionError, match="for images"):
         load_data(path, model_of(shape=(3, 2)), label_column=-1, augment="flip")
 
 

@@ -130,7 +130,7 @@ def test_two_data_sets_in_a_folder_are_kept_apart(tmp_path):
 def test_labels_from_another_file(tmp_path, npz):
     np.save(tmp_path / "photos.npy", X)
     np.save(tmp_path / "labels.npy", Y)
-    with pytest.raises(DataError, match="--labels"):
+    with pytest.raises(DataError, match="`labels"):
         load_data(tmp_path / "photos.npy", MODEL)
     for labels in (tmp_path / "labels.npy", npz(anything=Y), npz(y=Y, notes=X)):
         assert_holds(load_data(tmp_path / "photos.npy", MODEL, labels=labels)[0], X, Y)

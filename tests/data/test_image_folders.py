@@ -83,7 +83,7 @@ def test_classes(photos, names, classes):
         ("train test", "no classes"),
         ("images masks", "no classes"),
         ("train_cat train_dog test_cat test_dog", "several folders to train on"),
-        ("train/cat train/dog later/cat later/dog", "--validation"),
+        ("train/cat train/dog later/cat later/dog", "`validation"),
     ],
 )
 def test_a_doubtful_layout_is_refused(photos, names, message):
@@ -121,7 +121,7 @@ def test_tables_for_splits(photos):
 
 def test_columns_of_splits_and_groups(photos):
     root = photos("a.png b.png c.png", all="a,cat,train,x\nb,dog,train,x\nc,dog,val,y\n")
-    with pytest.raises(ot.Error, match="--label-column"):
+    with pytest.raises(ot.Error, match="`label_column"):
         read(root)
     assert read(root, labels=root / "all.csv", label_column=1) == [{0: "cat", 1: "dog"}, {2: "dog"}]
     source = open_source(root, model_of(), {"group_column": 3}, labels=root / "all.csv")
@@ -133,7 +133,7 @@ def test_columns_of_splits_and_groups(photos):
 )
 def test_a_bad_row_stops_the_run_or_is_skipped(photos, row, message):
     root = photos("a.png b.png c.png", labels=f"{row}\na.png,cat\nb.png,dog\n")
-    with pytest.raises(ot.Error, match=f"(?s)--skip-bad.*{message}"):
+    with pytest.raises(ot.Error, match=f"(?s)`skip_bad.*{message}"):
         read(root)
     assert read(root, skip_bad=True) == [{0: "cat", 1: "dog"}, None]
 
@@ -155,7 +155,7 @@ def test_a_doubtful_table_is_refused(photos, text, message):
 def test_folders_are_classes_unless_a_table_contradicts_them(photos):
     root = photos("cat/a.png cat/b.png dog/c.png", labels="a,0\nb,0\nc,1\n")
     assert find_classes(root) == PETS
-    with pytest.raises(ot.Error, match="add --labels"):
+    with pytest.raises(ot.Error, match="add `labels"):
         find_classes(photos("", labels="a,0\nb,1\nc,1\n"))
 
 

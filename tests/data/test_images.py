@@ -81,7 +81,7 @@ def test_orientation_among_damaged_tags(read):
 
 def test_sensor_values_in_16_bits(read, tmp_path):
     values, grey = GREY.astype(np.uint16) * 4 + 1, model_of((4, 6))
-    with pytest.raises(DataError, match=r"16-bit.*--bit-depth 10"):
+    with pytest.raises(DataError, match=r"16-bit.*`bit_depth=10"):
         read(values, grey, scale=1 / 255)
     for reading in {"bit_depth": 10, "scale": 1 / 255}, {"scale": 1 / 1023}:
         np.testing.assert_allclose(read(values, grey, **reading), values / 1023, rtol=1e-6)
@@ -89,7 +89,7 @@ def test_sensor_values_in_16_bits(read, tmp_path):
     np.testing.assert_allclose(read(thermal, grey, mean=7500, std=100), (thermal - 7500.0) / 100, rtol=1e-6)
     as_bytes = read(values, model_of((4, 6), np.uint8), bit_depth=10)
     np.testing.assert_array_equal(as_bytes, np.rint(values / 1023 * 255))
-    with pytest.raises(FileError, match="more than --bit-depth 9"):
+    with pytest.raises(FileError, match="more than `bit_depth=9"):
         read(values, grey, bit_depth=9)
     (tmp_path / "a.pgm").write_bytes(b"P5 6 4 1023\n" + values.astype(">u2").tobytes())
     np.testing.assert_allclose(load_inputs(tmp_path / "a.pgm", grey)[0][:][0], values / 1023 * 255, rtol=1e-6)
@@ -185,7 +185,7 @@ def test_open_sizes(read):
     source = SimpleNamespace(trace=lambda shapes: model_of(shapes[0][1:]).graph)
     model = replace(model_of((3, 9, 9)), source=source, dynamic_shapes=((1, 3, UNKNOWN, UNKNOWN),))
     np.testing.assert_array_equal(read(PIXELS, model, size=(4, 6)), PIXELS.transpose(2, 0, 1))
-    with pytest.raises(OptionError, match="--image-size"):
+    with pytest.raises(OptionError, match="`size"):
         read(PIXELS, model)
 
 
@@ -270,7 +270,7 @@ def test_every_damaged_file_is_named_at_once(folder):
 def test_bad_files_are_skipped_with_their_labels(folder):
     root = folder("a/1.png", "a/2.png", "b/3.png", "b/4.png")
     (root / "a/1.png").write_text("<html>")
-    with pytest.raises(FileError, match="--skip-bad"):
+    with pytest.raises(FileError, match="`skip_bad"):
         load_data(root, model_of())
     train, _ = load_data(root, model_of(), skip_bad=True)
     assert (shades(train), train.y[0][:].tolist()) == ([1, 2, 3], [0, 1, 1])

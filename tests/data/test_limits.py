@@ -18,7 +18,7 @@ import onert_train as ot
 from onert_train.data import find_classes, load_data, load_inputs
 from onert_train.data.arrays.files import list_arrays
 from onert_train.data.images import decoding as images
-from onert_train.data.tables import lines, read_table, text
+from onert_train.data.tables import read_table, text
 from tests.data.test_array_files import idx, npy_claiming, saved, zipped
 from tests.data.test_images import PIXELS, Image, model_of
 
@@ -189,7 +189,7 @@ def test_a_line_of_gigabytes(write):
 
 
 def test_a_row_that_never_ends_inside_quotes(write, monkeypatch):
-    monkeypatch.setattr(lines, "MAX_ROW_CHARACTERS", 1000)
+    monkeypatch.setattr(text, "MAX_ROW_CHARACTERS", 1000)
     with pytest.raises(ot.Error, match="longer than the limit"):
         read_table(write("t.csv", b'a,label\n"' + b'1\n","' * 40_000), delimiter=",")
 

@@ -34,10 +34,10 @@ def trained(path, **reading):
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
-        ({"age": X[:, 0], "sex": SEXES, "price": X[:, 1]}, "'sex'.*'price'.*--label-column"),
-        ({"sex": SEXES, "age": X[:, 0], "price": X[:, 1]}, "'sex'.*'price'.*--label-column"),
-        ({"survived": [0, 1, 1] * 10, **INPUTS, "sex": SEXES}, "'sex'.*'survived'.*--label-column"),
-        ({**INPUTS, "sex": SEXES, "label": NAMES}, "'sex'.* holds words.*--ignore-columns 2"),
+        ({"age": X[:, 0], "sex": SEXES, "price": X[:, 1]}, "'sex'.*'price'.*`label_column"),
+        ({"sex": SEXES, "age": X[:, 0], "price": X[:, 1]}, "'sex'.*'price'.*`label_column"),
+        ({"survived": [0, 1, 1] * 10, **INPUTS, "sex": SEXES}, "'sex'.*'survived'.*`label_column"),
+        ({**INPUTS, "sex": SEXES, "label": NAMES}, "'sex'.* holds words.*ignore_columns=.2"),
     ],
 )
 def test_an_input_in_words_is_neither_taken_for_the_labels_nor_dropped(table, columns, message):
@@ -136,7 +136,7 @@ def test_spellings_match_the_models_classes(table):
     assert numbers(["cat"] * 3, "crane", "crane", "cat") == [2, 2, 2]
     with pytest.raises(ot.Error, match="could be the model's class 0 or 1"):
         numbers(["cat", "cat", "crane"], "crane", "crane", "cat")
-    with pytest.raises(ot.Error, match=r"count from 1.*--class-names 1,2,3"):
+    with pytest.raises(ot.Error, match=r"count from 1.*class_names=.1,2,3"):
         numbers([1, 2, 3], "a", "b", "c")
 
 
@@ -149,7 +149,7 @@ def test_an_array_of_names(tmp_path, dtype):
 @pytest.mark.parametrize("labels", [NAMES, [0, 1, 2] * 10])
 def test_a_few_bad_rows_may_be_skipped(table, labels):
     a, labels = [*X[:5, 0], "", *X[6:, 0]], [*labels[:29], "NaN" if labels is NAMES else "l"]
-    with pytest.raises(ot.Error, match=r"line 7: .*--skip-bad"):
+    with pytest.raises(ot.Error, match=r"line 7: .*`skip_bad"):
         read_table(path := table(a=a, b=X[:, 1], label=labels))
     found = read_table(path, skip_bad=True)
     assert (found.bad_lines, len(found.label_names)) == ([7, 31], 3)
@@ -173,7 +173,7 @@ def test_a_models_own_normalisation_is_not_applied_twice(tmp_path):
     np.save(tmp_path / "x.npy", np.full((2, 4, 4, 3), 255.0))
     assert (load_inputs(tmp_path / "x.npy", model)[0][:] == 1).all()
     np.save(tmp_path / "x.npy", np.ones((2, 4, 4, 3)))
-    with pytest.raises(ot.Error, match="--scale 1"):
+    with pytest.raises(ot.Error, match="scale=1"):
         load_inputs(tmp_path / "x.npy", model)
     assert (load_inputs(tmp_path / "x.npy", model, scale=1)[0][:] == 1).all()
 

@@ -89,7 +89,7 @@ def test_several_sheets_need_a_choice(tmp_path):
     rows = [list(FRAME), *FRAME.to_numpy().tolist()]
     path = workbook(tmp_path / "a.xlsx", Old=[*rows, [1, None, "run"]], New=rows)
     assert pairs(load_data(path, MODEL, sheet="new")[0]) == PAIRS
-    for sheet, message in (None, "'Old', 'New'.*--sheet"), ("Old", "row 6: column 1"), ("x", "no sheet 'x'"):
+    for sheet, message in (None, "'Old', 'New'.*`sheet"), ("Old", "row 6: column 1"), ("x", "no sheet 'x'"):
         with pytest.raises(ot.Error, match=message):
             load_data(path, MODEL, sheet=sheet)
 
@@ -111,7 +111,7 @@ def test_parquet_names_its_extra(tmp_path, monkeypatch):
 
 def test_a_broken_record_is_a_bad_row(folder):
     path = folder({"a.jsonl": FRAME.to_json(orient="records", lines=True) + '{"a": 1, "b'}) / "a.jsonl"
-    with pytest.raises(ot.Error, match=r"row 5: .*invalid JSON.*--skip-bad"):
+    with pytest.raises(ot.Error, match=r"row 5: .*invalid JSON.*`skip_bad"):
         load_data(path, MODEL)
     assert pairs(load_data(path, MODEL, skip_bad=True)[0]) == PAIRS
 

@@ -66,7 +66,7 @@ class _Header(NamedTuple):
 
 
 def list_arrays(path: Path) -> dict[str, StoredArray]:
-    """The members of an .npz by key, or any other file's one array under the file's name."""
+    """Lists the members of an .npz by key, or any other file's one array under the file's name."""
     with reading(str(path)):
         if path.exists() and not path.is_file():
             raise FileError(
@@ -94,7 +94,7 @@ def list_arrays(path: Path) -> dict[str, StoredArray]:
 
 
 def stored_array(path: Path) -> StoredArray:
-    """The array of an .npy or IDX file, gzipped or not."""
+    """Returns the array of an .npy or IDX file, gzipped or not."""
     return StoredArray(path.name, path, partial(_read_file, path))
 
 
@@ -140,7 +140,7 @@ def _copied(stream: IO[bytes], header: _Header, origin: str) -> Rows:
 
 
 def _chunks(stream: IO[bytes], expected: int) -> Iterator[bytes]:
-    """Up to the end, which checks the CRC, or until there is more than was expected."""
+    """Reads to the end, which checks the CRC, or until there is more than was expected."""
     while expected >= 0 and (chunk := stream.read(_CHUNK)):
         expected -= len(chunk)
         yield chunk

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
 
 from onert_train.data.arrays.files import StoredArray, is_array_file, list_arrays, stored_array
 from onert_train.data.classes import Labels
+from onert_train.data.files import innermost
+from onert_train.data.kinds import Inputs, Request, Split, Splits
 from onert_train.data.matching import as_input, sized_for, tensor_specs
 from onert_train.data.naming import Catalogue, Role, SplitName, listed
-from onert_train.data.part import Inputs, Split
 from onert_train.data.preprocessing import Preprocessing
 from onert_train.data.rows import value_range
 from onert_train.data.view import SampleView
@@ -23,44 +24,43 @@ _HELD_OUT: tuple[SplitName, ...] = ("validation", "test")
 _PIXEL_STD, _NORMALISED = 8, 4  # ImageNet's std is 57 levels, and takes pixels to within 2.7 of 0.
 
 
-def holds_arrays(folder: Path, model: Model | None) -> bool:
-    """Whether one of the folder's files is an array that is named as an input."""
+def open_folder(request: Request) -> Splits | None:
+    """Opens a folder in which an array is named as an input."""
+    if not (isinstance(request.data, Path) and request.data.is_dir()):
+        return None
+    folder, model = innermost(request.data), request.model
     inputs = [each.name for each in tensor_specs(model, "x")] if model else []
     meanings = Catalogue(_list_folder(folder), inputs, []).meanings
-    return any(meaning.role == "x" and is_array_file(folder / name) for name, meaning in meanings.items())
+    has_input = any(each.role == "x" and is_array_file(folder / name) for name, each in meanings.items())
+    return open_arrays(request) if has_input else None
 
 
-def array_parts(
-    path: Path, model: Model | None, labels: Path | None, prefers_held_out: bool
-) -> tuple[Split, Split | None]:
-    """The part to train on and the one to measure on; or, if that is preferred, the latter first."""
-    arrays = _Arrays(path, model)
-    part, x = arrays.inputs((*_HELD_OUT, "", "train") if prefers_held_out and not labels else _FOR_TRAINING)
-    y, held_out = arrays.find("y", part), arrays.held_out(part)
+def open_arrays(request: Request) -> Splits:
+    path, labels, model, table = request.data, request.labels, request.model, request.label_table
+    arrays = _Arrays(innermost(path) if path.is_dir() else path, model)
+    if table or not request.has_labels:
+        x = arrays.inputs(_FOR_TRAINING)[1]
+        return _split(x, [])._replace(labels=cache(lambda: [table(len(x[0].read()))] if table else [])), None
+    split, x = arrays.inputs(
+        (*_HELD_OUT, "", "train") if request.prefers_held_out and not labels else _FOR_TRAINING
+    )
+    y, held_out = arrays.find("y", split), arrays.held_out(split)
     if labels is not None:
-        given = _Arrays(labels, model).labels(part)
+        given = _Arrays(labels, model).labels(split)
         # Other labels may mean other classes, which the test set's labels would not share.
         if y is None or [array.identity for array in y] != [array.identity for array in given]:
             held_out = None
         y = given
     if y is None:
-        raise arrays.missing("y", "Or name a file of labels with --labels.")
-    return _part(x, y), None if held_out is None else _part(*held_out)
-
-
-def unlabelled_arrays(
-    path: Path, model: Model | None, labels: Callable[[int], Labels] | None = None
-) -> Split:
-    """`labels` reads them from elsewhere, for so many samples."""
-    x = _Arrays(path, model).inputs(_FOR_TRAINING)[1]
-    return _part(x, [])._replace(labels=cache(lambda: [labels(len(x[0].read()))] if labels else []))
+        raise arrays.missing("y", "Or name a file of labels with `labels`.")
+    return _split(x, y), None if held_out is None else _split(*held_out)
 
 
 def labels_in(path: Path, model: Model | None) -> list[Labels]:
     return _labels(_Arrays(path, model).labels(""))
 
 
-def _part(x: list[StoredArray], y: list[StoredArray]) -> Split:
+def _split(x: list[StoredArray], y: list[StoredArray]) -> Split:
     return Split("sample", partial(_inputs, x), cache(partial(_labels, y)))
 
 
@@ -69,7 +69,7 @@ def _inputs(stored: list[StoredArray], model: Model, asked: Preprocessing) -> In
     tensors = tensor_specs(sized_for(model, [array.shape for array in arrays]), "x")
     triples = zip(arrays, stored, tensors, strict=True)
     x = [as_input(array, each.origin, tensor, asked.changes_values) for array, each, tensor in triples]
-    if asked == Preprocessing().with_defaults(model.preprocessing):
+    if asked.scales_like(model.preprocessing):
         for each in x:
             _refuse_normalised(each, asked)
     return Inputs(x, asked)
@@ -87,7 +87,7 @@ def _refuse_normalised(x: SampleView, saved: Preprocessing) -> None:
         if max(-low, high) < _NORMALISED:
             raise DataError(
                 f"the model normalises pixels of 0 to 255, but {x.origin} holds {low:.3g} to {high:.3g}. If that is "
-                "what the model takes, add --scale 1. Otherwise give the --scale and --offset that make it so."
+                "what the model takes, add `scale=1`. Otherwise give the `scale` and `offset` that make it so."
             )
 
 
@@ -111,27 +111,27 @@ class _Arrays:
         self._catalogue = Catalogue(self._arrays, self._tensors["x"], self._tensors["y"])
         self._family: str | None = None  # That of the inputs, once they are known.
 
-    def inputs(self, parts: Sequence[SplitName]) -> tuple[SplitName, list[StoredArray]]:
+    def inputs(self, splits: Sequence[SplitName]) -> tuple[SplitName, list[StoredArray]]:
         if self._chosen is None:
-            meaning = self._catalogue.first_input(parts)
+            meaning = self._catalogue.first_input(splits)
         else:
             meaning = self._catalogue.meanings.get(self._chosen)
-        part: SplitName = ""
+        split: SplitName = ""
         if meaning is not None and meaning.role == "x":
-            part, self._family = meaning.part, meaning.family
-        return part, self._chosen_or_found("x", part)
+            split, self._family = meaning.split, meaning.family
+        return split, self._chosen_or_found("x", split)
 
-    def labels(self, part: SplitName) -> list[StoredArray]:
+    def labels(self, split: SplitName) -> list[StoredArray]:
         self._family = ""
-        return self._chosen_or_found("y", part if self.find("y", part) else "")
+        return self._chosen_or_found("y", split if self.find("y", split) else "")
 
-    def find(self, role: Role, part: SplitName) -> list[StoredArray] | None:
-        names = None if self._family is None else self._catalogue.find(role, part, self._family)
+    def find(self, role: Role, split: SplitName) -> list[StoredArray] | None:
+        names = None if self._family is None else self._catalogue.find(role, split, self._family)
         return None if names is None else [self._arrays[name] for name in names]
 
     def held_out(self, trained: SplitName) -> tuple[list[StoredArray], list[StoredArray]] | None:
-        for part in () if trained in _HELD_OUT else _HELD_OUT:
-            if (x := self.find("x", part)) and (y := self.find("y", part)):
+        for split in () if trained in _HELD_OUT else _HELD_OUT:
+            if (x := self.find("x", split)) and (y := self.find("y", split)):
                 return x, y
         return None
 
@@ -145,10 +145,10 @@ class _Arrays:
             f"{', '.join(map(repr, self._tensors[role]))}. {advice}".rstrip()
         )
 
-    def _chosen_or_found(self, role: Role, part: SplitName) -> list[StoredArray]:
+    def _chosen_or_found(self, role: Role, split: SplitName) -> list[StoredArray]:
         if self._chosen is not None and len(self._tensors[role]) == 1:
             return [self._arrays[self._chosen]]
-        if found := self.find(role, part):
+        if found := self.find(role, split):
             return found
         raise self.missing(role, "Images and tables are read too, but there are none." * self._path.is_dir())
 

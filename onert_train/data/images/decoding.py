@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 import numpy as np
 
-from onert_train.data.layout import Layout
 from onert_train.data.rows import FileRows
+from onert_train.data.view import ImageLayout
 from onert_train.files.scratch import ScratchFile
 from onert_train.ir import FLOAT32, Array, DType
 from onert_train.ir.errors import UnsupportedError
@@ -61,7 +61,7 @@ logging.getLogger("PIL").addHandler(logging.NullHandler())
 class Decoding(NamedTuple):
     """What to make of each image."""
 
-    layout: Layout
+    layout: ImageLayout
     resize: str
     is_bgr: bool = False
     bit_depth: int | None = None  # Of 16-bit images that do not state theirs.
@@ -118,7 +118,7 @@ class _Decoder:
         def decode(start: int) -> tuple[bytes, Findings]:
             own = replace(self, found=Findings())
             numbers = range(len(paths))[start : start + _FILES_PER_TASK]
-            return b"".join(own._attempt(paths[number], number) for number in numbers), own.found
+            return b"".join(own.attempt(paths[number], number) for number in numbers), own.found
 
         # Small images take less time to decode than threads lose in taking turns at the interpreter.
         is_large = prod(self.decoding.layout.shape) > 1 << 13
@@ -136,7 +136,7 @@ class _Decoder:
         if peak is not None:
             self.found.peak = max(peak, self.found.peak or 0)
 
-    def _attempt(self, path: str, number: int) -> bytes:
+    def attempt(self, path: str, number: int) -> bytes:
         try:
             # Given a name, Pillow would map the file, and then scramble a turned TIFF.
             with Path(path).open("rb") as stream:
@@ -206,7 +206,7 @@ class _Decoder:
             white = (1 << (decoding.bit_depth or 16)) - 1
             if (peak := int(values.max())) > white:
                 raise ValueError(
-                    f"its values reach {peak:,}, more than --bit-depth {decoding.bit_depth} holds"
+                    f"its values reach {peak:,}, more than `bit_depth={decoding.bit_depth}` holds"
                 )
             self._note_peak(peak)
         return fromarray(values.astype(FLOAT32) / (1 if decoding.keeps_values else white / 255))

@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from onert_train.data.images.decoding import is_image
-from onert_train.data.naming import PARTS, folded, listed, natural_order
+from onert_train.data.naming import SPLITS, folded, listed, natural_order
 from onert_train.ir.errors import DataError, FileError
 
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "__pycache__", "lost+found", "$RECYCLE.BIN")
 _MAX_DEPTH = 64
 _MAX_VISITS = 100  # Links among folders multiply the ways to reach one.
 _SPLITS: dict[str, str] = {
-    **PARTS,
+    **SPLITS,
     **dict.fromkeys(("trainval", "trn"), "train"),
     **dict.fromkeys(("dev", "eval", "evaluation", "holdout", "heldout", "validate"), "validation"),
     "tests": "test",
@@ -46,7 +46,7 @@ class Folder:
 
     @staticmethod
     def _read(path: Path, trail: tuple[Path, ...], visits: Counter[Path]) -> Folder:
-        """`trail` has the real paths of the folders that lead here, and this one's last."""
+        """Lists a folder. `trail` has the real paths of the folders that lead here, and this one's last."""
         visits[trail[-1]] += 1
         if visits[trail[-1]] > _MAX_VISITS:
             raise FileError(f"links lead to {trail[-1]} in more than {_MAX_VISITS} ways. Remove those links.")
@@ -97,24 +97,24 @@ class Folder:
 
 
 def _kind(entry: os.DirEntry[str]) -> tuple[bool, bool]:
-    """Whether it is a folder, and whether a regular file. A link to itself is neither."""
+    """Tells whether it is a folder, and whether a regular file. A link to itself is neither."""
     try:
         return entry.is_dir(), entry.is_file()
     except OSError:
         return False, False
 
 
-class SplitName(NamedTuple):
+class SplitFolder(NamedTuple):
     split: str  # "train", "validation", "test" or "unlabelled".
     family: str  # The other words, which pair `seg_train` with `seg_test` and not `freight_train` with `test_tube`.
 
 
-def split_of(name: str) -> SplitName | None:
+def split_of(name: str) -> SplitFolder | None:
     words = re.findall(r"t10k|[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
     words = [stem for word in words if (stem := re.sub(f"{_FILLERS}$", "", word))]
     splits = [_SPLITS[word] for word in words if word in _SPLITS]
     family = " ".join(word for word in words if word not in _SPLITS)
-    return SplitName(splits[0], family) if splits else None
+    return SplitFolder(splits[0], family) if splits else None
 
 
 def splits(root: Folder) -> dict[str, list[Folder]]:
@@ -143,7 +143,7 @@ def splits(root: Folder) -> dict[str, list[Folder]]:
         found.setdefault(split, []).append(root.filled[name])
     if len(rivals := [name for name in trains if name in paired]) > 1:
         raise DataError(
-            f"{root.path} has several folders to train on, {listed(rivals)}. Give one of them as --data, "
+            f"{root.path} has several folders to train on, {listed(rivals)}. Give one of them as `data`, "
             "or gather their images in one, with a folder for each class."
         )
     return found
@@ -176,7 +176,7 @@ def _refuse_twin(root: Folder, train: str, others: Iterable[str]) -> None:
         if len(classes & _classes_of(root.filled[name])) > 1:
             raise DataError(
                 f"{root.path / train} and {root.path / name} have the same subfolders. If those are the classes, "
-                f"give --data {root.path / train} --validation {root.path / name}. If {train!r} is a class, "
+                f"give `data='{root.path / train}'` and `validation='{root.path / name}'`. If {train!r} is a class, "
                 "rename its folder, as to 'trains'."
             )
 
@@ -199,7 +199,7 @@ def _with_nested_split(root: Folder) -> dict[str, list[Folder]]:
 
 
 def are_classes(names: Collection[str]) -> bool:
-    """Whether folders of these names can be classes. `images` beside `masks`, or `images_part_1`, is none."""
+    """Tells whether folders of these names can be classes. `images` beside `masks`, or `images_part_1`, is none."""
     return bool(names) and not any(
         _NO_CLASS.fullmatch(re.sub(r"[\W\d_]", "", name.lower())) for name in names
     )

@@ -16,10 +16,11 @@ import numpy as np
 from onert_train.data.classes import Labels
 from onert_train.data.images.decoding import is_image
 from onert_train.data.images.folders import Folder, split_of
-from onert_train.data.naming import folded, listed
-from onert_train.data.tables import dialect, is_table, read_cells
+from onert_train.data.naming import folded
+from onert_train.data.tables import dialect, is_table
 from onert_train.data.tables.formats import open_table
-from onert_train.data.tables.labels import LabelColumn
+from onert_train.data.tables.label_files import MARKS, LabelFile
+from onert_train.data.tables.reader import Dialect
 from onert_train.data.tables.text import Row
 from onert_train.ir import Array
 from onert_train.ir.errors import DataError, Error, OptionError
@@ -35,8 +36,7 @@ class Labelled(NamedTuple):
 
     paths: list[str]
     labels: Labels
-    cautions: Sequence[str] = ()
-    faults: Sequence[str] = ()  # What --skip-bad may leave out.
+    faults: Sequence[str] = ()  # What `skip_bad=True` may leave out.
     groups: Array | None = None
 
 
@@ -70,7 +70,7 @@ def _keys(path: str) -> list[tuple[str, ...]]:
 
 
 def is_telling(path: Path) -> bool:
-    """Whether a table is named as one of labels."""
+    """Tells whether a table is named as one of labels."""
     return bool(_TABLE_NAME.search(path.name) or split_of(path.name))
 
 
@@ -105,31 +105,28 @@ def find_tables(given: Folder, folders: Sequence[Folder]) -> list[Path]:
     ]
 
 
-class LabelTable:
+class LabelTable(LabelFile):
     """A table in which one column names image files."""
 
     def __init__(self, path: Path, index: Index, reading: Mapping[str, Any]) -> None:
         self.path, self._index, self._reading = path, index, reading
         named = split_of(path.name) or split_of(path.parent.name)
         self.split = named.split if named else "train"
-        self._file = open_table(path, reading.get("encoding"))
-        delimiter = reading.get("delimiter") or self._delimiter()
-        self._rows = read_cells(path, delimiter, reading.get("encoding"))
-        self._width = max((len(row.cells) for row in self._rows), default=0)
-        tried = self._rows[:: len(self._rows) // _ROWS_TRIED + 1]
-        self._scores = [self._score([row.cell(at) for row in tried]) for at in range(self._width)]
-        self._header: list[str] = []
+        file = open_table(path, reading.get("encoding"))
+        delimiter = reading.get("delimiter") or self._delimiter(file.head()[:_ROWS_TRIED])
+        super().__init__(file, Dialect(decimal=reading.get("decimal"), delimiter=delimiter))
+        tried = self.rows[:: len(self.rows) // _ROWS_TRIED + 1]
+        self._scores = [self._score([row.cell(at) for row in tried]) for at in range(self.width)]
 
     @property
     def names_images(self) -> bool:
-        return self._width > 1 and max(self._scores)[0] > 0
+        return len(self._scores) > 1 and max(self._scores)[0] > 0
 
     def _find(self, cell: str) -> tuple[int, list[str]]:
         return self._index.find(cell, self.split)
 
-    def _delimiter(self) -> str | None:
+    def _delimiter(self, head: list[str]) -> str | None:
         """Finds the one that sets the most file names apart, as the table may have no numbers to go by."""
-        head = self._file.head()[:_ROWS_TRIED]
 
         def matches(delimiter: str) -> int:
             rows = (line.split(delimiter, _COLUMNS_TRIED) for line in head if delimiter in line)
@@ -140,7 +137,7 @@ class LabelTable:
         )
 
     def _score(self, cells: list[str]) -> tuple[int, int]:
-        """A suffix tells file names from a column that counts rows."""
+        """Scores a column as one of file names. A suffix tells those from row numbers."""
         found = [cell for cell in set(cells) if self._find(cell)[1]]
         return len(found) + sum(map(is_image, cells)) * bool(found), len(found)
 
@@ -153,30 +150,28 @@ class LabelTable:
                 f"Give it a row for each image, as in: {example},cat"
             )
         self._take_header(self._scores.index(max(self._scores)))
-        ignored = [self._column(each) for each in self._reading.get("ignore_columns") or ()]
-        group, label = (self._column(self._reading.get(name)) for name in ("group_column", "label_column"))
-        free = [at for at in range(self._width) if at not in (*ignored, label)]
+        ignored = [self.column(each) for each in self._reading.get("ignore_columns") or ()]
+        group, label = (self.column(self._reading.get(name)) for name in ("group_column", "label_column"))
+        free = [at for at in range(len(self._scores)) if at not in (*ignored, label)]
         file = self._file_column(free)
         split = next((at for at in free if at != file and self._names_splits(at)), None)
-        others = [
-            at for at in free if at not in (file, group, split) and (not self._header or self._name(at))
-        ]
+        others = [at for at in free if at not in (file, group, split) and (not self.header or self.name(at))]
         columns = self._label_columns(others) if label is None else [label]
         kept: dict[str, list[tuple[str, Row, str]]] = defaultdict(list)
         faults: dict[str, list[str]] = defaultdict(list)
         matched, missing = self._match(file, split, columns)
         for row in missing:
-            fault = f"{self._file.place(row.line)}: there is no image {row.cell(file)!r}"
+            fault = f"{self.file.place(row.line)}: there is no image {row.cell(file)!r}"
             faults[self._split(row, split) or self.split].append(fault)
         for path, (row, text) in matched.items():
             part = self._split(row, split) or self._index.splits[path]
             if text:
                 kept[part].append((path, row, text))
             else:
-                faults[part].append(f"{self._file.place(row.line)}: {row.cell(file)!r} has no label")
+                faults[part].append(f"{self.file.place(row.line)}: {row.cell(file)!r} has no label")
         if not kept:
             raise DataError(
-                f"no row of {self.path} has a label in column {self._shown(columns)}. Fill them in."
+                f"no row of {self.path} has a label in column {self.shown(columns)}. Fill them in."
             )
         strays = [
             fault for part in faults.keys() - kept.keys() if part == self.split for fault in faults[part]
@@ -188,7 +183,7 @@ class LabelTable:
 
     def _take_header(self, file: int) -> None:
         """Drops titles and comments. A header is above the first image, and its words do not come again below."""
-        rows = self._rows
+        rows = self.rows
         start = next(
             at for at, row in enumerate(rows) if self._find(row.cell(file))[1] or is_image(row.cell(file))
         )
@@ -207,41 +202,28 @@ class LabelTable:
         headers = [at for at in above if is_header(rows[at])]
         if (has_header := self._reading.get("header")) is not None:
             headers = (headers or above[:1] or [0]) if has_header else []
-        self._header = rows[max(headers, key=likeness)].cells if headers else []
+        self.header = rows[max(headers, key=likeness)].cells if headers else []
         rows = rows[headers[-1] + 1 if headers else min(above, default=start) :]
-        self._rows = [row for row in rows if row.cells != self._header and not row.cells[0].startswith("# ")]
-
-    def _name(self, column: int) -> str:
-        return "".join(self._header[column : column + 1])
-
-    def _shown(self, columns: Sequence[int]) -> str:
-        return listed([self._name(at) or str(at) for at in columns])
-
-    def _column(self, which: str | int | None) -> int | None:
-        if isinstance(which, str) and folded(which) in (names := list(map(folded, self._header))):
-            return names.index(folded(which))
-        with suppress(ValueError, IndexError):
-            return None if which is None else range(self._width)[int(which)]
-        raise OptionError(f"{self.path} has no column {which!r}. It has {self._shown(range(self._width))}.")
+        self.rows = [row for row in rows if row.cells != self.header and not row.cells[0].startswith("# ")]
 
     def _file_column(self, free: list[int]) -> int:
         best = max((self._scores[at] for at in free), default=(0, 0))
         rivals = [at for at in free if self._scores[at] == best]
-        rivals = [at for at in rivals if self._name(at)] or rivals
+        rivals = [at for at in rivals if self.name(at)] or rivals
         if not best[0]:
             raise OptionError(
                 f"the column that names the images in {self.path} can be neither label nor ignored."
             )
-        for row in self._rows if len(rivals) > 1 else ():
+        for row in self.rows if len(rivals) > 1 else ():
             if len({tuple(self._find(row.cell(at))[1]) for at in rivals}) > 1:
                 raise DataError(
-                    f"in {self.path}, any of the columns {self._shown(rivals)} could name the images. "
-                    "Leave the others out with --ignore-columns."
+                    f"in {self.path}, any of the columns {self.shown(rivals)} could name the images. "
+                    "Leave the others out with `ignore_columns`."
                 )
         return rivals[0]
 
     def _names_splits(self, column: int) -> bool:
-        meanings = [split_of(cell) for cell in {row.cell(column) for row in self._rows}]
+        meanings = [split_of(cell) for cell in {row.cell(column) for row in self.rows}]
         return all(meanings) and len({each for each in meanings if each and not each.family}) > 1
 
     def _split(self, row: Row, column: int | None) -> str:
@@ -249,27 +231,26 @@ class LabelTable:
 
     def _label_columns(self, others: list[int]) -> list[int]:
         """Returns the one column of labels, or the columns of a one-hot label."""
-        named = [at for at in others if _LABEL_NAME.fullmatch(folded(self._name(at)))]
+        named = [at for at in others if _LABEL_NAME.fullmatch(folded(self.name(at)))]
         if len(others) == 1 or len(named) == 1:
             return named or others
-        marks = {row.cell(at) for row in self._rows for at in others}
-        if self._header and others and marks <= {"0", "1", "0.0", "1.0"}:
+        if self.header and others and not np.isnan(self.marks(others)).any():
             return others
         raise DataError(
-            f"cannot tell which column of {self.path} has the labels: {self._shown(others) or 'none is left'}. "
-            f"Name it, as in --labels {self.path} --label-column NAME."
+            f"cannot tell which column of {self.path} has the labels: {self.shown(others) or 'none is left'}. "
+            f"Name it, as in `labels='{self.path}'` with `label_column='NAME'`."
         )
 
     def _label(self, row: Row, columns: list[int]) -> str:
         if len(columns) == 1:
             return row.cell(columns[0])
-        marked = [at for at in columns if row.cell(at).startswith("1")]
+        marked = [at for at in columns if MARKS.get(row.cell(at).lower())]
         if len(marked) > 1:
             raise DataError(
-                f"{self._file.place(row.line)} marks several classes, {self._shown(marked)}. "
-                "Give each image one, or choose a column with --label-column."
+                f"{self.file.place(row.line)} marks several classes, {self.shown(marked)}. "
+                "Give each image one, or choose a column with `label_column`."
             )
-        return "".join(map(self._name, marked))
+        return "".join(map(self.name, marked))
 
     def _match(
         self, file: int, split: int | None, columns: list[int]
@@ -277,13 +258,13 @@ class LabelTable:
         """Returns each image's row and label, and the rows that have no image."""
         found = [
             (row, *self._index.find(row.cell(file), self._split(row, split) or self.split))
-            for row in self._rows
+            for row in self.rows
         ]
         closest: dict[str, int] = defaultdict(int)
         for row, closeness, paths in found:
             if len(paths) > 1:
                 raise DataError(
-                    f"{self._file.place(row.line)}: {row.cell(file)!r} could be {paths[0]} or {paths[1]}. "
+                    f"{self.file.place(row.line)}: {row.cell(file)!r} could be {paths[0]} or {paths[1]}. "
                     "Write the file's folder and suffix too."
                 )
             for path in paths:
@@ -307,24 +288,10 @@ class LabelTable:
         self, items: list[tuple[str, Row, str]], columns: list[int], group: int | None, faults: list[str]
     ) -> Labelled:
         paths, rows, texts = zip(*items, strict=True)
-        lines = [row.line for row in rows]
-        has_commas = any(re.fullmatch(r"-?\d+,(\d\d?|\d{4,})", text) for text in texts)
-        decimal = dialect.chosen_decimal(self._reading.get("decimal") or ".,"[has_commas])
-        column = LabelColumn(self._file, f"column {self._shown(columns)}", decimal)
-        column.add(texts, lines)
-        codes, names, numbers, notes = column.finish(None)
-
-        def place(row: int) -> str:
-            return self._file.place(lines[row])
-
-        stored, classes = (codes, names) if numbers is None else (numbers, None)
-        labels = Labels(self.path.name, np.array(stored), place, classes)
-        groups = (
-            None
-            if group is None
-            else np.unique([folded(row.cell(group)) for row in rows], return_inverse=True)[1]
-        )
-        return Labelled(list(paths), labels, [f"{self.path.name}: {note}." for note in notes], faults, groups)
+        groups = None
+        if group is not None:
+            groups = np.unique([folded(row.cell(group)) for row in rows], return_inverse=True)[1]
+        return Labelled(list(paths), self.labels(rows, columns, texts), faults, groups)
 
 
 def labels_found(tables: Sequence[Path], index: Index, reading: Mapping[str, Any]) -> dict[str, Labelled]:
@@ -350,7 +317,7 @@ def labels_found(tables: Sequence[Path], index: Index, reading: Mapping[str, Any
             for other, earlier in found.items():
                 if other == part or not set(earlier.paths).isdisjoint(labelled.paths):
                     raise DataError(
-                        f"both {earlier.labels.origin} and {path} name the same images. Choose one with --labels."
+                        f"both {earlier.labels.origin} and {path} name the same images. Choose one with `labels`."
                     )
             found[part] = labelled
     if failures and "train" not in found:

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from math import isqrt, prod
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
 from onert_train.data.classes import Labels
-from onert_train.data.images.decoding import Decoding, Findings, is_image, read_images
+from onert_train.data.images.decoding import Decoding, is_image, read_images
 from onert_train.data.images.folders import Folder, are_classes, class_folders, splits
 from onert_train.data.images.labels import Index, Labelled, LabelTable, find_tables, is_telling, labels_found
-from onert_train.data.layout import Layout
+from onert_train.data.kinds import Inputs, Request, Split, Splits, require_one_input
 from onert_train.data.matching import sized_for, tensor_specs
 from onert_train.data.naming import folded, listed, require_few_bad
-from onert_train.data.part import Inputs, Split, require_one_input
-from onert_train.data.preprocessing import Preprocessing
+from onert_train.data.preprocessing import Preprocessing, setting, several, text, whole
 from onert_train.data.tables import is_table
-from onert_train.data.view import SampleView
+from onert_train.data.view import ImageLayout, SampleView
 from onert_train.ir import INT32, Array, Shape
 from onert_train.ir.errors import DataError, Error, FileError, OptionError
 from onert_train.ir.types import UNKNOWN, fits, shown
@@ -28,49 +29,54 @@ from onert_train.model.model import Model
 
 _ORDER = ("train", "validation", "test")
 # Images and videos that are not read. A folder of nothing else is a class that would be lost.
-_UNREAD = (
-    *("", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2", ".raw", ".jxl", ".jp2", ".j2k"),
-    *(
-        ".svg",
-        ".psd",
-        ".tga",
-        ".ico",
-        ".pcx",
-        ".exr",
-        ".hdr",
-        ".dcm",
-        ".fits",
-        ".mov",
-        ".mp4",
-        ".avi",
-        ".mkv",
-    ),
+_UNREAD = re.compile(
+    r"|\.(dng|cr2|cr3|nef|arw|raf|orf|rw2|raw|jxl|jp2|j2k|svg|psd|tga|ico|pcx|exr|hdr|dcm|fits|mov|mp4|avi|mkv)"
 )
+RESIZES = ("stretch", "crop", "pad")
+CHANNEL_ORDERS = ("rgb", "bgr")
+_LARGEST_SIDE = 1 << 14
 _FAULTS_SHOWN = 10
 _MOST_SENSOR_BITS = 14
 
 
-def find(path: Path) -> Folder | Path | None:
-    """Returns the image at `path`, or the folder if it holds any."""
-    if not path.is_dir():
-        return path if is_image(path.name) and path.is_file() else None
-    folder = Folder.read(path)
-    return folder if folder.has_images else None
+class ImageOptions(TypedDict, total=False):
+    resize: str | None
+    size: int | Sequence[int] | None
+    channel_order: str | None
+    bit_depth: int | None
 
 
-def parts(
-    images: Folder | Path, labels: Path | None, has_labels: bool, reading: Mapping[str, Any]
-) -> tuple[Split, Split | None]:
-    """Returns the training images, and the held-out ones that come with them."""
+def _size(value: Any) -> tuple[int, int]:
+    sides = several(partial(whole, 1, _LARGEST_SIDE), value)
+    height, width = sides * 2 if len(sides) == 1 else sides
+    return height, width
+
+
+@dataclass(frozen=True)
+class ImagePreprocessing(Preprocessing):
+    resize: str | None = setting(partial(text, choices=RESIZES), f"one of {', '.join(RESIZES)}")
+    size: tuple[int, int] | None = setting(
+        _size, f"a side, or a height and a width, from 1 to {_LARGEST_SIDE}"
+    )
+    channels: int | None = setting(partial(whole, 1, _LARGEST_SIDE), "a whole number")
+    channel_order: str | None = setting(partial(text, choices=CHANNEL_ORDERS), " or ".join(CHANNEL_ORDERS))
+    bit_depth: int | None = setting(partial(whole, 8, 16), "a whole number from 8 to 16")  # Of 16-bit images.
+
+
+def open_images(request: Request) -> Splits | None:
+    """Opens one image, or a folder that holds any."""
+    path, labels, reading = request.data, request.labels, request.reading
     skips = bool(reading.get("skip_bad"))
-    if isinstance(images, Path):
-        if has_labels:
-            raise DataError(
-                f"{images} is one image. Give a folder that has a folder of images for each class."
-            )
-        return _Images(images.name, [str(images)], skips).part(), None
-    if not has_labels:
-        return _Images(_origin(images, images), images.all_images(), skips, _strays(images)).part(), None
+    if not isinstance(path, Path):
+        return None
+    if path.is_file() and is_image(path.name):
+        if request.has_labels:
+            raise DataError(f"{path} is one image. Give a folder that has a folder of images for each class.")
+        return _Images(path.name, [str(path)], skips).split(), None
+    if not (path.is_dir() and (images := Folder.read(path)).has_images):
+        return None
+    if not request.has_labels:
+        return _Images(_origin(images, images), images.all_images(), skips, _strays(images)).split(), None
     folders = splits(images)
     first = next((folders[split][0] for split in _ORDER if split in folders), images).unwrapped()
     has_classes = labels is None and are_classes(first.filled)
@@ -84,13 +90,13 @@ def parts(
         example = first.path / "cat" / Path(first.all_images()[0]).name
         raise DataError(
             f"the images in {first.path} have no classes. Put each class in a folder of its name, as in {example}, "
-            "or give a table of file names and labels with --labels."
+            "or give a table of file names and labels with `labels`."
         )
     chosen = [found[split] for split in _ORDER if split in found][: 2 if "train" in found else 1]
     skipped = _strays(images, {each.labels.origin for _, each in found.values()})
     skipped += _unused(images, {path for _, each in chosen for path in each.paths})
     main, *held_out = (
-        _Images(origin, each.paths, skips, skipped if each is chosen[0][1] else [], each).part()
+        _Images(origin, each.paths, skips, skipped if each is chosen[0][1] else [], each).split()
         for origin, each in chosen
     )
     return main, next(iter(held_out), None)
@@ -131,7 +137,7 @@ def _refuse_other_labels(
         pairs = {(codes[path], label) for path, label in labels if path in codes}
         if len(pairs) > len(dict(pairs)):
             raise DataError(
-                f"{table} gives several labels to the images of one folder. To use its labels, add --labels {table}. "
+                f"{table} gives several labels to the images of one folder. To use its labels, add `labels='{table}'`. "
                 "If the folders are the classes, move it elsewhere."
             )
 
@@ -149,16 +155,20 @@ def _classified(root: Folder, classes: Mapping[str, list[Folder]], origin: str) 
     below = {frozenset(map(folded, folder.filled)) for folder in root.filled.values()}
     if len(classes) > 1 and len(below) == 1 and len(below.pop()) > 1:
         cautions.append(
-            "All classes have the same subfolders. If those are the classes, give one folder as --data."
+            "All classes have the same subfolders. If those are the classes, give one folder as `data`."
         )
     faults = []
     for folder in root.folders.values():
         files = (
             [] if folder.has_images else [each.path / name for each in folder.walk() for name in each.strays]
         )
-        if unread := [path.name for path in files if path.suffix.lower() in _UNREAD and path.name[0] != "."]:
+        if unread := [
+            path.name for path in files if _UNREAD.fullmatch(path.suffix.lower()) and path.name[0] != "."
+        ]:
             faults.append(f"{folder.path}: its files, such as {unread[0]!r}, must be saved as JPEG or PNG")
-    return Labelled(paths, Labels(origin, codes, paths.__getitem__, tuple(classes)), cautions, faults)
+    return Labelled(
+        paths, Labels(origin, codes, paths.__getitem__, tuple(classes), cautions=cautions), faults
+    )
 
 
 def _by_table(
@@ -174,7 +184,7 @@ def _by_table(
     else:
         raise DataError(
             f"{table} is no table. Images take their labels from a CSV of file names and labels, "
-            "or without --labels from a folder for each class."
+            "or without `labels` from a folder for each class."
         )
     return {
         split: (_origin(given, folders.get(split, [given])[0]), each)
@@ -193,7 +203,7 @@ def _strays(root: Folder, tables: Collection[str] = ()) -> list[str]:
 
 
 def _unused(root: Folder, used: Collection[str]) -> list[str]:
-    """Names the images that are in neither part: a whole folder at a time, where it is all left out."""
+    """Names the images that are in neither split: a whole folder at a time, where it is all left out."""
 
     def left_out(folder: Folder) -> list[str]:
         if not any(path in used for path in folder.all_images()):
@@ -203,18 +213,13 @@ def _unused(root: Folder, used: Collection[str]) -> list[str]:
         return [*(name for below in folder.filled.values() for name in left_out(below)), *names]
 
     count = len(root.all_images()) - len(used)
-    return (
-        [
-            f"Left out {count:,} image(s) that have no label or are in a further split: {listed(left_out(root), 4)}"
-        ]
-        if count
-        else []
-    )
+    reason = "that have no label or are in a further split"
+    return [f"Left out {count:,} image(s) {reason}: {listed(left_out(root), 4)}"] if count else []
 
 
 @dataclass
 class _Images:
-    """One part's images. Decoding shows which are bad, and only then do their labels go."""
+    """One split's images. Decoding shows which are bad, and only then do their labels go."""
 
     origin: str
     paths: list[str]
@@ -223,7 +228,7 @@ class _Images:
     labelled: Labelled | None = None
     _bad: Collection[int] = field(default=(), init=False)
 
-    def part(self) -> Split:
+    def split(self) -> Split:
         return Split("file", self._inputs, self._labels)
 
     def _kept(self) -> Array:
@@ -233,9 +238,15 @@ class _Images:
         if self.labelled is None:
             return []
         labels, kept = self.labelled.labels, self._kept()
-        return [replace(labels, stored=labels.stored[kept], place=lambda row: labels.place(kept[row]))]
+        values = None if labels.values is None else labels.values[kept]
+        return [
+            replace(
+                labels, stored=labels.stored[kept], values=values, place=lambda row: labels.place(kept[row])
+            )
+        ]
 
-    def _inputs(self, model: Model, asked: Preprocessing) -> Inputs:
+    def _inputs(self, model: Model, preprocessing: Preprocessing) -> Inputs:
+        asked = ImagePreprocessing.of(preprocessing)
         require_one_input(model, "images")
         pattern = model.input_types[0].shape[1:]
         layout = _layout(
@@ -247,8 +258,7 @@ class _Images:
         [tensor] = tensor_specs(sized_for(model, [(len(self.paths), *shape)]), "x")
         resize, order = asked.resize or "stretch", asked.channel_order if layout.channels == 3 else None
         used = replace(
-            Preprocessing(resize, layout[:2], layout.channels, order),
-            **{name: getattr(asked, name) for name in ("bit_depth", "scale", "offset", "mean", "std")},
+            asked, resize=resize, size=layout[:2], channels=layout.channels, channel_order=order, others={}
         )
         quantization = tensor.quantization
         if (
@@ -271,12 +281,13 @@ class _Images:
         if tensor.dtype == np.int8:
             x = replace(x, offset=-128)
         kept, labelled = self._kept(), self.labelled
+        on_black = f"{found.on_black:,} image(s) are white on a transparent ground, and so are laid on black."
         return Inputs(
             [x],
             used,
             lambda row: self.paths[kept[row]],
             f"{len(x):,} {'16-bit ' * (found.peak is not None)}image{'s' * (len(x) != 1)}",
-            [*(labelled.cautions if labelled else ()), *_ground(found)],
+            [on_black] if found.on_black else [],
             skipped,
             groups=None if labelled is None or labelled.groups is None else labelled.groups[kept],
         )
@@ -289,13 +300,13 @@ class _Images:
             lines = [*faults[:_FAULTS_SHOWN], *(["..."] if len(faults) > _FAULTS_SHOWN else [])]
             raise FileError(
                 f"{len(faults):,} of {len(self.paths) + len(faults) - len(bad):,} image(s) cannot be used. Mend or "
-                "remove them, or leave them out with --skip-bad (skip_bad=True):"
+                "remove them, or leave them out with `skip_bad=True`:"
                 + "".join(f"\n  {line}" for line in lines)
             )
         self._bad = bad.keys()
         if bad:
             require_few_bad(len(bad), len(self.paths), f"images in {self.origin}", damaged[0])
-        if bad and self.labelled and (labels := self.labelled.labels).names:
+        if bad and self.labelled and (labels := self.labelled.labels).names and labels.values is None:
             for code in np.setdiff1d(labels.codes(), labels.codes()[self._kept()]):
                 raise FileError(
                     f"no image of the class {labels.classes[code]!r} in {self.origin} can be read. "
@@ -304,13 +315,8 @@ class _Images:
         return [f"Skipped {fault}" for fault in faults]
 
 
-def _ground(found: Findings) -> list[str]:
-    text = f"{found.on_black:,} image(s) are white on a transparent ground, and so are laid on black."
-    return [text] if found.on_black else []
-
-
 def _is_for_16_bits(asked: Preprocessing) -> bool:
-    """Whether the scaling is written for a sensor's own values: it takes one far above 255 to give 1."""
+    """Tells whether the scaling is written for a sensor's own values: it takes one far above 255 to give 1."""
     top = (max(asked.std or [1]) + max(asked.mean or [0]) - (asked.offset or 0)) / (asked.scale or 1)
     return top > 2 * 255
 
@@ -319,34 +325,32 @@ def _bit_depth(peak: int, origin: str) -> int:
     if (bits := peak.bit_length()) <= _MOST_SENSOR_BITS:
         raise DataError(
             f"the 16-bit images in {origin} reach only {peak:,} of 65,535, and do not say which value is white. "
-            f"Give the camera's depth, such as --bit-depth {max(8, bits + bits % 2)}, "
-            "or --bit-depth 16 if they are just dark."
+            f"Give the camera's depth, such as `bit_depth={max(8, bits + bits % 2)}`, "
+            "or `bit_depth=16` if they are just dark."
         )
     return 16
 
 
-def _layout(sample: Shape, size: tuple[int, int] | None) -> Layout:
+def _layout(sample: Shape, size: tuple[int, int] | None) -> ImageLayout:
     if len(sample) == 1 and sample[0] != UNKNOWN:
         height, width = size or (isqrt(sample[0]),) * 2
         if height * width != prod(sample):
             raise DataError(
                 f"the model takes a flat row of {sample[0]:,} values, which is no grey image of {height}x{width}. "
-                "Give a grey one's --image-size. For colour, the order of the values is unknown: save an .npz."
+                "Give a grey one's `size`. For colour, the order of the values is unknown: save an .npz."
             )
-        return Layout(height, width, 1)
-    layout = Layout.of(sample)
+        return ImageLayout(height, width, 1)
+    layout = ImageLayout.of(sample)
     if layout is None:
         raise DataError(
             f"the model takes samples of shape {shown(sample)}, which are not images with 1 or 3 channels. "
             "Save arrays of that shape in an .npz."
         )
     if size is None and UNKNOWN in layout[:2]:
-        raise OptionError(
-            "the model leaves the size of its images open. Give one, as in --image-size 224x224."
-        )
+        raise OptionError("the model leaves the size of its images open. Give one, as in `size=224`.")
     if size is not None and not fits(size, layout[:2]):
         raise OptionError(
             f"the model takes images of height and width {shown(layout[:2])}, not {shown(size)}. "
-            "Leave out --image-size, or give that size."
+            "Leave out `size`, or give that size."
         )
     return layout._replace(height=size[0], width=size[1]) if size else layout

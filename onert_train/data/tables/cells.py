@@ -31,7 +31,7 @@ _TO_PYTHON = {".": str.maketrans("", "", ", '"), ",": str.maketrans(",", ".", ".
 
 
 def plain_number(cell: str, decimal: str) -> str | None:
-    """The number as Python spells it, or None if the cell is not one with this decimal mark."""
+    """Returns the number as Python spells it, or None if the cell is not one with this decimal mark."""
     if not cell.isascii():
         cell = cell.translate(_PLAIN)
     if cell.endswith(")") and cell.startswith("("):
@@ -41,17 +41,23 @@ def plain_number(cell: str, decimal: str) -> str | None:
     return cell.translate(_TO_PYTHON[decimal]) if _NUMBERS[decimal].fullmatch(cell) else None
 
 
+def decimal_of(cell: str) -> str | None:
+    """Returns the decimal mark of a number that can be read with only one."""
+    point, comma = plain_number(cell, "."), plain_number(cell, ",")
+    return None if (point is None) == (comma is None) else "." if comma is None else ","
+
+
 def is_number(cell: str) -> bool:
     return bool(_NUMBERS["."].fullmatch(cell) or plain_number(cell, ",") or plain_number(cell, "."))
 
 
 def is_value(cell: str) -> bool:
-    """Whether the cell could be a feature."""
+    """Tells whether the cell could be a feature."""
     return is_number(cell) or cell.lower() in BOOLEANS
 
 
 def is_missing(cell: str) -> bool:
-    """Whether the cell is empty, or holds what programs write in place of a number."""
+    """Tells whether the cell is empty, or holds what programs write in place of a number."""
     return bool(_MISSING.fullmatch(cell))
 
 
@@ -59,6 +65,6 @@ def is_summary(cell: str) -> bool:
     return bool(_SUMMARY.fullmatch(cell))
 
 
-def folded(text: str) -> str:
-    """The same for texts that differ only in case, spacing or Unicode form."""
+def casefolded(text: str) -> str:
+    """Gives one key to texts that differ only in case, spacing or Unicode form."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())

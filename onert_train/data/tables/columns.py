@@ -5,14 +5,25 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
+from operator import mul
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from onert_train.data.naming import ClassIndex, column_key, words_in
-from onert_train.data.tables.cells import BOOLEANS, LABEL_NAMES, folded, is_missing, is_value, plain_number
-from onert_train.data.tables.layout import Layout
+from onert_train.data.tables.cells import (
+    BOOLEANS,
+    LABEL_NAMES,
+    casefolded,
+    is_missing,
+    is_value,
+    plain_number,
+)
+from onert_train.data.tables.layout import TableLayout
 from onert_train.data.tables.text import quoted
+from onert_train.ir import Shape
 from onert_train.ir.errors import DataError
 
 _LISTED_NAMES = 12
@@ -81,14 +92,14 @@ class Columns:
     notes: list[str]
 
 
-def choose_columns(path: Path | str, layout: Layout, choice: Choice, known: Known) -> Columns:
-    ignored = {_position(path, layout, each, "--ignore-columns") for each in choice.ignore_columns}
+def choose_columns(path: Path | str, layout: TableLayout, choice: Choice, known: Known) -> Columns:
+    ignored = {_position(path, layout, each, "`ignore_columns`") for each in choice.ignore_columns}
     label, group = (
         None if wanted is None else _position(path, layout, wanted, flag)
-        for wanted, flag in ((choice.label_column, "--label-column"), (choice.group_column, "--group-column"))
+        for wanted, flag in ((choice.label_column, "`label_column`"), (choice.group_column, "`group_column`"))
     )
     if choice.has_labels and label is not None and label in {*ignored, group}:
-        flag = "--group-column" if label == group else "--ignore-columns"
+        flag = "`group_column`" if label == group else "`ignore_columns`"
         raise DataError(f"{path}: {layout.shown(label)} holds the labels, so take it out of {flag}.")
     notes = [] if group is None else [f"groups in {layout.shown(group)}"]
     free = set(range(layout.width)) - {label, group}
@@ -129,26 +140,26 @@ def choose_columns(path: Path | str, layout: Layout, choice: Choice, known: Know
         if _is_categorical(layout, column) and not is_label and (column in inputs or not has_inputs):
             raise DataError(
                 f"{path}: {layout.shown(column)} holds words such as {quoted(layout.values(column)[0])}, and a model "
-                f"takes numbers. Encode it as the model expects, or add --ignore-columns {column}; "
-                "or name it with --label-column or --group-column."
+                f"takes numbers. Encode it as the model expects, or add `ignore_columns=[{column}]`; "
+                "or name it with `label_column` or `group_column`."
             )
     leave_out(words, " as it holds no numbers")
     if choice.drops_counters:
         leave_out((at for at in free - inputs if _is_counter(layout, at)), " as it counts rows or time")
     if not free:
         raise NoColumnError(
-            f"{path} has no column left for features. Check --delimiter and --ignore-columns."
+            f"{path} has no column left for features. Check `delimiter` and `ignore_columns`."
         )
     counters = [at for at in sorted(free - inputs) if _is_counter(layout, at)]
     ignored |= set() if group is None else {group}
     return Columns(sorted(free), label if choice.has_labels else None, group, ignored, blank, counters, notes)
 
 
-def _position(path: Path | str, layout: Layout, wanted: str | int, flag: str) -> int:
+def _position(path: Path | str, layout: TableLayout, wanted: str | int, flag: str) -> int:
     if isinstance(wanted, str):
         columns = range(layout.width if layout.header else 0)
         found = [at for at in columns if layout.name(at) == wanted.strip()]
-        found = found or [at for at in columns if folded(layout.name(at)) == folded(wanted)]
+        found = found or [at for at in columns if casefolded(layout.name(at)) == casefolded(wanted)]
         if len(found) == 1:
             return found[0]
         if found:
@@ -164,7 +175,7 @@ def _position(path: Path | str, layout: Layout, wanted: str | int, flag: str) ->
     return int(wanted) % layout.width
 
 
-def _choices(layout: Layout) -> str:
+def _choices(layout: TableLayout) -> str:
     positions = f"a position from 0 to {layout.width - 1}, or -1 for the last"
     if not layout.header:
         return f"The file has no header, so give {positions}."
@@ -174,8 +185,8 @@ def _choices(layout: Layout) -> str:
     return f"Give one of {', '.join(names)}, or {positions}."
 
 
-def _is_index(layout: Layout, column: int) -> bool:
-    """pandas writes its index first and without a name, and calls it `Unnamed: 0` when it reads that back."""
+def _is_index(layout: TableLayout, column: int) -> bool:
+    """Recognises a row index, such as pandas writes without a name and reads back as `Unnamed: 0`."""
     name = layout.name(column)
     if _is_named(layout, column, _ID_WORDS) and set(_steps(layout, column)) == {1}:
         return True
@@ -187,11 +198,11 @@ def _is_index(layout: Layout, column: int) -> bool:
     return all(map(str.isdigit, values)) or (len(set(values)) == len(values) and column not in layout.numeric)
 
 
-def _is_named(layout: Layout, column: int, words: set[str]) -> bool:
+def _is_named(layout: TableLayout, column: int, words: set[str]) -> bool:
     return not words.isdisjoint(words_in(layout.name(column)))
 
 
-def _steps(layout: Layout, column: int) -> list[float]:
+def _steps(layout: TableLayout, column: int) -> list[float]:
     """Gives the differences from row to row, if there are enough and all are numbers."""
     plain = [plain_number(cell, ".") or plain_number(cell, ",") for cell in layout.values(column)]
     numbers = [float(text) for text in plain if text]
@@ -199,7 +210,7 @@ def _steps(layout: Layout, column: int) -> list[float]:
     return [round(after - before, 6) for before, after in pairwise(numbers)] if is_clear else []
 
 
-def _is_counter(layout: Layout, column: int) -> bool:
+def _is_counter(layout: TableLayout, column: int) -> bool:
     values = layout.values(column)
     if _is_named(layout, column, _ID_WORDS) and len(set(values)) == len(values) >= _ROWS_TO_JUDGE:
         return all(map(str.isdecimal, values))
@@ -209,8 +220,8 @@ def _is_counter(layout: Layout, column: int) -> bool:
     return bool(steps) and min(steps) >= 0 < max(steps) and (is_time or len(set(steps)) == 1)
 
 
-def _find_label(path: Path | str, layout: Layout, free: list[int], known: Known) -> tuple[int, str]:
-    names = {column: folded(layout.name(column)) for column in free}
+def _find_label(path: Path | str, layout: TableLayout, free: list[int], known: Known) -> tuple[int, str]:
+    names = {column: casefolded(layout.name(column)) for column in free}
     named = [column for column in free if names[column] in LABEL_NAMES]
     if len(named) == 1:
         return named[0], ", by its name"
@@ -234,11 +245,11 @@ def _find_label(path: Path | str, layout: Layout, free: list[int], known: Known)
         return candidates[0], ", by its name" if ys else ", the one column of text"
     doubt = f": it could be {' or '.join(map(layout.shown, candidates[:4]))}" if candidates else ""
     raise (DataError if candidates else NoLabelError)(
-        f"cannot tell which column of {path} holds the labels{doubt}. Add --label-column. {_choices(layout)}"
+        f"cannot tell which column of {path} holds the labels{doubt}. Add `label_column`. {_choices(layout)}"
     )
 
 
-def _rivals(layout: Layout, text: int, free: list[int], known: Known) -> list[int]:
+def _rivals(layout: TableLayout, text: int, free: list[int], known: Known) -> list[int]:
     """Finds numbers that could as well be the labels, as in `age,sex,price`, where the text is an input."""
     inputs = set(map(column_key, known.inputs))
     numbers = [at for at in free if at in layout.numeric and at != text and not _is_counter(layout, at)]
@@ -248,40 +259,72 @@ def _rivals(layout: Layout, text: int, free: list[int], known: Known) -> list[in
     if ends and numbers[0] < text < numbers[-1]:
         return ends
     # The last of x0, y0, x1, y1 is one more input.
-    stems = {re.sub(r"[\dxyz]", "", folded(layout.name(at))) for at in numbers[-2:]}
+    stems = {re.sub(r"[\dxyz]", "", casefolded(layout.name(at))) for at in numbers[-2:]}
     if ends and text < ends[0] == numbers[-1] and len(stems) > 1:
         return ends[:1]
     few = [at for at in numbers if _has_few_values(layout, at)]
     return [at for at in ends if at in few] if 2 * len(few) <= len(numbers) else []
 
 
-def _has_few_values(layout: Layout, column: int) -> bool:
+def _has_few_values(layout: TableLayout, column: int) -> bool:
     values = layout.values(column)
     return all(map(str.isdecimal, values)) and 1 < len(set(values)) <= min(_FEW_VALUES, len(values) // 3)
 
 
-def _holds_classes(layout: Layout, column: int) -> bool:
+def _holds_classes(layout: TableLayout, column: int) -> bool:
     values = layout.values(column)
     if (
-        folded(layout.name(column)) in (*_REMARK_NAMES, *_DATE_NAMES)
+        casefolded(layout.name(column)) in (*_REMARK_NAMES, *_DATE_NAMES)
         or len(set(values)) == len(values) >= _ROWS_TO_REPEAT
     ):
         return False
     return not all(is_missing(cell) or is_value(cell) or _MEASURE.fullmatch(cell) for cell in values)
 
 
-def _is_categorical(layout: Layout, column: int) -> bool:
+def _is_categorical(layout: TableLayout, column: int) -> bool:
     """Tells words that recur, which may be an input, from names, times, remarks and a constant."""
     values = layout.values(column)
     recurs = 1 < len(set(values)) < len(values) and 2 * len(values) > len(layout.sample)
     return recurs and _holds_classes(layout, column) and not all(map(_TIME.match, values))
 
 
-def _is_prose(layout: Layout, column: int) -> bool:
-    """Whether a column holds remarks, names or times, and nothing that was meant as a number."""
+def _is_prose(layout: TableLayout, column: int) -> bool:
+    """Tells whether a column holds remarks, names or times, and nothing that was meant as a number."""
     values = [cell for cell in layout.values(column) if not is_missing(cell)]
     if not values:
-        return folded(layout.name(column)) in _REMARK_NAMES
-    if folded(layout.name(column)) in _DATE_NAMES:
+        return casefolded(layout.name(column)) in _REMARK_NAMES
+    if casefolded(layout.name(column)) in _DATE_NAMES:
         return not any(map(is_value, values))
     return not any(is_value(cell) or (_AMOUNT.search(cell) and not _TIME.match(cell)) for cell in values)
+
+
+def grid_of(names: Sequence[str]) -> tuple[int, int] | None:
+    """Gives the sizes of the slow and the fast axis, if the names pair every channel with every step."""
+    pieces = [re.split(r"([0-9]+)", name) for name in names]
+    for field in range(1, min(map(len, pieces), default=0), 2):
+        steps = [each[field] for each in pieces]
+        channels = ["#".join(each[:field] + each[field + 1 :]) for each in pieces]
+        for slow, fast in ((steps, channels), (channels, steps)):
+            outer, inner = dict.fromkeys(slow), dict.fromkeys(fast)
+            is_full = min(len(outer), len(inner)) > 1 and len(outer) * len(inner) == len(names)
+            if is_full and list(zip(slow, fast, strict=True)) == [(a, b) for a in outer for b in inner]:
+                return len(outer), len(inner)
+    return None
+
+
+def window_order(names: Sequence[str], shape: Shape) -> tuple[list[int] | None, list[str]]:
+    """Returns the columns in the order of a sample of this shape, or None if they have it; and what to say."""
+    leading = set(accumulate([size for size in shape if size != 1][:-1], mul))
+    if not leading or not (grid := grid_of(names)):
+        return None, []
+    if grid[0] == grid[1] and grid[0] in leading:
+        return None, [
+            f"The model's input is square, so it is assumed to start with {names[0]!r}, {names[1]!r}."
+        ]
+    if grid[0] in leading or grid[1] not in leading:
+        return None, []
+    order: list[int] = np.arange(len(names)).reshape(grid).T.ravel().tolist()
+    start = f"{names[order[0]]!r}, {names[order[1]]!r}"
+    return order, [
+        f"The columns are transposed to the model's order of axes, {list(shape)}: {start} and so on."
+    ]

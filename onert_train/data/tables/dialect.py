@@ -24,7 +24,7 @@ def chosen_delimiter(option: str) -> str:
     delimiter = {"\\t": "\t", **{name: each for each, name in DELIMITERS.items()}}.get(option.lower(), option)
     if len(delimiter) != 1 or delimiter.isalnum() or delimiter in '"\r\n.-+':
         raise OptionError(
-            f"--delimiter {option!r} cannot separate cells. Give one sign such as ';', or tab or space."
+            f"`delimiter` {option!r} cannot separate cells. Give one sign such as ';', or tab or space."
         )
     return delimiter
 
@@ -32,18 +32,18 @@ def chosen_delimiter(option: str) -> str:
 def chosen_decimal(option: str) -> str:
     decimal = {name: each for each, name in DECIMALS.items()}.get(option.lower(), option)
     if decimal not in DECIMALS:
-        raise OptionError(f"--decimal {option!r} is not a decimal mark. Give '.' or ','.")
+        raise OptionError(f"`decimal` {option!r} is not a decimal mark. Give '.' or ','.")
     return decimal
 
 
 def declared_delimiter(first_line: str) -> str | None:
-    """Excel takes the delimiter from a first line such as `sep=;`."""
+    """Reads a first line such as `sep=;`, as Excel does."""
     match = re.fullmatch(r'"?sep=([^\w"\n])"?[,;\s]*', first_line, re.IGNORECASE)
     return match[1] if match else None
 
 
 def find_delimiter(head: Sequence[str], decimal: str | None) -> str:
-    """The one that sets the most numbers apart."""
+    """Finds the delimiter that sets the most numbers apart."""
     head = [line for line in head if not line.startswith("#")] or head
     filled = list(islice((line for line in head if any(map(str.isdigit, line))), _SEARCHED_LINES)) or head
     lines = [line[:_SCORED_CHARACTERS].strip("\n ") for line in filled[-_SCORED_LINES:]]
@@ -65,7 +65,7 @@ def find_delimiter(head: Sequence[str], decimal: str | None) -> str:
 
 
 def find_decimal(file: TextFile, delimiter: str, first_line: int, columns: Sequence[int]) -> str:
-    """The mark of the first number that can be read in only one way, however far down it is."""
+    """Returns the mark of the first number that can be read in only one way, however far down it is."""
     doubt = None
     for block in file.blocks(delimiter, first_line):
         text = "".join(block.lines)
@@ -84,6 +84,6 @@ def find_decimal(file: TextFile, delimiter: str, first_line: int, columns: Seque
         raise file.error(
             line,
             f"{quoted(cell)} could be {point} or {comma}, and no other number shows which. "
-            f"Add --decimal . for {point}, or --decimal , for {comma}.",
+            f"Add `decimal='.'` for {point}, or `decimal=','` for {comma}.",
         )
     return "."

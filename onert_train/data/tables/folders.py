@@ -1,4 +1,4 @@
-"""Reads a folder of tables: one for each class or each recording, for training and testing, or X and y."""
+"""Opens a table, or a folder of them: one for each class or each recording, for training and testing, or X and y."""
 
 from __future__ import annotations
 
@@ -6,19 +6,49 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from onert_train.data.files import contents, stem
-from onert_train.data.naming import PARTS, Catalogue, ClassIndex, SplitName, listed, natural_order, words_in
-from onert_train.data.part import Split
-from onert_train.data.tables import is_table
+import numpy as np
+
+from onert_train.data.arrays.source import labels_in
+from onert_train.data.classes import Labels
+from onert_train.data.files import contents, innermost, stem
+from onert_train.data.kinds import Request, Split, Splits
+from onert_train.data.naming import SPLITS, Catalogue, ClassIndex, SplitName, listed, natural_order, words_in
 from onert_train.data.tables.columns import NoColumnError, NoLabelError
-from onert_train.data.tables.source import Sheet, Tables, table_part
-from onert_train.ir.errors import DataError
+from onert_train.data.tables.formats import holds_table, is_table
+from onert_train.data.tables.source import Sheet, Tables, table_split
+from onert_train.ir.errors import DataError, OptionError
 
 _MAX_DEPTH = 4
 _ORDER: tuple[SplitName, ...] = ("train", "", "validation", "test")
 
 
-def find(folder: Path) -> list[Path]:
+def open_tables(request: Request) -> Splits | None:
+    """Opens a table, or a folder that holds any."""
+    data, labels, tables = request.data, request.labels, Tables.of(request)
+    if not holds_table(data):
+        if not (data.is_dir() and (paths := _find(folder := innermost(data)))):
+            return None
+        if labels is None:
+            return _open_folder(folder, paths, tables, request.has_labels)
+        if len(inputs := [each for each in paths if not each.samefile(labels)]) != 1:
+            raise OptionError(
+                f"`labels` goes with one table, but {data} holds {len(inputs)}. Name it with `data`."
+            )
+        [data] = inputs
+    if labels is not None and hasattr(labels, "to_frame"):
+        labels = labels.to_frame("label")
+    if holds_table(labels):
+        return tables.with_labels(data, labels), None
+    sheet = tables.sheet(data, request.has_labels and labels is None)
+    split = table_split([sheet], sheet.file.name)
+    if labels is None:
+        return split, None
+    is_file = isinstance(labels, Path)
+    found = labels_in(labels, request.model) if is_file else [Labels.of("the labels", np.atleast_1d(labels))]
+    return split._replace(labels=lambda: found), None
+
+
+def _find(folder: Path) -> list[Path]:
     """Lists the tables in a folder and below it. Beside other kinds, a .txt is a note."""
     found = sorted(_tables(folder, _MAX_DEPTH), key=lambda path: natural_order(str(path)))
     kinds = {path.parent for path in found if path.suffix.lower() != ".txt"}
@@ -39,12 +69,11 @@ def _tables(folder: Path, depth: int) -> list[Path]:
     return found
 
 
-def parts(root: Path, paths: list[Path], tables: Tables, has_labels: bool) -> tuple[Split, Split | None]:
-    """Returns the part to train on, and the one to measure on."""
-    main, *others = _by_part(root, paths)
+def _open_folder(root: Path, paths: list[Path], tables: Tables, has_labels: bool) -> Splits:
+    main, *others = _by_split(root, paths)
     pair = _pair(main)
     if not has_labels:
-        return _part(root, [tables.sheet(path, False) for path in (pair[:1] if pair else main)]), None
+        return _split(root, [tables.sheet(path, False) for path in (pair[:1] if pair else main)]), None
     if pair:
         held = next(filter(None, map(_pair, others)), None)
         return tables.with_labels(*pair), tables.with_labels(*held) if held else None
@@ -52,22 +81,22 @@ def parts(root: Path, paths: list[Path], tables: Tables, has_labels: bool) -> tu
     first = _labelled(tables, main[0]) if len(set(classes)) > 1 else tables.sheet(main[0], True)
     if first is None:
         train, *held_out = (
-            _part(
+            _split(
                 root, [tables.sheet(path, False) for path in each], _classes(root, each, tables, checks=True)
             )
             for each in [main, *others[:1]]
         )
         return train, held_out[0] if held_out else None
-    train = _part(root, [first, *(tables.sheet(path, True) for path in main[1:])])
+    train = _split(root, [first, *(tables.sheet(path, True) for path in main[1:])])
     for each in others:
         # A competition's test table has no labels.
         if first := _labelled(tables, each[0], must_fit=False):
-            return train, _part(root, [first, *(tables.sheet(path, True) for path in each[1:])])
+            return train, _split(root, [first, *(tables.sheet(path, True) for path in each[1:])])
     return train, None
 
 
-def _part(root: Path, sheets: list[Sheet], classes: list[str] | None = None) -> Split:
-    return table_part(sheets, root.resolve().name if sheets[1:] else sheets[0].file.name, classes or ())
+def _split(root: Path, sheets: list[Sheet], classes: list[str] | None = None) -> Split:
+    return table_split(sheets, root.resolve().name if sheets[1:] else sheets[0].file.name, classes or ())
 
 
 def _labelled(tables: Tables, path: Path, must_fit: bool = True) -> Sheet | None:
@@ -86,20 +115,20 @@ def _names(root: Path, path: Path) -> list[str]:
     return [*path.relative_to(root).parts[:-1], stem(path)]
 
 
-def _part_in(name: str) -> SplitName:
-    return next((PARTS[word] for word in words_in(name) if word in PARTS), "")
+def _split_in(name: str) -> SplitName:
+    return next((SPLITS[word] for word in words_in(name) if word in SPLITS), "")
 
 
-def _by_part(root: Path, paths: list[Path]) -> list[list[Path]]:
+def _by_split(root: Path, paths: list[Path]) -> list[list[Path]]:
     found = defaultdict[SplitName, list[Path]](list)
     for path in paths:
-        found[_part_in(_names(root, path)[0])].append(path)
+        found[_split_in(_names(root, path)[0])].append(path)
     # Beside bus.csv and car.csv, train.csv is a class.
     if len(found.keys() - {""}) < 2 and "" in found and "train" in found:
         return [paths]
     if "train" in found:
         found.pop("", None)
-    return [found[part] for part in _ORDER if part in found]
+    return [found[split] for split in _ORDER if split in found]
 
 
 def _pair(paths: list[Path]) -> list[Path] | None:
@@ -114,8 +143,8 @@ def _pair(paths: list[Path]) -> list[Path] | None:
 def _classes(root: Path, paths: list[Path], tables: Tables, checks: bool = False) -> list[str]:
     """Names each table's class after its folder, or else after the file."""
     trails = [_names(root, path) for path in paths]
-    if all(_part_in(trail[0]) for trail in trails):
-        word = rf"(?i)[\W_]*(?<![a-z])({'|'.join(PARTS)})(?![a-z])[\W_]*"
+    if all(_split_in(trail[0]) for trail in trails):
+        word = rf"(?i)[\W_]*(?<![a-z])({'|'.join(SPLITS)})(?![a-z])[\W_]*"
         trails = [trail[1:] or [re.sub(word, "", trail[0])] for trail in trails]
     names = [trail[0] for trail in trails]
     # walk_1.csv and walk_2.csv are recordings of one class, unless the model says that they are two.

@@ -42,16 +42,15 @@ def is_table(path: Path) -> bool:
     return _suffix(path) in (*_TEXT, *_WORKBOOKS, *_PARQUET, *_JSON_LINES)
 
 
-def is_text(path: Path) -> bool:
-    """Tells whether a file of another name, such as a logger's .dat, could be a table."""
-    with reading(path), path.open("rb") as file:
+def holds_table(source: Any) -> bool:
+    """Tells whether this is a DataFrame, or a table's file, which may be text of any name, such as a logger's .dat."""
+    if not isinstance(source, Path):
+        return hasattr(source, "itertuples")
+    if not source.is_file() or is_table(source) or _suffix(source) in (".npy", ".npz"):
+        return source.is_file() and is_table(source)
+    with reading(source), source.open("rb") as file:
         head = gunzipped(file).read(256)
-    is_unicode = head.startswith((b"\xff\xfe", b"\xfe\xff"))
-    return (
-        bool(head)
-        and _suffix(path) not in (".npy", ".npz")
-        and (is_unicode or not _CONTROL_BYTES.search(head))
-    )
+    return bool(head) and (head.startswith((b"\xff\xfe", b"\xfe\xff")) or not _CONTROL_BYTES.search(head))
 
 
 def open_table(
@@ -173,7 +172,7 @@ def _decimal_in(path: Path, rows: list[list[Any]]) -> str:
             return "." if comma is None else ","
         doubt = doubt or (point != comma and "," in cell and f"{cell!r} could be {point} or {comma}")
     if doubt:
-        raise DataError(f"{path}: the text {doubt}. Add --decimal . or --decimal , to say which.")
+        raise DataError(f"{path}: the text {doubt}. Add `decimal='.'` or `decimal=','` to say which.")
     return "."
 
 
@@ -194,7 +193,7 @@ def _worksheet(path: Path, wanted: str | None) -> tuple[str, list[list[Any]]]:
         names = [each.name for each in sheets if each.visible == SheetVisibleEnum.Visible]
         if wanted is not None and not (names := [x.name for x in sheets if folded(x.name) == folded(wanted)]):
             raise OptionError(
-                f"{path} has no sheet {wanted!r}. Give --sheet one of {listed(book.sheet_names)}."
+                f"{path} has no sheet {wanted!r}. Give `sheet` one of {listed(book.sheet_names)}."
             )
         cells = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in names}
     # A cover or a sheet of remarks has at most a stray number or two.
@@ -205,7 +204,7 @@ def _worksheet(path: Path, wanted: str | None) -> tuple[str, list[list[Any]]]:
         name for name in names if any(map(any, cells[name]))
     ]
     if len(tables) > 1:
-        raise DataError(f"{path} has tables on the sheets {listed(tables)}. Choose one with --sheet.")
+        raise DataError(f"{path} has tables on the sheets {listed(tables)}. Choose one with `sheet`.")
     if not tables:
         raise DataError(f"{path} is empty. It needs a row for each sample.")
     return tables[0], cells[tables[0]]

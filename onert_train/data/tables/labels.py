@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from onert_train.data.classes import Labels
 from onert_train.data.naming import folded, natural_order
 from onert_train.data.rows import Spool, stretches, take
 from onert_train.data.tables.cells import is_missing, is_number, plain_number
@@ -27,7 +28,7 @@ _MAYBE_CLASSES = ("none", "na", "null", "-", "?", "inf", "infinity")
 _COMMON = 5
 _LISTED_MERGES = 3
 _LARGEST = float(np.finfo(np.float32).max)
-SKIP_ADVICE = "--skip-bad leaves out such rows."
+SKIP_ADVICE = "`skip_bad=True` leaves out such rows."
 
 
 class StrayWordError(DataError):
@@ -43,7 +44,7 @@ class _Spelling:
     count: int = 0
 
 
-class Labels(NamedTuple):
+class ColumnLabels(NamedTuple):
     codes: Array | None = None
     names: tuple[str, ...] = ()
     numbers: Array | None = None
@@ -52,7 +53,7 @@ class Labels(NamedTuple):
 
 class LabelColumn:
     def __init__(self, file: TextFile, shown: str, decimal: str, classes: Sequence[str] = ()) -> None:
-        """Spellings that are different `classes` of the model, such as CO and Co, stay apart."""
+        """Keeps apart spellings that are different `classes` of the model, such as CO and Co."""
         counts = Counter(map(folded, set(classes)))
         self._distinct = {name for name in classes if counts[folded(name)] > 1}
         self._file, self._shown, self._decimal = file, shown, decimal
@@ -72,12 +73,12 @@ class LabelColumn:
         self._codes.append([found[cell].code for cell in cells])
         self._numbers.append([found[cell].number for cell in cells])
 
-    def finish(self, doubtful_line: int | None) -> Labels:
-        """`doubtful_line` is a first row that was taken for data only because its features are numbers."""
+    def finish(self, doubtful_line: int | None) -> ColumnLabels:
+        """Merges spellings. `doubtful_line` is a first row that is data only because its features are numbers."""
         words = [each for each in self._spellings.values() if math.isnan(each.number)]
         self._check_words(words)
         if self._distinct_numbers > _MOST_NAMED_NUMBERS:
-            return Labels(numbers=self._numbers.array())
+            return ColumnLabels(numbers=self._numbers.array())
         groups = defaultdict(list)
         for spelling in self._spellings.values():
             groups[self._identity(spelling)].append(spelling)
@@ -92,7 +93,7 @@ class LabelColumn:
             ranked.append(ranks[take(codes, each, codes.dtype)])
         names = tuple(unicodedata.normalize("NFC", group[0].text).replace("\u00a0", " ") for group in classes)
         numbers = None if words else self._numbers.array()
-        return Labels(ranked.array(), names, numbers, _notes(classes))
+        return ColumnLabels(ranked.array(), names, numbers, _notes(classes))
 
     def _error(self, line: int, problem: str) -> DataError:
         return self._file.error(line, f"the label in {self._shown} {problem}")
@@ -125,7 +126,7 @@ class LabelColumn:
         return StrayWordError(f"{self._error(line, problem)} {SKIP_ADVICE}")
 
     def _check_words(self, words: list[_Spelling]) -> None:
-        """Digits and letters may be classes together, but a stray word among numbers is a mistake."""
+        """Refuses a stray word among numbers, though digits and letters may be classes together."""
         for word in words:
             if word.text.startswith("#") and word.text.lstrip("# ") in self._spellings:
                 raise self._error(
@@ -148,7 +149,7 @@ class LabelColumn:
                 raise self._error(
                     first.line,
                     f"is {quoted(first.text)}, as in no other row, so this could be a header. "
-                    "Add --header if it names the columns, or else --no-header.",
+                    "Add `header=True` if it names the columns, or else `header=False`.",
                 )
 
     def _identity(self, spelling: _Spelling) -> str | float:
@@ -156,6 +157,23 @@ class LabelColumn:
         if spelling.number.is_integer() and abs(spelling.number) < 2**53:
             return spelling.number
         return spelling.text if spelling.text in self._distinct else folded(spelling.text)
+
+
+def column_labels(origin: str, found: ColumnLabels, place: Callable[[int], str]) -> Labels:
+    """Takes numbers for names where their spelling counts, as in 007, or where fractions recur, as 1.1 and 1.10."""
+    codes, names, numbers, merges = found
+    if numbers is None:
+        assert codes is not None
+        return Labels(
+            origin, codes, place, names, cautions=[f"{note[0].upper()}{note[1:]}." for note in merges]
+        )
+    is_padded = all(map(str.isdecimal, names)) and any(
+        name != str(int(name)) for name in names if len(name) < 20
+    )
+    fractions_recur = 2 * len(names) <= len(numbers) and (numbers != np.floor(numbers)).any()
+    if codes is not None and (is_padded or fractions_recur):
+        return Labels(origin, codes, place, names, numbers)
+    return Labels(origin, numbers, place)
 
 
 def check_label(cell: str, decimal: str, must_be_number: bool = False) -> str:
@@ -173,7 +191,7 @@ def check_label(cell: str, decimal: str, must_be_number: bool = False) -> str:
 
 
 def _preference(spelling: _Spelling) -> tuple[int, int, bool]:
-    """A class goes by a number's shortest spelling, or a word's commonest."""
+    """Ranks first a number's shortest spelling, or a word's commonest."""
     count = spelling.count if math.isnan(spelling.number) else 0
     return -count, len(spelling.text), spelling.text != folded(spelling.text)
 

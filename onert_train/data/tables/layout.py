@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from onert_train.data.tables.cells import LABEL_NAMES, folded, is_missing, is_number, is_summary, is_value
+from onert_train.data.tables.cells import LABEL_NAMES, casefolded, is_missing, is_number, is_summary, is_value
 from onert_train.data.tables.text import Row, TextFile, quoted
 from onert_train.ir.errors import DataError
 
@@ -16,7 +16,7 @@ _SURE_COUNT = 6
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     width: int
     header: Row | None
     first_line: int  # Of the data.
@@ -35,12 +35,12 @@ class Layout:
 
 
 def is_comment(row: Row) -> bool:
-    """Spreadsheet errors such as #N/A also start with #, and must not hide their rows."""
+    """Tells a comment from a row that starts with a spreadsheet error such as #N/A."""
     return row.cells[0].startswith("#") and not is_missing(row.cells[0])
 
 
 def is_note(row: Row, width: int, numeric: Collection[int]) -> bool:
-    """Whether the row is a title or a remark such as `Rate:,100`, rather than data that is cut short."""
+    """Tells whether the row is a title or a remark such as `Rate:,100`, rather than data that is cut short."""
     filled = [(column, cell) for column, cell in enumerate(row.cells) if cell]
     column, first = filled[0]
     if is_value(first) or (is_missing(first) and first != "-"):
@@ -50,17 +50,17 @@ def is_note(row: Row, width: int, numeric: Collection[int]) -> bool:
     return column in numeric and len(filled) <= min(2, width - 1)
 
 
-def find_layout(file: TextFile, rows: list[Row], header: bool | None, names: Collection[str]) -> Layout:
-    """`names` are the columns that the user asked for by name."""
+def find_layout(file: TextFile, rows: list[Row], header: bool | None, names: Collection[str]) -> TableLayout:
+    """Finds the header and the data. `names` are the columns that the user asked for by name."""
     if not rows:
         raise DataError(f"{file.path} is empty. It needs a row for each sample.")
     body = _Body(file, rows)
     if file.has_records:
         sample = rows[1:]
-        return Layout(max(body.width, len(rows[0].cells)), rows[0], 1, [], sample, body.numeric)
+        return TableLayout(max(body.width, len(rows[0].cells)), rows[0], 1, [], sample, body.numeric)
     start = _start_of_data(rows, body)
     above, first = rows[:start], rows[start]
-    asked = {folded(name) for name in names if not is_number(name)}
+    asked = {casefolded(name) for name in names if not is_number(name)}
     found = None if header is False else _header_among(above, body, asked)
     if found is None and header is not False:
         unclear = next((row for row in above if not body.is_title(row)), first)
@@ -84,7 +84,7 @@ def find_layout(file: TextFile, rows: list[Row], header: bool | None, names: Col
     if found:
         found = _aligned(file, found, body.width, sample)
     width = max(body.width, len(found.cells)) if found else body.width
-    return Layout(width, found, data.line, skipped, sample, body.numeric)
+    return TableLayout(width, found, data.line, skipped, sample, body.numeric)
 
 
 class _Body:
@@ -98,7 +98,7 @@ class _Body:
             raise DataError(
                 f"{file.path} has no rows of numbers; line {rows[-1].line} starts with "
                 f"{quoted(rows[-1].cells[0])}. It needs a row of plain numbers for each sample. "
-                "If it has them, name their separator with --delimiter."
+                "If it has them, name their separator with `delimiter`."
             )
         widths = Counter[int]()
         for row in counted:
@@ -132,7 +132,7 @@ class _Body:
         )
 
     def shares_text(self, row: Row) -> bool:
-        """Whether another row has one of this row's labels."""
+        """Tells whether another row has one of this row's labels."""
         own = self.is_data(row)
         return any(cell and self._texts[at, cell] > own for at, cell in enumerate(row.cells))
 
@@ -142,7 +142,7 @@ class _Body:
         return is_comment(row) or (is_note(row, self.width, self.numeric) and not self.shares_text(row))
 
     def is_wordy(self, row: Row) -> bool:
-        """Whether the row has words where data has numbers, and nothing in common with the data."""
+        """Tells whether the row has words where data has numbers, and nothing in common with the data."""
         has_words = not all(is_missing(row.cell(column)) for column in self.numeric)
         return has_words and not self.numbers_in(row) and not self.shares_text(row)
 
@@ -151,7 +151,7 @@ def _start_of_data(rows: Sequence[Row], body: _Body) -> int:
     starts = [at for at, row in enumerate(rows) if body.is_data(row)] or [len(rows) - 1]
     # In a table of two columns, `Rate,100` looks like data until a header follows it.
     for at, row in enumerate(rows[: starts[-1]] if body.width == 2 else ()):
-        if body.is_wordy(row) and len(row.cells) == 2 and {*map(folded, row.cells)} & {*LABEL_NAMES}:
+        if body.is_wordy(row) and len(row.cells) == 2 and {*map(casefolded, row.cells)} & {*LABEL_NAMES}:
             return next(start for start in starts if start > at)
         if is_value(row.cells[0]) or body.shares_text(row):
             break
@@ -159,10 +159,10 @@ def _start_of_data(rows: Sequence[Row], body: _Body) -> int:
 
 
 def _header_among(above: Sequence[Row], body: _Body, asked: set[str]) -> Row | None:
-    """Of rows of group names, column names and units, the column names are the most varied."""
+    """Picks the row of column names, which is more varied than rows of group names and units."""
 
     def rank(row: Row) -> tuple[bool, bool, int]:
-        names = {folded(cell) for cell in row.cells if cell}
+        names = {casefolded(cell) for cell in row.cells if cell}
         return bool(names & asked), bool(names.intersection(LABEL_NAMES)), min(len(names), body.width)
 
     def fits(row: Row) -> bool:
@@ -189,7 +189,7 @@ def _is_header(file: TextFile, row: Row, body: _Body, asked: set[str]) -> bool:
     if body.shares_text(row):
         return False
     words = {cell for cell in row.cells if cell and not is_value(cell)}
-    if {folded(word) for word in words} & {*asked, *LABEL_NAMES}:
+    if {casefolded(word) for word in words} & {*asked, *LABEL_NAMES}:
         return True
     numbers = [cell for cell in row.cells if is_number(cell)]
     if len(numbers) > 1 and numbers == [str(at) for at in range(len(numbers))]:
@@ -215,11 +215,13 @@ def _is_header(file: TextFile, row: Row, body: _Body, asked: set[str]) -> bool:
         )
     else:
         return False
-    raise file.error(row.line, f"{problem}. Add --header if it names the columns, or else --no-header.")
+    raise file.error(
+        row.line, f"{problem}. Add `header=True` if it names the columns, or else `header=False`."
+    )
 
 
 def _aligned(file: TextFile, header: Row, width: int, sample: list[Row]) -> Row:
-    """The header with a name, perhaps empty, above each column."""
+    """Returns the header with a name, perhaps empty, above each column."""
     if len(header.cells) >= width:
         return header
     firsts = [row.cells[0] for row in sample]
@@ -229,5 +231,5 @@ def _aligned(file: TextFile, header: Row, width: int, sample: list[Row]) -> Row:
     raise file.error(
         header.line,
         f"the header names {len(header.cells)} columns, but the rows below have {width}. Name every column, and "
-        "quote numbers that hold the delimiter. If this line is a title, add --no-header.",
+        "quote numbers that hold the delimiter. If this line is a title, add `header=False`.",
     )

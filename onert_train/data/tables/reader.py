@@ -14,8 +14,8 @@ from onert_train.data.rows import Spool
 from onert_train.data.tables import dialect
 from onert_train.data.tables.columns import Choice, Known, choose_columns
 from onert_train.data.tables.formats import open_table
-from onert_train.data.tables.labels import LabelColumn, Labels, StrayWordError
-from onert_train.data.tables.layout import Layout, find_layout, is_comment
+from onert_train.data.tables.labels import ColumnLabels, LabelColumn, StrayWordError
+from onert_train.data.tables.layout import TableLayout, find_layout, is_comment
 from onert_train.data.tables.rows import Converter
 from onert_train.data.tables.text import Row, TextFile
 from onert_train.ir import Array
@@ -47,7 +47,7 @@ class Table:
     counters: Sequence[str] = ()  # The features that seem to count rows or time.
 
     def line_of(self, row: int) -> int:
-        """The line of the file, counted from 1, on which a row starts."""
+        """Returns the line of the file, counted from 1, on which a row starts."""
         return int(self.lines[row])
 
 
@@ -74,7 +74,7 @@ def read_table(
     sheet: str | None = None,
     skip_bad: bool = False,
 ) -> Table:
-    """What is None is found from the file, and is an error if the file leaves it open.
+    """Reads a table. An option that is None is found from the file, and is an error if that is ambiguous.
 
     A string is a column's name, or failing that its position. Without `has_labels`, `label_column` is ignored
     like one of `ignore_columns`.
@@ -85,7 +85,7 @@ def read_table(
 
 
 def read(file: TextFile, given: Dialect, choice: Choice, known: Known, only_numbers: bool = False) -> Table:
-    """With `only_numbers`, a row is bad if its label is a word."""
+    """Reads an open table. With `only_numbers`, a row is bad if its label is a word."""
     decimal = None if given.decimal is None else dialect.chosen_decimal(given.decimal)
     delimiter, first_line = _delimiter(file, given.delimiter, decimal)
     asked = (choice.label_column, choice.group_column, *choice.ignore_columns)
@@ -106,7 +106,7 @@ def read(file: TextFile, given: Dialect, choice: Choice, known: Known, only_numb
             groups.append(_group_numbers(samples.groups))
             if columns.label is not None:
                 column.add(samples.labels, samples.lines)
-        labels = Labels() if columns.label is None else column.finish(doubtful_line)
+        labels = ColumnLabels() if columns.label is None else column.finish(doubtful_line)
     except StrayWordError:
         if not given.skip_bad:
             raise
@@ -132,11 +132,6 @@ def read(file: TextFile, given: Dialect, choice: Choice, known: Known, only_numb
         labels.notes,
         tuple(map(layout.shown, columns.counters)),
     )
-
-
-def read_cells(path: Path, delimiter: str | None = None, encoding: str | None = None) -> list[Row]:
-    """Reads the rows of any kind of table as text, without the empty ones."""
-    return cells_of(open_table(path, encoding), Dialect(delimiter=delimiter))
 
 
 def cells_of(file: TextFile, given: Dialect) -> list[Row]:
@@ -172,7 +167,7 @@ def _first_rows(file: TextFile, delimiter: str, first_line: int) -> list[Row]:
     return rows
 
 
-def _form(file: TextFile, layout: Layout, delimiter: str, decimal: str) -> str:
+def _form(file: TextFile, layout: TableLayout, delimiter: str, decimal: str) -> str:
     header = f"header on line {layout.header.line}" if layout.header else "no header"
     if file.form:
         return file.form if file.has_records else f"{file.form}, {header}"

@@ -10,7 +10,7 @@ import numpy as np
 
 from onert_train.data.tables.cells import (
     BOOLEANS,
-    folded,
+    casefolded,
     is_missing,
     is_number,
     is_summary,
@@ -20,7 +20,7 @@ from onert_train.data.tables.cells import (
 from onert_train.data.tables.columns import Columns
 from onert_train.data.tables.dialect import DECIMALS
 from onert_train.data.tables.labels import SKIP_ADVICE, check_label
-from onert_train.data.tables.layout import Layout, is_comment, is_note
+from onert_train.data.tables.layout import TableLayout, is_comment, is_note
 from onert_train.data.tables.text import Block, Row, TextFile, quoted
 from onert_train.ir import Array
 from onert_train.ir.errors import DataError
@@ -32,7 +32,7 @@ _LONGEST_FOOTER = 20
 _LISTED_LINES = 5
 
 
-class Samples(NamedTuple):
+class Chunk(NamedTuple):
     features: Array
     labels: Sequence[str]
     lines: Sequence[int]
@@ -43,7 +43,7 @@ class Converter:
     def __init__(
         self,
         file: TextFile,
-        layout: Layout,
+        layout: TableLayout,
         columns: Columns,
         delimiter: str,
         decimal: str,
@@ -63,7 +63,7 @@ class Converter:
         self._footer: list[Row] = []  # Rows that are a footer if no data follows.
         self._skipped, self._skipped_count = layout.skipped[:_LISTED_LINES], len(layout.skipped)
 
-    def samples(self) -> Iterator[Samples]:
+    def samples(self) -> Iterator[Chunk]:
         for block in self._file.blocks(self._delimiter, self._layout.first_line):
             samples = self._at_once(block) or self._one_by_one(block)
             self._classes.update(filter(is_summary, set(samples.labels)))
@@ -88,8 +88,8 @@ class Converter:
         if len(self._skipped) < _LISTED_LINES:
             self._skipped.append(row.line)
 
-    def _at_once(self, block: Block) -> Samples | None:
-        """None if anything in the block needs a closer look."""
+    def _at_once(self, block: Block) -> Chunk | None:
+        """Parses a whole block, or returns None if anything in it needs a closer look."""
         numbers = [at for at, line in enumerate(block.lines, block.first_line) if line != "\n"]
         lines = [line for line in block.lines if line != "\n"]
         swaps = self._decimal == ","
@@ -114,12 +114,12 @@ class Converter:
                 return None
         if not self._hashes_are_data and any(cell.startswith("#") for cell in texts.get(0, ())):
             return None
-        return Samples(
+        return Chunk(
             features, labels, numbers, [] if self._columns.group is None else texts[self._columns.group]
         )
 
     def _parse(self, lines: list[str]) -> tuple[Array, dict[int, list[str]]] | None:
-        """The features, and the cells of every other column."""
+        """Returns the features, and the cells of every other column."""
         width = self._layout.width
         if self._delimiter != " ":
             first = lines[0].rstrip("\n")
@@ -152,7 +152,7 @@ class Converter:
         is_good = not (any(map(is_missing, distinct)) or self._only_numbers)
         return is_good and not may_be_header and '"' not in text and text.isprintable()
 
-    def _one_by_one(self, block: Block) -> Samples:
+    def _one_by_one(self, block: Block) -> Chunk:
         rows = []
         for row in block.rows:
             if self._file.has_records:
@@ -168,7 +168,7 @@ class Converter:
                 self._footer.clear()
         return self._converted(rows)
 
-    def _converted(self, rows: list[Row]) -> Samples:
+    def _converted(self, rows: list[Row]) -> Chunk:
         good, numbers = [], []
         for row in rows:
             try:
@@ -184,7 +184,7 @@ class Converter:
             for at in (self._columns.label, self._columns.group)
         )
         features = np.array(numbers).reshape(len(good), len(self._features))
-        return Samples(features, labels, [row.line for row in good], groups)
+        return Chunk(features, labels, [row.line for row in good], groups)
 
     def _fits(self, row: Row) -> bool:
         label = self._columns.label
@@ -207,12 +207,12 @@ class Converter:
         return not (self._hashes_are_data and all(is_value(row.cell(at)) for at in numeric))
 
     def _is_header(self, row: Row) -> bool:
-        """Files that were joined end to end repeat their header. One of numbers may just as well be data."""
+        """Recognises the header again, in files joined end to end. One of numbers may just as well be data."""
         header = self._layout.header
-        if header is None or folded(row.cells[-1]) != folded(header.cells[-1]):
+        if header is None or casefolded(row.cells[-1]) != casefolded(header.cells[-1]):
             return False
-        names = [folded(cell) for cell in row.cells]
-        return names == [folded(cell) for cell in header.cells] and not all(map(is_number, names))
+        names = [casefolded(cell) for cell in row.cells]
+        return names == [casefolded(cell) for cell in header.cells] and not all(map(is_number, names))
 
     def _is_summary(self, cell: str) -> bool:
         return is_summary(cell) and cell not in self._classes
@@ -241,7 +241,7 @@ class Converter:
                 raise self._file.error(
                     row.line,
                     f"column {column} holds {quoted(row.cell(column))}, but is empty in the first rows. "
-                    f"Fill it in, or add --ignore-columns {column}.",
+                    f"Fill it in, or add `ignore_columns=[{column}]`.",
                 )
         numbers = [self._number(row, column) for column in self._columns.features]
         label = self._columns.label
@@ -255,7 +255,7 @@ class Converter:
         value = BOOLEANS.get(cell.lower()) if plain is None else float(plain)
         if value is not None and abs(value) < _TOO_LARGE:
             return value
-        leave_out = f"leave the column out with --ignore-columns {column}"
+        leave_out = f"leave the column out with `ignore_columns=[{column}]`"
         if value is not None:
             problem = (
                 f"holds {quoted(cell)}, which is too large for float32. Correct it, or rescale the column"
@@ -266,10 +266,10 @@ class Converter:
         elif is_number(cell):
             problem = (
                 f"holds {quoted(cell)}, but the decimal mark is a {DECIMALS[self._decimal]}. "
-                "Use one mark throughout, or name it with --decimal"
+                "Use one mark throughout, or name it with `decimal`"
             )
         else:
             problem = f"holds {quoted(cell)}, which is not a number. Write a plain number, or {leave_out}"
             if row.line == self._layout.first_line and not self._layout.header:
-                problem += ". If this line names the columns, add --header"
+                problem += ". If this line names the columns, add `header=True`"
         raise self._file.error(row.line, f"{self._layout.shown(column)} {problem}.")

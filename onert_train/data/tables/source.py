@@ -9,24 +9,23 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import accumulate
 from math import prod
-from typing import Any, NamedTuple, TypeVar
+from numbers import Integral
+from typing import Any, NamedTuple, TypedDict, TypeVar
 
 import numpy as np
 
 from onert_train.data.classes import Labels, named_labels
-from onert_train.data.label_tables import column_labels, read_labels
+from onert_train.data.kinds import Inputs, Request, Split, require_one_input
 from onert_train.data.matching import sized_for, tensor_specs
 from onert_train.data.naming import column_key, listed
-from onert_train.data.part import Inputs, Split, require_one_input
-from onert_train.data.preprocessing import Preprocessing
+from onert_train.data.preprocessing import Preprocessing, setting, several, text
 from onert_train.data.rows import SMALL_BYTES, FileRows, Rows, stretches, take
-from onert_train.data.tables import labels as label_columns
-from onert_train.data.tables.columns import Choice, Known, NoColumnError
+from onert_train.data.tables.columns import Choice, Known, NoColumnError, window_order
 from onert_train.data.tables.formats import open_table
-from onert_train.data.tables.lines import EncodingError
+from onert_train.data.tables.label_files import read_labels
+from onert_train.data.tables.labels import ColumnLabels, column_labels
 from onert_train.data.tables.reader import Dialect, Table, read
-from onert_train.data.tables.text import TextFile
-from onert_train.data.tables.windows import window_order
+from onert_train.data.tables.text import EncodingError, TextFile
 from onert_train.data.view import SampleView
 from onert_train.files.scratch import ScratchFile
 from onert_train.ir import FLOAT32, DType, Shape
@@ -36,6 +35,34 @@ from onert_train.model.model import Model
 
 T = TypeVar("T")
 _LISTED_FAULTS = 5
+
+
+class TableOptions(TypedDict, total=False):
+    label_column: str | int | None
+    ignore_columns: Sequence[str | int] | None
+    group_column: str | int | None
+    header: bool | None
+    decimal: str | None
+    delimiter: str | None
+    encoding: str | None
+    sheet: str | None
+
+
+def _column(value: Any) -> str | int:
+    return int(value) if isinstance(value, Integral) else text(value)
+
+
+@dataclass(frozen=True)
+class TablePreprocessing(Preprocessing):
+    columns: tuple[str, ...] | None = setting(
+        partial(several, text), "a list of names"
+    )  # In the model's order.
+    label_column: str | int | None = setting(_column, "a column's name or position")
+    ignore_columns: tuple[str | int, ...] | None = setting(
+        partial(several, _column), "a list of names or positions"
+    )
+    group_column: str | int | None = setting(_column, "a column's name or position")
+    encoding: str | None = setting(text, "the name of a text encoding")  # Of tables that are not Unicode.
 
 
 class Sheet(NamedTuple):
@@ -52,9 +79,14 @@ class Tables:
     """Reads tables for a model."""
 
     model: Model | None
-    given: Preprocessing  # What the user chose.
-    asked: Preprocessing  # With what was saved with the model.
+    given: TablePreprocessing  # What the user chose.
+    asked: TablePreprocessing  # With what was saved with the model.
     reading: Mapping[str, Any]
+
+    @staticmethod
+    def of(request: Request) -> Tables:
+        given, asked = map(TablePreprocessing.of, (request.given, request.asked))
+        return Tables(request.model, given, asked, request.reading)
 
     @property
     def _dialect(self) -> Dialect:
@@ -68,7 +100,7 @@ class Tables:
         """Reads a table of inputs, and a table of their labels, which is where any label column is."""
         given, asked = (replace(each, label_column=None) for each in (self.given, self.asked))
         sheet = replace(self, given=given, asked=asked).sheet(source, has_labels=False)
-        return table_part([sheet], sheet.file.name)._replace(
+        return table_split([sheet], sheet.file.name)._replace(
             labels=cache(lambda: [self.labels(labels, sheet)])
         )
 
@@ -120,12 +152,12 @@ class Tables:
         if _is_doubtful(misfits[0].table, misfits[0].choice, given, columns):
             raise DataError(
                 f"{file.path} has other columns than the training table, or another order, so positions may mislead. "
-                "Give --label-column and --ignore-columns by name."
+                "Give `label_column` and `ignore_columns` by name."
             )
         return misfits[0]
 
 
-def table_part(sheets: Sequence[Sheet], origin: str, classes: Sequence[str] = ()) -> Split:
+def table_split(sheets: Sequence[Sheet], origin: str, classes: Sequence[str] = ()) -> Split:
     """Joins the tables' rows. `classes`, if any, are one for each table."""
     starts = [0, *accumulate(len(sheet.table.lines) for sheet in sheets)]
 
@@ -146,7 +178,7 @@ def table_part(sheets: Sequence[Sheet], origin: str, classes: Sequence[str] = ()
 def _labels(tables: Sequence[Table], origin: str, place: Callable[[int], str]) -> Labels:
     if len(tables) == 1:
         [one] = tables
-        found = label_columns.Labels(one.labels, one.label_names, one.numeric_labels, tuple(one.merges))
+        found = ColumnLabels(one.labels, one.label_names, one.numeric_labels, tuple(one.merges))
         return column_labels(origin, found, place)
     numbers = [table.numeric_labels for table in tables if table.numeric_labels is not None]
     if len(numbers) == len(tables):
@@ -165,7 +197,7 @@ def _labels(tables: Sequence[Table], origin: str, place: Callable[[int], str]) -
 
 
 def _respelt(table: Table, columns: Sequence[str]) -> Table:
-    """With `Accel X` as the model's `accel_x`, unless that would make two names one."""
+    """Renames `Accel X` to the model's `accel_x`, unless that would make two names one."""
     spellings = {column_key(name): name for name in columns}
     names = tuple(spellings.get(column_key(name), name) for name in table.feature_names)
     is_clear = len(spellings) == len(columns) and len(set(names)) == len(names)
@@ -180,8 +212,8 @@ def _lacks_column(error: DataError) -> bool:
     return isinstance(error, NoColumnError)
 
 
-def _choices(given: Preprocessing, asked: Preprocessing, has_labels: bool) -> list[Choice]:
-    """The likeliest first. This file may lack columns that the model's training table had, such as labels."""
+def _choices(given: TablePreprocessing, asked: TablePreprocessing, has_labels: bool) -> list[Choice]:
+    """Lists choices of columns, the likeliest first. This file may lack some of the training table's."""
     label, ignored = asked.label_column, asked.ignore_columns or ()
     own = Choice(given.label_column, given.ignore_columns or (), has_labels=has_labels)
     choices = [own._replace(label_column=label, ignore_columns=ignored), own._replace(label_column=label)]
@@ -195,15 +227,21 @@ def _choices(given: Preprocessing, asked: Preprocessing, has_labels: bool) -> li
 
 
 def _fits(
-    table: Table, choice: Choice, given: Preprocessing, columns: Sequence[str] | None, model: Model | None
+    table: Table,
+    choice: Choice,
+    given: TablePreprocessing,
+    columns: Sequence[str] | None,
+    model: Model | None,
 ) -> bool:
     if columns and set(columns) & set(table.feature_names):
         return set(columns) <= set(table.feature_names) and not _is_doubtful(table, choice, given, columns)
     return model is None or _sample_shape(model, table.features.shape[1]) is not None
 
 
-def _is_doubtful(table: Table, choice: Choice, given: Preprocessing, columns: Sequence[str] | None) -> bool:
-    """Whether a remembered position could have taken the wrong column for the labels."""
+def _is_doubtful(
+    table: Table, choice: Choice, given: TablePreprocessing, columns: Sequence[str] | None
+) -> bool:
+    """Tells whether a remembered position could have taken the wrong column for the labels."""
     is_remembered = choice.has_labels and isinstance(choice.label_column, int) and given.label_column is None
     if not (is_remembered and columns and set(columns) <= set(table.feature_names)):
         return False
@@ -212,8 +250,9 @@ def _is_doubtful(table: Table, choice: Choice, given: Preprocessing, columns: Se
 
 
 def _inputs(
-    sheets: Sequence[Sheet], origin: str, name_of: Callable[[int], str], model: Model, asked: Preprocessing
+    sheets: Sequence[Sheet], origin: str, name_of: Callable[[int], str], model: Model, settings: Preprocessing
 ) -> Inputs:
+    asked = TablePreprocessing.of(settings)
     require_one_input(model, "a table")
     file, table, choice, _ = sheets[0]
     order, cautions = _column_order(file.path, table.feature_names, asked.columns or ())
@@ -225,7 +264,7 @@ def _inputs(
         raise DataError(
             f"{file.path} has {width:,} column(s) of inputs ({found}), but the model takes samples of "
             f"shape {shown(model.input_types[0].shape[1:])}. Each row must hold one sample's values: "
-            f"check --label-column and --ignore-columns.{counters}"
+            f"check `label_column` and `ignore_columns`.{counters}"
         )
     columns = asked.columns
     if order is None and table.feature_names and table.feature_names != columns:
@@ -243,16 +282,13 @@ def _inputs(
         _check_whole(
             stored, tensor.dtype, name_of if sheets[1:] else lambda row: file.place(table.line_of(row))
         )
-    used = Preprocessing(
-        scale=asked.scale,
-        offset=asked.offset,
-        mean=asked.mean,
-        std=asked.std,
+    used = replace(
+        asked,
         columns=columns,
         label_column=choice.label_column,
         ignore_columns=tuple(choice.ignore_columns) or None,
         group_column=choice.group_column,
-        encoding=asked.encoding,
+        others={},
     )
     x = SampleView(stored, origin, tensor.dtype, tensor.sample_shape)
     among = f" in {len(sheets):,} tables" if sheets[1:] else ""
@@ -280,7 +316,7 @@ def _order_like(sheet: Sheet, first: Sheet, columns: Sequence[str], width: int) 
 
 
 def _sample_shape(model: Model, width: int) -> Shape | None:
-    """The shape of the first input that a row of this width fills, if there is exactly one."""
+    """Returns the shape of the first input that a row of this width fills, if there is exactly one."""
     pattern = model.input_types[0].shape[1:] if model.graph.inputs else ()
     if UNKNOWN not in pattern:
         shape = tensor_specs(model, "x")[0].sample_shape if model.graph.inputs else ()
@@ -294,7 +330,7 @@ def _sample_shape(model: Model, width: int) -> Shape | None:
 def _column_order(
     path: object, names: Sequence[str], wanted: Sequence[str]
 ) -> tuple[list[int] | None, list[str]]:
-    """Where the model's columns are, or None to take them as they come; and what the user should know."""
+    """Returns where the model's columns are, or None to take them as they come, and any cautions."""
     if not names or not wanted or tuple(names) == tuple(wanted):
         return None, []
     at, known = {name: position for position, name in enumerate(names)}, set(wanted)
@@ -303,7 +339,7 @@ def _column_order(
     if missing := [name for name in wanted if name not in at]:
         raise DataError(
             f"{path} has no input column named {listed(missing)}, which the model was trained on. "
-            f"Its input columns are {listed(names)}. Rename them, or check --label-column and --ignore-columns."
+            f"Its input columns are {listed(names)}. Rename them, or check `label_column` and `ignore_columns`."
         )
     if len(at) < len(names) or len(known) < len(wanted):
         raise DataError(

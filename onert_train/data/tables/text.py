@@ -5,15 +5,15 @@ from __future__ import annotations
 import csv
 import io
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, TextIO
 
 from onert_train.data.files import gunzipped, limit_inflation, reading
-from onert_train.data.tables.lines import Lines
 from onert_train.ir.errors import DataError, FileError, OptionError
 
 _BLOCK_CHARACTERS = 1 << 17
@@ -22,6 +22,8 @@ _LONG_LINES = 16
 _MAX_COLUMNS = 1 << 20
 # Files that were joined end to end keep their byte order marks, and fixed-width exports pad with NUL.
 _INVISIBLE = "\ufeff\u200b\0\x1a"
+MAX_ROW_CHARACTERS = 1 << 24  # Four times a 224 x 224 colour image as numpy.savetxt writes it.
+_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 class Row(NamedTuple):
@@ -49,12 +51,12 @@ class TextFile:
 
     @classmethod
     def at(cls, path: Path, encoding: str | None) -> TextFile:
-        """`encoding` is for text that does not show itself to be Unicode, as by a byte order mark."""
+        """Opens a file. `encoding` applies only if it has no byte order mark and is not UTF-16 or UTF-32."""
         try:
             "".encode(encoding or "utf-8")
         except LookupError:
             raise OptionError(
-                f"--encoding {encoding} is not a text encoding. Try utf-8, utf-16, cp1252 or shift_jis."
+                f"`encoding` {encoding} is not a text encoding. Try utf-8, utf-16, cp1252 or shift_jis."
             ) from None
         if path.exists() and not path.is_file():
             raise FileError(f"{path} is not a regular file. Name a CSV or TSV file.")
@@ -102,7 +104,7 @@ class TextFile:
                 yield Block(first_line, lines, rows)
 
     def rows(self, lines: Iterable[str], delimiter: str, line: int, end_line: int) -> Iterator[Row]:
-        """The rows that start before `end_line` and are not empty."""
+        """Yields the rows that start before `end_line` and are not empty."""
         source = iter(lines)
         while line < end_line:
             first = next(source)
@@ -117,7 +119,7 @@ class TextFile:
                 cells = next(reader)
             except csv.Error:
                 raise self.error(
-                    line, "a cell is too long. Close its quote, or name the separator with --delimiter."
+                    line, "a cell is too long. Close its quote, or name the separator with `delimiter`."
                 ) from None
             if len(cells) > _MAX_COLUMNS:
                 raise self.error(
@@ -143,3 +145,44 @@ class TextFile:
 
 def quoted(cell: str) -> str:
     return repr(cell if len(cell) <= 40 else cell[:37] + "...")
+
+
+class EncodingError(FileError):
+    """The text is in another encoding."""
+
+
+class Lines:
+    def __init__(self, stream: TextIO, path: Path | str, first_line: int) -> None:
+        self._stream, self._path = stream, path
+        self.count = first_line - 1  # The last line that was read.
+
+    def __iter__(self) -> Iterator[str]:
+        while line := self._stream.readline(MAX_ROW_CHARACTERS + 1):
+            self._check_decoded(line)
+            self.count += 1
+            self.check(len(line), self.count)
+            yield line
+
+    def block(self, characters: int) -> list[str]:
+        """Reads whole lines, of a little more than this length together."""
+        text = self._stream.read(characters) + self._stream.readline(MAX_ROW_CHARACTERS + 1)
+        self._check_decoded(text)
+        lines = io.StringIO(text).readlines()
+        self.count += len(lines)
+        self.check(len(lines[-1]) if lines else 0, self.count)
+        return lines
+
+    def _check_decoded(self, text: str) -> None:
+        if not text.isascii() and (match := _UNDECODED.search(text)):
+            line = self.count + 1 + text.count("\n", 0, match.start())
+            raise EncodingError(
+                f"{self._path}, line {line}: the text is not {self._stream.encoding}. Save it as a UTF-8 CSV, "
+                "or name its encoding, as in `encoding='cp1252'` for Excel in western languages."
+            )
+
+    def check(self, characters: int, line: int) -> None:
+        if characters > MAX_ROW_CHARACTERS:
+            raise FileError(
+                f"{self._path}, line {line}: the row is longer than the limit of {MAX_ROW_CHARACTERS:,} "
+                "characters. Give each sample a line of its own, or save the samples in an .npz."
+            )

@@ -15,8 +15,7 @@ import numpy as np
 
 from onert_train.compiler.memory.allowance import Allowance
 from onert_train.compiler.training.updates import Update
-from onert_train.data.batching import Samples
-from onert_train.data.prefetch import prefetched
+from onert_train.data.batching import Samples, prefetched
 from onert_train.ir import Array
 from onert_train.ir.errors import DataError
 from onert_train.ir.types import LazyBatch

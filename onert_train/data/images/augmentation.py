@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from onert_train.data.view import ImageLayout
 from onert_train.ir import FLOAT32, Array
 from onert_train.ir.errors import OptionError
 
@@ -29,16 +30,16 @@ def parse_kinds(given: str | Iterable[str]) -> tuple[str, ...]:
     return tuple(kind for kind in KINDS if kind in words)
 
 
-def augment(images: Array, kinds: Sequence[str], key: tuple[int, int], rows: Iterable[int]) -> None:
-    """Changes [samples, height, width, channels] in place. `rows` are the samples' numbers."""
-    for image, row in zip(images, rows, strict=True):
-        draws = np.random.default_rng([*key, row]).uniform(-1, 1, (len(KINDS), 3)).tolist()
-        chosen = {kind: draw for kind, draw in zip(KINDS, draws, strict=True) if kind in kinds}
-        changed = _recoloured(_moved(image, chosen), chosen)
-        if changed.dtype != image.dtype and image.dtype.kind != "f":
-            limits = np.iinfo(image.dtype) if image.dtype.kind != "b" else None
-            changed = np.rint(changed).clip(*((limits.min, limits.max) if limits else (0, 1)))
-        image[...] = changed
+def augment(layout: ImageLayout, kinds: Sequence[str], sample: Array, random: np.random.Generator) -> None:
+    """Changes a stored image in place."""
+    [image] = layout.images(sample[None])
+    draws = random.uniform(-1, 1, (len(KINDS), 3)).tolist()
+    chosen = {kind: draw for kind, draw in zip(KINDS, draws, strict=True) if kind in kinds}
+    changed = _recoloured(_moved(image, chosen), chosen)
+    if changed.dtype != image.dtype and image.dtype.kind != "f":
+        limits = np.iinfo(image.dtype) if image.dtype.kind != "b" else None
+        changed = np.rint(changed).clip(*((limits.min, limits.max) if limits else (0, 1)))
+    image[...] = changed
 
 
 def _moved(image: Array, chosen: dict[str, list[float]]) -> Array:
