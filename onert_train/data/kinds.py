@@ -12,7 +12,7 @@ from onert_train.ir import Array
 from onert_train.ir.errors import DataError
 from onert_train.model.model import Model
 
-Data: TypeAlias = Any  # A path or a DataFrame; for labels also a Series, an array or a list.
+Data: TypeAlias = Any  # A path, a DataFrame or arrays (x, y); for labels also a Series, an array or a list.
 
 
 class Request(NamedTuple):

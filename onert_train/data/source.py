@@ -26,7 +26,7 @@ IMAGES = Kind(
     "image files", images.open_images, images.ImageOptions.__annotations__, images.ImagePreprocessing
 )
 TABLES = Kind("tables", open_tables, TableOptions.__annotations__, TablePreprocessing)
-ARRAYS = Kind("arrays", arrays.open_folder)
+ARRAYS = Kind("arrays", arrays.open_known)
 KINDS = (ARRAYS, IMAGES, TABLES)  # The first that knows the data reads it.
 
 
@@ -94,8 +94,9 @@ def _open(request: Request) -> Splits:
     data, labels = request.data, request.labels
     if isinstance(data, Path) and data.suffix.lower() == ".zip" and data.is_file():
         return _unzipped(request)
-    if not (holds_table(data) or (isinstance(data, Path) and isinstance(labels, Path | None))):
-        raise OptionError("the data must be a path or a DataFrame. Give arrays straight to Trainer.fit.")
+    is_pair = isinstance(data, tuple) and len(data) == 2 and labels is None
+    if not (is_pair or holds_table(data) or (isinstance(data, Path) and isinstance(labels, Path | None))):
+        raise OptionError("the data must be a path, a DataFrame, or a pair of arrays (x, y).")
     if holds_table(labels):
         request = request._replace(label_table=partial(Tables.of(request).labels, labels))
     for kind in KINDS:
@@ -107,7 +108,7 @@ def _open(request: Request) -> Splits:
     for other in () if request.prefers_held_out else KINDS:
         for name in () if other is kind or (other is TABLES and request.label_table) else other.options:
             if request.reading.get(name) not in (None, (), []):
-                origin = data if isinstance(data, Path) else "the DataFrame"
+                origin = data if isinstance(data, Path) else "the data"
                 raise OptionError(
                     f"`{name}` applies to {other.name}, but {origin} holds {kind.name}. Leave it out."
                 )

@@ -11,7 +11,7 @@ from onert_train.data import load_data, source
 from onert_train.data.kinds import Inputs, Kind, Split
 from onert_train.data.preprocessing import Preprocessing, setting, whole
 from onert_train.data.view import SampleView
-from tests.support import small_classifier
+from tests.support import classifier_data, small_classifier
 
 SIGNALS = np.random.default_rng(0).normal(size=(40, 8)).astype(np.float32)
 
@@ -56,3 +56,12 @@ def test_inputs_and_targets_are_augmented_alike(load):
     assert np.array_equal(mask, x > 0)
     assert np.array_equal(count, mask.sum(1))
     assert np.array_equal(held_out.targets["mask"].for_epoch(1, 2)[:], held_out.x[0][:] > 0)
+
+
+def test_a_pair_of_arrays_reads_as_its_npz(tmp_path):
+    model = small_classifier()
+    x, y = classifier_data(20)
+    np.savez(tmp_path / "a.npz", x=x, y=y)
+    ours, theirs = (load_data(data, model, scale=2)[0] for data in ((x, y), tmp_path / "a.npz"))
+    for a, b in zip(ours.x + ours.y, theirs.x + theirs.y, strict=True):
+        np.testing.assert_array_equal(a[:], b[:], strict=True)

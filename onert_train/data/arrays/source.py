@@ -6,10 +6,13 @@ from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
 
+import numpy as np
+
 from onert_train.data.arrays.files import StoredArray, is_array_file, list_arrays, stored_array
+from onert_train.data.batching import one_array_each
 from onert_train.data.classes import Labels
 from onert_train.data.files import innermost
-from onert_train.data.kinds import Inputs, Request, Split, Splits
+from onert_train.data.kinds import Data, Inputs, Request, Split, Splits
 from onert_train.data.matching import as_input, sized_for, tensor_specs
 from onert_train.data.naming import Catalogue, Role, SplitName, listed
 from onert_train.data.preprocessing import Preprocessing
@@ -24,8 +27,10 @@ _HELD_OUT: tuple[SplitName, ...] = ("validation", "test")
 _PIXEL_STD, _NORMALISED = 8, 4  # ImageNet's std is 57 levels, and takes pixels to within 2.7 of 0.
 
 
-def open_folder(request: Request) -> Splits | None:
-    """Opens a folder in which an array is named as an input."""
+def open_known(request: Request) -> Splits | None:
+    """Opens a pair of arrays in memory, or a folder in which an array is named as an input."""
+    if isinstance(request.data, tuple):
+        return _open_pair(request)
     if not (isinstance(request.data, Path) and request.data.is_dir()):
         return None
     folder, model = innermost(request.data), request.model
@@ -33,6 +38,20 @@ def open_folder(request: Request) -> Splits | None:
     meanings = Catalogue(_list_folder(folder), inputs, []).meanings
     has_input = any(each.role == "x" and is_array_file(folder / name) for name, each in meanings.items())
     return open_arrays(request) if has_input else None
+
+
+def _open_pair(request: Request) -> Splits:
+    """Opens arrays in memory: (x, y), each side as `Trainer.fit` takes it."""
+
+    def side(role: Role, given: Data) -> list[StoredArray]:
+        names = [each.name for each in tensor_specs(request.model, role)] if request.model else [str(role)]
+        arrays = [np.atleast_1d(each) for each in one_array_each(names, given)]
+        if not all(map(len, arrays)):
+            raise DataError(f"{role} has no samples")
+        origins = [f"{role}[{at}]" if names[1:] else role for at in range(len(names))]
+        return [StoredArray(origin, Path(), x.view) for origin, x in zip(origins, arrays, strict=True)]
+
+    return _split(*map(side, _ROLES, request.data)), None
 
 
 def open_arrays(request: Request) -> Splits:
