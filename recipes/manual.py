@@ -140,7 +140,8 @@ def _item(code: str, meaning: str, indent: str = "") -> str:
 
 
 def _operators() -> Iterator[str]:
-    for title, operators in {".tflite and .circle": TFLITE, "ONNX": ONNX}.items():
+    formats: dict[str, Mapping[str, Any]] = {".tflite and .circle": TFLITE, "ONNX": ONNX}
+    for title, operators in formats.items():
         own = [
             kind for kind, each in operators.items() if each.importer.__module__.startswith("onert_train.")
         ]

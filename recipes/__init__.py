@@ -1,0 +1,1 @@
+"""Scripts to copy, benchmarks, and the generator of the manual's references."""
