@@ -87,6 +87,15 @@ class ScratchFile:
             self._file.seek(position)
             return self._file.read(nbytes)
 
+    def gather(self, indices: Iterable[int], record_bytes: int) -> bytes:
+        """Reads and joins some records of a file that is a table of them."""
+        records = []
+        with self._explained():
+            for index in indices:
+                self._file.seek(index * record_bytes)
+                records.append(self._file.read(record_bytes))
+        return b"".join(records)
+
     def fileno(self) -> int:
         with self._explained():
             return self._file.fileno()

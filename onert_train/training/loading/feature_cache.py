@@ -58,8 +58,7 @@ class FeatureCache:
         """Returns the features of these samples. `inputs` is read only on a miss."""
         size, store = self._record.itemsize, self._store
         if store is not None and self.holds(indices):
-            rows = [store.read(index * size, size) for index in np.asarray(indices).tolist()]
-            records = np.frombuffer(b"".join(rows), self._record)
+            records = np.frombuffer(store.gather(np.asarray(indices).tolist(), size), self._record)
             return [np.array(records[name], order="C") for name in self._record.names or ()]
         outputs = self._steps.run_frozen(inputs, len(indices))
         if store is not None:
