@@ -10,6 +10,7 @@ from typing import ClassVar, TypeAlias
 from onert_train.backends.memory import Memory, Space
 from onert_train.ir import Graph, Op, Operand, Operation, Stage, TensorType
 from onert_train.ir.errors import OptionError
+from onert_train.ops.rewriting import Rule, rewrite
 
 # Runs an op sequence on these slices of the batch: one slice, unless the backend `runs_micro_batches`.
 Kernel: TypeAlias = Callable[[range], None]
@@ -34,19 +35,29 @@ class PartialGraph:
     """One backend's share of a graph, open to rewriting."""
 
     def __init__(self, graph: Graph, backend: str, watched: Iterable[int] = ()) -> None:
-        self.graph = graph
-        self.operands = list(graph.operands)
-        self.positions = [at for at, operation in enumerate(graph.operations) if operation.backend == backend]
-        self._replacements: dict[int, Sequence[Operation]] = {}
+        self._backend = backend
+        self._start_from(graph)
         # The caller, an observer or another backend reads these, so they must still be defined after a rewrite.
         self.external_operands = set(graph.outputs).union(
             watched, *(operation.inputs for operation in graph.operations if operation.backend != backend)
         )
 
-    def sole_user(self, operand: int) -> int | None:
-        """The position of the only reader of `operand`, if it is this backend's. Ignores rewrites."""
-        users = self.graph.users[operand]
-        return users[0] if len(users) == 1 and operand not in self.external_operands else None
+    def _start_from(self, graph: Graph) -> None:
+        self.graph, self.operands = graph, list(graph.operands)
+        self.positions = [at for at, each in enumerate(graph.operations) if each.backend == self._backend]
+        self._replacements: dict[int, Sequence[Operation]] = {}
+
+    def rewrite(self, rules: Sequence[Rule]) -> None:
+        """Applies rules to this backend's operations, from the last to the first. Positions change."""
+        self._start_from(
+            rewrite(
+                self.finish(),
+                rules,
+                backwards=True,
+                scope=lambda operation: operation.backend == self._backend,
+                external=self.external_operands,
+            )
+        )
 
     def add_operand(self, type: TensorType, name: str = "") -> int:
         self.operands.append(Operand(type, name=name))
@@ -58,6 +69,8 @@ class PartialGraph:
 
     def finish(self) -> Graph:
         graph = self.graph
+        if not self._replacements:
+            return graph
         operations = [
             new for at, old in enumerate(graph.operations) for new in self._replacements.get(at, (old,))
         ]

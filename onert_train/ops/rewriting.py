@@ -39,7 +39,7 @@ class Match(NamedTuple):
 
 
 # What takes a match's place, after whatever the rule emitted: the values of its outputs, or an operation that
-# defines them. None leaves the match as it is.
+# defines them. None leaves the match as it is, and an empty list just removes it.
 Replacement: TypeAlias = Operation | Value | list[Value] | None
 
 
@@ -78,9 +78,10 @@ class Rewriter(Tracer):
         is_sole = len(users) == 1 and result not in self.external
         return users[0] if is_sole and self.can_join(users[0], operation) else None
 
-    def can_read(self, operands: Iterable[int], at: int) -> bool:
-        """Tells whether reads can move to a later position, which is safe until an operand is overwritten."""
-        return all(self._overwritten_at.get(self.graph.viewed(x), at) >= at for x in operands)
+    def can_read(self, operands: Iterable[int], at: int, fused: Collection[int] = ()) -> bool:
+        """Tells whether reads can move to a later position: whether no other operation overwrites them before."""
+        overwrites = (self._overwritten_at.get(self.graph.viewed(x), at) for x in operands)
+        return all(position >= at or position in fused for position in overwrites)
 
     def absorb(self, positions: Sequence[int]) -> None:
         """Adds operations to the current match. The replacement stands where the last of them all stood."""
@@ -119,11 +120,18 @@ class Rewriter(Tracer):
                 *gone, last = sorted([at, *members, *self._absorbed])
                 if isinstance(result, Operation):
                     self.operations.append(result)
-                else:
+                elif result != []:
                     results = [result] if isinstance(result, Value) else result
                     self._define(self.graph.operations[last], results, first_new)
-                if gone and not self.can_read((x for each in self.operations for x in each.inputs), last):
+                if gone and not self.can_read(
+                    (x for each in self.operations for x in each.inputs), last, gone
+                ):
                     continue
+                if backend := operation.backend:
+                    self.operations = [
+                        each if each.backend else each._replace(backend=backend, stage=operation.stage)
+                        for each in self.operations
+                    ]
                 self._replaced.update(dict.fromkeys(gone, ()))
                 self._replaced[last] = self.operations
                 return

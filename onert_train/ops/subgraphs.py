@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from onert_train.ir import Graph, Operand, Operation, Origin, Storage
+from onert_train.ops.composite import decompose
 from onert_train.ops.control import If, While
 
 
@@ -15,7 +16,7 @@ def extract(
     inputs: Sequence[int],
     outputs: Sequence[int],
 ) -> Graph:
-    """The operations as a graph of their own, numbered afresh. All else that they read must be constant."""
+    """Makes a graph of the operations, numbered afresh. All else that they read must be constant."""
     mentioned = (x for each in operations for x in (*each.inputs, *each.outputs))
     number = {old: new for new, old in enumerate(dict.fromkeys((*inputs, *mentioned, *outputs)))}
     kept = [operands[old] for old in number]
@@ -25,11 +26,11 @@ def extract(
 
 
 def flattened(graph: Graph) -> Graph:
-    """For analysis, never for running: each subgraph's operations follow the operation that holds it.
+    """Lists every simple operation, for analysis only: composites' parts, and subgraphs after their holders.
 
     A loop's carried values are stood for by its outputs. The graph's own operands keep their indices.
     """
-    if not _has_subgraphs(graph):
+    if not _has_subgraphs(graph := decompose(graph)):
         return graph
     operands, operations = list(graph.operands), []
     for operation in graph.operations:
@@ -51,7 +52,7 @@ def flattened(graph: Graph) -> Graph:
 
 
 def relabelled(graph: Graph, label: Callable[[Origin], Origin]) -> Graph:
-    """With each origin replaced, in subgraphs too."""
+    """Replaces each origin, in subgraphs too."""
     operations = []
     for operation in graph.operations:
         match op := operation.op:
@@ -69,15 +70,15 @@ def without_dead_results(graph: Graph) -> Graph:
     for operation in reversed(graph.operations):
         if live := [at for at, output in enumerate(operation.outputs) if output in needed]:
             if isinstance(operation.op, If):
-                operation = _narrowed_if(operation, operation.op, live)
+                operation = _trimmed_if(operation, operation.op, live)
             elif isinstance(operation.op, While):
-                operation = _narrowed_while(operation, operation.op, live)
+                operation = _trimmed_while(operation, operation.op, live)
             needed.update(operation.inputs)
             kept.append(operation)
     return graph.with_operations(reversed(kept))
 
 
-def _narrowed_if(operation: Operation, op: If, live: Sequence[int]) -> Operation:
+def _trimmed_if(operation: Operation, op: If, live: Sequence[int]) -> Operation:
     branches = [without_dead_results(_giving(graph, live)) for graph in (op.then, op.otherwise)]
     read = _inputs_read(branches)
     return operation._replace(
@@ -87,7 +88,7 @@ def _narrowed_if(operation: Operation, op: If, live: Sequence[int]) -> Operation
     )
 
 
-def _narrowed_while(operation: Operation, op: While, live: list[int]) -> Operation:
+def _trimmed_while(operation: Operation, op: While, live: list[int]) -> Operation:
     condition, carried = without_dead_results(op.condition), len(operation.outputs)
     # A carried value also lives if the condition, or the next value of one that lives, depends on it.
     while more := [

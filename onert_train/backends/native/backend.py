@@ -9,7 +9,7 @@ from onert_train.backends.memory import Memory
 from onert_train.backends.native.commands import ELEMENT_BYTES, LOWERINGS, Command, Site, reals
 from onert_train.backends.native.convolution import bordered_size
 from onert_train.backends.native.fused import UNFUSED, Fused
-from onert_train.backends.native.fusion import Rewriter
+from onert_train.backends.native.fusion import fusion_rules
 from onert_train.backends.native.library import Isa, chosen_isa
 from onert_train.backends.native.loops import SCALAR_FUNCTIONS
 from onert_train.backends.native.program import SECTIONS, Program
@@ -33,7 +33,7 @@ class NativeContext(BackendContext):
         self.isa = isa
 
     def optimize(self, part: PartialGraph) -> None:
-        Rewriter(part, self.isa).rewrite()
+        part.rewrite(fusion_rules(self.isa))
 
     def scratch_bytes(self, graph: Graph, operation: Operation) -> int:
         return bordered_size(graph, operation) * ELEMENT_BYTES

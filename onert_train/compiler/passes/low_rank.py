@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from math import prod
 from typing import NamedTuple, TypeAlias
@@ -11,11 +11,20 @@ import numpy as np
 
 from onert_train.ir import Array, Graph, Operation, Shape
 from onert_train.ir.errors import UnsupportedError
+from onert_train.ops.composite import decompose
 from onert_train.ops.convolution import Conv2D
-from onert_train.ops.elementwise import Add, Cast
+from onert_train.ops.elementwise import Cast
 from onert_train.ops.matmul import MatMul
 from onert_train.ops.movement import Reshape, Transpose
 from onert_train.ops.quantization import Dequantize, FakeQuantize
+from onert_train.ops.rewriting import (
+    Match,
+    Rewriter,
+    Rule,
+    rewrite,
+    walk_back,
+    walk_forward,
+)
 from onert_train.ops.value import Tracer, Value
 from onert_train.ops.window import Window
 
@@ -26,7 +35,7 @@ _POINT = Window((1, 1))
 
 
 def factor_names(kernel: str) -> tuple[str, str]:
-    """Of A, which is [rank, inputs], and B, which is [outputs, rank]."""
+    """Returns the names of A, which is [rank, inputs], and B, which is [outputs, rank]."""
     return f"{kernel}/lora_A", f"{kernel}/lora_B"
 
 
@@ -41,7 +50,7 @@ class Layout(NamedTuple):
         return tuple(self._moved(np.broadcast_to(np.False_, self.stored)).shape)
 
     def positions(self) -> Array:
-        """For each element of the matrix, its place in the stored kernel."""
+        """Returns, for each element of the matrix, its place in the stored kernel."""
         return self._moved(np.arange(prod(self.stored)).reshape(self.stored))
 
     def equals(self, other: Layout) -> bool:
@@ -59,29 +68,31 @@ class Layout(NamedTuple):
 
 
 class _Site(NamedTuple):
-    at: int  # The operation that applies the kernel,
-    side: int  # and which of its inputs that is.
+    at: int  # The position of the operation that applies the kernel,
+    result: int  # its result,
+    side: int  # and which of its inputs the kernel is.
     layout: Layout
 
 
 class Kernels:
-    """Finds out where a graph applies its constants as matrices. Refusals are `UnsupportedError`s."""
+    """Finds out where a graph applies its constants as matrices. Raises `UnsupportedError` where one is not."""
 
     def __init__(self, graph: Graph) -> None:
+        graph = decompose(graph)
         self._graph, self._activations = graph, graph.downstream(graph.inputs)
         self._constants = {
             x.name: at for at, x in enumerate(graph.operands) if x.data is not None and graph.users[at]
         }
 
     def layout(self, name: str) -> Layout:
-        """As the first layer that uses the kernel sees it."""
+        """Returns the layout in which the first layer that uses the kernel sees it."""
         if not (sites := self._sites(name)):
             raise UnsupportedError(f"no layer of the main graph applies {name!r}")
         self.uses(name, sites[0].layout)
         return sites[0].layout
 
     def uses(self, name: str, layout: Layout) -> list[tuple[_Site, bool]]:
-        """Each use, and whether it applies the transpose of that matrix, as a tied decoder does."""
+        """Lists each use, and whether it applies the transpose of that matrix, as a tied decoder does."""
         found, turned = [], layout._replace(moves=(*layout.moves, _TURN))
         for site in self._sites(name):
             is_turned = not site.layout.equals(layout)
@@ -93,40 +104,37 @@ class Kernels:
     def _sites(self, name: str) -> list[_Site]:
         if (constant := self._constants.get(name)) is None:
             return []
-        start = Layout(self._graph.operands[constant].type.shape, ())
-        return sorted(self._follow(name, constant, start), key=lambda site: site.at)
-
-    def _follow(self, name: str, operand: int, layout: Layout) -> Iterator[_Site]:
         # Merging changes the kernel for all of its readers, so each of them must take the adapter.
-        graph = self._graph
-        if operand in graph.outputs:
+        graph, sites = self._graph, []
+        if any(walk_back(graph, y, self._keeps_values)[0] == constant for y in graph.outputs):
             raise UnsupportedError(f"{name!r} is an output of the model")
-        for at in graph.users[operand]:
+        for at, x, passed in walk_forward(graph, constant, self._keeps_values):
             operation = graph.operations[at]
-            op, side = operation.op, operation.inputs.index(operand)
-            if isinstance(op, Reshape | Transpose):
-                yield from self._follow(
-                    name, operation.outputs[0], layout._replace(moves=(*layout.moves, op))
-                )
-            elif side == 0 and self._keeps_values(operation):
-                yield from self._follow(name, operation.outputs[0], layout)
-            elif moves := self._as_matrix(operation, side):
-                yield _Site(at, side, layout._replace(moves=(*layout.moves, *moves)))
-            else:
+            if not (last := self._as_matrix(operation, side := operation.inputs.index(x))):
                 raise UnsupportedError(
                     f"{operation.origin} does not apply {name!r} as the whole matrix of a dense layer, a matrix "
                     "product or a 1x1 convolution without groups"
                 )
+            moves = (each.op for each in passed if isinstance(each.op, Reshape | Transpose))
+            sites.append(
+                _Site(
+                    at,
+                    operation.outputs[0],
+                    side,
+                    Layout(graph.operands[constant].type.shape, (*moves, *last)),
+                )
+            )
+        return sorted(sites, key=lambda site: site.at)
 
     def _keeps_values(self, operation: Operation) -> bool:
-        return (
+        return isinstance(operation.op, Reshape | Transpose) or (
             isinstance(operation.op, Dequantize | FakeQuantize | Cast)
             and self._graph.operands[operation.outputs[0]].type.is_float
             and self._activations.isdisjoint(operation.inputs)
         )
 
     def _as_matrix(self, operation: Operation, side: int) -> Moves:
-        """From this input to [outputs, inputs]. Empty if the operation is no plain product with an activation."""
+        """Returns the moves from this input to [outputs, inputs], if it enters a plain matmul with an activation."""
         op, kernel = operation.op, self._graph.operands[operation.inputs[side]].type
         if not kernel.is_float or self._activations.isdisjoint(operation.inputs):
             return ()
@@ -141,31 +149,38 @@ class Kernels:
 def with_adapters(
     graph: Graph, layouts: Mapping[str, Layout], factors: Mapping[str, Array], scale: float
 ) -> Graph:
-    """Each layer that applies one of these kernels adds `scale` B (A x) to its product, which keeps its index."""
-    tracer, kernels = Tracer(graph.with_operations(())), Kernels(graph)
-    adapters: dict[int, tuple[int, bool, list[Value]]] = {}
-    for name, layout in layouts.items():
-        pair = [tracer.constant(factors[factor], factor) for factor in factor_names(name)]
-        adapters.update({site.at: (site.side, turned, pair) for site, turned in kernels.uses(name, layout)})
-    for at, operation in enumerate(graph.operations):
-        if at in adapters:
-            tracer.origin = operation.origin
-            side, is_turned, (a, b) = adapters[at]
-            if is_turned:
-                a, b = b.transpose(_TURN.order), a.transpose(_TURN.order)
-            inputs = [tracer.value(x) for x in operation.inputs]
-            x = inputs[1 - side]
-            change = _thin_products(operation, side, x, a.astype(x.dtype), b.astype(x.dtype), scale)
-            shape = graph.operands[operation.outputs[0]].type.shape
-            terms = change.reshape(shape).index, tracer.emit(operation.op, *inputs)[0].index
-            operation = operation._replace(op=Add(), inputs=terms)
-        tracer.operations.append(operation)
-    return replace(graph, operands=tuple(tracer.operands), operations=tuple(tracer.operations))
+    """Makes each layer that applies one of these kernels add `scale` B (A x) to its result, which keeps its index."""
+    # A composite that reads an adapted kernel gives way to its parts. The others stay whole.
+    adapted = graph.downstream(at for at, x in enumerate(graph.operands) if x.name in layouts)
+    adapted -= graph.downstream(graph.inputs)
+    tracer = Tracer(decompose(graph, lambda _, operation: adapted.isdisjoint(operation.inputs)))
+    pairs = {name: [tracer.constant(factors[x], x).index for x in factor_names(name)] for name in layouts}
+    graph = replace(graph, operands=tuple(tracer.operands), operations=tuple(tracer.operations))
+    kernels = Kernels(graph)
+    uses = {
+        site.result: (name, site.side, turned)
+        for name in layouts
+        for site, turned in kernels.uses(name, layouts[name])
+    }
+
+    def adapt(rewriter: Rewriter, match: Match) -> Value | None:
+        operation = match.operation
+        if (use := uses.get(operation.outputs[0])) is None:
+            return None
+        name, side, is_turned = use
+        inputs, (a, b) = rewriter.values(operation.inputs), rewriter.values(pairs[name])
+        if is_turned:
+            a, b = b.transpose(_TURN.order), a.transpose(_TURN.order)
+        x = inputs[1 - side]
+        change = _low_rank_term(operation, side, x, a.astype(x.dtype), b.astype(x.dtype), scale)
+        return change.reshape(rewriter.shape(operation.outputs[0])) + rewriter.emit(operation.op, *inputs)[0]
+
+    return rewrite(graph, [Rule((MatMul, Conv2D), adapt)])
 
 
-def _thin_products(operation: Operation, side: int, x: Value, a: Value, b: Value, scale: float) -> Value:
-    def scaled(narrow: Value) -> Value:
-        return narrow if scale == 1 else narrow * scale
+def _low_rank_term(operation: Operation, side: int, x: Value, a: Value, b: Value, scale: float) -> Value:
+    def scaled(thin: Value) -> Value:
+        return thin if scale == 1 else thin * scale
 
     op = operation.op
     if not isinstance(op, MatMul):

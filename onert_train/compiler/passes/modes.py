@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
-from dataclasses import replace
+from collections.abc import Collection
 from math import prod
 from typing import NamedTuple
 
-from onert_train.ir import INT32, Graph, Op, Operation, Storage, TensorType
+from onert_train.ir import INT32, Graph, Storage, TensorType
 from onert_train.ir.errors import DataError
-from onert_train.ops.movement import Reshape
 from onert_train.ops.normalization import BatchNorm, Dropout, DropoutMask
+from onert_train.ops.rewriting import (
+    Match,
+    Rewriter,
+    Rule,
+    rewrite,
+)
 from onert_train.ops.subgraphs import flattened
-from onert_train.ops.value import Tracer, Value
+from onert_train.ops.value import Value
 
 DROPOUT_KEYS = "\0dropout keys"  # No file gives a tensor a name with a NUL in it.
 
@@ -23,39 +27,6 @@ class Statistic(NamedTuple):
     variable: int
     measured: int
     momentum: float
-
-
-def expand(graph: Graph, kind: type[Op], emit: Callable[[Tracer, Operation], Value | None]) -> Graph:
-    """Replaces each operation of this kind for which `emit` returns a value. Its output keeps its index."""
-    if not any(isinstance(operation.op, kind) for operation in graph.operations):
-        return graph
-    tracer = Tracer(graph.with_operations(()))
-    for operation in graph.operations:
-        tracer.origin = operation.origin
-        result = emit(tracer, operation) if isinstance(operation.op, kind) else None
-        if result is not None:
-            operation = operation._replace(op=Reshape(result.shape), inputs=(result.index,))
-        tracer.operations.append(operation)
-    return _without_idle_views(
-        replace(
-            graph,
-            operands=tuple(tracer.operands),
-            operations=tuple(tracer.operations),
-            inputs=tuple(tracer.inputs),
-        )
-    )
-
-
-def _without_idle_views(graph: Graph) -> Graph:
-    """A view that changes nothing would still hide one operation from the next."""
-    source: dict[int, int] = {}
-    operations = []
-    for operation in graph.operations:
-        inputs = tuple([source.get(operand, operand) for operand in operation.inputs])
-        if operation.op.is_view and graph.types(inputs) == graph.types(operation.outputs):
-            source[operation.outputs[0]] = inputs[0]
-        operations.append(operation._replace(inputs=inputs))
-    return graph.with_operations(operations)
 
 
 def training_mode_warning(graph: Graph) -> str:
@@ -75,40 +46,39 @@ def training_mode_warning(graph: Graph) -> str:
 
 
 def inference_mode(graph: Graph) -> Graph:
-    """Dropout does nothing, and batch normalisation uses its stored statistics."""
+    """Removes dropout, and makes batch normalisation use its stored statistics."""
 
-    def stored(tracer: Tracer, operation: Operation) -> Value:
-        assert isinstance(operation.op, BatchNorm)
-        return operation.op.expand(*map(tracer.value, operation.inputs))
+    def stored(rewriter: Rewriter, match: Match) -> Value:
+        assert isinstance(match.operation.op, BatchNorm)
+        return match.operation.op.expand(*rewriter.values(match.operation.inputs))
 
-    return expand(
-        expand(graph, BatchNorm, stored), Dropout, lambda tracer, each: tracer.value(each.inputs[0])
-    )
+    def identity(rewriter: Rewriter, match: Match) -> Value:
+        return rewriter.value(match.operation.inputs[0])
+
+    return rewrite(graph, [Rule(BatchNorm, stored), Rule(Dropout, identity)])
 
 
 def with_dropout(graph: Graph, samples: int) -> Graph:
-    """If the graph has dropout, it gets one more input: an int32 key for each of its `samples` samples."""
+    """Makes dropout drop. A graph that has any gets one more input: an int32 key for each of its `samples` samples."""
     keys: list[Value] = []
 
-    def drop(tracer: Tracer, operation: Operation) -> Value | None:
+    def drop(rewriter: Rewriter, match: Match) -> Value | None:
+        operation = match.operation
         assert isinstance(operation.op, Dropout)
-        x, rate = tracer.value(operation.inputs[0]), operation.op.rate
-        if not rate or not x.type.size:
+        x, rate = rewriter.value(operation.inputs[0]), operation.op.rate
+        # What all samples share, such as a weight, has no mask of each one's own.
+        if not rate or not x.type.size or x.type.size % samples:
             return None
         if not keys:
-            keys.append(tracer.declare(Storage.INPUT, TensorType(INT32, (samples,)), DROPOUT_KEYS))
-        salt = operation.outputs[0]
-        mask = keys[0].apply(DropoutMask(rate, salt, -(-x.type.size // samples), x.dtype))
-        if x.type.size % samples:
-            # What all samples share, such as a weight, has no mask of each one's own.
-            return None
+            keys.append(rewriter.declare(Storage.INPUT, TensorType(INT32, (samples,)), "dropout keys"))
+        mask = keys[0].apply(DropoutMask(rate, operation.outputs[0], x.type.size // samples, x.dtype))
         return x * mask.reshape(x.shape)
 
-    return expand(graph, Dropout, drop)
+    return rewrite(graph, [Rule(Dropout, drop)])
 
 
 def stored_statistics(graph: Graph, weights: Collection[int]) -> list[int]:
-    """The means and variances of the batch normalisations whose scale or offset trains."""
+    """Lists the means and variances of the batch normalisations whose scale or offset trains."""
     trained = graph.downstream(weights)
     return [
         operand
@@ -124,11 +94,12 @@ def stored_statistics(graph: Graph, weights: Collection[int]) -> list[int]:
 
 
 def with_batch_statistics(graph: Graph, stored: Collection[int]) -> tuple[Graph, list[Statistic]]:
-    """The layers that own `stored` normalise by the statistics of the one batch that the graph takes."""
+    """Makes the layers that own `stored` normalise by the statistics of the one batch that the graph takes."""
     statistics: list[Statistic] = []
 
-    def measure(tracer: Tracer, operation: Operation) -> Value | None:
-        op, (x, scale, offset, mean, variance) = operation.op, map(tracer.value, operation.inputs)
+    def measure(rewriter: Rewriter, match: Match) -> Value | None:
+        operation = match.operation
+        op, (x, scale, offset, mean, variance) = operation.op, rewriter.values(operation.inputs)
         if not isinstance(op, BatchNorm) or mean.index not in stored:
             return None
         count = prod(x.shape[:-1])
@@ -144,4 +115,4 @@ def with_batch_statistics(graph: Graph, stored: Collection[int]) -> tuple[Graph,
         statistics.append(Statistic(variance.index, spread.index, op.momentum))
         return y
 
-    return expand(graph, BatchNorm, measure), statistics
+    return rewrite(graph, [Rule(BatchNorm, measure)]), statistics

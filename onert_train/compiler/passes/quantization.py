@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from functools import partial
 
-from onert_train.compiler.passes.modes import expand
-from onert_train.ir import FLOAT32, Array, Graph, Operand, Operation, Storage, TensorType
+from onert_train.ir import FLOAT32, Array, Graph, Op, Operand, Operation, Storage, TensorType
 from onert_train.ir.errors import UnsupportedError
 from onert_train.ir.quantization import Quantization
 from onert_train.ops.comparison import Equal, Select
@@ -16,44 +14,47 @@ from onert_train.ops.elementwise import Cast, Div, Log, Sqrt
 from onert_train.ops.movement import Reshape
 from onert_train.ops.quantization import FLOAT16, Dequantize, FakeHalf, FakeQuantize, Quantize
 from onert_train.ops.reduction import Max
+from onert_train.ops.rewriting import (
+    Match,
+    Rewriter,
+    Rule,
+    rewrite,
+)
 from onert_train.ops.value import Tracer, Value
 
 HUGE = 1e15  # Stands for infinity: it saturates every range, and times zero it is no NaN.
 
 
 def is_rounded(weight: Operand) -> bool:
-    """An int32 bias is not, since its steps are those of the sum that it joins."""
+    """Tells whether training rounds a weight. An int32 bias has the steps of the sum that it joins, so not that."""
     return weight.quantization is not None and weight.quantization.dtype.itemsize <= 2
 
 
 def with_master_weights(graph: Graph, weights: Collection[int], rounds: bool) -> Graph:
-    """Each of `weights` that is stored in fewer bits becomes a float32 operand, rounded where it was dequantized."""
-    narrow = {x for x in weights if graph.operands[x].quantization or graph.operands[x].type.dtype == FLOAT16}
-    if not narrow:
+    """Makes a float32 operand of each weight that is stored in fewer bits, rounded where it was dequantized."""
+    stored = {x for x in weights if graph.operands[x].quantization or graph.operands[x].type.dtype == FLOAT16}
+    if not stored:
         return graph
-    tracer = Tracer(graph.with_operations(()))
-    for x in narrow:
-        tracer.operands[x] = Operand(
-            TensorType(FLOAT32, graph.operands[x].type.shape), name=graph.operands[x].name
-        )
-    for operation in graph.operations:
-        for x in narrow.intersection(operation.inputs):
-            weight = graph.operands[x]
-            if not (isinstance(operation.op, Dequantize) or operation.op == Cast(FLOAT32)):
-                raise UnsupportedError(
-                    f"the weight {weight.name!r} cannot be trained, because {operation} reads it as "
-                    f"{weight.type.dtype.name}. Leave it out of `trainable`, or train the float32 model"
-                )
-            if rounds and (own := weight.quantization) and is_rounded(weight):
-                op = FakeQuantize(*own.levels, is_elastic=not own.is_fixed)
-                operation = operation._replace(op=op, inputs=(x, *_variables(tracer, own, weight.name)))
-            else:
-                is_half = rounds and weight.type.dtype == FLOAT16
-                operation = operation._replace(
-                    op=FakeHalf() if is_half else Reshape(weight.type.shape), inputs=(x,)
-                )
-        tracer.operations.append(operation)
-    return replace(graph, operands=tuple(tracer.operands), operations=tuple(tracer.operations))
+    operands = list(graph.operands)
+    for x in stored:
+        operands[x] = Operand(TensorType(FLOAT32, operands[x].type.shape), name=operands[x].name)
+
+    def read(rewriter: Rewriter, match: Match) -> Operation:
+        operation = match.operation
+        weight = graph.operands[x := next(x for x in operation.inputs if x in stored)]
+        if not (isinstance(operation.op, Dequantize) or operation.op == Cast(FLOAT32)):
+            raise UnsupportedError(
+                f"the weight {weight.name!r} cannot be trained, because {operation} reads it as "
+                f"{weight.type.dtype.name}. Leave it out of `trainable`, or train the float32 model"
+            )
+        if rounds and (own := weight.quantization) and is_rounded(weight):
+            op = FakeQuantize(*own.levels, is_elastic=not own.is_fixed)
+            return operation._replace(op=op, inputs=(x, *_variables(rewriter, own, weight.name)))
+        is_half = rounds and weight.type.dtype == FLOAT16
+        return operation._replace(op=FakeHalf() if is_half else Reshape(weight.type.shape), inputs=(x,))
+
+    widened = replace(graph, operands=tuple(operands))
+    return rewrite(widened, [Rule(Op, read)], scope=lambda each: not stored.isdisjoint(each.inputs))
 
 
 def _variables(tracer: Tracer, quantization: Quantization, key: str) -> list[int]:
@@ -62,7 +63,7 @@ def _variables(tracer: Tracer, quantization: Quantization, key: str) -> list[int
 
 
 def _range_of(graph: Graph, operation: Operation) -> Quantization | None:
-    """The quantization of the activation that `operation` rounds, if it does and that has one scale."""
+    """Returns the quantization of the activation that `operation` rounds, if it does and that has one scale."""
     own = (
         graph.operands[operation.outputs[0]].quantization if isinstance(operation.op, FakeQuantize) else None
     )
@@ -94,33 +95,32 @@ def movable_ranges(
 
 
 def integer_stretches(graph: Graph, weights: Collection[int]) -> list[Operation]:
-    """Where what depends on `weights` goes on as integers, which would silently take no gradient back."""
+    """Lists where what depends on `weights` goes on as integers, which would silently take no gradient back."""
     trained = graph.downstream(weights)
     return [each for each in graph.operations if isinstance(each.op, Quantize) and each.inputs[0] in trained]
 
 
 def with_variable_ranges(graph: Graph, keys: Collection[str]) -> Graph:
     """Makes variables of these ranges, and keeps the zeros that rounding makes from giving NaN gradients."""
-    for kind in (Div, Sqrt, Log):
-        graph = expand(graph, kind, partial(_around_zero, graph))
-    if not keys:
-        return graph
-    tracer = Tracer(graph.with_operations(()))
-    for operation in graph.operations:
-        if (own := _range_of(graph, operation)) and own.key in keys:
-            operation = operation._replace(inputs=(operation.inputs[0], *_variables(tracer, own, own.key)))
-        tracer.operations.append(operation)
-    return replace(graph, operands=tuple(tracer.operands), operations=tuple(tracer.operations))
+
+    def vary(rewriter: Rewriter, match: Match) -> Operation | None:
+        operation = match.operation
+        if (own := _range_of(graph, operation)) is None or own.key not in keys:
+            return None
+        return operation._replace(inputs=(operation.inputs[0], *_variables(rewriter, own, own.key)))
+
+    return rewrite(graph, [Rule((Div, Sqrt, Log), _around_zero), Rule(FakeQuantize, vary)])
 
 
-def _around_zero(graph: Graph, tracer: Tracer, operation: Operation) -> Value | None:
+def _around_zero(rewriter: Rewriter, match: Match) -> Value | None:
     """Computes the same with no slope at the pole: a small variance rounds to zero, and its epsilon with it."""
+    graph, operation = rewriter.graph, match.operation
     source = graph.definition(graph.viewed(operation.inputs[-1]))
     if source is not None and isinstance(source.op, Sqrt):  # A reciprocal square root.
         source = graph.definition(graph.viewed(source.inputs[0]))
     if source is None or not isinstance(source.op, FakeQuantize):
         return None
-    *numerator, x = map(tracer.value, operation.inputs)
+    *numerator, x = rewriter.values(operation.inputs)
     is_zero = x.apply(Equal(), 0)
     safe = is_zero.apply(Select(), x.lift(1), x)
     if numerator:
@@ -141,38 +141,41 @@ def weight_ranges(graph: Graph, keys: Collection[str]) -> dict[str, str]:
 
 
 def without_rounding(graph: Graph) -> Graph:
-    """Activations are only clamped, so that the loss has a slope."""
+    """Only clamps activations, so that the loss has a slope."""
 
-    def clamp(tracer: Tracer, operation: Operation) -> Value | None:
-        own, x = graph.operands[operation.outputs[0]].quantization, tracer.value(operation.inputs[0])
+    def clamp(rewriter: Rewriter, match: Match) -> Value | None:
+        operation = match.operation
+        own, x = graph.operands[operation.outputs[0]].quantization, rewriter.value(operation.inputs[0])
         if own is None:
             return None
         low, high = own.bounds
         return x.maximum(low).minimum(high) if low.ndim else x.clip(float(low), float(high))
 
-    return expand(graph, FakeQuantize, clamp)
+    return rewrite(graph, [Rule(FakeQuantize, clamp)])
 
 
 def measuring_ranges(graph: Graph, keys: Collection[str], samples: int) -> tuple[Graph, list[str]]:
     """Returns a graph that gives, for each key listed, the maximum and the negated minimum before the clamp."""
     measured: list[tuple[str, Value, Value]] = []
 
-    def measure(tracer: Tracer, operation: Operation) -> None:
+    def measure(rewriter: Rewriter, match: Match) -> Operation | None:
+        operation = match.operation
         if (own := _range_of(graph, operation)) is None or own.key not in keys:
-            return
-        x = tracer.value(operation.inputs[0])
+            return None
+        x = rewriter.value(operation.inputs[0])
         rows = x.reshape((samples if x.shape[:1] == (samples,) else 1, -1))
         highest, lowest = (
             each.reduce(Max, 1, keepdims=True).broadcast_to((samples, 1)) for each in (rows, -rows)
         )
         measured.append((own.key, highest, lowest))
+        return operation
 
-    watched = expand(graph, FakeQuantize, measure)
+    watched = rewrite(graph, [Rule(FakeQuantize, measure)])
     outputs = tuple([extreme.index for _, *extremes in measured for extreme in extremes])
     return replace(watched, outputs=outputs).pruned(), [key for key, _, _ in measured]
 
 
 def weight_parameters(sources: Mapping[str, Quantization], weights: Mapping[str, Array]) -> dict[str, Array]:
-    """The scales and zero points with which an export would store these weights, by their variables' names."""
+    """Returns, by name, the scales and zero points with which an export would store these weights."""
     grown = (source.covering(weights[name]).named(name) for name, source in sources.items())
     return {name: array for named in grown for name, array in named.items()}

@@ -7,7 +7,7 @@ form, and is replaced only if that is a candidate's own. A miss costs only speed
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from itertools import permutations, product
 from math import pi, sqrt
@@ -18,7 +18,13 @@ from onert_train.ir import Graph, Op, Operation, TensorType
 from onert_train.ops import elementwise, maths, reduction
 from onert_train.ops.movement import BroadcastTo, Reshape
 from onert_train.ops.normalization import Normalize
-from onert_train.ops.value import Tracer
+from onert_train.ops.rewriting import (
+    Match,
+    Rewriter,
+    Rule,
+    rewrite,
+)
+from onert_train.ops.value import Value
 
 _ANCHORS = (elementwise.Sqrt, elementwise.Exp, maths.Erf, maths.Tanh, maths.Pow)
 _FORMULAS: dict[type[Op], Callable[..., Formula]] = {
@@ -39,38 +45,67 @@ _FORMULAS: dict[type[Op], Callable[..., Formula]] = {
 _SMALLEST_REGION, _LARGEST_REGION = 3, 20
 
 
-class _Match(NamedTuple):
+class _Found(NamedTuple):
     op: Op
-    x: int
     scale: int | None = None
     offset: int | None = None
 
 
 def recognise(graph: Graph) -> Graph:
-    """Scalar constants must have been folded."""
-    if not any(isinstance(operation.op, _ANCHORS) for operation in graph.operations):
+    """Replaces each spelled-out formula by its fused operation. Scalar constants must have been folded."""
+    # Only what follows an anchor closely can end a region.
+    distance: dict[int, int] = {}
+    for op, inputs, outputs, *_ in graph.operations:
+        if type(op) not in _FORMULAS:
+            continue
+        if isinstance(op, _ANCHORS):
+            distance[outputs[0]] = 1
+        elif (nearest := min([distance.get(x, _LARGEST_REGION) for x in inputs])) < _LARGEST_REGION:
+            distance[outputs[0]] = nearest + 1
+    if not distance:
         return graph
     activations = graph.downstream(graph.inputs)
-    matches: dict[int, _Match] = {}
-    taken: set[int] = set()
+    # Layers repeat, and the algebra is slow.
+    misses: set[Hashable] = set()
+    hits: dict[Hashable, tuple[_Found, list[int]]] = {}
+
+    def fuse(rewriter: Rewriter, match: Match) -> Value | None:
+        for region, x in reversed(list(_regions(graph, match.at, activations))):
+            operations = [graph.operations[at] for at in region]
+            key, operands = _spelling(graph, operations, activations)
+            if key not in misses and key not in hits:
+                if found := _identify(graph, operations, x, activations):
+                    hits[key] = found, operands
+                else:
+                    misses.add(key)
+            if key in hits:
+                found, first_operands = hits[key]
+                ours = dict(zip(first_operands, rewriter.values(operands), strict=True))
+                rewriter.absorb(region[:-1])
+                y = rewriter.value(x).apply(found.op)
+                y = y if found.scale is None else y * ours[found.scale]
+                return y if found.offset is None else y + ours[found.offset]
+        return None
+
     # From the end, so that a scale and an offset that are mixed into the formula are found with it.
-    for last in reversed(range(len(graph.operations))):
-        for region, x in () if last in taken else reversed(list(_regions(graph, last, activations))):
-            if match := _identify(graph, [graph.operations[at] for at in region], x, activations):
-                matches[last] = match
-                taken.update(region)
-                break
-    tracer = Tracer(graph.with_operations(()))
-    for at, operation in enumerate(graph.operations):
-        if at in matches:
-            _emit(tracer, matches[at], operation)
-        elif at not in taken:
-            tracer.operations.append(operation)
-    return tracer.finish(graph.outputs) if matches else graph
+    rules = [Rule(tuple(_FORMULAS), fuse)]
+    return rewrite(graph, rules, backwards=True, scope=lambda each: each.outputs[0] in distance)
+
+
+def _spelling(graph: Graph, region: Sequence[Operation], activations: set[int]) -> tuple[Hashable, list[int]]:
+    """Returns all that identifying a region depends on, and its operands in the order that this numbers them."""
+    mentioned = [x for each in region for x in (*each.inputs, *each.outputs)]
+    numbers = {x: number for number, x in enumerate(dict.fromkeys(mentioned))}
+    facts = [
+        (own.type, x in activations, own.data.item() if own.data is not None and own.data.size == 1 else None)
+        for x in numbers
+        for own in [graph.operands[x]]
+    ]
+    return (*[each.op for each in region], *map(numbers.get, mentioned), *facts), list(numbers)
 
 
 def _regions(graph: Graph, last: int, activations: set[int]) -> Iterator[tuple[list[int], int]]:
-    """Ever larger sets of operations that end at `last`, read one activation, and give nothing else away."""
+    """Yields ever larger sets of operations that end at `last`, read one activation, and give nothing else away."""
     region: set[int] = set()
     pending: set[int] = set()
     at = last
@@ -96,7 +131,7 @@ def _regions(graph: Graph, last: int, activations: set[int]) -> Iterator[tuple[l
         at = graph.producer[latest]
 
 
-def _identify(graph: Graph, region: Sequence[Operation], x: int, activations: set[int]) -> _Match | None:
+def _identify(graph: Graph, region: Sequence[Operation], x: int, activations: set[int]) -> _Found | None:
     full, result = graph.operands[x].type, region[-1].outputs[0]
     if not full.is_float or not full.rank or full.shape[-1] < 1 or graph.operands[result].type != full:
         return None
@@ -122,18 +157,18 @@ def _identify(graph: Graph, region: Sequence[Operation], x: int, activations: se
             return None
         for op, y in _candidates(formulas[x], full):
             if not vectors and y == formulas[result]:
-                return _Match(op, x)
+                return _Found(op)
             for scale, offset in (
                 permutations([*vectors, None][:2]) if vectors and isinstance(op, Normalize) else ()
             ):
                 scaled = y if scale is None else y * vectors[scale]
                 if formulas[result] == (scaled if offset is None else scaled + vectors[offset]):
-                    return _Match(op, x, scale, offset)
+                    return _Found(op, scale, offset)
     return None
 
 
 def _keeps_rows(graph: Graph, operation: Operation, full: TensorType, activations: set[int]) -> bool:
-    """Whether it works on rows of the last axis, or on one number a row, so that a few rows stand for all."""
+    """Tells whether it works on rows of the last axis, or on one number a row, so that one row stands for all."""
     op, per_row = operation.op, (full.shape[:-1], (*full.shape[:-1], 1))
     shapes = [
         graph.operands[x].type.shape for x in (*operation.inputs, *operation.outputs) if x in activations
@@ -171,13 +206,3 @@ def _candidates(x: Formula, full: TensorType) -> Iterator[tuple[Op, Formula]]:
         centred = x - x.mean() if centers else x
         if epsilon > 0:
             yield Normalize(epsilon, centers), centred * ((centred * centred).mean() + epsilon) ** -0.5
-
-
-def _emit(tracer: Tracer, match: _Match, last: Operation) -> None:
-    tracer.origin = last.origin
-    y = tracer.value(match.x).apply(match.op)
-    if match.scale is not None:
-        y = y * tracer.value(match.scale)
-    if match.offset is not None:
-        y = y + tracer.value(match.offset)
-    tracer.operations[-1] = tracer.operations[-1]._replace(outputs=last.outputs)

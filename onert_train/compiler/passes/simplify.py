@@ -18,8 +18,8 @@ def simplify(graph: Graph) -> Graph:
     graph = inference_mode(graph)
     if any(operation.op == Transpose(TO_CHANNELS_FIRST) for operation in graph.operations):
         # A channels-first file has each layer between two transposes.
-        graph = sink_transposes(graph, TO_CHANNELS_FIRST, lambda operation: True)
+        graph = sink_transposes(graph, TO_CHANNELS_FIRST)
     windows = {operation.origin for operation in graph.operations if isinstance(operation.op, Sliding)}
     if any(each.op == Transpose(_SEQUENCE) and each.origin in windows for each in graph.operations):
-        graph = sink_transposes(graph, _SEQUENCE, lambda operation: True)
+        graph = sink_transposes(graph, _SEQUENCE)
     return recognise(fold_constants(graph))

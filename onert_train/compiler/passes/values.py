@@ -10,14 +10,20 @@ import numpy as np
 from onert_train.ir import Array, Graph
 from onert_train.ir.quantization import Quantization, without_parameters
 from onert_train.ops.quantization import FLOAT16, FLOAT16_MAX, Dequantize, FakeQuantize
-from onert_train.ops.value import Tracer
+from onert_train.ops.rewriting import (
+    Match,
+    Replacement,
+    Rewriter,
+    Rule,
+    rewrite,
+)
 
 
 def with_values(graph: Graph, values: Mapping[str, Array]) -> Graph:
-    """`values` holds real weights by name, and activations' parameters. Each keeps the scheme that it has."""
+    """Stores real weights and activations' parameters, given by name, each in the scheme that it has."""
     if not values:
         return graph
-    tracer = Tracer(graph.with_operations(()))
+    operands = list(graph.operands)
     changed: dict[int, Quantization] = {}
     for at, x in enumerate(graph.operands):
         if x.data is not None and x.name in values:
@@ -27,22 +33,23 @@ def with_values(graph: Graph, values: Mapping[str, Array]) -> Graph:
             elif x.type.dtype == FLOAT16:
                 real = np.clip(real, -FLOAT16_MAX, FLOAT16_MAX)
             data = own.stored(real) if own else np.asarray(real, x.type.dtype)
-            tracer.operands[at] = x._replace(data=data, quantization=own)
+            operands[at] = x._replace(data=data, quantization=own)
     for at, own in _ranges(graph).items():
         if (new := own.updated(values)) is not own:
-            changed[at], tracer.operands[at] = new, graph.operands[at]._replace(quantization=new)
-    for operation in graph.operations:
-        if isinstance(operation.op, Dequantize | FakeQuantize):
-            marked = operation.inputs[0] if isinstance(operation.op, Dequantize) else operation.outputs[0]
-            if own := changed.get(marked):
-                parameters = (tracer.constant(each).index for each in (own.scale, own.zero_point))
-                operation = operation._replace(inputs=(operation.inputs[0], *parameters))
-        tracer.operations.append(operation)
-    return replace(graph, operands=tuple(tracer.operands), operations=tuple(tracer.operations))
+            changed[at], operands[at] = new, graph.operands[at]._replace(quantization=new)
+
+    def requantize(rewriter: Rewriter, match: Match) -> Replacement:
+        op, inputs, outputs, *_ = match.operation
+        if not (own := changed.get(inputs[0] if isinstance(op, Dequantize) else outputs[0])):
+            return None
+        parameters = (rewriter.constant(each).index for each in (own.scale, own.zero_point))
+        return match.operation._replace(inputs=(inputs[0], *parameters))
+
+    return rewrite(replace(graph, operands=tuple(operands)), [Rule((Dequantize, FakeQuantize), requantize)])
 
 
 def combined(graph: Graph, values: Mapping[str, Array], later: Mapping[str, Array]) -> dict[str, Array]:
-    """The values that do to `graph` what `later` does to `with_values(graph, values)`."""
+    """Returns the values that do to `graph` what `later` does to `with_values(graph, values)`."""
     both = without_parameters({**values, **later})
     # A range goes by its numbers, so one that has moved has another name in `later`.
     for own in _ranges(graph).values():

@@ -10,6 +10,7 @@ import numpy as np
 from onert_train.compiler.passes.simplify import simplify
 from onert_train.ir import Graph, Operation, Phase, Shape, Storage
 from onert_train.ops.base import Differentiable
+from onert_train.ops.composite import decompose
 from onert_train.ops.control import If, While, WhileGradient
 from onert_train.ops.elementwise import StopGradient
 from onert_train.ops.movement import Concat, SliceGradient
@@ -17,7 +18,7 @@ from onert_train.ops.value import Tracer, Value
 
 
 def active_operands(graph: Graph, sources: Iterable[int]) -> set[int]:
-    """The sources, and the floating-point operands that depend on them."""
+    """Returns the sources, and the floating-point operands that depend on them."""
     active = set(sources)
     for operation in graph.operations:
         if not active.isdisjoint(operation.inputs) and not isinstance(operation.op, StopGradient):
@@ -26,7 +27,8 @@ def active_operands(graph: Graph, sources: Iterable[int]) -> set[int]:
 
 
 def without_gradient(graph: Graph, sources: Iterable[int]) -> Iterator[Operation]:
-    """The operations between a source and an output that have no gradient rule."""
+    """Yields the operations between a source and an output that have no gradient rule."""
+    graph = decompose(graph)
     active = active_operands(graph, sources)
     needed = active.intersection(graph.outputs)
     for operation in reversed(graph.operations):
@@ -42,7 +44,7 @@ def without_gradient(graph: Graph, sources: Iterable[int]) -> Iterator[Operation
 
 
 def _differentiated_subgraphs(operation: Operation, active: Collection[int]) -> list[tuple[Graph, list[int]]]:
-    """The graphs of an If or While that a gradient passes through, and the positions of their active inputs."""
+    """Lists the graphs of an If or While that a gradient passes through, with their active inputs' positions."""
     op = operation.op
     if isinstance(op, If):
         positions = [at for at, operand in enumerate(operation.inputs[1:]) if operand in active]
@@ -85,7 +87,7 @@ class Backward:
             self._add(operand, unbroadcast(gradient, shape))
 
     def complete(self, operand: int) -> Value | None:
-        """The derivative of an operand that will get no more contributions."""
+        """Returns the derivative of an operand that will get no more contributions."""
         if pieces := self._pieces.pop(operand, None):
             self._add(operand, _assemble(pieces))
         return self.derivatives.get(operand)
@@ -111,7 +113,7 @@ class Backward:
                 self.contribute(operand, gradient)
 
     def _through_subgraphs(self, operation: Operation, dys: Sequence[Value | None]) -> Sequence[Value | None]:
-        """The forward pass keeps nothing from inside a subgraph, so the backward pass runs it again."""
+        """Runs the subgraphs again, since the forward pass keeps nothing from inside them."""
         op, inputs = operation.op, list(map(self._tracer.value, operation.inputs))
         subgraphs = _differentiated_subgraphs(operation, self._active)
         wanted = subgraphs[0][1]
@@ -128,7 +130,7 @@ class Backward:
 
 
 def pullback(graph: Graph, seeded: Sequence[int], wanted: Sequence[int]) -> Graph:
-    """From `graph`'s inputs and the derivatives of its `seeded` outputs, to those of its `wanted` inputs."""
+    """Builds the graph from the inputs and the derivatives of the `seeded` outputs to those of the `wanted` inputs."""
     graph = simplify(graph)
     tracer, sources = Tracer(graph), [graph.inputs[at] for at in wanted]
     tracer.phase = Phase.BACKWARD
@@ -145,7 +147,7 @@ def _or_zeros(derivative: Value | None, like: Value) -> Value:
 
 
 def _assemble(pieces: Sequence[tuple[SliceGradient, Value]]) -> Value:
-    """Pieces that tile one axis are joined. Padding each to the whole would cost a sequence its length squared."""
+    """Joins pieces that tile one axis. Padding each to the whole would cost a sequence its length squared."""
     whole = [range(size) for size in pieces[0][0].shape]
     for axis in range(len(whole)) if len(pieces) > 1 else ():
         ordered = sorted(pieces, key=lambda piece: piece[0].ranges[axis].start)

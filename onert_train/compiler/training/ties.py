@@ -4,18 +4,23 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import replace
 from itertools import islice, permutations
 from typing import NamedTuple
 
 import numpy as np
 
 from onert_train.files.pages import evict_pages
-from onert_train.ir import FLOAT32, Array, Graph, Operand, Operation, Shape, Storage
+from onert_train.ir import FLOAT32, Array, Graph, Op, Operand, Operation, Shape, Storage
 from onert_train.ops.elementwise import Cast
 from onert_train.ops.movement import Reshape
 from onert_train.ops.quantization import Dequantize
-from onert_train.ops.value import Tracer
+from onert_train.ops.rewriting import (
+    Match,
+    Rewriter,
+    Rule,
+    rewrite,
+)
+from onert_train.ops.value import Value
 
 _MOST_ORDERS = 120  # All those of five axes.
 _PIECE = 2**21
@@ -39,7 +44,7 @@ def find_ties(graph: Graph, candidates: Iterable[int]) -> dict[int, Tie]:
     for at in candidates:
         copy = graph.operands[at]
         assert copy.data is not None
-        if _is_narrow(copy) and not all(_widens(graph.operations[user]) for user in graph.users[at]):
+        if _is_compressed(copy) and not all(_widens(graph.operations[user]) for user in graph.users[at]):
             continue
         # No transposition moves these elements, so only likely copies are ever read whole.
         data = copy.data.squeeze()
@@ -62,7 +67,7 @@ def _tie(original: Operand, copy: Operand) -> Tie | None:
 
 
 def _arrays(x: Operand) -> list[Array]:
-    """The stored numbers, and any scale and zero point of each."""
+    """Lists the stored numbers, and any scale and zero point of each."""
     parameters = (x.quantization.scale, x.quantization.zero_point) if x.quantization else ()
     return [
         np.broadcast_to(each, x.type.shape).squeeze() for each in (x.data, *parameters) if each is not None
@@ -87,7 +92,7 @@ def _moved(array: Array, order: tuple[int, ...]) -> Array:
     return np.ascontiguousarray(np.squeeze(array).transpose(order))
 
 
-def _is_narrow(x: Operand) -> bool:
+def _is_compressed(x: Operand) -> bool:
     return x.quantization is not None or x.type.dtype.itemsize < FLOAT32.itemsize
 
 
@@ -101,23 +106,24 @@ def with_ties(graph: Graph, ties: Mapping[str, Tie]) -> Graph:
     copies = {constants[x]: tie for x, tie in ties.items() if x in constants and tie.original in constants}
     if not copies:
         return graph
-    tracer = Tracer(graph.with_operations(()))
 
-    def define(operand: int, tie: Tie) -> None:
-        x = tracer.value(at := constants[tie.original])
-        if _is_narrow(graph.operands[at]):
+    def computed(rewriter: Rewriter, tie: Tie) -> Value:
+        x = rewriter.value(at := constants[tie.original])
+        if _is_compressed(graph.operands[at]):
             widening = graph.operations[graph.users[at][0]]
-            x = x.apply(widening.op, *map(tracer.value, widening.inputs[1:]))
-        x = x.reshape([size for size in x.shape if size != 1]).transpose(tie.order)
-        tracer.operations.append(Operation(Reshape(tie.shape), (x.index,), (operand,), tracer.origin))
-        tracer.operands[operand] = Operand(graph.operands[operand].type, Storage.COMPUTED)
+            x = x.apply(widening.op, *rewriter.values(widening.inputs[1:]))
+        return x.reshape([size for size in x.shape if size != 1]).transpose(tie.order)
 
-    for operation in graph.operations:
-        tracer.origin, read = operation.origin, [x for x in dict.fromkeys(operation.inputs) if x in copies]
-        if read and _is_narrow(graph.operands[read[0]]):
-            define(operation.outputs[0], copies[read[0]])
-            continue
-        for x in read:
-            define(x, copies.pop(x))
-        tracer.operations.append(operation)
-    return replace(graph, operands=tuple(tracer.operands), operations=tuple(tracer.operations))
+    def define(rewriter: Rewriter, operand: int, tie: Tie) -> Operation:
+        rewriter.operands[operand] = Operand(graph.operands[operand].type, Storage.COMPUTED)
+        return Operation(Reshape(tie.shape), (computed(rewriter, tie).index,), (operand,), rewriter.origin)
+
+    def read(rewriter: Rewriter, match: Match) -> Operation:
+        first, *_ = found = [x for x in dict.fromkeys(match.operation.inputs) if x in copies]
+        if _is_compressed(graph.operands[first]):
+            return define(rewriter, match.operation.outputs[0], copies[first])
+        for x in found:
+            rewriter.operations.append(define(rewriter, x, copies.pop(x)))
+        return match.operation
+
+    return rewrite(graph, [Rule(Op, read)], scope=lambda each: not copies.keys().isdisjoint(each.inputs))

@@ -10,7 +10,6 @@ from onert_train.ir import Graph, Operation, Storage
 from onert_train.ops.base import Differentiable
 from onert_train.ops.comparison import Select
 from onert_train.ops.elementwise import Sqrt
-from onert_train.ops.indexing import Gather
 from onert_train.ops.maths import Cos, Pow, Sin
 from onert_train.ops.movement import Concat
 from onert_train.ops.normalization import BatchNorm
@@ -35,11 +34,6 @@ class Use(NamedTuple):
     @property
     def result(self) -> int:
         return self.operation.outputs[0]
-
-
-def moves(operation: Operation) -> bool:
-    op = operation.op
-    return isinstance(op, Differentiable) and op.preserves_values and not isinstance(op, Gather)
 
 
 def upstream(graph: Graph, is_end: Callable[[Operation], bool]) -> set[int]:

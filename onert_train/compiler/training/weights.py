@@ -17,14 +17,19 @@ import numpy as np
 from onert_train.compiler.training.reach import unreached
 from onert_train.compiler.training.regularity import Sample
 from onert_train.compiler.training.ties import Tie, find_ties
-from onert_train.compiler.training.uses import Route, Use, find_uses, moves, upstream
+from onert_train.compiler.training.uses import Route, Use, find_uses, upstream
 from onert_train.ir import Array, Graph, Operation, Origin, Shape
+from onert_train.ops.composite import decompose
 from onert_train.ops.elementwise import Add, BiasAdd, Clip, Div, Elementwise, Mul, Sigmoid, Sqrt, Sub
 from onert_train.ops.indexing import Gather
 from onert_train.ops.maths import Gelu, Pow, PRelu
 from onert_train.ops.matmul import MatMul
 from onert_train.ops.normalization import BatchNorm, Normalize
 from onert_train.ops.reduction import Softmax
+from onert_train.ops.rewriting import (
+    preserves_values,
+    walk_back,
+)
 from onert_train.ops.subgraphs import flattened
 from onert_train.ops.window import Sliding
 
@@ -43,7 +48,7 @@ class Weight:
 
     @property
     def is_joined(self) -> bool:
-        """Whether it only becomes part of an activation, as a class token or padding does."""
+        """Tells whether it only becomes part of an activation, as a class token or padding does."""
         return self.kind == "joined"
 
 
@@ -77,7 +82,7 @@ def with_copies(graph: Graph, values: Mapping[str, Array]) -> dict[str, Array]:
 
 
 def _weights(graph: Graph) -> list[Weight]:
-    judge, stops = _Judge(flattened(graph)), unreached(graph)
+    judge, stops = _Judge(flattened(graph)), unreached(decompose(graph))
     operands, uses = judge.graph.operands, judge.uses
     verdicts = {constant: judge.verdict(constant) for constant in uses}
     learned = [x for x in uses if verdicts[x] == _LEARNED]
@@ -164,7 +169,7 @@ class _Judge:
         return scalar if is_shared else _LEARNED if _LEARNED in verdicts else verdicts[0]
 
     def is_distinctive(self, constant: int) -> bool:
-        """Whether an equal constant can be no coincidence, as the zeros and ones of new layers are."""
+        """Tells whether an equal constant can be no coincidence, as the zeros and ones of new layers are."""
         values = self._sample(constant).values
         is_layer = constant in self._kernels
         return values.size >= 4 and len(np.unique(np.abs(values.ravel()[-256:]))) > (2 if is_layer else 3)
@@ -210,14 +215,13 @@ class _Judge:
         return is_small and sample.is_typed
 
     def _has_bias(self, use: Use) -> bool:
-        """Whether a constant is added to the result, other than the zeros that TFLite's layers must have."""
+        """Tells whether a constant is added to the result, other than the zeros that TFLite's layers must have."""
         users = (self.graph.operations[at] for at in self.graph.users[use.result])
         added = (x for each in users if isinstance(each.op, Add) for x in each.inputs)
         return any(x not in self._activations and not self._holds_zeros(x) for x in added)
 
     def _holds_zeros(self, operand: int) -> bool:
-        while (maker := self.graph.definition(operand)) and moves(maker):
-            operand = maker.inputs[0]
+        operand, _ = walk_back(self.graph, operand)
         return operand in self.uses and self._sample(operand).is_zero
 
     def _route_verdict(self, constant: int, use: Use) -> _Verdict | None:
@@ -297,13 +301,13 @@ class _Judge:
 
     def _feeds_softmax(self, x: int) -> bool:
         while users := [self.graph.operations[at] for at in self.graph.users[x]]:
-            if not (moves(users[0]) or isinstance(users[0].op, Add)):
+            if not (preserves_values(users[0]) or isinstance(users[0].op, Add)):
                 return isinstance(users[0].op, Softmax)
             x = users[0].outputs[0]
         return False
 
     def _may_be_positions(self, use: Use, sample: Sample) -> bool:
-        """A table that is added to the input of attention is centred, which a mean image is not."""
+        """Recognises a table that is added to the input of attention: it is centred, which a mean image is not."""
         values = sample.values
         is_centred = values.ndim > 1 and abs(values.mean()) <= values.std() / 2
         return use.kind == "offset" and is_centred and use.result in self._before_attention
@@ -311,7 +315,7 @@ class _Judge:
     def _source(self, use: Use, through: tuple[type, ...] = ()) -> Operation | None:
         """Finds the operation that computed the activation, looking through moves. None for a model's input."""
         maker: Operation | None = use.operation
-        while maker and (maker is use.operation or moves(maker) or isinstance(maker.op, through)):
+        while maker and (maker is use.operation or preserves_values(maker) or isinstance(maker.op, through)):
             maker = self.graph.definition(next(x for x in maker.inputs if x in self._activations))
         return maker
 
@@ -320,7 +324,7 @@ class _Judge:
         return source is not None and isinstance(source.op, Sigmoid)
 
     def _joins_residual(self, use: Use) -> bool:
-        """A LayerScale multiplies the channels of a branch, which is then added to its own input."""
+        """Recognises a LayerScale, which multiplies the channels of a branch that is then added to its own input."""
         users = (self.graph.operations[at] for at in self.graph.users[use.result])
         skips = [x for each in users if isinstance(each.op, Add) for x in each.inputs if x != use.result]
         return use.kind == "scale" and not upstream(
@@ -331,7 +335,7 @@ class _Judge:
         return isinstance(operation.op, MatMul) and self._activations.issuperset(operation.inputs)
 
     def _normalises(self, operation: Operation) -> bool:
-        """Also where a file spells it out, as a product or quotient with a root."""
+        """Recognises a normalisation, also where a file spells it out as a product or quotient with a root."""
         if isinstance(operation.op, Normalize | BatchNorm):
             return True
         if not isinstance(operation.op, Mul | Div) or self._activations.isdisjoint(operation.inputs):
@@ -350,7 +354,7 @@ class _Judge:
                 return maker is not None
             computed = [each for each in maker.inputs if each in self.graph.producer]
             varying = [each for each in computed if each in self._activations] or computed
-            if not varying or not (isinstance(maker.op, Elementwise) or moves(maker)):
+            if not varying or not (isinstance(maker.op, Elementwise) or preserves_values(maker)):
                 break
             x = varying[-1]
         return False
@@ -382,7 +386,7 @@ class _Judge:
             # A converter gives a convolution zeros where it could not fold the bias.
             maker = self.graph.definition(operation.inputs[0])
             return maker is not None and isinstance(maker.op, Sliding) and self._holds_zeros(constants[0])
-        return moves(operation) or isinstance(op, Mul | Div if constants else Add)
+        return preserves_values(operation) or isinstance(op, Mul | Div if constants else Add)
 
 
 def _is_activation(operation: Operation) -> bool:
