@@ -23,7 +23,10 @@ from onert_train.ops.movement import BroadcastTo, Copy, Reshape, Transpose
 from onert_train.ops.pooling import Pool2D
 from onert_train.ops.quantization import Scaled
 from onert_train.ops.reduction import LogSoftmax, Reduction, Softmax
-from onert_train.ops.rewriting import preserves_values, walk_back
+from onert_train.ops.rewriting import (
+    preserves_values,
+    walk_back,
+)
 from onert_train.ops.window import Sliding
 
 

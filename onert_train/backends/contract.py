@@ -49,15 +49,14 @@ class PartialGraph:
 
     def rewrite(self, rules: Sequence[Rule]) -> None:
         """Applies rules to this backend's operations, from the last to the first. Positions change."""
-        self._start_from(
-            rewrite(
-                self.finish(),
-                rules,
-                backwards=True,
-                scope=lambda operation: operation.backend == self._backend,
-                external=self.external_operands,
-            )
+        graph = rewrite(
+            self.finish(),
+            rules,
+            backwards=True,
+            scope=lambda operation: operation.backend == self._backend,
+            external=self.external_operands,
         )
+        self._start_from(graph.pruned())
 
     def add_operand(self, type: TensorType, name: str = "") -> int:
         self.operands.append(Operand(type, name=name))

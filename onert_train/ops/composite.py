@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
 
 from onert_train.ir import BatchAxes, Graph, Op, Operation, Storage, TensorType
 from onert_train.ops.base import Differentiable
@@ -13,12 +14,17 @@ from onert_train.ops.control import If, While
 from onert_train.ops.rewriting import Match, Replacement, Rewriter, Rule, rewrite
 from onert_train.ops.value import Tracer, Value
 
+# Tells whether a composite operation of a graph stays whole.
+Keeps: TypeAlias = Callable[[Graph, Operation], bool]
+
+_decomposed: WeakKeyDictionary[Graph, Graph] = WeakKeyDictionary()
+
 
 class Composite(Differentiable):
     """An operation that `decompose` defines. Its shape, batching and cost rules follow from that by default.
 
-    Subclasses are frozen dataclasses whose attributes do not depend on the batch size. To run one whole, give
-    a backend a kernel for it and, for training, give it a `gradient` rule.
+    Subclasses are frozen dataclasses. Batches lie along axis 0, and no attribute depends on their size. To run
+    one whole, give a backend a kernel for it and, for training, give it a `gradient` rule.
     """
 
     def decompose(self, *inputs: Any, **unused: Any) -> Value | Sequence[Value]:
@@ -34,11 +40,14 @@ class Composite(Differentiable):
         return graph.types(graph.outputs)
 
     def rebatch(self, copies: int, axes: BatchAxes, inputs: tuple[TensorType, ...]) -> tuple[Op, int] | None:
-        graph = parts(self, inputs)
-        given = {x: axis for x, axis in zip(graph.inputs, axes, strict=True) if axis is not None}
-        followed = batch_axes(graph, copies, given)
-        found = {followed[1].get(y) for y in graph.outputs} if followed else set()
-        return (self, axis) if len(found) == 1 and (axis := found.pop()) is not None else None
+        graph = self._sample(inputs)
+        given = {x: 0 for x, axis in zip(graph.inputs, axes, strict=True) if axis is not None}
+        followed = None if any(axes) else batch_axes(graph, copies, given)
+        return (self, 0) if followed and all(followed[1].get(y) == 0 for y in graph.outputs) else None
+
+    def _sample(self, inputs: tuple[TensorType, ...]) -> Graph:
+        """Returns parts that treat the batch axis as those for these inputs do."""
+        return parts(self, inputs)
 
     def multiply_adds(self, inputs: tuple[TensorType, ...], output: TensorType) -> int:
         graph = parts(self, inputs)
@@ -53,16 +62,16 @@ class Composite(Differentiable):
 def parts(op: Composite, inputs: tuple[TensorType, ...]) -> Graph:
     """Traces a composite's decomposition as a graph of its own."""
     tracer = Tracer()
-    outputs = _emit_parts(op, [tracer.declare(Storage.INPUT, type) for type in inputs])
+    outputs = emit_parts(op, [tracer.declare(Storage.INPUT, type) for type in inputs])
     return tracer.finish(y.index for y in outputs)
 
 
-def _emit_parts(op: Composite, inputs: Sequence[Value]) -> list[Value]:
+def emit_parts(op: Composite, inputs: Sequence[Value]) -> list[Value]:
     outputs = op.decompose(*inputs)
     return [outputs] if isinstance(outputs, Value) else list(outputs)
 
 
-def decompose(graph: Graph, keeps: Callable[[Graph, Operation], bool] | None = None) -> Graph:
+def decompose(graph: Graph, keeps: Keeps | None = None) -> Graph:
     """Replaces by its parts each composite that is not kept whole, in subgraphs too. Operands keep their indices."""
 
     def expand(rewriter: Rewriter, match: Match) -> Replacement:
@@ -70,7 +79,7 @@ def decompose(graph: Graph, keeps: Callable[[Graph, Operation], bool] | None = N
         assert isinstance(op, Composite)
         if keeps and keeps(rewriter.graph, match.operation):
             return None
-        return _emit_parts(op, rewriter.values(match.operation.inputs))
+        return emit_parts(op, rewriter.values(match.operation.inputs))
 
     def descend(rewriter: Rewriter, match: Match) -> Replacement:
         match op := match.operation.op:
@@ -80,7 +89,9 @@ def decompose(graph: Graph, keeps: Callable[[Graph, Operation], bool] | None = N
                     return match.operation._replace(op=type(op)(*inner))
         return None
 
-    # Parts may be composites themselves.
-    while (expanded := rewrite(graph, [Rule(Composite, expand), Rule((If, While), descend)])) is not graph:
-        graph = expanded
-    return graph
+    if keeps is None and graph in _decomposed:
+        return _decomposed[graph]
+    if (expanded := rewrite(graph, [Rule(Composite, expand), Rule((If, While), descend)])) is graph:
+        return graph
+    expanded = decompose(expanded, keeps)  # Parts may be composites themselves.
+    return expanded if keeps else _decomposed.setdefault(graph, expanded)

@@ -14,6 +14,7 @@ from onert_train.ir import Graph, Op, Operation, Shape
 from onert_train.ops import elementwise as ew
 from onert_train.ops import maths
 from onert_train.ops.base import Differentiable
+from onert_train.ops.composite import decompose
 from onert_train.ops.control import If
 from onert_train.ops.indexing import Gather
 from onert_train.ops.matmul import MatMul
@@ -22,6 +23,10 @@ from onert_train.ops.normalization import BatchNorm, Normalize
 from onert_train.ops.pooling import Pool2D
 from onert_train.ops.quantization import FakeQuantize
 from onert_train.ops.reduction import LogSoftmax, Max, Mean, Softmax, Sum
+from onert_train.ops.rewriting import (
+    converts,
+    walk_back,
+)
 from onert_train.ops.window import Sliding
 
 _SLACK = 0.01  # A quantized constant misses a half or a third by up to this much.
@@ -57,7 +62,7 @@ class _Facts(NamedTuple):
 
 def describe_output(graph: Graph, output: int) -> OutputInfo:
     """Classifies an output. Its classes lie along its softmax, or else along its last layer's units."""
-    (kind, axis, low, high), shape = _trace(graph, [output])[0], graph.operands[output].type.shape
+    (kind, axis, low, high), shape = _trace(decompose(graph), [output])[0], graph.operands[output].type.shape
     # One unit at each of several positions scores the positions, unless they are an image's.
     if axis is None or axis == -len(shape) or (shape[axis] == 1 and len(shape) < 4):
         axis = -1
@@ -226,13 +231,7 @@ def _arithmetic(graph: Graph, operation: Operation, a: _Facts, b: _Facts) -> _Fa
 
 
 def _unrounded(graph: Graph, operand: int) -> int:
-    while (
-        (each := graph.definition(operand))
-        and isinstance(each.op, ew.Elementwise)
-        and each.op.preserves_values
-    ):
-        operand = each.inputs[0]
-    return operand
+    return walk_back(graph, operand, converts)[0]
 
 
 def _normalised_axis(graph: Graph, operation: Operation) -> int | None:

@@ -233,13 +233,16 @@ def converts(operation: Operation) -> bool:
 
 
 def walk_back(
-    graph: Graph, operand: int, through: OperationTest = preserves_values
+    graph: Graph,
+    operand: int,
+    through: OperationTest = preserves_values,
+    follow: Callable[[Operation], int] = lambda operation: operation.inputs[0],
 ) -> tuple[int, list[Operation]]:
-    """Returns the operand that this one comes from by first inputs, and the operations between, in running order."""
+    """Returns the operand that this one comes from, and the operations between, in running order."""
     passed: list[Operation] = []
-    while (operation := graph.definition(operand)) and operation.inputs and through(operation):
+    while (operation := graph.definition(operand)) and through(operation):
         passed.append(operation)
-        operand = operation.inputs[0]
+        operand = follow(operation)
     return operand, passed[::-1]
 
 
@@ -250,7 +253,9 @@ def walk_forward(
     pending = [(at, operand, tuple[Operation, ...]()) for at in reversed(graph.users[operand])]
     while pending:
         at, x, passed = pending.pop()
-        if (operation := graph.operations[at]).inputs[0] == x and through(operation):
+        if through(operation := graph.operations[at]) and (
+            operation.inputs[0] == x or not converts(operation)
+        ):
             y = operation.outputs[0]
             pending += [(user, y, (*passed, operation)) for user in reversed(graph.users[y])]
         else:

@@ -7,6 +7,7 @@ from onert_train.compiler.passes.modes import inference_mode
 from onert_train.compiler.passes.recognition import recognise
 from onert_train.compiler.passes.transposes import sink_transposes
 from onert_train.ir import Graph
+from onert_train.ops.composite import Keeps, decompose
 from onert_train.ops.layout import TO_CHANNELS_FIRST
 from onert_train.ops.movement import Transpose
 from onert_train.ops.window import Sliding
@@ -14,8 +15,9 @@ from onert_train.ops.window import Sliding
 _SEQUENCE = (0, 2, 1)  # Between the two layouts of a 1-D convolution.
 
 
-def simplify(graph: Graph) -> Graph:
-    graph = inference_mode(graph)
+def simplify(graph: Graph, keeps: Keeps | None = None) -> Graph:
+    """Simplifies a graph. Its composites become their parts, but for those that it `keeps`."""
+    graph = inference_mode(decompose(graph, keeps))
     if any(operation.op == Transpose(TO_CHANNELS_FIRST) for operation in graph.operations):
         # A channels-first file has each layer between two transposes.
         graph = sink_transposes(graph, TO_CHANNELS_FIRST)

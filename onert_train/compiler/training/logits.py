@@ -8,11 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from onert_train.compiler.passes.simplify import simplify
-from onert_train.ir import Graph
-from onert_train.ops.elementwise import Clip, Elementwise, Exp, Log, Sigmoid
+from onert_train.ir import Graph, Operation
+from onert_train.ops.elementwise import Clip, Exp, Log, Sigmoid
 from onert_train.ops.movement import Copy, Reshape, Transpose
 from onert_train.ops.outputs import OutputInfo, describe_output
 from onert_train.ops.reduction import LogSoftmax, Softmax
+from onert_train.ops.rewriting import (
+    converts,
+    walk_back,
+)
 from onert_train.ops.value import Value
 
 # A clip this close to 0 and 1 only guards a later logarithm.
@@ -50,27 +54,23 @@ class Logits(NamedTuple):
 
 def find_logits(graph: Graph, output: int) -> Logits | None:
     """Finds the one softmax or sigmoid that makes an output, through reshapes, transposes, casts and quantization."""
-    moves: list[Reshape | Transpose] = []
-    while (operation := graph.definition(output)) is not None:
-        op, output = operation.op, operation.inputs[0] if operation.inputs else -1
-        if isinstance(op, Sigmoid):
-            return Logits("sigmoid", output, moves=tuple(moves))
-        if isinstance(op, Softmax):
-            return Logits("softmax", output, op.axis, tuple(moves))
-        inner = graph.definition(output)
-        if (
-            inner
-            and isinstance(inner.op, LogSoftmax if isinstance(op, Exp) else Softmax)
-            and isinstance(op, Exp | Log)
-        ):
-            return Logits("softmax", inner.inputs[0], inner.op.axis, tuple(moves))
-        if isinstance(op, Clip) and op.low <= _GUARD and op.high >= 1 - _GUARD:
-            continue
-        if isinstance(op, Reshape | Transpose):
-            moves.insert(0, op)
-        elif not (isinstance(op, Copy) or (isinstance(op, Elementwise) and op.preserves_values)):
-            break
+    output, passed = walk_back(graph, output, _keeps_probabilities)
+    moves = tuple(each.op for each in passed if isinstance(each.op, Reshape | Transpose))
+    if (last := graph.definition(output)) is None:
+        return None
+    if isinstance(last.op, Sigmoid):
+        return Logits("sigmoid", last.inputs[0], moves=moves)
+    kind: type[Softmax | LogSoftmax] = LogSoftmax if isinstance(last.op, Exp) else Softmax
+    softmax = graph.definition(last.inputs[0]) if isinstance(last.op, Exp | Log) else last
+    if softmax and isinstance(softmax.op, kind):
+        return Logits("softmax", softmax.inputs[0], softmax.op.axis, moves)
     return None
+
+
+def _keeps_probabilities(operation: Operation) -> bool:
+    op = operation.op
+    is_guard = isinstance(op, Clip) and op.low <= _GUARD and op.high >= 1 - _GUARD
+    return is_guard or isinstance(op, Reshape | Transpose | Copy) or converts(operation)
 
 
 def output_info(graph: Graph, output: int) -> OutputInfo:

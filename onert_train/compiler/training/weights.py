@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import islice
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -29,6 +30,7 @@ from onert_train.ops.reduction import Softmax
 from onert_train.ops.rewriting import (
     preserves_values,
     walk_back,
+    walk_forward,
 )
 from onert_train.ops.subgraphs import flattened
 from onert_train.ops.window import Sliding
@@ -300,11 +302,8 @@ class _Judge:
         return "one number of a formula" if use.kind == "offset" and not sample.is_zero else None
 
     def _feeds_softmax(self, x: int) -> bool:
-        while users := [self.graph.operations[at] for at in self.graph.users[x]]:
-            if not (preserves_values(users[0]) or isinstance(users[0].op, Add)):
-                return isinstance(users[0].op, Softmax)
-            x = users[0].outputs[0]
-        return False
+        ends = walk_forward(self.graph, x, lambda each: preserves_values(each) or isinstance(each.op, Add))
+        return any(isinstance(self.graph.operations[at].op, Softmax) for at, _, _ in islice(ends, 1))
 
     def _may_be_positions(self, use: Use, sample: Sample) -> bool:
         """Recognises a table that is added to the input of attention: it is centred, which a mean image is not."""
@@ -313,11 +312,15 @@ class _Judge:
         return use.kind == "offset" and is_centred and use.result in self._before_attention
 
     def _source(self, use: Use, through: tuple[type, ...] = ()) -> Operation | None:
-        """Finds the operation that computed the activation, looking through moves. None for a model's input."""
-        maker: Operation | None = use.operation
-        while maker and (maker is use.operation or preserves_values(maker) or isinstance(maker.op, through)):
-            maker = self.graph.definition(next(x for x in maker.inputs if x in self._activations))
-        return maker
+        """Finds the operation that computed the activation, before any moves or casts. None for a model's input."""
+
+        def activation(operation: Operation) -> int:
+            return next(x for x in operation.inputs if x in self._activations)
+
+        def passes(operation: Operation) -> bool:
+            return preserves_values(operation) or isinstance(operation.op, through)
+
+        return self.graph.definition(walk_back(self.graph, activation(use.operation), passes, activation)[0])
 
     def _is_gated(self, use: Use) -> bool:
         source = self._source(use, through=(Sub,)) if use.kind == "scale" else None

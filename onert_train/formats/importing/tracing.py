@@ -13,6 +13,7 @@ from onert_train.ir.errors import FileError, GraphError, ShapeError, Unsupported
 from onert_train.ir.limits import LimitError, enough_memory, require_operations
 from onert_train.ir.op import HostEvaluator
 from onert_train.ops.base import Unsupported
+from onert_train.ops.composite import Composite, emit_parts
 from onert_train.ops.control import Deferred, Specialized
 from onert_train.ops.subgraphs import relabelled, without_dead_results
 from onert_train.ops.value import Tracer, Value
@@ -71,9 +72,13 @@ class FileTracer(Tracer):
         return self._named[name]
 
     def add_operation(self, op: Op, inputs: Sequence[int]) -> tuple[int, ...]:
-        self._emitted += 1
-        require_operations(self._emitted)
+        if isinstance(op, Composite) and all(map(self._is_static, inputs)):
+            # Only its parts can be computed now.
+            return tuple([y.index for y in emit_parts(op, list(map(self.value, inputs)))])
         outputs = super().add_operation(op, inputs)
+        types = (self.operands[x].type for x in inputs)
+        self._emitted += op.part_count(tuple(types)) if isinstance(op, Composite) else 1
+        require_operations(self._emitted)
         if isinstance(op, Unsupported) or not self._guessed.isdisjoint(inputs):
             self._guessed.update(outputs)
         elif not (isinstance(op, Sliding) or op.allows_dynamic) and all(map(self._is_static, inputs)):

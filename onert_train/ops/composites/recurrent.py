@@ -1,11 +1,14 @@
-"""Recurrent layers, unrolled over time. Sequences are [batch, time, features]."""
+"""Recurrent layers, and their unrolling over time. Sequences are [batch, time, features]."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TypeAlias
 
+from onert_train.ir import BOOL, Graph, TensorType
 from onert_train.ir.errors import ShapeError, UnsupportedError
+from onert_train.ops.composite import Composite, parts
 from onert_train.ops.composites.activations import select, sigmoid, tanh
 from onert_train.ops.composites.shapes import split, stack, unstack
 from onert_train.ops.elementwise import BiasAdd
@@ -20,7 +23,7 @@ MAX_STEPS = 4096
 
 
 def project(x: Value, kernel: Value, bias: Value | None = None) -> Value:
-    """`kernel` is [outputs, inputs]. Done for the whole sequence at once, this is one large product."""
+    """Applies a `kernel` of [outputs, inputs]. For the whole sequence at once, this is one large matmul."""
     y = fully_connected(x, kernel)
     return y if bias is None else y.apply(BiasAdd(), bias)
 
@@ -32,14 +35,11 @@ def unroll(
     backwards: bool = False,
     is_real: Value | None = None,
 ) -> tuple[Value, Sequence[Value]]:
-    """Every step's output, and the last state.
+    """Returns every step's output, and the last state.
 
     Where the boolean [batch, time, 1] `is_real` is false, the state is kept and the output is zero.
     """
-    if projected.rank != 3 or not projected.shape[1]:
-        raise ShapeError(f"a sequence must be [batch, time, features] and not empty, but is {projected.type}")
-    if projected.shape[1] > MAX_STEPS:
-        raise UnsupportedError(f"it has {projected.shape[1]:,} time steps; the limit is {MAX_STEPS:,}")
+    _count_steps(projected.type)
     inputs = unstack(projected, 1)
     flags = None if is_real is None else unstack(is_real, 1)
     outputs = {}
@@ -50,8 +50,16 @@ def unroll(
     return stack([outputs[time] for time in range(len(inputs))], 1), state
 
 
+def _count_steps(sequence: TensorType) -> int:
+    if sequence.rank != 3 or not sequence.shape[1]:
+        raise ShapeError(f"a sequence must be [batch, time, features] and not empty, but is {sequence}")
+    if sequence.shape[1] > MAX_STEPS:
+        raise UnsupportedError(f"it has {sequence.shape[1]:,} time steps; the limit is {MAX_STEPS:,}")
+    return sequence.shape[1]
+
+
 def gates(x: Value, count: int) -> list[Value]:
-    """Equal parts of the last axis."""
+    """Splits the last axis into equal parts."""
     return split(x, x.rank - 1, [x.shape[-1] // count] * count)
 
 
@@ -63,7 +71,7 @@ def lstm_step(
     limit_memory: Activation | None = None,
     normalize: Callable[[int, Value], Value] | None = None,
 ) -> tuple[Value, Value]:
-    """The new output and memory: Hochreiter and Schmidhuber (1997).
+    """Emits the new output and memory: Hochreiter and Schmidhuber (1997).
 
     `summed` holds the input, forget, cell and output gates before their activations. If one of the first two is
     None, it is one minus the other. `peepholes` are for the input, forget and output gates. `normalize` is
@@ -100,9 +108,9 @@ def gru_cell(
     resets_after: bool,
     activations: tuple[Activation, Activation] = (sigmoid, tanh),
 ) -> Cell:
-    """Cho et al. (2014). The recurrent `kernel`, its `bias` and the input hold the update, reset and new gates.
+    """Makes the cell of Cho et al. (2014). `kernel`, `bias` and the input hold the update, reset and new gates.
 
-    `resets_after` applies the reset gate after the product, as PyTorch and Keras do by default.
+    `resets_after` applies the reset gate after the matmul, as PyTorch and Keras do by default.
     """
     gate, candidate = activations
     sizes = [kernel.shape[0] // 3 * 2, kernel.shape[0] // 3]
@@ -119,3 +127,75 @@ def gru_cell(
         return [new + update * (h - new)]
 
     return cell
+
+
+@dataclass(frozen=True)
+class Recurrent(Composite):
+    """(projected sequence, recurrent kernel, *state, ...) -> (*last state, every step's output).
+
+    The sequence has been through the input's kernel already. A last, boolean input is `unroll`'s `is_real`.
+    The rules look at one step, so their cost does not grow with the sequence.
+    """
+
+    backwards: bool = False
+
+    def _sample(self, inputs: tuple[TensorType, ...]) -> Graph:
+        x, *others = inputs
+        steps = (each.with_shape((each.shape[0], 1, 1)) if each.dtype == BOOL else each for each in others)
+        return parts(self, (x.with_shape((x.shape[0], 1, x.shape[2])), *steps))
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        steps, step = _count_steps(inputs[0]), self._sample(inputs)
+        *state, y = step.types(step.outputs)
+        if state[0].shape[1:] != inputs[2].shape[1:]:
+            raise ShapeError(f"the state {inputs[2]} does not fit the recurrent kernel {inputs[1]}")
+        return *state, y.with_shape((y.shape[0], steps, *y.shape[2:]))
+
+    def multiply_adds(self, inputs: tuple[TensorType, ...], output: TensorType) -> int:
+        step = self._sample(inputs)
+        return inputs[0].shape[1] * sum(map(step.work, step.operations))
+
+    def part_count(self, inputs: tuple[TensorType, ...]) -> int:
+        return inputs[0].shape[1] * len(self._sample(inputs).operations)
+
+
+@dataclass(frozen=True)
+class LSTM(Recurrent):
+    """An LSTM with sigmoid gates and tanh, whose state is its output and its memory."""
+
+    order: str = "ifco"  # Of the input, forget, cell and output gates in the kernels.
+    cell_clip: float = 0.0  # If positive, it bounds the memory.
+
+    def decompose(
+        self, x: Value, kernel: Value, h: Value, c: Value, is_real: Value | None = None
+    ) -> list[Value]:
+        def cell(x: Value, state: Sequence[Value]) -> Sequence[Value]:
+            summed = dict(zip(self.order, gates(x + project(state[0], kernel), 4), strict=True))
+            return lstm_step([summed[gate] for gate in "ifco"], state[1], limit_memory=limit(self.cell_clip))
+
+        y, state = unroll(cell, x, [h, c], self.backwards, is_real)
+        return [*state, y]
+
+
+@dataclass(frozen=True)
+class GRU(Recurrent):
+    """A GRU with sigmoid gates and tanh, as `gru_cell` has it. The recurrent bias follows the state."""
+
+    resets_after: bool = True
+    has_bias: bool = False
+
+    def decompose(self, x: Value, kernel: Value, h: Value, *rest: Value) -> list[Value]:
+        cell = gru_cell(kernel, rest[0] if self.has_bias else None, self.resets_after)
+        y, state = unroll(cell, x, [h], self.backwards, *rest[self.has_bias :])
+        return [*state, y]
+
+
+def limit(bound: float) -> Activation:
+    """Makes the function that clips to a bound, if that is positive."""
+    return lambda x: x.clip(-bound, bound) if bound > 0 else x
+
+
+def run_layer(op: Recurrent, x: Value, *others: Value | None) -> tuple[Value, Sequence[Value]]:
+    """Emits a layer on those of its inputs that are present, and returns what `unroll` does."""
+    *state, y = x.tracer.emit(op, x, *(each for each in others if each is not None))
+    return y, state

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from onert_train.formats.onnx.operators.node import Node
 from onert_train.formats.onnx.operators.registry import operator
@@ -13,7 +13,18 @@ from onert_train.ir.errors import FileError, ShapeError, UnsupportedError
 from onert_train.ops.base import require_rank
 from onert_train.ops.comparison import Less
 from onert_train.ops.composites import activations
-from onert_train.ops.composites.recurrent import Activation, Cell, gates, gru_cell, lstm_step, project, unroll
+from onert_train.ops.composites.recurrent import (
+    GRU,
+    LSTM,
+    Activation,
+    Cell,
+    gates,
+    gru_cell,
+    lstm_step,
+    project,
+    run_layer,
+    unroll,
+)
 from onert_train.ops.composites.shapes import stack, unstack
 from onert_train.ops.elementwise import BiasAdd
 from onert_train.ops.value import Value
@@ -34,6 +45,9 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
     "softplus": (lambda x: x.clip(0.0) + (1 + (-abs(x)).exp()).log(), ()),
 }
 
+# Every step's output, and the last state.
+_Results: TypeAlias = tuple[Value, Sequence[Value]]
+
 
 class _Direction(NamedTuple):
     """One direction's share of a layer."""
@@ -43,10 +57,17 @@ class _Direction(NamedTuple):
     kernel: Value  # The recurrent one.
     bias: Value | None
     activations: Sequence[Activation]
+    is_plain: bool  # It has the usual activations, and no clip.
+    backwards: bool
+    state: Sequence[Value]
+    is_real: Value | None
 
     def with_both_biases(self) -> Value:
-        """Each is added to an activation, and not one to the other, so that both are seen to be weights."""
+        """Adds each to an activation, and not one to the other, so that both are seen to be weights."""
         return self.projected if self.bias is None else self.projected.apply(BiasAdd(), self.bias)
+
+    def unrolled(self, cell: Cell, sequence: Value) -> _Results:
+        return unroll(cell, sequence, self.state, self.backwards, self.is_real)
 
 
 class _Inputs(NamedTuple):
@@ -68,9 +89,9 @@ def rnn(
     lengths: Value | None = None,
     h: Value | None = None,
 ) -> list[Value]:
-    def build(part: _Direction) -> tuple[Cell, Value]:
+    def build(part: _Direction) -> _Results:
         activate = _clipped(node, part.activations[0])
-        return lambda x, state: [activate(x + project(state[0], part.kernel))], part.with_both_biases()
+        return part.unrolled(lambda x, h: [activate(x + project(h[0], part.kernel))], part.with_both_biases())
 
     return _layer(node, _Inputs(x, w, r, b, lengths, [h]), 1, ["Tanh"], build)
 
@@ -85,10 +106,15 @@ def gru(
     lengths: Value | None = None,
     h: Value | None = None,
 ) -> list[Value]:
-    def build(part: _Direction) -> tuple[Cell, Value]:
+    def build(part: _Direction) -> _Results:
         gate, candidate = (_clipped(node, each) for each in part.activations)
         resets_after = bool(node.int("linear_before_reset", 0))
-        return gru_cell(part.kernel, part.bias, resets_after, (gate, candidate)), part.projected
+        if not part.is_plain:
+            return part.unrolled(
+                gru_cell(part.kernel, part.bias, resets_after, (gate, candidate)), part.projected
+            )
+        op = GRU(part.backwards, resets_after, has_bias=part.bias is not None)
+        return run_layer(op, part.projected, part.kernel, *part.state, part.bias, part.is_real)
 
     return _layer(node, _Inputs(x, w, r, b, lengths, [h]), 3, ["Sigmoid", "Tanh"], build)
 
@@ -105,10 +131,13 @@ def lstm(
     c: Value | None = None,
     p: Value | None = None,
 ) -> list[Value]:
-    def build(part: _Direction) -> tuple[Cell, Value]:
+    def build(part: _Direction) -> _Results:
         gate, candidate, squash = part.activations
         functions = _clipped(node, gate), _clipped(node, candidate), squash
         is_coupled = node.int("input_forget", 0)
+        if part.is_plain and p is None and not is_coupled:
+            op = LSTM(part.backwards, order="iofc")
+            return run_layer(op, part.with_both_biases(), part.kernel, *part.state, part.is_real)
         peepholes: Sequence[Value | None] = (None, None, None)
         if p is not None:
             _require_shape(p, (r.shape[0], 3 * r.shape[2]), "peepholes")
@@ -119,7 +148,7 @@ def lstm(
             write, read, keep, new = gates(x + project(state[0], part.kernel), 4)
             return lstm_step([write, None if is_coupled else keep, new, read], state[1], peepholes, functions)
 
-        return cell, part.with_both_biases()
+        return part.unrolled(cell, part.with_both_biases())
 
     return _layer(node, _Inputs(x, w, r, b, lengths, [h, c]), 4, ["Sigmoid", "Tanh", "Tanh"], build)
 
@@ -129,9 +158,9 @@ def _layer(
     inputs: _Inputs,
     gate_count: int,
     defaults: list[str],
-    build: Callable[[_Direction], tuple[Cell, Value]],
+    build: Callable[[_Direction], _Results],
 ) -> list[Value]:
-    """Every step's output, and each part of the last state. `build` gives a cell and the sequence that it reads."""
+    """Returns every step's output, and each part of the last state. `build` emits one direction."""
     if (direction := node.string("direction", "forward")) not in _DIRECTIONS:
         raise FileError(f"there is no direction {direction!r}")
     directions, is_batch_first = _DIRECTIONS[direction], bool(node.int("layout", 0))
@@ -153,13 +182,16 @@ def _layer(
     functions = list(_activations(node, defaults * count))
     is_real = _real_steps(node, inputs.lengths, x)
     kernels, recurrent_kernels = unstack(inputs.kernel, 0), unstack(inputs.recurrent_kernel, 0)
-    results = []
+    names = [name.title() for name in node.strings("activations", defaults * count)]
+    is_plain, results = names == defaults * count and not node.has("clip"), []
     for at, backwards in enumerate(directions):
         biases = (None, None) if inputs.bias is None else gates(unstack(inputs.bias, 0)[at], 2)
         its_functions = functions[at * len(defaults) : (at + 1) * len(defaults)]
         projected = project(x, kernels[at], biases[0])
-        cell, sequence = build(_Direction(at, projected, recurrent_kernels[at], biases[1], its_functions))
-        results.append(unroll(cell, sequence, [each[at] for each in initial], backwards, is_real))
+        rest = is_plain, backwards, [each[at] for each in initial], is_real
+        results.append(
+            build(_Direction(at, projected, recurrent_kernels[at], biases[1], its_functions, *rest))
+        )
     y = stack([outputs for outputs, _ in results], 2)
     states = [stack(parts, state_axis) for parts in zip(*(state for _, state in results), strict=True)]
     return [y if is_batch_first else y.transpose((1, 2, 0, 3)), *states]
@@ -171,13 +203,13 @@ def _require_shape(x: Value | None, shape: Shape, role: str) -> None:
 
 
 def _fixed(node: Node, state: Value) -> Value:
-    """A stored initial state loses its name, or the first step would make it a weight."""
+    """Takes the name from a stored initial state, or the first step would make it a weight."""
     content = node.tracer.known(state)
     return state if content is None else node.tracer.constant(content)
 
 
 def _real_steps(node: Node, lengths: Value | None, x: Value) -> Value | None:
-    """[batch, time, 1], false where a sequence has ended. None if all are whole."""
+    """Returns [batch, time, 1], false where a sequence has ended. None if all are whole."""
     batch, time, _ = x.shape
     _require_shape(lengths, (batch,), "sequence lengths")
     if lengths is None or ((known := node.tracer.known(lengths)) is not None and (known == time).all()):

@@ -7,8 +7,10 @@ from onert_train.formats.tflite.parsing.schema import Options
 from onert_train.formats.wire.flatbuffer import Table
 from onert_train.ir.errors import ShapeError, UnsupportedError
 from onert_train.ops.base import require_rank
-from onert_train.ops.composites.recurrent import gates, gru_cell, project, unroll
-from onert_train.ops.composites.shapes import concat, never_trained
+from onert_train.ops.composites import attention
+from onert_train.ops.composites import recurrent as layers
+from onert_train.ops.composites.recurrent import project, run_layer
+from onert_train.ops.composites.shapes import never_trained
 from onert_train.ops.composites.statistics import normalize
 from onert_train.ops.value import Value
 
@@ -37,8 +39,7 @@ def rope(options: Table, x: Value, sines: Value, cosines: Value) -> Value:
     if options["mode"] != _GPT_NEOX:
         raise UnsupportedError("only the mode GPT_NEOX is supported, as in onert")
     require_rank(x.type, 4, "input")
-    first, second = gates(x, 2)
-    return x * never_trained(cosines) + concat([-second, first], 3) * never_trained(sines)
+    return x.apply(attention.RoPE(x.shape[3]), never_trained(cosines), never_trained(sines))
 
 
 @operator("GRU", GRU, optional=(2, 4))
@@ -54,8 +55,11 @@ def gru(
     """Circle's runtimes take [time, batch, features] whatever `time_major` says, and keep no state."""
     require_rank(x.type, 3, "sequence")
     require_rank(recurrent.type, 2, "recurrent weights")
-    cell = gru_cell(recurrent, recurrent_bias, resets_after=True)
     start = never_trained(state).reshape((x.shape[1], recurrent.shape[1]))
-    y, (last,) = unroll(cell, project(x.transpose((1, 0, 2)), kernel, bias), [start])
+    op, projected = (
+        layers.GRU(has_bias=recurrent_bias is not None),
+        project(x.transpose((1, 0, 2)), kernel, bias),
+    )
+    y, (last,) = run_layer(op, projected, recurrent, start, recurrent_bias)
     y = y.transpose((1, 0, 2)) if options["return_sequences"] else last.reshape((1, *last.shape))
     return activate(options, y)

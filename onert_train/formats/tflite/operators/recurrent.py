@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import TypeAlias
 
 from onert_train.formats.tflite.operators.registry import activate, operator
-from onert_train.formats.tflite.parsing.schema import Options
+from onert_train.formats.tflite.parsing.schema import OTHER_ACTIVATIONS, Options
 from onert_train.formats.wire.flatbuffer import Table
 from onert_train.ir.errors import FileError, ShapeError, UnsupportedError
 from onert_train.ops.base import require_rank
+from onert_train.ops.composites import recurrent as layers
 from onert_train.ops.composites.activations import sigmoid
-from onert_train.ops.composites.recurrent import gates, lstm_step, project, unroll
+from onert_train.ops.composites.recurrent import gates, limit, lstm_step, project, run_layer, unroll
 from onert_train.ops.composites.shapes import concat, never_trained
 from onert_train.ops.composites.statistics import normalize
 from onert_train.ops.elementwise import BiasAdd
@@ -96,7 +97,7 @@ def _lstm(
     norms: Optionals = (None,) * 4,
     backwards: bool = False,
 ) -> Sequence[Value]:
-    """Weights come in the order of the input, forget, cell and output gates. The first gate may be absent."""
+    """Emits one direction. Weights come in the order of the input, forget, cell and output gates. The first may be absent."""
     absent = int(weights[0] is None)
     kernels, recurrent, biases = (_required(weights[at + absent : at + 4]) for at in (0, 4, 11))
     peepholes, (projection, projection_bias) = weights[8:11], weights[15:]
@@ -114,15 +115,20 @@ def _lstm(
             state[1],
             peepholes,
             (sigmoid, squash, squash),
-            _limit(options["cell_clip"]),
+            limit(options["cell_clip"]),
             normalized if scales else None,
         )
         if projection is not None:
-            y = _limit(options["proj_clip"])(project(y, projection, projection_bias))
+            y = limit(options["proj_clip"])(project(y, projection, projection_bias))
         return y, memory
 
     projected = project(x, concat(kernels, 0), None if scales else concat(biases, 0))
-    y, last = unroll(cell, projected, _initial(x, state), backwards)
+    has_extras = absent or scales or any(each is not None for each in (*peepholes, projection))
+    if has_extras or OTHER_ACTIVATIONS.get(options["fused_activation_function"]) != "TANH":
+        y, last = unroll(cell, projected, _initial(x, state), backwards)
+    else:
+        op = layers.LSTM(backwards, cell_clip=options["cell_clip"])
+        y, last = run_layer(op, projected, joined, *_initial(x, state))
     return y, *last
 
 
@@ -156,17 +162,13 @@ def _initial(x: Value, state: Optionals) -> list[Value]:
     return list(map(never_trained, parts))
 
 
-def _limit(bound: float) -> Callable[[Value], Value]:
-    return lambda x: x.clip(-bound, bound) if bound > 0 else x
-
-
 def _one_step(x: Value) -> Value:
     require_rank(x.type, 2, "input")
     return x.reshape((x.shape[0], 1, x.shape[1]))
 
 
 def _reordered(options: Table, x: Value) -> Value:
-    """Between the file's order of axes and [batch, time, features], either way."""
+    """Converts between the file's order of axes and [batch, time, features], either way."""
     require_rank(x.type, 3, "sequence")
     return x.transpose((1, 0, 2)) if options["time_major"] else x
 
@@ -174,7 +176,7 @@ def _reordered(options: Table, x: Value) -> Value:
 def _inputs_by_direction(
     options: Table, x: Value, other: Value | None, weights: Optionals
 ) -> Sequence[Value]:
-    """An auxiliary input without weights of its own is what the backward direction reads."""
+    """Returns each direction's input. The backward one reads an auxiliary input that has no weights of its own."""
     if any(weight is not None and weight.type.size for weight in weights):
         raise UnsupportedError("auxiliary input weights are not supported")
     return _reordered(options, x), _reordered(options, x if other is None else other)
