@@ -17,7 +17,8 @@ from onert_train.ops.value import Tracer, Value
 # Tells whether a composite operation of a graph stays whole.
 Keeps: TypeAlias = Callable[[Graph, Operation], bool]
 
-_decomposed: WeakKeyDictionary[Graph, Graph] = WeakKeyDictionary()
+# By the positions of the composites that stay. Analyses and compilations of one graph share the result.
+_decomposed: WeakKeyDictionary[Graph, dict[frozenset[int], Graph]] = WeakKeyDictionary()
 
 
 class Composite(Differentiable):
@@ -40,13 +41,13 @@ class Composite(Differentiable):
         return graph.types(graph.outputs)
 
     def rebatch(self, copies: int, axes: BatchAxes, inputs: tuple[TensorType, ...]) -> tuple[Op, int] | None:
-        graph = self._sample(inputs)
+        graph = self.sample(inputs)
         given = {x: 0 for x, axis in zip(graph.inputs, axes, strict=True) if axis is not None}
         followed = None if any(axes) else batch_axes(graph, copies, given)
         return (self, 0) if followed and all(followed[1].get(y) == 0 for y in graph.outputs) else None
 
-    def _sample(self, inputs: tuple[TensorType, ...]) -> Graph:
-        """Returns parts that treat the batch axis as those for these inputs do."""
+    def sample(self, inputs: tuple[TensorType, ...]) -> Graph:
+        """Returns the parts, or a shorter form of them that has the same kinds of operation and batch axis."""
         return parts(self, inputs)
 
     def multiply_adds(self, inputs: tuple[TensorType, ...], output: TensorType) -> int:
@@ -56,6 +57,9 @@ class Composite(Differentiable):
     def part_count(self, inputs: tuple[TensorType, ...]) -> int:
         """Counts the operations of the decomposition, for the limit on a model's size."""
         return len(parts(self, inputs).operations)
+
+
+_HOLDERS = (Composite, If, While)
 
 
 @lru_cache(16)
@@ -73,13 +77,16 @@ def emit_parts(op: Composite, inputs: Sequence[Value]) -> list[Value]:
 
 def decompose(graph: Graph, keeps: Keeps | None = None) -> Graph:
     """Replaces by its parts each composite that is not kept whole, in subgraphs too. Operands keep their indices."""
+    holders = [at for at, each in enumerate(graph.operations) if isinstance(each.op, _HOLDERS)]
+    composites = (at for at in holders if isinstance(graph.operations[at].op, Composite))
+    kept = frozenset(at for at in composites if keeps and keeps(graph, graph.operations[at]))
+    if len(kept) == len(holders):
+        return graph
 
     def expand(rewriter: Rewriter, match: Match) -> Replacement:
         op = match.operation.op
         assert isinstance(op, Composite)
-        if keeps and keeps(rewriter.graph, match.operation):
-            return None
-        return emit_parts(op, rewriter.values(match.operation.inputs))
+        return None if match.at in kept else emit_parts(op, rewriter.values(match.operation.inputs))
 
     def descend(rewriter: Rewriter, match: Match) -> Replacement:
         match op := match.operation.op:
@@ -89,9 +96,8 @@ def decompose(graph: Graph, keeps: Keeps | None = None) -> Graph:
                     return match.operation._replace(op=type(op)(*inner))
         return None
 
-    if keeps is None and graph in _decomposed:
-        return _decomposed[graph]
-    if (expanded := rewrite(graph, [Rule(Composite, expand), Rule((If, While), descend)])) is graph:
-        return graph
-    expanded = decompose(expanded, keeps)  # Parts may be composites themselves.
-    return expanded if keeps else _decomposed.setdefault(graph, expanded)
+    if kept not in (known := _decomposed.setdefault(graph, {})):
+        if (expanded := rewrite(graph, [Rule(Composite, expand), Rule((If, While), descend)])) is graph:
+            return graph
+        known[kept] = expanded
+    return decompose(known[kept], keeps)  # Parts may be composites themselves.

@@ -15,9 +15,8 @@ from onert_train.ops.window import Sliding
 _SEQUENCE = (0, 2, 1)  # Between the two layouts of a 1-D convolution.
 
 
-def simplify(graph: Graph, keeps: Keeps | None = None) -> Graph:
-    """Simplifies a graph. Its composites become their parts, but for those that it `keeps`."""
-    graph = inference_mode(decompose(graph, keeps))
+def simplify(graph: Graph) -> Graph:
+    graph = inference_mode(graph)
     if any(operation.op == Transpose(TO_CHANNELS_FIRST) for operation in graph.operations):
         # A channels-first file has each layer between two transposes.
         graph = sink_transposes(graph, TO_CHANNELS_FIRST)

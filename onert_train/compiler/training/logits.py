@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from onert_train.ops.composite import Composite, decompose
 from math import prod
 from typing import NamedTuple
 
@@ -77,7 +78,7 @@ def output_info(graph: Graph, output: int) -> OutputInfo:
     """Describes an output as the file spells it or, failing that, with its formulas recognised."""
     info = describe_output(graph, output)
     if info.values == "unknown":
-        return describe_output(simplify(graph), output)._replace(class_axis=info.class_axis)
+        return describe_output(simplify(decompose(graph)), output)._replace(class_axis=info.class_axis)
     return info
 
 

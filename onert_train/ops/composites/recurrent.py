@@ -139,24 +139,24 @@ class Recurrent(Composite):
 
     backwards: bool = False
 
-    def _sample(self, inputs: tuple[TensorType, ...]) -> Graph:
+    def sample(self, inputs: tuple[TensorType, ...]) -> Graph:
         x, *others = inputs
         steps = (each.with_shape((each.shape[0], 1, 1)) if each.dtype == BOOL else each for each in others)
         return parts(self, (x.with_shape((x.shape[0], 1, x.shape[2])), *steps))
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
-        steps, step = _count_steps(inputs[0]), self._sample(inputs)
+        steps, step = _count_steps(inputs[0]), self.sample(inputs)
         *state, y = step.types(step.outputs)
         if state[0].shape[1:] != inputs[2].shape[1:]:
             raise ShapeError(f"the state {inputs[2]} does not fit the recurrent kernel {inputs[1]}")
         return *state, y.with_shape((y.shape[0], steps, *y.shape[2:]))
 
     def multiply_adds(self, inputs: tuple[TensorType, ...], output: TensorType) -> int:
-        step = self._sample(inputs)
+        step = self.sample(inputs)
         return inputs[0].shape[1] * sum(map(step.work, step.operations))
 
     def part_count(self, inputs: tuple[TensorType, ...]) -> int:
-        return inputs[0].shape[1] * len(self._sample(inputs).operations)
+        return inputs[0].shape[1] * len(self.sample(inputs).operations)
 
 
 @dataclass(frozen=True)

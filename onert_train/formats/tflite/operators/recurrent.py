@@ -97,7 +97,7 @@ def _lstm(
     norms: Optionals = (None,) * 4,
     backwards: bool = False,
 ) -> Sequence[Value]:
-    """Emits one direction. Weights come in the order of the input, forget, cell and output gates. The first may be absent."""
+    """Emits one direction. Weights come for the input gate, if any, then the forget, cell and output gates."""
     absent = int(weights[0] is None)
     kernels, recurrent, biases = (_required(weights[at + absent : at + 4]) for at in (0, 4, 11))
     peepholes, (projection, projection_bias) = weights[8:11], weights[15:]
