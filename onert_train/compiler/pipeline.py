@@ -5,6 +5,7 @@
 | Stage     | Needs                 | Leaves                                                               |
 | --------- | --------------------- | -------------------------------------------------------------------- |
 | mode      | a graph as imported   | dropout and batch statistics as plain operations, if the step has them |
+| decompose | the same              | composites as their parts, but for those that a backend takes whole  |
 | simplify  | the same              | its fastest form; done once for each graph                           |
 | `_trace`  | a micro-batch size    | the trainable graph: forward, loss, backward and update              |
 | `_lower`  | a replica count       | a candidate: backends, fused kernels and scratch, in linear order    |
@@ -28,7 +29,7 @@ from onert_train.compiler.lowering.lowered_graph import LoweredGraph, add_scratc
 from onert_train.compiler.lowering.micro_batches import Choices, can_run_replicas, fastest_choices, unpadded
 from onert_train.compiler.lowering.order import linearize, precompute_setup, prepare_in_body, update_early
 from onert_train.compiler.lowering.permutes import insert_permutes
-from onert_train.compiler.lowering.placement import backends_by_layer, place
+from onert_train.compiler.lowering.placement import backends_by_layer, decompose_unfused, place
 from onert_train.compiler.lowering.sequences import find_sequences
 from onert_train.compiler.memory.budget import fit_budget
 from onert_train.compiler.memory.footprint import fixed_bytes, with_arena
@@ -52,7 +53,7 @@ from onert_train.compiler.passes.simplify import simplify
 from onert_train.compiler.passes.transposes import put_channels_first
 from onert_train.compiler.training.interface import StepInterface
 from onert_train.compiler.training.trainable_graph import Objective, build_trainable_graph
-from onert_train.ir import Graph, verify
+from onert_train.ir import Graph, Storage, verify
 from onert_train.ir.errors import DataError
 from onert_train.ir.quantization import Quantization
 
@@ -95,7 +96,12 @@ def split_frozen(graph: Graph, target: Options, batch: Batch) -> Halves | None:
     if batch.statistics or takes_dropout_keys(graph, batch):
         # Simplifying would fix these layers in inference mode.
         return cut_off_frozen(graph, batch.model_batch_size, batch.dropout)
-    halves = cut_off_frozen(_simplified(graph, target), batch.model_batch_size, dropout=False)
+    variables = [at for at, x in enumerate(graph.operands) if x.storage is Storage.VARIABLE]
+    halves = cut_off_frozen(
+        _simplified(decompose_unfused(graph, target, variables), target),
+        batch.model_batch_size,
+        dropout=False,
+    )
     _ALREADY_SIMPLE.update(halves or ())
     return halves
 
@@ -116,7 +122,8 @@ def compile(
         objective = replace(objective, statistics=statistics if objective.update else ())
         batch = batch._replace(model_batch_size=batch.size)
     measured = [each.measured for each in objective.statistics] if objective else []
-    graph = _simplified(target.show("model", graph), target, measured)
+    graph = decompose_unfused(target.show("model", graph), target, objective.weights if objective else ())
+    graph = _simplified(graph, target, measured)
 
     stages = _Stages(graph, objective, target, batch)
     artifact = fit_budget(stages.fastest(), stages.lower, stages.plan, target)
@@ -170,7 +177,8 @@ class _Stages:
             return place(separate_outputs(graph), target), None
         objective = replace(objective, optimizer_in_backward=optimizer_in_backward)
         step = build_trainable_graph(graph, objective, invocations * self._batch.model_batch_size)
-        return place(target.show("trainable", step.graph), target), step.interface
+        # Gradient rules may emit composites too.
+        return place(target.show("trainable", decompose_unfused(step.graph, target)), target), step.interface
 
     def _lower(self, choices: Choices) -> Candidate | None:
         target, key = self._target, (choices.invocations, choices.optimizer_in_backward)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from onert_train.compiler.options import Options
 from onert_train.compiler.passes.modes import inference_mode
 from onert_train.ir import Graph, Operation, Origin, Phase
 from onert_train.ir.errors import OptionError, UnsupportedError
 from onert_train.ops.base import Unsupported
+from onert_train.ops.composite import Composite, decompose
 
 _LAYERS_LISTED = 4
 
@@ -35,6 +36,34 @@ def place(graph: Graph, options: Options) -> Graph:
     if not all(operation.backend for operation in operations):
         refuse(unrunnable(graph, options), options.purpose)
     return graph.with_operations(operations)
+
+
+def decompose_unfused(graph: Graph, options: Options, trained: Collection[int] = ()) -> Graph:
+    """Replaces each composite by its parts, unless the first backend that can run it takes it whole.
+
+    One that depends on a `trained` operand stays whole only if it has a gradient rule.
+    """
+    chosen, active = _chosen_backends(graph, options), graph.downstream(trained) if trained else set()
+
+    def is_fused(graph: Graph, operation: Operation) -> bool:
+        op, types = operation.op, graph.types(operation.inputs)
+        assert isinstance(op, Composite)
+        if not op.has_gradient and trained and not is_frozen(operation):
+            return False
+        wanted = chosen.get(operation.origin)
+        for name in [wanted, *options.backends] if wanted else options.backends:
+            if _first_able(graph, operation, [name], options):
+                return True
+            parts = decompose(op.sample(types))
+            if all(x.op.is_view or _first_able(parts, x, [name], options) for x in parts.operations):
+                break
+        return False
+
+    def is_frozen(operation: Operation) -> bool:
+        # Nothing is known of the operands inside another composite's parts.
+        return all(x < len(graph.operands) and x not in active for x in operation.inputs)
+
+    return decompose(graph, is_fused)
 
 
 def backends_by_layer(placed: Graph) -> dict[int, tuple[str, ...]]:

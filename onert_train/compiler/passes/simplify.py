@@ -7,7 +7,6 @@ from onert_train.compiler.passes.modes import inference_mode
 from onert_train.compiler.passes.recognition import recognise
 from onert_train.compiler.passes.transposes import sink_transposes
 from onert_train.ir import Graph
-from onert_train.ops.composite import Keeps, decompose
 from onert_train.ops.layout import TO_CHANNELS_FIRST
 from onert_train.ops.movement import Transpose
 from onert_train.ops.window import Sliding

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from onert_train.ops.composite import Composite, decompose
 from math import prod
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from onert_train.compiler.passes.simplify import simplify
 from onert_train.ir import Graph, Operation
+from onert_train.ops.composite import decompose
 from onert_train.ops.elementwise import Clip, Exp, Log, Sigmoid
 from onert_train.ops.movement import Copy, Reshape, Transpose
 from onert_train.ops.outputs import OutputInfo, describe_output
