@@ -7,6 +7,7 @@ import onert_train.ops
 from onert_train.backends.reference.registry import KERNELS
 from onert_train.ir import Op
 from onert_train.ops.base import Unsupported
+from onert_train.ops.composite import Composite
 from onert_train.ops.control import Deferred, If, NonZero, While, WhileGradient
 from onert_train.ops.elementwise import StopGradient
 from onert_train.ops.external import JaxCall
@@ -30,7 +31,8 @@ def concrete_operations():
         if isinstance(kind, type) and issubclass(kind, Op) and kind.__module__ == module.name
     }
     bases = {base for kind in kinds for base in kind.__mro__[1:]}
-    return {kind for kind in kinds if kind in KERNELS or kind not in bases} - NO_ARITHMETIC
+    leaves = {kind for kind in kinds - bases if not issubclass(kind, Composite)}  # Their parts have the rows.
+    return (leaves | kinds.intersection(KERNELS)) - NO_ARITHMETIC
 
 
 def test_every_operation_has_exactly_one_row():

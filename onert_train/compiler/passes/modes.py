@@ -70,7 +70,7 @@ def with_dropout(graph: Graph, samples: int) -> Graph:
         if not rate or not x.type.size or x.type.size % samples:
             return None
         if not keys:
-            keys.append(rewriter.declare(Storage.INPUT, TensorType(INT32, (samples,)), "dropout keys"))
+            keys.append(rewriter.declare(Storage.INPUT, TensorType(INT32, (samples,)), DROPOUT_KEYS))
         mask = keys[0].apply(DropoutMask(rate, operation.outputs[0], x.type.size // samples, x.dtype))
         return x * mask.reshape(x.shape)
 
