@@ -56,5 +56,5 @@ def test_a_read_does_not_move_past_an_overwrite():
 
 def test_readers_skip_an_operation_that_became_its_input():
     drop = Rule(Neg, lambda rewriter, match: rewriter.value(match.operation.inputs[0]))
-    graph = rewrite(traced(lambda a, b: [-(-a.exp()) * b]), [drop])
+    graph = rewrite(traced(lambda a, b: [-a.exp() * b]), [drop])
     assert kinds(graph) == [Exp, Mul]
