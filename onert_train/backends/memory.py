@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from math import prod
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -41,7 +42,7 @@ def _cannot_be_had(nbytes: int, why: str = "") -> OptionError:
 
 def aligned_zeros(shape: Shape, dtype: DType) -> Array:
     """Zeros that start on a cache line. Pages become resident only once they are written."""
-    nbytes = int(np.prod(shape, dtype=np.int64)) * dtype.itemsize
+    nbytes = prod(shape) * dtype.itemsize
     require_memory(nbytes)
     try:
         raw = np.zeros(nbytes + ALIGNMENT, np.uint8)

@@ -16,7 +16,9 @@ Under a memory budget, `fit_budget` repeats the last three with other `Choices`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Concatenate, NamedTuple, ParamSpec
 from weakref import WeakKeyDictionary, WeakSet
@@ -111,6 +113,19 @@ def takes_dropout_keys(graph: Graph, batch: Batch) -> bool:
     return batch.dropout and with_dropout(graph, batch.model_batch_size).inputs != graph.inputs
 
 
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Pauses the cycle collector, which would scan large graphs again and again, and find no cycle in them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@collector_paused()
 def compile(
     graph: Graph, objective: Objective | None, target: Options, batch: Batch = _ONE_INVOCATION
 ) -> Artifact:

@@ -14,11 +14,13 @@ from onert_train.compiler.lowering.lowered_graph import LoweredGraph
 from onert_train.compiler.lowering.sequences import OpSequence
 from onert_train.compiler.observer import Compiled, Event, Observer
 from onert_train.compiler.options import Options
+from onert_train.compiler.pipeline import collector_paused
 from onert_train.ir import Array, Graph, Phase, Stage, Storage, TensorType
 from onert_train.ops.layout import Permute
 from onert_train.runtime.executors.base import Job, Program
 
 
+@collector_paused()
 def bind(artifact: Artifact, variables: Variables, workspace: Workspace) -> Program:
     """Points the plan's regions at the constants and variables, and generates the kernels.
 

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from copy import copy
+from functools import cache, cached_property
+from itertools import tee
 from math import prod
+from operator import sub
+from typing import TypeAlias
 
 import numpy as np
 
@@ -18,6 +22,9 @@ _LINES = 12  # Judged along each axis.
 _MASKED = -1e4  # Added to a logit, this or less takes it out of a softmax whatever the others are.
 _HIGHEST_ORDER = 12  # A sinusoid under a Blackman window obeys a recurrence of order 10.
 _NOISE = 2e-3  # Of a line's spread. Tables are often rounded to a few digits.
+
+# Lines are short, and on those NumPy's calls cost more than the arithmetic.
+Line: TypeAlias = list[float]
 
 
 class Sample:
@@ -170,7 +177,7 @@ class Sample:
     def _is_geometric(self) -> bool:
         """As the few slopes of ALiBi are."""
         powers = np.log2(np.abs(self.values))
-        return powers.ndim == 1 and (not (powers % 1).any() or (_is_ramp(powers, 0) or 0) > 1)
+        return powers.ndim == 1 and (not (powers % 1).any() or (_is_ramp(powers.tolist(), 0) or 0) > 1)
 
     def _has_waves_in_pairs(self) -> bool:
         """Sines with their cosines have half the square of their amplitude as mean square, in any order."""
@@ -185,11 +192,14 @@ class Sample:
                 return len(np.unique(squares)) > 4
         return False
 
-    def _along_an_axis(self, test: Callable[[Array, float], int | None]) -> bool:
-        """`test` counts the coincidences in a line that fits. It gives 0 if it does not, and None if it cannot tell."""
-        for axis in range(self.values.ndim):
+    def _along_an_axis(self, test: Callable[[Line, float], int | None]) -> bool:
+        """Tells whether most lines along some axis pass `test`.
+
+        It counts the coincidences in a line that fits, and gives 0 if it does not, and None if it cannot tell.
+        """
+        for lines in self._lines:
             fits, misses = [], 0
-            for line, step in self._lines(axis):
+            for line, step in copy(lines):
                 if evidence := test(line, step):
                     fits.append(evidence)
                 elif evidence == 0 and (misses := misses + 1) > _LINES // 4:
@@ -199,61 +209,76 @@ class Sample:
                     return True
         return False
 
-    def _lines(self, axis: int) -> Iterator[tuple[Array, float]]:
-        """Yields some lines along `axis`, each with the step of the numbers that it is stored in."""
-        values, steps = (np.moveaxis(x, axis, -1) for x in (self.values, self._steps))
-        if values.shape[-1] < 3:
-            return
-        count = prod(values.shape[:-1])
-        for number in dict.fromkeys(np.linspace(0, count - 1, _LINES).astype(int).tolist()):
-            at = np.unravel_index(number, values.shape[:-1])
-            kept = values[at] > _MASKED
-            if len(used := np.flatnonzero(line := values[at][kept])):
-                # Long stretches of zeros at the ends are padding.
-                start, stop = used[0], used[-1] + 1
-                yield line[start:stop] if stop - start < len(line) - 2 else line, steps[at][kept].max()
+    @cached_property
+    def _lines(self) -> list[Iterator[tuple[Line, float]]]:
+        """Returns the lines of each axis as an iterator to copy, so that only those that tests reach are made, once."""
+        axes = (axis for axis, size in enumerate(self.values.shape) if size >= 3)
+        return [tee(_some_lines(self.values, self._steps, axis), 1)[0] for axis in axes]
 
 
-def _obeys_recurrence(line: Array, step: float) -> int | None:
-    """Each sample of a ramp, a power or a windowed sinusoid is one linear function of the few before it."""
+def _some_lines(values: Array, steps: Array, axis: int) -> Iterator[tuple[Line, float]]:
+    """Yields some lines along `axis`, each with the step of the numbers that it is stored in."""
+    shape = prod(values.shape[:axis]), values.shape[axis], prod(values.shape[axis + 1 :])
+    values, steps, last = values.reshape(shape), steps.reshape(shape), shape[0] * shape[2] - 1
+    for number in dict.fromkeys([*(int(at * (last / (_LINES - 1))) for at in range(_LINES - 1)), last]):
+        at = number // shape[2], slice(None), number % shape[2]
+        own, own_steps = values[at], steps[at]
+        if not (kept := own > _MASKED).all():
+            own, own_steps = own[kept], own_steps[kept]
+        if len(used := own.nonzero()[0]):
+            # Long stretches of zeros at the ends are padding.
+            start, stop = used[0], used[-1] + 1
+            yield (own[start:stop] if stop - start < len(own) - 2 else own).tolist(), float(own_steps.max())
+
+
+def _obeys_recurrence(line: Line, step: float) -> int | None:
+    """Tests that each sample is one linear function of the few before it, as in ramps, powers and sinusoids."""
     if len(line) < 6:
         return None
     # A table may join two formulas in the middle, or repeat one for each row of a grid.
     line = line[: min(max(32, len(line) // 2), 256)]
-    distinct, peak = line[np.sort(np.unique(line, return_index=True)[1])], line.argmax()
+    distinct, peak = list(dict.fromkeys(line)), line.index(max(line))
     parts = [line, distinct] if 2 * len(distinct) <= len(line) else [line]
     if 0 < peak < len(line) - 1 and line[peak - 1] == line[peak + 1]:  # It falls off with the distance.
         parts.append(max(line[peak:], line[: peak + 1], key=len))
-    verdicts = [_recurrence(part, step) for part in parts]
-    return max((each for each in verdicts if each is not None), default=None)
+    return max([each for part in parts if (each := _recurrence(part, step)) is not None], default=None)
 
 
-def _recurrence(line: Array, step: float) -> int | None:
+def _recurrence(line: Line, step: float) -> int | None:
     # Quartiles, since a few outliers make the rest of a line look flat.
-    ordered = np.sort(line)
+    ordered = sorted(line)
     spread = (ordered[len(line) * 3 // 4] - ordered[len(line) // 4]) / 2
     # A few levels fall into a pattern by chance.
-    if len(line) < 6 or spread <= 10 * step or (np.diff(ordered) > _NOISE * spread).sum() < 3:
+    if len(line) < 6 or spread <= 10 * step or sorted(map(sub, ordered[1:], ordered))[-3] <= _NOISE * spread:
         return None
-    order = min(max(2, (len(line) - 2) // 3), _HIGHEST_ORDER)
-    windows = line[np.arange(len(line) - order)[:, None] + np.arange(order + 1)]
-    spare = len(windows) - order - 1
-    residual = np.linalg.svd(windows - windows.mean(0), compute_uv=False)[-1] / np.sqrt(spare)
+    windows = np.array(line)[_windows(len(line))]
+    spare = len(windows) - windows.shape[1]
+    residual = (
+        np.linalg.svd(windows - np.add.reduce(windows) / len(windows), compute_uv=False)[-1] / spare**0.5
+    )
     return spare if residual <= max(_NOISE * spread, step / 2) else 0
 
 
-def _is_symmetric(line: Array, step: float) -> int | None:
-    """Blurs, edge detectors and low-pass filters mirror themselves, perhaps with the other sign."""
-    sizes = np.abs(line)
-    if len(line) < 3 or np.ptp(sizes) <= max(10 * step, sizes.max() / 100):
+@cache
+def _windows(length: int) -> Array:
+    """Returns the indices of each stretch that a recurrence relates, as rows."""
+    order = min(max(2, (length - 2) // 3), _HIGHEST_ORDER)
+    return np.arange(length - order)[:, None] + np.arange(order + 1)
+
+
+def _is_symmetric(line: Line, step: float) -> int | None:
+    """Tests that a line mirrors itself, perhaps with the other sign, as blurs and edge detectors do."""
+    sizes = list(map(abs, line))
+    if len(line) < 3 or (peak := max(sizes)) - min(sizes) <= max(10 * step, peak / 100):
         return None
-    for part in (sizes, np.trim_zeros(sizes), sizes[1:], sizes[:-1])[: 4 if len(line) > 8 else 1]:
-        if np.abs(part - part[::-1]).max() <= 1e-5 * sizes.max():
-            return int(np.count_nonzero(part[: len(part) // 2])) or None
+    start, stop = (next(at for at, size in enumerate(each) if size) for each in (sizes, reversed(sizes)))
+    for part in (sizes, sizes[start : len(sizes) - stop], sizes[1:], sizes[:-1])[: 4 if len(line) > 8 else 1]:
+        if all(abs(difference) <= 1e-5 * peak for difference in map(sub, part, reversed(part))):
+            return sum(map(bool, part[: len(part) // 2])) or None
     return 0
 
 
-def _is_ramp(line: Array, step: float) -> int | None:
+def _is_ramp(line: Line, step: float) -> int | None:
     """Whether the levels are evenly spaced, as coordinates and distances are."""
     gaps = np.diff(np.unique(line))
     if len(gaps) < 2:
