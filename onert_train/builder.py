@@ -41,7 +41,7 @@ class Builder:
         self._names: set[str] = set()
 
     def input(self, shape: Sequence[int], dtype: Any = "float32", name: str | None = None) -> Value:
-        """`shape` starts with the batch dimension, which is usually 1."""
+        """Adds an input. `shape` starts with the batch dimension, which is usually 1."""
         if not isinstance(shape, Sequence):
             raise OptionError(f"shape must be a list of sizes such as [1, 28, 28, 1], but is {shape!r}")
         sizes = tuple(_whole(size, "each size of an input, the batch's too,") for size in shape)
@@ -50,11 +50,11 @@ class Builder:
         )
 
     def weight(self, array: Array, name: str | None = None) -> Value:
-        """A float32 copy of `array` that can train."""
+        """Adds a float32 copy of `array` that can train."""
         return self._tracer.constant(_frozen(array, FLOAT32), self._name(name, "weight"))
 
     def constant(self, array: Array) -> Value:
-        """A copy of `array` that never trains. Floats become float32."""
+        """Adds a copy of `array` that never trains. Floats become float32."""
         return self._tracer.constant(_frozen(array, None))
 
     def conv2d(
@@ -72,7 +72,7 @@ class Builder:
         bias: Weight | bool = True,
         name: str | None = None,
     ) -> Value:
-        """The kernel is [filters, height, width, channels / groups]."""
+        """Adds a convolution. The kernel is [filters, height, width, channels / groups]."""
         window = _window(x, size, stride, dilation, padding)
         filters, groups, area = _whole(filters, "filters"), _whole(groups, "groups"), prod(window.size)
         if x.shape[3] % groups or filters % groups:
@@ -97,7 +97,7 @@ class Builder:
         bias: Weight | bool = True,
         name: str | None = None,
     ) -> Value:
-        """The kernel is [1, height, width, channels * multiplier]."""
+        """Adds a depthwise convolution. The kernel is [1, height, width, channels * multiplier]."""
         window, multiplier = _window(x, size, stride, dilation, padding), _whole(multiplier, "multiplier")
         name, shape = self._name(name, "depthwise_conv2d"), (1, *window.size, x.shape[3] * multiplier)
         w = self._kernel(kernel, name, shape, fans=prod(window.size) * (x.shape[3] + multiplier))
@@ -122,14 +122,14 @@ class Builder:
     def max_pool(
         self, x: Value, size: Size = 2, *, stride: Size | None = None, padding: str = "valid"
     ) -> Value:
-        """The stride is the size unless given."""
+        """Adds max pooling. The stride is the size unless given."""
         window = _window(x, size, size if stride is None else stride, 1, padding)
         return x.apply(MaxPool2D(window))
 
     def average_pool(
         self, x: Value, size: Size = 2, *, stride: Size | None = None, padding: str = "valid"
     ) -> Value:
-        """The stride is the size unless given."""
+        """Adds max pooling. The stride is the size unless given."""
         window = _window(x, size, size if stride is None else stride, 1, padding)
         return x.apply(AveragePool2D(window))
 
@@ -143,11 +143,11 @@ class Builder:
         return _value(x).apply(Sigmoid())
 
     def softmax(self, x: Value) -> Value:
-        """Along the last axis."""
+        """Adds a softmax along the last axis."""
         return _value(x).apply(Softmax(x.axis(-1)))
 
     def pad(self, x: Value, widths: Sequence[Pair], fill: float = 0.0) -> Value:
-        """`widths` holds (before, after) for every axis, the batch's too."""
+        """Pads with `fill`. `widths` holds (before, after) for every axis, the batch's too."""
         if not isinstance(widths, Sequence) or len(widths) != _value(x).rank:
             raise OptionError(f"widths must hold (before, after) for each axis of {x}, but is {widths!r}")
         return x.apply(Pad(tuple(_pair(pair, "a width", least=0) for pair in widths), float(fill)))
@@ -161,7 +161,7 @@ class Builder:
         return first.apply(Concat(first.axis(axis)), *rest)
 
     def finish(self, outputs: Value | Sequence[Value], name: str = "model") -> Model:
-        """The model that computes `outputs`. The builder can go on, and finish other models."""
+        """Returns the model that computes `outputs`. The builder can go on, and finish other models."""
         from onert_train.formats.tflite.writer import model_of
 
         values = _values(outputs)
@@ -254,7 +254,7 @@ def _dtype(given: Any) -> DType:
 
 
 def _frozen(given: Any, dtype: DType | None) -> Array:
-    """A read-only copy, so that the model cannot change behind its users."""
+    """Returns a read-only copy, so that the model cannot change behind its users."""
     try:
         source = np.asarray(given)
     except ValueError:

@@ -16,8 +16,7 @@ from onert_train.formats.registry import is_zipped_package, read_file
 from onert_train.ir import Shape
 from onert_train.ir.errors import FileError, OptionError
 from onert_train.ir.types import fits, shown
-from onert_train.model.convention import disagreements, merged
-from onert_train.model.metadata import Metadata, class_counts
+from onert_train.model.metadata import Metadata, class_counts, disagreements, merged
 from onert_train.model.model import Model, as_path
 
 

@@ -46,7 +46,7 @@ class Head(NamedTuple):
 class NoHeadError(UnsupportedError):
     def __init__(self, cause: str) -> None:
         super().__init__(
-            f"the model has no head that can be changed: {cause}. Name the classes' scores with output=, or give "
+            f"the model has no head that can be changed: {cause}. Name the classes' scores with `output`, or give "
             "it a new head with ot.add_head; `onert-train inspect` lists the operators"
         )
 
@@ -145,7 +145,7 @@ def _axis_after(graph: Graph, operation: Operation, axes: dict[int, int | None])
 
 
 def _biases(editor: FileEditor[Any], head: Head) -> list[tuple[FileOperator, int]]:
-    """The constants that are added to the logits, one number for each class."""
+    """Finds the constants that are added to the logits, one number for each class."""
     found = [
         (node, slot)
         for node in editor.nodes
@@ -173,7 +173,7 @@ def _has_constant_per_class(graph: Graph, operation: Operation, head: Head, acti
 
 
 def channel_axis(graph: Graph, operand: int) -> int:
-    """The last axis, or where transposes have moved it since the last layer, as in a channels-first file."""
+    """Returns the last axis, or where transposes have moved it since the last layer, as in a channels-first file."""
     activations, rank = graph.downstream(graph.inputs), graph.operands[operand].type.rank
     order = list(range(rank))  # For each axis of the features: that of `operand`.
     while (maker := graph.definition(operand)) and not isinstance(maker.op, MatMul | Sliding | Reshape):
@@ -209,7 +209,7 @@ class _Constant:
 
 
 def old_weights(editor: FileEditor[Any], head: Head) -> tuple[Array, list[Array]]:
-    """The kernel with a row for each class, and each bias, as real values."""
+    """Returns the kernel with a row for each class, and each bias, as real values."""
     kernel = np.moveaxis(_Constant(editor, head.layer.inputs[1]).real(), head.kernel_axis, 0)
     return kernel.reshape(head.units, -1), [_old_bias(editor, head, *each) for each in head.biases]
 
@@ -263,8 +263,6 @@ def _kernel_scheme(old: Quantization, kernel: Array, axis: int, kept: int) -> Qu
     low, high = kernel.min(others, keepdims=True), kernel.max(others, keepdims=True)
     new = replace(old, zero_point=np.resize(old.zero_point, low.shape)).spanning(low, high)
     if kept:
-        new.scale.reshape(-1)[:kept], new.zero_point.reshape(-1)[:kept] = (
-            old.scale.ravel(),
-            old.zero_point.ravel(),
-        )
+        new.scale.reshape(-1)[:kept] = old.scale.ravel()
+        new.zero_point.reshape(-1)[:kept] = old.zero_point.ravel()
     return new

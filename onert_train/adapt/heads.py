@@ -12,6 +12,7 @@ import numpy as np
 
 from onert_train.adapt.head_search import Head, NoHeadError, channel_axis, find_head, old_weights, set_weights
 from onert_train.backends.reference import evaluate
+from onert_train.compiler.options import whole_number
 from onert_train.compiler.training.weights import find_weights
 from onert_train.formats.exporting.editor import FileEditor, FileOperator, Pooling, Role
 from onert_train.formats.onnx.editor import OnnxEditor
@@ -35,8 +36,8 @@ _MIX_CONCENTRATION = 100.0  # A new class starts within about a tenth of the mea
 def replace_head(
     model: Model, classes: int | Sequence[str], *, output: str | int | None = None, seed: int = 0
 ) -> Model:
-    """The model with fresh weights in its last layer, for a number of classes or for these names."""
-    (count, names), random = _classes(classes), _random(seed)
+    """Returns the model with fresh weights in its last layer, for a number of classes or for these names."""
+    (count, names), random = _classes(classes), np.random.default_rng(whole_number("seed", seed, 0))
     editor, operand = _open(model, output)
     head = find_head(editor, operand)
     if count == 1 and head.activation == "softmax":
@@ -53,8 +54,8 @@ def replace_head(
 def add_classes(
     model: Model, classes: int | Sequence[str], *, output: str | int | None = None, seed: int = 0
 ) -> Model:
-    """The model with more classes, after its own. It predicts what it did until it is trained."""
-    (count, names), random = _classes(classes), _random(seed)
+    """Returns the model with more classes, after its own. It predicts what it did until it is trained."""
+    (count, names), random = _classes(classes), np.random.default_rng(whole_number("seed", seed, 0))
     editor, operand = _open(model, output)
     head = find_head(editor, operand)
     rows, biases = old_weights(editor, head)
@@ -95,11 +96,11 @@ def add_head(
     output: str | int | None = None,
     seed: int = 0,
 ) -> Model:
-    """The model with pooling and a dense layer behind its output. Their logits are its file's only output.
+    """Returns the model with pooling and a dense layer behind its output. Their logits are its file's only output.
 
     `pool` is "mean" or "first". `mask` names an input, with ones where the mean counts a position.
     """
-    (count, names), random = _classes(classes), _random(seed)
+    (count, names), random = _classes(classes), np.random.default_rng(whole_number("seed", seed, 0))
     editor, features = _open(model, output)
     pooling = _pooling(editor.graph, features, pool, mask)
     kernel = _glorot(random, count, editor.graph.operands[features].type.shape[pooling.channel])
@@ -109,7 +110,7 @@ def add_head(
 
 
 def repeat_calls(model: Model, calls: Sequence[Mapping[str, Any]]) -> Model:
-    """The model with the head that another's `head_calls` made, and fresh weights in it."""
+    """Returns the model with the head that another's `head_calls` made, and fresh weights in it."""
     functions: dict[str, Callable[..., Model]] = {
         f.__name__: f for f in (replace_head, add_classes, add_head)
     }
@@ -135,12 +136,6 @@ def _classes(given: int | Sequence[str]) -> tuple[int, tuple[str, ...]]:
     return count, names
 
 
-def _random(seed: object) -> np.random.Generator:
-    if not isinstance(seed, Integral) or int(seed) < 0:
-        raise OptionError(f"seed must be a whole number of at least 0, not {seed!r}")
-    return np.random.default_rng(int(seed))
-
-
 def _glorot(random: np.random.Generator, units: int, inputs: int) -> Array:
     TensorType(FLOAT32, (units, inputs)).check()
     return (random.random((units, inputs), np.float32) * 2 - 1) * np.float32(sqrt(6 / (units + inputs)))
@@ -160,7 +155,7 @@ def _open(model: Model, output: str | int | None) -> tuple[FileEditor[Any], int]
     graph = (_view(model, editor) if output is None else _view(model, editor).with_outputs([output])).graph
     if len(graph.outputs) > 1:
         names = ", ".join(repr(graph.operands[each].name) for each in graph.outputs)
-        raise OptionError(f"the model has the outputs {names}. Choose one with output=")
+        raise OptionError(f"the model has the outputs {names}. Choose one with `output`")
     return editor, graph.outputs[0]
 
 
@@ -191,9 +186,8 @@ def _resized(model: Model, editor: FileEditor[Any], head: Head, count: int, adde
     new = _finished(model, editor, added, [at for at, each in enumerate(graph.outputs) if each in head.axes])
     for before, after in zip(graph.outputs, new.graph.types(new.graph.outputs), strict=True):
         shape = graph.operands[before].type.shape
-        if after.shape != tuple(
-            count if at == head.axes.get(before) else size for at, size in enumerate(shape)
-        ):
+        expected = tuple(count if at == head.axes.get(before) else size for at, size in enumerate(shape))
+        if after.shape != expected:
             raise NoHeadError(f"with {count} classes, its output of shape {list(shape)} would be {after}")
     if not model.changes.redirections:
         return new
@@ -218,7 +212,7 @@ def _set_size(editor: FileEditor[Any], node: FileOperator, slot: int, entry: int
 
 
 def _reference(graph: Graph, operand: int) -> str | int:
-    """How `with_outputs` finds the operand again. ONNX nodes may have moved, but their names are unique."""
+    """Returns how `with_outputs` finds the operand again. ONNX nodes may have moved, but their names are unique."""
     if operand in graph.outputs:
         return graph.outputs.index(operand)
     name, maker = graph.operands[operand].name, graph.definition(operand)
@@ -262,15 +256,11 @@ def _pooling(graph: Graph, features: int, pool: str, mask: str | None) -> Poolin
     type = graph.operands[features].type
     if pool not in ("mean", "first"):
         raise OptionError(f"pool must be 'mean' or 'first', not {pool!r}")
-    if (
-        not type.is_float
-        or type.rank < 2
-        or type.is_dynamic
-        or features not in graph.downstream(graph.inputs)
-    ):
+    is_activation = features in graph.downstream(graph.inputs)
+    if not (is_activation and type.is_float) or type.rank < 2 or type.is_dynamic:
         raise UnsupportedError(
             f"a head needs floats that come from the inputs, with a batch axis, but the output is {type}. "
-            "Name another tensor with output=; `onert-train inspect` lists the operators"
+            "Name another tensor with `output`; `onert-train inspect` lists the operators"
         )
     channel = channel_axis(graph, features)
     axes = tuple(axis for axis in range(1, type.rank) if axis != channel)
@@ -285,10 +275,8 @@ def _pooling(graph: Graph, features: int, pool: str, mask: str | None) -> Poolin
         raise OptionError(
             f"the model has no input {mask!r}. Choose the mask from {', '.join(map(repr, names))}"
         )
-    given, wanted = (
-        graph.types(graph.inputs)[names.index(mask)],
-        type.shape[:channel] + type.shape[channel + 1 :],
-    )
+    given = graph.types(graph.inputs)[names.index(mask)]
+    wanted = type.shape[:channel] + type.shape[channel + 1 :]
     if not axes or given.shape != wanted:
         raise OptionError(
             f"the mask {mask!r} is {given}, which does not mark the positions of the output, {type}. "

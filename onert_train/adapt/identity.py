@@ -19,7 +19,7 @@ def named_constants(graph: Graph) -> dict[str, Operand]:
 
 
 def weight_digests(model: Model) -> dict[str, str]:
-    """Of each weight but a new head's."""
+    """Returns a digest of each weight but a new head's."""
     constants = named_constants(model.graph)
     names = (weight.name for weight in find_weights(model.graph))
     return {

@@ -29,7 +29,7 @@ from onert_train.model.model import Model, as_path, require_model
 def add_lora(
     model: Model, *, rank: int = 8, alpha: float | None = None, layers: Trainable = "all", seed: int = 0
 ) -> Model:
-    """The model with y = W x + (alpha / rank) B (A x) in its dense, matmul and 1x1 convolution layers.
+    """Returns the model with y = W x + (alpha / rank) B (A x) in its dense, matmul and 1x1 convolution layers.
 
     `layers` selects as `trainable` does. `alpha` is the rank unless given. B starts at zero, so the model
     computes what it did. A trainer trains the adapters and any new head, and its export merges them into W.
@@ -49,7 +49,7 @@ def add_lora(
 
 
 def save_adapter(model: Model, weights: Mapping[str, Array], path: Path) -> None:
-    """`weights` is what an export would be given: trained weights, statistics and activations' ranges."""
+    """Writes an adapter from what an export would be given: trained weights, statistics and activations' ranges."""
     source = _adapted_source(model)
     base, constants = source.base, named_constants(source.base.graph)
     factors, values = source.updated(weights)
@@ -68,7 +68,7 @@ def save_adapter(model: Model, weights: Mapping[str, Array], path: Path) -> None
 
 
 def load_adapter(model: Model, path: str | os.PathLike[str]) -> Model:
-    """The adapted model, any new head included, from the original and a file that `Trainer.save_adapter` wrote."""
+    """Applies a file that `Trainer.save_adapter` wrote, any new head included, to the original model."""
     _require_plain(model)
     adapter = read_adapter(as_path(path))
     if adapter.head and not model.changes.head_calls:
@@ -93,11 +93,8 @@ def load_adapter(model: Model, path: str | os.PathLike[str]) -> Model:
         factor: values.pop(factor).astype(FLOAT32) for name in layouts for factor in factor_names(name)
     }
     adapted = _Adapted(model, adapter.rank, adapter.alpha, layouts, factors, values).model()
-    return replace(
-        adapted,
-        classes=tuple(adapter.classes) or adapted.classes,
-        preprocessing=adapter.preprocessing or adapted.preprocessing,
-    )
+    classes = tuple(adapter.classes) or adapted.classes
+    return replace(adapted, classes=classes, preprocessing=adapter.preprocessing or adapted.preprocessing)
 
 
 @dataclass(frozen=True)
@@ -137,7 +134,7 @@ class _Adapted:
         return self.base.source.metadata(name)
 
     def updated(self, weights: Mapping[str, Array]) -> tuple[dict[str, Array], dict[str, Array]]:
-        """`factors` and `values` after training."""
+        """Returns `factors` and `values` after training."""
         others = {name: array for name, array in weights.items() if name not in self.factors}
         factors = {name: weights.get(name, array) for name, array in self.factors.items()}
         return factors, combined(self.base.graph, self.values, others)
@@ -149,7 +146,7 @@ class _Adapted:
 
 
 def _kernels(model: Model, names: Collection[str]) -> Kernels:
-    """Merging changes a kernel's copies too, so their layers count as its own."""
+    """Finds the kernels' layers. Merging changes a kernel's copies too, so their layers count as its own."""
     return Kernels(with_ties(model.graph, ties_of(model.graph, names)))
 
 
@@ -176,7 +173,7 @@ def _require_plain(model: Model) -> None:
 
 
 def _selected_kernels(model: Model, layers: Trainable) -> dict[str, Layout]:
-    """Groups such as "all" hold weights that can take no adapter; only one that is asked for by name must."""
+    """Returns the selected kernels that can take an adapter. Only one that is asked for by name must."""
     chosen = select_weights(model, layers)
     kernels, layouts, reasons = _kernels(model, {weight.name for weight in chosen}), {}, []
     named = layers if isinstance(layers, list | tuple | set) else [layers]
@@ -200,7 +197,7 @@ def _selected_kernels(model: Model, layers: Trainable) -> dict[str, Layout]:
 
 
 def _base_mismatch(model: Model, adapter: Adapter) -> str | None:
-    """Why the adapter is not this model's, and what to do."""
+    """Says why the adapter is not this model's, and what to do."""
     constants, advice = named_constants(model.graph), "Give the model that it was trained on"
     for name, digest in adapter.base.items():
         if name in constants and digest_of(constants[name]) != digest:
@@ -214,7 +211,7 @@ def _base_mismatch(model: Model, adapter: Adapter) -> str | None:
 
 
 def _tensor_mismatch(model: Model, adapter: Adapter, layouts: Mapping[str, Layout]) -> str | None:
-    """What in the adapter has no place in the model, or is missing from it."""
+    """Says what in the adapter has no place in the model, or is missing from it."""
     constants, tensors = named_constants(model.graph), adapter.tensors
     shapes = {name: x.type.shape for name, x in constants.items() if x.type.is_float or x.quantization}
     needed = [name for name in model.added if name in shapes]
@@ -236,10 +233,7 @@ def _tensor_mismatch(model: Model, adapter: Adapter, layouts: Mapping[str, Layou
     for x in model.graph.operands:
         if (own := x.quantization) and not own.scale.ndim and (new := own.updated(tensors)) is not own:
             (low, high), zero = own.levels, new.zero_point.item()
-            if not (
-                0 < new.scale.item() * (high - low) <= LARGEST_FLOAT
-                and low <= zero <= high
-                and zero.is_integer()
-            ):
+            span = new.scale.item() * (high - low)
+            if not (0 < span <= LARGEST_FLOAT and low <= zero <= high and zero.is_integer()):
                 return f"its range for {x.name!r} has the scale {new.scale:g} and the zero point {zero:g}"
     return None

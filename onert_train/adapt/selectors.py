@@ -20,9 +20,8 @@ from onert_train.model.model import Model, require_model
 from onert_train.optimizers.settings import number
 
 _NAMES_LISTED = 8
-_pruned: WeakKeyDictionary[Graph, Graph] = (
-    WeakKeyDictionary()
-)  # `find_weights` remembers a graph by its identity.
+# `find_weights` remembers a graph by its identity.
+_pruned = WeakKeyDictionary[Graph, Graph]()
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ def with_frozen(trainable: Trainable, freeze: Trainable) -> Trainable:
 
 
 def list_weights(model: Model) -> list[Weight]:
-    """The model's weights. `trainable="all"` means those whose `frozen_because` is None."""
+    """Returns the model's weights. `trainable="all"` means those whose `frozen_because` is None."""
     graph = require_model(model).graph
     if graph not in _pruned:
         _pruned[graph] = graph.pruned()
@@ -49,7 +48,7 @@ def list_weights(model: Model) -> list[Weight]:
 
 
 def select_weights(model: Model, trainable: Trainable) -> list[Weight]:
-    """What any of the selectors picks, in the model's order. May be empty."""
+    """Returns what any of the selectors picks, in the model's order. May be empty."""
     return _selected(model, trainable, list_weights(model))
 
 
@@ -69,7 +68,7 @@ def selects_all(model: Model, trainable: Trainable) -> bool:
 
 
 def rate_factors(model: Model, given: Mapping[Any, float] | None, trained: Iterable[str]) -> dict[str, float]:
-    """By weight, what its learning rate is multiplied by. The last group that holds a weight decides."""
+    """Returns each weight's learning rate factor. The last group that holds a weight decides."""
     if not isinstance(given, Mapping | None):
         raise OptionError(f"rate_factors must be a dictionary such as {{'first:10': 0.1}}, not {given!r}")
     factors, names = {}, set(trained)
@@ -180,7 +179,7 @@ def _positions(selector: str, layer_count: int) -> range | None:
 
 
 def _of_kind(kind: str, weights: Sequence[Weight]) -> list[Weight]:
-    """By the weight's own kind, or its layer's."""
+    """Selects by the weight's own kind, or its layer's."""
     kinds = [(weight.kind, *(layer.kind for layer in weight.layers)) for weight in weights]
     found = [w for w, its in zip(weights, kinds, strict=True) if kind.lower() in map(str.lower, its)]
     if not found:
@@ -190,7 +189,7 @@ def _of_kind(kind: str, weights: Sequence[Weight]) -> list[Weight]:
 
 
 def _is_named_like(weight: Weight, pattern: str) -> bool:
-    """By its own name or a layer's, whole or up to a slash."""
+    """Matches its own name or a layer's, whole or up to a slash."""
     names = (weight.name, *(layer.name for layer in weight.layers))
     return any(
         name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}/*") for name in names

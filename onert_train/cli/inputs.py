@@ -18,7 +18,7 @@ from onert_train.data.preprocessing import Preprocessing
 from onert_train.data.rows import value_range
 from onert_train.ir.errors import FileError
 from onert_train.ir.text import shortened
-from onert_train.model.convention import is_same, normalization
+from onert_train.model.metadata import is_same, normalization
 
 _RESIZED = {"stretch": "stretched", "crop": "cropped", "pad": "padded"}
 _INDENT, _YELLOW = " " * 12, 3

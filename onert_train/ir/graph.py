@@ -17,10 +17,10 @@ class Storage(Enum):
     """Where an operand's value comes from."""
 
     COMPUTED = "computed"  # An operation defines it.
-    INPUT = "input"  # The caller gives one for each slice of the batch.
+    INPUT = "input"  # The caller gives one for each micro-batch.
     CONSTANT = "constant"  # `data` holds it.
     VARIABLE = "variable"  # It outlives the step, under its name: a weight, or optimizer state.
-    ACCUMULATOR = "accumulator"  # Each lane has its own, carried from one slice to the next.
+    ACCUMULATOR = "accumulator"  # Each replica has its own, carried from one micro-batch to the next.
 
 
 class Operand(NamedTuple):
@@ -34,7 +34,7 @@ class Operand(NamedTuple):
 
     @property
     def real(self) -> Array | None:
-        """A constant's values, as the layers see them."""
+        """Returns a constant's values, as the layers see them."""
         if self.data is None:
             return None
         if self.quantization:
@@ -43,7 +43,7 @@ class Operand(NamedTuple):
 
     @property
     def is_planned(self) -> bool:
-        """False if a backend allocates it while the model runs."""
+        """Tells whether the plan places it, and no backend while the model runs."""
         return not self.space and not self.type.is_dynamic
 
 
@@ -94,12 +94,12 @@ class Graph:
 
     @cached_property
     def producer(self) -> dict[int, int]:
-        """The position of the operation that defines each computed operand."""
+        """Returns the position of the operation that defines each computed operand."""
         return {out: at for at, operation in enumerate(self.operations) for out in operation.outputs}
 
     @cached_property
     def users(self) -> tuple[list[int], ...]:
-        """For each operand, the positions of the operations that read it, once per use."""
+        """Lists, for each operand, the positions of the operations that read it, once per use."""
         users: tuple[list[int], ...] = tuple([] for _ in self.operands)
         for at, operation in enumerate(self.operations):
             for operand in operation.inputs:
@@ -111,13 +111,13 @@ class Graph:
         return None if at is None else self.operations[at]
 
     def viewed(self, operand: int) -> int:
-        """The operand that this one is a view of, or itself."""
+        """Returns the operand that this one is a view of, or itself."""
         while (operation := self.definition(operand)) is not None and operation.op.is_view:
             operand = operation.inputs[0]
         return operand
 
     def work(self, operation: Operation) -> int:
-        """For cost models: an operation's multiply-adds or, if it has none, the elements that it writes."""
+        """Counts an operation's multiply-adds or, if it has none, the elements that it writes."""
         if not operation.outputs:
             return 0
         output = self.operands[operation.outputs[0]].type
@@ -127,7 +127,7 @@ class Graph:
         return tuple([self.operands[operand].type for operand in operands])
 
     def downstream(self, sources: Iterable[int]) -> set[int]:
-        """`sources` and every operand that depends on one of them."""
+        """Returns `sources` and every operand that depends on one of them."""
         reached = set(sources)
         for operation in self.operations:
             if not reached.isdisjoint(operation.inputs):
@@ -138,7 +138,7 @@ class Graph:
         return replace(self, operations=tuple(operations))
 
     def pruned(self) -> Graph:
-        """Without the operations that neither reach an output nor have an effect."""
+        """Drops the operations that neither reach an output nor have an effect."""
         needed, kept = set(self.outputs), []
         for operation in reversed(self.operations):
             has_effect = operation.op.overwrites or not operation.outputs

@@ -28,7 +28,7 @@ def require_operations(count: int) -> None:
 
 @contextmanager
 def enough_memory(task: str) -> Iterator[None]:
-    """For work whose temporary arrays no plan counts."""
+    """Explains a MemoryError in work whose temporary arrays no plan counts."""
     try:
         yield
     except MemoryError as error:

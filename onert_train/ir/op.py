@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeAlias
 
 from onert_train.ir.types import Array, TensorType
 
-# For each input, the axis along which several runs lie one after another; None if all runs share it.
+# For each input, the axis along which several invocations lie one after another; None if all share it.
 BatchAxes: TypeAlias = tuple[int | None, ...]
 
 
@@ -26,8 +26,8 @@ class Stage(IntEnum):
 
     SETUP = 0  # Once: it depends on constants alone.
     PROLOGUE = 1  # Once a step: it depends on variables, but not on the batch.
-    BODY = 2  # Once for each slice of the batch.
-    EPILOGUE = 3  # Once a step, on sums over the slices.
+    BODY = 2  # Once for each micro-batch.
+    EPILOGUE = 3  # Once a step, on sums over the micro-batches.
     UPDATE = 4  # Once a step, unless the epilogue found a fault or only gradients are wanted.
 
 
@@ -55,22 +55,22 @@ class Op:
         return not (self.is_view or self.is_join)
 
     def infer(self, *inputs: Any, **unused: Any) -> TensorType | tuple[TensorType, ...]:
-        """The type of each output, given one `TensorType` per input. Raises `ShapeError`."""
+        """Returns the type of each output, given one `TensorType` per input. Raises `ShapeError`."""
         raise NotImplementedError
 
     def rebatch(self, copies: int, axes: BatchAxes, inputs: tuple[TensorType, ...]) -> tuple[Op, int] | None:
-        """The operation that does `copies` independent runs of this one, and its output's batch axis.
+        """Returns the operation that does `copies` independent invocations of this one, and its output's batch axis.
 
-        `inputs` are the types of one run. None means that no such operation is known, which is always safe.
+        `inputs` are the types of one invocation. None means that no such operation is known, which is always safe.
         """
         return None
 
     def permuted(self, order: tuple[int, ...]) -> Op | None:
-        """The operation that maps the inputs, each transposed by `order`, to the output transposed likewise."""
+        """Returns the operation that maps the inputs, each transposed by `order`, to the output transposed likewise."""
         return None
 
     def multiply_adds(self, inputs: tuple[TensorType, ...], output: TensorType) -> int:
-        """The arithmetic in one run, for cost models."""
+        """Counts the arithmetic in one invocation, for cost models."""
         return 0
 
     def output_types(self, *inputs: TensorType) -> tuple[TensorType, ...]:

@@ -36,7 +36,7 @@ class Quantization:
 
     @property
     def levels(self) -> tuple[int, int]:
-        """The lowest and the highest integer."""
+        """Returns the lowest and the highest integer."""
         limits = np.iinfo(self.dtype)
         if self.is_reduced:
             return (-64, 64) if limits.min else (0, 127)
@@ -44,7 +44,7 @@ class Quantization:
 
     @property
     def bounds(self) -> tuple[Array, Array]:
-        """The lowest and the highest real value."""
+        """Returns the lowest and the highest real value."""
         low, high = self.levels
         return (low - self.zero_point) * self.scale, (high - self.zero_point) * self.scale
 
@@ -101,11 +101,11 @@ class Quantization:
         )
 
     def named(self, key: str) -> dict[str, Array]:
-        """The parameters, under the names that they have as variables, in checkpoints and on the way to a file."""
+        """Returns the parameters, under the names that they have as variables, in checkpoints and in exports."""
         return {f"{_PREFIX}scale/{key}": self.scale, f"{_PREFIX}zero point/{key}": self.zero_point}
 
     def updated(self, arrays: Mapping[str, Array]) -> Quantization:
-        """With the parameters that `arrays` has for this activation, or itself if it has none or the same."""
+        """Takes the parameters that `arrays` has for this activation. Returns itself if it has none or the same."""
         if self.scale.ndim or self.is_fixed:
             return self
         named = self.named(self.key).items()

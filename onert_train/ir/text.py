@@ -10,12 +10,12 @@ _LONGEST_NAME = 48
 
 
 def printable(text: str) -> str:
-    """`text` with control characters spelt out, so that it cannot steer the terminal."""
+    """Spells out control characters, so that the text cannot steer the terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def shortened(name: str, width: int = _LONGEST_NAME) -> str:
-    """The converter joins the names of all the operations that it fused, which can fill several lines."""
+    """Cuts a name: the converter joins those of all the operations that it fused, which can fill several lines."""
     return name if len(name) <= width else name[: width - 3] + "..."
 
 
@@ -35,7 +35,7 @@ def size(nbytes: float) -> str:
 
 
 def aligned(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[str]:
-    """The lines of a table. The columns at the positions in `right` are flush right."""
+    """Returns the lines of a table. The columns at the positions in `right` are flush right."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return [

@@ -61,14 +61,14 @@ class TensorType(NamedTuple):
 
     @property
     def is_dynamic(self) -> bool:
-        """True if the shape is known only at run time."""
+        """Tells whether the shape is known only at run time."""
         return UNKNOWN in self.shape
 
     def with_shape(self, shape: Iterable[int]) -> TensorType:
         return TensorType(self.dtype, tuple(shape))
 
     def made_dynamic(self) -> TensorType:
-        """The same elements in any shape. Even the rank of a dynamic type is no more than a hint."""
+        """Returns the same elements in any shape. Even the rank of a dynamic type is no more than a hint."""
         return self.with_shape((UNKNOWN,) * max(self.rank, 1))
 
     def check(self) -> None:
@@ -85,7 +85,7 @@ class TensorType(NamedTuple):
 
 
 def fits(shape: Shape, pattern: Shape) -> bool:
-    """Whether the shapes agree wherever both sizes are known."""
+    """Tells whether the shapes agree wherever both sizes are known."""
     return len(shape) == len(pattern) and all(
         a == b or UNKNOWN in (a, b) for a, b in zip(shape, pattern, strict=True)
     )

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple, Protocol
 from onert_train.ir.errors import DataError, FileError, OptionError, ShapeError
 from onert_train.ir.graph import Graph, Origin
 from onert_train.ir.types import Array, Shape, TensorType, shown
-from onert_train.model.convention import Convention
-from onert_train.model.metadata import ENTRY, Metadata, class_counts, class_names, json_object
+from onert_train.model.metadata import ENTRY, Convention, Metadata, class_counts, class_names, json_object
 
 
 class ModelSource(Protocol):
@@ -144,11 +143,8 @@ class Model:
         """Writes the file or package with these constants and entries replaced, and with true metadata."""
 
         def write_file(path: Path) -> None:
-            own, saved, convention = (
-                Metadata(self.classes, self.preprocessing),
-                Metadata(),
-                self.file.convention,
-            )
+            own, saved = Metadata(self.classes, self.preprocessing), Metadata()
+            convention = self.file.convention
             entries, own = convention.exported(own, path.suffix.lower()) if convention else ({}, own)
             with suppress(FileError):  # An entry that cannot be read is kept, unless there is a new one.
                 saved = Metadata.decode(self.source.metadata(self.file.metadata_entry))

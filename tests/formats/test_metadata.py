@@ -13,7 +13,7 @@ import pytest
 from ai_edge_litert import schema_py_generated as schema
 
 import onert_train as ot
-from onert_train.formats.tflite.compaction import SCALAR_SLOTS
+from onert_train.formats.tflite.export import SCALAR_SLOTS
 from tests.formats.onnx.files import graph, node, save
 from tests.formats.test_export import with_a_newer_field
 from tests.formats.tflite_files import Sketch, assert_litert_agrees, filled, normal, parse

@@ -82,7 +82,7 @@ class FileEditor(ABC, Generic[Key]):
             self._keys.update({operands[key]: key for key in writes if key in operands})
 
     def known(self, operand: int) -> Array | None:
-        """The operand's content, if it needs no data."""
+        """Returns the operand's content, if it needs no data."""
         return self._tracer.known(self._tracer.value(operand))
 
     def _key(self, operand: int) -> Key:
@@ -93,7 +93,7 @@ class FileEditor(ABC, Generic[Key]):
         return self._keys[operand]
 
     def bias_dtype(self, activations: DType) -> DType:
-        """The integers of a layer's bias, where it reads those of `activations`."""
+        """Returns the integer type of a layer's bias, given that of its input."""
         return INT32
 
     @abstractmethod

@@ -15,7 +15,7 @@ from onert_train.ops.quantization import FLOAT16, FLOAT16_MAX
 
 
 def checked_weights(weights: Mapping[str, Array], types: Mapping[str, TensorType]) -> dict[str, Array]:
-    """Each weight as a dense array of the type that the model has for it."""
+    """Returns each weight as a dense array of the type that the model has for it."""
     checked = {}
     for name, weight in without_parameters(weights).items():
         if name not in types:
@@ -48,7 +48,7 @@ class BiasedLayer(NamedTuple):
 def requantized(
     constants: Mapping[str, Stored], layers: Iterable[BiasedLayer], changes: Mapping[str, Array]
 ) -> dict[str, Stored]:
-    """The constants that must be written again. `changes` has real weights, and activations' new parameters."""
+    """Returns the constants that must be written again. `changes` has real weights, and activations' new parameters."""
     new = {}
     for name in constants.keys() & changes.keys():
         real = np.asarray(changes[name], FLOAT32)
@@ -86,7 +86,7 @@ def _store(quantization: Quantization, real: Array) -> Stored:
 
 
 def _with_room_for(scaled_bias: Array, bias: Quantization, kernel: Quantization) -> Quantization:
-    """A channel of tiny weights has a scale at which a trained bias would overflow."""
+    """Widens a kernel's scales where they are so small that the trained bias would overflow."""
     needed = np.abs(scaled_bias) / np.float32(bias.levels[1])
     needed = needed.reshape(kernel.scale.shape) if kernel.scale.ndim else needed.max()
     if kernel.is_fixed or (needed <= kernel.scale * 0.75).all():
@@ -103,7 +103,7 @@ def stored_type(graph: Graph, operand: int) -> TensorType:
 
 
 def _as_dtype(real: Array, dtype: DType) -> Array:
-    """As a dense array of `dtype`. As in training, float16 saturates."""
+    """Converts to a dense array of `dtype`. As in training, float16 saturates."""
     return np.asarray(
         np.clip(real, -FLOAT16_MAX, FLOAT16_MAX) if dtype == FLOAT16 else real, dtype, order="C"
     )

@@ -33,7 +33,7 @@ class _Region(NamedTuple):
 
 
 def trace_if(condition: Value, then: Branch, otherwise: Branch) -> Sequence[Value]:
-    """If the condition is known now, only the branch that is taken is traced, in line."""
+    """Traces an If, or inlines the branch that is taken if the condition is known now."""
     if (holds := _decision(condition)) is not None:
         return then() if holds else otherwise()
     tracer = tracer_of(condition)
@@ -41,7 +41,7 @@ def trace_if(condition: Value, then: Branch, otherwise: Branch) -> Sequence[Valu
 
 
 def trace_while(condition: Step, body: Step, carried: Sequence[Value]) -> Sequence[Value]:
-    """The last carried values. A short loop whose trip count is known now is unrolled."""
+    """Traces a loop and returns the last carried values. A short one with a known trip count is unrolled."""
     if not carried:
         raise ShapeError("the loop carries no values")
     tracer = tracer_of(carried[0])
@@ -85,7 +85,7 @@ def _unroll(tracer: FileTracer, test: Step, advance: Step, state: Sequence[Value
 
 
 def as_initial_state(tracer: FileTracer, advance: Step, state: Sequence[Value]) -> Sequence[Value]:
-    """Constants that the loop goes on to change lose their names, or the first trip would make them weights."""
+    """Unnames the constants that the loop goes on to change, or the first trip would make them weights."""
     contents = [tracer.known(value) if value.type.is_float else None for value in state]
     if all(content is None for content in contents):
         return state
@@ -134,7 +134,7 @@ def _emit(
     parameters: Sequence[Value],
     leading: Sequence[Value],
 ) -> Sequence[Value]:
-    """The operation on `leading` and the captured values. Its graphs take `parameters` and the same."""
+    """Emits the operation on `leading` and the captured values. Its graphs take `parameters` and the same."""
     graphs = [
         Graph((), each.operations, (), tuple(x.index for x in each.results)).pruned() for each in regions
     ]

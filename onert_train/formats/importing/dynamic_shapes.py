@@ -1,4 +1,4 @@
-"""Finds sizes at which a file with open input sizes can be traced, before any data says which are wanted."""
+"""Finds sizes at which a file with dynamic dimensions can be traced, before any data says which are wanted."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _SIZES = (2, 1, *(2**power for power in range(2, 13)), 60, 224, 720, 16_000, 25_
 def trace_at_any_size(
     trace: Callable[[Sequence[Shape]], Graph], declared: Sequence[Shape], signatures: Sequence[Shape]
 ) -> Graph:
-    """`signatures` are the declared shapes with UNKNOWN on the open axes."""
+    """Traces at the first sizes that fit. `signatures` have UNKNOWN on the dynamic dimensions."""
     errors: list[ShapeError] = []
     hollow: list[Graph] = []
     for shapes in dict.fromkeys(_candidates(declared, signatures)):

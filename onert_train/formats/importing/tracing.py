@@ -66,7 +66,7 @@ class FileTracer(Tracer):
         return value
 
     def named_constant(self, name: str, read: Callable[[], Array]) -> Value:
-        """One operand for each name, however often its subgraph is traced."""
+        """Returns the one operand of this name, however often its subgraph is traced."""
         if name not in self._named:
             self._named[name] = self.constant(read(), name)
         return self._named[name]
@@ -89,7 +89,7 @@ class FileTracer(Tracer):
         return without_dead_results(super().finish(outputs))
 
     def is_guessed(self, value: Value) -> bool:
-        """True if the value's shape rests on what the file declares for an unsupported operator."""
+        """Tells whether the value's shape rests on what the file declares for an unsupported operator."""
         return value.index in self._guessed
 
     def mark_guessed(self, values: Iterable[Value]) -> None:
@@ -97,7 +97,7 @@ class FileTracer(Tracer):
 
     @contextmanager
     def inside(self, scope: str, work: int) -> Iterator[None]:
-        """To be entered for each walk of a graph of the file, the main one included."""
+        """Counts and limits one walk of a graph of the file, the main one included."""
         if scope in self._scopes:
             raise UnsupportedError(f"{scope} calls itself, and recursion is not supported")
         if len(self._scopes) > MAX_NESTING:
@@ -140,7 +140,7 @@ class FileTracer(Tracer):
         place: str = "",
         allows_dynamic: bool = False,
     ) -> Sequence[Value]:
-        """The outputs of `convert`, or of what stands for it if it is unsupported or has to wait for its inputs."""
+        """Emits `convert`, or a placeholder if it is unsupported or has to wait for its inputs."""
         start = len(self.operations)
         try:
             if allows_dynamic or not any(value.type.is_dynamic for value in inputs):
@@ -169,7 +169,7 @@ class FileTracer(Tracer):
         return self.emit(Unsupported(f"{place}: {reason}" if place else reason, declared), *inputs)
 
     def known(self, value: Value) -> Array | None:
-        """The value's content, if that can be had now."""
+        """Returns the value's content, if that can be had now."""
         try:
             return self.static(value.index, "value")
         except UnsupportedError:
@@ -215,7 +215,7 @@ class FileTracer(Tracer):
 
 
 class _RunTimeTracer(FileTracer):
-    """Its inputs have arrived, so their content is static too. It notes which ones were looked at."""
+    """Its inputs have arrived, so their content is static too. It records which ones were looked at."""
 
     def __init__(self, evaluate: HostEvaluator, arrays: Sequence[Array]) -> None:
         super().__init__(evaluate)
@@ -246,19 +246,19 @@ def tracer_of(value: Value) -> FileTracer:
 
 
 def static(value: Value, role: str = "attribute") -> Array:
-    """The content of a value. If that depends on the model's inputs, the operator is deferred until they come."""
+    """Returns a value's content. If that depends on the model's inputs, the operator is deferred until they come."""
     return tracer_of(value).static(value.index, role)
 
 
 def known_shape(value: Value) -> Shape:
-    """The shape, where it is to become data. A guess would outlive the placeholder that it came from."""
+    """Returns the shape, where it is to become data. A guess would outlive the placeholder that it came from."""
     if tracer_of(value).is_guessed(value):
         raise UnsupportedError(_UNKNOWN_SHAPE)
     return value.shape
 
 
 def integers(value: Value, role: str) -> list[int]:
-    """The elements of a static value that gives a shape, axes or the like."""
+    """Returns the elements of a static value that gives a shape, axes or the like."""
     if value.dtype.kind not in "iu" or value.type.size > MAX_ATTRIBUTE_LENGTH:
         raise ShapeError(f"the {role} must be a few integers, not {value.type}")
     return list(static(value, role).ravel().tolist())
@@ -271,7 +271,7 @@ def scalar(value: Value, role: str) -> float:
 
 
 def unique_names(wanted: Iterable[str], fallback: str) -> list[str]:
-    """The first use of each name keeps it. Later uses, and empty names, are numbered."""
+    """Numbers repeated and empty names. The first use of each name keeps it."""
     names = list(wanted)
     reserved = {"", *names}
     uses = {"": 1}

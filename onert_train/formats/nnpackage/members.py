@@ -1,16 +1,22 @@
-"""The files of a package, by their names in it: those of a folder, or the members of a zip."""
+"""Reads the files of a package, which is a folder or a zip, and writes them again around a tuned model."""
 
 from __future__ import annotations
 
 import os
 import posixpath
+import re
+import shutil
 import stat
 import unicodedata
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
+from zipfile import ZipFile, ZipInfo
 
+from onert_train.files.atomic import replacing, staged_file
 from onert_train.files.snapshots import map_file
 from onert_train.files.zips import ZipReader, unsupported_reason
+from onert_train.formats.registry import SUFFIXES
 from onert_train.ir import Array
 from onert_train.ir.errors import FileError, UnsupportedError
 
@@ -44,7 +50,7 @@ class Folder:
         return found
 
     def size(self, name: str) -> int | None:
-        """None if there is no such file."""
+        """Returns the size in bytes, or None if there is no such file."""
         path = self._inside(name)
         try:
             return path.stat().st_size
@@ -72,7 +78,7 @@ class Archive:
     kind = "zip"
 
     def __init__(self, path: Path) -> None:
-        """The package starts where the manifest is: at the top, or one folder down."""
+        """Opens the package that starts where the manifest is: at the top, or one folder down."""
         self._path, self._allowance = path, MAX_ARCHIVE_BYTES
         if len(data := map_file(path)) > MAX_ARCHIVE_BYTES:
             raise self._over_limit(f"has {len(data):,} bytes", MAX_ARCHIVE_BYTES)
@@ -93,14 +99,10 @@ class Archive:
         """Lists the files, apart from hidden ones."""
         files = [name for name, found in self._members.items() if not found[0].filename.endswith("/")]
         inside = [name.removeprefix(self._top) for name in files if name.startswith(self._top)]
-        return [
-            x
-            for x in inside
-            if not any(part.startswith((".", "__MACOSX")) or not part for part in x.split("/"))
-        ]
+        return [x for x in inside if not re.search(r"(^|/)(\.|__MACOSX|/|\Z)", x)]
 
     def size(self, name: str) -> int | None:
-        """As declared. None if there is no such member."""
+        """Returns the size in bytes, or None if there is no such file."""
         member = self._member(name)
         return None if member is None else member.file_size
 
@@ -130,5 +132,54 @@ class Archive:
 
 
 def _plain(name: str) -> str:
-    """Some Windows tools write backslashes, and macOS takes accents apart."""
+    """Normalises a name: some Windows tools write backslashes, and macOS takes accents apart."""
     return posixpath.normpath(unicodedata.normalize("NFC", name.replace("\\", "/")))
+
+
+def write_package(
+    files: Folder | Archive, model: str, suffix: str, path: Path, write_model: Callable[[Path], None]
+) -> None:
+    """Copies the package, with a new file named `model`, which has the format of `suffix`, to a folder or a zip."""
+    if path.suffix.lower() in SUFFIXES:
+        write_model(path)
+        return
+    path = Path(os.path.realpath(path))
+    with staged_file(path) as stage:
+        is_zip = path.is_file() or (path.suffix.lower() in (".zip", ".nnpkg") and not path.is_dir())
+        if path.is_dir() and any(path.iterdir()) and not (path / MANIFEST).is_file():
+            raise FileError(
+                f"cannot write {path}: the folder holds other files than a package. Name a new one."
+            )
+        write_model(tuned := stage.with_name(f"{stage.name}{suffix}"))
+        try:
+            model = os.path.normpath(model.replace("\\", "/"))
+            if model.startswith(("/", "../")):
+                raise BadName(f"{model!r} is no path inside it")
+            # Written last, the manifest names only files that are there.
+            names = [*sorted({*files.names(), model} - {MANIFEST}), MANIFEST]
+            for name in names:
+                (stage / name).parent.mkdir(parents=True, exist_ok=True)
+                if name == model:
+                    tuned.replace(stage / name)
+                else:
+                    with replacing(stage / name) as file:
+                        file.write(files.read(name).data if files.size(name) != 0 else b"")
+        except BadName as error:
+            raise FileError(f"cannot write {path}: in the package, {error}. Export a model file.") from None
+        if is_zip:
+            _pack(stage, names, path)
+        elif not path.is_dir():
+            stage.replace(path)
+        else:
+            for name in names:
+                (path / name).parent.mkdir(parents=True, exist_ok=True)
+                (stage / name).replace(path / name)
+
+
+def _pack(folder: Path, names: list[str], path: Path) -> None:
+    with replacing(path) as file, ZipFile(file, "w") as archive:
+        for name in names:
+            member = ZipInfo(name)  # Uncompressed, so that the model can be mapped, and with no date.
+            member.file_size = (folder / name).stat().st_size
+            with (folder / name).open("rb") as source, archive.open(member, "w") as target:
+                shutil.copyfileobj(source, target)

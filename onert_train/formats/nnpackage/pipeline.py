@@ -94,14 +94,9 @@ class Pipeline:
     def _check_ends(self, inputs: Sequence[End], outputs: Sequence[End]) -> None:
         if not self._outputs:
             raise GraphError("it has no outputs")
-        every_input, every_output = (
-            [
-                End(at, x)
-                for at, model in enumerate(self._models)
-                for x in range(len(getattr(model.graph, side)))
-            ]
-            for side in ("inputs", "outputs")
-        )
+        graphs = list(enumerate(model.graph for model in self._models))
+        every_input = [End(at, x) for at, graph in graphs for x in range(len(graph.inputs))]
+        every_output = [End(at, x) for at, graph in graphs for x in range(len(graph.outputs))]
         for role, named, existing in (("input", inputs, every_input), ("output", outputs, every_output)):
             for end in sorted(set(named).difference(existing)):
                 raise GraphError(f"there is no {role} {end} among its {len(self._models)} models")

@@ -13,8 +13,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from onert_train.files.snapshots import map_file
-from onert_train.formats.nnpackage.export import write_package
-from onert_train.formats.nnpackage.members import MANIFEST, Archive, BadName, Folder
+from onert_train.formats.nnpackage.members import MANIFEST, Archive, BadName, Folder, write_package
 from onert_train.formats.nnpackage.pipeline import End, Pipeline
 from onert_train.formats.registry import format_of, is_zipped_package, read_file
 from onert_train.ir.errors import FileError, GraphError, UnsupportedError
@@ -32,7 +31,7 @@ class _Fault(Exception):
 
 
 def is_package(path: Path) -> bool:
-    """Whether `path` is a folder or a zip, whatever it holds."""
+    """Tells whether `path` is a folder or a zip, whatever it holds."""
     # `Path.is_dir` raises for some bad paths, which `map_file` explains.
     return os.path.isdir(path) or is_zipped_package(map_file(path), path)  # noqa: PTH112
 
@@ -51,7 +50,7 @@ def read_package(root: Path, evaluate: HostEvaluator, signature: str | None) -> 
 
 
 def package_config(path: Path) -> dict[str, str]:
-    """The settings in a package's first config file. A model file has none, nor has a package that lacks the file."""
+    """Returns the settings in a package's first config file, if it has one. A model file has none."""
     if not is_package(path):
         return {}
     with _opened(path) as (files, manifest):

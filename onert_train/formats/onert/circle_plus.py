@@ -7,8 +7,7 @@ from typing import Literal, TypeVar
 
 import numpy as np
 
-from onert_train.formats.wire.flatbuffer import Document, Table, TableLayout
-from onert_train.formats.wire.records import Record, serialize
+from onert_train.formats.wire.flatbuffer import Document, Record, Table, TableLayout, serialize
 from onert_train.ir.errors import FileError, OptionError
 from onert_train.model.model import Model
 
@@ -76,7 +75,7 @@ def read_training_info(model: Model) -> TrainingInfo | None:
 
 
 def training_metadata(info: TrainingInfo) -> dict[str, bytes]:
-    """The metadata entry that makes an export a Circle+ file."""
+    """Returns the metadata entry that makes an export a Circle+ file."""
     if fault := _fault(info, 2**31):
         raise OptionError(f"a Circle+ file cannot hold these settings: {fault}. Export a plain file")
     # onert cannot open a file that names the sparse loss, even for inference. On one-hot labels they are the same.

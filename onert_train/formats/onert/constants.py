@@ -45,7 +45,7 @@ class _HashTable:
             self.insert(key)
 
     def __iter__(self) -> Iterator[int]:
-        """Over a snapshot."""
+        """Iterates over a snapshot."""
         return reversed([key for bucket in self._buckets.values() for key in bucket])
 
     def insert(self, key: int) -> None:
@@ -67,7 +67,7 @@ class _HashTable:
 
 
 def checkpoint_order(outline: Outline) -> list[int]:
-    """The constants as a checkpoint lists them, each once for every operator that reads it."""
+    """Returns the constants as a checkpoint lists them, each once for every operator that reads it."""
     used = {tensor for operator in outline.operators for tensor in operator}
     new_keys = count(outline.tensor_count)
     expected, loss = next(new_keys), next(new_keys)
@@ -95,7 +95,7 @@ def checkpoint_order(outline: Outline) -> list[int]:
 
 
 def _copies(outline: Outline) -> Iterator[int]:
-    """The shared constants, as onert copies them so that each operator has its own."""
+    """Returns the shared constants, as onert copies them so that each operator has its own."""
     operators = outline.operators
     readers = Counter(x for operator in operators for x in set(operator) if x in outline.constants)
     table = _HashTable(_HashTable(range(len(operators))))
@@ -111,7 +111,7 @@ class Constant(NamedTuple):
 
 
 def checkpoint_constants(model: Model) -> list[Constant]:
-    """In the checkpoint's order. One that several operators read is listed for each."""
+    """Lists them in the checkpoint's order. One that several operators read is listed for each."""
     try:
         file = _file(model)
         tensors = [file.tensors[0][at] for at in checkpoint_order(_outline(file))]
@@ -124,7 +124,7 @@ def checkpoint_constants(model: Model) -> list[Constant]:
 
 
 def suffix_of(model: Model) -> str:
-    """Of the format that the model is in, so that an export converts nothing."""
+    """Returns the suffix of the model's own format, so that an export converts nothing."""
     return _file(model).dialect.suffix
 
 

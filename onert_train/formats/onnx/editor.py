@@ -76,12 +76,8 @@ class _EditedNode:
                 type, numbers = Kind.INT, [integer_field(AttributeProto.INT, value)]
             else:
                 type, numbers = Kind.INTS, [integer_field(AttributeProto.INTS, each) for each in value]
-            fields = [
-                *text_fields(AttributeProto.NAME, name),
-                *numbers,
-                integer_field(AttributeProto.TYPE, type),
-            ]
-            chunks += bytes_field(NodeProto.ATTRIBUTE, fields)
+            fields = [*text_fields(AttributeProto.NAME, name), *numbers]
+            chunks += bytes_field(NodeProto.ATTRIBUTE, [*fields, integer_field(AttributeProto.TYPE, type)])
         return chunks
 
 
@@ -151,11 +147,8 @@ class OnnxEditor(FileEditor[str]):
     def _cut_at(self, operand: int) -> str:
         old, self._outputs = self._outputs, [self._key(operand)]
         self._drop_unread(old)
-        return (
-            self._outputs[0]
-            if self.graph.operands[operand].type.dtype == FLOAT32
-            else self._as_float(operand)
-        )
+        is_float32 = self.graph.operands[operand].type.dtype == FLOAT32
+        return self._outputs[0] if is_float32 else self._as_float(operand)
 
     def _as_float(self, operand: int) -> str:
         return self._append("Cast", [self._key(operand)], to=CODES[FLOAT32])
@@ -212,7 +205,7 @@ class OnnxEditor(FileEditor[str]):
         return spliced(value_info, [(dimensions[axis], bytes_field(ValueInfo.DIM, new))])
 
     def _batch(self, features: str, traced: int) -> int | str:
-        """What to declare for axis 0 of the new output."""
+        """Returns what to declare for axis 0 of the new output."""
         declarations = self._main.declarations
         for name in (features, *self._main.inputs[:1]):
             sizes = declarations[name].sizes if name in declarations else None

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from itertools import count, islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from onert_train.files.atomic import replacing
 from onert_train.files.snapshots import map_file
-from onert_train.formats.exporting.weights import checked_weights
+from onert_train.formats.exporting.weights import BiasedLayer, Stored, checked_weights, requantized
 from onert_train.formats.importing.tracing import blaming
+from onert_train.formats.onnx.operators.quantization import MOVING
 from onert_train.formats.onnx.parsing.file import File, Initializer, Layer
 from onert_train.formats.onnx.parsing.schema import (
     Entry,
@@ -25,7 +28,6 @@ from onert_train.formats.onnx.parsing.schema import (
     ValueInfo,
 )
 from onert_train.formats.onnx.parsing.tensors import Tensor, raw_bytes, tensor_content
-from onert_train.formats.onnx.quantization import requantize, stored_constants
 from onert_train.formats.wire.protobuf import (
     Chunks,
     Field,
@@ -37,9 +39,13 @@ from onert_train.formats.wire.protobuf import (
 )
 from onert_train.ir import FLOAT32, Array, Graph, TensorType
 from onert_train.ir.errors import FileError, OptionError
+from onert_train.ir.quantization import Quantization
+from onert_train.ops.quantization import Dequantize, FakeQuantize
 
 _PAGE = 4096  # Runtimes map a tensor of a data file only if it starts on one.
 _ALIGNMENT = 64
+_BIASED = ("Conv", "ConvTranspose", "Gemm")
+_SCALE, _ZERO_POINT = 1, 2
 
 
 def export(
@@ -79,10 +85,10 @@ def _write(
         edit = OnnxEdit(file, data_path)
         types = {name: file.constants[name].tensor.type for name in weights if name in file.constants}
         types |= {
-            name: TensorType(FLOAT32, each.data.shape) for name, each in stored_constants(graph).items()
+            name: TensorType(FLOAT32, each.data.shape) for name, each in _stored_constants(graph).items()
         }
         checked = checked_weights(weights, types)
-        quantized = requantize(file, graph, {**weights, **checked})
+        quantized = _requantize(file, graph, {**weights, **checked})
         for name, array in (checked | quantized.constants).items():
             edit.replace_constant(name, array)
         for position, arrays in quantized.inputs.items():
@@ -99,7 +105,7 @@ def _write(
 
 
 def _data_paths(file: File, path: Path) -> Iterator[Path]:
-    """Beside `path`: names that are free, or that the export there uses. Any other file may be another model's."""
+    """Yields names beside `path` that are free, or that the export there uses. Others may be another model's."""
     sources = {os.path.realpath(each) for each in file.data_files.paths}
     is_in_place = os.path.realpath(path) == os.path.realpath(file.path)
     for number in count():
@@ -135,7 +141,7 @@ class OnnxEdit:
         self._fields: dict[Field, tuple[Message, Chunks]] = {}
 
     def replace_constant(self, name: str, array: Array) -> None:
-        """`array` has the constant's type and shape."""
+        """Replaces a constant by an array of its type and shape."""
         constant = self.file.constants[name]
         if not constant.is_shared:
             self.replace_tensor(constant.tensor, array)
@@ -143,7 +149,7 @@ class OnnxEdit:
             self._aliases[constant] = array
 
     def replace_tensor(self, tensor: Tensor, array: Array) -> None:
-        """`tensor` is an initializer's, or an attribute."""
+        """Replaces an initializer's tensor, or an attribute."""
         if _differs(array, tensor.array()):
             self._arrays[tensor] = array
 
@@ -158,7 +164,7 @@ class OnnxEdit:
         self._put(node.message, bytes_field(GraphProto.NODE, edited(node.message, {NodeProto.INPUT: inputs})))
 
     def finish(self, metadata: Mapping[str, bytes]) -> Chunks:
-        """The model's bytes, with these entries in place of its own. Fills `data`."""
+        """Returns the model's bytes, with these entries in place of its own. Fills `data`."""
         for key, entry in self.file.properties():
             if key in metadata:
                 self._put(entry, [])
@@ -193,7 +199,7 @@ class OnnxEdit:
         self._fields.setdefault(message.place, (message, []))[1].extend(chunks)
 
     def _storage(self, tensor: Tensor, array: Array | None) -> dict[int, Chunks]:
-        """The fields that store `array`, or else the tensor's own elements, in the way that the tensor has them."""
+        """Returns the fields that store `array`, or else the tensor's own elements, in the tensor's own way."""
         if tensor.is_external:
             content = tensor.external_bytes() if array is None else raw_bytes(array)
             return {TensorProto.EXTERNAL_DATA: self._store_outside(content)}
@@ -223,3 +229,85 @@ def _entry(number: int, key: str, value: bytes) -> Chunks:
 
 def _differs(a: Array, b: Array) -> bool:
     return not np.array_equal(np.asarray(raw_bytes(a)), np.asarray(raw_bytes(b)))
+
+
+class _Requantized(NamedTuple):
+    constants: dict[str, Array]
+    # By a node's position and then an input's: new values whose old one is shared, or is no initializer.
+    inputs: dict[int, dict[int, Array]]
+
+
+def _stored_constants(graph: Graph) -> dict[str, Stored]:
+    operands = (x for x in graph.operands if x.name)
+    return {x.name: Stored(x.quantization, x.data) for x in operands if x.quantization and x.data is not None}
+
+
+def _requantize(file: File, graph: Graph, changes: Mapping[str, Array]) -> _Requantized:
+    """Quantizes `changes`: real weights, and activations' new parameters. `graph` is a trace of `file`."""
+    main, stored = file.main, _stored_constants(graph)
+    producers = {name: layer for layer in main.layers for name in layer.outputs}
+    dequantizers = [
+        layer for layer in main.layers if layer.origin.kind == "DequantizeLinear" and layer.inputs
+    ]
+    # Both by the position of the DequantizeLinear.
+    constants = {
+        layer.origin.position: source.name
+        for layer in dequantizers
+        if (source := main.initializers.get(layer.inputs[0])) and source.name in stored
+    }
+    ranges = {
+        each.origin.position: own
+        for each in graph.operations
+        if isinstance(each.op, Dequantize | FakeQuantize) and each.origin.kind == "DequantizeLinear"
+        if (own := graph.operands[each.outputs[0]].quantization)
+    }
+
+    def dequantizer(name: str) -> int:
+        """Looks behind layout operators, since runtimes carry the integers across those."""
+        while (layer := producers.get(name)) and layer.origin.kind in MOVING and layer.inputs:
+            name = layer.inputs[0]
+        return layer.origin.position if layer else -1
+
+    def biased_layers() -> Iterator[BiasedLayer]:
+        for layer in main.layers:
+            if layer.origin.kind in _BIASED and len(layer.inputs) == 3:
+                x, at, bias = map(dequantizer, layer.inputs)
+                kernel = stored[constants[at]].quantization if at in constants else ranges.get(at)
+                if x in ranges and not ranges[x].scale.ndim and kernel and bias in constants:
+                    own, data = stored[constants[bias]]
+                    if data.itemsize == 4 and kernel.scale.size == own.scale.size:
+                        yield BiasedLayer(ranges[x], constants.get(at, kernel), constants[bias])
+
+    new = requantized(stored, biased_layers(), changes)
+    wanted: dict[tuple[int, int], Array] = {}
+    for layer in dequantizers:
+        if (at := layer.origin.position) in ranges:
+            for node in filter(None, (layer, producers.get(layer.inputs[0]))):
+                wanted.update(_new_inputs(node, ranges[at], ranges[at].updated(changes)))
+        elif (name := constants.get(at)) and name in new:
+            wanted.update(_new_inputs(layer, stored[name].quantization, new[name].quantization))
+    return _placed(file, wanted, {name: each.data for name, each in new.items()})
+
+
+def _new_inputs(node: Layer, old: Quantization, new: Quantization) -> Iterator[tuple[tuple[int, int], Array]]:
+    shape = (-1,) if new.scale.ndim else ()
+    if not np.array_equal(old.scale, new.scale):
+        yield (node.origin.position, _SCALE), new.scale.reshape(shape)
+    if not np.array_equal(old.zero_point, new.zero_point):
+        yield (node.origin.position, _ZERO_POINT), new.zero_point.astype(new.dtype).reshape(shape)
+
+
+def _placed(file: File, wanted: Mapping[tuple[int, int], Array], constants: dict[str, Array]) -> _Requantized:
+    """Overwrites an initializer if all of its readers want one new value, and else gives them new ones."""
+    main, inputs = file.main, dict[int, dict[int, Array]]()
+    reads = Counter(name for layer in main.layers for name in (*layer.inputs, *layer.captured))
+    reads.update(main.outputs)
+    names = {(node, at): "".join(main.layers[node].inputs[at : at + 1]) for node, at in wanted}
+    votes = Counter((names[place], array.tobytes()) for place, array in wanted.items())
+    for (node, at), array in wanted.items():
+        name = names[node, at]
+        if (source := main.initializers.get(name)) and votes[name, array.tobytes()] == reads[name]:
+            constants[source.name] = np.resize(array, source.array.shape).astype(source.array.dtype)
+        else:
+            inputs.setdefault(node, {})[at] = array
+    return _Requantized(constants, inputs)

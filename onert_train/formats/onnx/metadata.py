@@ -12,8 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from onert_train.model.convention import Convention, as_preprocessing, mentions, normalization
-from onert_train.model.metadata import ENTRY, Metadata
+from onert_train.model.metadata import ENTRY, Convention, Metadata, as_preprocessing, mentions, normalization
 
 # The format has no entry for labels, so exporters use keys such as these.
 _LABEL_KEYS = (

@@ -32,7 +32,7 @@ class StateLayout:
     def __init__(
         self, weights: Mapping[str, Array], optimizer: Mapping[str, Array], model: str, optimizer_name: str
     ) -> None:
-        """`model` and `optimizer_name` are any texts that tell them from others."""
+        """Lays out the tensors. `model` and `optimizer_name` are any texts that tell them from others."""
         self._groups = weights, optimizer
         self.identities = _identity(model, weights), _identity(optimizer_name, optimizer)
         self.offsets: tuple[dict[str, int], dict[str, int]] = {}, {}
@@ -43,7 +43,7 @@ class StateLayout:
                 self.nbytes += round_up(arrays[name].nbytes, _ALIGNMENT)
 
     def encode(self, steps: int, updates: int) -> bytearray:
-        """The present values of the arrays."""
+        """Serialises the present values of the arrays."""
         content = bytearray(self.nbytes)
         for group, arrays in enumerate(self._groups):
             for name, view in self.views(np.frombuffer(content, np.uint8), group).items():
@@ -54,7 +54,7 @@ class StateLayout:
         return content
 
     def views(self, content: Array, group: int) -> dict[str, Array]:
-        """Of the weights (0) or the optimizer's state (1). Raises `ValueError` if `content` is too short."""
+        """Views the weights (0) or the optimizer's state (1). Raises `ValueError` if `content` is too short."""
         return {
             name: np.frombuffer(content.data, like.dtype, like.size, self.offsets[group][name]).reshape(
                 like.shape
@@ -77,10 +77,8 @@ def is_c_state(path: Path) -> bool:
 
 
 def read_c_state(path: Path) -> SavedState:
-    content, damaged = (
-        map_file(path),
-        FileError(f"{path} is a damaged state of a C library. Copy or save it again"),
-    )
+    content = map_file(path)
+    damaged = FileError(f"{path} is a damaged state of a C library. Copy or save it again")
     if len(content) < _HEADER.size:
         raise damaged
     _, version, checksum, weights, optimizer, steps, updates = _HEADER.unpack_from(content.data)

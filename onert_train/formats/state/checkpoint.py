@@ -74,7 +74,7 @@ class Checkpoint:
 
 
 def write_checkpoint(checkpoint: Checkpoint, path: Path, keeps: Path | None = None) -> None:
-    """`keeps` is where the file that `path` holds now goes."""
+    """Writes a checkpoint, and moves the file that `path` holds now to `keeps`."""
     progress, best = checkpoint.progress, checkpoint.best
     provenance = dict(vars(checkpoint.provenance))
     samples = {f"samples/{name}": x for name in ("trained", "shared") if len(x := provenance.pop(name))}

@@ -46,7 +46,7 @@ class Key(NamedTuple):
 
 
 def operator_name(kind: str) -> str:
-    """onert's name for a kind of layer: Conv2D for CONV_2D."""
+    """Returns onert's name for a kind of layer: Conv2D for CONV_2D."""
     return _OPERATORS.get(kind) or (kind.title().replace("_", "") if kind.isupper() else kind)
 
 
@@ -76,7 +76,7 @@ class ExecTimes:
         times[nbytes] = new if UNSUPPORTED in (old, new) else (old + new) // 2
 
     def lookup(self, key: Key, nbytes: int) -> float | None:
-        """The time, on the line through the two nearest sizes; `UNSUPPORTED`; or None if never measured."""
+        """Interpolates the time between the two nearest sizes. Returns `UNSUPPORTED`, or None if never measured."""
         times = self._times.get(key, {})
         if not times or nbytes in times:
             return times.get(nbytes)
@@ -90,7 +90,7 @@ class ExecTimes:
         return min(max(time, times[high] if nbytes > high else 1), UNSUPPORTED - 1)
 
     def runs(self, setting: str) -> dict[str, int]:
-        """The whole model's time under each placement that was tried in this setting."""
+        """Returns the whole model's time under each placement that was tried in this setting."""
         section = f"{_OURS}/{setting}"
         return {
             key.operator: times[0]
@@ -99,7 +99,7 @@ class ExecTimes:
         }
 
     def replace_runs(self, setting: str, runs: Mapping[str, float]) -> None:
-        """Not averaged: only times that were taken side by side can be compared."""
+        """Replaces them without averaging: only times that were taken side by side can be compared."""
         section = f"{_OURS}/{setting}"
         self._times = {key: times for key, times in self._times.items() if key.backend != section}
         self._times.update({Key(section, placement): {0: _whole(time)} for placement, time in runs.items()})

@@ -17,8 +17,7 @@ from onert_train.formats.tflite.reader import TfliteSource, read, trace_entry
 from onert_train.formats.tflite.signatures import own_entry_name, signature_of
 from onert_train.formats.tflite.subgraph import Subgraphs
 from onert_train.formats.tflite.writer import options_fields
-from onert_train.formats.wire.flatbuffer import Table
-from onert_train.formats.wire.records import Record
+from onert_train.formats.wire.flatbuffer import Record, Table
 from onert_train.ir import FLOAT32, INT32, INT64, Array, DType, Shape
 from onert_train.ir.quantization import Quantization
 from onert_train.ir.types import UNKNOWN
@@ -225,7 +224,7 @@ class TfliteEditor(FileEditor[int]):
         name: str = "",
         **options: int,
     ) -> int:
-        """An operator with a float result."""
+        """Appends an operator with a float result."""
         name = name or f"head/{kind.lower()}"
         inputs = [
             x if isinstance(x, int) else self._add(self._constant(x, None, f"{name}/input")) for x in given

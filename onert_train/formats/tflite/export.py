@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,8 @@ import numpy as np
 from onert_train.files.atomic import replacing
 from onert_train.formats.exporting.weights import Stored, checked_weights, requantized
 from onert_train.formats.importing.tracing import blaming
-from onert_train.formats.tflite.compaction import compacted
 from onert_train.formats.tflite.metadata.archive import ARCHIVE, archive_start, placed
+from onert_train.formats.tflite.operators import OPERATORS
 from onert_train.formats.tflite.operators.layers import FULLY_CONNECTED
 from onert_train.formats.tflite.parsing.file import File, is_extended, item
 from onert_train.formats.tflite.parsing.quantization import biased_layers, parsed, quantization_record
@@ -30,8 +30,18 @@ from onert_train.formats.tflite.parsing.schema import (
     dialect_for,
 )
 from onert_train.formats.tflite.signatures import twins
-from onert_train.formats.wire.flatbuffer import SCALARS, Table
-from onert_train.formats.wire.records import Record, UnknownFieldError, edited, serialize
+from onert_train.formats.wire.flatbuffer import (
+    ALIGNMENT,
+    SCALARS,
+    Behind,
+    Record,
+    Table,
+    TableLayout,
+    UnknownFieldError,
+    edited,
+    serialize,
+    unpacked,
+)
 from onert_train.ir import Array
 from onert_train.ir.errors import UnsupportedError
 from onert_train.ir.quantization import Quantization
@@ -39,6 +49,12 @@ from onert_train.ir.quantization import Quantization
 # The last value of each enumeration that means the same in both dialects.
 _CUSTOM_QUANTIZATION = 1
 _SHUFFLED_INT8 = 1
+# For each tag of `builtin_options`: how many of its table's first slots hold scalars.
+SCALAR_SLOTS = (
+    "0771163251221454103111020001210360010200100000000510000101420100"
+    "200006460021010110000002000022100000032100830000002010000000000"
+)
+_DECLARED = {(each.options.union, each.options.tag): each.options for each in OPERATORS.values()}
 
 
 def export(
@@ -48,7 +64,7 @@ def export(
     with blaming(source):
         edit = TfliteEdit(parsed(data))
         if dialect is not edit.file.dialect:
-            require_convertible(edit.file, dialect)
+            _require_convertible(edit.file, dialect)
         types = {name: edit.file.tensors[at][index].type for name, (at, index) in edit.file.constants.items()}
         same = twins(edit.file)
         weights = {twin: weights[name] for name in weights for twin in same.get(name, ())} | dict(weights)
@@ -109,7 +125,7 @@ class TfliteEdit:
         return at
 
     def replace_metadata(self, entries: Mapping[str, bytes]) -> None:
-        """An empty entry is removed."""
+        """Replaces entries, and removes those that are given as empty."""
         entries, old = dict(entries), self.file.model["metadata"]
         self._archive = entries.pop(ARCHIVE, self._archive)
         new = [entry for entry in old if entry["name"] not in entries]
@@ -151,7 +167,7 @@ class TfliteEdit:
             model = Record(dialect.model, file.model, **changes)
             used = set(_buffers_in(model))
             try:
-                chunks, patches = compacted(file, model, dialect.identifier, used, self._contents), []
+                chunks, patches = _compacted(file, model, dialect.identifier, used, self._contents), []
             except UnknownFieldError:
                 # What cannot be moved stays where it is, behind the new tables, and what is unused is blanked.
                 chunks.insert(0, prefix := serialize(model, dialect.identifier))
@@ -180,7 +196,7 @@ class TfliteEdit:
         if self._buffers != file.buffers:
             changes["buffers"] = self._buffers
         if dialect is not file.dialect:
-            changes.update(version=dialect.version, operator_codes=converted_codes(file))
+            changes.update(version=dialect.version, operator_codes=_converted_codes(file))
         return changes
 
 
@@ -213,15 +229,15 @@ def _shifted_offsets(file: File, shift: int) -> Iterator[tuple[int, bytes]]:
             yield position, SCALARS["Q"].pack(table[name] + shift)
 
 
-def require_convertible(file: File, target: Dialect) -> None:
+def _require_convertible(file: File, target: Dialect) -> None:
     if unsupported_reasons := list(dict.fromkeys(_unsupported_reasons(file, target))):
         raise UnsupportedError(
             f"a {target.suffix} file cannot hold {', '.join(unsupported_reasons)}. Export to {file.dialect.suffix}."
         )
 
 
-def converted_codes(file: File) -> list[Table | Record]:
-    """The operator codes with both of their fields filled, since LiteRT and onert read different ones."""
+def _converted_codes(file: File) -> list[Table | Record]:
+    """Returns the operator codes with both of their fields filled, since LiteRT and onert read different ones."""
     codes: list[Table | Record] = []
     for code in file.model["operator_codes"]:
         fields = code_fields(builtin_code(code))
@@ -251,3 +267,62 @@ def _unsupported_reasons(file: File, target: Dialect) -> Iterator[str]:
                 yield "the shuffled float weights of a FULLY_CONNECTED"
             if options["quant_spec"] is not None:
                 yield "the quant_spec of a FULLY_CONNECTED"
+
+
+def _compacted(
+    file: File, model: Record, identifier: bytes, used: Set[int], contents: Mapping[range, memoryview]
+) -> list[bytes | memoryview]:
+    """Returns the tables and then the `used` buffers, which are not copied. Raises `UnknownFieldError`.
+
+    `contents` replace spans of the old file. Buffers keep their numbers, and those that shared bytes still do.
+    """
+    old = model["buffers"]
+    model = unpacked(Record(model.layout, model.base, **{**model, "buffers": None}), _union)
+    if any(x["large_custom_options_offset"] for graph in model["subgraphs"] for x in graph["operators"]):
+        raise UnknownFieldError("Operator")
+    model["buffers"] = buffers = [Record(BUFFER) for _ in old]
+    outside = {at for at in used if is_extended(old[at]["offset"])}
+    chunks, end = list[bytes | memoryview](), 0
+    places: dict[tuple[range | int, bool], int] = {}
+    for at in [*sorted(used - outside), *sorted(outside)]:
+        key: range | int = at
+        if isinstance(old[at], Record):
+            content = old[at]["data"]
+        elif old[at].has_unknown_fields:
+            raise UnknownFieldError("Buffer")
+        else:
+            key = span = file.spans[at]
+            content = contents.get(span, file.data[span.start : span.stop].data)
+        if not len(content):
+            continue
+        if (key, at in outside) not in places:
+            file.model.document.spend(len(content) if isinstance(key, range) else 0)
+            length = b"" if at in outside else SCALARS["I"].pack(len(content) % 2**32)
+            chunks += bytes(-(end + len(length)) % ALIGNMENT) + length, content
+            places[key, at in outside] = end + len(chunks[-2])
+            end += len(chunks[-2]) + len(content)
+        place = places[key, at in outside]
+        if at in outside:
+            buffers[at].update(offset=place + ALIGNMENT, size=len(content))
+        elif end >= 2**31:
+            raise UnsupportedError("over 2 GB of weights do not fit in a FlatBuffer. Write fewer.")
+        else:
+            buffers[at]["data"] = Behind(place - 4)
+    tables = serialize(model, identifier)
+    # These offsets count from the start of the file, and their size does not depend on their value.
+    if outside:
+        for buffer in filter(lambda each: "offset" in each, buffers):
+            buffer["offset"] += len(tables) - ALIGNMENT
+        tables = serialize(model, identifier)
+    return [tables, *chunks, bytes(ALIGNMENT)]  # XNNPACK may read a little beyond a tensor.
+
+
+def _union(table: Table, name: str) -> Table:
+    if not name.startswith("builtin_options"):
+        raise UnknownFieldError(table.layout.name)
+    tag = table[f"{name}_type"]
+    count = int(SCALAR_SLOTS[tag : tag + 1] or 0) if name == "builtin_options" else 0
+    scalars = table.union(name, TableLayout("Options", **dict.fromkeys(map(str, range(count)), "B")))
+    if scalars.has_unknown_fields:
+        return table.union(name, _DECLARED.get((name, tag), scalars.layout))
+    return scalars.as_numbers()

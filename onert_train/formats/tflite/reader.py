@@ -88,7 +88,7 @@ def trace_entry(subgraphs: Subgraphs, entry: int, shapes: Sequence[Shape], trace
 
 
 def _signature(tensor: Tensor) -> Shape:
-    """The shape, with UNKNOWN where the file leaves a size open."""
+    """Returns the shape, with UNKNOWN for each dynamic dimension."""
     shape, signature = tensor.table["shape"], tensor.table["shape_signature"]
     marks = signature if len(signature) == len(shape) else shape
     return tuple(UNKNOWN if mark == -1 else size for size, mark in zip(shape, marks, strict=True))

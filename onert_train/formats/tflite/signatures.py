@@ -14,7 +14,7 @@ from onert_train.model.metadata import ENTRY
 
 
 def signatures(file: File) -> dict[str, int]:
-    """Each signature's subgraph, in the file's order."""
+    """Returns each signature's subgraph, in the file's order."""
     return {table["signature_key"]: table["subgraph_index"] for table in file.model["signature_defs"]}
 
 
@@ -29,19 +29,19 @@ def entry_point(file: File, signature: str | None) -> int:
 
 
 def signature_of(file: File, entry: int) -> str | None:
-    """What `entry_point` takes for this subgraph: None if it is the default."""
+    """Returns what `entry_point` takes for this subgraph: None if it is the default."""
     names = (name for name, subgraph in signatures(file).items() if subgraph == entry)
     return None if entry == entry_point(file, None) else next(names)
 
 
 def own_entry_name(file: File, entry: int) -> str:
-    """Each signature has its own entry, since it may have its own classes."""
+    """Names our metadata entry. Each signature has its own, since it may have its own classes."""
     signature = signature_of(file, entry)
     return ENTRY if signature is None else f"{ENTRY}/{signature}"
 
 
 def twins(file: File) -> dict[str, list[str]]:
-    """For each constant, those that are the same weight in the other signatures.
+    """Maps each constant to those that are the same weight in the other signatures.
 
     The converter gives each signature its own tensors, often under new names. It also lets equal constants share
     a buffer, so a twin must have the same name or the same use as well.
@@ -81,7 +81,7 @@ def twins(file: File) -> dict[str, list[str]]:
 
 
 def _uses(subgraphs: Subgraphs, entry: int) -> dict[str, set[Hashable]]:
-    """For each constant under an entry point: which operators read it, where, and beside which kernels."""
+    """Maps each constant under an entry point to which operators read it, where, and beside which kernels."""
     uses: dict[str, set[Hashable]] = defaultdict(set)
     reached = [entry]
     for index in reached:

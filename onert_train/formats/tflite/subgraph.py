@@ -1,4 +1,4 @@
-"""Walks a subgraph's operators, and through them the subgraphs that they call."""
+"""Traces a subgraph's operators, and through them the subgraphs that they call."""
 
 from __future__ import annotations
 
@@ -150,7 +150,7 @@ class _Walk:
             self.values[index] = result
 
     def _rounded(self, value: Value, index: int) -> Value:
-        """Operators compute in floats, so this is what makes a quantized result."""
+        """Rounds a quantized result, since operators compute in floats."""
         tensor = self.subgraph.tensor(index)
         if (quantization := tensor.quantization) is None or tensor.span:
             return value

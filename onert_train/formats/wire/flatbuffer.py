@@ -1,18 +1,29 @@
-"""Reads FlatBuffer tables lazily, checking every offset and length against the file."""
+"""Reads FlatBuffer tables lazily, checking every offset and length, and writes them as copy-on-write edits.
+
+Offsets in a FlatBuffer point only forwards, so what is written can refer to bytes that follow it: large buffers,
+or a whole old file for all that stays.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from struct import Struct, unpack_from
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from onert_train.ir import Array
-from onert_train.ir.errors import FileError
+from onert_train.ir.errors import FileError, UnsupportedError
 
 SCALARS = {code: Struct("<" + code) for code in "?bBHiIqQf"}
 
 # A scalar's `struct` code ("i"), a vector of scalars ("[i]"), "string", "[string]", "bytes", "opaque"
 # (any other offset, such as a union's value), a table's layout, or a list holding the layout of a vector's tables.
 Kind: TypeAlias = "str | TableLayout | list[TableLayout]"
+ALIGNMENT = 16  # Of buffers. A prefix is a multiple of it, so the old ones stay aligned.
+
+_SLOT_NAMES = ("Bool", "Int8", "Uint8", "Uint16", "Int32", "Uint32", "Int64", "Uint64", "Float32")
+_PREPEND = {code: f"Prepend{name}Slot" for code, name in zip(SCALARS, _SLOT_NAMES, strict=True)}
 
 
 class Field(NamedTuple):
@@ -88,7 +99,7 @@ class Table:
     __slots__ = ("_offsets", "_vectors", "document", "layout", "position")
 
     def __init__(self, document: Document, layout: TableLayout, position: int | None = None) -> None:
-        """Without a position, every field is absent."""
+        """Opens a table. Without a position, every field is absent."""
         self.document = document
         self.layout = layout
         self.position = position or 0
@@ -105,7 +116,7 @@ class Table:
             self._offsets = unpack_from(f"<{size // 2 - 2}H", document.memory, vtable + 4)
 
     def locate(self, name: str) -> int | None:
-        """Where in the file the field is stored, if it is."""
+        """Returns where in the file the field is stored, if it is."""
         slot = self.layout.fields[name].slot
         offset = self._offsets[slot] if slot < len(self._offsets) else 0
         return self.position + offset if offset else None
@@ -168,3 +179,112 @@ class Table:
             return document.text(span)
         self._vectors[name] = unpack_from(f"<{len(span) // size}{code}", document.memory, span.start)
         return self._vectors[name]
+
+
+class Record(dict[str, Any]):
+    """A table to write. Wherever a table belongs, a field may hold a Record or a Table of the old file."""
+
+    def __init__(self, layout: TableLayout, base: Table | None = None, /, **fields: Any) -> None:
+        """Fields that are not given come from `base`, by name. One that is None is left out."""
+        super().__init__(fields)
+        self.layout = layout
+        self.base = base
+
+    def __missing__(self, name: str) -> Any:
+        if self.base is not None:
+            return self.base[name]
+        field = self.layout.fields[name]
+        return field.default if field.scalar else "" if field.kind == "string" else ()
+
+
+class Behind(int):
+    """Stands for a vector at this position in the bytes that follow the tables."""
+
+
+class UnknownFieldError(UnsupportedError):
+    """A table cannot be moved, since nothing says whether one of its fields is a number or an offset."""
+
+    def __init__(self, table: str) -> None:
+        super().__init__(
+            f"this export must rebuild a {table} table that has fields from a newer schema. Update onert-train."
+        )
+
+
+def unpacked(table: Table | Record, union: Callable[[Table, str], Table]) -> Record:
+    """Copies a table and all below it out of its file. `union` opens a table's opaque field."""
+    base, fields = (table, {}) if isinstance(table, Table) else (table.base, table)
+    copy = Record(table.layout, **fields)
+    if base is not None and base.has_unknown_fields:
+        raise UnknownFieldError(base.layout.name)
+    for name, field in copy.layout.fields.items():
+        if name not in copy and base is not None and name in base.layout.fields and base.locate(name):
+            copy[name] = union(base, name) if field.kind == "opaque" else base.verbatim(name)
+        if isinstance(value := copy.get(name), Table | Record):
+            copy[name] = unpacked(value, union)
+        elif value and isinstance(field.kind, list):
+            copy[name] = [unpacked(each, union) for each in value]
+    return copy
+
+
+def edited(table: Table, layout: TableLayout, /, **changes: Any) -> Table | Record:
+    """Returns `table` with `changes`, and with its fields where `layout` has them; itself, if it is so already."""
+    moves = any(
+        layout.fields.get(name) != field and table.locate(name) is not None
+        for name, field in table.layout.fields.items()
+    )
+    return Record(layout, table, **changes) if changes or moves else table
+
+
+def serialize(root: Record, identifier: bytes) -> bytes:
+    """Returns a file that starts at `root`. If that refers to an old file, the old bytes must follow these."""
+    import flatbuffers
+
+    builder = flatbuffers.Builder(1024)
+    try:
+        builder.Prep(ALIGNMENT, 0)
+        builder.Finish(_table(builder, root), identifier)
+    except flatbuffers.builder.BuilderSizeError:
+        raise UnsupportedError("over 2 GB of new weights do not fit in a FlatBuffer. Write fewer.") from None
+    return bytes(builder.Output())
+
+
+def _table(builder: Any, record: Table | Record) -> int:
+    # The builder counts backwards from its end, so what lies behind that end is at a negative offset.
+    if isinstance(record, Table):
+        return -record.position
+    base, values = record.base, {}
+    if base is not None and base.has_unknown_fields:
+        raise UnknownFieldError(base.layout.name)
+    for name, field in record.layout.fields.items():
+        if name in record:
+            if (value := record[name]) is not None:
+                values[name] = value if field.scalar else _child(builder, field.kind, value)
+        elif base is not None and name in base.layout.fields and (at := base.locate(name)) is not None:
+            values[name] = base[name] if field.scalar else -base.document.follow(at, name)
+    builder.StartObject(len(record.layout.fields))
+    for name, value in values.items():
+        field = record.layout.fields[name]
+        if field.scalar:
+            getattr(builder, _PREPEND[str(field.kind)])(field.slot, value, field.default)
+        else:
+            builder.PrependUOffsetTRelativeSlot(field.slot, value, 0)
+    return int(builder.EndObject())
+
+
+def _child(builder: Any, kind: Kind, value: Any) -> int:
+    if isinstance(kind, TableLayout) or kind == "opaque":
+        return _table(builder, value)
+    if isinstance(value, Behind):
+        return -value
+    if isinstance(kind, list) or kind == "[string]":
+        tables = [_child(builder, kind[0] if isinstance(kind, list) else "string", item) for item in value]
+        builder.StartVector(4, len(tables), 4)
+        for table in reversed(tables):
+            builder.PrependUOffsetTRelative(table)
+        return int(builder.EndVector())
+    if kind == "string":
+        return int(builder.CreateString(value, errors="replace"))
+    if kind == "bytes":
+        builder.Prep(ALIGNMENT, len(value))
+        return int(builder.CreateByteVector(value))
+    return int(builder.CreateNumpyVector(np.array(value, str(kind[1]))))

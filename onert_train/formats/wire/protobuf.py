@@ -59,7 +59,7 @@ class Message:
         return [Message(self.data, field, self) for field in self._all(number, BYTES)]
 
     def child(self, number: int) -> Message:
-        """An absent one is empty."""
+        """Parses a message field. An absent one is empty."""
         fields = self._all(number, BYTES) or [Field(number, BYTES, 0, 0, 0)]
         if len(fields) > 1:
             raise FileError(f"the field at byte {fields[1].tag} is given twice")
@@ -80,7 +80,7 @@ class Message:
         return _signed(_varint(self.data, fields[-1].start, fields[-1].stop)[0]) if fields else default
 
     def integers(self, number: int) -> list[int]:
-        """A short repeated field, packed or not."""
+        """Reads a short repeated field, packed or not."""
         payload, position, values = self._payload(number, VARINT), 0, []
         while position < len(payload):
             value, position = _varint(payload, position, len(payload))
@@ -88,7 +88,7 @@ class Message:
         return values
 
     def integer_array(self, number: int) -> Array:
-        """A long one, as uint64."""
+        """Reads a long repeated field, as uint64."""
         payload = np.frombuffer(self._payload(number, VARINT), np.uint8)
         stops = np.flatnonzero(payload < 0x80) + 1
         lengths = np.diff(stops, prepend=0)
@@ -102,7 +102,7 @@ class Message:
         return values
 
     def reals(self, number: int, dtype: DType) -> Array:
-        """A repeated float or double field. A packed one is not copied."""
+        """Reads a repeated float or double field. A packed one is not copied."""
         payload = self._payload(number, FIXED32 if dtype.itemsize == 4 else FIXED64)
         if len(payload) % dtype.itemsize:
             raise FileError(f"the message at byte {self.place.start} holds a broken number")
@@ -127,7 +127,7 @@ def _field(data: memoryview, tag: int, stop: int) -> Field:
 
 
 def _varint(data: memoryview, start: int, stop: int) -> tuple[int, int]:
-    """The number, and where it ends."""
+    """Returns the number, and where it ends."""
     if start < stop and data[start] < 0x80:
         return data[start], start + 1
     value = 0
@@ -168,7 +168,7 @@ def text_fields(number: int, *texts: str) -> Chunks:
 
 
 def edited(message: Message, changes: Mapping[int, Chunks]) -> Chunks:
-    """The message's content, with these whole fields in place of all that have their numbers."""
+    """Returns the message's content, with these whole fields in place of all that have their numbers."""
     pending, chunks = dict(changes), Chunks()
     for field in message.fields:
         if field.number in changes:
@@ -179,7 +179,7 @@ def edited(message: Message, changes: Mapping[int, Chunks]) -> Chunks:
 
 
 def spliced(root: Message, replacements: Iterable[tuple[Message, Chunks]]) -> Chunks:
-    """The file, with whole fields in place of those that hold these messages. All other bytes are kept."""
+    """Returns the file, with whole fields in place of those that hold these messages. All other bytes are kept."""
     fields: dict[Field, Chunks] = {}
     ancestors: dict[Field, Message] = {}
     for message, chunks in replacements:

@@ -17,7 +17,7 @@ from onnx.backend.test.loader import load_model_tests
 
 import onert_train as ot
 from onert_train.formats.onnx.operators import OPERATORS
-from onert_train.formats.onnx.walk import OLDEST_OPSET
+from onert_train.formats.onnx.reader import OLDEST_OPSET
 from onert_train.ir.errors import UnsupportedError
 from recipes.pages import DOCS, filled
 

@@ -66,7 +66,7 @@ class Node:
         return self._read(name, Kind.TENSOR, lambda tensor: tensor.array(), default)
 
     def dtype(self, name: str, default: T | _Required = _REQUIRED) -> DType | T:
-        """An integer attribute that names an element type."""
+        """Reads an integer attribute that names an element type."""
         return self._read(name, Kind.INT, dtype_of, default)
 
     def body(self, name: str) -> Body:

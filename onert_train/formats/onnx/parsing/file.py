@@ -86,7 +86,7 @@ class Initializer:
 
     @property
     def is_shared(self) -> bool:
-        """Whether `tensor` is stored for another weight."""
+        """Tells whether `tensor` is stored for another weight."""
         return self.alias is not None and self.alias.origin.kind == "Identity"
 
     @cached_property
@@ -95,7 +95,7 @@ class Initializer:
 
     @cached_property
     def is_uniform(self) -> bool:
-        """Whether it holds one float throughout."""
+        """Tells whether it holds one float throughout."""
         try:
             flat = self.array.reshape(-1)
         except UnsupportedError:
@@ -193,14 +193,8 @@ class File:
     def _function(self, message: Message) -> tuple[tuple[str, str], Function]:
         kind = _kind(_domain(message.text(FunctionProto.DOMAIN)), message.text(FunctionProto.NAME))
         layers = self._layers(message.children(FunctionProto.NODE), 0)
-        body = Body(
-            f"function {kind!r}",
-            layers,
-            message.texts(FunctionProto.INPUT),
-            message.texts(FunctionProto.OUTPUT),
-            {},
-            [],
-        )
+        inputs, outputs = message.texts(FunctionProto.INPUT), message.texts(FunctionProto.OUTPUT)
+        body = Body(f"function {kind!r}", layers, inputs, outputs, {}, [])
         opsets = self.opsets | _opsets(message.children(FunctionProto.OPSET_IMPORT))
         return (kind, message.text(FunctionProto.OVERLOAD)), Function(
             body, opsets, self._attributes(message.children(FunctionProto.ATTRIBUTE_PROTO), 0)
@@ -209,24 +203,14 @@ class File:
     def _layers(self, nodes: list[Message], depth: int) -> list[Layer]:
         layers = []
         for position, node in enumerate(nodes):
-            inputs, outputs, domain = (
-                tuple(node.texts(NodeProto.INPUT)),
-                tuple(node.texts(NodeProto.OUTPUT)),
-                _domain(node.text(NodeProto.DOMAIN)),
-            )
-            origin = Origin(
-                position,
-                _kind(domain, node.text(NodeProto.OP_TYPE)),
-                node.text(NodeProto.NAME) or "".join(outputs[:1]),
-            )
+            inputs, outputs = tuple(node.texts(NodeProto.INPUT)), tuple(node.texts(NodeProto.OUTPUT))
+            domain, overload = _domain(node.text(NodeProto.DOMAIN)), node.text(NodeProto.OVERLOAD)
+            name = node.text(NodeProto.NAME) or "".join(outputs[:1])
+            origin = Origin(position, _kind(domain, node.text(NodeProto.OP_TYPE)), name)
             attributes = self._attributes(node.children(NodeProto.ATTRIBUTE), depth)
             graphs = [each.value for each in attributes.values() if isinstance(each.value, Body)]
             captured = tuple(dict.fromkeys(name for graph in graphs for name in graph.captured))
-            layers.append(
-                Layer(
-                    node, origin, domain, node.text(NodeProto.OVERLOAD), inputs, outputs, attributes, captured
-                )
-            )
+            layers.append(Layer(node, origin, domain, overload, inputs, outputs, attributes, captured))
         return [x._replace(origin=x.origin._replace(position=at)) for at, x in enumerate(_in_order(layers))]
 
     def _attributes(self, messages: list[Message], depth: int) -> dict[str, Attribute]:
@@ -261,7 +245,7 @@ class File:
 
 
 def _deduplicated(layers: list[Layer], initializers: dict[str, Initializer]) -> Iterator[Initializer]:
-    """The weights that PyTorch stored as an Identity of another, because they were equal.
+    """Returns the weights that PyTorch stored as an Identity of another, because they were equal.
 
     Weights that hold one number throughout, like the ones and zeros of new layers, are equal by chance. Any
     others are equal because they are one weight.

@@ -34,7 +34,7 @@ CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
 def dtype_of(code: int) -> DType:
-    """The element type that ONNX numbers so."""
+    """Returns the element type that ONNX numbers so."""
     if code <= 0:
         raise FileError(f"there is no element type {code}")
     if code not in DTYPES:
@@ -47,7 +47,7 @@ def raw_bytes(array: Array) -> memoryview:
 
 
 def tensor_content(name: str, array: Array) -> Chunks:
-    """The fields of a new TensorProto."""
+    """Returns the fields of a new TensorProto."""
     return [
         *(integer_field(TensorProto.DIMS, size) for size in array.shape),
         integer_field(TensorProto.DATA_TYPE, CODES[array.dtype]),
@@ -68,7 +68,7 @@ class DataFiles:
         return [self._model.parent / location for location in self._mapped]
 
     def read(self, tensor: Message, nbytes: int | None = None) -> memoryview:
-        """The bytes of a tensor that is stored outside. `nbytes` counts if the tensor states no length."""
+        """Returns the bytes of a tensor that is stored outside. `nbytes` counts if the tensor states no length."""
         entries = {x.text(Entry.KEY): x.text(Entry.VALUE) for x in tensor.children(TensorProto.EXTERNAL_DATA)}
         location, name = entries.get("location", ""), tensor.text(TensorProto.NAME)
         data = self._map(location)
@@ -134,7 +134,7 @@ class Tensor:
         return self._files.read(self.message, self.type.nbytes if is_sized else None)
 
     def array(self) -> Array:
-        """Read-only, and a view of the file unless it stores integers one by one."""
+        """Returns a read-only array, which is a view of the file unless that stores integers one by one."""
         type = self.type
         flat = self._elements(type.dtype)
         if flat.size != type.size:
@@ -154,9 +154,6 @@ class Tensor:
             return message.reals(
                 TensorProto.FLOAT_DATA if dtype == FLOAT32 else TensorProto.DOUBLE_DATA, dtype
             )
-        wide = {
-            "int64": TensorProto.INT64_DATA,
-            **dict.fromkeys(("uint32", "uint64"), TensorProto.UINT64_DATA),
-        }
-        bits = message.integer_array(wide.get(dtype.name, TensorProto.INT32_DATA))
-        return bits.astype(f"u{dtype.itemsize}").view(dtype)
+        wide = TensorProto.INT64_DATA if dtype.kind == "i" else TensorProto.UINT64_DATA
+        field = wide if dtype.name in ("int64", "uint32", "uint64") else TensorProto.INT32_DATA
+        return message.integer_array(field).astype(f"u{dtype.itemsize}").view(dtype)

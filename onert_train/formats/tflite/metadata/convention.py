@@ -10,11 +10,10 @@ import numpy as np
 
 from onert_train.formats.tflite.metadata import schema
 from onert_train.formats.tflite.metadata.editor import MetadataEditor, label_files, units
-from onert_train.formats.wire.records import Record
+from onert_train.formats.wire.flatbuffer import Record
 from onert_train.ir import Array
 from onert_train.ir.errors import FileError
-from onert_train.model.convention import Convention, as_preprocessing, is_same, normalization, warn
-from onert_train.model.metadata import Metadata
+from onert_train.model.metadata import Convention, Metadata, as_preprocessing, is_same, normalization, warn
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,13 +27,7 @@ class TFLiteMetadata(Convention):
         if not self._is_described(editor.main):
             return Metadata()
         labels = self._labels(editor)
-        named = (
-            [labels[self.output]]
-            if self.output in labels
-            else []
-            if self.output is not None
-            else [*labels.values()]
-        )
+        named = [names for at, names in labels.items() if self.output in (None, at)]
         rows = None if at is None else self._applied(editor.main["inputs"][at])
         return Metadata(named[0] if len(named) == 1 else (), {} if rows is None else as_preprocessing(rows))
 
@@ -56,10 +49,8 @@ class TFLiteMetadata(Convention):
         return editor.finish(own.classes, bool(self.new_heads))
 
     def _is_described(self, main: Record) -> bool:
-        return (len(main["inputs"]), len(main["outputs"])) == (
-            len(self.graph.inputs),
-            len(self.graph.outputs),
-        )
+        inputs_fit = len(main["inputs"]) == len(self.graph.inputs)
+        return inputs_fit and len(main["outputs"]) == len(self.graph.outputs)
 
     def _labels(self, editor: MetadataEditor) -> dict[int, tuple[str, ...]]:
         """Returns the names in each output's first label file, which is the default one, where they fit."""
@@ -80,11 +71,8 @@ class TFLiteMetadata(Convention):
         targets = [self.output] if self.output is not None else meant if len(meant) == 1 else []
         for at, tensor in enumerate(outputs):
             names = classes if at in targets and at in fitting else ()
-            if (
-                len(names) == 2
-                and self.fits(1, at)
-                and self.graph.operands[self.graph.outputs[at]].type.is_float
-            ):
+            is_float = self.graph.operands[self.graph.outputs[at]].type.is_float
+            if len(names) == 2 and self.fits(1, at) and is_float:
                 names = names[1:]  # One unit gives the probability of the second class.
             if at in self.new_heads:
                 editor.forget_scores(tensor)
@@ -119,11 +107,8 @@ class TFLiteMetadata(Convention):
         if x.rank != 4 or not y.is_float or y.rank < 2 or set(y.shape[1:-1]) - {1}:
             return 0
         # A spectrogram has one channel too.
-        is_image = (
-            x.shape[3] in (1, 3)
-            if "resize" in own.preprocessing
-            else x.shape[3] == 3 and 1 not in x.shape[1:]
-        )
+        is_colored = x.shape[3] == 3 and 1 not in x.shape[1:]
+        is_image = x.shape[3] in (1, 3) if "resize" in own.preprocessing else is_colored
         is_scaled = x.dtype == np.uint8 or normalization(own.preprocessing) is not None
         is_rgb = own.preprocessing.get("channel_order") != "bgr"
         return x.shape[3] if is_image and is_scaled and is_rgb and self.fits(len(own.classes), 0) else 0

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count
 
 import numpy as np
 
 from onert_train.formats.tflite.metadata import schema
 from onert_train.formats.tflite.metadata.archive import ARCHIVE, unzipped, zipped
-from onert_train.formats.wire.flatbuffer import Document
-from onert_train.formats.wire.records import Record, UnknownFieldError, serialize, unpacked
+from onert_train.formats.wire.flatbuffer import Document, Record, UnknownFieldError, serialize, unpacked
 from onert_train.ir import Array
 from onert_train.ir.errors import FileError
-from onert_train.model.convention import mentions, normalization, warn
+from onert_train.model.metadata import mentions, warn
 
 _LABELS = (schema.AXIS_LABELS, schema.VALUE_LABELS)
 _SCORE_UNITS = {schema.CALIBRATION: "the score calibration", schema.THRESHOLD: "the score threshold"}
@@ -58,29 +57,20 @@ class MetadataEditor:
     def forget_scores(self, tensor: Record) -> None:
         """Removes what was fitted to an output's former classes, or said of them."""
         for owner, name in ((tensor, "process_units"), (self.main, "output_process_units")):
-            tags = [unit["options_type"] for unit in owner[name]]
-            self._dropped += [_SCORE_UNITS[tag] for tag in tags if tag in _SCORE_UNITS]
-            _keep(owner, name, [tag not in _SCORE_UNITS for tag in tags])
-        _keep(
-            tensor,
-            "associated_files",
-            [x["type"] != schema.CALIBRATION_FILE for x in tensor["associated_files"]],
-        )
+            stale = _remove(owner, name, lambda x: x["options_type"] in _SCORE_UNITS)
+            self._dropped += [_SCORE_UNITS[x["options_type"]] for x in stale]
+        _remove(tensor, "associated_files", lambda x: x["type"] == schema.CALIBRATION_FILE)
         if tensor["stats"] and max(map(len, tensor["stats"].values())) > 1:
             del tensor["stats"]
         # A segmenter's entry names only its activation, while a detector's counts the classes.
-        names = [each["name"] for each in self.main["custom_metadata"]]
-        self._dropped += [repr(name) for name in names if name != "SEGMENTER_METADATA"]
-        _keep(self.main, "custom_metadata", [name == "SEGMENTER_METADATA" for name in names])
+        stale = _remove(self.main, "custom_metadata", lambda x: x["name"] != "SEGMENTER_METADATA")
+        self._dropped += [repr(x["name"]) for x in stale]
         for owner in (tensor, self.main, self.model):
             owner.pop("description", None)
 
     def set_labels(self, tensor: Record, names: Sequence[str]) -> None:
         """Writes the names in the default file. Other locales keep their words for the classes that stay."""
-        old = label_files(tensor)
-        _keep(
-            tensor, "associated_files", [file["type"] not in _LABELS for file in tensor["associated_files"]]
-        )
+        old = _remove(tensor, "associated_files", lambda x: x["type"] in _LABELS)
         files = old or [Record(schema.FILE, name="labels.txt", type=schema.AXIS_LABELS)]
         former, kept = self.lines(files[0]) if old else [], list[Record]()
         self._gone.update(former)
@@ -107,19 +97,13 @@ class MetadataEditor:
 
     def forget_colors(self, tensor: Record) -> None:
         """Removes the claim that the input is RGB. The schema has no word for BGR."""
-        if (properties := tensor["content"]["content_properties"]) and properties[
-            "color_space"
-        ] == schema.RGB:
+        properties = tensor["content"]["content_properties"]
+        if properties and properties["color_space"] == schema.RGB:
             del properties["color_space"]
             self._dropped.append("the colour space RGB")
 
     def set_normalization(self, tensor: Record, rows: Array | None) -> None:
-        old = [normalization(unit["options"] or {}) for unit in units(tensor, schema.NORMALIZATION)]
-        _keep(
-            tensor,
-            "process_units",
-            [x["options_type"] != schema.NORMALIZATION for x in tensor["process_units"]],
-        )
+        old = _remove(tensor, "process_units", lambda x: x["options_type"] == schema.NORMALIZATION)
         has_stats = bool(tensor.pop("stats", None))
         tensor.pop("description", None)  # It usually spells out the range.
         if rows is None:
@@ -140,15 +124,13 @@ class MetadataEditor:
             for name in ("name", "description"):
                 if mentions(str(owner[name]), gone):
                     owner[name] = "Tuned model" if name == "name" and owner is self.model else None
+
+        def is_stale(file: Record) -> bool:
+            is_of_head = has_new_head and file["type"] in (*_LABELS, schema.CALIBRATION_FILE)
+            return is_of_head or mentions(self._files.get(file["name"], b""), gone)
+
         for owner in (self.model, self.main):
-            is_true = [
-                not (has_new_head and x["type"] in (*_LABELS, schema.CALIBRATION_FILE))
-                and not mentions(self._files.get(x["name"], b""), gone)
-                for x in owner["associated_files"]
-            ]
-            pairs = zip(owner["associated_files"], is_true, strict=True)
-            self._dropped += [f"the former {x['name']}" for x, stays in pairs if not stays]
-            _keep(owner, "associated_files", is_true)
+            self._dropped += [f"the former {x['name']}" for x in _remove(owner, "associated_files", is_stale)]
         named, were_named = ({file["name"] for file in _files_in(x)} for x in (self.model, old_model))
         for name in sorted(self._files.keys() - named):
             # Nothing says what a file is that the metadata never named, and some tools keep the labels in one.
@@ -180,9 +162,11 @@ def _opened(entries: Mapping[str, bytes]) -> Record:
         raise FileError(f"{schema.ENTRY} has fields from a newer schema") from None
 
 
-def _keep(owner: Record, name: str, chosen: Sequence[bool]) -> None:
-    if not all(chosen):
-        owner[name] = [item for item, is_chosen in zip(owner[name], chosen, strict=True) if is_chosen]
+def _remove(owner: Record, name: str, is_stale: Callable[[Record], object]) -> list[Record]:
+    """Takes items out of a list field, and returns them."""
+    if stale := list(filter(is_stale, owner[name])):
+        owner[name] = [item for item in owner[name] if not is_stale(item)]
+    return stale
 
 
 def _files_in(value: object) -> Iterator[Record]:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from onert_train.formats.wire.flatbuffer import Table, TableLayout
-from onert_train.formats.wire.records import Record
+from onert_train.formats.wire.flatbuffer import Record, Table, TableLayout
 
 ENTRY, IDENTIFIER = "TFLITE_METADATA", b"M001"
 

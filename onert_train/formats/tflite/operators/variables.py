@@ -35,7 +35,7 @@ class VariableTracer(FileTracer):
         return value
 
     def variable(self, handle: Value) -> Hashable:
-        """None if that is known only while the model runs."""
+        """Returns the handle's variable, or None if that is known only while the model runs."""
         return self._handles.get(handle.index)
 
     @contextmanager
@@ -76,7 +76,7 @@ class VariableTracer(FileTracer):
             self._initial[variable] = value
 
     def _mark_unsupported(self, reason: str) -> None:
-        """An assignment has no result that a placeholder could stand for, so the model's outputs get one."""
+        """Gives the model's outputs a placeholder, since an assignment has no result that could take one."""
         self._unsupported_reason = self._unsupported_reason or f"{self.origin}: {reason}"
 
     def finish(self, outputs: Iterable[int]) -> Graph:

@@ -54,7 +54,7 @@ class File:
             self.tensors[subgraph][index] = self.tensors[subgraph][index]._replace(name=name)
 
     def array(self, tensor: Tensor) -> Array:
-        """A constant's content: a read-only view of the file, or a copy if that would be misaligned."""
+        """Returns a constant's content: a read-only view of the file, or a copy if that would be misaligned."""
         dtype = (tensor.quantization or tensor.type).dtype
         array = self.data[tensor.span.start : tensor.span.stop].view(dtype)
         if not array.flags.aligned:
@@ -88,7 +88,7 @@ class File:
             raise FileError(f"tensor {index} ({name!r}): {error}") from None
 
     def _packing(self, table: Table) -> str:
-        """How the tensor is stored, if not as a plain array."""
+        """Says how the tensor is stored, if not as a plain array."""
         if (code := table["type"]) not in DTYPES and code != RESOURCE:
             return f"of type {self.dialect.types.get(code, f'{code}, which is unknown')}"
         if table["sparsity"] is not None:
@@ -130,7 +130,7 @@ def _quantization(tensor: Table, declared: TensorType, is_constant: bool) -> Qua
 
 
 def metadata_entry(data: Array, name: str) -> bytes:
-    """Empty if there is none. Reads no tensors, so it is cheap."""
+    """Returns an entry, which is empty if there is none. Reads no tensors, so it is cheap."""
     model = Document(data).root(TFLITE.model)  # The dialects agree on these fields.
     for entry in model["metadata"]:
         if entry["name"] == name:
@@ -140,7 +140,7 @@ def metadata_entry(data: Array, name: str) -> bytes:
 
 
 def is_extended(offset: int) -> bool:
-    """Whether data lies behind the FlatBuffer, at `offset`. Converters write 1 as a placeholder."""
+    """Tells whether data lies behind the FlatBuffer, at `offset`. Converters write 1 as a placeholder."""
     return offset > 1
 
 
@@ -152,7 +152,7 @@ def _buffer_span(buffer: Table) -> range:
 
 
 def item(items: Sequence[Item], index: int, kind: str) -> Item:
-    """`items[index]`, for an index that comes from the file."""
+    """Returns `items[index]`, for an index that comes from the file."""
     if not 0 <= index < len(items):
         raise FileError(f"there is no {kind} {index}, as the file has {len(items)}")
     return items[index]

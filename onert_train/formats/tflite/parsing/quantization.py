@@ -12,8 +12,7 @@ import numpy as np
 from onert_train.formats.exporting.weights import BiasedLayer
 from onert_train.formats.tflite.parsing.file import File, Tensor
 from onert_train.formats.tflite.parsing.schema import QUANTIZATION, builtin_code
-from onert_train.formats.wire.flatbuffer import Table
-from onert_train.formats.wire.records import Record
+from onert_train.formats.wire.flatbuffer import Record, Table
 from onert_train.ir import Array
 from onert_train.ir.quantization import Quantization
 
@@ -53,7 +52,7 @@ class _Use(NamedTuple):
 
 
 def _uses(file: File) -> Iterator[_Use]:
-    """Whatever is out of range here is reported when its subgraph is walked."""
+    """Yields each operator's tensors. An index out of range is reported when its subgraph is traced."""
     kinds = dict(enumerate(file.dialect.operators.get(builtin_code(x)) for x in file.model["operator_codes"]))
     for at, subgraph in enumerate(file.subgraphs):
         yield _Use("the caller", at, subgraph["inputs"], ())
@@ -67,7 +66,7 @@ def _quantized(file: File, use: _Use, indices: Sequence[int]) -> list[int]:
 
 
 def _biased(file: File) -> Iterator[tuple[int, list[int]]]:
-    """The subgraph of each integer layer with a bias, and its input, kernel and bias."""
+    """Yields the subgraph of each integer layer with a bias, and its input, kernel and bias."""
     for use in _uses(file):
         indices = [use.inputs[at] for at in _BIASED.get(use.kind, ()) if at < len(use.inputs)]
         if len(_quantized(file, use, indices)) == 3:
@@ -119,7 +118,7 @@ def _apply_kernel_rules(file: File) -> None:
 
 
 def _group(file: File) -> None:
-    """Names each activation's group after the first of the tensors that moving operators connect it with."""
+    """Names each activation's group after the first of the tensors that pass-through operators connect it with."""
     parents: dict[tuple[int, int], tuple[int, int]] = {}
 
     def root(place: tuple[int, int]) -> tuple[int, int]:
@@ -139,7 +138,7 @@ def _group(file: File) -> None:
 
 
 def _as_hybrid_weight(tensor: Tensor) -> Tensor:
-    """Beside float activations, LiteRT reads uint8 as int8, which is what converters wrote before it had that type."""
+    """Reads uint8 as int8, as LiteRT does beside float activations: old converters had no int8."""
     own = tensor.quantization
     if own is None or own.dtype != _UINT8 or own.zero_point.any():
         return tensor

@@ -85,7 +85,7 @@ class Options(TableLayout):
         self.tag, self.union = tag, union
 
     def of(self, operator: Table) -> Table:
-        """As in LiteRT, options of another kind count as none."""
+        """Reads an operator's options. As in LiteRT, those of another kind count as none."""
         if self.tag and operator[f"{self.union}_type"] == self.tag:
             return operator.union(self.union, self)
         return Table(operator.document, self)
@@ -108,7 +108,7 @@ class Dialect(NamedTuple):
 def _layouts(
     model_tail: dict[str, str], subgraph_tail: dict[str, str], tensor_tail: dict[str, str]
 ) -> tuple[TableLayout, TableLayout, TableLayout]:
-    """The three tables whose last slots differ between the dialects."""
+    """Returns the three tables whose last slots differ between the dialects."""
     tensor = TableLayout(
         "Tensor",
         shape="[i]",
@@ -169,7 +169,7 @@ CIRCLE = Dialect(
 
 
 def dialect_for(path: Path) -> Dialect:
-    """The dialect in which to write `path`."""
+    """Returns the dialect in which to write `path`."""
     for dialect in (TFLITE, CIRCLE):
         if path.suffix.lower() == dialect.suffix:
             return dialect
@@ -182,12 +182,12 @@ def dialect_for(path: Path) -> Dialect:
 
 
 def builtin_code(operator_code: Table) -> int:
-    """Old files fill only the 8-bit field, and some new ones only the 32-bit one."""
+    """Reads the code. Old files fill only the 8-bit field, and some new ones only the 32-bit one."""
     old: int = operator_code["deprecated_builtin_code"]
     new: int = operator_code["builtin_code"]
     return min(old, new) if min(old, new) < 0 else max(old, new)
 
 
 def code_fields(code: int) -> dict[str, int]:
-    """The fields of an OperatorCode that every runtime reads as `code`."""
+    """Returns the fields of an OperatorCode that every runtime reads as `code`."""
     return {"deprecated_builtin_code": min(code, 127), "builtin_code": code}
