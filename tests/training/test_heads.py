@@ -241,7 +241,7 @@ def ending_in(tail):
             lambda: ot.replace_head(ending_in(lambda net, x, y: net.concat([y, y])), 2),
             "behind its last layer",
         ),
-        (lambda: ot.replace_head(ending_in(lambda net, x, y: [y, net.relu(x)]), 2), "output="),
+        (lambda: ot.replace_head(ending_in(lambda net, x, y: [y, net.relu(x)]), 2), "`output`"),
         (lambda: ot.replace_head(built(activation="softmax"), 1), "at least two"),
         (lambda: ot.replace_head(built(), 0), "at least 1"),
         (lambda: ot.replace_head(built(), 2.0), "at least 1"),
