@@ -112,7 +112,7 @@ def compile_library(trainer: Trainer, isa: str, threads: int, budget: str | int 
         outputs=single.specialization.tensor_specs("output", single.specialization.graph.outputs),
         batch_size=size,
         prediction_size=single.model_batch_size,
-        learning_rate=trainer.optimizer._rate(state.updates),
+        learning_rate=trainer.optimizer.rate_after(state.updates),
         rate=rate,
         step=step,
         keys=keys,

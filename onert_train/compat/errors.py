@@ -1,12 +1,15 @@
-"""onert's exceptions. Each is an `ot.Error` too, and gives the reason after onert's status name."""
+"""onert's exceptions, which are `ot.Error`s that start with its status names, and the look-ups that raise them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Integral
+from typing import TypeVar
 
 from onert_train.ir.errors import DataError, Error, NonFiniteError, OptionError
+
+Found = TypeVar("Found")
 
 
 class OnertError(Error, RuntimeError):
@@ -65,3 +68,17 @@ def checked_index(role: str, index: object, count: int) -> int:
     if not isinstance(index, Integral) or not 0 <= int(index) < count:
         raise OnertValueError(f"there is no {role} {index!r}; the model's are 0 to {count - 1}")
     return int(index)
+
+
+def create(role: str, name: str, classes: Mapping[str, Callable[[], Found]]) -> Found:
+    if name not in classes:
+        raise OnertValueError(f"there is no {role} {name!r}; choose from {', '.join(classes)}")
+    return classes[name]()
+
+
+def code_of(role: str, instance: object, codes: Mapping[type, Found]) -> Found:
+    for kind, code in codes.items():
+        if isinstance(instance, kind):
+            return code
+    names = " or ".join(kind.__name__ for kind in codes)
+    raise OnertValueError(f"the {role} must be {names}, but is {instance!r}. ot.Trainer takes others")

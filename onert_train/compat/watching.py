@@ -1,11 +1,11 @@
-"""The observers that onert's configuration keys ask for."""
+"""Watches runs: with the observers that onert's configuration keys ask for, and with a stopwatch."""
 
 from __future__ import annotations
 
 import warnings
 import weakref
 from pathlib import Path
-from time import monotonic
+from time import monotonic, perf_counter
 
 from onert_train.compat.config import Config
 from onert_train.compiler.observer import Observer
@@ -69,3 +69,13 @@ class Watchers:
     def note_run(self) -> None:
         if self._ranges:
             self._ranges.note_run()
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self._start = perf_counter()
+
+    def lap(self) -> float:
+        """Returns the milliseconds since the start or the last lap."""
+        start, self._start = self._start, perf_counter()
+        return (self._start - start) * 1000

@@ -10,7 +10,6 @@ if find_spec("flwr") is None:
 
 os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")  # It is read on import.
 
-from onert_train.federated.arrays import get_arrays, set_arrays
-from onert_train.federated.client import Node, client_app
+from onert_train.federated.client import Node, client_app, get_arrays, set_arrays
 
 __all__ = ["Node", "client_app", "get_arrays", "set_arrays"]

@@ -1,4 +1,4 @@
-"""Answers Flower's messages: one round of training, or one evaluation."""
+"""Answers Flower's messages, to train for a round or to evaluate, and converts the weights in them."""
 
 from __future__ import annotations
 
@@ -12,13 +12,12 @@ from typing import Any
 
 import flwr.app
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import Mod
 from flwr.common.constant import ErrorCode
 
 from onert_train.compiler.options import whole_number
-from onert_train.federated.arrays import get_arrays, set_arrays
 from onert_train.federated.proximal import Proximal
 from onert_train.ir.errors import DataError, Error, FileError, NonFiniteError, OptionError
 from onert_train.optimizers.settings import number
@@ -172,3 +171,37 @@ class _SampleCounter(Callback):
 
     def on_epoch(self, trainer: Trainer, record: Mapping[str, float]) -> None:
         self.most, self._so_far = max(self.most, self._so_far), 0
+
+
+def get_arrays(trainer: Trainer) -> ArrayRecord:
+    """Returns the trainable weights by name and, with batch_norm="update", the running statistics."""
+    with trainer.engine.lock:
+        return ArrayRecord({name: Array(array) for name, array in trainer.engine.state.constants().items()})
+
+
+def set_arrays(trainer: Trainer, arrays: ArrayRecord) -> None:
+    """Sets the trainer's weights. All that `get_arrays` gives must be there."""
+    if not isinstance(arrays, ArrayRecord):
+        raise OptionError(
+            f"expected Flower's ArrayRecord, such as a strategy's `result.arrays`, not a {type(arrays).__name__}"
+        )
+    if not arrays:
+        raise OptionError(
+            "there are no arrays. A strategy ends with none if no node has ever replied with weights; "
+            "its log has the nodes' errors"
+        )
+    with trainer.engine.lock:
+        if missing := [name for name in trainer.engine.state.constants() if name not in arrays]:
+            raise OptionError(
+                f"the arrays lack the weight {missing[0]!r}, and hold {next(iter(arrays))!r} first. "
+                "Give the server and the nodes the same model, `trainable` and `batch_norm`"
+            )
+        weights = {}
+        for name, array in arrays.items():
+            try:
+                weights[name] = array.numpy()
+            except (TypeError, ValueError, EOFError) as error:
+                raise OptionError(
+                    f"the array {name!r} cannot be read ({error}). Make it from NumPy's"
+                ) from None
+        trainer.set_weights(weights)

@@ -25,7 +25,7 @@ class Proximal(Optimizer):
     def init_all(self, weights: Mapping[str, Array]) -> Mapping[str, Array]:
         return {**self._inner.init_all(weights), **{_ANCHOR + name: x for name, x in weights.items()}}
 
-    def _update_groups(
+    def update_groups(
         self, weights: Values, gradients: Values, state: Values, step: Step, factors: Mapping[str, float]
     ) -> tuple[Values, Values]:
         pulled = {
@@ -33,7 +33,7 @@ class Proximal(Optimizer):
             for name, gradient in gradients.items()
         }
         own = {key: value for key, value in state.items() if not key.startswith(_ANCHOR)}
-        return self._inner._update_groups(weights, pulled, own, step, factors)
+        return self._inner.update_groups(weights, pulled, own, step, factors)
 
-    def _rate(self, updates_done: int) -> float:
-        return self._inner._rate(updates_done)
+    def rate_after(self, updates_done: int) -> float:
+        return self._inner.rate_after(updates_done)

@@ -89,7 +89,7 @@ class Optimizer:
         """
         return self._update_each(weights, gradients, state, step, {})
 
-    def _update_groups(
+    def update_groups(
         self, weights: Values, gradients: Values, state: Values, step: Step, factors: Mapping[str, float]
     ) -> tuple[Values, Values]:
         """The update, with some weights' learning rates multiplied by a factor."""
@@ -146,13 +146,13 @@ class Optimizer:
             new_state.update({f"{slot}/{name}": value for slot, value in result[1].items()})
         return new_weights, new_state
 
-    def _rate(self, updates_done: int) -> float:
+    def rate_after(self, updates_done: int) -> float:
         given = getattr(self, "learning_rate", None)
         if callable(given):
             return number(f"the schedule's learning rate after {updates_done} updates", given(updates_done))
         return number("learning_rate", given)
 
-    def _identity(self, weights: Mapping[str, Array]) -> str:
+    def state_identity(self, weights: Mapping[str, Array]) -> str:
         """A checkpoint's state is given only to an optimizer with the same identity."""
         return type(self).__name__
 

@@ -38,7 +38,7 @@ class Optax(Optimizer):
         )
 
     def init_all(self, weights: Mapping[str, Array]) -> Mapping[str, Array]:
-        if "ScheduleFree" in self._identity(weights):
+        if "ScheduleFree" in self.state_identity(weights):
             raise OptionError(
                 "a schedule-free optimizer's weights are only where it takes gradients, so scores and exports would "
                 "miss its result. Use one with a schedule, such as optax.adamw(optax.cosine_decay_schedule(...))"
@@ -75,10 +75,10 @@ class Optax(Optimizer):
         results = iter(step.loss.tracer.emit(op, *variables, *gradients.values(), step.loss))
         return {name: next(results) for name in weights}, {key: next(results) for key in state}
 
-    def _rate(self, updates_done: int) -> float:
+    def rate_after(self, updates_done: int) -> float:
         return 0.0
 
-    def _identity(self, weights: Mapping[str, Array]) -> str:
+    def state_identity(self, weights: Mapping[str, Array]) -> str:
         """Names the chain's links by their states, which also shows those that have no tensors."""
         links: list[str] = []
 

@@ -95,8 +95,8 @@ class Adam(Optimizer):
         )
         return weight, {"m": m, "v": v}
 
-    def _identity(self, weights: Mapping[str, Array]) -> str:
-        return super()._identity(weights) + ("(state_bits=8)" if self.state_bits == 8 else "")
+    def state_identity(self, weights: Mapping[str, Array]) -> str:
+        return super().state_identity(weights) + ("(state_bits=8)" if self.state_bits == 8 else "")
 
 
 class AdamW(Adam):

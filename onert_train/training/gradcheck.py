@@ -15,6 +15,7 @@ from onert_train.compiler.passes.precision import widen
 from onert_train.compiler.pipeline import Batch
 from onert_train.data.batching import Samples, TensorSpec
 from onert_train.ir import FLOAT64, Array, Shape
+from onert_train.ir.text import aligned
 from onert_train.losses import Losses
 from onert_train.model.model import Model
 from onert_train.runtime.executor_factory import ExecutorFactory
@@ -22,6 +23,7 @@ from onert_train.runtime.specializations import Specializations
 from onert_train.training.spec import TrainingSpec
 
 _RANDOM_SAMPLES = 2
+_NAME_WIDTH = 48
 # float32 can put an activation on the other side of a ReLU than float64 does, which moves a gradient this much.
 TOLERANCE = 1e-2
 # The first step is small enough to cross few kinks; the others are tried only if it disagrees.
@@ -54,32 +56,16 @@ class GradientReport:
 
     def __str__(self) -> str:
         rows = [("weight", "shape", "gradient norm", "relative error", "")]
-        rows += [
-            (
-                _short(each.name),
-                str(list(each.shape)),
-                f"{each.norm:.2e}",
-                f"{each.error:.1e}",
-                _verdict(each),
-            )
-            for each in self.weights
-        ]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        for each in self.weights:
+            # A name's end tells most.
+            name = each.name if len(each.name) <= _NAME_WIDTH else "..." + each.name[3 - _NAME_WIDTH :]
+            verdict = "WRONG" if not each.ok else "ok" if each.norm else "ok (zero)"
+            rows.append((name, str(list(each.shape)), f"{each.norm:.2e}", f"{each.error:.1e}", verdict))
         passed = sum(weight.ok for weight in self.weights)
         summary = (
             f"{passed} of {len(self.weights)} gradients agree with finite differences within {TOLERANCE:g}"
         )
-        return "\n".join([*lines, summary])
-
-
-def _short(name: str, width: int = 48) -> str:
-    text = "".join(letter if letter.isprintable() else "?" for letter in name)
-    return text if len(text) <= width else "..." + text[3 - width :]
-
-
-def _verdict(check: WeightCheck) -> str:
-    return "WRONG" if not check.ok else "ok" if check.norm else "ok (zero)"
+        return "\n".join([*aligned(rows), summary])
 
 
 def gradcheck(

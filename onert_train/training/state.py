@@ -104,7 +104,7 @@ class TrainState:
         """Sets the variables that the next step reads, and says which update it makes."""
         host = self.variables.host
         if self._update_is_due:
-            host[RATE][...] = self._optimizer._rate(self.updates)
+            host[RATE][...] = self._optimizer.rate_after(self.updates)
         host[STEP][...] = self.updates + 1
         host[PENDING][...] = self.pending
         self.variables.host_changed((RATE, STEP, PENDING))
@@ -186,7 +186,7 @@ class TrainState:
         self.require_finite("nothing was saved")
         tensors, optimizer = (
             self._tensors(self.pending, self.best_weights),
-            self._optimizer._identity(self.weights),
+            self._optimizer.state_identity(self.weights),
         )
         counts = self.steps, self.epochs, self.updates, self.pending
         return Checkpoint(tensors, optimizer, *counts, model, self.progress, self.best, self.provenance)
@@ -247,7 +247,7 @@ class TrainState:
         return {name: _conformed(name, value, ours[name]) for name, value in given.items()}
 
     def _other_optimizer(self, checkpoint: Checkpoint) -> str | None:
-        if checkpoint.optimizer != (ours := self._optimizer._identity(self.weights)):
+        if checkpoint.optimizer != (ours := self._optimizer.state_identity(self.weights)):
             return f"it was saved with {checkpoint.optimizer!r}, and the trainer uses {ours!r}"
         if checkpoint.pending and not self._sums:
             return "it holds gradients that wait for an update, and the optimizer has no `accumulate`"

@@ -10,8 +10,8 @@ import numpy as np
 
 from onert_train.compat.command.raw_data import Split
 from onert_train.compat.experimental.train.metrics import CategoricalAccuracy
-from onert_train.compat.stopwatch import Stopwatch
 from onert_train.compat.training import Training
+from onert_train.compat.watching import Stopwatch
 from onert_train.ir.errors import DataError, NonFiniteError
 from onert_train.training.fit.signals import Signals
 

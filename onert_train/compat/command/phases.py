@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from threading import Event, Thread
 
-from onert_train.compat.stopwatch import Stopwatch
+from onert_train.compat.watching import Stopwatch
 
 _RULE = "=" * 35
 _POLL_SECONDS = 0.1

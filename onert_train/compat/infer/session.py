@@ -9,8 +9,8 @@ from typing import Any, Literal, overload
 from onert_train.compat.common import BaseSession
 from onert_train.compat.errors import OnertValueError, translated
 from onert_train.compat.session import nnfw_session
-from onert_train.compat.stopwatch import Stopwatch
 from onert_train.compat.tensors import as_array, is_reshaped
+from onert_train.compat.watching import Stopwatch
 from onert_train.ir import Array
 
 

@@ -83,7 +83,7 @@ class Update:
             for key, type in self.state.items()
         }
         gradients = clipped(gradients, optimizer.clip_value, optimizer.clip_norm)
-        result = optimizer._update_groups(weights, gradients, state, step, self.rate_factors)
+        result = optimizer.update_groups(weights, gradients, state, step, self.rate_factors)
         updates = [
             (old[key], old[key].lift(value))
             for old, new in zip((weights, state), result, strict=True)

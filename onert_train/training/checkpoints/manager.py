@@ -155,7 +155,7 @@ class Checkpoints:
 
     def c_layout(self) -> StateLayout:
         state = self._state
-        optimizer = self._optimizer._identity(state.weights)
+        optimizer = self._optimizer.state_identity(state.weights)
         return StateLayout(
             {**state.constants(), **state.scales}, state.optimizer_state(), self.c_model, optimizer
         )

@@ -21,7 +21,7 @@ from onert_train.compat.experimental.train.optimizer.registry import OptimizerRe
 from onert_train.compat.records import lossinfo, traininfo
 from onert_train.compat.session import nnfw_session
 from onert_train.compat.settings import parameter_block
-from onert_train.compat.stopwatch import Stopwatch
+from onert_train.compat.watching import Stopwatch
 from onert_train.compiler.options import whole_number
 from onert_train.ir import Array
 

@@ -1,7 +1,7 @@
+from onert_train.compat.errors import code_of, create
 from onert_train.compat.experimental.train.losses.cce import CategoricalCrossentropy
 from onert_train.compat.experimental.train.losses.loss import LossFunction
 from onert_train.compat.experimental.train.losses.mse import MeanSquaredError
-from onert_train.compat.experimental.train.naming import code_of, create
 from onert_train.compat.records import loss
 
 _BY_NAME: dict[str, type[LossFunction]] = {

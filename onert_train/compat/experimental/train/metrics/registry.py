@@ -1,6 +1,6 @@
+from onert_train.compat.errors import create
 from onert_train.compat.experimental.train.metrics.categorical_accuracy import CategoricalAccuracy
 from onert_train.compat.experimental.train.metrics.metric import Metric
-from onert_train.compat.experimental.train.naming import create
 
 
 class MetricsRegistry:

@@ -1,4 +1,4 @@
-from onert_train.compat.experimental.train.naming import code_of, create
+from onert_train.compat.errors import code_of, create
 from onert_train.compat.experimental.train.optimizer.adam import Adam
 from onert_train.compat.experimental.train.optimizer.optimizer import Optimizer
 from onert_train.compat.experimental.train.optimizer.sgd import SGD
