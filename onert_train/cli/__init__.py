@@ -1,21 +1,16 @@
-"""The `onert-train` command.
-
-A subcommand is a module with a docstring, `add_arguments(parser)` and `run(arguments)`, which returns the
-exit status.
-"""
+"""The `onert-train` command: it parses flags into options, and prints what the layers below find."""
 
 from __future__ import annotations
 
 import argparse
 import os
-import re
 import sys
 import warnings
 from collections.abc import Sequence
 from difflib import get_close_matches
 from functools import cache
 
-from onert_train.cli import (
+from onert_train.cli.commands import (
     demo,
     evaluate,
     export_c,
@@ -27,11 +22,14 @@ from onert_train.cli import (
     train,
     verify,
 )
-from onert_train.cli.display import FLAGS, complain, warn
-from onert_train.cli.streams import Stream, guarded_streams
+from onert_train.cli.flags.parser import add_flags, options_of
+from onert_train.cli.output.display import Terminal, complain, warn
+from onert_train.cli.output.streams import Stream, guarded_streams
 from onert_train.ir.errors import Error
+from onert_train.tasks.job.job import Job
+from onert_train.tasks.job.options import Options
 
-_COMMANDS = {
+COMMANDS = {
     "train": train,
     "evaluate": evaluate,
     "predict": predict,
@@ -43,12 +41,12 @@ _COMMANDS = {
     "export-c": export_c,
     "demo": demo,
 }
-_WRITERS = (train.run, export_c.run, demo.run)
+_WRITERS = ("train", "export-c", "demo")
 # A shell's statuses for a process ended by SIGINT and by SIGPIPE.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 _USAGE = """\
-onert-train MODEL --data FILE [--epochs N] [--export OUT] [options]
+onert-train MODEL --data PATH [--export FILE] [options]
        onert-train COMMAND [arguments]"""
 
 
@@ -60,13 +58,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(words: list[str], output: Stream) -> int:
     try:
-        arguments = _parse(words)
+        command, options = parse(words)
         # A run that makes files must outlive its log. Any other has nothing to give but what it prints.
-        output.is_result = arguments.run not in _WRITERS and not getattr(arguments, "out", None)
+        output.is_result = command not in _WRITERS and not options.out
         with warnings.catch_warnings():
             once = cache(warn)  # Python forgets what it has shown whenever a library changes the filters.
             warnings.showwarning = lambda message, *details: once(str(message))
-            return int(arguments.run(arguments))
+            return int(COMMANDS[command].run(Job(options, Terminal())))
     except Error as error:
         complain("\n".join([str(error), *getattr(error, "__notes__", ())]))
         return 1
@@ -82,7 +80,26 @@ def _run(words: list[str], output: Stream) -> int:
         return _PIPE_CLOSED
 
 
-def _parse(words: list[str]) -> argparse.Namespace:
+def build_parser() -> argparse.ArgumentParser:
+    """Returns the command's parser, whose subparsers describe every flag in full."""
+    return _parsers([], is_brief=False)[0]
+
+
+def parse(words: list[str]) -> tuple[str, Options]:
+    """Returns the subcommand and its options, or exits with help or an error."""
+    parser, subparsers = _parsers(words, is_brief="--help-all" not in words)
+    if not words or words[0] in ("-h", "--help", "--version"):
+        parser.parse_args(words[:1] or ["--help"])
+    if words[0] not in COMMANDS:
+        if (meant := get_close_matches(words[0], COMMANDS, 1, 0.75)) and not os.path.lexists(words[0]):
+            parser.error(f"{words[0]!r} is neither a command nor a file. Did you mean {meant[0]!r}?")
+        words = ["train", *words]
+    return words[0], options_of(subparsers[words[0]], COMMANDS[words[0]].FLAGS, words[1:])
+
+
+def _parsers(
+    words: list[str], is_brief: bool
+) -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     parser = argparse.ArgumentParser(
         prog="onert-train",
         usage=_USAGE,
@@ -91,35 +108,10 @@ def _parse(words: list[str]) -> argparse.Namespace:
     )
     parser.add_argument("--version", action="version", version=_version() if "--version" in words else "")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", prog="onert-train", required=True)
-    for name, command in _COMMANDS.items():
-        # Abbreviated flags would stop working whenever a new flag shared their start.
-        subparser = subparsers.add_parser(
-            name, help=command.__doc__, description=command.__doc__, allow_abbrev=False
-        )
-        command.add_arguments(subparser)
-        FLAGS.update({x.dest: x.option_strings[0] for x in subparser._actions if x.option_strings})
-        subparser.set_defaults(run=command.run)
-    if not words:
-        words = ["--help"]
-    elif words[0] not in (*_COMMANDS, "-h", "--help", "--version"):
-        if (meant := get_close_matches(words[0], _COMMANDS, 1, 0.75)) and not os.path.lexists(words[0]):
-            parser.error(f"{words[0]!r} is neither a command nor a file. Did you mean {meant[0]!r}?")
-        words = ["train", *words]
-    arguments, unknown = parser.parse_known_args(_with_values_attached(words))
-    if unknown:
-        subparsers.choices[words[0]].error(f"unrecognized arguments: {' '.join(unknown)}")
-    return arguments
-
-
-def _with_values_attached(words: list[str]) -> list[str]:
-    """Writes `--mean -1,2` as `--mean=-1,2`, since argparse takes any but a plain negative number for a flag."""
-    joined: list[str] = []
-    for word in words:
-        if joined and re.match(r"-\.?\d", word) and re.fullmatch(r"--[\w-]+", joined[-1]):
-            joined[-1] += f"={word}"
-        else:
-            joined.append(word)
-    return joined
+    for name, command in COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
+        add_flags(subparser, command.FLAGS, is_brief)
+    return parser, subparsers.choices
 
 
 def _version() -> str:

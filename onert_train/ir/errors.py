@@ -38,9 +38,10 @@ class NonFiniteError(Error):
 class WorseModelError(Error):
     """The exported model scored worse than the original, and was not written. `comparison` has the scores."""
 
-    def __init__(self, message: str, comparison: Any = None) -> None:
+    def __init__(self, message: str, comparison: Any = None, result: Any = None) -> None:
         super().__init__(message)
         self.comparison = comparison
+        self.result = result  # From `finetune`: the whole run.
 
 
 class BudgetError(Error):

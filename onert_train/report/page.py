@@ -25,7 +25,8 @@ _META = Html(
 def write_report(run: Run, path: Path) -> None:
     style = Html(files(__package__).joinpath("style.css").read_text("utf-8"))
     head = tag("head", _META, tag("title", run.title), tag("style", style))
-    main = tag("main", _header(run), comparison(run), curves(run), classes(run), costs(run), _facts(run))
+    sections = comparison(run), run.illustration, curves(run), classes(run), costs(run), _facts(run)
+    main = tag("main", _header(run), *sections)
     page = tag("html", head, tag("body", main), lang="en")
     with replacing(path) as file:
         file.write(f"<!doctype html>\n{page}\n".encode())

@@ -29,6 +29,7 @@ class Run:
     peak_resident: int | None
     samples: int  # Trained on in an epoch.
     doubts: Sequence[str] = ()  # Why the verdict may not hold.
+    illustration: str = ""  # The task's own section, with real samples.
     start: Mapping[str, float] = field(default_factory=dict)  # The validation scores before the first epoch.
 
     @property

@@ -4,9 +4,11 @@ import sys
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 import onert_train as ot
 from onert_train import demo
+from onert_train.cli.flags.spelling import with_flags
 
 
 def test_help(cli):
@@ -15,6 +17,43 @@ def test_help(cli):
         assert outcome.status == 0
         assert all(command in outcome.out for command in ("inspect", "gradcheck", "demo"))
     assert "--learning-rate" in cli("model.tflite", "--help").out
+
+
+def test_brief_help_names_every_flag_and_describes_the_common_ones(cli):
+    brief, full = (cli("train", flag).out for flag in ("--help", "--help-all"))
+    described = (set(re.findall(r"^  (--[\w-]+)", text, re.MULTILINE)) for text in (brief, full))
+    common, every = described
+    assert {"--data", "--export"} < common < every and len(common) <= 15
+    assert every - {"--cache", "--dropout"} <= set(re.findall(r"--[\w-]+", brief))
+
+
+@pytest.mark.parametrize(
+    ("wrong", "meant"),
+    [
+        ("--lr=1", "--learning-rate"),
+        ("--batch_size=8", "--batch-size"),
+        ("--epoch=1", "--epochs"),
+        ("--size=9", "--image-size"),
+    ],
+)
+def test_a_near_miss_gets_a_suggestion(cli, wrong, meant):
+    assert meant in cli("model.tflite", "--data", "data.npz", wrong).err.partition("Did you mean")[2]
+
+
+@pytest.mark.parametrize(
+    ("keyword", "flag"),
+    [
+        ("`scale=1/255`", "--scale 1/255"),
+        ("`new_head=True`", "--new-head"),
+        ("`header=False`", "--no-header"),
+        ("`size`", "--image-size"),
+        ("`mean=(0.5, -1)`", "--mean 0.5,-1"),
+        ("`resume='my run.ckpt'`", "--resume 'my run.ckpt'"),
+        ("`fit`", "`fit`"),
+    ],
+)
+def test_keywords_are_spelt_as_flags(keyword, flag):
+    assert with_flags(keyword) == flag
 
 
 def test_the_module_runs_and_reports_an_error_in_one_line(tmp_path):
@@ -31,6 +70,7 @@ def test_inspect(cli, model):
     assert re.search(r"\[16, 12\] +body/kernel +no: not selected", outcome.out)
     assert re.search(r"\[3, 16\] +head/kernel +yes", outcome.out)
     assert "2 of 4 weights, 51 values" in outcome.field("Trains")
+    assert outcome.field("Tasks").split()[1] == "classify"
     assert "planned" in outcome.field("Memory")
 
 

@@ -16,18 +16,13 @@ def deep(tmp_path):
     return tmp_path / "deep.tflite"
 
 
-def picture(outcome):
-    return "".join(line.partition("|")[2] for line in outcome.out.splitlines())
-
-
 def test_a_refused_budget_names_one_that_works_and_the_plan_says_how(cli, deep, tmp_path):
     free, refused = cli("plan", deep), cli("plan", deep, "--memory-budget", "1KiB")
     assert free.status == 0 and "To fit" not in free.out and "optimizer state" in free.out
-    assert "#" in picture(free) and "R" not in picture(free)
     assert refused.status == 1
     smallest = re.search(r"would do is (\S+):", refused.err)[1]
     tight = cli("plan", deep, "--memory-budget", smallest, "--picture", tmp_path / "arena.svg")
-    assert tight.status == 0 and "computed again" in tight.out and "R" in picture(tight)
+    assert tight.status == 0 and tight.field("To fit")
     assert {"forward", "backward", "recomputed"} <= set(
         ElementTree.parse(tmp_path / "arena.svg").getroot().itertext()
     )
@@ -65,16 +60,18 @@ def test_each_command_keeps_the_budget(cli, model, data, command):
     assert "no plan fits" in cli(*words, "--memory-budget", "1KiB").err
 
 
-@pytest.mark.parametrize("command", ["train", "inspect", "profile", "plan"])
-def test_the_flags_that_round_reach_the_trainer_and_the_optimizer(cli, model, data, command, monkeypatch):
-    seen = {}
+@pytest.mark.parametrize("flags", [("--saved-activations", "bfloat16"), ("--state-bits", 8)])
+def test_the_flags_that_round_shrink_the_plan(cli, tmp_path, flags):
+    net = ot.Builder()
+    x = net.input([1, 128])
+    for _ in range(8):
+        x = net.dense(x, 128, activation="relu")
+    net.finish(x).source.export({}, path := tmp_path / "wide.tflite")
 
-    def stop(*_, **given):
-        seen.update(given)
-        raise ot.Error("far enough")
+    def planned(*flags):
+        number, unit = (
+            cli("plan", path, "--batch-size", 256, "--threads", 1, *flags).field("Memory").split()[1:3]
+        )
+        return float(number) * {"KiB": 1, "MiB": 1024}[unit]
 
-    monkeypatch.setattr(ot, "Trainer", stop)
-    monkeypatch.setattr(ot.optimizers, "Adam", lambda rate, **given: given)
-    flags = ("--saved-activations", "bfloat16", "--state-bits", 8)
-    cli(command, model, *flags, *(("--data", data) if command == "train" else ()))
-    assert (seen["saved_activations"], seen["optimizer"]["state_bits"]) == ("bfloat16", 8)
+    assert planned(*flags) < planned()

@@ -1,13 +1,9 @@
 import csv
-from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import onert_train as ot
-from onert_train.model.metadata import Metadata
-from onert_train.model.model import FileInfo
 from tests.formats.test_state import RECURRENT, SEQUENCE, litert_calls, save_recurrent
 
 X = np.random.default_rng(0).normal(size=(130, 12)).astype(np.float32)
@@ -50,14 +46,15 @@ def test_raw_values(cli, save_model, inputs, tmp_path):
     np.testing.assert_allclose(np.array(read_csv(tmp_path / "y.csv")[1:], float)[:, 1:], expected, atol=1e-5)
 
 
-def test_names_stay_text(cli, save_model, inputs, tmp_path, monkeypatch):
-    named = replace(ot.load(save_model(1, "sigmoid")), classes=("=1+1", "\x1b[2Jb,c"))
-    monkeypatch.setattr(ot, "load", lambda path, signature: named)
-    cli("predict", "model", "--data", inputs, "--top", 5, "--out", tmp_path / "y.csv")
+def test_names_stay_text(cli, save_model, inputs, tmp_path):
+    ot.load(save_model(1, "sigmoid")).with_classes(["=1+1", "\x1b[2Jb,c"]).write(
+        named := tmp_path / "named.tflite"
+    )
+    cli("predict", named, "--data", inputs, "--top", 5, "--out", tmp_path / "y.csv")
     _, first, chance, second, rest = read_csv(tmp_path / "y.csv")[1]
     assert {first, second} == {"'=1+1", "\x1b[2Jb,c"}
     assert float(chance) + float(rest) == pytest.approx(1)
-    assert "\x1b" not in cli("predict", "model", "--data", inputs, "--top", 2).out
+    assert "\x1b" not in cli("predict", named, "--data", inputs, "--top", 2).out
 
 
 @pytest.mark.parametrize(
@@ -98,22 +95,15 @@ def test_state_is_carried_only_in_a_stream(cli, tmp_path):
         np.testing.assert_allclose(np.load(tmp_path / "y.npy").ravel(), np.ravel(wanted), atol=1e-5)
 
 
-def test_an_export_without_a_scale_keeps_the_caution(cli, model, data, monkeypatch):
-    for saved, is_cautioned in ({"resize": "stretch"}, True), ({"scale": 1}, False):
-        tuned = replace(ot.load(model), preprocessing=saved)
-        with monkeypatch.context() as patch:
-            patch.setattr(ot, "load", lambda path, signature, tuned=tuned: tuned)
-            assert ("add --scale 1/255" in cli("predict", model, "--data", data).err) == is_cautioned
-
-
-def test_a_scaling_says_where_it_comes_from(cli, model, data, monkeypatch):
-    stated = Metadata((), {"mean": [127.5], "std": [127.5]})
-    convention = SimpleNamespace(read=lambda: stated, stated=lambda: stated)
-    for saved, source in (
-        (stated.preprocessing, "the model's metadata"),
+@pytest.mark.parametrize(
+    ("saved", "said"),
+    [
+        ({"resize": "stretch"}, "add --scale 1/255"),
         ({"scale": 0.5}, "saved with the model"),
-    ):
-        loaded = replace(ot.load(model), preprocessing=saved, file=FileInfo(convention=convention))
-        with monkeypatch.context() as patch:
-            patch.setattr(ot, "load", lambda path, signature, loaded=loaded: loaded)
-            assert source in cli("predict", model, "--data", data).err
+        ({"scale": 1}, ""),
+    ],
+)
+def test_a_saved_scaling_is_stated_and_its_lack_is_a_caution(cli, model, data, tmp_path, saved, said):
+    ot.load(model).with_preprocessing(saved).write(tuned := tmp_path / "tuned.tflite")
+    lines = cli("predict", tuned, "--data", data).err
+    assert said in lines and ("--scale" in lines) == ("scale" not in saved)

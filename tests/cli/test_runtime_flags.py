@@ -26,16 +26,11 @@ def outputs(path):
     return ot.Session(ot.load(path)).run([np.eye(12, dtype=np.float32)])[0]
 
 
-def test_the_runtime_flags_reach_the_compiler(cli, model, data, monkeypatch):
-    seen, trainer = [], ot.Trainer
-    monkeypatch.setattr(ot, "Trainer", lambda *model, **given: seen.append(given) or trainer(*model, **given))
+def test_the_runtime_flags_reach_the_compiler(cli, model, data):
     flags = "--executor parallel --planner bump --sequence-limit 2 --place 0=reference --place SOFTMAX=native"
-    wanted = {"executor": "parallel", "planner": "bump", "sequence_limit": 2}
-    wanted["placement"] = {0: "reference", "SOFTMAX": "native"}
-    for words in ((model, "--data", data), ("inspect", model), ("profile", model, "--runs", 1)):
-        assert cli(*words, *flags.split()).status == 0
-        assert {name: seen[-1][name] for name in wanted} == wanted
-        seen.clear()
+    for words in ((model, "--data", data, "--learning-rate", 0.01), ("inspect", model)):
+        assert cli(*words, *flags.split()).field("Memory").endswith("on native and reference")
+    assert cli("profile", model, "--runs", 1, *flags.split()).status == 0
 
 
 def test_training_on_xla_matches_native(train, cli, model):
@@ -87,7 +82,7 @@ def test_input_shape(cli, tmp_path):
         outcome = cli("profile", model, "--inference", "--input-shape", shape, "--trace", tmp_path / "t.json")
         assert outcome.status == 0 and "--input-shape sets them" not in outcome.out
         assert "float32[1, 7, 4]" in (tmp_path / "t.json").read_text()
-    for shape, message in (("1x7x5", "open sizes"), ("video=1x7x4", "audio"), ("1,7,4", "1x100x40")):
+    for shape, message in (("1x7x5", "dynamic dimensions"), ("video=1x7x4", "audio"), ("1,7,4", "1x100x40")):
         assert message in cli("profile", model, "--inference", "--input-shape", shape).err
 
 

@@ -1,6 +1,6 @@
 import numpy as np
 
-from onert_train.tasks.logistic import fit_logistic
+from onert_train.tasks.recipe.logistic import fit_logistic
 
 
 def problem(samples, seed=0):
@@ -22,7 +22,7 @@ def test_it_finds_the_model_that_made_the_labels():
     x, labels, wanted = problem(6000)
     got, fit = fitted_logits(x, labels)
     assert np.abs(got - wanted).mean() < 0.1
-    assert abs(fit.hits.mean() - np.mean(wanted.argmax(1) == labels)) < 0.04
+    assert abs(fit.correct.mean() - np.mean(wanted.argmax(1) == labels)) < 0.04
 
 
 def test_a_class_weight_shifts_its_logit_by_the_logarithm():
@@ -34,4 +34,4 @@ def test_a_class_weight_shifts_its_logit_by_the_logarithm():
 def test_noise_is_not_learnt_by_heart():
     random = np.random.default_rng(0)
     got, fit = fitted_logits(random.normal(size=(60, 200)).astype("f"), np.arange(60) % 3)
-    assert np.abs(got).max() < 1 and fit.hits.mean() < 0.55
+    assert np.abs(got).max() < 1 and fit.correct.mean() < 0.55

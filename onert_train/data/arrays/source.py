@@ -51,7 +51,7 @@ def _open_pair(request: Request) -> Splits:
         origins = [f"{role}[{at}]" if names[1:] else role for at in range(len(names))]
         return [StoredArray(origin, Path(), x.view) for origin, x in zip(origins, arrays, strict=True)]
 
-    return _split(*map(side, _ROLES, request.data)), None
+    return _split(side("x", request.data[0]), side("y", request.data[1]) if request.has_labels else []), None
 
 
 def open_arrays(request: Request) -> Splits:

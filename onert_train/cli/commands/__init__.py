@@ -1,0 +1,1 @@
+"""A subcommand is a module with a docstring, its `FLAGS`, and `run(job)`, which returns the exit status."""

@@ -1,0 +1,105 @@
+"""Run a model on your data, and print or save a row for each sample."""
+
+from __future__ import annotations
+
+import io
+import sys
+from collections.abc import Iterable
+from contextlib import redirect_stdout
+from itertools import chain
+from typing import BinaryIO
+
+import numpy as np
+
+from onert_train.cli.flags.parser import Flags
+from onert_train.cli.output.display import say
+from onert_train.files.atomic import replacing
+from onert_train.ir import Array
+from onert_train.ir.errors import OptionError
+from onert_train.ir.text import count, printable
+from onert_train.tasks.evaluate import Predictions, predict
+from onert_train.tasks.job.job import Job
+from onert_train.tasks.job.options import PREDICT
+from onert_train.tasks.job.saving import check_destination
+
+_VALUES_SHOWN = 16  # On a terminal.
+
+
+FLAGS = Flags(
+    "onert-train predict MODEL --data PATH [--top K] [--out FILE] [options]",
+    [*PREDICT, "out"],
+    required=["data"],
+    help={
+        "data": "an image or a folder of images; a table or workbook; an .npz, .npy or IDX file; or a zip of those"
+    },
+)
+
+
+def run(job: Job) -> int:
+    given, out = dict(job.options.given), job.options.out
+    is_raw = out is not None and out.suffix.lower() == ".npy"
+    if given.pop("out", None) and not str(out).lower().endswith((".csv", ".npy")):
+        raise OptionError(f"--out {out} must end in .csv or .npy.")
+    if is_raw and job.options.top:
+        raise OptionError("an .npy holds the whole output, so --top does not apply. Write a .csv instead.")
+    check_destination(job, "out")
+    with redirect_stdout(sys.stdout if out else sys.stderr):  # A pipe gets the rows alone.
+        predictions = predict(**given, listener=job.listener)
+    if not out:
+        _print(predictions, is_ranking=bool(job.options.top))
+        return 0
+    with replacing(out) as file:
+        if is_raw:
+            _write_npy(file, predictions.batches(), predictions.size)
+        else:
+            _write_csv(file, predictions.rows())
+    job.fact("Wrote", f"{out}, {count(predictions.size, 'row')}")
+    return 0
+
+
+def _print(predictions: Predictions, is_ranking: bool) -> None:
+    """Prints rows as they are computed, in widths that are fixed beforehand."""
+    rows = predictions.rows()
+    header = list(map(str, next(rows)))
+    shown = 1 + _VALUES_SHOWN if sys.stdout.isatty() and not is_ranking else len(header)
+    samples = range(
+        0 if header[0] == "file" else predictions.size - 1, predictions.size
+    )  # Numbers only grow.
+    longest = max(len(printable(predictions.name_of(row))) for row in samples)
+    of_class = max((len(printable(name)) for name in predictions.classes), default=0)
+    least = [longest, *(of_class if x.startswith("class") else len("-1.2345e-06") for x in header[1:shown])]
+    widths = [max(len(heading), width) for heading, width in zip(header, least, strict=False)]
+    for row in chain([list[object](header)], rows):
+        cells = (f"{cell:.5g}" if isinstance(cell, np.floating) else printable(str(cell)) for cell in row)
+        say("  ".join(cell.ljust(width) for width, cell in zip(widths, cells, strict=False)).rstrip())
+    if shown < len(header):
+        say(f"Each row has {len(header) - 1:,} values. --out FILE.csv or FILE.npy saves them all.")
+
+
+def _write_csv(file: BinaryIO, rows: Iterable[list[object]]) -> None:
+    import csv
+
+    text = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="")
+    try:
+        csv.writer(text).writerows(map(_as_text, row) for row in rows)
+    finally:
+        text.detach()
+
+
+def _as_text(cell: object) -> str:
+    """Puts an apostrophe before a name that starts like a formula, which a spreadsheet would run."""
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if is_formula and not str(cell).removeprefix("-").isdecimal() else str(cell)
+
+
+def _write_npy(file: BinaryIO, batches: Iterable[list[Array]], total: int) -> None:
+    for number, (batch, *others) in enumerate(batches):
+        if others:
+            raise OptionError(
+                f"an .npy holds one array, but the model has {1 + len(others)} outputs. "
+                "Choose one with --outputs, or write a .csv."
+            )
+        if not number:
+            header = {"descr": batch.dtype.str, "fortran_order": False, "shape": (total, *batch.shape[1:])}
+            np.lib.format.write_array_header_1_0(file, header)
+        file.write(batch.tobytes())

@@ -1,0 +1,1 @@
+"""Makes flags, their help and their errors from the table of options."""

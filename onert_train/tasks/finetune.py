@@ -1,0 +1,87 @@
+"""The whole job: from a model file and raw data to the tuned file."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from onert_train.data import Dataset
+from onert_train.data.matching import sized_for
+from onert_train.ir.errors import WorseModelError
+from onert_train.model.model import Model
+from onert_train.tasks.job import facts, reading, saving, setup
+from onert_train.tasks.job.job import Job, Listener, listener_for
+from onert_train.tasks.job.options import FINETUNE, Options
+from onert_train.tasks.job.reporting import write_report
+from onert_train.tasks.job.result import Result
+from onert_train.tasks.table import choose_task
+from onert_train.tasks.task import Task
+from onert_train.tasks.training import Training
+
+
+def finetune(
+    model: Any, data: Any, *, progress: bool = True, listener: Listener | None = None, **options: Any
+) -> Result:
+    """Fine-tunes a model as `onert-train` does. Each flag is a keyword: `--new-head` is `new_head=True`.
+
+    `model` is a path or a `Model`. `data` is a path, a DataFrame, or arrays as `(x, y)`. The run is printed unless
+    `progress` is False; a `listener` gets its facts instead. A model that is worse than the original is not
+    exported: that raises `WorseModelError`, whose `result` is what would have been returned.
+    """
+    given = Options.parse({"model": model, "data": data, **options}, FINETUNE)
+    job = Job(given, listener_for(listener, progress))
+
+    model = setup.open_model(job)
+    saving.check_destinations(job, model)
+    with setup.watching(job) as watchers:
+        facts.state_model(job, model)
+        saving.state_unsaved(job, model)
+        task = choose_task(job, model)
+
+        if job.options.new_head or job.options.add_classes:
+            model = task.change_head(job, model)
+        model, train, held_out = _read(job, task, task.attach(job, model))
+        model = setup.with_adapters(job, model)
+
+        training = Training(job, task, model, train, held_out, watchers.all)  # Compiles the step.
+        trainer, known = training.trainer, (tuple(job.facts), tuple(job.cautions))
+        judge = training.start()
+        with saving.rescuing(job, trainer):
+            history = training.fit(progress)
+
+            if recorded := task.record(job, trainer, judge.data):
+                tuned = trainer.engine.model
+                trainer.engine.model = tuned.with_preprocessing({**tuned.preprocessing, **recorded})
+            comparison, written, not_written = saving.deliver(job, trainer, judge)
+            result = Result(
+                task.name, trainer, *known, history, comparison, judge.is_held_out, written, not_written
+            )
+            if path := job.options.report:
+                write_report(
+                    job, result, training.curve, task.illustrate(job, model, trainer, judge.data), path
+                )
+            job.listener.on_result(result)
+            if not_written:
+                raise WorseModelError(not_written, comparison, result)
+    return result
+
+
+def _read(job: Job, task: Task, model: Model) -> tuple[Model, Dataset, Dataset | None]:
+    """Reads the training and held-out samples, and gives the model their shapes, classes and preprocessing."""
+    train = task.read(job, model)
+    if kinds := job.options.augment:
+        train = task.augment(job, train)
+        job.fact("Augment", ", ".join(kinds), "training samples only, anew in each epoch")
+    is_split = job.options.validation_split is not None and job.options.validation is None
+    if not is_split and (given := task.read_held_out(job, model, train)) is not None:
+        held_out: Dataset | None = reading.without_copies(job, given, train)
+    else:
+        train, held_out = reading.split(job, train)
+    model = sized_for(model, [x.shape for x in train.x])
+    if not job.options.force:
+        task.check(job, model, train)
+    return (
+        replace(model, classes=train.classes or model.classes, preprocessing=train.preprocessing),
+        train,
+        held_out,
+    )

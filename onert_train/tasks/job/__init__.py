@@ -1,0 +1,1 @@
+"""What every task shares: the options, the facts of a run, and the steps that know no task."""

@@ -1,0 +1,78 @@
+"""Fits a new head on the frozen model's features, so that its first gradients do not wreck the layers below.
+
+Kumar et al., "Fine-Tuning can Distort Pretrained Features and Underperform Out-of-Distribution" (2022).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onert_train.adapt.selectors import list_weights
+from onert_train.data import Dataset
+from onert_train.formats.exporting.editor import BIAS, KERNEL
+from onert_train.ir import FLOAT32, Array, Graph, Operation
+from onert_train.model.model import Model
+from onert_train.ops.convolution import Conv2D
+from onert_train.ops.matmul import MatMul
+from onert_train.tasks.recipe.logistic import fit_logistic
+from onert_train.training.answers import few_of_each, outputs
+
+_MOST_VALUES = 1 << 21  # Of features and logits. Later epochs see any samples that this leaves out.
+_LEAST_PER_CLASS = 20
+
+
+class FittedHead(NamedTuple):
+    weights: dict[str, Array]
+    correct: Array  # For each sample that cross-validation tested: whether it was classed rightly.
+
+
+def fit_head(
+    model: Model, data: Dataset, class_weights: Array | None, runtime: Mapping[str, Any]
+) -> FittedHead | None:
+    """Fits the layer that `replace_head` or `add_classes` made. None unless each sample has one class."""
+    labels, operands = data.class_numbers(), model.graph.operands
+    added = [x for x in list_weights(model) if x.name in model.added and x.name.startswith((KERNEL, BIAS))]
+    kernel = next((weight for weight in added if weight.kind == "kernel"), None)
+    if labels is None or kernel is None:
+        return None
+    op = _layer(model.graph, kernel.name).op
+    axis = len(kernel.shape) - (2 if op.transpose_b else 1) if isinstance(op, MatMul) else 0
+    start = {weight.name: np.asarray(operands[weight.operand].real, FLOAT32) for weight in added}
+    transposed = np.moveaxis(start.pop(kernel.name), axis, 0)
+    rows, biases = transposed.reshape(len(transposed), -1), list(start)
+    if model.changes.head_calls[-1]["function"] != "add_classes":
+        rows = np.zeros_like(rows)
+    elif not np.bincount(labels, minlength=len(rows)).all():
+        return None  # The fit would silence the classes that have no samples.
+    if len(rows) < 2:
+        return None
+
+    chosen = few_of_each(labels, max(_MOST_VALUES // sum(rows.shape) // len(rows), _LEAST_PER_CLASS))
+    features = np.concatenate(list(_features(model, kernel.name, data.subset(chosen), runtime)))
+    if not np.isfinite(features).all():
+        return None  # Training names the sample.
+    # Each class counts as much as it does in the whole data.
+    counts, taken = (np.bincount(each, minlength=len(rows)) for each in (labels, labels[chosen]))
+    shares = counts / np.maximum(taken, 1) * (1 if class_weights is None else class_weights)
+    bias = np.sum([start[name].ravel() for name in biases], axis=0) if biases else None
+    fit = fit_logistic(features, labels[chosen], shares, rows, bias)
+    weights = {kernel.name: np.moveaxis(fit.kernel.reshape(transposed.shape), 0, axis)}
+    weights |= {name: (fit.bias / len(biases)).reshape(start[name].shape) for name in biases}
+    return FittedHead(weights, fit.correct)
+
+
+def _features(model: Model, kernel: str, data: Dataset, runtime: Mapping[str, Any]) -> Iterator[Array]:
+    def below_head(graph: Graph) -> Graph:
+        return replace(graph, outputs=_layer(graph, kernel).inputs[:1], state=()).pruned()
+
+    # A head that is pooled afterwards is linear, so it may as well be pooled before.
+    return (batch.mean(1, dtype=FLOAT32) for batch in outputs(model, data, runtime, below_head))
+
+
+def _layer(graph: Graph, kernel: str) -> Operation:
+    reached = graph.downstream(at for at, operand in enumerate(graph.operands) if operand.name == kernel)
+    return next(x for x in graph.operations if isinstance(x.op, MatMul | Conv2D) and x.inputs[1] in reached)

@@ -1,0 +1,124 @@
+"""Chooses the learning rate, lowers it when progress stalls, and says which epoch is kept."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable, Mapping, Sequence
+from math import inf, isfinite
+
+import numpy as np
+
+from onert_train.data import Dataset
+from onert_train.ir import Array
+from onert_train.ir.errors import NonFiniteError
+from onert_train.metrics.streaming import higher_is_better
+from onert_train.training.trainer import Callback, Trainer
+
+RATES = (1e-6, 3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2)
+_FIRST_RATE = 1e-4
+_TRIAL_BATCHES, _TRIAL_EPOCHS = 8, 3
+_ENOUGH = 0.9  # Of the best trial's gain.
+
+_WARMUP = 10  # Updates.
+_DECAY, _PLATEAUS = 0.3, 3
+_PLATEAU_STEPS, _PLATEAU_EPOCHS = 150, (2, 10)
+_PROGRESS = 0.005  # Of the first epoch's score.
+
+
+def choose_rate(
+    make_trainer: Callable[[Callable[[int], float]], Trainer],
+    rates: Sequence[float],
+    data: Dataset,
+    batch_size: int,
+    seed: int,
+) -> float:
+    """Finds the gentlest rate that, in a short trial, lowers the training loss nearly as much as any.
+
+    Good rates differ a hundredfold between models. The held-out data has no say, so that it can judge the result.
+    """
+    if len(rates) == 1:
+        return rates[0]
+    first = int(np.abs(np.log(np.divide(rates, _FIRST_RATE))).argmin())
+    rows = np.random.default_rng(seed).permutation(data.size)[: _TRIAL_BATCHES * batch_size]
+    sample = data.subset(np.sort(rows))
+    batches = -(-sample.size // batch_size)
+    epochs = _TRIAL_EPOCHS * _TRIAL_BATCHES // batches
+    steps, losses, start = epochs * batches, dict[int, float](), list[float]()
+
+    def trial(at: int) -> float:
+        gc.collect()  # The last trainer's arena.
+        rise = steps / 4
+        trainer = make_trainer(
+            lambda done: rates[at] * min((done + 1) / rise, abs(steps - done) / (steps - rise))
+        )
+        start[:] = start or [trainer.evaluate(sample)["loss"]]
+        try:
+            trainer.fit(sample, epochs=epochs, progress=False)
+            loss = trainer.evaluate(sample)["loss"]
+        except NonFiniteError:
+            loss = inf
+        losses[at] = loss if isfinite(loss) else inf
+        return losses[at]
+
+    for at in range(first, len(rates)):
+        if not trial(at) <= 1.1 * min(*losses.values(), *start):
+            break
+    for at in reversed(range(first)):
+        if min(losses, key=lambda each: (losses[each], each)) > at + 1:
+            break
+        trial(at)
+    gc.collect()
+    best = min(losses.values())
+    enough = best + (1 - _ENOUGH) * max(start[0] - best, 0)
+    return rates[min((at for at, loss in losses.items() if loss <= enough), default=first)]
+
+
+def keeps_within_noise(monitor: str, counts: Array, floor: float) -> Callable[[float, float], bool]:
+    """Prefers a later epoch unless it is worse than the best by a standard error, or worse than `floor` at all.
+
+    On a few held-out samples the best score is mostly luck, and falls to an epoch that has not finished learning.
+    `counts` are the held-out samples of each class that the score averages over.
+    """
+    counts = counts[counts > 0]
+    scale = float(np.sqrt((1 / counts).sum()) / len(counts))
+
+    def keeps(score: float, best: float) -> bool:
+        if not higher_is_better(monitor):
+            return score <= min(best * (1 + scale / 2), floor)
+        # Even a perfect score may be a sample too high.
+        error = max(scale * np.sqrt(best * (1 - best)), 1.01 / (len(counts) * counts.min()))
+        return bool(score >= max(best - error, floor))
+
+    return keeps
+
+
+class Plateaus(Callback):
+    """A learning-rate schedule that falls whenever none of some scores improves, and can end the run.
+
+    It is a function of the trainer's history, so a resumed run follows it too.
+    """
+
+    def __init__(self, rate: float, scores: Sequence[str], steps_per_epoch: int, ends_run: bool) -> None:
+        self.history: Callable[[], Sequence[Mapping[str, float]]] = list
+        self._rate, self._scores, self._ends_run = rate, scores, ends_run
+        self._patience = int(np.clip(-(-_PLATEAU_STEPS // steps_per_epoch), *_PLATEAU_EPOCHS))
+        self._counted = 0, 0  # The epochs that were looked at, and their plateaus.
+
+    def __call__(self, updates: int) -> float:
+        return self._rate * min((updates + 1) / _WARMUP, 1) * _DECAY ** min(self._plateaus(), _PLATEAUS)
+
+    def on_epoch(self, trainer: Trainer, record: Mapping[str, float]) -> bool:
+        return self._ends_run and self._plateaus() >= _PLATEAUS
+
+    def _plateaus(self) -> int:
+        if len(history := self.history()) != self._counted[0] and history:
+            signs = np.array([-1 if higher_is_better(name) else 1 for name in self._scores])
+            scores = signs * [[record.get(name, np.nan) for name in self._scores] for record in history]
+            best, waited, plateaus = np.full(len(signs), inf), 0, 0
+            for score in scores:
+                is_better = score < best - _PROGRESS * abs(scores[0])
+                best, waited = np.where(is_better, score, best), 0 if is_better.any() else waited + 1
+                if waited == self._patience:
+                    waited, plateaus = 0, plateaus + 1
+            self._counted = len(history), plateaus
+        return self._counted[1]

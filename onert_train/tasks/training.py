@@ -1,0 +1,156 @@
+"""Trains as the options say, and by the task's recipe wherever they are silent."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, get_args
+
+import numpy as np
+
+from onert_train.adapt.selectors import list_weights
+from onert_train.data import Dataset
+from onert_train.ir.errors import OptionError
+from onert_train.metrics.streaming import TOTALS, Kind, applies
+from onert_train.model.model import Model
+from onert_train.observers import Observer
+from onert_train.tasks.job import facts, optimizer, setup
+from onert_train.tasks.job.job import Job
+from onert_train.tasks.job.reporting import Curve
+from onert_train.tasks.job.saving import Judge
+from onert_train.tasks.recipe.rates import Plateaus, choose_rate, keeps_within_noise
+from onert_train.tasks.task import DecidingScore, Task
+from onert_train.training.evaluation.scores import Scorer
+from onert_train.training.fit.loop import History
+from onert_train.training.trainer import Callback, Trainer
+
+
+class Training:
+    """A trainer, with the choices for its `fit`. Making it runs the trials of the learning rate."""
+
+    def __init__(
+        self,
+        job: Job,
+        task: Task,
+        model: Model,
+        train: Dataset,
+        held_out: Dataset | None,
+        observers: Sequence[Observer],
+    ) -> None:
+        self._job, self._model, self._train, self._held_out = job, model, train, held_out
+        self._losses = task.losses(job, model, train)
+        options, self._recipe = job.options, task.recipe(job, model)
+        self._is_manual = optimizer.is_given(options)
+        self._choose_duration()
+        self._deciding: DecidingScore | None = None
+        if held_out is not None and not (self._is_manual or options.monitor or options.patience):
+            self._deciding = task.deciding_score(job, model, held_out, self._losses[0])
+        self._monitor = f"val_{self._deciding.name}" if self._deciding else self._watched
+        self._metrics = _with_monitored([*options.metrics, *task.metrics(job, model)], self._monitor)
+        Scorer(self._losses, self._metrics)  # A wrong name must cost no trials.
+        self._runtime = setup.runtime_keywords(job, model, self._losses)
+        self._initial = task.initial_weights(job, model, train, self._losses[0])
+        self._callbacks: list[Callback] = []
+        self._keep: Any = None
+        self.curve = Curve(train.size, {})
+
+        optimizer.check(options, train.size, self._epochs)
+        self.trainer = (self._manual_trainer if self._is_manual else self._recipe_trainer)(observers)
+        for group, factor in (options.lr_factor or {}).items():
+            job.fact("", f"times {factor:g} for {group}")
+        if not (options.epochs or self._is_manual):
+            kind = "held-out" if self._watched.startswith("val_") else "training"
+            job.fact(
+                "Epochs", f"until the {kind} scores stop improving, keeping the best", "`epochs` sets them"
+            )
+        facts.state_trained(job, self.trainer, list_weights(model))
+        facts.state_memory(job, self.trainer.plan)
+
+    def start(self) -> Judge:
+        """Scores the model as it came, and gives the trainer the task's initial weights."""
+        is_held_out, options = self._held_out is not None, self._job.options
+        data = self._train if self._held_out is None else self._held_out
+        has_classes = any(applies("confusion", loss.kind) for loss in self._losses)
+        metrics = [*self._metrics, *(["confusion"] if options.report and has_classes else []), TOTALS]
+        before = untuned = self.trainer.evaluate(data, metrics=metrics)
+        if self._initial:
+            untuned = self._initialized(self.trainer).evaluate(data, metrics=metrics)
+        if deciding := self._deciding:
+            self._keep = keeps_within_noise(self._monitor, np.array(deciding.samples), before[deciding.name])
+        facts.state_scores(self._job, "Start" if self._initial else "Before", untuned)
+        self.curve.start = untuned if is_held_out else {}
+        # The guard judges by the score that chose the epoch. One on the training data cannot judge.
+        decides = self._monitor.startswith("val_") and (options.monitor or self._monitor != "val_loss")
+        return Judge(data, is_held_out, metrics, self._monitor if decides else None, before)
+
+    def fit(self, progress: bool) -> History:
+        options = self._job.options
+        self._job.listener.on_section()
+        history = self.trainer.fit(
+            self._train,
+            epochs=self._epochs,
+            validation=self._held_out,
+            metrics=() if self._held_out is None else self._metrics,
+            patience=self._patience,
+            monitor=self._monitor if self._patience else None,
+            baseline=not self._is_manual and self._monitor.startswith("val_"),
+            keep=self._keep,
+            callbacks=[*self._callbacks, *([self.curve] if options.report else [])],
+            progress=progress,
+            **options.pick("log", "cache", "checkpoint", "checkpoint_every", "resume"),
+        )
+        self._job.listener.on_section()
+        return history
+
+    def _choose_duration(self) -> None:
+        options, is_validated = self._job.options, self._held_out is not None
+        self._watched = options.monitor or ("val_loss" if is_validated or options.patience else "loss")
+        if self._watched.startswith("val_") and not is_validated:
+            raise OptionError("`patience` needs validation data. Hold some out, or add `monitor='loss'`.")
+        most = self._recipe.most_epochs if is_validated else self._recipe.most_epochs_unvalidated
+        self._epochs = options.epochs or (1 if self._is_manual else most)
+        self._patience = options.patience or (None if self._is_manual else self._epochs + 1)
+        if options.monitor and not self._patience:
+            raise OptionError("`monitor` names the score for early stopping. Add `patience`.")
+
+    def _manual_trainer(self, observers: Sequence[Observer]) -> Trainer:
+        rule, description = optimizer.for_training(self._job.options, self._train.size, self._epochs)
+        self._job.fact("Optimizer", description)
+        return self._trainer(rule, observers)
+
+    def _recipe_trainer(self, observers: Sequence[Observer]) -> Trainer:
+        options, rates = self._job.options, self._recipe.rates
+        samples = options.batch_size * options.accumulate
+        rate = choose_rate(
+            lambda schedule: self._initialized(self._trainer(optimizer.make(options, schedule))),
+            rates,
+            self._train,
+            samples,
+            options.seed,
+        )
+        ends_run = not (options.epochs or options.patience)
+        plateaus = Plateaus(rate, [self._watched, self._monitor], -(-self._train.size // samples), ends_run)
+        description = optimizer.description(options, f"learning rate {rate:g}, lower when progress stalls")
+        source = "chosen in short trials" if len(rates) > 1 else "the task's own"
+        self._job.fact("Optimizer", description, f"{source}; `learning_rate` sets it")
+        trainer = self._trainer(optimizer.make(options, plateaus), observers)
+        plateaus.history, self._callbacks = lambda: trainer.history, [plateaus]
+        return trainer
+
+    def _trainer(self, rule: Any, observers: Sequence[Observer] = ()) -> Trainer:
+        return setup.make_trainer(
+            self._job, self._model, self._losses, rule, observers=observers, **self._runtime
+        )
+
+    def _initialized(self, trainer: Trainer) -> Trainer:
+        if self._initial:
+            trainer.set_weights(self._initial)
+            trainer.engine.calibrate(self._train)
+        return trainer
+
+
+def _with_monitored(metrics: list[Any], monitor: str) -> list[Any]:
+    name = monitor.removeprefix("val_")
+    is_known = name in ("accuracy", *(getattr(each, "name", each) for each in metrics))
+    return (
+        [*metrics, name] if not is_known and any(applies(name, kind) for kind in get_args(Kind)) else metrics
+    )
