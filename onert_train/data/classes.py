@@ -150,15 +150,10 @@ def require_binary(labels: Labels) -> None:
     if labels.names is None and (others := [name for name in labels.classes if name not in ("0", "1")]):
         row = int((labels.codes() == labels.classes.index(others[0])).argmax())
         advice = f"Name its two classes in order, as in `class_names={list(labels.classes)}`."
+        advice = counting_from_one(2) if labels.classes == ("1", "2") else advice
         raise DataError(
             f"{labels.place(row)} has the label {others[0]}, but the model's sigmoid needs 0 or 1. "
-            + (
-                counting_from_one(2)
-                if labels.classes == ("1", "2")
-                else advice
-                if len(labels.classes) == 2
-                else NEW_CLASSES
-            )
+            f"{advice if len(labels.classes) == 2 else NEW_CLASSES}"
         )
 
 

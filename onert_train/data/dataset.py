@@ -14,7 +14,7 @@ import numpy as np
 from onert_train.data.classes import Labels, match_labels, require_binary
 from onert_train.data.images.augmentation import MOVES, augment, parse_kinds
 from onert_train.data.kinds import Data, Inputs, Split
-from onert_train.data.matching import NEW_CLASSES, require_levels, sized_for, tensor_specs
+from onert_train.data.matching import NEW_CLASSES, lost_levels, sized_for, tensor_specs
 from onert_train.data.preprocessing import Preprocessing
 from onert_train.data.source import Reading, open_source
 from onert_train.data.split import choose_held_out
@@ -140,7 +140,8 @@ def assemble(
 ) -> tuple[Dataset, Inputs]:
     """Returns the split as this model takes it, and what its reader has to say."""
     inputs, labels = scaled_inputs(split, model, asked), split.labels()
-    require_levels(inputs.x, inputs.preprocessing, model)
+    if fault := lost_levels(inputs.x, inputs.preprocessing, model):
+        raise OptionError(fault)
     if inputs.targets:
         data = Dataset(inputs.x, list(inputs.targets.values()))
         data.fields, data.classes = tuple(inputs.targets), model.classes

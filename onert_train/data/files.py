@@ -3,33 +3,19 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, cast
 
+from onert_train.files.failures import reading
 from onert_train.files.scratch import require_room
 from onert_train.files.zips import ZipReader
-from onert_train.ir.errors import Error, FileError
+from onert_train.ir.errors import FileError
 
 # Tables of numbers shrink some 2 to 100 times, and deflate can reach 1,000.
 _MAX_INFLATION = 500
 _ANY_INFLATION_BYTES = 1 << 22
 _DISK_BLOCK = 4096
 _ABOUT_THE_DATA = {"readme", "license", "licence", "changelog", "notes"}
-
-
-@contextmanager
-def reading(origin: object) -> Iterator[None]:
-    """Turns the ways in which the system and the decoders fail into errors that name the file."""
-    try:
-        yield
-    except (Error, MemoryError):
-        raise
-    except Exception as error:  # zipfile, gzip, zlib and the readers of tables share no narrower base.
-        if isinstance(error, OSError) and error.strerror:
-            raise FileError(f"cannot read {origin}: {error.strerror}") from None
-        raise FileError(f"{origin} is damaged or cut short ({error}). Copy or save it again.") from None
 
 
 def gunzipped(file: IO[bytes]) -> IO[bytes]:

@@ -14,8 +14,8 @@ from onert_train.data.preprocessing import Preprocessing
 from onert_train.data.rows import Rows, value_range
 from onert_train.data.view import SampleView
 from onert_train.ir import FLOAT32, FLOAT64, INT32, Shape
-from onert_train.ir.errors import DataError, OptionError, UnsupportedError
-from onert_train.ir.types import UNKNOWN, fits, shown
+from onert_train.ir.errors import DataError, UnsupportedError
+from onert_train.ir.types import UNKNOWN, ceil_div, fits, shown
 from onert_train.model.model import Model
 from onert_train.ops.base import Unsupported
 from onert_train.ops.batching import model_batch_size
@@ -149,7 +149,7 @@ def lost_levels(x: Sequence[SampleView], used: Preprocessing, model: Model) -> s
         quantization = tensor.quantization
         if not (used.has_scaling and quantization and samples.dtype.kind == "f" and len(samples)):
             continue
-        values = samples[:: -(-len(samples) // _SAMPLES)].ravel()
+        values = samples[:: ceil_div(len(samples), _SAMPLES)].ravel()
         values = np.unique(values[:: len(values) // _VALUES | 1])
         values = values[np.isfinite(values)]
         if quantization.scale.size != 1 or len(values) < 2 * _FEW_LEVELS:
@@ -165,8 +165,3 @@ def lost_levels(x: Sequence[SampleView], used: Preprocessing, model: Model) -> s
                 "that range. Images fill it by themselves if no scaling is given or saved."
             )
     return None
-
-
-def require_levels(x: Sequence[SampleView], used: Preprocessing, model: Model) -> None:
-    if fault := lost_levels(x, used, model):
-        raise OptionError(fault)

@@ -13,6 +13,7 @@ from pathlib import Path
 from time import time
 from typing import BinaryIO
 
+from onert_train.files.failures import cause
 from onert_train.ir.errors import Error, FileError
 
 _CLAIMED_WITHIN = 10  # Seconds.
@@ -178,8 +179,3 @@ def _cannot_write(path: Path, error: Exception) -> FileError:
     return FileError(
         f"cannot write {path}: {cause(error)}. Check that its folder exists, is writable and has room."
     )
-
-
-def cause(error: Exception) -> str:
-    """Returns the system's words for an error, to go inside a sentence."""
-    return str(getattr(error, "strerror", None) or error).lower()

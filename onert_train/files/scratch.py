@@ -61,7 +61,7 @@ class ScratchFile:
     def write(self, data: bytes | memoryview, position: int | None = None) -> None:
         """Writes bytes at `position`, or at the end."""
         position = self.nbytes if position is None else position
-        end = position + len(data)
+        end = position + memoryview(data).nbytes
         with self._explained():
             if end > self._checked:
                 self._checked = end + min(end, _PIECE)

@@ -24,7 +24,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from onert_train.files.atomic import cause
+from onert_train.files.failures import cause
 from onert_train.files.pages import mapping_of
 from onert_train.files.scratch import ScratchFile
 from onert_train.ir import Array, Graph

@@ -11,9 +11,10 @@ from typing import IO, TYPE_CHECKING
 
 import numpy as np
 
+from onert_train.files.failures import reading
 from onert_train.files.scratch import ScratchFile
 from onert_train.ir import Array
-from onert_train.ir.errors import Error, FileError
+from onert_train.ir.errors import FileError
 
 if TYPE_CHECKING:
     from zipfile import ZipInfo
@@ -22,6 +23,7 @@ _CHUNK_BYTES = 2**20
 _MAX_LISTING_BYTES = 2**22
 _ENCRYPTED, _UTF8 = 0x1, 0x800  # Among a member's flags.
 _STORED, _DEFLATED = 0, 8
+_DAMAGED = "a damaged or incomplete zip"
 
 
 class ZipReader:
@@ -32,7 +34,7 @@ class ZipReader:
 
         self._source, self._origin = source, origin
         self._file = _ArrayFile(source, origin) if isinstance(source, np.ndarray) else source
-        with self._explained():
+        with reading(self._origin, _DAMAGED):
             self._zip = ZipFile(self._file)
         self.members = self._zip.infolist()
         for member in self.members:
@@ -46,7 +48,7 @@ class ZipReader:
     def open(self, member: ZipInfo) -> Iterator[IO[bytes]]:
         """Opens a member. The stream stops at the declared size, and checks the CRC there."""
         self._require_supported(member)
-        with self._explained(), self._zip.open(member) as stream:
+        with reading(self._origin, _DAMAGED), self._zip.open(member) as stream:
             yield stream
 
     def chunks(self, member: ZipInfo) -> Iterator[bytes]:
@@ -72,26 +74,12 @@ class ZipReader:
     def extract(self, member: ZipInfo, folder: Path) -> str:
         """Unpacks a member and returns its path, which is inside the folder and is no link."""
         self._require_supported(member)
-        with self._explained():
+        with reading(self._origin, _DAMAGED):
             return self._zip.extract(member, folder)
 
     def _require_supported(self, member: ZipInfo) -> None:
         if reason := unsupported_reason(member):
             raise FileError(f"{member.filename!r} in {self._origin} is {reason}. Unpack it first.")
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except (Error, MemoryError):
-            raise
-        except Exception as error:  # On damage, zipfile raises errors of a dozen kinds.
-            if isinstance(error, OSError) and error.strerror:
-                raise FileError(f"cannot unpack {self._origin}: {error.strerror}") from None
-            raise FileError(
-                f"{self._origin} is a damaged or incomplete zip ({str(error) or type(error).__name__}). "
-                "Copy or download it again."
-            ) from None
 
 
 def unsupported_reason(member: ZipInfo) -> str:

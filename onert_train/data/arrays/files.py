@@ -19,8 +19,9 @@ from typing import IO, TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
-from onert_train.data.files import gunzipped, reading
+from onert_train.data.files import gunzipped
 from onert_train.data.rows import SMALL_BYTES, FileRows, Rows
+from onert_train.files.failures import reading
 from onert_train.files.scratch import ScratchFile
 from onert_train.files.zips import ZipReader, unsupported_reason
 from onert_train.ir import DType, Shape

@@ -11,14 +11,15 @@ import numpy as np
 from onert_train.data.arrays.files import StoredArray, is_array_file, list_arrays, stored_array
 from onert_train.data.batching import one_array_each
 from onert_train.data.classes import Labels
-from onert_train.data.files import innermost
+from onert_train.data.files import innermost, visible
 from onert_train.data.kinds import Data, Inputs, Request, Split, Splits
 from onert_train.data.matching import as_input, sized_for, tensor_specs
 from onert_train.data.naming import Catalogue, Role, SplitName, listed
 from onert_train.data.preprocessing import Preprocessing
 from onert_train.data.rows import value_range
 from onert_train.data.view import SampleView
-from onert_train.ir.errors import DataError, FileError
+from onert_train.files.failures import reading
+from onert_train.ir.errors import DataError
 from onert_train.model.model import Model
 
 _ROLES: tuple[Role, ...] = ("x", "y")
@@ -173,8 +174,5 @@ class _Arrays:
 
 
 def _list_folder(folder: Path) -> dict[str, StoredArray]:
-    try:
-        files = [path for path in folder.iterdir() if not path.name.startswith(".") and path.is_file()]
-    except OSError as error:
-        raise FileError(f"cannot list {folder}: {error.strerror}") from None
-    return {path.name: stored_array(path) for path in files}
+    with reading(folder):
+        return {path.name: stored_array(path) for path in visible(folder) if path.is_file()}

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from onert_train.data.images.decoding import is_image
 from onert_train.data.naming import SPLITS, folded, listed, natural_order
+from onert_train.files.failures import reading
 from onert_train.ir.errors import DataError, FileError
 
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "__pycache__", "lost+found", "$RECYCLE.BIN")
@@ -53,11 +54,8 @@ class Folder:
         if len(trail) > _MAX_DEPTH:
             raise FileError(f"{path} lies more than {_MAX_DEPTH} folders deep. Move its images further up.")
         folder = Folder(path)
-        try:
-            with os.scandir(path) as listing:
-                entries = [(entry.name, *_kind(entry)) for entry in listing]
-        except OSError as error:
-            raise FileError(f"cannot list {path}: {error.strerror}") from None
+        with reading(path), os.scandir(path) as listing:
+            entries = [(entry.name, *_kind(entry)) for entry in listing]
         for name, is_folder, is_file in sorted(entries, key=lambda entry: natural_order(entry[0])):
             is_wanted = not name.startswith(".") and name not in _SYSTEM_FOLDERS
             real = (path / name).resolve() if is_wanted and is_folder else None

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import csv
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import islice
 
 from onert_train.data.tables.cells import is_value, plain_number
 from onert_train.data.tables.text import TextFile, quoted
-from onert_train.ir.errors import OptionError
+from onert_train.ir.errors import DataError, OptionError
 
 # Ties go to the first: commas and spaces also occur inside the cells of the others.
 DELIMITERS = {"\t": "tab", ";": "semicolon", "|": "bar", ",": "comma", " ": "space"}
@@ -65,25 +65,26 @@ def find_delimiter(head: Sequence[str], decimal: str | None) -> str:
 
 
 def find_decimal(file: TextFile, delimiter: str, first_line: int, columns: Sequence[int]) -> str:
-    """Returns the mark of the first number that can be read in only one way, however far down it is."""
+    """Finds the decimal mark in these columns, however far down the first clear number is."""
+    signs = '."' if delimiter == "," else '.",'
+    blocks = (x for x in file.blocks(delimiter, first_line) if any(map("".join(x.lines).__contains__, signs)))
+    cells = ((row.line, row.cell(at)) for block in blocks for row in block.rows for at in columns)
+    # Between commas or spaces, 1.234 is what a program writes for a fraction.
+    return first_decimal(cells, file.place, trusts_points=delimiter in ", ")
+
+
+def first_decimal(cells: Iterable[tuple[int, str]], place: Callable[[int], str], trusts_points: bool) -> str:
+    """Returns the mark of the first cell that can be read in only one way. Each comes with its line."""
     doubt = None
-    for block in file.blocks(delimiter, first_line):
-        text = "".join(block.lines)
-        if not ("." in text or '"' in text or ("," in text and delimiter != ",")):
-            continue
-        for row in block.rows:
-            for cell in map(row.cell, columns):
-                point, comma = plain_number(cell, "."), plain_number(cell, ",")
-                if (point is None) != (comma is None):
-                    return "." if comma is None else ","
-                # Between commas or spaces, 1.234 is what a program writes for a fraction.
-                if point != comma and not doubt and (delimiter not in ", " or "," in cell):
-                    doubt = row.line, cell, point, comma
+    for line, cell in cells:
+        point, comma = plain_number(cell, "."), plain_number(cell, ",")
+        if (point is None) != (comma is None):
+            return "." if comma is None else ","
+        if point != comma and not doubt and ("," in cell or not trusts_points):
+            doubt = DataError(
+                f"{place(line)}: {quoted(cell)} could be {point} or {comma}, and no other number shows which. "
+                f"Add `decimal='.'` for {point}, or `decimal=','` for {comma}."
+            )
     if doubt:
-        line, cell, point, comma = doubt
-        raise file.error(
-            line,
-            f"{quoted(cell)} could be {point} or {comma}, and no other number shows which. "
-            f"Add `decimal='.'` for {point}, or `decimal=','` for {comma}.",
-        )
+        raise doubt
     return "."

@@ -15,11 +15,11 @@ from typing import IO, Any
 
 import numpy as np
 
-from onert_train.data.files import gunzipped, limit_inflation, reading
+from onert_train.data.files import gunzipped, limit_inflation
 from onert_train.data.naming import folded, listed
-from onert_train.data.tables.cells import plain_number
-from onert_train.data.tables.dialect import chosen_decimal
+from onert_train.data.tables.dialect import chosen_decimal, first_decimal
 from onert_train.data.tables.text import TextFile
+from onert_train.files.failures import reading
 from onert_train.files.scratch import ScratchFile
 from onert_train.files.zips import ZipReader
 from onert_train.ir.errors import DataError, FileError, OptionError
@@ -66,7 +66,10 @@ def open_table(
     suffix = _suffix(path)
     if suffix in _WORKBOOKS:
         name, cells = _worksheet(path, sheet)
-        decimal = decimal if given else _decimal_in(path, cells)
+        texts = ((line, x.strip()) for line, row in enumerate(cells, 1) for x in row if isinstance(x, str))
+        decimal = (
+            decimal if given else first_decimal(texts, lambda line: f"{path}, row {line}", trusts_points=True)
+        )
         return _converted(path, f"sheet {name!r}", cells, decimal, has_records=False)
     if suffix in _PARQUET:
         return _converted(path, "Parquet", _parquet_rows(path), decimal)
@@ -161,19 +164,6 @@ def _json_rows(file: TextFile, may_be_list: bool) -> Iterator[Sequence[Any]]:
         yield list(names)
         for row in chain(head, rows):
             yield [row[""]] * len(names) if "" in row else [row.get(name) for name in names]
-
-
-def _decimal_in(path: Path, rows: list[list[Any]]) -> str:
-    """Finds the mark of the numbers that a sheet holds as text."""
-    doubt = None
-    for cell in (cell.strip() for row in rows for cell in row if isinstance(cell, str)):
-        point, comma = plain_number(cell, "."), plain_number(cell, ",")
-        if (point is None) != (comma is None):
-            return "." if comma is None else ","
-        doubt = doubt or (point != comma and "," in cell and f"{cell!r} could be {point} or {comma}")
-    if doubt:
-        raise DataError(f"{path}: the text {doubt}. Add `decimal='.'` or `decimal=','` to say which.")
-    return "."
 
 
 def _worksheet(path: Path, wanted: str | None) -> tuple[str, list[list[Any]]]:

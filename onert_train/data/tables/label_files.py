@@ -14,13 +14,13 @@ from pathlib import Path
 import numpy as np
 
 from onert_train.data.classes import Labels
-from onert_train.data.files import reading
 from onert_train.data.naming import folded, listed
 from onert_train.data.tables.cells import BOOLEANS, LABEL_NAMES, casefolded, decimal_of, is_number
 from onert_train.data.tables.dialect import chosen_decimal
 from onert_train.data.tables.labels import LabelColumn, column_labels
 from onert_train.data.tables.reader import Dialect, Table, cells_of
 from onert_train.data.tables.text import Row, TextFile
+from onert_train.files.failures import reading
 from onert_train.ir import Array
 from onert_train.ir.errors import DataError, FileError, OptionError
 

@@ -104,9 +104,8 @@ class LabelColumn:
         return float(plain_number(cell, self._decimal) or "nan")
 
     def _learn(self, cell: str, line: int) -> _Spelling:
-        spelling = self._spellings[cell] = _Spelling(
-            cell, self._number(cell, line), len(self._spellings), line
-        )
+        spelling = _Spelling(cell, self._number(cell, line), len(self._spellings), line)
+        self._spellings[cell] = spelling
         self._distinct_numbers += not math.isnan(spelling.number)
         return spelling
 

@@ -33,9 +33,7 @@ class Table:
 
     features: Array = field(repr=False)  # float32[rows, columns]
     feature_names: tuple[str, ...]  # Empty without a header.
-    labels: Array | None = field(
-        repr=False
-    )  # int32 positions in `label_names`; None for many distinct numbers.
+    labels: Array | None = field(repr=False)  # Positions in `label_names`; None for many distinct numbers.
     label_names: tuple[str, ...]
     numeric_labels: Array | None = field(repr=False)  # float64, if every label is a number.
     lines: Array = field(repr=False)

@@ -13,7 +13,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, NamedTuple, TextIO
 
-from onert_train.data.files import gunzipped, limit_inflation, reading
+from onert_train.data.files import gunzipped, limit_inflation
+from onert_train.files.failures import reading
 from onert_train.ir.errors import DataError, FileError, OptionError
 
 _BLOCK_CHARACTERS = 1 << 17
