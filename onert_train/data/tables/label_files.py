@@ -218,9 +218,9 @@ def _numbered_names(file: TextFile) -> list[str] | None:
             table = LabelFile(file, Dialect(delimiter=delimiter))
         except DataError:  # Lines of plain names may hold any quotes.
             continue
-        if len(rows := table.rows) < 2 or (width := table.width) > len(rows[0].cells):
+        if len(rows := table.rows) < 2 or (width := table.width) > max(len(rows[0].cells), 2):
             continue
-        headings = [re.sub(r"\W", "_", cell.lower()) for cell in rows[0].cells]
+        headings = [re.sub(r"\W", "_", rows[0].cell(at).lower()) for at in range(width)]
         for body, key in product((rows, rows[1:]), range(width)):
             numbered = {int(row.cell(key)): row for row in body if re.fullmatch("[0-9]{1,9}", row.cell(key))}
             others = [at for at in range(width) if at != key]
