@@ -6,7 +6,7 @@ docs/reference.md lists the whole public interface.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from onert_train import losses, optimizers
+from onert_train import losses, metrics, optimizers
 from onert_train.adapt.selectors import list_weights
 from onert_train.compiler.training.weights import Weight
 from onert_train.ir.errors import BudgetError, Error, NonFiniteError, WorseModelError
@@ -85,6 +85,7 @@ __all__ = [
     "load_adapter",
     "losses",
     "measure",
+    "metrics",
     "observers",
     "optimizers",
     "predict",

@@ -81,7 +81,7 @@ def test_binary_cross_entropy_takes_what_lies_between_0_and_1_as_probabilities(h
 
 @pytest.mark.parametrize(("head", "are_probabilities"), [(by_the_way, True), (lambda a, b: a.tanh(), False)])
 def test_an_unknown_output_is_pointed_out_and_its_rows_tell(head, are_probabilities):
-    with pytest.warns(UserWarning, match="logits or probabilities.*--no-from-logits"):
+    with pytest.warns(UserWarning, match="logits or probabilities.*from_logits=False"):
         tuned = trainer(model_of(head))
     wanted = cross_entropy(tuned.predict(X), LABELS, are_probabilities)
     assert tuned.evaluate(X, LABELS)["loss"] == pytest.approx(wanted, rel=1e-4)

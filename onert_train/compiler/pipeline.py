@@ -54,7 +54,8 @@ from onert_train.compiler.passes.rebatch import rebatch
 from onert_train.compiler.passes.simplify import simplify
 from onert_train.compiler.passes.transposes import put_channels_first
 from onert_train.compiler.training.interface import StepInterface
-from onert_train.compiler.training.trainable_graph import Objective, build_trainable_graph
+from onert_train.compiler.training.objective import Objective
+from onert_train.compiler.training.trainable_graph import build_trainable_graph
 from onert_train.ir import Graph, Storage, verify
 from onert_train.ir.errors import DataError
 from onert_train.ir.quantization import Quantization
@@ -93,16 +94,19 @@ def make_trainable(
     return without_rounding(graph) if ranges is None else with_variable_ranges(graph, ranges)
 
 
-def split_frozen(graph: Graph, target: Options, batch: Batch) -> Halves | None:
+def split_frozen(
+    graph: Graph, target: Options, batch: Batch, kept_inputs: Sequence[int] = ()
+) -> Halves | None:
     """Splits the graph into a frozen backbone and a trainable tail, if caching the features between them pays."""
     if batch.statistics or takes_dropout_keys(graph, batch):
         # Simplifying would fix these layers in inference mode.
-        return cut_off_frozen(graph, batch.model_batch_size, batch.dropout)
+        return cut_off_frozen(graph, batch.model_batch_size, batch.dropout, kept_inputs)
     variables = [at for at, x in enumerate(graph.operands) if x.storage is Storage.VARIABLE]
     halves = cut_off_frozen(
         _simplified(decompose_unfused(graph, target, variables), target),
         batch.model_batch_size,
         dropout=False,
+        kept_inputs=kept_inputs,
     )
     _ALREADY_SIMPLE.update(halves or ())
     return halves
@@ -133,12 +137,17 @@ def compile(
     if takes_dropout_keys(graph, batch):
         graph = with_dropout(graph, batch.model_batch_size)
     if objective is not None and batch.statistics:
-        graph, statistics = with_batch_statistics(_whole_batch(graph, batch), batch.statistics)
+        graph, statistics = with_batch_statistics(
+            _whole_batch(graph, batch, "batch statistics need"), batch.statistics
+        )
         objective = replace(objective, statistics=statistics if objective.update else ())
         batch = batch._replace(model_batch_size=batch.size)
     measured = [each.measured for each in objective.statistics] if objective else []
     graph = decompose_unfused(target.show("model", graph), target, objective.weights if objective else ())
     graph = _simplified(graph, target, measured)
+    if objective is not None and objective.relates_samples:
+        graph = _whole_batch(graph, batch, "a loss that relates samples needs")
+        batch = batch._replace(model_batch_size=batch.size)
 
     stages = _Stages(graph, objective, target, batch)
     artifact = fit_budget(stages.fastest(), stages.lower, stages.plan, target)
@@ -282,12 +291,13 @@ class _Stages:
         return graph if run.__name__ in self._target.skipped else run(graph, *args, **kwargs)
 
 
-def _whole_batch(graph: Graph, batch: Batch) -> Graph:
+def _whole_batch(graph: Graph, batch: Batch, reason: str) -> Graph:
     invocations, spare = divmod(batch.size, batch.model_batch_size)
     if spare or (whole := rebatch(graph, invocations)) is None:
         raise DataError(
-            f"batch statistics need all {batch.size} samples in one run, and the model takes "
-            f"{batch.model_batch_size}. Export it with a dynamic batch size, or keep the stored statistics"
+            f"{reason} all {batch.size} samples in one run, and the model takes "
+            f"{batch.model_batch_size}. Export it with a dynamic batch size"
+            + (", or keep the stored statistics" if batch.statistics else "")
         )
     return whole
 

@@ -41,6 +41,7 @@ class TensorSpec:
     # What the model calls an input's columns, or a target's classes.
     names: tuple[str, ...] = field(default=(), compare=False, repr=False)
     class_axis: int = -1  # Of an output, counted from the end.
+    ignored: int | None = None  # A label that may lie outside the bounds.
 
     def __str__(self) -> str:
         return f"{self.role} {self.name!r}" if self.name else f"the {self.role}"
@@ -145,8 +146,9 @@ class TensorSpec:
         if bounds is None and self.dtype.kind in "iu" and given.dtype != self.dtype:
             bounds = np.iinfo(self.dtype).min, np.iinfo(self.dtype).max
         if bounds is not None and given.size and not bounds[0] <= given.min() <= given.max() <= bounds[1]:
-            bad = given[~((given >= bounds[0]) & (given <= bounds[1]))][0]
-            raise DataError(f"{self} must be from {bounds[0]} to {bounds[1]}, but holds {bad}")
+            bad = given[~((given >= bounds[0]) & (given <= bounds[1]))]
+            if (bad := bad if self.ignored is None else bad[bad != self.ignored]).size:
+                raise DataError(f"{self} must be from {bounds[0]} to {bounds[1]}, but holds {bad[0]}")
         array = np.asarray(given, self.dtype, order="C")
         if given.dtype.kind == "f" and self.dtype.kind != "f" and (array != given).any():
             raise DataError(f"{self} must be whole numbers, but holds {given[array != given][0]}")

@@ -1,13 +1,14 @@
-"""Accuracy, as operations. Each function gives a share of right answers for every row."""
+"""Accuracy as operations of the step, where it costs next to nothing. Each gives a score for every row."""
 
 from __future__ import annotations
 
-from onert_train.ops.labels import SameArgMax
+from onert_train.ops.labels import IsArgMax, SameArgMax
 from onert_train.ops.value import Value
 
 
 def categorical_accuracy(scores: Value, targets: Value) -> Value:
-    return scores.apply(SameArgMax(), targets)
+    """Takes class numbers, or rows like those of `scores`."""
+    return scores.apply(SameArgMax() if targets.type.is_float else IsArgMax(), targets)
 
 
 def binary_accuracy(scores: Value, threshold: float, targets: Value) -> Value:

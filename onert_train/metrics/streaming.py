@@ -11,6 +11,7 @@ import numpy as np
 
 from onert_train.ir import Array
 from onert_train.ir.errors import DataError, OptionError
+from onert_train.metrics.base import Metric, MetricList
 
 Kind = Literal["categorical", "binary", "regression"]
 
@@ -28,18 +29,24 @@ _MOST_AUC_CLASSES = 4096
 _BINS = 1024
 
 
-def applies(name: str, kind: Kind) -> bool:
+def applies(name: str, kind: Kind | None) -> bool:
+    if kind is None:
+        return False
     if _TOP_K.fullmatch(name):
         return kind == "categorical"
     return name == TOTALS or (name != "top_K_accuracy" and name in _NAMES[kind])
 
 
 def is_share(name: str) -> bool:
-    """Whether the score is shown as a percentage."""
+    """Tells whether the score is shown as a percentage."""
     return _bare(name) in _OF_DECISIONS or _TOP_K.fullmatch(_bare(name)) is not None
 
 
-def higher_is_better(name: str) -> bool:
+def higher_is_better(name: str, metrics: MetricList = ()) -> bool:
+    """Asks the metric object that gives this score or, if there is none, goes by the name."""
+    for metric in metrics:
+        if isinstance(metric, Metric) and {name, name.removeprefix("val_")} & set(metric.names):
+            return metric.higher_is_better
     return is_share(name) or _bare(name) in ("auc", "r2")
 
 
@@ -48,16 +55,16 @@ def _bare(name: str) -> str:
 
 
 class Metrics:
-    """The named metrics of one output, whose last axis has size `width`.
+    """All the metrics that were asked for by name, of one output whose last axis has size `width`.
 
     One NaN among the predictions makes every score NaN, and its row is left out of `confusion`.
     """
 
-    def __init__(self, names: Sequence[str], kind: Kind, width: int) -> None:
+    def __init__(self, names: Sequence[str], kind: Kind, width: int, ignore_label: int | None = None) -> None:
         for name in names:
-            _check_name(name, kind, width)
+            check_name(name, kind, width)
         self._names = [name for name in names if name not in NO_SCORES]
-        self._kind, self._width = kind, width
+        self._kind, self._width, self._ignore_label = kind, width, ignore_label
         self._rows = 0
         self._has_nan = False
         self._decisions = _Decisions(kind, width)
@@ -69,10 +76,13 @@ class Metrics:
             self.confusion = np.zeros((max(width, 2),) * 2, np.int64)
 
     def add(self, predictions: Array, targets: Array) -> None:
-        """A classifier's predictions are probabilities. Categorical targets are class numbers or rows."""
+        """Takes a classifier's probabilities, and its categorical targets as class numbers or rows."""
         self._check_shapes(predictions, targets)
         scores = predictions.reshape(-1, self._width)
         if self._kind == "categorical" and targets.size == len(scores):
+            if self._ignore_label is not None:
+                counted = targets.reshape(-1) != self._ignore_label
+                scores, targets = scores[counted], targets.reshape(-1)[counted]
             truth = self._class_numbers(targets)
         else:
             truth = targets.reshape(scores.shape)
@@ -159,7 +169,9 @@ class Metrics:
             self._ranking.add(scores, truth)
 
 
-def _check_name(name: object, kind: Kind, width: int) -> None:
+def check_name(name: object, kind: Kind | None, width: int = 2) -> None:
+    if kind is None:
+        raise OptionError(f"a loss with targets of its own has no metric {name!r}. Give an ot.metrics.Metric")
     if not isinstance(name, str) or not applies(name, kind):
         is_known = isinstance(name, str) and any(applies(name, other) for other in _NAMES)
         problem = f"{name} has no meaning for a {kind} output" if is_known else f"there is no metric {name!r}"
@@ -200,7 +212,7 @@ class _Decisions:
 
 
 def _ratio(part: Array, whole: Array) -> Array:
-    """Nothing out of nothing is 0."""
+    """Divides, with nothing out of nothing as 0."""
     ratio: Array = part / np.maximum(whole, 1)
     return ratio
 
@@ -260,7 +272,7 @@ class _Ranking:
             self._absorb()
 
     def area(self) -> float:
-        """The chance that a positive outranks a negative, averaged over the classes that have both."""
+        """Returns the chance that a positive outranks a negative, averaged over the classes that have both."""
         self._absorb()
         areas = [
             positives @ (negatives.cumsum() - negatives / 2) / (positives.sum() * negatives.sum())

@@ -145,16 +145,16 @@ class Value:
     def __rmatmul__(self, other: Array) -> Value:
         return matmul(self.lift(other), self)
 
-    def __lt__(self, other: Value | float | Array) -> Value:
+    def __lt__(self, other: Value | float) -> Value:
         return self.apply(comparison.Less(), other)
 
-    def __le__(self, other: Value | float | Array) -> Value:
+    def __le__(self, other: Value | float) -> Value:
         return self.apply(comparison.LessEqual(), other)
 
-    def __gt__(self, other: Value | float | Array) -> Value:
+    def __gt__(self, other: Value | float) -> Value:
         return self.lift(other) < self
 
-    def __ge__(self, other: Value | float | Array) -> Value:
+    def __ge__(self, other: Value | float) -> Value:
         return self.lift(other) <= self
 
     def equal(self, other: Value | float | Array) -> Value:

@@ -12,7 +12,7 @@ from onert_train.backends.memory import Variables, Workspace
 from onert_train.compiler.artifact import Artifact, Plan
 from onert_train.compiler.options import Options
 from onert_train.compiler.pipeline import Batch, compile
-from onert_train.compiler.training.trainable_graph import Objective
+from onert_train.compiler.training.objective import Objective
 from onert_train.ir import Array, Graph
 from onert_train.runtime.binding import bind
 from onert_train.runtime.executors.base import Executor, LinearExecutor

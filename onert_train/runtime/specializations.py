@@ -11,16 +11,15 @@ from warnings import warn
 
 from onert_train.compiler.independence import is_independent_runs
 from onert_train.compiler.passes.modes import training_mode_warning
-from onert_train.compiler.training.logits import output_activation, output_info
-from onert_train.compiler.training.trainable_graph import Objective
+from onert_train.compiler.training.logits import output_activation
+from onert_train.compiler.training.objective import Objective, bind_losses, target_type
 from onert_train.data.batching import TensorSpec, one_array_each, tensor_spec
-from onert_train.ir import Graph, Shape, TensorType
+from onert_train.ir import Graph, Shape
 from onert_train.ir.errors import DataError
 from onert_train.ir.types import MAX_ELEMENTS, UNKNOWN, fits, shown
-from onert_train.losses import Custom, Loss
+from onert_train.losses import Loss
 from onert_train.model.model import Model
 from onert_train.ops.batching import model_batch_size
-from onert_train.ops.outputs import OutputInfo, without_axis
 
 Built = TypeVar("Built")
 Shapes: TypeAlias = tuple[Shape, ...]
@@ -47,48 +46,28 @@ class Specialization(NamedTuple):
         return [tensor_spec(role, x.name, x.type, self.model_batch_size, x.quantization) for x in tensors]
 
     def objective(self, losses: Sequence[Loss], weights: Sequence[int]) -> Objective:
-        """Pairs the losses with the outputs, and warns of what may make their scores misleading."""
-        graph, outputs = self.graph, self.tensor_specs("output", self.graph.outputs)
-        if message := training_mode_warning(graph):
+        """Binds the losses to the graph, and warns of what may make their scores misleading."""
+        if message := training_mode_warning(self.graph):
             warn(message, stacklevel=1)
-        infos = [
-            output_info(graph, output)
-            if loss.kind != "regression" or isinstance(loss, Custom)
-            else OutputInfo()
-            for loss, output in zip(losses, graph.outputs, strict=True)
-        ]
-        for loss, info, output in zip(losses, infos, outputs, strict=True):
-            if info.values == "unknown" and getattr(loss, "from_logits", False) is None:
-                warn(
-                    f"the model does not show whether {output} holds logits or probabilities, so it is taken as "
-                    "logits. To say which, give --from-logits or --no-from-logits (the loss's from_logits=)",
-                    stacklevel=1,
-                )
-        return Objective(losses, [output.sample_shape for output in outputs], infos, weights)
+        ends = (*self.graph.inputs, *self.graph.outputs)
+        shapes = {x: each.sample_shape for x, each in zip(ends, self.tensor_specs("", ends), strict=True)}
+        return Objective(bind_losses(self.graph, losses, shapes), weights)
 
     def targets(self, objective: Objective) -> list[TensorSpec]:
-        outputs = self.tensor_specs("output", self.graph.outputs)
-        return [
-            _target(replace(output, dtype=outputs[0].dtype), objective.losses[at], objective.class_axis(at))
-            for at, output in enumerate(outputs)
-        ]
-
-
-def _target(output: TensorSpec, loss: Loss, axis: int) -> TensorSpec:
-    """Rows of targets are laid out as the output is, and class numbers lack its class axis."""
-    shape = output.sample_shape or (1,)
-    type = loss.target_type(TensorType(output.dtype, (*without_axis(shape, axis), shape[axis])))
-    bounds = loss.target_range(shape[axis])
-    return TensorSpec(
-        "target",
-        output.name,
-        type.dtype,
-        shape if axis != -1 and type.is_float else type.shape,
-        output.has_rows and bool(type.shape),
-        bounds,
-        # Class numbers and one-hot rows mean the same whatever their type.
-        None if bounds else output.quantization,
-    )
+        outputs, specs = self.tensor_specs("output", self.graph.outputs), []
+        for bound in objective.bound:
+            for target in bound.targets.values():
+                dtype, shape = target_type(target, 1, outputs[0].dtype).dtype, tuple(target.shape)
+                spec = TensorSpec(
+                    "target", target.name, dtype, shape, bounds=target.bounds, ignored=target.ignored
+                )
+                if target.like_output is not None:
+                    like = outputs[list(bound.outputs)[target.like_output]]
+                    # Class numbers and one-hot rows mean the same whatever their type.
+                    quantization = None if target.bounds else like.quantization
+                    spec = replace(spec, has_rows=like.has_rows and bool(shape), quantization=quantization)
+                specs.append(spec)
+        return specs
 
 
 def _rows(graph: Graph) -> int:

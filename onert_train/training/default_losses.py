@@ -18,7 +18,7 @@ class Choice(NamedTuple):
 
 
 def infer_losses(model: Model, labels: Sequence[SampleView] | None = None) -> list[Choice]:
-    """A loss for each output, from what the output holds and, where they are at hand, its labels."""
+    """Chooses a loss for each output, from what the output holds and, where they are at hand, its labels."""
     choices = []
     for at, output in enumerate(model.graph.outputs):
         info = output_info(model.graph, output)
@@ -28,7 +28,9 @@ def infer_losses(model: Model, labels: Sequence[SampleView] | None = None) -> li
                 f", with the classes along axis {model.graph.operands[output].type.rank + info.class_axis}"
             )
         if name != "mse" and info.values == "unknown":
-            reason += "; logits or probabilities: unknown (--from-logits or --no-from-logits says which)"
+            reason += (
+                "; logits or probabilities: unknown (`from_logits=True` or `from_logits=False` says which)"
+            )
         choices.append(Choice(name, reason))
     return choices
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from onert_train.files.atomic import staged_file
 from onert_train.ir import Array
 from onert_train.ir.errors import OptionError, WorseModelError
 from onert_train.loading import load_export
+from onert_train.metrics.base import MetricList
 from onert_train.training.engine import Engine
 from onert_train.training.evaluation.evaluator import Evaluator
 from onert_train.training.evaluation.guard import Comparison, compare
@@ -23,7 +24,7 @@ def export_model(
     *,
     calibration: Any = None,
     validation: Any = None,
-    metrics: Sequence[str] = (),
+    metrics: MetricList = (),
     monitor: str | None = None,
     force: bool = False,
     circle_plus: bool = False,
@@ -61,7 +62,7 @@ def export_adapter(engine: Engine, target: Path) -> None:
 
 
 def compare_file(
-    engine: Engine, path: Path, validation: Any, metrics: Sequence[str], monitor: str | None
+    engine: Engine, path: Path, validation: Any, metrics: MetricList, monitor: str | None
 ) -> Comparison:
     """Opens an exported file, and scores it and the engine's original model on the same batches."""
     factory = engine.factory.beside(observers=(), placement={})

@@ -23,7 +23,7 @@ from onert_train.compiler.training.weights import find_weights, ties_of
 from onert_train.data.batching import Samples, TensorSpec, with_names
 from onert_train.ir import FLOAT32, Array, Graph, Op, Origin
 from onert_train.ir.errors import OptionError, UnsupportedError
-from onert_train.losses import Loss, Losses, resolve_loss
+from onert_train.losses import Losses, resolve_losses
 from onert_train.model.model import Model, require_model
 from onert_train.ops.base import Unsupported
 from onert_train.ops.control import Deferred
@@ -56,7 +56,7 @@ class TrainingSpec:
         if any(type.is_dynamic for type in graph.types(graph.inputs)):
             raise OptionError(f"no input size that was tried fits {model.name}. {_NAME_SHAPES}")
         self._model = model
-        self._losses = _one_loss_per_output(loss, len(graph.outputs))
+        self._losses = resolve_losses(loss, len(graph.outputs))
         chosen = select_weights(model, trainable) if trains else []
         weights = [weight.operand for weight in chosen]
         self._ties = ties_of(model.graph, {weight.name for weight in chosen}) if trains else {}
@@ -123,6 +123,7 @@ class TrainingSpec:
         spec = copy(self)
         spec.graph, spec.specialization = graph, self.specialization._replace(graph=graph)
         spec.inputs = spec.specialization.tensor_specs("input", graph.inputs)
+        spec.objective = self.objective.with_inputs_first()
         return spec
 
     def _pose(self, specialization: Specialization, weights: Sequence[int]) -> None:
@@ -146,13 +147,6 @@ def _named(graph: Graph) -> dict[str, int]:
 
 def _contents(graph: Graph, constants: Sequence[int]) -> dict[str, Array]:
     return {x.name: real for each in constants if (real := (x := graph.operands[each]).real) is not None}
-
-
-def _one_loss_per_output(loss: Losses, outputs: int) -> list[Loss]:
-    given: list[Any] = list(loss) if isinstance(loss, (list, tuple)) else [loss] * outputs
-    if len(given) != outputs:
-        raise OptionError(f"the model has {outputs} output(s), but {len(given)} losses were given")
-    return [resolve_loss(each) for each in given]
 
 
 def _unsupported_reasons(graph: Graph, weights: Sequence[int], options: Options) -> list[tuple[Origin, str]]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from onert_train.compiler.artifact import Plan
 from onert_train.compiler.observer import Observer
 from onert_train.compiler.pipeline import Batch, split_frozen
-from onert_train.compiler.training.trainable_graph import Objective
+from onert_train.compiler.training.objective import Objective
 from onert_train.compiler.training.updates import Update
 from onert_train.ir import Array, Graph
 from onert_train.ir.errors import BudgetError
@@ -54,7 +54,7 @@ class CompiledSteps:
         self.has_budget = factory.options.memory_budget is not None
         self._batch_size = spec.model_batch_size if spec.specialization.is_whole else batch_size
         self._trainer = lru_cache(_CACHED_STEPS)(self._compile_training)
-        self.evaluator = lru_cache(2)(self._compile_evaluation)
+        self._evaluator = lru_cache(_CACHED_STEPS)(self._compile_evaluation)
 
     @property
     def plan(self) -> Plan:
@@ -69,12 +69,20 @@ class CompiledSteps:
         sample_weights: Array | None = None,
     ) -> StepResult:
         """Returns the gradients if there is no update. `key` is the seed and the step, for dropout."""
-        # Statistics cover a batch as it is, so then each size has its own plan and nothing is padded.
-        executor, _ = self._trainer(update, count if self.spec.statistics else self._batch_size)
+        # These cover a batch as it is, so then each size has its own plan and nothing is padded.
+        is_whole = self.spec.statistics or self._objective.relates_samples
+        executor, _ = self._trainer(update, count if is_whole else self._batch_size)
         if executor.takes_dropout_keys:
             inputs = len(self.spec.inputs)
             arrays = [*arrays[:inputs], dropout_keys(*key, count), *arrays[inputs:]]
         return executor.step(arrays, count, sample_weights)
+
+    def evaluate(
+        self, arrays: Sequence[LazyBatch], count: int, sample_weights: Array | None, predicts: bool
+    ) -> StepResult:
+        """Scores a batch. With `predicts`, the result has what metrics need."""
+        size = count if self._objective.relates_samples else self._batch_size
+        return self._evaluator(predicts, size).step(arrays, count, sample_weights)
 
     @cached_property
     def shortcut(self) -> CachedSteps | None:
@@ -82,7 +90,9 @@ class CompiledSteps:
         # Observers expect to see every layer, and a graph that was traced for a whole batch may mix its samples.
         if options.is_watched or spec.specialization.is_whole:
             return None
-        if (halves := split_frozen(spec.graph, options, self._batch(self._batch_size))) is None:
+        if (
+            halves := split_frozen(spec.graph, options, self._batch(self._batch_size), spec.objective.inputs)
+        ) is None:
             return None
         run_bytes = sum(type.nbytes for type in halves.rest.types(halves.rest.inputs))
         reserved = _OUTPUT_COPIES * run_bytes * -(-self._batch_size // spec.model_batch_size)
@@ -100,11 +110,9 @@ class CompiledSteps:
             return None
         return CachedSteps(frozen, rest, self._batch_size, reserved)
 
-    def _compile_evaluation(self, reads_out: bool) -> TrainableExecutor:
-        spec, objective = self.spec, replace(self.spec.objective, weights=(), reads_out=reads_out)
-        return self._factory.trainable(spec.graph, objective, Batch(self._batch_size, spec.model_batch_size))[
-            0
-        ]
+    def _compile_evaluation(self, predicts: bool, count: int) -> TrainableExecutor:
+        spec, objective = self.spec, replace(self.spec.objective, weights=(), predicts=predicts)
+        return self._factory.trainable(spec.graph, objective, Batch(count, spec.model_batch_size))[0]
 
     def watched_by(self, observer: Observer) -> CompiledSteps:
         factory = self._factory.beside(observers=(observer,), executor="linear")

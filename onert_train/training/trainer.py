@@ -21,6 +21,7 @@ from onert_train.compiler.options import Options, RuntimeArguments, whole_number
 from onert_train.ir import Array
 from onert_train.ir.errors import FileError, OptionError
 from onert_train.losses import Losses
+from onert_train.metrics.base import MetricList
 from onert_train.model.model import Model, as_path, destination
 from onert_train.optimizers import Optimizer, as_optimizer
 from onert_train.training.checkpoints.autosave import previous
@@ -142,7 +143,7 @@ class Trainer:
         epochs: int = 1,
         validation: Any = None,
         sample_weights: Any = None,
-        metrics: Sequence[str] = (),
+        metrics: MetricList = (),
         patience: int | None = None,
         monitor: str | None = None,
         baseline: bool = False,
@@ -200,7 +201,7 @@ class Trainer:
             self._fitting.release()
 
     def evaluate(
-        self, x: Any, y: Any = None, *, sample_weights: Any = None, metrics: Sequence[str] = ()
+        self, x: Any, y: Any = None, *, sample_weights: Any = None, metrics: MetricList = ()
     ) -> Scores:
         """Returns the loss, a classifier's accuracy, and the metrics that are named."""
         return self.engine.evaluator.score(self.engine.loader(x, y, sample_weights).read(), metrics)
@@ -239,7 +240,7 @@ class Trainer:
         *,
         calibration: Any = None,
         validation: Any = None,
-        metrics: Sequence[str] = (),
+        metrics: MetricList = (),
         monitor: str | None = None,
         force: bool = False,
         overwrite_source: bool = False,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -22,7 +23,9 @@ class Halves(NamedTuple):
     rest: Graph
 
 
-def cut_off_frozen(graph: Graph, samples: int, dropout: bool) -> Halves | None:
+def cut_off_frozen(
+    graph: Graph, samples: int, dropout: bool, kept_inputs: Sequence[int] = ()
+) -> Halves | None:
     """Apart, the layers whose results no step changes and the others. None unless keeping those results pays."""
     sources = [at for at, operand in enumerate(graph.operands) if operand.storage is Storage.VARIABLE]
     if dropout:
@@ -31,7 +34,8 @@ def cut_off_frozen(graph: Graph, samples: int, dropout: bool) -> Halves | None:
     fixed = graph.downstream(graph.inputs) - changing
     before = [each for each in graph.operations if not fixed.isdisjoint(each.outputs)]
     after = [each for each in graph.operations if fixed.isdisjoint(each.outputs)]
-    edge = list(dict.fromkeys(x for each in after for x in each.inputs if x in fixed))
+    kept = [graph.inputs[at] for at in kept_inputs]  # A loss reads them. They stay inputs, and come first.
+    edge = list(dict.fromkeys([*kept, *(x for each in after for x in each.inputs if x in fixed)]))
     # A loss looks behind its output for the logits.
     if not edge or not changing.issuperset(graph.outputs) or not _has_samples_in_rows(graph, edge, samples):
         return None

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onert_train.compiler.passes.simplify import simplify
-from onert_train.ir import Graph, Operation
+from onert_train.ir import Graph, Operation, Shape
 from onert_train.ops.composite import decompose
 from onert_train.ops.elementwise import Clip, Exp, Log, Sigmoid
 from onert_train.ops.movement import Copy, Reshape, Transpose
@@ -18,7 +18,6 @@ from onert_train.ops.rewriting import (
     converts,
     walk_back,
 )
-from onert_train.ops.value import Value
 
 # A clip this close to 0 and 1 only guards a later logarithm.
 _GUARD = 1e-6
@@ -30,27 +29,19 @@ class Logits(NamedTuple):
     axis: int = 0  # A softmax's.
     moves: tuple[Reshape | Transpose, ...] = ()  # What rearranges the activation's result into the output.
 
-    def arranged(self, logits: Value, classes: int) -> Value | None:
-        """The logits laid out as the output is, unless a softmax's classes do not then make rows of `classes`."""
-        if self.activation == "softmax":
-            before, size = logits.shape[: self.axis], logits.shape[self.axis]
-            after = prod(logits.shape[self.axis + 1 :])
-            # Numbers each element by the softmax that it belongs to, and moves the numbers as the output was moved.
-            groups = (
-                np.arange(prod(before) * after).reshape(-1, 1, after).repeat(size, 1).reshape(logits.shape)
-            )
-            for move in self.moves:
-                groups = (
-                    groups.transpose(move.order)
-                    if isinstance(move, Transpose)
-                    else groups.reshape(move.shape)
-                )
-            rows = groups.reshape(-1, classes)
-            if size != classes or (rows != rows[:, :1]).any():
-                return None
+    def makes_rows(self, shape: Shape, classes: int) -> bool:
+        """Tells whether logits of this shape, once moved, have each softmax's classes in a row of `classes`."""
+        if self.activation != "softmax":
+            return True
+        before, size, after = prod(shape[: self.axis]), shape[self.axis], prod(shape[self.axis + 1 :])
+        # Numbers each element by the softmax that it belongs to, and moves the numbers as the output was moved.
+        groups = np.arange(before * after).reshape(-1, 1, after).repeat(size, 1).reshape(shape)
         for move in self.moves:
-            logits = logits.apply(move)
-        return logits
+            groups = (
+                groups.transpose(move.order) if isinstance(move, Transpose) else groups.reshape(move.shape)
+            )
+        rows = groups.reshape(-1, classes)
+        return size == classes and bool((rows == rows[:, :1]).all())
 
 
 def find_logits(graph: Graph, output: int) -> Logits | None:

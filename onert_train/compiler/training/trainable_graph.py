@@ -2,52 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
-from math import prod
 
 import numpy as np
 
 from onert_train.compiler.passes.constants import fold_constants
-from onert_train.compiler.passes.modes import DROPOUT_KEYS, Statistic
+from onert_train.compiler.passes.modes import DROPOUT_KEYS
 from onert_train.compiler.training.autodiff import Backward, active_operands
-from onert_train.compiler.training.interface import Role, Slot, StepInterface
-from onert_train.compiler.training.logits import find_logits
-from onert_train.compiler.training.updates import Update
-from onert_train.ir import Graph, Origin, Phase, Shape, Storage, TensorType
-from onert_train.losses import Loss, Prediction
+from onert_train.compiler.training.interface import Denominator, Role, Slot, StepInterface
+from onert_train.compiler.training.objective import BoundLoss, Objective, emit_output, emit_terms, target_type
+from onert_train.ir import DType, Graph, Operation, Origin, Phase, Storage, TensorType
+from onert_train.losses import BinaryCrossentropy, Loss, Output, SparseCategoricalCrossentropy
+from onert_train.losses.base import Per, row_mean
+from onert_train.metrics.accuracy import binary_accuracy, categorical_accuracy
+from onert_train.ops.composite import Composite, decompose
 from onert_train.ops.elementwise import ClipGradient
-from onert_train.ops.movement import Copy, Reshape, Transpose
-from onert_train.ops.outputs import OutputInfo, without_axis
+from onert_train.ops.movement import Copy
 from onert_train.ops.step import Accumulate, Assign, CheckFinite, SumReplicas
 from onert_train.ops.value import Tracer, Value
 
 _LARGEST_GRADIENT = 2.0**64  # The square of anything less is finite.
-
-
-@dataclass(frozen=True)
-class Objective:
-    """What a step computes. With no weights it only evaluates; with no update it returns the gradients."""
-
-    losses: Sequence[Loss]  # One for each output.
-    sample_shapes: Sequence[Shape]  # Of each output.
-    outputs: Sequence[OutputInfo]  # From the whole model, as its trainable tail may not show what they hold.
-    weights: Sequence[int] = ()
-    update: Update | None = None
-    statistics: Sequence[Statistic] = ()  # Moved towards those of the batch with each update.
-    # The batch is one slice, and the backward pass runs among the updates, so gradients are never summed.
-    optimizer_in_backward: bool = False
-    saved_activations: str = "float32"  # The format of those that wait for the backward pass.
-    reads_out: bool = False  # An evaluation also returns each output, for metrics.
-
-    def class_axis(self, output: int) -> int:
-        """Gives the axis of an output that its loss takes as the last."""
-        return self.outputs[output].class_axis if self.losses[output].kind == "categorical" else -1
-
-    @property
-    def kind(self) -> str:
-        return "training" if self.update else "gradients" if self.weights else "evaluation"
 
 
 @dataclass(frozen=True)
@@ -60,120 +35,134 @@ class TrainableGraph:
     interface: StepInterface
 
 
-def build_trainable_graph(inference: Graph, objective: Objective, samples: int) -> TrainableGraph:
-    """`inference` takes `samples` samples at once, and its trainable weights are variables already."""
-    step = _StepBuilder(inference, objective, samples)
-    losses, hits = step.insert_losses()
-    forward_end = len(step.tracer.operations)
-    loss_totals = [step.total(loss, checked=objective.update is not None) for loss in losses]
-    hit_totals = {output: step.total(count) for output, count in hits.items()}
-    measured = [step.total(step.tracer.value(each.measured), checked=True) for each in objective.statistics]
-    derivatives = step.differentiate(losses, loss_totals, forward_end) if objective.weights else {}
+def _has_gradient(graph: Graph, operation: Operation) -> bool:
+    return isinstance(operation.op, Composite) and operation.op.has_gradient
+
+
+def build_trainable_graph(
+    inference: Graph,
+    objective: Objective,
+    samples: int,
+    keeps: Callable[[Graph, Operation], bool] = _has_gradient,
+) -> TrainableGraph:
+    """Extends a graph that takes `samples` samples at once, and whose trainable weights are variables already.
+
+    `keeps` tells which of the losses' composite operations stay whole.
+    """
+    forward = _LossBuilder(inference, samples)
+    for position, bound in enumerate(objective.bound):
+        forward.add(position, bound, objective.predicts)
+    needed = [*forward.outputs.values(), *(each.measured for each in objective.statistics)]
+    step = _StepBuilder(decompose(forward.tracer.finish(needed), keeps), objective, forward.dtype)
+    tracer, forward_end, is_updated = step.tracer, len(step.tracer.operations), objective.update is not None
+    tracer.origin = forward.tracer.origin
+
+    results = {slot: tracer.value(x) for slot, x in forward.outputs.items()}
+    losses = {slot: value for slot, value in results.items() if slot.role is Role.LOSS}
+    for slot, value in results.items():
+        if slot.role is not Role.PREDICTION:
+            results[slot] = step.total(value, checked=is_updated and slot.role is Role.LOSS)
+    loss_totals = [results[slot] for slot in losses]
+    measured = [step.total(tracer.value(each.measured), checked=True) for each in objective.statistics]
+    derivatives = (
+        step.differentiate([*losses.values()], loss_totals, forward_end) if objective.weights else {}
+    )
     gradients = {weight: derivatives[weight] for weight in objective.weights if weight in derivatives}
     if objective.optimizer_in_backward:
         gradients = {weight: step.guarded(gradient) for weight, gradient in gradients.items()}
-    if objective.update is not None:
-        objective.update.emit(step.tracer, inference, gradients, loss_totals)
+    if objective.update is None:
+        results |= {Slot(Role.GRADIENT, inference.operands[x].name): each for x, each in gradients.items()}
+    else:
+        objective.update.emit(tracer, inference, gradients, loss_totals)
         for statistic, of_batch in zip(objective.statistics, measured, strict=True):
-            stored = step.tracer.value(statistic.variable)
+            stored = tracer.value(statistic.variable)
             stored.apply(Assign(), stored + (of_batch - stored) * (1 - statistic.momentum))
-    returned = gradients if objective.update is None else {}
 
-    def named(role: Role, values: Iterable[tuple[object, Value]]) -> dict[Slot, int]:
-        return {Slot(role, str(name)): value.index for name, value in values}
-
-    inputs = {
-        **{
-            Slot(Role.DROPOUT_KEYS if inference.operands[x].name == DROPOUT_KEYS else Role.INPUT, str(at)): x
-            for at, x in enumerate(inference.inputs)
-        },
-        **named(Role.TARGET, enumerate(step.targets)),
-        **named(Role.SHARE, step.sample_weights.items()),
-        Slot(Role.KEEP, "keep"): step.keep.index,
-    }
-    outputs = {
-        **named(Role.LOSS, enumerate(loss_totals)),
-        **named(Role.CORRECT, hit_totals.items()),
-        **named(Role.GRADIENT, ((inference.operands[x].name, each) for x, each in returned.items())),
-        **named(Role.PREDICTION, enumerate(step.readouts)),
-    }
-    interface = StepInterface(samples, tuple(inputs), tuple(outputs), objective.optimizer_in_backward)
-    graph = Graph(
-        tuple(step.tracer.operands),
-        tuple(step.tracer.operations),
-        tuple(inputs.values()),
-        tuple(outputs.values()),
-    )
+    # In the order in which the executor supplies them.
+    inputs = {**forward.inputs, **forward.shares, Slot(Role.KEEP, "keep"): step.keep.index}
+    outputs = tuple(value.index for value in results.values())
+    graph = Graph(tuple(tracer.operands), tuple(tracer.operations), tuple(inputs.values()), outputs)
+    interface = StepInterface(samples, tuple(inputs), tuple(results), objective.optimizer_in_backward)
     indices = {operand: derivative.index for operand, derivative in derivatives.items()}
     return TrainableGraph(fold_constants(graph), indices, interface)
 
 
-def _moved(x: Value, moves: Sequence[Reshape | Transpose]) -> Value:
-    return reduce(Value.apply, moves, x)
+class _LossBuilder:
+    """Adds a micro-batch's part of each term and of each count of right answers, and the predictions."""
+
+    def __init__(self, inference: Graph, samples: int) -> None:
+        self.inference, self.samples, self.tracer = inference, samples, Tracer(inference)
+        self.dtype = inference.operands[inference.outputs[0]].type.dtype
+        self.inputs = {
+            Slot(Role.DROPOUT_KEYS if inference.operands[x].name == DROPOUT_KEYS else Role.INPUT, str(at)): x
+            for at, x in enumerate(inference.inputs)
+        }
+        self.shares: dict[Slot, int] = {}
+        self.outputs: dict[Slot, int] = {}
+
+    def add(self, position: int, bound: BoundLoss, predicts: bool) -> None:
+        tracer, graph, samples, loss = self.tracer, self.inference, self.samples, bound.loss
+        tracer.origin = Origin(-1, "loss", loss.name)
+        outputs = [
+            emit_output(tracer, graph, graph.outputs[at], x, samples) for at, x in bound.outputs.items()
+        ]
+        inputs = [tracer.value(graph.inputs[at]).reshape((samples, *shape)) for at, shape in bound.inputs]
+        targets = []
+        for at, target in bound.targets.items():
+            targets.append(tracer.declare(Storage.INPUT, target_type(target, samples, self.dtype), "target"))
+            self.inputs[Slot(Role.TARGET, str(at))] = targets[-1].index
+
+        def denominator(per: Per) -> Denominator:
+            return Denominator(per, tuple(bound.targets) if callable(per) else ())
+
+        for term, values in zip(loss.terms, emit_terms(loss, outputs, targets, inputs), strict=True):
+            slot = Slot(Role.LOSS, f"{position}/{term.name}", denominator(term.per))
+            self.outputs[slot] = self._sum(values, slot.denominator)
+        if loss.kind in ("categorical", "binary"):
+            right, per = _right_answers(loss, outputs[0], targets[0])
+            self.outputs[Slot(Role.CORRECT, str(position), denominator(per), position)] = self._sum(
+                right, None
+            )
+        for at, value in enumerate(loss.predictions(outputs, inputs) if predicts else ()):
+            slot = Slot(Role.PREDICTION, f"{position}/{at}", loss=position)
+            self.outputs[slot] = loss.checked(value, samples).apply(Copy()).index
+
+    def _sum(self, values: Value, denominator: Denominator | None) -> int:
+        """Adds up the values, each times its sample's share. Terms with one denominator have one input for those."""
+        slot = Slot(Role.SHARE, str(len(self.shares)), denominator)
+        slot = next((each for each in self.shares if each.denominator == denominator), slot)
+        if slot not in self.shares:
+            type = TensorType(self.dtype, (self.samples, 1))
+            self.shares[slot] = self.tracer.declare(Storage.INPUT, type, "shares").index
+        return (
+            (values.reshape((self.samples, -1)) * self.tracer.value(self.shares[slot]))
+            .sum(keepdims=True)
+            .index
+        )
+
+
+def _right_answers(loss: Loss, output: Output, target: Value) -> tuple[Value, Per]:
+    """Emits a classifier's right answers, and says what they are out of."""
+    if isinstance(loss, BinaryCrossentropy):
+        logits = loss.logits(output)
+        scores, threshold = (output.value, 0.5) if logits is None else (logits, 0)
+        return row_mean(binary_accuracy(scores, threshold, target)), "sample"
+    scores = output.classes_last(output.value if output.logits is None else output.logits)
+    if isinstance(loss, SparseCategoricalCrossentropy) and loss.ignore_label is not None:
+        return categorical_accuracy(scores, loss.labels(target, output.spec.classes)), loss.count_labels
+    target = output.classes_last(target) if target.type.is_float else target
+    return row_mean(categorical_accuracy(scores, target)), "sample"
 
 
 class _StepBuilder:
-    def __init__(self, inference: Graph, objective: Objective, samples: int) -> None:
-        self.inference, self.objective, self.samples = inference, objective, samples
-        self.tracer = Tracer(inference)
-        self.dtype = inference.operands[inference.outputs[0]].type.dtype
-        self.keep = self.tracer.declare(Storage.INPUT, TensorType(self.dtype, (1,)), "keep")
-        self.targets: list[Value] = []
-        self.readouts: list[Value] = []
-        self.sample_weights: dict[str, Value] = {}
+    """Adds the sums over the micro-batches, and the backward pass."""
 
-    def insert_losses(self) -> tuple[list[Value], dict[int, Value]]:
-        """This slice's share of each output's loss, and its count of right answers where that has a meaning."""
-        losses, hits = [], {}
-        for position, loss in enumerate(self.objective.losses):
-            self.tracer.origin = Origin(-1, "loss", loss.name)
-            prediction = self._prediction(position)
-            target = self.tracer.declare(Storage.INPUT, loss.target_type(prediction.value.type), "target")
-            self.targets.append(target)
-            if target.type.is_float and target.shape == prediction.value.shape:
-                # Class numbers have no axis to move.
-                target = _moved(target, self._classes_last(position)).reshape(target.shape)
-            rows, right = loss.emit(prediction, target)
-            losses.append(self._over_samples(rows, loss.reduction, mean_of_rows=loss.reduction == "mean"))
-            if right is not None:
-                hits[position] = self._over_samples(right, "count", mean_of_rows=True)
-            if self.objective.reads_out:
-                self.readouts.append(loss.readout(prediction).apply(Copy()))
-        return losses, hits
-
-    def _classes_last(self, position: int) -> tuple[Reshape | Transpose, ...]:
-        """Lists the operations that move an output's classes to its last axis."""
-        shape = (self.samples, *self.objective.sample_shapes[position])
-        if (axis := self.objective.class_axis(position)) == -1:
-            return ()
-        axes = tuple(range(len(shape)))
-        return Reshape(shape), Transpose((*without_axis(axes, axis), axes[axis]))
-
-    def _prediction(self, position: int) -> Prediction:
-        output, moves = self.inference.outputs[position], self._classes_last(position)
-        value = _moved(self.tracer.value(output), moves)
-        sample_shape = value.shape[1:] if moves else self.objective.sample_shapes[position]
-        shape = (self.samples, prod(sample_shape[:-1]), sample_shape[-1] if sample_shape else 1)
-        value = value.reshape(shape).astype(self.dtype)
-        info, logits = self.objective.outputs[position], find_logits(self.inference, output)
-        if logits is None:
-            return Prediction(value, sample_shape, info.values, info.activation)
-        logits = logits._replace(moves=(*logits.moves, *moves))
-        behind = logits.arranged(self.tracer.value(logits.operand), shape[-1])
-        if behind is None:
-            return Prediction(value, sample_shape, info.values, "softmax along another axis")
-        behind = behind.reshape(shape).astype(self.dtype)
-        return Prediction(value, sample_shape, info.values, logits.activation, behind)
-
-    def _over_samples(self, rows: Value, reduction: str, mean_of_rows: bool) -> Value:
-        if reduction not in self.sample_weights:
-            type = TensorType(self.dtype, (self.samples, 1, 1))
-            self.sample_weights[reduction] = self.tracer.declare(Storage.INPUT, type, f"{reduction} weights")
-        total = (rows * self.sample_weights[reduction]).sum(keepdims=True)
-        return total / rows.shape[1] if mean_of_rows and rows.shape[1] > 1 else total
+    def __init__(self, forward: Graph, objective: Objective, dtype: DType) -> None:
+        self.objective, self.tracer = objective, Tracer(forward)
+        self.keep = self.tracer.declare(Storage.INPUT, TensorType(dtype, (1,)), "keep")
 
     def total(self, value: Value, checked: bool = False) -> Value:
-        """The sum of `value` over all slices."""
+        """Sums `value` over all micro-batches."""
         accumulator = self.tracer.declare(Storage.ACCUMULATOR, value.type)
         total = accumulator.apply(Accumulate(), value, self.keep).apply(SumReplicas())
         if checked:
@@ -181,13 +170,13 @@ class _StepBuilder:
         return total
 
     def guarded(self, gradient: Value) -> Value:
-        """Among early updates it is too late to stop, so a fault is reported and its elements count as zero."""
+        """Reports a fault and zeroes its elements: with the optimizer in backward, it is too late to stop."""
         self.tracer.phase = Phase.UPDATE
         self.tracer.emit(CheckFinite(), gradient)
         return gradient.apply(ClipGradient(-_LARGEST_GRADIENT, _LARGEST_GRADIENT), gradient)
 
     def _seed(self, loss: Value) -> Value:
-        """The loss's own derivative. Made in the update stage, it takes the whole backward pass there."""
+        """Makes the loss's own derivative. In the update stage, it takes the whole backward pass there."""
         if not self.objective.optimizer_in_backward:
             return loss.lift(np.ones(loss.shape))
         self.tracer.phase = Phase.UPDATE
@@ -205,14 +194,14 @@ class _StepBuilder:
         for loss, total in zip(losses, totals, strict=True):
             backward.contribute(loss.index, self._seed(total))
 
-        per_slice = forward.downstream(tracer.inputs)
-        body = [operation for operation in forward.operations if operation.outputs[0] in per_slice]
+        per_micro_batch = forward.downstream(tracer.inputs)
+        body = [operation for operation in forward.operations if operation.outputs[0] in per_micro_batch]
         first_user = {operand: operation for operation in reversed(body) for operand in operation.inputs}
         for operation in reversed(body):
             backward.through(operation)
-            # What all slices share is summed the moment that its derivative is complete, so it never piles up.
+            # What all micro-batches share is summed once its derivative is complete, so it never piles up.
             for operand in dict.fromkeys(operation.inputs):
-                is_last = operand not in per_slice and first_user[operand] is operation
+                is_last = operand not in per_micro_batch and first_user[operand] is operation
                 if (
                     is_last
                     and not self.objective.optimizer_in_backward
@@ -221,7 +210,7 @@ class _StepBuilder:
                     backward.derivatives[operand] = self.total(derivative, self.objective.update is not None)
         # Chains from a weight to a layer are differentiated once, on those sums.
         for operation in reversed(forward.operations):
-            if operation.outputs[0] not in per_slice:
+            if operation.outputs[0] not in per_micro_batch:
                 backward.through(operation)
         for weight in self.objective.weights:
             backward.complete(weight)

@@ -38,9 +38,10 @@ class Progress:
     # Of the unfinished epoch.
     position: int = 0  # In samples.
     skipped: int = 0  # Batches.
-    scored: int = 0  # The samples behind `losses` and `hits`, which are sums by output.
+    scored: int = 0  # The samples behind `losses` and `hits`, which are sums by term and by loss.
     losses: list[float] = field(default_factory=list)
     hits: list[float] = field(default_factory=list)
+    counts: list[float] = field(default_factory=list)  # What each of both is divided by; if none, `scored`.
     history: list[dict[str, float]] = field(default_factory=list)
 
 
@@ -140,6 +141,7 @@ def _progress(saved: Mapping[str, Any]) -> Progress:
         scored=_count(saved["scored"]),
         losses=list(map(float, saved["losses"])),
         hits=list(map(float, saved["hits"])),
+        counts=list(map(float, saved.get("counts", ()))),
         history=[{name: float(value) for name, value in record.items()} for record in saved["history"]],
     )
 

@@ -15,6 +15,8 @@ from onert_train.ops.value import Value
 class CrossEntropy(AgainstLabels, Composite):
     """(logits, labels): minus the log-probability of each row's label, or 0 where that is no class."""
 
+    infer = AgainstLabels.infer
+
     def decompose(self, logits: Value, labels: Value) -> Value:
         return -at_labels(logits.log_softmax(), labels)
 

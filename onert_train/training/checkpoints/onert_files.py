@@ -218,6 +218,8 @@ def training_info(
         raise _beyond_circle_plus(f"the loss {loss.name}")
     if isinstance(loss, CategoricalCrossentropy) and (loss.label_smoothing or loss.class_weights is not None):
         raise _beyond_circle_plus("label smoothing or class weights")
+    if loss.ignore_label is not None:
+        raise _beyond_circle_plus("an ignored label")
     if (kind := _kind(optimizer)) is None:
         raise _beyond_circle_plus(_described(optimizer))
     if callable(rate := optimizer.learning_rate):
@@ -228,7 +230,7 @@ def training_info(
         kind,
         rate,
         loss.name,
-        "sum" if loss.reduction == "sum" else "mean",
+        "sum" if loss.terms[0].per == "batch" else "mean",
         batch_size,
         _trainable_ops(model, set(trained_names)),
         from_logits=bool(getattr(loss, "from_logits", None)),

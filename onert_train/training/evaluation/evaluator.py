@@ -11,6 +11,7 @@ from onert_train.compiler.memory.allowance import Allowance
 from onert_train.data.batching import Samples
 from onert_train.ir import Array
 from onert_train.losses import Loss, Losses
+from onert_train.metrics.base import MetricList
 from onert_train.metrics.streaming import is_share
 from onert_train.model.model import Model
 from onert_train.runtime.executor_factory import ExecutorFactory
@@ -44,11 +45,11 @@ class Evaluator:
         return make_loader(self.steps, self.batch_size, self.allowance, x, y, sample_weights)
 
     def evaluate(
-        self, x: Any, y: Any = None, *, sample_weights: Any = None, metrics: Sequence[str] = ()
+        self, x: Any, y: Any = None, *, sample_weights: Any = None, metrics: MetricList = ()
     ) -> Scores:
         return self.score(self.loader(x, y, sample_weights).read(), metrics)
 
-    def score(self, batches: Iterable[Batch], metrics: Sequence[str] = ()) -> Scores:
+    def score(self, batches: Iterable[Batch], metrics: MetricList = ()) -> Scores:
         return score(batches, self.losses, metrics, self.lock)
 
     def predict(self, x: Any) -> list[Array]:

@@ -11,6 +11,7 @@ import numpy as np
 from onert_train.ir import Array
 from onert_train.ir.errors import DataError, OptionError
 from onert_train.losses import Loss
+from onert_train.metrics.base import MetricList
 from onert_train.metrics.streaming import TOTALS, higher_is_better
 from onert_train.training.evaluation.evaluator import Evaluator, shown_score
 from onert_train.training.evaluation.scores import Scorer, Scores, score_name
@@ -41,7 +42,7 @@ class Comparison:
 
         def holds(name: str) -> bool:
             before, after = self.before[name], self.after[name]
-            return after >= before if higher_is_better(name) else after <= before
+            return after >= before if higher_is_better(name, self.after.metrics) else after <= before
 
         return not all(map(holds, self.deciding)) or bool(self.faults)
 
@@ -100,13 +101,15 @@ def _forgotten(before: Array, after: Array) -> list[int]:
     return list(np.flatnonzero(was_known & (2 * new <= old) & (old - new > _ONE_SIDED * np.sqrt(old + new))))
 
 
-def deciding_scores(losses: Sequence[Loss], metrics: Sequence[str], monitor: str | None) -> list[str]:
+def deciding_scores(losses: Sequence[Loss], metrics: MetricList, monitor: str | None) -> list[str]:
     """Names `monitor`, or each output's accuracy, or its loss for a regression or under class weights."""
     if monitor is not None:
         known, name = Scorer(losses, metrics).names, str(monitor).removeprefix("val_")
         if name not in known:
             raise OptionError(f"there is no score {monitor!r} to monitor; choose from {', '.join(known)}")
         return [name]
+    if any(loss.kind is None for loss in losses):
+        return ["loss"]
     by_loss = [
         loss.kind == "regression" or getattr(loss, "class_weights", None) is not None for loss in losses
     ]
@@ -117,7 +120,7 @@ def compare(
     original: Evaluator,
     tuned: Evaluator,
     batches: Iterable[Batch],
-    metrics: Sequence[str],
+    metrics: MetricList,
     monitor: str | None,
 ) -> Comparison:
     """Scores two models in one pass over the batches, since an iterable may give other samples the next time."""

@@ -4,76 +4,111 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import accumulate
 from math import isnan, nan
 from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 
+from onert_train.formats.state.checkpoint import Progress
 from onert_train.ir import Array
 from onert_train.ir.errors import OptionError
 from onert_train.losses import Loss
-from onert_train.metrics.streaming import NO_SCORES, TOTALS, Metrics, applies
+from onert_train.metrics.base import Metric, MetricList
+from onert_train.metrics.streaming import NO_SCORES, TOTALS, Metrics, applies, check_name
 from onert_train.runtime.executors.trainable import StepResult
 from onert_train.training.loading.loaders import Batch
 
 
 class Scores(dict[str, float]):
-    confusion: Array | None = (
-        None  # [true, predicted], of the first output that has one, if it was asked for.
-    )
+    confusion: Array | None = None  # [true, predicted], of the first output that has one, if asked for.
     samples = 0
-    totals: Mapping[int, Metrics] = MappingProxyType({})  # By output, for those that had any metric.
+    totals: Mapping[int, Metrics] = MappingProxyType({})  # By output, for those that had a metric by name.
+    metrics: Sequence[Metric] = ()  # What `start` made of each metric object, once it has seen the data.
 
 
 def score_name(name: str, output: int, losses: Sequence[Loss]) -> str:
     return name if len(losses) == 1 else f"{name}_{output}"
 
 
+def term_names(losses: Sequence[Loss], at: int) -> list[str]:
+    """Names the scores of one loss's terms."""
+    terms = losses[at].terms
+    return [score_name("loss" if len(terms) == 1 else f"loss_{term.name}", at, losses) for term in terms]
+
+
 class Tally:
     """The loss and accuracy that all the samples so far would have had as one batch."""
 
-    def __init__(self, losses: Sequence[Loss]) -> None:
-        self._losses = losses
-        self.sums = [0.0] * len(losses)
-        self.hits = [0.0] * len(losses)
-        self.samples = 0
+    def __init__(self, losses: Sequence[Loss], progress: Progress | None = None) -> None:
+        """Keeps its sums in `progress`, and goes on from those that it finds there."""
+        self._losses, self._sums = losses, progress or Progress(0, {})
+        self._firsts = list(accumulate((len(loss.terms) for loss in losses), initial=0))
+        sums, terms = self._sums, [term for loss in losses for term in loss.terms]
+        if not (sums.scored and len(sums.losses) == len(terms) and len(sums.hits) == len(losses)):
+            sums.scored, sums.losses, sums.hits, sums.counts = 0, [0.0] * len(terms), [0.0] * len(losses), []
+        if len(sums.counts) != len(terms) + len(losses):
+            pers = [*(term.per for term in terms), *["sample"] * len(losses)]
+            sums.counts = [0.0 if per == "batch" else sums.scored for per in pers]
+
+    @property
+    def samples(self) -> int:
+        return self._sums.scored
 
     def add(self, result: StepResult, samples: int) -> None:
-        for output, loss in enumerate(result.losses):
-            self.sums[output] += loss * samples if self._losses[output].reduction == "mean" else loss
-        for output, accuracy in result.accuracies.items():
+        sums = self._sums
+        for at, count in enumerate(result.counts):
+            sums.losses[at] += result.losses[at] * (count or 1)
+            sums.counts[at] += count
+        for at, (right, count) in result.correct.items():
             # The arg-max of NaNs is class 0, which would pass for a right answer.
-            self.hits[output] += nan if isnan(result.losses[output]) else accuracy * samples
-        self.samples += samples
+            sums.hits[at] += nan if isnan(result.losses[self._firsts[at]]) else right
+            sums.counts[self._firsts[-1] + at] += count
+        sums.scored += samples
 
     def means(self) -> Scores:
-        samples, losses = self.samples or nan, self._losses
+        sums, losses = self._sums, self._losses
         means = [
-            x / samples if loss.reduction == "mean" else x for x, loss in zip(self.sums, losses, strict=True)
+            x / (count or 1) if sums.scored else nan
+            for x, count in zip(sums.losses, sums.counts, strict=False)
         ]
         scores = Scores(loss=sum(means))
-        for output, loss in enumerate(losses):
-            scores[score_name("loss", output, losses)] = means[output]
-            if loss.kind != "regression":
-                scores[score_name("accuracy", output, losses)] = self.hits[output] / samples
+        for at, loss in enumerate(losses):
+            scores.update(zip(term_names(losses, at), means[self._firsts[at] :], strict=False))
+            if loss.kind in ("categorical", "binary"):
+                count = sums.counts[self._firsts[-1] + at]
+                scores[score_name("accuracy", at, losses)] = sums.hits[at] / (count or nan)
         return scores
 
 
 class Scorer:
-    """Evaluates batches, with the metrics that are named. Each goes to the outputs for which it has a meaning."""
+    """Evaluates batches. A metric object sees all predictions, and a name goes to the outputs that it suits."""
 
-    def __init__(self, losses: Sequence[Loss], metrics: Sequence[str] = ()) -> None:
+    def __init__(self, losses: Sequence[Loss], metrics: MetricList = ()) -> None:
         self._losses, self._tally = losses, Tally(losses)
         self._wanted: dict[int, list[str]] = {}
         self._measured: dict[int, Metrics] = {}
         if not isinstance(metrics, Sequence):
-            raise OptionError(f"metrics must be a list of names such as ['f1'], not {metrics!r}")
-        for name in [metrics] if isinstance(metrics, str) else metrics:
-            outputs = [at for at, loss in enumerate(losses) if applies(str(name), loss.kind)]
-            if not outputs:
-                Metrics([str(name)], losses[0].kind, 2)  # It explains.
+            raise OptionError(
+                f"metrics must be a list of names such as ['f1'], or of Metric objects, not {metrics!r}"
+            )
+        metrics = [metrics] if isinstance(metrics, str) else metrics
+        self._objects = [each.start() for each in metrics if isinstance(each, Metric)]
+        for name in (str(each) for each in metrics if not isinstance(each, Metric)):
+            outputs = [at for at, loss in enumerate(losses) if applies(name, loss.kind)]
+            if not outputs and name != TOTALS:
+                check_name(name, losses[0].kind)
             for output in outputs if name != "accuracy" else ():
                 self._wanted.setdefault(output, []).append(name)
+        for metric in self._objects:
+            names = getattr(metric, "names", None)
+            if not isinstance(names, list | tuple) or not hasattr(metric, "higher_is_better"):
+                raise OptionError(
+                    f"{type(metric).__name__} must set `names` to a list, and `higher_is_better`"
+                )
+        for name in (name for metric in self._objects for name in metric.names if self.names.count(name) > 1):
+            raise OptionError(f"two scores are named {name!r}. Give the metric's score another name")
 
     @property
     def names(self) -> list[str]:
@@ -81,48 +116,63 @@ class Scorer:
         further = (
             (name, at) for at, names in self._wanted.items() for name in names if name not in NO_SCORES
         )
-        return [*self._tally.means(), *(score_name(*each, self._losses) for each in further)]
+        own = (name for metric in self._objects for name in metric.names)
+        return [*self._tally.means(), *(score_name(*each, self._losses) for each in further), *own]
 
     def add(self, batch: Batch) -> None:
-        result = batch.steps.evaluator(bool(self._wanted)).step(
-            batch.columns, batch.size, batch.sample_weights
-        )
+        spec, predicts = batch.steps.spec, bool(self._wanted or self._objects)
+        result = batch.steps.evaluate(batch.columns, batch.size, batch.sample_weights, predicts)
         self._tally.add(result, batch.size)
-        for output, names in self._wanted.items():
-            readout, targets = result.readouts[output], batch.columns[output - len(self._losses)][:]
-            objective = batch.steps.spec.objective
-            if objective.outputs and (axis := objective.outputs[output].class_axis) != -1:
-                # Metrics take the classes last, and a categorical loss has moved its readout's already.
-                layout, kind = (-1, *objective.sample_shapes[output]), self._losses[output].kind
-                if kind != "regression" and targets.dtype.kind == "f":
-                    targets = np.moveaxis(targets.reshape(layout), axis, -1)
-                if kind == "binary":
-                    readout = np.moveaxis(readout.reshape(layout), axis, -1)
-            shape = readout.shape if targets.dtype.kind == "f" else readout.shape[:-1]
-            if targets.dtype.kind == "f" and targets.size != readout.size:
-                if names == [TOTALS]:
-                    continue
-                raise OptionError(f"{names[0]} needs targets of the output's own shape. Leave it out")
-            if output not in self._measured:
-                self._measured[output] = Metrics(names, self._losses[output].kind, readout.shape[-1])
-            self._measured[output].add(readout, targets.reshape(shape))
+        if not predicts:
+            return
+        targets = [column[:] for column in batch.columns[len(spec.inputs) :]]
+        for at, bound in enumerate(spec.objective.bound):
+            if bound.loss.kind is None:
+                continue
+            (position,), (output,) = bound.targets, bound.outputs.values()
+            if bound.loss.kind != "regression" and targets[position].dtype.kind == "f":
+                laid_out = targets[position].reshape(-1, *output.shape)
+                targets[position] = np.moveaxis(laid_out, output.class_axis, -1)
+            if at in self._wanted:
+                self._add_named(at, dict(result.predictions)[at], targets[position])
+        for metric in self._objects:
+            metric.add(_one_or_all([x for _, x in result.predictions]), _one_or_all(targets))
+
+    def _add_named(self, at: int, predictions: Array, targets: Array) -> None:
+        names, loss = self._wanted[at], self._losses[at]
+        if targets.dtype.kind == "f" and targets.size != predictions.size:
+            if names == [TOTALS]:
+                return
+            raise OptionError(f"{names[0]} needs targets of the output's own shape. Leave it out")
+        if at not in self._measured:
+            assert loss.kind is not None
+            self._measured[at] = Metrics(names, loss.kind, predictions.shape[-1], loss.ignore_label)
+        self._measured[at].add(predictions, targets)
 
     def result(self) -> Scores:
         scores = self._tally.means()
-        scores.samples, scores.totals = self._tally.samples, self._measured
+        scores.samples, scores.totals, scores.metrics = self._tally.samples, self._measured, self._objects
         for output, metrics in self._measured.items():
             scores.update({score_name(name, output, self._losses): x for name, x in metrics.result().items()})
             scores.confusion = metrics.confusion if scores.confusion is None else scores.confusion
+        for metric in self._objects:
+            if (found := metric.result()).keys() != set(metric.names):
+                raise OptionError(f"{type(metric).__name__} must give {metric.names}, not {[*found]}")
+            scores.update({name: float(x) for name, x in found.items()})
         return scores
+
+
+def _one_or_all(arrays: list[Array]) -> Any:
+    return arrays[0] if len(arrays) == 1 else arrays
 
 
 def score(
     batches: Iterable[Batch],
     losses: Sequence[Loss],
-    metrics: Sequence[str] = (),
+    metrics: MetricList = (),
     lock: AbstractContextManager[object] | None = None,
 ) -> Scores:
-    """The lock is not held while a batch is awaited, since its maker may need the trainer."""
+    """Scores the batches. The lock is not held while a batch is awaited, since its maker may need the trainer."""
     scorer = Scorer(losses, metrics)
     for batch in batches:
         with lock or nullcontext():

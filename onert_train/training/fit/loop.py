@@ -14,6 +14,7 @@ from warnings import warn
 from onert_train.compiler.options import whole_number
 from onert_train.formats.state.checkpoint import Best, Progress
 from onert_train.ir.errors import DataError, Error, NonFiniteError, OptionError
+from onert_train.metrics.base import MetricList
 from onert_train.metrics.streaming import higher_is_better
 from onert_train.model.model import destination
 from onert_train.training.checkpoints.provenance import Digests, RunData
@@ -40,7 +41,7 @@ class FitSettings:
     """The arguments of `Trainer.fit`, apart from the data."""
 
     epochs: int
-    metrics: Sequence[str]
+    metrics: MetricList
     patience: int | None
     monitor: str | None
     baseline: bool
@@ -197,10 +198,7 @@ class Loop:
 
     def _steps(self, progress: Progress, bar: EpochProgress) -> tuple[Tally, bool]:
         """Runs the rest of an epoch. Returns its totals, and whether a callback stopped it."""
-        state, tally = self._state, Tally(self._engine.losses)
-        if progress.scored and len(progress.losses) == len(progress.hits) == len(self._engine.losses):
-            tally.sums, tally.hits, tally.samples = progress.losses, progress.hits, progress.scored
-        progress.losses, progress.hits = tally.sums, tally.hits
+        state, tally = self._state, Tally(self._engine.losses, progress)
         for batch in self._data.read(
             Epoch(self._engine.seed, state.epochs, self._settings.shuffle, progress.position)
         ):
@@ -211,7 +209,7 @@ class Loop:
                     progress.skipped += 1
                 else:
                     tally.add(result, batch.size)
-                progress.position, progress.scored = progress.position + batch.size, tally.samples
+                progress.position += batch.size
                 progress.settings["data"] = self._data.fingerprint
             bar.advance(batch.size, tally.means)
             if self._settings.on_step and result is not None:
@@ -242,7 +240,7 @@ class Loop:
                 )
 
     def _judge(self, value: float, epoch: int) -> None:
-        best, sign = self._state.best, 1 if higher_is_better(self._monitor) else -1
+        best, sign = self._state.best, 1 if higher_is_better(self._monitor, self._settings.metrics) else -1
         if best is None and isnan(value):
             raise DataError(
                 f"{self._monitor} is NaN, so early stopping cannot follow it. Check the validation data"
