@@ -43,18 +43,18 @@ class Section(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
-    """The memory that lanes share and, above it, that of the first lane, as it runs one slice."""
+class ArenaLayout:
+    """The memory that replicas share and, above it, that of the first replica, as it runs one micro-batch."""
 
     blocks: tuple[Block, ...]
     sections: tuple[Section, ...]
     shared_bytes: int
-    lane_bytes: int
-    lanes: int
+    replica_bytes: int
+    replicas: int
 
     @property
     def nbytes(self) -> int:
-        return self.shared_bytes + self.lane_bytes
+        return self.shared_bytes + self.replica_bytes
 
     @property
     def kinds(self) -> list[Kind]:
@@ -62,23 +62,25 @@ class Layout:
 
     @property
     def caption(self) -> str:
-        if self.lanes == 1:
+        if self.replicas == 1:
             return size(self.nbytes)
         shared = f"{size(self.shared_bytes)} shared, and " if self.shared_bytes else ""
-        return f"{shared}{size(self.lane_bytes)} for each of {self.lanes} lanes, of which one is drawn"
+        return (
+            f"{shared}{size(self.replica_bytes)} for each of {self.replicas} replicas, of which one is drawn"
+        )
 
 
 class Arena(Observer):
     """Keeps the layout of the latest training step to be compiled."""
 
-    layout: Layout
+    layout: ArenaLayout
 
     def after_compile(self, compiled: Compiled) -> None:
         if compiled.kind == "training":
             self.layout = lay_out(compiled)
 
 
-def lay_out(compiled: Compiled) -> Layout:
+def lay_out(compiled: Compiled) -> ArenaLayout:
     graph = compiled.graph
     times, kinds = _times(graph), _kinds(graph)
     blocks = []
@@ -94,11 +96,11 @@ def lay_out(compiled: Compiled) -> Layout:
             )
             blocks.append(Block(kind, times[first], times[last + 1], address, type.nbytes, description))
     sections = tuple(section for section in _sections(graph, times) if section.start < section.stop)
-    return Layout(tuple(blocks), sections, compiled.shared_bytes, compiled.lane_bytes, compiled.lanes)
+    return ArenaLayout(tuple(blocks), sections, compiled.shared_bytes, compiled.lane_bytes, compiled.lanes)
 
 
 def _times(graph: Graph) -> list[float]:
-    """When each operation starts by the planner's cost model, and then when the last ends."""
+    """Estimates when each operation starts, by the planner's cost model, and when the last ends."""
     costs = (
         cost(graph, each) if each.op.has_kernel and each.stage is not Stage.SETUP else 0
         for each in graph.operations
@@ -112,12 +114,12 @@ def _start_of(graph: Graph, stage: Stage) -> int:
 
 
 def _keeps_activation(operation: Operation) -> bool:
-    """Narrowing serves the backward pass, but runs as soon as the activation is made."""
+    """Tells whether it is a 16-bit cast, which serves the backward pass but runs in the forward one."""
     return isinstance(operation.op, Narrow | Widen)
 
 
 def _summed(graph: Graph) -> set[int]:
-    """The weights' gradients as they are summed over slices, and what is computed from them."""
+    """Finds the weights' gradients as they are summed over micro-batches, and what is computed from them."""
     backward = (each for each in graph.operations if each.phase is Phase.BACKWARD)
     written = (x for each in backward for x in each.inputs[: each.op.overwrites])
     return graph.downstream(
@@ -127,13 +129,13 @@ def _summed(graph: Graph) -> set[int]:
 
 def _sections(graph: Graph, times: list[float]) -> Iterator[Section]:
     body, epilogue = _start_of(graph, Stage.BODY), _start_of(graph, Stage.EPILOGUE)
-    of_slice = graph.downstream(graph.inputs) - _summed(graph)
+    per_micro_batch = graph.downstream(graph.inputs) - _summed(graph)
     backward = [
         at
         for at, each in enumerate(graph.operations)
         if each.phase is Phase.BACKWARD
         and not _keeps_activation(each)
-        and not of_slice.isdisjoint(each.inputs)
+        and not per_micro_batch.isdisjoint(each.inputs)
     ] or [epilogue - 1]
     edges = pairwise((0, body, backward[0], backward[-1] + 1, len(graph.operations)))
     for name, (start, stop) in zip(("pack", "forward", "backward", "update"), edges, strict=True):
@@ -141,7 +143,7 @@ def _sections(graph: Graph, times: list[float]) -> Iterator[Section]:
 
 
 def _lives(graph: Graph) -> Iterator[tuple[int, int, int]]:
-    """Each tensor, and the positions of the first and last operations during which it must be kept."""
+    """Yields each tensor, and the positions of the first and last operations during which it must be kept."""
     same: dict[int, int] = {}
     uses: dict[int, list[int]] = {}
     for at, each in enumerate(graph.operations):
@@ -164,12 +166,12 @@ def _lives(graph: Graph) -> Iterator[tuple[int, int, int]]:
         elif operand in results or (made_in is Stage.SETUP and graph.operations[last].stage > made_in):
             last = end - 1
         elif made_in is Stage.PROLOGUE and is_passed_on:
-            last = max(last, epilogue - 1)  # The next slice reads it too.
+            last = max(last, epilogue - 1)  # The next micro-batch reads it too.
         yield operand, first, last
 
 
 def _kinds(graph: Graph) -> dict[int, tuple[Kind, Operation]]:
-    """For each operand that is written: what it holds, and the first operation to write it."""
+    """Finds what each written operand holds, and the first operation to write it."""
     from_batch, summed, repeats = graph.downstream(graph.inputs), _summed(graph), _repeats(graph)
     updating = {
         graph.viewed(x) for each in graph.operations if each.phase is Phase.UPDATE for x in each.inputs
@@ -202,7 +204,7 @@ def _kinds(graph: Graph) -> dict[int, tuple[Kind, Operation]]:
 
 
 def _repeats(graph: Graph) -> set[int]:
-    """The operands that an earlier operation has already computed."""
+    """Finds the operands that an earlier operation has already computed."""
     originals: dict[int, int] = {}
     seen: dict[object, int] = {}
     for each in graph.operations:

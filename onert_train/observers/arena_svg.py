@@ -1,4 +1,4 @@
-"""The arena as a self-contained SVG picture: time across, and addresses up."""
+"""The arena as a self-contained SVG image: time across, and addresses up."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from html import escape
 from itertools import count
 
 from onert_train.ir.text import printable, shortened
-from onert_train.observers.arena import Kind, Layout
+from onert_train.observers.arena import ArenaLayout, Kind
 
 _COLOURS = {
     Kind.ACTIVATION: "#4c8fd6",
@@ -28,7 +28,7 @@ _STYLE = (
 )
 
 
-def draw_svg(layout: Layout, title: str) -> str:
+def draw_svg(layout: ArenaLayout, title: str) -> str:
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {_HEIGHT}" width="{_WIDTH}">',
         f"<style>{_STYLE}</style>",
@@ -48,7 +48,7 @@ def _x(time: float) -> float:
     return _LEFT + time * (_RIGHT - _LEFT)
 
 
-def _y(layout: Layout, address: int) -> float:
+def _y(layout: ArenaLayout, address: int) -> float:
     return _BOTTOM - address / max(layout.nbytes, 1) * (_BOTTOM - _TOP)
 
 
@@ -56,7 +56,7 @@ def _text(x: float, y: float, text: str, attributes: str = "") -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}" {attributes}>{escape(printable(text))}</text>'
 
 
-def _address_axis(layout: Layout) -> Iterator[str]:
+def _address_axis(layout: ArenaLayout) -> Iterator[str]:
     step = next(2**power for power in count() if 2**power * _MOST_TICKS >= layout.nbytes)
     power = min((step.bit_length() - 1) // 10, 3)
     for address in range(0, layout.nbytes + 1, step):
@@ -66,7 +66,7 @@ def _address_axis(layout: Layout) -> Iterator[str]:
         yield _text(_LEFT - 8, y + 4, label, 'text-anchor="end"')
 
 
-def _blocks(layout: Layout) -> Iterator[str]:
+def _blocks(layout: ArenaLayout) -> Iterator[str]:
     for kind in layout.kinds:
         yield f'<g fill="{_COLOURS[kind]}" stroke="#fff" stroke-width=".4">'
         for block in (block for block in layout.blocks if block.kind is kind):
@@ -81,7 +81,7 @@ def _blocks(layout: Layout) -> Iterator[str]:
         yield "</g>"
 
 
-def _sections(layout: Layout) -> Iterator[str]:
+def _sections(layout: ArenaLayout) -> Iterator[str]:
     for name, start, stop in layout.sections:
         left, right = _x(start), _x(stop)
         if start:
@@ -91,10 +91,10 @@ def _sections(layout: Layout) -> Iterator[str]:
         elif stop == 1:
             yield _text(left - 4, _TOP - 8, f"{name} \N{RIGHTWARDS ARROW}", 'text-anchor="end"')
     yield f'<path d="M{_LEFT} {_TOP}V{_BOTTOM}H{_RIGHT}" fill="none" stroke="#57606a"/>'
-    yield _text(_RIGHT, _BOTTOM + 18, "estimated time, with one slice of the batch", 'text-anchor="end"')
+    yield _text(_RIGHT, _BOTTOM + 18, "estimated time, with one micro-batch", 'text-anchor="end"')
 
 
-def _legend(layout: Layout) -> Iterator[str]:
+def _legend(layout: ArenaLayout) -> Iterator[str]:
     x, y = _LEFT, _HEIGHT - 16
     for kind in layout.kinds:
         yield f'<rect x="{x}" y="{y - 10}" width="12" height="12" rx="2" fill="{_COLOURS[kind]}"/>'

@@ -42,8 +42,8 @@ class Dump(Observer):
 
     def _write(self, stage: str, graph: Graph, compiled: Compiled | None) -> None:
         self._stages += 1
-        picture = dot(stage, graph, compiled.sequences if compiled else ())
-        for suffix, text in (("txt", listing(stage, graph, compiled)), ("dot", picture)):
+        drawing = dot(stage, graph, compiled.sequences if compiled else ())
+        for suffix, text in (("txt", listing(stage, graph, compiled)), ("dot", drawing)):
             with replacing(self._folder / f"{self._stages}-{stage}.{suffix}") as file:
                 file.write(text.encode())
 

@@ -10,7 +10,7 @@ from onert_train.ir.text import layer_label, printable, shortened
 from onert_train.observers.listing import given_operands
 
 _NAME_WIDTH = 28
-# By name, so that a backend keeps its colour from one picture to the next.
+# By name, so that a backend keeps its colour from one drawing to the next.
 _BACKEND_COLOURS = {
     "": "#ffffff",
     "native": "#a6cee3",
@@ -86,6 +86,6 @@ def _edges(graph: Graph) -> Iterator[str]:
 
 
 def _label(*lines: str) -> str:
-    """Graphviz gives a meaning to backslashes and to HTML entities, even between quotes."""
+    """Escapes backslashes and HTML entities, which Graphviz interprets even between quotes."""
     escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
     return '"' + "\\n".join(printable(line).translate(escapes) for line in lines if line) + '"'

@@ -29,24 +29,24 @@ def listing(title: str, graph: Graph, compiled: Compiled | None = None) -> str:
 
 
 def given_operands(graph: Graph) -> list[int]:
-    """The operands in use that no operation defines."""
+    """Lists the operands in use that no operation defines."""
     used = {*graph.inputs, *graph.outputs, *(x for operation in graph.operations for x in operation.inputs)}
     return [index for index in sorted(used) if graph.operands[index].storage is not Storage.COMPUTED]
 
 
 def arena(compiled: Compiled) -> str:
     total = compiled.shared_bytes + compiled.lanes * compiled.lane_bytes
-    lanes = f"{count(compiled.lanes, 'lane')} of {size(compiled.lane_bytes)}"
-    return f"arena: {size(total)}, as {size(compiled.shared_bytes)} shared and {lanes}"
+    replicas = f"{count(compiled.lanes, 'replica')} of {size(compiled.lane_bytes)}"
+    return f"arena: {size(total)}, as {size(compiled.shared_bytes)} shared and {replicas}"
 
 
 def _statement(graph: Graph, operation: Operation, compiled: Compiled | None) -> str:
     outputs = ", ".join(_typed(graph, output, compiled) for output in operation.outputs)
     arguments = ", ".join([*(f"%{operand}" for operand in operation.inputs), *_attributes(operation.op)])
-    notes = [f"{layer_label(operation.origin)} {shortened(operation.origin.name)!r}", operation.phase.value]
+    remarks = [f"{layer_label(operation.origin)} {shortened(operation.origin.name)!r}", operation.phase.value]
     if operation.backend:
-        notes += [operation.stage.name.lower(), operation.backend]
-    return f"{outputs}{' = ' * bool(outputs)}{operation.op.name}({arguments})  # {', '.join(notes)}"
+        remarks += [operation.stage.name.lower(), operation.backend]
+    return f"{outputs}{' = ' * bool(outputs)}{operation.op.name}({arguments})  # {', '.join(remarks)}"
 
 
 def _typed(graph: Graph, index: int, compiled: Compiled | None) -> str:
@@ -58,7 +58,7 @@ def _typed(graph: Graph, index: int, compiled: Compiled | None) -> str:
 
 
 def _attributes(op: Op) -> list[str]:
-    """Those that differ from their defaults, and are data."""
+    """Shows the attributes that are data and differ from their defaults."""
     values = [(field, getattr(op, field.name)) for field in fields(op)]
     return [
         f"{field.name}={_attribute(value)}"

@@ -90,7 +90,7 @@ def _permutes(graph: Graph) -> Iterator[str]:
 
 
 def _rewrites(graph: Graph, earlier: Graph) -> Iterator[str]:
-    """An operation has absorbed those whose results no longer exist."""
+    """Describes the fusions: an operation has absorbed those whose results no longer exist."""
 
     def absorbed(operand: int) -> Iterator[Operation]:
         if (operation := earlier.definition(operand)) is not None:
@@ -129,7 +129,7 @@ def _purpose(operation: Operation) -> str:
 
 
 def _layers(operations: Iterable[Operation]) -> str:
-    """Such as "@0-3, @7, loss"."""
+    """Lists layers, as in "@0-3, @7, loss"."""
     origins = {operation.origin for operation in operations}
     positions = {origin.position for origin in origins if origin.position >= 0}
     firsts = sorted(at for at in positions if at - 1 not in positions)

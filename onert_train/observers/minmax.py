@@ -75,7 +75,7 @@ class MinMax(Observer):
 
     @property
     def overall(self) -> Ranges:
-        """The ranges over all runs."""
+        """Returns the ranges over all invocations."""
         overall = Ranges({}, {})
         for run in self._runs:
             for bounds, packed in zip(overall, run, strict=True):

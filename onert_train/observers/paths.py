@@ -9,7 +9,7 @@ from onert_train.ir.errors import OptionError
 
 
 def absolute_path(path: str | os.PathLike[str]) -> Path:
-    """Absolute, because the program may change its folder before the last write."""
+    """Makes the path absolute, because the program may change its folder before the last write."""
     if not isinstance(path, str | os.PathLike) or "\0" in str(path):
         raise OptionError(f"expected a path, but was given {path!r}")
     return Path(path).absolute()

@@ -25,7 +25,7 @@ class Row(NamedTuple):
     backward: float
     update: float
     share: float  # Of all the layers' time.
-    gflops: float | None  # Per second, of its convolutions and matrix products.
+    gflops: float | None  # Per second, of its convolutions and matmuls.
 
 
 class Profile(Timer):
@@ -53,7 +53,7 @@ class Profile(Timer):
 
     @property
     def rows(self) -> list[Row]:
-        """In the file's order of layers, followed by the loss."""
+        """Returns a row for each layer in the file's order, followed by the loss."""
         return [row for kind in self._runs for row in self._rows(kind)]
 
     def _rows(self, kind: str) -> list[Row]:

@@ -42,7 +42,7 @@ class Trace(Timer):
         if self._room <= 0:
             return
         self._room -= max(len(spans), 1)
-        records = self._slice(_RUNS, kind, "run", start, end, {"run": self._runs})
+        records = self._span(_RUNS, kind, "run", start, end, {"run": self._runs})
         for event, begun, ended in sorted(spans, key=lambda span: span.start):
             details = {
                 "layer": event.layer.name,
@@ -51,17 +51,17 @@ class Trace(Timer):
                 "outputs": ", ".join(map(str, event.outputs)),
             }
             name = f"{layer_label(event.layer)} {event.phase}"
-            records += self._slice(event.backend, name, event.phase, begun, ended, details)
+            records += self._span(event.backend, name, event.phase, begun, ended, details)
         if self._room <= 0:
             mark = {"name": "max_events reached: later runs are left out", "ph": "i", "s": "p"}
             records.append({**mark, "pid": _PROCESS, "tid": self._tracks[_RUNS], "ts": self._time(end)})
         self._runs += 1
         self._append("".join(f",\n{json.dumps(record)}" for record in records).encode())
 
-    def _slice(
+    def _span(
         self, track: str, name: str, category: str, start: int, end: int, details: dict[str, Any]
     ) -> list[dict[str, Any]]:
-        """A complete event, after its track's name if the track is new."""
+        """Makes a complete event, after its track's name if the track is new."""
         is_new = track not in self._tracks
         place = {"pid": _PROCESS, "tid": self._tracks.setdefault(track, len(self._tracks) + 1)}
         naming = {"name": "thread_name", "ph": "M", **place, "args": {"name": track}}

@@ -17,14 +17,14 @@ class Axis:
     is_log: bool = False
 
     def position(self, value: float) -> float:
-        """0 at the low end, and 1 at the high end."""
+        """Returns 0 at the low end, and 1 at the high end."""
         if self.is_log:
             return (log10(value) - log10(self.low)) / (log10(self.high) - log10(self.low))
         return (value - self.low) / (self.high - self.low)
 
 
 def is_drawable(value: float) -> bool:
-    """Finite, with room for a round number above it."""
+    """Tells whether it is finite, with room for a round number above it."""
     return abs(value) < 1e200
 
 

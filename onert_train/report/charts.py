@@ -63,8 +63,8 @@ def _frame(title: str, x: Axis, y: Axis, marks: Sequence[Html]) -> Html:
         parts.append(tag("text", label, x=_across(x, value), y="100%", dy=18, text_anchor="middle"))
     parts.append(tag("text", "epoch", x="50%", y="100%", dy=35, text_anchor="middle"))
     margin = max(5, *(len(label) for _, label in y.ticks))
-    picture = tag("svg", *parts, *marks, role="img", aria_label=title)
-    return tag("div", picture, class_="chart", style=f"padding-left:calc({margin}ch + 14px)")
+    drawing = tag("svg", *parts, *marks, role="img", aria_label=title)
+    return tag("div", drawing, class_="chart", style=f"padding-left:calc({margin}ch + 14px)")
 
 
 def _stretching(path: Html) -> Html:

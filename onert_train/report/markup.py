@@ -13,7 +13,7 @@ class Html(str):
 
 
 def tag(name: str, /, *children: str, **attributes: str | float | None) -> Html:
-    """Write `class_` for "class", and `aria_label` for "aria-label". An attribute that is None is left out."""
+    """Makes an element. `class_` is "class" and `aria_label` "aria-label"; an attribute of None is left out."""
     written = "".join(
         f' {key.rstrip("_").replace("_", "-")}="{_escaped(str(value))}"'
         for key, value in attributes.items()
@@ -39,12 +39,12 @@ def figure(heading: str, *children: str) -> Html:
 
 
 def columns(*figures: str) -> Html:
-    """Side by side where there is room."""
+    """Sets the children side by side where there is room."""
     return tag("div", *figures, class_="columns")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], names: int = 1) -> Html:
-    """The first `names` columns hold names, and the others numbers."""
+    """Makes a table whose first `names` columns hold names, and the others numbers."""
 
     def row(cell: str, texts: Sequence[str]) -> Html:
         return tag(
@@ -56,7 +56,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], names: int = 1) 
 
 
 def figures(pairs: Iterable[tuple[str, str]]) -> Html:
-    """A row of labelled numbers."""
+    """Makes a row of labelled numbers."""
     return tag(
         "dl", *(tag("div", tag("dt", label), tag("dd", value)) for label, value in pairs), class_="figures"
     )

@@ -22,7 +22,7 @@ from onert_train.tasks.training import Training
 def finetune(
     model: Any, data: Any, *, progress: bool = True, listener: Listener | None = None, **options: Any
 ) -> Result:
-    """Fine-tunes a model as `onert-train` does. Each flag is a keyword: `--new-head` is `new_head=True`.
+    """Fine-tunes a model as `onert-train` does. Each of the command's flags is a keyword, such as `new_head=True`.
 
     `model` is a path or a `Model`. `data` is a path, a DataFrame, or arrays as `(x, y)`. The run is printed unless
     `progress` is False; a `listener` gets its facts instead. A model that is worse than the original is not

@@ -30,7 +30,7 @@ _SURE = 0.75  # The mean recall from which a model's answers show its order.
 
 
 def class_order(model: Model, data: Dataset, runtime: Runtime) -> tuple[str, ...] | None:
-    """Return the data's classes in the order that an unnamed model's answers show. None if it does not know them."""
+    """Orders the data's classes as an unnamed model's answers show. Returns None if it does not know them."""
     sample, labels = class_sample(data)
     try:
         answers = predictions(model, sample, runtime)
@@ -47,13 +47,13 @@ def class_order(model: Model, data: Dataset, runtime: Runtime) -> tuple[str, ...
             f"the model does not name its classes, and its answers do not show their order for sure: it is right "
             f"{matched.mean():.0%} of the time with {','.join(found):.200}, and "
             f"{recalls.trace() / count:.0%} in alphabetical order. Name them in the order of its output with "
-            "--class-names (Model.with_classes), or start afresh with --new-head."
+            "`class_names` (Model.with_classes), or start afresh with `new_head=True`."
         )
     return None
 
 
 def matched_outputs(labels: Array, answers: Array, count: int) -> tuple[Array, Array]:
-    """Pair each class with the output that answers for it. Return those, and the recalls by [class, output]."""
+    """Pairs each class with the output that answers for it. Returns those, and the recalls by [class, output]."""
     recalls = np.zeros((count, count))
     np.add.at(recalls, (labels, answers), 1 / np.bincount(labels)[labels])
     outputs, free = np.full(count, -1), np.ones(count, bool)
@@ -66,7 +66,7 @@ def matched_outputs(labels: Array, answers: Array, count: int) -> tuple[Array, A
 
 
 def require_class_order(model: Model, data: Dataset, runtime: Runtime) -> None:
-    """Refuse data whose assumed order of classes would swap a working model's outputs."""
+    """Refuses data whose assumed order of classes would swap a working model's outputs."""
     if model.classes or model.changes.head_calls or data.class_numbers() is None:
         return
     if not data.classes:
@@ -79,7 +79,7 @@ def require_class_order(model: Model, data: Dataset, runtime: Runtime) -> None:
 
 
 def _require_numeric_order(model: Model, data: Dataset, runtime: Runtime) -> None:
-    """Refuse numbered pictures if the model has 10 before 2, as Keras and torchvision sort their folders."""
+    """Refuses numbered images if the model has 10 before 2, as Keras and torchvision sort their folders."""
     names = sorted(map(str, range(class_count(tensor_specs(model, "y")[0]))))
     if len(names) <= 10 or "resize" not in data.preprocessing:
         return
@@ -92,12 +92,12 @@ def _require_numeric_order(model: Model, data: Dataset, runtime: Runtime) -> Non
         listed = f"{','.join(names[:30])}{',...' * (len(names) > 30)}"
         raise DataError(
             "the model's answers show that its classes are sorted as text, with 10 before 2, so training on their "
-            f"numbers would swap its outputs. Name them in that order: --class-names {listed} (Model.with_classes)."
+            f"numbers would swap its outputs. Name them in that order: `class_names={listed}` (Model.with_classes)."
         )
 
 
 def predictions(model: Model, data: Dataset, runtime: Runtime) -> Array:
-    """Return the class that the model, as it is, gives each sample."""
+    """Returns the class that the model, as it is, gives each sample."""
     batches = (y.reshape(len(y), -1) for y in outputs(model, data, runtime))
     graph = model.graph
     threshold = 0.5 if output_activation(graph, graph.outputs[0]) == "sigmoid" else 0
@@ -110,7 +110,7 @@ def outputs(
     runtime: Runtime,
     cut: Callable[[Graph], Graph] = lambda graph: graph,
 ) -> Iterator[Array]:
-    """Yield batches of the first output of the model, or of the part of it that `cut` leaves."""
+    """Yields batches of the first output of the model, or of the part of it that `cut` leaves."""
     if isinstance(predictors := runtime, Mapping):
         factory = ExecutorFactory(Options.parse(**predictors))
         predictors = Specializations(
@@ -124,21 +124,21 @@ def outputs(
 
 
 def few_of_each(labels: Array, most: int) -> Array:
-    """Return up to `most` rows of each class, evenly spread."""
+    """Returns up to `most` rows of each class, evenly spread."""
     classes = (np.flatnonzero(labels == label) for label in np.unique(labels))
     spread = [rows[np.linspace(0, len(rows) - 1, min(most, len(rows)), dtype=np.int64)] for rows in classes]
     return np.sort(np.concatenate(spread))
 
 
 def class_sample(data: Dataset) -> tuple[Dataset, Array]:
-    """Return a few samples of each class, and their classes."""
+    """Returns a few samples of each class, and their classes."""
     labels = data.class_numbers()
     assert labels is not None
     rows = few_of_each(labels, max(_SAMPLES // len(np.unique(labels)), _LEAST_PER_CLASS))
     return data.subset(rows), labels[rows]
 
 
-def is_clearly_better(hits: Array, others: Array) -> bool:
-    """Apply McNemar's test, at 2.5 standard deviations."""
-    wins, losses = np.count_nonzero(hits & ~others), np.count_nonzero(others & ~hits)
+def is_clearly_better(correct: Array, others: Array) -> bool:
+    """Applies McNemar's test, at 2.5 standard deviations."""
+    wins, losses = np.count_nonzero(correct & ~others), np.count_nonzero(others & ~correct)
     return bool(wins - losses > 2.5 * sqrt(wins + losses))

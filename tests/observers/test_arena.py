@@ -39,7 +39,7 @@ def of_kind(layout, kind):
 def test_the_blocks_fill_the_planned_arena_and_none_hides_another(make, settings):
     plan, layout = make(**settings)
     in_arena = ("packed weights", "gradients", "activations and scratch")
-    assert layout.shared_bytes + layout.lanes * layout.lane_bytes == sum(
+    assert layout.shared_bytes + layout.replicas * layout.replica_bytes == sum(
         map(plan.bytes_by_kind.get, in_arena)
     )
     assert 0 <= layout.nbytes - max(block.address + block.nbytes for block in layout.blocks) < 64

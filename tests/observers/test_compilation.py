@@ -74,7 +74,7 @@ def test_the_log(capsys):
         r"native fuses Conv2D \+ BiasAdd \+ Clip, in @0 CONV_2D forward",
         r"native shares %\d+ float32\[4, 4, 4, 5\] with reference, without a Permute",
         r"sequence \d+ on reference, body: 1 operation of @3",
-        rf"arena: .* 1 lane of {outcome.compiled.lane_bytes / 1024:.1f} KiB",
+        rf"arena: .* 1 replica of {outcome.compiled.lane_bytes / 1024:.1f} KiB",
     ):
         assert re.search(pattern, log), pattern
     assert (

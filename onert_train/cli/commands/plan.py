@@ -30,7 +30,7 @@ def run(job: Job) -> int:
     if job.options.picture:
         if job.options.picture.suffix.lower() != ".svg":
             raise OptionError(
-                f"--picture {job.options.picture}: the picture is SVG, so name a file ending in .svg"
+                f"--picture {job.options.picture}: the drawing is SVG, so name a file ending in .svg"
             )
         check_destination(job, "picture")
     model = open_without_data(job)

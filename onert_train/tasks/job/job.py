@@ -101,7 +101,7 @@ class Job:
 
     @property
     def resources(self) -> dict[str, Any]:
-        """The keywords of a session that runs beside the training."""
+        """Returns the keywords of a session that runs beside the training."""
         return self.options.pick("backends", "threads", "memory_budget")
 
     def paths(self, *but: str) -> list[Path]:
