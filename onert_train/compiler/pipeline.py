@@ -200,7 +200,10 @@ class _Stages:
         if objective is None:
             return place(separate_outputs(graph), target), None
         objective = replace(objective, optimizer_in_backward=optimizer_in_backward)
-        step = build_trainable_graph(graph, objective, invocations * self._batch.model_batch_size)
+        samples, weights = invocations * self._batch.model_batch_size, objective.weights
+        step = build_trainable_graph(
+            graph, objective, samples, lambda x: decompose_unfused(x, target, weights)
+        )
         # Gradient rules may emit composites too.
         return place(target.show("trainable", decompose_unfused(step.graph, target)), target), step.interface
 

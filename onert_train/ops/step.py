@@ -1,4 +1,4 @@
-"""Operations that sum over the slices of a batch and update variables in place."""
+"""Operations that sum over the micro-batches of a batch and update variables in place."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def _require_alike(first: TensorType, *rest: TensorType) -> None:
 class Accumulate(Op):
     """(total, x, keep): total + x, or just x where the scalar `keep` is zero, whatever total holds.
 
-    `keep` is zero in each lane's first slice, which saves a pass that would clear the totals.
+    `keep` is zero in each replica's first micro-batch, which saves a pass that would clear the totals.
     """
 
     overwrites = 1
@@ -36,7 +36,7 @@ class Accumulate(Op):
 
 
 class SumReplicas(Op):
-    """Adds the other lanes' accumulators to the first lane's, in order. With one lane, nothing changes."""
+    """Adds the other replicas' accumulators to the first one's, in order. With one replica, nothing changes."""
 
     overwrites = 1
     earliest_stage = Stage.EPILOGUE

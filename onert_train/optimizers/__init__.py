@@ -20,7 +20,7 @@ __all__ = [
 
 
 def as_optimizer(given: object) -> Optimizer:
-    """`given` itself, or an optax gradient transformation wrapped. Only the latter imports JAX."""
+    """Returns an optimizer as it is, or wraps an optax transformation. Only the latter imports JAX."""
     if isinstance(given, Optimizer):
         return given
     if isinstance(given, type) or not all(callable(getattr(given, x, None)) for x in ("init", "update")):

@@ -62,7 +62,7 @@ class Optimizer:
         self.accumulate = count("accumulate", accumulate, 1)
 
     def init(self, weight: Array) -> Mapping[str, Array]:
-        """The starting state for one weight, by slot. It takes the weight's type, unless it is int8 or uint8."""
+        """Returns the starting state for one weight, by slot. It takes the weight's type, unless it is int8 or uint8."""
         return {}
 
     def update(self, weight: Value, gradient: Value, state: Values, step: Step) -> tuple[Value, Values]:
@@ -70,7 +70,7 @@ class Optimizer:
         raise OptionError(f"{type(self).__name__} must define `update` or `update_all`")
 
     def init_all(self, weights: Mapping[str, Array]) -> Mapping[str, Array]:
-        """The whole starting state, by the keys that it has in a checkpoint."""
+        """Returns the whole starting state, by the keys that it has in a checkpoint."""
         state = {}
         for name, weight in weights.items():
             for slot, start in self.init(weight).items():
@@ -92,7 +92,7 @@ class Optimizer:
     def update_groups(
         self, weights: Values, gradients: Values, state: Values, step: Step, factors: Mapping[str, float]
     ) -> tuple[Values, Values]:
-        """The update, with some weights' learning rates multiplied by a factor."""
+        """Emits the update, with some weights' learning rates multiplied by a factor."""
         if type(self).update_all is Optimizer.update_all:
             return self._update_each(weights, gradients, state, step, factors)
         result = self.update_all(dict(weights), gradients, dict(state), step)
@@ -153,7 +153,7 @@ class Optimizer:
         return number("learning_rate", given)
 
     def state_identity(self, weights: Mapping[str, Array]) -> str:
-        """A checkpoint's state is given only to an optimizer with the same identity."""
+        """Names the kind of state. A checkpoint's is given only to an optimizer with the same identity."""
         return type(self).__name__
 
 

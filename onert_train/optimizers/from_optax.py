@@ -99,7 +99,7 @@ class Optax(Optimizer):
         return jax.tree.map(_changed, weights, changes), state
 
     def _template(self, weights: Tree) -> Any:
-        """The state's types after an update, which may have widened a leaf that started as a plain 0."""
+        """Finds the state's types after an update, which may have widened a leaf that started as a plain 0."""
 
         def after_one_update(weights: Tree) -> Any:
             loss = jnp.zeros((), next(iter(weights.values())).dtype)
@@ -155,7 +155,7 @@ def _conform(leaf: Any, like: Any) -> Any:
 
 
 def _stored(leaf: Any) -> Any:
-    """What NumPy has no type for, such as a random key or bfloat16, is kept as its bits."""
+    """Keeps as its bits what NumPy has no type for, such as a random key or bfloat16."""
     if _is_key(leaf):
         return jax.random.key_data(leaf)
     return leaf if leaf.dtype.isbuiltin == 1 else leaf.view(f"uint{8 * leaf.dtype.itemsize}")

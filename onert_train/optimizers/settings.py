@@ -23,7 +23,7 @@ def number(name: str, value: Any, below: float = _HUGE) -> float:
 
 
 def positive(name: str, value: Any) -> float:
-    """Above zero even in float32."""
+    """Checks that a number is above zero even in float32."""
     if not isinstance(value, Real) or not float(np.finfo(np.float32).tiny) <= float(value) < _HUGE:
         raise OptionError(f"{name} must be a number above 0 that fits float32, but is {value!r}")
     return float(value)

@@ -7,7 +7,9 @@ import optax
 import pytest
 
 import onert_train as ot
+from onert_train.backends.reference.registry import KERNELS
 from onert_train.losses import Loss, Target, Term, cross_entropy
+from onert_train.ops.composites.cross_entropy import CrossEntropy
 from onert_train.ops.labels import SameArgMax
 from tests.support import assert_close
 
@@ -293,3 +295,10 @@ def test_metrics_that_do_not_fit_are_refused(metrics, message):
     loss, net, x, y, _ = CASES["ssd"]
     with pytest.raises(ot.Error, match=message):
         trainer_for(net, loss).evaluate(x, y, metrics=metrics)
+
+
+def test_a_backend_without_the_fused_kernel_takes_its_parts(monkeypatch):
+    loss, net, x, y, parts = CASES["pixels"]
+    monkeypatch.delitem(KERNELS, CrossEntropy)
+    trainer = trainer_for(net, loss, 3, backends=["reference"])
+    assert_close(trainer.gradients(x, y), jax.grad(lambda w: parts(w).sum())(dict(trainer.weights)))

@@ -12,11 +12,10 @@ from onert_train.compiler.passes.modes import DROPOUT_KEYS
 from onert_train.compiler.training.autodiff import Backward, active_operands
 from onert_train.compiler.training.interface import Denominator, Role, Slot, StepInterface
 from onert_train.compiler.training.objective import BoundLoss, Objective, emit_output, emit_terms, target_type
-from onert_train.ir import DType, Graph, Operation, Origin, Phase, Storage, TensorType
+from onert_train.ir import DType, Graph, Origin, Phase, Storage, TensorType
 from onert_train.losses import BinaryCrossentropy, Loss, Output, SparseCategoricalCrossentropy
 from onert_train.losses.base import Per, row_mean
 from onert_train.metrics.accuracy import binary_accuracy, categorical_accuracy
-from onert_train.ops.composite import Composite, decompose
 from onert_train.ops.elementwise import ClipGradient
 from onert_train.ops.movement import Copy
 from onert_train.ops.step import Accumulate, Assign, CheckFinite, SumReplicas
@@ -35,25 +34,21 @@ class TrainableGraph:
     interface: StepInterface
 
 
-def _has_gradient(graph: Graph, operation: Operation) -> bool:
-    return isinstance(operation.op, Composite) and operation.op.has_gradient
-
-
 def build_trainable_graph(
     inference: Graph,
     objective: Objective,
     samples: int,
-    keeps: Callable[[Graph, Operation], bool] = _has_gradient,
+    decompose: Callable[[Graph], Graph] = lambda graph: graph,
 ) -> TrainableGraph:
     """Extends a graph that takes `samples` samples at once, and whose trainable weights are variables already.
 
-    `keeps` tells which of the losses' composite operations stay whole.
+    `decompose` replaces the losses' composite operations that no backend takes whole.
     """
     forward = _LossBuilder(inference, samples)
     for position, bound in enumerate(objective.bound):
         forward.add(position, bound, objective.predicts)
     needed = [*forward.outputs.values(), *(each.measured for each in objective.statistics)]
-    step = _StepBuilder(decompose(forward.tracer.finish(needed), keeps), objective, forward.dtype)
+    step = _StepBuilder(decompose(forward.tracer.finish(needed)), objective, forward.dtype)
     tracer, forward_end, is_updated = step.tracer, len(step.tracer.operations), objective.update is not None
     tracer.origin = forward.tracer.origin
 

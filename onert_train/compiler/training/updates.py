@@ -36,9 +36,8 @@ class Update:
     state: Mapping[str, TensorType]  # The optimizer's, by key.
     accumulates: bool = False  # The gradients join the pending sum, whose mean is what the optimizer sees.
     applies: bool = True  # False if that is all.
-    is_all_or_nothing: bool = (
-        False  # A step that fails must leave every weight, which rules out early updates.
-    )
+    # A step that fails must leave every weight, which rules out the optimizer in backward.
+    is_all_or_nothing: bool = False
     rate_factors: Mapping[str, float] = field(default_factory=dict)  # By weight, where that is not 1.
 
     def emit(
