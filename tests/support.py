@@ -4,14 +4,14 @@ import numpy as np
 
 import onert_train as ot
 from onert_train.backends.memory import Variables
-from onert_train.compiler.options import Options
+from onert_train.compiler.target import Target
 from onert_train.runtime.executor_factory import ExecutorFactory
 
 
 def run_graph(graph, arrays, backends=("native",), threads=1, variables=None):
     """Compiles any graph, runs it once and returns its outputs. `variables` are updated in place."""
     store = Variables(variables or {})
-    executor = ExecutorFactory(Options.parse(backends, threads=threads), store).inference(graph)
+    executor = ExecutorFactory(Target.parse(backends, threads=threads), store).inference(graph)
     outputs = executor.run([np.asarray(array, order="C") for array in arrays], 1)
     store.update_host(store.host)
     return [out.reshape(type.shape) for out, type in zip(outputs, graph.types(graph.outputs), strict=True)]

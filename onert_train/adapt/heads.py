@@ -12,7 +12,6 @@ import numpy as np
 
 from onert_train.adapt.head_search import Head, NoHeadError, channel_axis, find_head, old_weights, set_weights
 from onert_train.backends.reference import evaluate
-from onert_train.compiler.options import whole_number
 from onert_train.compiler.training.weights import find_weights
 from onert_train.formats.exporting.editor import FileEditor, FileOperator, Pooling, Role
 from onert_train.formats.onnx.editor import OnnxEditor
@@ -21,6 +20,7 @@ from onert_train.formats.tflite.editor import TfliteEditor
 from onert_train.formats.tflite.reader import TfliteSource
 from onert_train.formats.tflite.writer import GraphSource
 from onert_train.ir import FLOAT32, Array, Graph, TensorType
+from onert_train.ir.arguments import whole_number
 from onert_train.ir.errors import FileError, OptionError, UnsupportedError
 from onert_train.model.metadata import class_names
 from onert_train.model.model import Changes, FileInfo, Model, require_model

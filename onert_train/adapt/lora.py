@@ -13,13 +13,13 @@ import numpy as np
 
 from onert_train.adapt.identity import digest_of, named_constants, weight_digests
 from onert_train.adapt.selectors import Trainable, select_weights
-from onert_train.compiler.options import whole_number
 from onert_train.compiler.passes.low_rank import Kernels, Layout, factor_names, with_adapters
 from onert_train.compiler.passes.values import combined, with_values
 from onert_train.compiler.training.ties import with_ties
 from onert_train.compiler.training.weights import find_weights, ties_of, with_copies
 from onert_train.formats.state.adapter import LARGEST_FLOAT, MAX_RANK, Adapter, read_adapter, write_adapter
 from onert_train.ir import FLOAT32, Array, Graph, Shape
+from onert_train.ir.arguments import whole_number
 from onert_train.ir.errors import Error, FileError, NonFiniteError, OptionError, UnsupportedError
 from onert_train.ir.quantization import without_parameters
 from onert_train.model.metadata import class_counts

@@ -11,7 +11,7 @@ from onert_train.backends.memory import Memory, Place, Variables, aligned_zeros
 from onert_train.backends.native.backend import NativeBackend, NativeContext
 from onert_train.backends.native.library import Isa
 from onert_train.compiler.artifact import Artifact
-from onert_train.compiler.options import Options
+from onert_train.compiler.target import Target
 from onert_train.ir import Array, Stage
 
 
@@ -23,9 +23,9 @@ class _Native(NativeBackend):
         return NativeContext(team, self._isa)
 
 
-def device_target(isa: Isa, threads: int, budget: str | int | None, weights: int, state: int) -> Options:
+def device_target(isa: Isa, threads: int, budget: str | int | None, weights: int, state: int) -> Target:
     """Describes the device. The arena starts with so many bytes of `weights`, and then of other `state`."""
-    target = Options.parse(
+    target = Target.parse(
         [_Native(isa._replace(has_small_stack=True))], threads=threads, memory_budget=budget
     )
     return replace(

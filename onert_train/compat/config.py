@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from onert_train.backends.registry import load_backend
-from onert_train.compiler.options import RuntimeArguments
+from onert_train.compiler.target import RuntimeArguments
 from onert_train.formats.state.exec_time import operator_name
 from onert_train.ir.errors import OptionError
 from onert_train.model.model import Model

@@ -23,9 +23,9 @@ from onert_train.compat.records import prepare_config, tensorinfo, traininfo
 from onert_train.compat.settings import checked, stored_settings
 from onert_train.compat.tensors import as_array, bound, info_of, require_fit, resized, stored_types
 from onert_train.compat.training import Training
-from onert_train.compiler.options import whole_number
 from onert_train.formats.nnpackage.reader import package_config
 from onert_train.ir import Array, TensorType
+from onert_train.ir.arguments import whole_number
 from onert_train.model.model import as_path
 
 _LAYOUTS = ("NONE", "NHWC", "NCHW")

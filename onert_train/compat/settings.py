@@ -17,8 +17,8 @@ from onert_train.compat.records import (
     trainable_ops,
     traininfo,
 )
-from onert_train.compiler.options import whole_number
 from onert_train.formats.onert.circle_plus import TrainingInfo, read_training_info
+from onert_train.ir.arguments import whole_number
 from onert_train.ir.errors import OptionError
 from onert_train.model.model import Model
 

@@ -13,7 +13,7 @@ from onert_train.compat.records import traininfo
 from onert_train.compat.settings import checked, resolved
 from onert_train.compat.tensors import stored_types
 from onert_train.compat.watching import Watchers
-from onert_train.compiler.options import Options
+from onert_train.compiler.target import Target
 from onert_train.files.atomic import replacing, staged_file
 from onert_train.files.snapshots import map_file
 from onert_train.formats.onert.checkpoint import OnertCheckpoint, write_checkpoint
@@ -131,7 +131,7 @@ class Training:
         settings = self._settings
         loss = _LOSSES[settings.loss](reduction=settings.reduction)
         if not self._weights:
-            factory = ExecutorFactory(Options.parse(**self._runtime))
+            factory = ExecutorFactory(Target.parse(**self._runtime))
             return Evaluator.of(model, loss, factory, settings.batch_size)
         return ot.Trainer(
             model,

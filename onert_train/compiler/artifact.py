@@ -9,7 +9,7 @@ from onert_train.backends.contract import BackendContext
 from onert_train.backends.memory import REPLICA, Place
 from onert_train.compiler.lowering.lowered_graph import LoweredGraph
 from onert_train.compiler.lowering.micro_batches import Choices
-from onert_train.compiler.options import Options
+from onert_train.compiler.target import Target
 from onert_train.compiler.training.interface import StepInterface
 from onert_train.ir import Graph
 from onert_train.ops.narrow import Narrow
@@ -64,7 +64,7 @@ class Artifact:
     """A compiled step. `bind` makes it run here, and the C export writes it out."""
 
     kind: str  # "inference", "training", "evaluation" or "gradients".
-    target: Options
+    target: Target
     choices: Choices
     lowered: LoweredGraph  # Its operations stand in the linear order.
     memory: MemoryPlan

@@ -40,7 +40,6 @@ from onert_train.compiler.memory.plan import plan_memory
 from onert_train.compiler.memory.planners import PLANNERS
 from onert_train.compiler.memory.recompute import recompute
 from onert_train.compiler.memory.verifier import verify_no_races, verify_plan
-from onert_train.compiler.options import Options
 from onert_train.compiler.passes.constants import make_variables
 from onert_train.compiler.passes.frozen import Halves, cut_off_frozen
 from onert_train.compiler.passes.modes import inference_mode, with_batch_statistics, with_dropout
@@ -53,6 +52,7 @@ from onert_train.compiler.passes.quantization import (
 from onert_train.compiler.passes.rebatch import rebatch
 from onert_train.compiler.passes.simplify import simplify
 from onert_train.compiler.passes.transposes import put_channels_first
+from onert_train.compiler.target import Target
 from onert_train.compiler.training.interface import StepInterface
 from onert_train.compiler.training.objective import Objective
 from onert_train.compiler.training.trainable_graph import build_trainable_graph
@@ -62,7 +62,7 @@ from onert_train.ir.quantization import Quantization
 
 Arguments = ParamSpec("Arguments")
 
-# The passes that only save time or memory, and so may be named in `Options.skipped`.
+# The passes that only save time or memory, and so may be named in `Target.skipped`.
 OPTIONAL_PASSES = frozenset(
     {"simplify", "update_early", "optimize", "prepare_in_body", "recompute", "save_in_16_bits"}
     | {"join_in_place", "write_in_place"}
@@ -95,7 +95,7 @@ def make_trainable(
 
 
 def split_frozen(
-    graph: Graph, target: Options, batch: Batch, kept_inputs: Sequence[int] = ()
+    graph: Graph, target: Target, batch: Batch, kept_inputs: Sequence[int] = ()
 ) -> Halves | None:
     """Splits the graph into a frozen backbone and a trainable tail, if caching the features between them pays."""
     if batch.statistics or takes_dropout_keys(graph, batch):
@@ -131,7 +131,7 @@ def collector_paused() -> Iterator[None]:
 
 @collector_paused()
 def compile(
-    graph: Graph, objective: Objective | None, target: Options, batch: Batch = _ONE_INVOCATION
+    graph: Graph, objective: Objective | None, target: Target, batch: Batch = _ONE_INVOCATION
 ) -> Artifact:
     """Compiles a step, or inference if there is no objective. Allocates no tensor and generates no kernel."""
     if takes_dropout_keys(graph, batch):
@@ -162,7 +162,7 @@ def compile(
 class _Stages:
     """The stages that depend on `Choices`."""
 
-    def __init__(self, graph: Graph, objective: Objective | None, target: Options, batch: Batch) -> None:
+    def __init__(self, graph: Graph, objective: Objective | None, target: Target, batch: Batch) -> None:
         self._graph, self._objective, self._target, self._batch = graph, objective, target, batch
         self._invocations = -(-batch.size // batch.model_batch_size)
         self._format = objective.saved_activations if objective else "float32"
@@ -305,7 +305,7 @@ def _whole_batch(graph: Graph, batch: Batch, reason: str) -> Graph:
     return whole
 
 
-def _simplified(graph: Graph, target: Options, also_needed: Sequence[int] = ()) -> Graph:
+def _simplified(graph: Graph, target: Target, also_needed: Sequence[int] = ()) -> Graph:
     if "simplify" in target.skipped:
         return inference_mode(graph)
     if graph in _ALREADY_SIMPLE:

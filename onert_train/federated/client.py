@@ -17,8 +17,8 @@ from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import Mod
 from flwr.common.constant import ErrorCode
 
-from onert_train.compiler.options import whole_number
 from onert_train.federated.proximal import Proximal
+from onert_train.ir.arguments import whole_number
 from onert_train.ir.errors import DataError, Error, FileError, NonFiniteError, OptionError
 from onert_train.optimizers.settings import number
 from onert_train.training.trainer import Callback, Trainer

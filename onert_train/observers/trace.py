@@ -10,8 +10,8 @@ from contextlib import suppress
 from time import perf_counter_ns
 from typing import Any
 
-from onert_train.compiler.options import whole_number
 from onert_train.files.atomic import replacing
+from onert_train.ir.arguments import whole_number
 from onert_train.ir.text import layer_label
 from onert_train.observers.paths import absolute_path
 from onert_train.observers.timing import Span, Timer

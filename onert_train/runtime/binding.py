@@ -13,8 +13,8 @@ from onert_train.compiler.artifact import Artifact
 from onert_train.compiler.lowering.lowered_graph import LoweredGraph
 from onert_train.compiler.lowering.sequences import OpSequence
 from onert_train.compiler.observer import Compiled, Event, Observer
-from onert_train.compiler.options import Options
 from onert_train.compiler.pipeline import collector_paused
+from onert_train.compiler.target import Target
 from onert_train.ir import Array, Graph, Phase, Stage, Storage, TensorType
 from onert_train.ops.layout import Permute
 from onert_train.runtime.executors.base import Job, Program
@@ -56,20 +56,20 @@ def bind(artifact: Artifact, variables: Variables, workspace: Workspace) -> Prog
     )
 
 
-def _generate_jobs(lowered: LoweredGraph, memory: Memory, options: Options) -> tuple[Job, ...]:
+def _generate_jobs(lowered: LoweredGraph, memory: Memory, target: Target) -> tuple[Job, ...]:
     """Generates each op sequence's kernel, and wraps it only in what the run needs."""
     graph, jobs = lowered.graph, []
     releaser = _Releaser(graph, lowered.sequences, memory)
-    ranks = [0.0] * len(lowered.sequences) if options.executor == "linear" else _ranks(lowered)
+    ranks = [0.0] * len(lowered.sequences) if target.executor == "linear" else _ranks(lowered)
     for sequence, rank in zip(lowered.sequences, ranks, strict=True):
         context = lowered.contexts[sequence.backend]
         running = [graph.operations[at] for at in sequence.positions if graph.operations[at].op.has_kernel]
         kernel = context.generate(graph, running, memory) if running else _nothing
         # An observer's clock, and another backend's worker, need the results and not a promise of them.
-        if running and (options.is_watched or options.executor == "parallel"):
+        if running and (target.is_watched or target.executor == "parallel"):
             kernel = _then(kernel, context.wait)
-        if options.is_watched:
-            kernel = _observed(kernel, graph, sequence, memory, options)
+        if target.is_watched:
+            kernel = _observed(kernel, graph, sequence, memory, target)
         kernel = releaser.wrap(kernel, sequence)
         jobs.append(
             Job(sequence.stage, sequence.backend, kernel, sequence.runs_micro_batches, sequence.after, rank)
@@ -78,8 +78,8 @@ def _generate_jobs(lowered: LoweredGraph, memory: Memory, options: Options) -> t
 
 
 def _show_compiled(artifact: Artifact) -> None:
-    lowered, plan, options = artifact.lowered, artifact.memory, artifact.target
-    if not options.observers:
+    lowered, plan, target = artifact.lowered, artifact.memory, artifact.target
+    if not target.observers:
         return
     arenas = {SHARED: "shared", REPLICA: "lane"}
     compiled = Compiled(
@@ -93,7 +93,7 @@ def _show_compiled(artifact: Artifact) -> None:
         lane_bytes=plan.lane_bytes,
         lanes=lowered.team.lanes,
     )
-    for observer in options.observers:
+    for observer in target.observers:
         observer.after_compile(compiled)
 
 
@@ -122,12 +122,12 @@ def _ranks(lowered: LoweredGraph) -> list[float]:
     return ranks
 
 
-def _observed(kernel: Kernel, graph: Graph, sequence: OpSequence, memory: Memory, options: Options) -> Kernel:
+def _observed(kernel: Kernel, graph: Graph, sequence: OpSequence, memory: Memory, target: Target) -> Kernel:
     operations = [graph.operations[at] for at in sequence.positions]
     defined = [output for operation in operations for output in operation.outputs]
     inputs = [x for x in dict.fromkeys(x for each in operations for x in each.inputs) if x not in defined]
     outputs = [x for x in defined if x in graph.outputs or not set(graph.users[x]) <= set(sequence.positions)]
-    spaces = options.spaces
+    spaces = target.spaces
     current = 0
 
     def value(operand: int) -> Array:
@@ -150,7 +150,7 @@ def _observed(kernel: Kernel, graph: Graph, sequence: OpSequence, memory: Memory
             if each.outputs
         ),
     )
-    observers: list[Observer] = [observer for observer in options.observers if observer.watches_layers]
+    observers: list[Observer] = [observer for observer in target.observers if observer.watches_layers]
 
     def run(slices: range) -> None:
         nonlocal current

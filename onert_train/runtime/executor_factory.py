@@ -10,8 +10,8 @@ from onert_train.backends.builtin.backend import BuiltinBackend
 from onert_train.backends.builtin.services import Services
 from onert_train.backends.memory import Variables, Workspace
 from onert_train.compiler.artifact import Artifact, Plan
-from onert_train.compiler.options import Options
 from onert_train.compiler.pipeline import Batch, compile
+from onert_train.compiler.target import Target
 from onert_train.compiler.training.objective import Objective
 from onert_train.ir import Array, Graph
 from onert_train.runtime.binding import bind
@@ -20,41 +20,41 @@ from onert_train.runtime.executors.dataflow import DataflowExecutor
 from onert_train.runtime.executors.trainable import TrainableExecutor
 
 
-def with_builtin(options: Options) -> Options:
+def with_builtin(target: Target) -> Target:
     """Adds the `builtin` backend, which always comes last."""
 
     def compile_subgraph(graph: Graph) -> Callable[..., list[Array]]:
         # A subgraph runs inside one of its parent's jobs, so it has its own workspace and no observers.
-        executor = ExecutorFactory(replace(options, executor="linear", observers=())).inference(graph)
+        executor = ExecutorFactory(replace(target, executor="linear", observers=())).inference(graph)
         return executor.run_once
 
-    builtin = BuiltinBackend(Services(options.spaces, compile_subgraph))
-    return replace(options, backends={**options.backends, "builtin": builtin})
+    builtin = BuiltinBackend(Services(target.spaces, compile_subgraph))
+    return replace(target, backends={**target.backends, "builtin": builtin})
 
 
 class ExecutorFactory:
     """Its executors share the variables and one workspace, so only one of them may run at a time."""
 
     def __init__(
-        self, options: Options, variables: Variables | None = None, workspace: Workspace | None = None
+        self, target: Target, variables: Variables | None = None, workspace: Workspace | None = None
     ) -> None:
         self._variables, self._workspace = variables or Variables({}), workspace or Workspace()
         sizes = {name: array.nbytes for name, array in self._variables.host.items()}
         state = sum(nbytes for name, nbytes in sizes.items() if name.startswith("\0"))
-        self.options = with_builtin(
-            replace(options, weight_bytes=sum(sizes.values()) - state, state_bytes=state)
+        self.target = with_builtin(
+            replace(target, weight_bytes=sum(sizes.values()) - state, state_bytes=state)
         )
 
     def beside(self, **changes: Any) -> ExecutorFactory:
         """Returns a factory for another target, whose executors take turns with this one's."""
-        return ExecutorFactory(replace(self.options, **changes), self._variables, self._workspace)
+        return ExecutorFactory(replace(self.target, **changes), self._variables, self._workspace)
 
     def inference(self, graph: Graph, invocations: int = 1) -> Executor:
         """Makes an executor that is fastest when given so many invocations of `graph` at a time."""
-        return self.create(compile(graph, None, self.options, Batch(invocations)))
+        return self.create(compile(graph, None, self.target, Batch(invocations)))
 
     def trainable(self, graph: Graph, objective: Objective, batch: Batch) -> tuple[TrainableExecutor, Plan]:
-        artifact = compile(graph, objective, self.options, batch)
+        artifact = compile(graph, objective, self.target, batch)
         assert artifact.interface is not None
         return TrainableExecutor(self.create(artifact), artifact.interface), artifact.plan
 

@@ -10,7 +10,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from onert_train.compiler.lowering.placement import check_placement, refuse, unrunnable
-from onert_train.compiler.options import Options, RuntimeArguments
+from onert_train.compiler.target import RuntimeArguments, Target
 from onert_train.data.batching import Samples, with_names
 from onert_train.ir import Array
 from onert_train.ir.errors import DataError
@@ -100,9 +100,9 @@ class Session:
 
     def __init__(self, model: Model, *, keep_state: bool = True, **runtime: Unpack[RuntimeArguments]) -> None:
         graph = flattened(threaded(require_model(model).graph))
-        factory = ExecutorFactory(Options.parse(**runtime))
-        refuse(unrunnable(graph, factory.options), "run")
-        check_placement(graph, model.layers, factory.options)
+        factory = ExecutorFactory(Target.parse(**runtime))
+        refuse(unrunnable(graph, factory.target), "run")
+        check_placement(graph, model.layers, factory.target)
         self._predictors = Specializations(model, partial(_predictor, model, factory, keep_state))
         self._model = model
         self._state: list[Array] | None = None

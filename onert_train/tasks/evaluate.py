@@ -8,7 +8,7 @@ from math import prod
 from typing import Any, NamedTuple, cast
 from warnings import warn
 
-from onert_train.compiler.options import Options as Target
+from onert_train.compiler.target import Target
 from onert_train.data import SampleView
 from onert_train.data.matching import lost_levels, sized_for, tensor_specs
 from onert_train.ir import Array

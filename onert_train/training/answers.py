@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from onert_train.compiler import output_activation
-from onert_train.compiler.options import Options
+from onert_train.compiler.target import Target
 from onert_train.data import Dataset
 from onert_train.data.batching import Samples
 from onert_train.data.classes import class_count
@@ -112,7 +112,7 @@ def outputs(
 ) -> Iterator[Array]:
     """Yields batches of the first output of the model, or of the part of it that `cut` leaves."""
     if isinstance(predictors := runtime, Mapping):
-        factory = ExecutorFactory(Options.parse(**predictors))
+        factory = ExecutorFactory(Target.parse(**predictors))
         predictors = Specializations(
             model, lambda each: Predictor(each._replace(graph=cut(each.graph)), factory)
         )

@@ -13,7 +13,7 @@ from onert_train.adapt import selectors
 from onert_train.compiler.artifact import Plan
 from onert_train.compiler.memory.allowance import Allowance
 from onert_train.compiler.memory.budget import OPTIMIZER_IN_BACKWARD
-from onert_train.compiler.options import Options
+from onert_train.compiler.target import Target
 from onert_train.files.snapshots import originals, require_unchanged
 from onert_train.ir.errors import NonFiniteError, OptionError
 from onert_train.ir.types import UNKNOWN
@@ -52,7 +52,7 @@ class TrainerSettings:
     dropout: bool
     saved_activations: str
     non_finite: str
-    options: Options
+    target: Target
 
     def __post_init__(self) -> None:
         choices = {
@@ -70,15 +70,15 @@ class Engine:
     """Runs steps on one `TrainState`. Hold `lock` to read or change that state."""
 
     def __init__(self, settings: TrainerSettings, lock: RLock | None = None) -> None:
-        model, options = settings.model, settings.options
+        model, target = settings.model, settings.target
         self._originals = originals(require_model(model).graph)
         self.require_source_unchanged()
-        self.settings, self.lock, self.allowance = settings, lock or RLock(), Allowance(options.memory_budget)
+        self.settings, self.lock, self.allowance = settings, lock or RLock(), Allowance(target.memory_budget)
         self.model = model  # It gains the classes and preprocessing of the data.
         self.optimizer, self.batch_size, self.seed = settings.optimizer, settings.batch_size, settings.seed
         trainable = selectors.with_frozen(settings.trainable, settings.freeze)
         self.spec = spec = TrainingSpec(
-            model, settings.loss, trainable, options, updates_statistics=settings.batch_norm == "update"
+            model, settings.loss, trainable, target, updates_statistics=settings.batch_norm == "update"
         )
         self.losses = spec.objective.losses
         self.state = TrainState(
@@ -88,7 +88,7 @@ class Engine:
             self.allowance,
             skips=settings.non_finite == "skip",
         )
-        self.factory = factory = ExecutorFactory(options, self.state.variables)
+        self.factory = factory = ExecutorFactory(target, self.state.variables)
         modes = self.batch_size, settings.dropout, settings.saved_activations, self.state.full_update
         self.steps = Specializations(model, lambda each: CompiledSteps(spec.at(each), factory, *modes))
         self.evaluator = Evaluator(model, self.steps, self.losses, self.batch_size, self.allowance, self.lock)

@@ -10,11 +10,12 @@ import numpy as np
 
 from onert_train.adapt.selectors import Trainable
 from onert_train.backends.memory import Variables
-from onert_train.compiler.options import Options, whole_number
 from onert_train.compiler.passes.precision import widen
 from onert_train.compiler.pipeline import Batch
+from onert_train.compiler.target import Target
 from onert_train.data.batching import Samples, TensorSpec
 from onert_train.ir import FLOAT64, Array, Shape
+from onert_train.ir.arguments import whole_number
 from onert_train.ir.text import aligned
 from onert_train.losses import Losses
 from onert_train.model.model import Model
@@ -83,8 +84,8 @@ def gradcheck(
     Each weight is moved along its gradient and along a random direction, so every element takes part.
     Rounding has no slope, so a quantized model is checked with only its clamps.
     """
-    options = Options.parse(backends)
-    spec = TrainingSpec(model, loss, trainable, options, rounds=False)
+    target = Target.parse(backends)
+    spec = TrainingSpec(model, loss, trainable, target, rounds=False)
     if x is not None:
         spec = Specializations(model, spec.at).for_inputs(x)
     random = np.random.default_rng(whole_number("seed", seed, 0))
@@ -93,12 +94,12 @@ def gradcheck(
     y = [_random_data(tensor_spec, count, random) for tensor_spec in spec.targets] if y is None else y
     arrays = spec.samples(x, y).take()
 
-    factory = ExecutorFactory(options, Variables(spec.initial_weights))
+    factory = ExecutorFactory(target, Variables(spec.initial_weights))
     ours, _ = factory.trainable(spec.graph, spec.objective, Batch(count, spec.model_batch_size))
     gradients = ours.step(arrays, count).gradients
 
     weights = {name: data.astype(FLOAT64) for name, data in spec.initial_weights.items()}
-    factory = ExecutorFactory(Options.parse(["reference"]), Variables(weights))
+    factory = ExecutorFactory(Target.parse(["reference"]), Variables(weights))
     objective = replace(spec.objective, weights=())
     exact, _ = factory.trainable(widen(spec.graph), objective, Batch(count, spec.model_batch_size))
     wide = [array.astype(FLOAT64) if array.dtype.kind == "f" else array for array in arrays]

@@ -8,7 +8,6 @@ from typing import Any
 
 from onert_train.adapt.selectors import Trainable, refuse_empty, select_weights, selects_all
 from onert_train.compiler.lowering.placement import check_placement, refuse, unrunnable
-from onert_train.compiler.options import Options
 from onert_train.compiler.passes.modes import stored_statistics
 from onert_train.compiler.passes.quantization import (
     integer_stretches,
@@ -17,6 +16,7 @@ from onert_train.compiler.passes.quantization import (
     weight_parameters,
 )
 from onert_train.compiler.pipeline import make_trainable
+from onert_train.compiler.target import Target
 from onert_train.compiler.training.autodiff import without_gradient
 from onert_train.compiler.training.ties import with_ties
 from onert_train.compiler.training.weights import find_weights, ties_of
@@ -41,7 +41,7 @@ class TrainingSpec:
         model: Model,
         loss: Losses,
         trainable: Trainable,
-        options: Options,
+        target: Target,
         updates_statistics: bool = False,
         rounds: bool = True,
         trains: bool = True,
@@ -61,16 +61,16 @@ class TrainingSpec:
         weights = [weight.operand for weight in chosen]
         self._ties = ties_of(model.graph, {weight.name for weight in chosen}) if trains else {}
         tied = with_ties(graph, self._ties)
-        for backend in options.backends.values():
+        for backend in target.backends.values():
             if trains and not backend.trains:
                 raise OptionError(
                     f"the backend {backend.name!r} only runs inference; leave it out of `backends`"
                 )
-        self._options = with_builtin(options)
+        self._target = with_builtin(target)
         # If all weights train: the constants that were judged, at the shapes that the model was loaded with.
         self._judged = set(_named(graph)) if trains and selects_all(model, trainable) else set()
-        refuse(_unsupported_reasons(tied, weights, self._options), "trained" if trains else "evaluated")
-        check_placement(flattened(graph), model.layers, options)
+        refuse(_unsupported_reasons(tied, weights, self._target), "trained" if trains else "evaluated")
+        check_placement(flattened(graph), model.layers, target)
         if trains and all(weight.role == "unreached" for weight in chosen):
             raise refuse_empty(model, trainable)
         self.initial_weights = _contents(graph, weights)
@@ -101,7 +101,7 @@ class TrainingSpec:
             return self
         constants = _named(graph)
         weights = [constants[name] for name in self.initial_weights if name in constants]
-        refuse(_unsupported_reasons(with_ties(graph, self._ties), weights, self._options), "trained")
+        refuse(_unsupported_reasons(with_ties(graph, self._ties), weights, self._target), "trained")
         # A branch that only these shapes take must not stay frozen unnoticed.
         for weight in find_weights(graph) if self._judged and constants.keys() - self._judged else ():
             if not weight.frozen_because and weight.name not in self._judged:
@@ -149,8 +149,8 @@ def _contents(graph: Graph, constants: Sequence[int]) -> dict[str, Array]:
     return {x.name: real for each in constants if (real := (x := graph.operands[each]).real) is not None}
 
 
-def _unsupported_reasons(graph: Graph, weights: Sequence[int], options: Options) -> list[tuple[Origin, str]]:
-    unsupported_reasons = unrunnable(flattened(graph), options)
+def _unsupported_reasons(graph: Graph, weights: Sequence[int], target: Target) -> list[tuple[Origin, str]]:
+    unsupported_reasons = unrunnable(flattened(graph), target)
     unsupported_reasons += [
         (operation.origin, f"{_without_gradient(operation.op)}; train only the layers after it")
         for operation in without_gradient(graph, weights)

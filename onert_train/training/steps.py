@@ -51,7 +51,7 @@ class CompiledSteps:
         """`update` is the one that needs most memory."""
         self.spec, self._factory, self._dropout, self._update = spec, factory, dropout, update
         self._objective = replace(spec.objective, saved_activations=saved_activations)
-        self.has_budget = factory.options.memory_budget is not None
+        self.has_budget = factory.target.memory_budget is not None
         self._batch_size = spec.model_batch_size if spec.specialization.is_whole else batch_size
         self._trainer = lru_cache(_CACHED_STEPS)(self._compile_training)
         self._evaluator = lru_cache(_CACHED_STEPS)(self._compile_evaluation)
@@ -86,19 +86,19 @@ class CompiledSteps:
 
     @cached_property
     def shortcut(self) -> CachedSteps | None:
-        spec, options = self.spec, self._factory.options
+        spec, target = self.spec, self._factory.target
         # Observers expect to see every layer, and a graph that was traced for a whole batch may mix its samples.
-        if options.is_watched or spec.specialization.is_whole:
+        if target.is_watched or spec.specialization.is_whole:
             return None
         if (
-            halves := split_frozen(spec.graph, options, self._batch(self._batch_size), spec.objective.inputs)
+            halves := split_frozen(spec.graph, target, self._batch(self._batch_size), spec.objective.inputs)
         ) is None:
             return None
         run_bytes = sum(type.nbytes for type in halves.rest.types(halves.rest.inputs))
         reserved = _OUTPUT_COPIES * run_bytes * -(-self._batch_size // spec.model_batch_size)
         factory = self._factory
-        if options.memory_budget is not None:
-            factory = factory.beside(memory_budget=max(options.memory_budget - reserved, 1))
+        if target.memory_budget is not None:
+            factory = factory.beside(memory_budget=max(target.memory_budget - reserved, 1))
         narrowed = self._objective.saved_activations
         rest = CompiledSteps(
             spec.from_within(halves.rest), factory, self._batch_size, self._dropout, narrowed, self._update

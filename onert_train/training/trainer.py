@@ -17,8 +17,9 @@ import numpy as np
 
 from onert_train.adapt.selectors import Trainable, with_frozen
 from onert_train.compiler.artifact import Plan
-from onert_train.compiler.options import Options, RuntimeArguments, whole_number
+from onert_train.compiler.target import RuntimeArguments, Target
 from onert_train.ir import Array
+from onert_train.ir.arguments import whole_number
 from onert_train.ir.errors import FileError, OptionError
 from onert_train.losses import Losses
 from onert_train.metrics.base import MetricList
@@ -83,7 +84,7 @@ class Trainer:
             dropout=dropout,
             saved_activations=saved_activations,
             non_finite=non_finite,
-            options=Options.parse(**runtime),
+            target=Target.parse(**runtime),
         )
         self.engine = Engine(settings)  # A checkpoint of other weights replaces it.
         self._selection, self._fitting = with_frozen(trainable, freeze), Lock()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import onert_train as ot
-from onert_train.compiler.options import parse_size
+from onert_train.ir.arguments import parse_size
 from onert_train.ops.normalization import BatchNorm, Dropout
 from tests.random_models import RandomModel
 from tests.support import assert_close, classifier_data, classifier_trainer

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from onert_train.compiler.cores import usable_cores
+from onert_train.compiler.target import usable_cores
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ from onert_train.backends.memory import REPLICA, SHARED
 from onert_train.compiler.memory.plan import plan_memory
 from onert_train.compiler.memory.planners import PLANNERS, Block, squeeze, weighted_interval_colouring
 from onert_train.compiler.memory.verifier import PlanError, verify_plan
-from onert_train.compiler.options import Options
 from onert_train.compiler.pipeline import compile
+from onert_train.compiler.target import Target
 from onert_train.training.spec import TrainingSpec
 from tests.support import small_classifier
 
@@ -46,7 +46,7 @@ def test_a_chain_needs_two_blocks():
 
 
 def planned(planner):
-    options = Options.parse(["reference"])
+    options = Target.parse(["reference"])
     problem = TrainingSpec(small_classifier(), "mse", "all", options)
     graph = compile(problem.graph, problem.objective, options).lowered.graph
     plan = plan_memory(graph, planner)

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 import onert_train as ot
-from onert_train.compiler.options import Options
+from onert_train.compiler.target import Target
 from onert_train.compiler.training.trainable_graph import build_trainable_graph
 from onert_train.ir import Origin, Phase, Storage
 from onert_train.ops.base import Unsupported
@@ -14,7 +14,7 @@ from tests.support import classifier_trainer, small_classifier
 
 
 def trainable_graph(trainable):
-    problem = TrainingSpec(small_classifier(activation=None), "mse", trainable, Options.parse(["reference"]))
+    problem = TrainingSpec(small_classifier(activation=None), "mse", trainable, Target.parse(["reference"]))
     return problem, build_trainable_graph(problem.graph, problem.objective, samples=1)
 
 

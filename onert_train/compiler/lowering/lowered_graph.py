@@ -10,7 +10,7 @@ import numpy as np
 from onert_train.backends.contract import BackendContext, PartialGraph, Team
 from onert_train.compiler.lowering.order import linearize
 from onert_train.compiler.lowering.sequences import OpSequence
-from onert_train.compiler.options import Options
+from onert_train.compiler.target import Target
 from onert_train.ir import Graph, Operand, Phase, TensorType
 
 
@@ -28,7 +28,7 @@ class LoweredGraph:
         return () if self.is_linear else self.sequences
 
 
-def optimize(graph: Graph, contexts: Mapping[str, BackendContext], target: Options) -> Graph:
+def optimize(graph: Graph, contexts: Mapping[str, BackendContext], target: Target) -> Graph:
     """Lets each backend fuse its operations and pack their weights."""
     watched = _layer_results(graph) if any(observer.needs_values for observer in target.observers) else ()
     for name, context in contexts.items():

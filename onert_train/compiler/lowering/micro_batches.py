@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from onert_train.compiler.costs import OPERATION_COST
 from onert_train.compiler.lowering.order import linearize
-from onert_train.compiler.options import Options
+from onert_train.compiler.target import Target
 from onert_train.ir import Graph, Stage
 from onert_train.ops.indexing import Gather
 
@@ -40,7 +40,7 @@ class Choices(NamedTuple):
         return (Stage.BODY, Stage.EPILOGUE, Stage.UPDATE) if self.optimizer_in_backward else (Stage.BODY,)
 
 
-def fastest_choices(placed: Graph, invocations: int, target: Options) -> Iterator[Choices]:
+def fastest_choices(placed: Graph, invocations: int, target: Target) -> Iterator[Choices]:
     """Yields ways to run a batch of so many invocations, fastest first. The last is always possible."""
     if can_run_replicas(linearize(placed), target):
         work, weights = _work_and_weights(placed)
@@ -64,7 +64,7 @@ def unpadded(choices: Choices, invocations: int) -> Choices:
     return choices._replace(invocations=max(x for x in range(1, largest + 1) if invocations % x == 0))
 
 
-def can_run_replicas(linear: Graph, target: Options) -> bool:
+def can_run_replicas(linear: Graph, target: Target) -> bool:
     """Tells whether one backend can be handed the whole body, and the sums over its replicas."""
     names = {
         operation.backend

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 
-from onert_train.compiler.options import Options
 from onert_train.compiler.passes.modes import inference_mode
+from onert_train.compiler.target import Target
 from onert_train.ir import Graph, Operation, Origin, Phase
 from onert_train.ir.errors import OptionError, UnsupportedError
 from onert_train.ops.base import Unsupported
@@ -14,36 +14,36 @@ from onert_train.ops.composite import Composite, decompose
 _LAYERS_LISTED = 4
 
 
-def place(graph: Graph, options: Options) -> Graph:
+def place(graph: Graph, target: Target) -> Graph:
     """Gives each operation the backend that it has, or that the user chose for its layer, or the first that can."""
     operations: list[Operation] = []
     backend_of: dict[int, str] = {}
-    chosen = _chosen_backends(graph, options)
+    chosen = _chosen_backends(graph, target)
     for operation in graph.operations:
         op, wanted = operation.op, operation.backend or chosen.get(operation.origin)
-        candidates = [wanted, *options.backends] if wanted else list(options.backends)
+        candidates = [wanted, *target.backends] if wanted else list(target.backends)
         if op.is_view:
             # No kernel runs; staying with its input keeps the view from splitting a sequence or a fusion.
             backend = backend_of.get(operation.inputs[0], candidates[0])
         else:
             if op.overwrites and (earlier := backend_of.get(operation.inputs[0])):
                 # A copy must not be overwritten in the original's stead.
-                space = options.space_of(earlier)
-                candidates = [earlier, *(name for name in candidates if options.space_of(name) == space)]
-            backend = _first_able(graph, operation, candidates, options) or ""
+                space = target.space_of(earlier)
+                candidates = [earlier, *(name for name in candidates if target.space_of(name) == space)]
+            backend = _first_able(graph, operation, candidates, target) or ""
         backend_of.update(dict.fromkeys(operation.outputs, backend))
         operations.append(operation._replace(backend=backend))
     if not all(operation.backend for operation in operations):
-        refuse(unrunnable(graph, options), options.purpose)
+        refuse(unrunnable(graph, target), target.purpose)
     return graph.with_operations(operations)
 
 
-def decompose_unfused(graph: Graph, options: Options, trained: Collection[int] = ()) -> Graph:
+def decompose_unfused(graph: Graph, target: Target, trained: Collection[int] = ()) -> Graph:
     """Replaces each composite by its parts, unless the first backend that can run it takes it whole.
 
     One that depends on a `trained` operand stays whole only if it has a gradient rule.
     """
-    chosen, active = _chosen_backends(graph, options), graph.downstream(trained) if trained else set()
+    chosen, active = _chosen_backends(graph, target), graph.downstream(trained) if trained else set()
 
     def is_fused(graph: Graph, operation: Operation) -> bool:
         op, types = operation.op, graph.types(operation.inputs)
@@ -51,11 +51,11 @@ def decompose_unfused(graph: Graph, options: Options, trained: Collection[int] =
         if not op.has_gradient and trained and not is_frozen(operation):
             return False
         wanted = chosen.get(operation.origin)
-        for name in [wanted, *options.backends] if wanted else options.backends:
-            if _first_able(graph, operation, [name], options):
+        for name in [wanted, *target.backends] if wanted else target.backends:
+            if _first_able(graph, operation, [name], target):
                 return True
             parts = decompose(op.sample(types))
-            if all(x.op.is_view or _first_able(parts, x, [name], options) for x in parts.operations):
+            if all(x.op.is_view or _first_able(parts, x, [name], target) for x in parts.operations):
                 break
         return False
 
@@ -74,59 +74,59 @@ def backends_by_layer(placed: Graph) -> dict[int, tuple[str, ...]]:
     return {position: tuple(names) for position, names in backends.items()}
 
 
-def _first_able(graph: Graph, operation: Operation, names: Iterable[str], options: Options) -> str | None:
+def _first_able(graph: Graph, operation: Operation, names: Iterable[str], target: Target) -> str | None:
     types = graph.types(operation.inputs)
     for name in names:
-        if options.backends[name].refusal(operation.op, types) is None:
+        if target.backends[name].refusal(operation.op, types) is None:
             return name
     return None
 
 
-def _chosen_backends(graph: Graph, options: Options) -> dict[Origin, str]:
+def _chosen_backends(graph: Graph, target: Target) -> dict[Origin, str]:
     """Reads the placement. A layer's position beats its kind, which beats the name of one of its operations."""
     chosen: dict[Origin, str] = {}
-    for operation in graph.operations if options.placement else ():
+    for operation in graph.operations if target.placement else ():
         origin = operation.origin
         keys: tuple[int | str, ...] = (
             origin.position,
             origin.kind,
             operation.op.name if operation.phase is Phase.FORWARD else "",
         )
-        if backend := next(filter(None, map(options.placement.get, keys)), None):
+        if backend := next(filter(None, map(target.placement.get, keys)), None):
             chosen.setdefault(origin, backend)
     return chosen
 
 
-def check_placement(graph: Graph, layers: Sequence[Origin], options: Options) -> None:
+def check_placement(graph: Graph, layers: Sequence[Origin], target: Target) -> None:
     """Refuses a placement that names nothing in the model, or a backend that cannot do what it is given."""
     kinds = dict.fromkeys(layer.kind for layer in layers)
     known = {*range(len(layers)), *kinds, "loss", *(operation.op.name for operation in graph.operations)}
-    for key in options.placement.keys() - known:
+    for key in target.placement.keys() - known:
         raise OptionError(
             f"the placement names {key!r}, but the model's operators are 0 to {len(layers) - 1}, "
             f"of the kinds {', '.join(kinds)}"
         )
     graph = inference_mode(graph)
-    chosen, activations = _chosen_backends(graph, options), graph.downstream(graph.inputs)
+    chosen, activations = _chosen_backends(graph, target), graph.downstream(graph.inputs)
     for operation in graph.operations:
         name = chosen.get(operation.origin)
         if name and operation.op.has_kernel and not activations.isdisjoint(operation.inputs):
-            refusal = options.backends[name].refusal(operation.op, graph.types(operation.inputs))
+            refusal = target.backends[name].refusal(operation.op, graph.types(operation.inputs))
             if refusal:
                 raise OptionError(f"{operation} is placed on {name}, which {refusal}; place it elsewhere")
 
 
-def unrunnable(graph: Graph, options: Options) -> list[tuple[Origin, str]]:
+def unrunnable(graph: Graph, target: Target) -> list[tuple[Origin, str]]:
     """Lists each layer that no selected backend can run, and why."""
     unsupported_reasons, graph = [], inference_mode(graph)
-    selected = {name: backend for name, backend in options.backends.items() if name != "builtin"}
+    selected = {name: backend for name, backend in target.backends.items() if name != "builtin"}
     for operation in graph.operations:
         op, types = operation.op, graph.types(operation.inputs)
         if isinstance(op, Unsupported):
             unsupported_reasons.append((operation.origin, op.reason))
-        elif not op.is_view and _first_able(graph, operation, options.backends, options) is None:
+        elif not op.is_view and _first_able(graph, operation, target.backends, target) is None:
             refusals = "; ".join(f"{name} {b.refusal(op, types)}" for name, b in selected.items())
-            has_fallback = options.purpose == "run" and "reference" not in options.backends
+            has_fallback = target.purpose == "run" and "reference" not in target.backends
             hint = " (add 'reference' to the backends as a fallback)" if has_fallback else ""
             unsupported_reasons.append(
                 (operation.origin, f"{op.name} of {', '.join(map(str, types))}: {refusals}{hint}")

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from onert_train.compiler.options import Options
+from onert_train.compiler.target import Target
 from onert_train.ir import Graph, Stage
 
 
@@ -22,19 +22,19 @@ class OpSequence:
     after: frozenset[int] = frozenset()
 
 
-def find_sequences(graph: Graph, options: Options) -> tuple[OpSequence, ...]:
+def find_sequences(graph: Graph, target: Target) -> tuple[OpSequence, ...]:
     operations = graph.operations
     # An observer is also told of the layers that need no kernel.
-    running = [at for at, operation in enumerate(operations) if operation.op.has_kernel or options.is_watched]
-    waits_for = {} if options.executor == "linear" else _dependencies(graph, running)
+    running = [at for at, operation in enumerate(operations) if operation.op.has_kernel or target.is_watched]
+    waits_for = {} if target.executor == "linear" else _dependencies(graph, running)
     waiting = Counter(earlier for each in waits_for.values() for earlier in each)
-    ties = _ties_to_other_backends(graph, waits_for) if options.executor == "parallel" else {}
+    ties = _ties_to_other_backends(graph, waits_for) if target.executor == "parallel" else {}
 
     def continues(run: list[int], at: int) -> bool:
         last, next = operations[run[-1]], operations[at]
-        if (last.backend, last.stage) != (next.backend, next.stage) or len(run) == options.sequence_limit:
+        if (last.backend, last.stage) != (next.backend, next.stage) or len(run) == target.sequence_limit:
             return False
-        if options.is_watched and (last.origin, last.phase) != (next.origin, next.phase):
+        if target.is_watched and (last.origin, last.phase) != (next.origin, next.phase):
             return False
         if ties and next.stage is Stage.BODY:
             # One worker runs both anyway, so a cut helps only if it frees one of them from another backend.
@@ -64,18 +64,18 @@ def find_sequences(graph: Graph, options: Options) -> tuple[OpSequence, ...]:
         )
         for index, run in enumerate(runs)
     ]
-    return tuple(_merge_whole_step(sequences, options) if options.allows_whole_steps else sequences)
+    return tuple(_merge_whole_step(sequences, target) if target.allows_whole_steps else sequences)
 
 
-def _merge_whole_step(sequences: list[OpSequence], options: Options) -> list[OpSequence]:
+def _merge_whole_step(sequences: list[OpSequence], target: Target) -> list[OpSequence]:
     """Joins the body and its neighbours into one call, if a backend that runs slices holds all of it."""
     body = [index for index, sequence in enumerate(sequences) if sequence.stage is Stage.BODY]
-    if len(body) != 1 or not options.backends[backend := sequences[body[0]].backend].runs_micro_batches:
+    if len(body) != 1 or not target.backends[backend := sequences[body[0]].backend].runs_micro_batches:
         return sequences
 
     def joins(index: int) -> bool:
         # Under a budget the body is called for a few slices at a time, so that only those are staged.
-        is_inside = 0 <= index < len(sequences) and not options.stages_inputs
+        is_inside = 0 <= index < len(sequences) and not target.stages_inputs
         return is_inside and sequences[index].backend == backend and sequences[index].stage is not Stage.SETUP
 
     start, stop = body[0], body[0] + 1

@@ -12,7 +12,7 @@ from onert_train.compiler.costs import cost, stage_weights
 from onert_train.compiler.lowering.micro_batches import Choices
 from onert_train.compiler.memory.footprint import ACTIVATIONS, BATCH, GRADIENTS, PACKED
 from onert_train.compiler.memory.recompute import Recomputation
-from onert_train.compiler.options import Options
+from onert_train.compiler.target import Target
 from onert_train.ir import Stage
 from onert_train.ir.errors import BudgetError, OptionError
 
@@ -28,7 +28,7 @@ _WORTH_PLANNING = 0.9
 _MOST_SAVED = 0.8
 
 
-def fit_budget(first: Candidate, lower: Lower, plan: PlanMemory, target: Options) -> Artifact:
+def fit_budget(first: Candidate, lower: Lower, plan: PlanMemory, target: Target) -> Artifact:
     """Returns the plan of `first` if that fits, and otherwise the cheapest one that does."""
     fastest = plan(first, ())
     if (budget := target.memory_budget) is None:
@@ -130,7 +130,7 @@ def _savings(chosen: Artifact, fastest: Artifact, repeats: int) -> Iterator[str]
         yield f"{repeats} operation(s) are computed again for the backward pass"
 
 
-def _require_bounds(candidate: Candidate, target: Options) -> None:
+def _require_bounds(candidate: Candidate, target: Target) -> None:
     graph = candidate.graph
     # `builtin` last, since it is usually there on another backend's account.
     for operation in sorted(graph.operations, key=lambda each: each.backend == "builtin"):

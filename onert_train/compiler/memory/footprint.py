@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from onert_train.compiler.artifact import MemoryPlan
 from onert_train.compiler.liveness import viewed_operands
-from onert_train.compiler.options import Options
+from onert_train.compiler.target import Target
 from onert_train.files.pages import mapping_of
 from onert_train.ir import Graph, Stage, Storage
 
@@ -16,7 +16,7 @@ ACTIVATIONS, BATCH, GRADIENTS, PACKED = "activations and scratch", "batch", "gra
 _STAGING_COPIES = 2
 
 
-def fixed_bytes(graph: Graph, target: Options, replicas: int, micro_batches: int) -> dict[str, int]:
+def fixed_bytes(graph: Graph, target: Target, replicas: int, micro_batches: int) -> dict[str, int]:
     """Counts all that needs no memory plan. Recomputation changes none of it."""
     operands, operations, owners = graph.operands, graph.operations, viewed_operands(graph)
     read_early = {x for each in operations if each.stage is Stage.SETUP for x in each.inputs}

@@ -14,7 +14,7 @@ from math import inf
 from typing import NamedTuple
 
 from onert_train.compiler.liveness import find_uses, live_bytes, viewed_operands
-from onert_train.compiler.options import Options
+from onert_train.compiler.target import Target
 from onert_train.ir import FLOAT32, Array, Graph, Op, Operand, Operation, Phase, Stage
 from onert_train.ops import convolution
 from onert_train.ops.elementwise import ClipGradient, Div, Mul, Sigmoid, Sub
@@ -86,7 +86,7 @@ def _bears_rounding(graph: Graph, reader: Operation) -> bool:
     return isinstance(reader.op, _BEAR_ROUNDING)
 
 
-def save_in_16_bits(graph: Graph, narrows: Mapping[int, Narrow], target: Options) -> Graph:
+def save_in_16_bits(graph: Graph, narrows: Mapping[int, Narrow], target: Target) -> Graph:
     """Casts those of `narrows` that wait for the backward pass where the most memory is in use."""
     uses = find_uses(graph, viewed_operands(graph), with_views=False)
 

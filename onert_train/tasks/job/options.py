@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from onert_train.compiler.memory.planners import PLANNERS
-from onert_train.compiler.options import EXECUTORS
+from onert_train.compiler.target import EXECUTORS
 from onert_train.data.images.augmentation import KINDS, parse_kinds
 from onert_train.data.images.source import CHANNEL_ORDERS, RESIZES
 from onert_train.ir import Shape

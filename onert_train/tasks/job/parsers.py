@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from onert_train.compiler.options import parse_size
 from onert_train.ir import Shape
+from onert_train.ir.arguments import parse_size
 from onert_train.ir.errors import OptionError
 from onert_train.training.checkpoints.autosave import parse_interval
 

@@ -36,9 +36,9 @@ class Evaluator:
     @staticmethod
     def of(model: Model, loss: Losses, factory: ExecutorFactory, batch_size: int) -> Evaluator:
         """Makes one for a model as it is, which need not be trainable."""
-        spec = TrainingSpec(model, loss, (), factory.options, trains=False)
+        spec = TrainingSpec(model, loss, (), factory.target, trains=False)
         steps = Specializations(model, lambda each: CompiledSteps(spec.at(each), factory, batch_size))
-        allowance = Allowance(factory.options.memory_budget)
+        allowance = Allowance(factory.target.memory_budget)
         return Evaluator(model, steps, spec.objective.losses, batch_size, allowance)
 
     def loader(self, x: Any, y: Any = None, sample_weights: Any = None) -> DataLoader:

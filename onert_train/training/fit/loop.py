@@ -11,8 +11,8 @@ from time import perf_counter
 from typing import TypeAlias
 from warnings import warn
 
-from onert_train.compiler.options import whole_number
 from onert_train.formats.state.checkpoint import Best, Progress
+from onert_train.ir.arguments import whole_number
 from onert_train.ir.errors import DataError, Error, NonFiniteError, OptionError
 from onert_train.metrics.base import MetricList
 from onert_train.metrics.streaming import higher_is_better

@@ -51,11 +51,11 @@ def _changed_data(state: TrainState, given: RunData) -> str | None:
 
 def _settings(engine: Engine) -> dict[str, str]:
     """Lists what a resumed run must share with the first to give the same bits. Checkpoints store these keys."""
-    options, numbers = engine.factory.options, vars(engine.optimizer).items()
+    target, numbers = engine.factory.target, vars(engine.optimizer).items()
     return {
         "batch size": str(engine.batch_size),
         "optimizer's settings": ", ".join(f"{name} {x}" for name, x in numbers if isinstance(x, int | float)),
-        "threads": str(options.threads),
-        "backends": ", ".join(options.backends),
-        "memory budget": str(options.memory_budget),
+        "threads": str(target.threads),
+        "backends": ", ".join(target.backends),
+        "memory budget": str(target.memory_budget),
     }

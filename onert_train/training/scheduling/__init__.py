@@ -10,7 +10,7 @@ from statistics import fmean
 
 from onert_train.adapt.selectors import Trainable
 from onert_train.backends.contract import Backend
-from onert_train.compiler.options import Options
+from onert_train.compiler.target import Target
 from onert_train.formats.state.exec_time import UNSUPPORTED, ExecTimes, Key
 from onert_train.ir.errors import FileError
 from onert_train.losses import Loss
@@ -38,7 +38,7 @@ def measure(
     It times each layer on each backend, each transfer, and the placements among which `schedule` chooses.
     """
     file = as_path(path)
-    workload = Workload(model, Options.parse(backends, executor, threads), loss, trainable, batch_size)
+    workload = Workload(model, Target.parse(backends, executor, threads), loss, trainable, batch_size)
     _stored(file)  # A file that cannot be added to is refused before the wait.
 
     found: dict[tuple[Key, int], list[float]] = defaultdict(list)
@@ -75,7 +75,7 @@ def schedule(
 ) -> dict[int | str, str]:
     """A backend for each layer, by the times in `path`: the `placement` for these same settings."""
     file = as_path(path)
-    workload = Workload(model, Options.parse(backends, executor, threads), loss, trainable, batch_size)
+    workload = Workload(model, Target.parse(backends, executor, threads), loss, trainable, batch_size)
     if not os.path.lexists(file):
         raise FileError(f"{file} does not exist. {HOW_TO_MEASURE}")
     return workload.with_loss(Costs(workload, ExecTimes.read(file), file).choose())

@@ -8,7 +8,7 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 
 from onert_train.compiler.lowering.scheduler import Machine, Task, earliest_finish, predict
-from onert_train.compiler.options import Options
+from onert_train.compiler.target import Target
 from onert_train.formats.state.exec_time import UNSUPPORTED, ExecTimes, transfer_key
 from onert_train.ir.errors import FileError
 from onert_train.training.scheduling.timing import HOST, space_name
@@ -38,7 +38,7 @@ class Costs:
     def __init__(self, workload: Workload, times: ExecTimes, path: Path) -> None:
         self._workload, self._times, self._path = workload, times, path
         self._tasks = [Task(self._layer_times(each), each.inputs, each.results) for each in workload.layers]
-        executor = workload.options.executor
+        executor = workload.target.executor
         self._machine = Machine(cache(self._transfer), HOST, executor == "parallel", _HANDOVER[executor])
 
     @cached_property
@@ -67,8 +67,8 @@ class Costs:
 
     def _predict(self, placement: Mapping[int, str]) -> float:
         # Backends that compete for the same cores gain nothing by running at once.
-        cores = Options.parse(list(self._workload.options.backends.values())).threads
-        has_room = self._workload.options.threads * len(set(placement.values())) <= cores
+        cores = Target.parse(list(self._workload.target.backends.values())).threads
+        has_room = self._workload.target.threads * len(set(placement.values())) <= cores
         machine = replace(self._machine, parallel=self._machine.parallel and has_room)
         backends = [placement.get(layer.origin.position, HOST) for layer in self._workload.layers]
         return predict(self._tasks, machine, backends)

@@ -68,7 +68,7 @@ def time_layers(workload: Workload, backend: str) -> dict[int, float]:
 
 def time_transfers(workload: Workload) -> Iterator[tuple[Key, int, float]]:
     """Each size that the layers exchange, between each two backends that share no memory."""
-    spaces = {HOST: None} | {name: backend.space for name, backend in workload.options.backends.items()}
+    spaces = {HOST: None} | {name: backend.space for name, backend in workload.target.backends.items()}
     sizes = {edge.nbytes for layer in workload.layers for edge in layer.inputs}
     sizes.update(size for layer in workload.layers for size in layer.results)
     for source, destination in permutations(spaces, 2):
@@ -84,7 +84,7 @@ def time_transfers(workload: Workload) -> Iterator[tuple[Key, int, float]]:
 
 
 def space_name(workload: Workload, backend: str) -> str:
-    return "" if backend == HOST else workload.options.space_of(backend)
+    return "" if backend == HOST else workload.target.space_of(backend)
 
 
 def _time_transfer(source: Space | None, destination: Space | None, array: Array) -> float:

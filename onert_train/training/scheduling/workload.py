@@ -14,10 +14,11 @@ from onert_train.adapt.selectors import Trainable
 from onert_train.compiler.lowering.placement import refuse, unrunnable
 from onert_train.compiler.lowering.scheduler import Edge
 from onert_train.compiler.observer import Observer
-from onert_train.compiler.options import Options, RuntimeArguments, whole_number
+from onert_train.compiler.target import RuntimeArguments, Target
 from onert_train.data.batching import TensorSpec, tensor_spec
 from onert_train.formats.state.exec_time import Key, layer_key, operator_name
 from onert_train.ir import Array, Graph, Operation, Origin
+from onert_train.ir.arguments import whole_number
 from onert_train.losses import Loss
 from onert_train.model.model import Model, require_model
 from onert_train.ops.batching import model_batch_size
@@ -45,17 +46,17 @@ class Workload:
     def __init__(
         self,
         model: Model,
-        options: Options,
+        target: Target,
         loss: str | Loss | Sequence[str | Loss] | None,
         trainable: Trainable,
         batch_size: int,
     ) -> None:
         graph = require_model(model).graph.pruned()
-        self.options, self.backends, self.is_training = options, tuple(options.backends), loss is not None
+        self.target, self.backends, self.is_training = target, tuple(target.backends), loss is not None
         self._model, self._loss, self._trainable = model, loss, trainable
         self._batch_size = whole_number("batch_size", batch_size, 1)
-        spec = None if loss is None else TrainingSpec(model, loss, trainable, options)
-        refuse(unrunnable(graph, with_builtin(options)), "run")
+        spec = None if loss is None else TrainingSpec(model, loss, trainable, target)
+        refuse(unrunnable(graph, with_builtin(target)), "run")
         samples = model_batch_size(graph)
         self._inputs = [
             tensor_spec("input", graph.operands[x].name, graph.operands[x].type, samples)
@@ -64,17 +65,17 @@ class Workload:
         self._targets = spec.targets if spec else []
         weights = list(spec.objective.weights) if spec else []
         runs = -(-self._batch_size // samples)
-        self.layers = _layers(graph, options, runs, graph.downstream(weights) if spec else None)
+        self.layers = _layers(graph, target, runs, graph.downstream(weights) if spec else None)
         # Stored files hold this digest, so what goes into it must stay as it is.
         facts = (
             [
                 (each.origin.position, each.operator, each.nbytes, *map(tuple, each.inputs))
                 for each in self.layers
             ],
-            [(name, backend.channels_first) for name, backend in options.backends.items()],
+            [(name, backend.channels_first) for name, backend in target.backends.items()],
             [each.name for each in spec.objective.losses] if spec else [],
             sorted(graph.operands[weight].name for weight in weights),
-            (options.executor, options.threads, self._batch_size),
+            (target.executor, target.threads, self._batch_size),
         )
         self.setting = sha256(ascii(facts).encode()).hexdigest()[:16]
 
@@ -98,9 +99,9 @@ class Workload:
     ) -> Callable[[], object]:
         """A function that runs one batch of random data."""
         runtime: RuntimeArguments = {
-            "backends": list(self.options.backends.values()),
+            "backends": list(self.target.backends.values()),
             "executor": executor,
-            "threads": self.options.threads,
+            "threads": self.target.threads,
             "placement": self.with_loss(placement),
             "observers": observers,
         }
@@ -119,7 +120,7 @@ def _random_batch(tensor_spec: TensorSpec, count: int, random: np.random.Generat
     return random.random((count, *tensor_spec.sample_shape)).astype(tensor_spec.dtype)
 
 
-def _layers(graph: Graph, options: Options, runs: int, trained: set[int] | None) -> list[Layer]:
+def _layers(graph: Graph, target: Target, runs: int, trained: set[int] | None) -> list[Layer]:
     """The layers that depend on the model's inputs. `trained` holds the operands that have a gradient."""
     activations = graph.downstream(graph.inputs)
     groups: dict[Origin, list[Operation]] = defaultdict(list)
@@ -143,7 +144,7 @@ def _layers(graph: Graph, options: Options, runs: int, trained: set[int] | None)
         ]
         able = [
             name
-            for name, backend in options.backends.items()
+            for name, backend in target.backends.items()
             if not any(
                 each.op.has_kernel and backend.refusal(each.op, graph.types(each.inputs))
                 for each in operations

@@ -13,10 +13,10 @@ import numpy as np
 
 from onert_train.compat.errors import OnertValueError, translated
 from onert_train.compat.tensors import as_array
-from onert_train.compiler.options import whole_number
 from onert_train.data.arrays.files import stored_array
 from onert_train.files.snapshots import map_file
 from onert_train.ir import Array
+from onert_train.ir.arguments import whole_number
 
 Dataset: TypeAlias = Sequence[Array] | Array | str | os.PathLike[str]
 

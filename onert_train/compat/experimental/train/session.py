@@ -22,8 +22,8 @@ from onert_train.compat.records import lossinfo, traininfo
 from onert_train.compat.session import nnfw_session
 from onert_train.compat.settings import parameter_block
 from onert_train.compat.watching import Stopwatch
-from onert_train.compiler.options import whole_number
 from onert_train.ir import Array
+from onert_train.ir.arguments import whole_number
 
 
 class _Step(NamedTuple):

@@ -1,20 +1,22 @@
-"""The target: what a graph is compiled for, with the user's choices checked once."""
+"""The target of a compilation."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from math import ceil
 from numbers import Integral
+from pathlib import Path
 from typing import Any, TypedDict
 
 from onert_train.backends.contract import Backend
+from onert_train.backends.machine import control_groups
 from onert_train.backends.memory import Space
 from onert_train.backends.registry import canonical_name, load_backend, load_backends
-from onert_train.compiler.cores import usable_cores
 from onert_train.compiler.observer import Observer
 from onert_train.ir import Graph
+from onert_train.ir.arguments import parse_size, whole_number
 from onert_train.ir.errors import OptionError
 
 MAX_THREADS = 256
@@ -36,7 +38,9 @@ class RuntimeArguments(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
-class Options:
+class Target:
+    """What a graph is compiled for. `parse` fills in what users choose, and the defaults suit this process."""
+
     backends: Mapping[str, Backend]  # In order of preference.
     executor: str
     threads: int
@@ -63,13 +67,13 @@ class Options:
         observers: Sequence[Observer] = (),
         memory_budget: str | int | None = None,
         **unknown: object,
-    ) -> Options:
+    ) -> Target:
         if unknown:
             raise OptionError(f"there is no argument {next(iter(unknown))!r}")
         if not isinstance(observers, Iterable) or not all(isinstance(each, Observer) for each in observers):
             raise OptionError(f"observers must be a list of ot.observers.Observer, but is {observers!r}")
         loaded = load_backends(backends)
-        return Options(
+        return Target(
             placement=_placement(placement, loaded),
             backends=loaded,
             executor=_one_of("executor", executor, EXECUTORS),
@@ -112,28 +116,6 @@ class Options:
         return graph
 
 
-def whole_number(name: str, value: object, low: int, high: int | None = None) -> int:
-    if isinstance(value, Integral) and low <= int(value) and (high is None or int(value) <= high):
-        return int(value)
-    bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
-    raise OptionError(f"{name} must be a whole number {bounds}, but is {value!r}")
-
-
-def parse_size(given: object) -> int:
-    """Reads a number of bytes, or a text such as "64MiB" or "1.5 GB"."""
-    found = (
-        re.fullmatch(r"(\d{1,18}(?:\.\d{1,9})?) ?(?:([kmg])(i?))?b", given.strip().lower())
-        if isinstance(given, str)
-        else None
-    )
-    if found and float(found[1]) > 0:
-        base = 1024 if found[3] else 1000
-        return ceil(float(found[1]) * float(base ** " kmg".index(found[2] or " ")))
-    if isinstance(given, Integral) and not isinstance(given, bool) and int(given) > 0:
-        return int(given)
-    raise OptionError(f"memory_budget must be a number of bytes or a size such as '64MiB', but is {given!r}")
-
-
 def _one_of(role: str, name: object, choices: Collection[str]) -> str:
     if not isinstance(name, str) or name.lower() not in choices:
         raise OptionError(f"there is no {role} {name!r}; choose from {', '.join(choices)}")
@@ -156,3 +138,20 @@ def _placement(given: Mapping[Any, str] | None, backends: dict[str, Backend]) ->
                 raise OptionError(f"{name} is named both as {spec!r} and with another option; choose one")
         placement[int(key) if isinstance(key, Integral) else key] = name
     return placement
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """Counts the cores to keep busy. Threads beyond a container's quota would spend it on waiting."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(int(min([cores, *_quotas(root)])), 1)
+
+
+def _quotas(root: Path) -> Iterator[float]:
+    """Yields, in cores, the limit of the process's control group and of each one above it, in cgroup v2 or v1."""
+    for folder, version in control_groups("cpu", root):
+        files = ("cpu.max",) if version == 2 else ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+        # A missing file, "max" and -1 all mean that there is no limit.
+        with suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((folder / file).read_text() for file in files).split())
+            if quota > 0 and period > 0:
+                yield quota / period
