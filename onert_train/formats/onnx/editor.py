@@ -160,7 +160,7 @@ class OnnxEditor(FileEditor[str]):
         if step == "gather":
             attributes["axis"] = axes[0]
         elif self._source.file.opsets.get("", 0) < first_opset:
-            attributes["axes"] = axes
+            attributes = {"axes": axes, **attributes}
         elif axes:
             names.append(self._constant(np.array(axes, INT64), "head/axes"))
         return self._append(kind, names, "", **attributes)
