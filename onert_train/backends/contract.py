@@ -12,7 +12,7 @@ from onert_train.ir import Graph, Op, Operand, Operation, Stage, TensorType
 from onert_train.ir.errors import OptionError
 from onert_train.ops.rewriting import Rule, rewrite
 
-# Runs an op sequence on these slices of the batch: one slice, unless the backend `runs_micro_batches`.
+# Runs an op sequence on these micro-batches: just one, unless the backend `runs_micro_batches`.
 Kernel: TypeAlias = Callable[[range], None]
 
 
@@ -20,7 +20,8 @@ Kernel: TypeAlias = Callable[[range], None]
 class Team:
     """How the threads are shared out.
 
-    Slice `s` runs in lane `s % lanes`, and lanes run at once, each with its own activations and accumulators.
+    `lanes` counts the replicas. Micro-batch `s` runs in replica `s % lanes`, and replicas run at once, each with
+    its own activations and accumulators.
     """
 
     threads: int = 1
@@ -110,7 +111,7 @@ class Backend(ABC):
     # True if its convolutions and pools take [batch, channels, height, width], wrapped in `ChannelsFirst`.
     channels_first = False
     # True if a sequence may hold the whole body and the stages around it. Its kernel then runs the operations
-    # before the body once, the body for every slice in all the lanes, and the rest once.
+    # before the body once, the body for every micro-batch in all the replicas, and the rest once.
     runs_micro_batches: ClassVar[bool] = False
 
     def __init__(self, option: str = "") -> None:

@@ -1,4 +1,4 @@
-"""The tensor registry of host memory: where each operand lies, for any lane and slice."""
+"""The tensor registry of host memory: where each operand lies, for any replica and micro-batch."""
 
 from __future__ import annotations
 
@@ -110,8 +110,8 @@ class Variables:
 class Memory:
     """Regions of memory, and a place in one of them for each operand.
 
-    An operand's address is `base + lane * lane_stride + slice * slice_stride + offset`, and `table` holds
-    the first three for each region. Kernels read it on every call, since the caller's arrays change.
+    An operand's address is `base + replica * replica_stride + micro_batch * micro_batch_stride + offset`, and
+    `table` holds the first three for each region. Kernels read it on every call, as the caller's arrays change.
     Inputs and outputs are aligned to their element only, constants not at all, and nothing may be read beyond them.
     """
 
@@ -127,11 +127,13 @@ class Memory:
         self._operands = graph.operands
         self._arrays: dict[int, Array] = {}
 
-    def bind(self, region: int, array: Array, *, lane_stride: int = 0, slice_stride: int = 0) -> None:
+    def bind(
+        self, region: int, array: Array, *, replica_stride: int = 0, micro_batch_stride: int = 0
+    ) -> None:
         """Makes a C-contiguous array the region's memory, without a copy."""
         self._arrays[region] = array
         row, words = 3 * region, self._words
-        words[row], words[row + 1], words[row + 2] = array.ctypes.data, lane_stride, slice_stride
+        words[row], words[row + 1], words[row + 2] = array.ctypes.data, replica_stride, micro_batch_stride
 
     def release(self, region: int) -> None:
         """Lets go of the region's array, which must be bound again before a kernel runs."""
@@ -147,7 +149,7 @@ class Memory:
             self.loose[operand] = value
 
     def array(self, operand: int, slice_index: int = 0) -> Array:
-        """A view of an operand in the first lane."""
+        """A view of an operand in the first replica."""
         region, offset = self.places[operand]
         dtype, shape = self._operands[operand].type
         return np.ndarray(
@@ -162,7 +164,7 @@ class Workspace:
         self._bytes = aligned_bytes(0)
         self._borrower: Memory | None = None
 
-    def lend(self, memory: Memory, shared_bytes: int, lane_bytes: int, lanes: int) -> bool:
+    def lend(self, memory: Memory, shared_bytes: int, replica_bytes: int, replicas: int) -> bool:
         """Returns whether the arena still holds what this memory's last run left there."""
         if memory is self._borrower:
             return True
@@ -170,10 +172,10 @@ class Workspace:
             self._borrower.release(SHARED)
             self._borrower.release(REPLICA)
             self._borrower = None
-        if self._bytes.size < (needed := shared_bytes + lane_bytes * lanes):
+        if self._bytes.size < (needed := shared_bytes + replica_bytes * replicas):
             self._bytes = aligned_bytes(0)  # The old one goes first.
             self._bytes = aligned_bytes(needed)
         memory.bind(SHARED, self._bytes[:shared_bytes])
-        memory.bind(REPLICA, self._bytes[shared_bytes:], lane_stride=lane_bytes)
+        memory.bind(REPLICA, self._bytes[shared_bytes:], replica_stride=replica_bytes)
         self._borrower = memory
         return False

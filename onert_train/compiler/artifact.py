@@ -12,7 +12,7 @@ from onert_train.compiler.lowering.micro_batches import Choices
 from onert_train.compiler.target import Target
 from onert_train.compiler.training.interface import StepInterface
 from onert_train.ir import Graph
-from onert_train.ops.narrow import Narrow
+from onert_train.ops.low_precision import To16Bits
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Candidate:
     micro_batches: int
     interface: StepInterface | None
     backends_by_layer: Mapping[int, tuple[str, ...]]
-    roundable: Mapping[int, Narrow]  # The activations that may be saved in 16 bits.
+    roundable: Mapping[int, To16Bits]  # The activations that may be saved in 16 bits.
     fixed_bytes: Mapping[str, int]  # All that can be counted without a memory plan.
     with_setup: Graph | None
 

@@ -13,7 +13,7 @@ from onert_train.compiler.costs import cost
 from onert_train.compiler.observer import Compiled, Observer
 from onert_train.ir import Graph, Operation, Phase, Stage, Storage
 from onert_train.ir.text import layer_label, shortened, size
-from onert_train.ops.narrow import Narrow, Widen
+from onert_train.ops.low_precision import From16Bits, To16Bits
 
 
 class Kind(Enum):
@@ -115,7 +115,7 @@ def _start_of(graph: Graph, stage: Stage) -> int:
 
 def _keeps_activation(operation: Operation) -> bool:
     """Tells whether it is a 16-bit cast, which serves the backward pass but runs in the forward one."""
-    return isinstance(operation.op, Narrow | Widen)
+    return isinstance(operation.op, To16Bits | From16Bits)
 
 
 def _summed(graph: Graph) -> set[int]:

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matrix multiplication."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class MatMul(Differentiable):
-    """The product over the last two axes; the axes before them broadcast."""
+    """The matrix product over the last two axes; the axes before them broadcast."""
 
     transpose_a: bool = False
     transpose_b: bool = False
@@ -59,7 +59,7 @@ def fully_connected(x: Value, w: Value) -> Value:
     """`x` times the transpose of `w`, which is [outputs, inputs], along the last axis of `x`."""
     if x.rank < 1 or w.rank != 2:
         raise ShapeError(f"a dense layer needs a vector or more, and a matrix; got {x.type} and {w.type}")
-    # One tall matrix, so that the weight's gradient is a single product and not a sum of many.
+    # One tall matrix, so that the weight's gradient is a single matmul and not a sum of many.
     rows = x.reshape((-1, x.shape[-1]))
     return rows.apply(MatMul(transpose_b=True), w).reshape((*x.shape[:-1], w.shape[0]))
 
@@ -67,12 +67,12 @@ def fully_connected(x: Value, w: Value) -> Value:
 def matmul(a: Value, b: Value, transpose_a: bool = False, transpose_b: bool = False) -> Value:
     """Multiplies as NumPy does: a vector is a row on the left and a column on the right."""
     if not a.rank or not b.rank:
-        raise ShapeError(f"a matrix product takes no scalars, but was given {a.type} and {b.type}")
+        raise ShapeError(f"a matmul takes no scalars, but was given {a.type} and {b.type}")
     if b.rank == 1:
         column = matmul(a, b.reshape((b.shape[0], 1)), transpose_a)
         return column.reshape(column.shape[:-1])
     if b.rank == 2 and (a.rank == 1 or not transpose_a):
-        # One tall matrix, so that the gradient of `b` is a single product and not a sum of many.
+        # One tall matrix, so that the gradient of `b` is a single matmul and not a sum of many.
         rows = a.reshape((prod(a.shape[:-1]), a.shape[-1])).apply(MatMul(False, transpose_b), b)
         return rows.reshape((*a.shape[:-1], rows.shape[1]))
     if a.rank == 1:

@@ -30,7 +30,7 @@ class Movement(Differentiable):
 
 
 class Copy(Movement):
-    """Gives an output of the graph memory of its own, in every slice."""
+    """Gives an output of the graph memory of its own, in every micro-batch."""
 
     earliest_stage = Stage.BODY
 

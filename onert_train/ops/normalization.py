@@ -109,7 +109,7 @@ class DropoutMask(Op):
     """From one int32 key per sample, `size` numbers each: 0 with probability `rate`, else 1 / (1 - rate).
 
     Element i is dropped if `mix(mix(key + salt) ^ i) >> 8` is below `floor(rate 2^24)`, in uint32 arithmetic, where
-    `mix` is MurmurHash3's finalizer. A mask thus depends on its key alone, and not on slices or threads.
+    `mix` is MurmurHash3's finalizer. A mask thus depends on its key alone, and not on micro-batches or threads.
     """
 
     rate: float

@@ -1,4 +1,4 @@
-"""Operations that stand between a file's narrow numbers and the float32 that everything computes in."""
+"""Operations that stand between a file's 8-bit and 16-bit numbers and the float32 that everything computes in."""
 
 from __future__ import annotations
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from onert_train.ir import Array
 from onert_train.ir.errors import OptionError
-from onert_train.ops.narrow import INT8, UINT8
+from onert_train.ops.low_precision import INT8, UINT8
 from onert_train.ops.value import Value
 from onert_train.optimizers.schedules import Schedule
 from onert_train.optimizers.settings import count, number, positive

@@ -10,7 +10,7 @@ import numpy as np
 
 from onert_train.ir import Array, DType, Shape
 from onert_train.ir.errors import OptionError
-from onert_train.ops.narrow import BLOCK, INT8, UINT8, NarrowAdamUpdate
+from onert_train.ops.low_precision import BLOCK, INT8, UINT8, Adam8BitUpdate
 from onert_train.ops.step import AdamUpdate, LionUpdate, MomentumUpdate, RmsPropUpdate, SgdUpdate
 from onert_train.ops.value import Value
 from onert_train.optimizers.base import Common, Optimizer, Step, Values
@@ -87,7 +87,7 @@ class Adam(Optimizer):
         if "scales" in state:
             moments = state["m"], state["v"], state["scales"]
             weight, m, v, scales = weight.tracer.emit(
-                NarrowAdamUpdate(op), weight, *moments, gradient, step.learning_rate, step.number
+                Adam8BitUpdate(op), weight, *moments, gradient, step.learning_rate, step.number
             )
             return weight, {"m": m, "v": v, "scales": scales}
         weight, m, v = weight.tracer.emit(

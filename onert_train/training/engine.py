@@ -19,7 +19,7 @@ from onert_train.ir.errors import NonFiniteError, OptionError
 from onert_train.ir.types import UNKNOWN
 from onert_train.losses import Losses
 from onert_train.model.model import Model, require_model
-from onert_train.ops.narrow import FORMATS
+from onert_train.ops.low_precision import FORMATS
 from onert_train.optimizers import Optimizer
 from onert_train.runtime.executor_factory import ExecutorFactory
 from onert_train.runtime.executors.trainable import StepResult

@@ -9,8 +9,8 @@ import onert_train as ot
 from onert_train.backends.reference import evaluate
 from onert_train.compiler.memory import half_precision as narrowing
 from onert_train.ops.elementwise import Clip, Sigmoid
+from onert_train.ops.low_precision import FORMATS, From16Bits, To16Bits
 from onert_train.ops.maths import Maximum
-from onert_train.ops.narrow import FORMATS, Narrow, Widen
 from onert_train.ops.reduction import Max
 from tests.compiler.test_budget import deep_data, deep_model, moves, smallest_budget
 from tests.random_models import RandomModel
@@ -48,7 +48,7 @@ def test_less_memory_for_the_same_loss_and_nearly_the_same_gradients(format, opt
 def test_no_number_crosses_a_bound(format, low, high):
     steps = np.arange(-70_000, 70_000, 7, dtype=np.int32)
     x = np.concatenate([(np.float32(bound).view(np.int32) + steps).view(np.float32) for bound in (low, high)])
-    (back,) = evaluate(Widen(format), evaluate(Narrow(format, low, high), [x]))
+    (back,) = evaluate(From16Bits(format), evaluate(To16Bits(format, low, high), [x]))
     np.testing.assert_array_equal((back > low) & (back < high), (x > low) & (x < high))
 
 

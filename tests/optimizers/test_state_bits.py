@@ -5,7 +5,7 @@ import pytest
 
 import onert_train as ot
 from onert_train.backends.reference import evaluate
-from onert_train.ops.narrow import NarrowAdamUpdate
+from onert_train.ops.low_precision import Adam8BitUpdate
 from onert_train.ops.step import AdamUpdate
 from onert_train.optimizers import Adam, AdamW
 from tests.support import assert_close, assert_identical, classifier_data, classifier_trainer
@@ -51,14 +51,14 @@ def test_second_moments_follow_changes_smaller_than_a_code():
     for t in range(1, 2500):
         rest = [early if t < 1000 else late, np.float32(1e-3), np.float32(t)]
         w, m, v = evaluate(exact, [w, m, v, *rest])
-        state = evaluate(NarrowAdamUpdate(exact), [*state, *rest])
+        state = evaluate(Adam8BitUpdate(exact), [*state, *rest])
     ratios = state[3][0, 1] * (state[2] / 255) ** 2 / np.sqrt(v)
     assert ratios.reshape(2, -1).mean(axis=1) == pytest.approx(1, abs=0.05)
     assert (state[0] / w).reshape(2, -1).mean(axis=1) == pytest.approx(1, abs=0.05)
 
 
 def test_tiny_gradients_beside_a_large_one_take_no_large_steps():
-    random, op = np.random.default_rng(0), NarrowAdamUpdate(AdamUpdate(0.9, 0.999, 1e-30))
+    random, op = np.random.default_rng(0), Adam8BitUpdate(AdamUpdate(0.9, 0.999, 1e-30))
     sizes = np.logspace(0, -10, 256)
     state = [
         np.zeros(256, np.float32),

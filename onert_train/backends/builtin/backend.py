@@ -59,9 +59,9 @@ class BuiltinContext(BackendContext):
             for operand, result in zip(operation.outputs, results, strict=True):
                 memory.write(operand, result, index)
 
-        def run(slices: range) -> None:
+        def run(micro_batches: range) -> None:
             for operation, function, finished in steps:
-                compute(operation, function, slices.start)
+                compute(operation, function, micro_batches.start)
                 for operand in finished:
                     del memory.loose[operand]
 

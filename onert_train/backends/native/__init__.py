@@ -2,10 +2,10 @@
 
 from onert_train.backends.native import (  # noqa: F401 (they register)
     convolution,
+    gemm,
     indexing,
     loops,
-    narrow,
-    products,
+    low_precision,
     quantization,
     rows,
     step,

@@ -83,14 +83,14 @@ class Site(NamedTuple):
     addend: int | None
     mask: int | None
     keep: int | None
-    finish: bytes  # A `struct finish_parameters`.
+    post_ops: bytes  # A `struct post_op_parameters`.
 
     @property
     def dtype(self) -> DType:
         return self.dtypes[0]
 
-    def finishing(self, a: Tensor, b: Tensor | None = None, at: int = 0) -> list[Tensor | None]:
-        """The tensors of a kernel that uses finish.h, and whose output starts `at` elements in."""
+    def with_post_ops(self, a: Tensor, b: Tensor | None = None, at: int = 0) -> list[Tensor | None]:
+        """The tensors of a kernel that uses post_ops.h, and whose output starts `at` elements in."""
         extras = ((self.bias, 0), (self.addend, at), (self.mask, at), (self.keep, 0))
         return [(self.out, at), a, b, *[None if x is None else (x, offset) for x, offset in extras]]
 

@@ -1,4 +1,4 @@
-"""Lowers the three passes of a convolution to products over an image with a border of zeros."""
+"""Lowers the three passes of a convolution to GEMMs over an image with a border of zeros."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from onert_train.backends.native.commands import Command, Site, Tensor, integers, lowers
 from onert_train.backends.native.fused import Fused
-from onert_train.backends.native.products import panel_width, product
+from onert_train.backends.native.GEMMs import gemm, panel_width
 from onert_train.backends.native.sweeps import Sweep, backward, forward
 from onert_train.backends.native.winograd import Winograd
 from onert_train.ir import Graph, Op, Operation, Shape
@@ -103,7 +103,7 @@ def convolve(op: Conv2D, site: Site) -> Iterator[Command]:
         [(y.taps, 0, y.tap_step * row, 0), (x.taps, 0, x.tap_step * pixel, 0), (inputs, 0, 1, 0)],
     )
     yield from bordered.fill(site)
-    yield product(site, bordered.start(site, y, x), (site.inputs[1], 0), loops, bias_step=outputs)
+    yield gemm(site, bordered.start(site, y, x), (site.inputs[1], 0), loops, bias_step=outputs)
 
 
 @lowers(Conv2DInputGradient)
@@ -135,7 +135,7 @@ def input_gradient(op: Conv2DInputGradient, site: Site) -> Iterator[Command]:
             )
             weights = site.inputs[1], (y.first_weight * filter_width + x.first_weight) * inputs
             at = (y.first * width + x.first) * channels
-            yield product(site, bordered.start(site, y, x), weights, loops, at=at, bias_step=inputs)
+            yield gemm(site, bordered.start(site, y, x), weights, loops, at=at, bias_step=inputs)
 
 
 @lowers(Conv2DFilterGradient)
@@ -160,4 +160,4 @@ def filter_gradient(op: Conv2DFilterGradient, site: Site) -> Iterator[Command]:
         ],
     )
     yield from bordered.fill(site)
-    yield product(site, (site.inputs[1], 0), bordered.start(site, y, x), loops, reversible=True)
+    yield gemm(site, (site.inputs[1], 0), bordered.start(site, y, x), loops, reversible=True)

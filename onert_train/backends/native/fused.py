@@ -62,7 +62,7 @@ class Accumulated(Fused):
 
 @dataclass(frozen=True)
 class Pack(Op):
-    """Lays out weights of [groups * columns, ...] as the panels that a product reads."""
+    """Lays out weights of [groups * columns, ...] as the panels that a GEMM reads."""
 
     groups: int
     width: int
@@ -73,7 +73,7 @@ class Pack(Op):
 
 
 class LatePack(Pack):
-    """Packs for each slice, into memory that the next layer reuses."""
+    """Packs for each micro-batch, into memory that the next layer reuses."""
 
     earliest_stage = Stage.BODY
 
@@ -127,22 +127,22 @@ class SoftmaxGradient(OnRows):
 
 @dataclass(frozen=True)
 class StridedMatMul(Op):
-    """A product whose factors and result are each transposed by their order, if they have one."""
+    """A matmul whose factors and result are each transposed by their order, if they have one."""
 
-    product: MatMul
+    matmul: MatMul
     a_order: Order
     b_order: Order
     out_order: Order
 
     @property
     def name(self) -> str:
-        return self.product.name
+        return self.matmul.name
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
-        return _turned(self.product.infer(_turned(a, self.a_order), _turned(b, self.b_order)), self.out_order)
+        return _turned(self.matmul.infer(_turned(a, self.a_order), _turned(b, self.b_order)), self.out_order)
 
     def multiply_adds(self, inputs: tuple[TensorType, ...], output: TensorType) -> int:
-        return self.product.multiply_adds((_turned(inputs[0], self.a_order),), output)
+        return self.matmul.multiply_adds((_turned(inputs[0], self.a_order),), output)
 
 
 def _turned(x: TensorType, order: Order) -> TensorType:

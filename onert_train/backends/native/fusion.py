@@ -13,9 +13,9 @@ from onert_train.backends.native.fused import (
     Pack,
     WinogradFilter,
 )
+from onert_train.backends.native.gemm import CACHED_SIZE, ROWS_FOR_LATE_PACKING, packing, panel_width
 from onert_train.backends.native.library import Isa
 from onert_train.backends.native.patterns import PATTERNS
-from onert_train.backends.native.products import CACHED_SIZE, ROWS_FOR_LATE_PACKING, packing, panel_width
 from onert_train.backends.native.winograd import Winograd
 from onert_train.ir import Graph, Op, Operation, TensorType
 from onert_train.ops import convolution, pooling

@@ -27,7 +27,7 @@ def gather(op: Gather, site: Site) -> Iterator[Command]:
 def scatter_add(op: ScatterAdd, site: Site) -> Iterator[Command]:
     updates, indices = site.whole_inputs()
     parameters, work = _parameters(site.out_shape, op.axis, site), prod(site.out_shape) + prod(site.shapes[0])
-    yield Command("scatter_add", site.finishing(updates, indices), parameters, work)
+    yield Command("scatter_add", site.with_post_ops(updates, indices), parameters, work)
 
 
 @lowers(ArgMax)

@@ -19,7 +19,7 @@ ISA_VARIABLE = "ONERT_TRAIN_ISA"
 class Isa(NamedTuple):
     number: int
     lanes: int  # Floats in a vector.
-    tile_vectors: int  # The widest tile of a matrix product.
+    tile_vectors: int  # The widest tile of a matmul.
     has_small_stack: bool = False  # The kernels will be compiled with SMALL_STACK.
 
 

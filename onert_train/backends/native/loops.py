@@ -223,8 +223,8 @@ def reduce(op: reduction.Reduction, site: Site) -> Iterator[Command]:
     kept: list[Level] = [level for level in outer if level[1]]
     summed: list[Level] = [level for level in outer if not level[1]]
     divisor = prod(shape[axis] for axis in op.axes) if isinstance(op, reduction.Mean) else 1
-    parameters = b"".join([site.finish, reals(divisor), integers(length), loop(kept), loop(summed)])
-    tensors = site.finishing((site.inputs[0], 0))
+    parameters = b"".join([site.post_ops, reals(divisor), integers(length), loop(kept), loop(summed)])
+    tensors = site.with_post_ops((site.inputs[0], 0))
     kernel = "max" if isinstance(op, reduction.Max) else "sum"
     yield Command(f"{kernel}_columns" if inner_kept else f"{kernel}_rows", tensors, parameters, prod(shape))
 

@@ -124,9 +124,9 @@ class Program:
         self._addresses = self.words.ctypes.data, memory.table.ctypes.data
         self._run = library.load().run
 
-    def __call__(self, slices: range) -> None:
+    def __call__(self, micro_batches: range) -> None:
         lookup = Lookup()
-        status = self._run(*self._addresses, slices.start, slices.stop, lookup)
+        status = self._run(*self._addresses, micro_batches.start, micro_batches.stop, lookup)
         if status == OUT_OF_RANGE:
             raise out_of_range(lookup[0], lookup[1])
         if status == NOT_FINITE:

@@ -24,9 +24,9 @@ def accumulate(op: step.Accumulate, site: Site) -> list[Command]:
 
 
 @lowers(step.SumReplicas, step.CheckFinite, CheckedSumReplicas)
-def sum_lanes(op: Op, site: Site) -> list[Command]:
+def sum_replicas(op: Op, site: Site) -> list[Command]:
     sums, checks = isinstance(op, step.SumReplicas), type(op) is not step.SumReplicas
-    return _in_place("sum_lanes", op, site, integers(sums, checks))
+    return _in_place("sum_replicas", op, site, integers(sums, checks))
 
 
 @lowers(step.Assign)

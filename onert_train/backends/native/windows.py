@@ -20,7 +20,7 @@ def _command(
     (images, _, _, channels), filter_width = image, window.size[1]
     parameters, work = b"", 0
     for y, x in phases:
-        parameters += site.finish + integers(
+        parameters += site.post_ops + integers(
             *(len(phases), images, channels, prod(image[1:]), prod(result[1:])),
             (y.first * result[2] + x.first) * channels,
             (y.first_weight * filter_width + x.first_weight) * channels,
@@ -31,7 +31,7 @@ def _command(
         )
         work += images * y.positions * x.positions * channels * (1 + y.taps * x.taps // 2)
     a, *b = site.whole_inputs()
-    return Command(kernel, site.finishing(a, b[0] if b else None), parameters, work)
+    return Command(kernel, site.with_post_ops(a, b[0] if b else None), parameters, work)
 
 
 FORWARD = {

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from onert_train.backends.native.commands import Command, Site, integers, lowers, reals
 from onert_train.backends.native.fused import UNFUSED, WinogradFilter
-from onert_train.backends.native.products import panel_width, product
+from onert_train.backends.native.GEMMs import gemm, panel_width
 from onert_train.ir import Op, Shape
 from onert_train.ops.convolution import Conv2D, Conv2DInputGradient
 
@@ -76,13 +76,13 @@ class Winograd(NamedTuple):
         width = panel_width(outputs, site.isa)
         factors, results = (site.scratch, 0), (site.scratch, PLANES * plane)
         plain = site._replace(
-            out=site.scratch, bias=None, addend=None, mask=None, keep=None, finish=reals(*UNFUSED, *UNFUSED)
+            out=site.scratch, bias=None, addend=None, mask=None, keep=None, post_ops=reals(*UNFUSED, *UNFUSED)
         )
         for first in range(0, self.patches, self.band):
             count = min(self.band, self.patches - first)
             band = (*self.grid, first, count)
-            reading = site.finish + integers(*self.image[1:], *self.origin, *band, plane)
-            writing = site.finish + integers(*self.output[1:], 0, 0, *band, out_plane)
+            reading = site.post_ops + integers(*self.image[1:], *self.origin, *band, plane)
+            writing = site.post_ops + integers(*self.output[1:], 0, 0, *band, out_plane)
             loops = (
                 [(PLANES, out_plane, plane, -(-outputs // width) * width * inputs)],
                 [(count, outputs, inputs, 0)],
@@ -90,8 +90,8 @@ class Winograd(NamedTuple):
                 [(inputs, 0, 1, 0)],
             )
             yield Command("winograd_input", [factors, (site.inputs[0], 0)], reading, PLANES * count * inputs)
-            yield product(plain, factors, (site.inputs[1], 0), loops, at=results[1])
-            yield Command("winograd_output", site.finishing(results), writing, PLANES * count * outputs)
+            yield gemm(plain, factors, (site.inputs[1], 0), loops, at=results[1])
+            yield Command("winograd_output", site.with_post_ops(results), writing, PLANES * count * outputs)
 
 
 @lowers(WinogradFilter)

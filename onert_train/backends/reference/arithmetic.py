@@ -1,4 +1,4 @@
-"""Elementwise functions, reductions and matrix products."""
+"""Elementwise functions, reductions and matmuls."""
 
 from __future__ import annotations
 

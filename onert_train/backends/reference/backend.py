@@ -17,11 +17,11 @@ _SMALL_CHANGE = 2**18
 
 class ReferenceContext(BackendContext):
     def generate(self, graph: Graph, sequence: Sequence[Operation], memory: Memory) -> Kernel:
-        def run(slices: range) -> None:
+        def run(micro_batches: range) -> None:
             for operation in sequence:
-                inputs = [memory.array(operand, slices.start) for operand in operation.inputs]
+                inputs = [memory.array(operand, micro_batches.start) for operand in operation.inputs]
                 for operand, result in zip(operation.outputs, compute(operation.op, inputs), strict=True):
-                    memory.array(operand, slices.start)[...] = result
+                    memory.array(operand, micro_batches.start)[...] = result
 
         return run
 

@@ -13,7 +13,7 @@ from onert_train.ops import step
 kernels(
     {
         step.Accumulate: lambda xp, op, total, x, keep: xp.where(keep.reshape(()) != 0, total + x, x),
-        # Only a backend that runs the slices itself is ever given more than one lane.
+        # Only a backend that runs the micro-batches itself is ever given more than one replica.
         step.SumReplicas: lambda xp, op, total: total,
         step.Assign: lambda xp, op, variable, value: value,
         step.SgdUpdate: lambda xp, op, w, g, rate: w - rate.reshape(()) * g,

@@ -66,7 +66,7 @@ class JittedSequence:
 
     def _trace(self, *inputs: Any) -> tuple[list[Any], Any]:
         values, faults = dict(zip(self._inputs, inputs, strict=True)), []
-        # GPUs would otherwise round the factors of a float32 product to 10 bits.
+        # GPUs would otherwise round the factors of a float32 matmul to 10 bits.
         with jax.default_matmul_precision("highest"):
             for operation in self._sequence:
                 op, arguments = operation.op, [values[operand] for operand in operation.inputs]
@@ -85,8 +85,8 @@ class JittedSequence:
             return DEVICE.upload(np.zeros(type.shape, type.dtype))
         return self._memory.loose[operand]
 
-    def __call__(self, slices: range) -> None:
-        # Without this JAX would silently narrow int64 and float64 tensors.
+    def __call__(self, micro_batches: range) -> None:
+        # Without this JAX would silently cut int64 and float64 tensors to 32 bits.
         with jax.enable_x64(True):
             results, faults = self._call(*map(self._read, self._inputs))
         for operand, tensor in zip(self._outputs, results, strict=True):

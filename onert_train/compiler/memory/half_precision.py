@@ -18,10 +18,10 @@ from onert_train.compiler.target import Target
 from onert_train.ir import FLOAT32, Array, Graph, Op, Operand, Operation, Phase, Stage
 from onert_train.ops import convolution
 from onert_train.ops.elementwise import ClipGradient, Div, Mul, Sigmoid, Sub
+from onert_train.ops.low_precision import From16Bits, To16Bits, can_keep_apart
 from onert_train.ops.maths import GeluGradient
 from onert_train.ops.matmul import MatMul
 from onert_train.ops.movement import Reshape, Transpose
-from onert_train.ops.narrow import Narrow, Widen, can_keep_apart
 from onert_train.ops.normalization import NormalizeGradient
 from onert_train.ops.pooling import MaxPool2DGradient
 
@@ -49,7 +49,7 @@ class _Wait(NamedTuple):
     before: int
 
 
-def roundable(graph: Graph, format: str) -> dict[int, Narrow]:
+def roundable(graph: Graph, format: str) -> dict[int, To16Bits]:
     """Finds the saved activations that are safe in 16 bits, each with a cast that preserves its ReLU mask."""
     if format == "float32":
         return {}
@@ -74,7 +74,7 @@ def roundable(graph: Graph, format: str) -> dict[int, Narrow]:
                 type = graph.operands[value].type
                 is_large = type.dtype == FLOAT32 and type.size >= _LEAST_ELEMENTS
                 if is_large and not others and can_keep_apart(*bounds, format):
-                    found[value] = Narrow(format, *bounds)
+                    found[value] = To16Bits(format, *bounds)
     return found
 
 
@@ -86,14 +86,14 @@ def _bears_rounding(graph: Graph, reader: Operation) -> bool:
     return isinstance(reader.op, _BEAR_ROUNDING)
 
 
-def save_in_16_bits(graph: Graph, narrows: Mapping[int, Narrow], target: Target) -> Graph:
+def save_in_16_bits(graph: Graph, narrows: Mapping[int, To16Bits], target: Target) -> Graph:
     """Casts those of `narrows` that wait for the backward pass where the most memory is in use."""
     uses = find_uses(graph, viewed_operands(graph), with_views=False)
 
     def is_possible(value: int) -> bool:
         backend, op = target.backends[graph.operations[graph.producer[value]].backend], narrows[value]
         type = graph.operands[value].type
-        return not (backend.refusal(op, (type,)) or backend.refusal(Widen(op.format), (op.infer(type),)))
+        return not (backend.refusal(op, (type,)) or backend.refusal(From16Bits(op.format), (op.infer(type),)))
 
     waits = [wait for wait in _waits(graph, uses, narrows) if is_possible(wait.value)]
     live = _live_bytes(graph, uses)
@@ -107,14 +107,14 @@ def save_in_16_bits(graph: Graph, narrows: Mapping[int, Narrow], target: Target)
 
 def describe_format(graph: Graph, format: str) -> tuple[str, ...]:
     """Says what became of the format that the user asked for."""
-    if count := sum(isinstance(operation.op, Narrow) for operation in graph.operations):
+    if count := sum(isinstance(operation.op, To16Bits) for operation in graph.operations):
         return (f"{count} activation(s) wait for the backward pass in {format}",)
     return (
         () if format == "float32" else (f"activations stay in float32: {format} would not shrink this plan",)
     )
 
 
-def _waits(graph: Graph, uses: Mapping[int, list[int]], narrows: Mapping[int, Narrow]) -> Iterator[_Wait]:
+def _waits(graph: Graph, uses: Mapping[int, list[int]], narrows: Mapping[int, To16Bits]) -> Iterator[_Wait]:
     """Yields each value's longest wait after its last forward use."""
     operations = graph.operations
     overwritten = (x for each in operations for x in each.inputs[: each.op.overwrites])
@@ -139,7 +139,7 @@ def _live_bytes(graph: Graph, uses: Mapping[int, list[int]]) -> Array:
     return live_bytes(blocks, len(graph.operations))
 
 
-def _converted(graph: Graph, waits: list[_Wait], narrows: Mapping[int, Narrow]) -> Graph:
+def _converted(graph: Graph, waits: list[_Wait], narrows: Mapping[int, To16Bits]) -> Graph:
     operands, operations = list(graph.operands), list[Operation]()
     starting, ending = defaultdict(list), defaultdict(list)
     for value, after, before in waits:
@@ -167,7 +167,7 @@ def _converted(graph: Graph, waits: list[_Wait], narrows: Mapping[int, Narrow]) 
 
     for at, operation in enumerate(graph.operations):
         for value in ending[at]:
-            widened[value] = emit(Widen(narrows[value].format), narrowed[value], value, operation)
+            widened[value] = emit(From16Bits(narrows[value].format), narrowed[value], value, operation)
         inputs = operation.inputs if operation.op.is_view else [read(x, operation) for x in operation.inputs]
         operations.append(operation._replace(inputs=tuple(inputs)))
         for value in starting[at]:

@@ -23,7 +23,7 @@ def _widen_operand(operand: Operand) -> Operand:
 
 def _widen_op(op: Op) -> Op:
     attributes = {field.name: getattr(op, field.name) for field in fields(op)}
-    narrow = [name for name, value in attributes.items() if isinstance(value, np.dtype) and value == FLOAT32]
-    changes: dict[str, object] = dict.fromkeys(narrow, FLOAT64)
+    floats = [name for name, value in attributes.items() if isinstance(value, np.dtype) and value == FLOAT32]
+    changes: dict[str, object] = dict.fromkeys(floats, FLOAT64)
     changes.update({name: widen(value) for name, value in attributes.items() if isinstance(value, Graph)})
     return replace(op, **changes) if changes else op

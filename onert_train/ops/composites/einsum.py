@@ -1,4 +1,4 @@
-"""Einstein summation, as matrix products from left to right."""
+"""Einstein summation, as matmuls from left to right."""
 
 from __future__ import annotations
 

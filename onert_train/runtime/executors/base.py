@@ -144,7 +144,7 @@ class Executor(ABC):
             # Kernels trust these, so they are checked here, whatever the caller has checked.
             if array.dtype != type.dtype or array.size != slices * type.size or not array.flags.c_contiguous:
                 raise ValueError(f"{slices} contiguous slices of {type} were expected")
-            program.memory.bind(region, array, slice_stride=type.nbytes)
+            program.memory.bind(region, array, micro_batch_stride=type.nbytes)
         for observer in program.observers if announce else ():
             observer.before_run(program.kind, list(arrays[: program.model_inputs]))
 

@@ -11,7 +11,7 @@
 #ifndef OT_KERNELS
 /* clang-format off */
 #define OT_KERNELS(X) \
-  X(product) X(pack) X(pad_image) X(depthwise) X(depthwise_filter_gradient) \
+  X(gemm) X(pack) X(pad_image) X(depthwise) X(depthwise_filter_gradient) \
   X(winograd_input) X(winograd_output) X(winograd_filter) \
   X(max_pool) X(max_pool_gradient) X(average_pool) X(average_pool_gradient) \
   X(fill) X(copy) X(add) X(subtract) X(multiply) X(divide) X(negate) X(absolute) X(sign) X(square_root) \
@@ -22,9 +22,9 @@
   X(normalize) X(normalize_gradient) X(affine) X(masked_softmax) X(softmax_gradient) X(dropout_mask) \
   X(sum_columns) X(sum_rows) X(softmax) \
   X(one_hot) X(same_argmax) X(is_argmax) X(cross_entropy) X(cross_entropy_gradient) \
-  X(narrow) X(widen) X(narrow_adam) \
+  X(to_16_bits) X(from_16_bits) X(adam_8_bit) \
   X(dequantize) X(fake_quantize) X(fake_quantize_gradient) X(fake_half) \
-  X(accumulate) X(sum_lanes) X(sgd) X(momentum) X(adam) X(rmsprop) X(lion)
+  X(accumulate) X(sum_replicas) X(sgd) X(momentum) X(adam) X(rmsprop) X(lion)
 /* clang-format on */
 #endif
 
@@ -36,7 +36,7 @@ struct call {
   f32 *tensors[OT_MAX_TENSORS]; /* Those written come first; NULL where absent. */
   const void *parameters;
   ptrdiff_t thread, threads;
-  ptrdiff_t lanes, lane_stride; /* Of the first tensor, in floats. */
+  ptrdiff_t replicas, replica_stride; /* Of the first tensor, in floats. */
   atomic_bool *not_finite, *out_of_range;
   struct ot_lookup *lookup; /* Written by the thread that sets `out_of_range`. */
 };

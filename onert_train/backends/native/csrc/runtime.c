@@ -75,22 +75,23 @@ struct execution {
 /* The threads that share each command of a section, as one of them sees it. */
 struct crew {
   struct ot_barrier *barrier;
-  int thread, threads, lane;
+  int thread, threads, replica;
 };
 
 static void synchronize(struct crew crew) {
   if (crew.threads > 1) ot_barrier_wait(crew.barrier, crew.threads);
 }
 
-static void run_command(struct execution *run, const struct ot_command *command, struct crew crew, int64_t slice) {
+static void run_command(struct execution *run, const struct ot_command *command, struct crew crew,
+                        int64_t micro_batch) {
   bool shared = command->thread == OT_ALL_THREADS;
   if (!shared && command->thread != crew.thread) return;
   struct call call = {
       .parameters = command->places + command->tensors,
       .thread = shared ? crew.thread : 0,
       .threads = shared ? crew.threads : 1,
-      .lanes = run->program->lanes,
-      .lane_stride = run->regions[command->places[0].region].lane_stride / (int64_t)sizeof(float),
+      .replicas = run->program->replicas,
+      .replica_stride = run->regions[command->places[0].region].replica_stride / (int64_t)sizeof(float),
       .not_finite = &run->not_finite,
       .out_of_range = &run->out_of_range,
       .lookup = run->lookup,
@@ -99,21 +100,23 @@ static void run_command(struct execution *run, const struct ot_command *command,
     struct ot_place place = command->places[i];
     if (place.region == OT_NO_REGION) continue;
     struct ot_region region = run->regions[place.region];
-    int64_t address = region.base + crew.lane * region.lane_stride + slice * region.slice_stride;
+    int64_t address =
+        region.base + crew.replica * region.replica_stride + micro_batch * region.micro_batch_stride;
     call.tensors[i] = (float *)(uintptr_t)(address + place.offset);
   }
   run->kernels->table[command->kernel](&call);
 }
 
 /* Ends with all of the crew's work done. */
-static void run_section(struct execution *run, enum ot_section section, struct crew crew, int64_t slice) {
+static void run_section(struct execution *run, enum ot_section section, struct crew crew,
+                        int64_t micro_batch) {
   const struct ot_program *program = run->program;
   int64_t at = program->starts[section], end = program->starts[section + 1];
   if (at == end) return;
   while (at < end) {
     const struct ot_command *command = (const void *)(program->commands + at);
     if (command->barrier) synchronize(crew);
-    run_command(run, command, crew, slice);
+    run_command(run, command, crew, micro_batch);
     at += command->words;
   }
   synchronize(crew);
@@ -121,16 +124,17 @@ static void run_section(struct execution *run, enum ot_section section, struct c
 
 static void run_thread(void *argument, int thread, struct ot_barrier *barriers) {
   struct execution *run = argument;
-  int threads = (int)run->program->threads, lanes = (int)run->program->lanes, width = threads / lanes;
+  int threads = (int)run->program->threads, replicas = (int)run->program->replicas;
+  int width = threads / replicas;
   struct crew all = {barriers, thread, threads, 0};
   struct crew own = {width > 1 ? barriers + 1 + thread / width : NULL, thread % width, width, thread / width};
   uint64_t mode = float_mode();
   set_float_mode(run->float_mode);
   run_section(run, OT_PROLOGUE, all, 0);
-  for (int64_t slice = run->first; slice < run->end; slice++) {
-    if (slice % lanes == own.lane) run_section(run, OT_BODY, own, slice);
+  for (int64_t micro_batch = run->first; micro_batch < run->end; micro_batch++) {
+    if (micro_batch % replicas == own.replica) run_section(run, OT_BODY, own, micro_batch);
   }
-  if (lanes > 1) synchronize(all);
+  if (replicas > 1) synchronize(all);
   run_section(run, OT_EPILOGUE, all, 0);
   bool updates = !atomic_load(&run->not_finite) && !atomic_load(&run->out_of_range);
   synchronize(all); /* All must decide alike, even if the update holds a check of its own. */

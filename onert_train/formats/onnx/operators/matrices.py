@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matrix multiplication."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from onert_train.ops.value import Value
 
 
 @operator("MatMul")
-def matrix_product(node: Node, a: Value, b: Value) -> Value:
+def mat_mul(node: Node, a: Value, b: Value) -> Value:
     return matmul(a, b)
 
 

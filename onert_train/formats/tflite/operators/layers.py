@@ -69,13 +69,13 @@ FULLY_CONNECTED = Options(
 @operator("CONV_2D", CONV)
 def conv_2d(options: Table, x: Value, w: Value, bias: Value | None = None) -> Value:
     window = _filter_window(options, x, w)
-    return _finish(options, x.apply(Conv2D(window, groups=x.shape[3] // max(w.shape[3], 1)), w), bias)
+    return _with_post_ops(options, x.apply(Conv2D(window, groups=x.shape[3] // max(w.shape[3], 1)), w), bias)
 
 
 @operator("DEPTHWISE_CONV_2D", DEPTHWISE)
 def depthwise_conv_2d(options: Table, x: Value, w: Value, bias: Value | None = None) -> Value:
     # The shapes give the multiplier. LiteRT ignores the option too, as converters have got it wrong.
-    return _finish(options, x.apply(DepthwiseConv2D(_filter_window(options, x, w)), w), bias)
+    return _with_post_ops(options, x.apply(DepthwiseConv2D(_filter_window(options, x, w)), w), bias)
 
 
 @operator("TRANSPOSE_CONV", TRANSPOSE_CONV)
@@ -86,7 +86,7 @@ def transpose_conv(options: Table, shape: Value, w: Value, x: Value, bias: Value
         raise ShapeError(f"the output shape {sizes} is not that of an image")
     image = sizes[1], sizes[2]
     window = _window(options, image, (w.shape[1], w.shape[2]), (1, 1))
-    return _finish(options, _transposed(x, w, window, image), bias)
+    return _with_post_ops(options, _transposed(x, w, window, image), bias)
 
 
 def transpose_conv_with_bias(options: bytes, x: Value, w: Value, bias: Value) -> Value:
@@ -127,7 +127,7 @@ def fully_connected(options: Table, x: Value, w: Value, bias: Value | None = Non
     if depth == 0 or x.type.size % depth:
         raise ShapeError(f"{x.type} does not divide into rows that fit the weights {w.type}")
     rows = x if options["keep_num_dims"] else x.reshape((-1, depth))
-    return _finish(options, matmul.fully_connected(rows, w), bias)
+    return _with_post_ops(options, matmul.fully_connected(rows, w), bias)
 
 
 @operator("MAX_POOL_2D", POOL)
@@ -145,7 +145,7 @@ def l2_pool_2d(options: Table, x: Value) -> Value:
     return activate(options, root((x * x).apply(AveragePool2D(_pool_window(options, x))), 2))
 
 
-def _finish(options: Table, y: Value, bias: Value | None) -> Value:
+def _with_post_ops(options: Table, y: Value, bias: Value | None) -> Value:
     return activate(options, y if bias is None else y.apply(BiasAdd(), bias.reshape((-1,))))
 
 

@@ -83,7 +83,7 @@ INLINE void prefetch_pixels(const struct window_parameters *p, const f32 *image,
       prefetch_run(image, run.pixel + tap_offset(p, run.rows + i, 0) + columns.first, c, step);
 }
 
-INLINE void convolve_run(const struct call *call, const struct window_parameters *p, const struct finish *f,
+INLINE void convolve_run(const struct call *call, const struct window_parameters *p, const struct post_ops *f,
                          struct run run, struct columns columns, isize c, isize n, const int taps,
                          const int step) {
   const f32 *image = call->tensors[A], *filter = call->tensors[B];
@@ -113,7 +113,7 @@ INLINE void convolve_run(const struct call *call, const struct window_parameters
       at += stride;                                   \
     }                                                 \
   } while (0)
-  const struct finish own = *f;
+  const struct post_ops own = *f;
   if (own.addend) EACH_RESULT(sums[i] += load_first(own.addend + at, n));
   if (own.clips) EACH_POSITION sums[i] = clamp(sums[i], own.low, own.high);
   if (own.mask) {
@@ -137,7 +137,7 @@ INLINE struct run first_run(const struct window_parameters *p, isize image, isiz
   for (; (run.count = lesser(RUN, (p)->x.count - run.x)) > 0; \
        run.x += RUN, run.position += RUN * (p)->x.position_stride)
 
-INLINE void convolve_row(const struct call *call, const struct window_parameters *p, const struct finish *f,
+INLINE void convolve_row(const struct call *call, const struct window_parameters *p, const struct post_ops *f,
                          struct run run, const int taps, const int step) {
   EACH_RUN(run, p) {
     struct columns columns = columns_of(&p->x, run.x, run.count, 0, taps, step);
@@ -149,7 +149,7 @@ INLINE void convolve_row(const struct call *call, const struct window_parameters
  * The phases take turns row by row, so that together they pass over memory once. The first has most rows. */
 static void depthwise_kernel(const struct call *call) {
   const struct window_parameters *phases = call->parameters;
-  const struct finish f = finish_of(call);
+  const struct post_ops f = post_ops_of(call);
   struct range own = share(call, phases->images * phases->y.count, 1);
   for (isize row = own.first; row < own.end; row++) {
     isize image = row / phases->y.count, y = row % phases->y.count;
@@ -222,7 +222,7 @@ INLINE void correlate_rows(const struct call *call, struct filter_part *part, st
 static void depthwise_filter_gradient_kernel(const struct call *call) {
   const struct window_parameters *p = call->parameters;
   struct range own = share(call, p->channels, p->channels >= call->threads * CACHE_LINE ? CACHE_LINE : LANES);
-  if (!finish_of(call).addend) {
+  if (!post_ops_of(call).addend) {
     for (isize tap = 0; tap < p->y.taps * p->x.taps; tap++) {
       memset(call->tensors[OUT] + tap * p->channels + own.first, 0,
              (size_t)(own.end - own.first) * sizeof(float));

@@ -1,6 +1,6 @@
 /* Takes and places rows by index. An index that is out of range is reported, and never followed. */
 #pragma once
-#include "finish.h"
+#include "post_ops.h"
 #include "scalar.h"
 
 /* A table of [outer, size] rows, and [outer, count] rows that are taken from it or added to it. */

@@ -67,7 +67,7 @@ static void average_pool_kernel(const struct call *call) { pool(call, false); }
 
 /* Adds one position's gradient to its patch: all to the first maximum of `x`, or evenly if there is no `x`.
  */
-INLINE void spread(const struct window_parameters *p, const struct finish *f, const f32 *dy, const f32 *x,
+INLINE void spread(const struct window_parameters *p, const struct post_ops *f, const f32 *dy, const f32 *x,
                    struct patch patch, isize c, isize n, const bool adds) {
   vf32 gradient = load_first(dy + patch.position + c, n), best = {0};
   if (x) {
@@ -94,7 +94,7 @@ INLINE void spread(const struct window_parameters *p, const struct finish *f, co
 INLINE bool abuts(const struct sweep *s) { return s->step == s->taps && s->tap_step == 1 && s->origin <= 0; }
 
 /* Where patches abut, each pixel is written once, and only those beyond the last patch need clearing. */
-INLINE void abutting_gradient(const struct call *call, const struct finish *f, const f32 *x) {
+INLINE void abutting_gradient(const struct call *call, const struct post_ops *f, const f32 *x) {
   const struct window_parameters *p = call->parameters;
   const f32 *dy = call->tensors[A];
   struct range own = share(call, p->images * p->y.count, 1);
@@ -116,7 +116,7 @@ INLINE void abutting_gradient(const struct call *call, const struct finish *f, c
 /* Patches may overlap, so threads take whole images, or else channels. Only a mask can be fused into it. */
 INLINE void pool_gradient(const struct call *call, const f32 *x) {
   const struct window_parameters *p = call->parameters;
-  const struct finish f = finish_of(call);
+  const struct post_ops f = post_ops_of(call);
   const f32 *dy = call->tensors[A];
   if (abuts(&p->y) && abuts(&p->x)) {
     abutting_gradient(call, &f, x);

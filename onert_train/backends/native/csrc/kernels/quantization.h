@@ -23,9 +23,9 @@ INLINE vf32 widen_half(vi32 bits) {
 
 #define LOAD_STORED(type)                                                 \
   do {                                                                    \
-    type __attribute__((vector_size(LANES * sizeof(type)))) narrow = {0}; \
-    memcpy(&narrow, bytes + at * sizeof(type), (size_t)n * sizeof(type)); \
-    whole = __builtin_convertvector(narrow, vi32);                        \
+    type __attribute__((vector_size(LANES * sizeof(type)))) bits = {0}; \
+    memcpy(&bits, bytes + at * sizeof(type), (size_t)n * sizeof(type)); \
+    whole = __builtin_convertvector(bits, vi32);                        \
   } while (0)
 
 INLINE vf32 load_stored(const void *from, int64_t type, isize at, isize n) {

@@ -1,13 +1,13 @@
 /* Sums, maxima and softmax. */
 #pragma once
-#include "finish.h"
+#include "post_ops.h"
 #include "maths.h"
 
 /* Sums are formed in chunks, whose totals are then added: rounding errors grow far more slowly so. */
 enum { SUM_CHUNK = 256, SUM_ROWS = 8, SUM_STRIP = 1024 };
 
 struct sum_parameters {
-  struct finish_parameters finish;
+  struct post_op_parameters post_ops;
   double divisor;
   int64_t length;  /* Of the innermost axis, which is in neither loop. */
   int64_t loops[]; /* The kept axes, then the summed ones. */
@@ -28,7 +28,7 @@ INLINE void add_rows(vf32 *sums, const f32 *in, isize stride, isize width, const
 static void sum_columns_kernel(const struct call *call) {
   const struct sum_parameters *p = call->parameters;
   const struct loop *kept = (const void *)p->loops, *summed = next_loop(kept);
-  const struct finish f = finish_of(call);
+  const struct post_ops f = post_ops_of(call);
   isize size = innermost(summed)->size, stride = innermost(summed)->stride[A];
   isize lines = divide_up(p->length, CACHE_LINE);
   struct range own = share(call, kept->count * lines, 1);
@@ -48,7 +48,7 @@ static void sum_columns_kernel(const struct call *call) {
       for (isize j = 0; j < vectors; j++) totals[j] += sums[j], sums[j] = splat(0);
     }
     FOR_VECTORS(c, n, 0, width,
-                finish_vector(&f, totals[c / LANES] / (float)p->divisor, at * p->length + first + c, 0, n));
+                store_with_post_ops(&f, totals[c / LANES] / (float)p->divisor, at * p->length + first + c, 0, n));
   }
 }
 
@@ -56,7 +56,7 @@ static void sum_columns_kernel(const struct call *call) {
 static void sum_rows_kernel(const struct call *call) {
   const struct sum_parameters *p = call->parameters;
   const struct loop *kept = (const void *)p->loops, *summed = next_loop(kept);
-  const struct finish f = finish_of(call);
+  const struct post_ops f = post_ops_of(call);
   struct range own = share(call, kept->count, 1);
   for (isize at = own.first; at < own.end; at++) {
     double total = 0;
@@ -68,7 +68,7 @@ static void sum_rows_kernel(const struct call *call) {
         total += lane_sum(sum);
       }
     }
-    finish_vector(&f, splat((float)(total / p->divisor)), at, 0, 1);
+    store_with_post_ops(&f, splat((float)(total / p->divisor)), at, 0, 1);
   }
 }
 

@@ -14,28 +14,28 @@ static void accumulate_kernel(const struct call *call) {
 }
 
 /* Returns NaN if the square of an element of the sum is not finite, and otherwise zero. */
-INLINE float add_lanes(float *total, struct range own, isize lanes, isize stride) {
+INLINE float add_replicas(float *total, struct range own, isize replicas, isize stride) {
   vi32 faults = {0};
   FOR_VECTORS(i, n, own.first, own.end, {
     vf32 sum = load_first(total + i, n);
-    for (isize lane = 1; lane < lanes; lane++) sum += load_first(total + lane * stride + i, n);
-    if (lanes > 1) store_first(total + i, sum, n);
+    for (isize replica = 1; replica < replicas; replica++) sum += load_first(total + replica * stride + i, n);
+    if (replicas > 1) store_first(total + i, sum, n);
     faults |= (vi32)(sum * sum * 0);
   });
   return lane_sum((vf32)faults);
 }
 
-/* Sums the lanes, checks that the result is finite, or both in one pass. */
-static void sum_lanes_kernel(const struct call *call) {
+/* Sums the replicas, checks that the result is finite, or both in one pass. */
+static void sum_replicas_kernel(const struct call *call) {
   const struct {
     int64_t count, sums, checks;
   } *p = call->parameters;
   struct range own = share(call, p->count, CACHE_LINE);
   float *total = call->tensors[0];
-  isize lanes = p->sums ? call->lanes : 1, stride = call->lane_stride;
-  float fault = lanes == 1   ? add_lanes(total, own, 1, stride)
-                : lanes == 2 ? add_lanes(total, own, 2, stride)
-                             : add_lanes(total, own, lanes, stride);
+  isize replicas = p->sums ? call->replicas : 1, stride = call->replica_stride;
+  float fault = replicas == 1   ? add_replicas(total, own, 1, stride)
+                : replicas == 2 ? add_replicas(total, own, 2, stride)
+                             : add_replicas(total, own, replicas, stride);
   if (p->checks && isnan(fault)) atomic_store(call->not_finite, true);
 }
 

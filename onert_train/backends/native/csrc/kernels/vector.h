@@ -18,7 +18,7 @@
 #define SMALL_STACK 0
 #endif
 
-#define TILE_VECTORS (REGISTERS == 32 ? 4 : 3) /* The widest tile of a product. */
+#define TILE_VECTORS (REGISTERS == 32 ? 4 : 3) /* The widest tile of a GEMM. */
 
 typedef ptrdiff_t isize;
 typedef float vf32 __attribute__((vector_size(LANES * sizeof(float))));

@@ -1,6 +1,6 @@
 /* The geometry that depthwise convolution and pooling share. */
 #pragma once
-#include "finish.h"
+#include "post_ops.h"
 
 /* Along one axis, tap t of position i lies on pixel origin + i * step + t * tap_step of an image of `size`.
  */
@@ -10,7 +10,7 @@ struct sweep {
 };
 
 struct window_parameters {
-  struct finish_parameters finish;
+  struct post_op_parameters post_ops;
   int64_t phases, images, channels;
   int64_t image_stride, positions_stride; /* From one image to the next. */
   int64_t first_position, first_weight;

@@ -1,10 +1,10 @@
 /* The transforms of Winograd's F(2x2, 3x3). A patch of 4x4 pixels and a filter each become 16 planes, the
  * product kernel multiplies plane by plane, and the 16 results become 2x2 pixels of the output. */
 #pragma once
-#include "product.h"
+#include "gemm.h"
 
 struct patch_parameters {
-  struct finish_parameters finish;
+  struct post_op_parameters post_ops;
   int64_t height, width, channels; /* Of the image that is read or written. */
   int64_t top, left;               /* Where its first patch starts. */
   int64_t down, across;            /* Patches in an image. */
@@ -59,7 +59,7 @@ static void winograd_input_kernel(const struct call *call) {
 
 static void winograd_output_kernel(const struct call *call) {
   const struct patch_parameters *p = call->parameters;
-  const struct finish f = finish_of(call);
+  const struct post_ops f = post_ops_of(call);
   const isize plane = p->plane;
   struct range own = share(call, p->count, 4);
   for (isize patch = own.first; patch < own.end; patch++) {
@@ -74,7 +74,7 @@ static void winograd_output_kernel(const struct call *call) {
         UNROLL for (int j = 0; j < 2; j++) t[j][i] = collect(m, j);
       }
       UNROLL for (int i = 0; i < 2; i++) UNROLL for (int j = 0; j < 2; j++) {
-        if (at[i][j] >= 0) finish_vector(&f, collect(t[j], i), at[i][j] + c, c, n);
+        if (at[i][j] >= 0) store_with_post_ops(&f, collect(t[j], i), at[i][j] + c, c, n);
       }
     });
   }

@@ -1,9 +1,9 @@
 /* out[batch, row, column] = the sum over depth of a[batch, row, depth] * b[batch, depth, column].
  *
- * Each of the four indices is a strided loop, so this is every matrix product and all three passes of a
+ * Each of the four indices is a strided loop, so this is every matmul and all three passes of a
  * convolution. Elements of a are broadcast from where they lie; b is read a panel of columns at a time. */
 #pragma once
-#include "finish.h"
+#include "post_ops.h"
 
 /* The accumulators, one row of b and one broadcast must fit in the registers. */
 #define TILE_ROWS(vectors) (REGISTERS == 32 ? ((vectors) < 4 ? 8 : 6) : (vectors) == 1 ? 8 : 12 / (vectors))
@@ -17,8 +17,8 @@ enum { STEPS_PER_FETCH = 6 }; /* Of the depth, for each row of the next panel th
 enum source { IN_PLACE, STAGED, PACKED };
 enum split { BY_BATCH, BY_ROWS, BY_COLUMNS };
 
-struct product_parameters {
-  struct finish_parameters finish;
+struct gemm_parameters {
+  struct post_op_parameters post_ops;
   int64_t width, block_rows, block_depth, source;
   int64_t stages_a;   /* Only if a is contiguous along the rows. */
   int64_t prefetches; /* Whether b is too large to be in the cache. */
@@ -33,7 +33,7 @@ struct block {
   const f32 *a, *b;
   const isize *a_rows, *out_rows, *a_depth, *b_depth;
   isize rows, depth, origin, channel;
-  struct finish finish;
+  struct post_ops post_ops;
   struct lookahead *next;
 };
 
@@ -55,7 +55,7 @@ INLINE void multiply_add(vf32 sums[][TILE_VECTORS], const f32 *const *a, isize a
 
 /* Rows beyond the block repeat its last row. They store the same values again, since all loads come first. */
 INLINE void tile(const struct block *block, isize row, const int rows, const int vectors) {
-  const struct finish *f = &block->finish;
+  const struct post_ops *f = &block->post_ops;
   const f32 *a[MAX_TILE_ROWS];
   vf32 sums[MAX_TILE_ROWS][TILE_VECTORS];
   UNROLL for (int i = 0; i < rows; i++) {
@@ -122,9 +122,9 @@ NOINLINE void multiply_through_spill(const struct block *block, isize columns, i
   _Alignas(64) float spill[SPILL_ROWS * MAX_WIDTH];
   isize spill_rows[SPILL_ROWS];
   for (isize i = 0; i < SPILL_ROWS; i++) spill_rows[i] = i * MAX_WIDTH;
-  const struct finish f = block->finish;
+  const struct post_ops f = block->post_ops;
   struct block part = *block;
-  part.finish = (struct finish){.out = spill};
+  part.post_ops = (struct post_ops){.out = spill};
   part.out_rows = spill_rows;
   part.origin = 0;
   for (isize row = 0; row < block->rows; row += SPILL_ROWS) {
@@ -138,13 +138,13 @@ NOINLINE void multiply_through_spill(const struct block *block, isize columns, i
       for (isize j = first; j < lesser(first + 4, columns); j++) {
         isize at = block->origin + block->out_rows[row] + j * column_step, channel = block->channel + row;
         FOR_VECTORS(i, n, 0, part.rows,
-                    finish_vector(&f, load_first(turned[j - first] + i, n), at + i, channel + i, n));
+                    store_with_post_ops(&f, load_first(turned[j - first] + i, n), at + i, channel + i, n));
       }
     }
     for (isize i = 0; !column_step && i < part.rows; i++) {
       isize at = block->origin + block->out_rows[row + i];
       FOR_VECTORS(j, n, 0, columns,
-                  finish_vector(&f, load(spill + i * MAX_WIDTH + j), at + j, block->channel + j, n));
+                  store_with_post_ops(&f, load(spill + i * MAX_WIDTH + j), at + j, block->channel + j, n));
     }
   }
 }
@@ -190,9 +190,9 @@ NOINLINE void stage(float *panel, isize width, const f32 *b, const isize *b_dept
   });
 }
 
-/* One thread's view of a product. */
-struct product {
-  const struct product_parameters *p;
+/* One thread's view of a GEMM. */
+struct gemm {
+  const struct gemm_parameters *p;
   const struct loop *batch, *rows, *columns, *depth;
   struct range own_rows, own_columns;
   isize a_rows[MAX_BLOCK_ROWS + MAX_TILE_ROWS], out_rows[MAX_BLOCK_ROWS + MAX_TILE_ROWS];
@@ -214,7 +214,7 @@ INLINE void copy_strips(float *to, const f32 *a, const isize *a_depth, isize dep
 }
 
 /* Copies a block of a into strips as high as a tile, which then reads its elements in order. */
-NOINLINE void stage_a(struct product *s, struct block *block, const f32 *a, isize k) {
+NOINLINE void stage_a(struct gemm *s, struct block *block, const f32 *a, isize k) {
   isize strip = TILE_ROWS(s->p->width / LANES), depth = block->depth;
   list_offsets(s->depth, k, depth, A, s->a_depth);
   switch (strip) {
@@ -230,8 +230,8 @@ NOINLINE void stage_a(struct product *s, struct block *block, const f32 *a, isiz
 }
 
 /* Has the block's tiles fetch the panel at `column` while they work on their own. */
-INLINE void plan_lookahead(struct product *s, struct block *block, const f32 *b, isize k, isize column) {
-  const struct product_parameters *p = s->p;
+INLINE void plan_lookahead(struct gemm *s, struct block *block, const f32 *b, isize k, isize column) {
+  const struct gemm_parameters *p = s->p;
   bool packed = p->source == PACKED;
   *block->next = (struct lookahead){
       .b = b + (packed ? column * s->depth->count + k * p->width : offset_at(s->columns, column, B)),
@@ -241,7 +241,7 @@ INLINE void plan_lookahead(struct product *s, struct block *block, const f32 *b,
 }
 
 /* Points the block at `columns` columns of b, from depth `k` on. */
-INLINE void find_panel(struct product *s, struct block *block, const f32 *b, isize k, isize column,
+INLINE void find_panel(struct gemm *s, struct block *block, const f32 *b, isize k, isize column,
                        isize columns) {
   block->b_depth = s->panel_depth;
   if (s->p->source == PACKED) {
@@ -259,9 +259,9 @@ INLINE void find_panel(struct product *s, struct block *block, const f32 *b, isi
   }
 }
 
-static void multiply_depth_block(struct product *s, struct block *block, const f32 *a, const f32 *b,
+static void multiply_depth_block(struct gemm *s, struct block *block, const f32 *a, const f32 *b,
                                  isize batch, isize k) {
-  const struct product_parameters *p = s->p;
+  const struct gemm_parameters *p = s->p;
   isize origin = offset_at(s->batch, batch, OUT), column_step = innermost(s->columns)->stride[OUT];
   block->a = a;
   if (!p->stages_a) list_offsets(s->depth, k, block->depth, A, s->a_depth);
@@ -296,9 +296,9 @@ static void multiply_depth_block(struct product *s, struct block *block, const f
   }
 }
 
-static void product_kernel(const struct call *call) {
-  struct product s;
-  const struct product_parameters *p = s.p = call->parameters;
+static void gemm_kernel(const struct call *call) {
+  struct gemm s;
+  const struct gemm_parameters *p = s.p = call->parameters;
   s.batch = (const void *)p->loops;
   s.rows = next_loop(s.batch);
   s.columns = next_loop(s.rows);
@@ -309,7 +309,7 @@ static void product_kernel(const struct call *call) {
   s.own_columns =
       p->split == BY_COLUMNS ? share(call, s.columns->count, p->width) : (struct range){0, s.columns->count};
   for (isize k = 0; k < p->block_depth; k++) s.panel_depth[k] = k * p->width;
-  const struct finish whole = finish_of(call);
+  const struct post_ops whole = post_ops_of(call);
   struct lookahead next = {0};
   struct block block = {.a_rows = s.a_rows, .out_rows = s.out_rows, .a_depth = s.a_depth, .next = &next};
   for (isize batch = batches.first; batch < batches.end; batch++) {
@@ -318,9 +318,9 @@ static void product_kernel(const struct call *call) {
     /* A depth of zero still writes the output. */
     for (isize k = 0; k == 0 || k < s.depth->count; k += p->block_depth) {
       block.depth = lesser(p->block_depth, s.depth->count - k);
-      block.finish = whole;
-      if (k > 0) block.finish.bias = NULL, block.finish.addend = whole.out;
-      if (k + block.depth < s.depth->count) block.finish.clips = false, block.finish.mask = NULL;
+      block.post_ops = whole;
+      if (k > 0) block.post_ops.bias = NULL, block.post_ops.addend = whole.out;
+      if (k + block.depth < s.depth->count) block.post_ops.clips = false, block.post_ops.mask = NULL;
       multiply_depth_block(&s, &block, a, b, batch, k);
     }
   }

@@ -1,4 +1,4 @@
-"""Rows for `onert_train.ops.narrow`. JAX's own 16-bit types, and optax on the decoded moments, are the oracles."""
+"""Rows for `ops.low_precision`. JAX's own 16-bit types, and optax on the decoded moments, are the oracles."""
 
 from math import inf, nan
 
@@ -52,46 +52,50 @@ def adam_sample(op, shape, t):
     m = integers(*shape, low=-127, high=127, dtype=np.int8)
     v = integers(*shape, low=1, high=255, dtype=np.uint8)
     scales = positive(-(-int(np.prod(shape)) // 256), 2)
-    return Sample(ops.NarrowAdamUpdate(op), normal(*shape), m, v, scales, normal(*shape), RATE, given(t))
+    return Sample(ops.Adam8BitUpdate(op), normal(*shape), m, v, scales, normal(*shape), RATE, given(t))
 
 
 def first_step(gradient):
     m, v = given([0] * 21, np.int8), given([0] * 21, np.uint8)
     return Sample(
-        ops.NarrowAdamUpdate(ADAM), normal(21), m, v, given([[0, 0]]), given(gradient), RATE, given(1)
+        ops.Adam8BitUpdate(ADAM), normal(21), m, v, given([[0, 0]]), given(gradient), RATE, given(1)
     )
 
 
 ROWS = [
     OpCase(
-        ops.Narrow,
+        ops.To16Bits,
         narrow,
         [
-            *(Sample(ops.Narrow(f), normal(*shape)) for f in ops.FORMATS for shape in [(), (3, 37), (9001,)]),
-            *(Sample(ops.Narrow(f, *bounds), given(EDGES)) for f in ops.FORMATS for bounds in BOUNDS),
+            *(
+                Sample(ops.To16Bits(f), normal(*shape))
+                for f in ops.FORMATS
+                for shape in [(), (3, 37), (9001,)]
+            ),
+            *(Sample(ops.To16Bits(f, *bounds), given(EDGES)) for f in ops.FORMATS for bounds in BOUNDS),
         ],
         rejects=[
-            (Sample(ops.Narrow("bfloat16"), integers(2)), "needs floating-point numbers"),
-            (Sample(ops.Narrow("float8"), normal(2)), "must be one of bfloat16, float16"),
-            (Sample(ops.Narrow("float16", 0.0, 0.1), normal(2)), "float16 cannot hold 0.0, 0.1"),
-            (Sample(ops.Narrow("bfloat16", 256.0, 258.0), normal(2)), "and a number between them"),
+            (Sample(ops.To16Bits("bfloat16"), integers(2)), "needs floating-point numbers"),
+            (Sample(ops.To16Bits("float8"), normal(2)), "must be one of bfloat16, float16"),
+            (Sample(ops.To16Bits("float16", 0.0, 0.1), normal(2)), "float16 cannot hold 0.0, 0.1"),
+            (Sample(ops.To16Bits("bfloat16", 256.0, 258.0), normal(2)), "and a number between them"),
         ],
     ),
     OpCase(
-        ops.Widen,
+        ops.From16Bits,
         lambda op, bits: jax.lax.bitcast_convert_type(bits, jnp.dtype(op.format)).astype(np.float32),
         [
-            Sample(ops.Widen(f), bits)
+            Sample(ops.From16Bits(f), bits)
             for f in ops.FORMATS
             for bits in (
                 integers(9001, low=0x3000, high=0x7BFF, dtype=np.uint16),
                 given([0, 0x8000, 0x3FF, 0x7C00, 0xFC00, 0x7F80, 0xFF80, 0x7FC0, 0xC0C0], np.uint16),
             )
         ],
-        rejects=[(Sample(ops.Widen("float16"), normal(2)), "the input must be uint16[2]")],
+        rejects=[(Sample(ops.From16Bits("float16"), normal(2)), "the input must be uint16[2]")],
     ),
     OpCase(
-        ops.NarrowAdamUpdate,
+        ops.Adam8BitUpdate,
         narrow_adam,
         [
             *(adam_sample(ADAM, shape, t=3) for shape in [(), (256,), (3, 701)]),
@@ -102,7 +106,7 @@ ROWS = [
         ],
         rejects=[
             (
-                Sample(ops.NarrowAdamUpdate(ADAM), *[normal(2)] * 5, RATE, RATE),
+                Sample(ops.Adam8BitUpdate(ADAM), *[normal(2)] * 5, RATE, RATE),
                 "the first moment must be int8[2]",
             ),
         ],

@@ -1,4 +1,4 @@
-"""Plans the product kernel's tiles and blocks, and lowers matrix products to it."""
+"""Plans the GEMM kernel's tiles and blocks, and lowers matmuls to it."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from onert_train.ir import Op, Shape, TensorType
 from onert_train.ops.convolution import Conv2D
 from onert_train.ops.matmul import MatMul
 
-# These follow product.h.
+# These follow gemm.h.
 IN_PLACE, STAGED, PACKED = range(3)
 BY_BATCH, BY_ROWS, BY_COLUMNS = range(3)
 MAX_BLOCK_ROWS, MAX_BLOCK_DEPTH, SPILL_ROWS = 384, 256, 48
@@ -35,7 +35,7 @@ CACHED_SIZE = 65536
 # With fewer rows, rearranging b costs more than it saves; likewise for a.
 MANY_ROWS = 48
 MANY_PANELS = 6
-# With this many, packing b for a single product is a small part of it.
+# With this many, packing b for a single GEMM is a small part of it.
 ROWS_FOR_LATE_PACKING = 256
 # A staged block of a is shallow, so that it has enough rows to pay for staging b.
 STAGED_A_DEPTH = 128
@@ -78,7 +78,7 @@ def pack(op: Pack, site: Site) -> Iterator[Command]:
 
 
 def _cost(rows: Sequence[Level], columns: Sequence[Level], depth: int, operand: int, isa: Isa) -> float:
-    """Roughly, the cycles for a product whose columns come from this operand: 2 for a, 3 for b."""
+    """Roughly, the cycles for a GEMM whose columns come from this operand: 2 for a, 3 for b."""
     height, width = _count(rows), _count(columns)
     vectors = _ceil_div(width, isa.lanes)
     cycles = depth * vectors * max(height, 8 / min(vectors, 2)) * (0.5 if vectors > 1 else 0.6)
@@ -95,7 +95,7 @@ def _exchanged(levels: Sequence[Level]) -> list[Level]:
 
 
 class Blocking(NamedTuple):
-    """The start of a `struct product_parameters`."""
+    """The start of a `struct gemm_parameters`."""
 
     width: int
     block_rows: int
@@ -133,7 +133,7 @@ def _blocking(
     return Blocking(width, min(block_rows, MAX_BLOCK_ROWS), block_depth, source, stages_a, prefetches)
 
 
-def product(
+def gemm(
     site: Site,
     a: Tensor,
     b: Tensor,
@@ -158,9 +158,9 @@ def product(
     split = _split(site.threads, batches, height, breadth, blocking.width)
     parameters = integers(*blocking, split, transposed, bias_step)
     return Command(
-        "product",
-        site.finishing(a, b, at),
-        b"".join([site.finish, parameters, loop(batch), loop(rows), loop(columns), loop(depth)]),
+        "gemm",
+        site.with_post_ops(a, b, at),
+        b"".join([site.post_ops, parameters, loop(batch), loop(rows), loop(columns), loop(depth)]),
         batches * height * breadth * (1 + length // MULTIPLY_ADDS_PER_MOVE),
     )
 
@@ -194,7 +194,7 @@ def multiply(op: MatMul, site: Site) -> Iterator[Command]:
 
 @lowers(StridedMatMul)
 def multiply_strided(strided: StridedMatMul, site: Site) -> Iterator[Command]:
-    op, rank = strided.product, len(site.out_shape)
+    op, rank = strided.matmul, len(site.out_shape)
     out_order = strided.out_order or range(rank)
     shape, out = _view(site.out_shape, tuple(map(out_order.index, range(rank))), rank)
     a_shape, a = _view(site.shapes[0], strided.a_order, rank)
@@ -210,7 +210,7 @@ def multiply_strided(strided: StridedMatMul, site: Site) -> Iterator[Command]:
     depth: list[Level] = [(a_shape[-2 if op.transpose_a else -1], 0, a_depth, b_depth)]
     left, right = site.whole_inputs()
     if out_order[-1] != rank - 1:
-        # The transpose of a product is the product of the transposes, the other way round.
+        # The transpose of a matmul is the matmul of the transposes, the other way round.
         left, right = right, left
         batch, columns, rows, depth = map(_exchanged, (batch, rows, columns, depth))
-    yield product(site, left, right, (batch, rows, columns, depth), reversible=not site.packed)
+    yield gemm(site, left, right, (batch, rows, columns, depth), reversible=not site.packed)

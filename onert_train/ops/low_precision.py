@@ -17,7 +17,7 @@ INT8: DType = np.dtype(np.int8)
 UINT8: DType = np.dtype(np.uint8)
 UINT16: DType = np.dtype(np.uint16)
 
-BLOCK = 256  # The moments that share a scale. As in narrow.h.
+BLOCK = 256  # The moments that share a scale. As in low_precision.h.
 
 
 def is_exact(number: float, format: str) -> bool:
@@ -44,7 +44,7 @@ def _require_format(format: str) -> None:
 
 
 @dataclass(frozen=True)
-class Narrow(Op):
+class To16Bits(Op):
     """The bits of the nearest 16-bit number, except that what is strictly between the bounds stays so.
 
     So a ReLU's mask survives, and with the default bounds a finite number stays finite.
@@ -72,8 +72,8 @@ def can_keep_apart(low: float, high: float, format: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Widen(Op):
-    """The float32 numbers that `Narrow`'s bits stand for."""
+class From16Bits(Op):
+    """The float32 numbers that `To16Bits`'s bits stand for."""
 
     format: str
 
@@ -84,7 +84,7 @@ class Widen(Op):
 
 
 @dataclass(frozen=True)
-class NarrowAdamUpdate(Op):
+class Adam8BitUpdate(Op):
     """(w, m, v, scales, g, rate, t): `exact`, with each moment kept in a byte. After Dettmers et al. (2022).
 
     A row of `scales` holds one block's largest |m| and largest sqrt(v). The codes stand for

@@ -1,4 +1,4 @@
-/* 16-bit activations and 8-bit moments. ops/narrow.py defines the codes. */
+/* 16-bit activations and 8-bit moments. ops/low_precision.py defines the codes. */
 #pragma once
 #include <float.h>
 
@@ -8,14 +8,14 @@ typedef uint32_t vbits32 __attribute__((vector_size(LANES * sizeof(uint32_t))));
 typedef uint16_t vbits16 __attribute__((vector_size(LANES * sizeof(uint16_t))));
 
 INLINE vbits32 load_shorts(const uint16_t *from, isize n) {
-  vbits16 narrow = {0};
-  memcpy(&narrow, from, (size_t)n * sizeof *from);
-  return __builtin_convertvector(narrow, vbits32);
+  vbits16 bits = {0};
+  memcpy(&bits, from, (size_t)n * sizeof *from);
+  return __builtin_convertvector(bits, vbits32);
 }
 
 INLINE void store_shorts(uint16_t *to, vbits32 v, isize n) {
-  vbits16 narrow = __builtin_convertvector(v, vbits16);
-  memcpy(to, &narrow, (size_t)n * sizeof *to);
+  vbits16 bits = __builtin_convertvector(v, vbits16);
+  memcpy(to, &bits, (size_t)n * sizeof *to);
 }
 
 INLINE vbits32 either(vi32 mask, vbits32 a, vbits32 b) { return (vbits32)where(mask, (vf32)a, (vf32)b); }
@@ -35,7 +35,7 @@ INLINE vbits32 half_bits(vf32 x) {
   return sign | either(size < 65520, either(size < 0x1p-14f, subnormal, normal), special);
 }
 
-static void narrow_kernel(const struct call *call) {
+static void to_16_bits_kernel(const struct call *call) {
   const struct {
     int64_t count, is_half;
     double low, high, least, greatest;
@@ -52,7 +52,7 @@ static void narrow_kernel(const struct call *call) {
   });
 }
 
-static void widen_kernel(const struct call *call) {
+static void from_16_bits_kernel(const struct call *call) {
   const struct {
     int64_t count, is_half;
   } *p = call->parameters;
@@ -96,7 +96,7 @@ struct adam_rates {
 };
 
 /* The new moments wait in the nearest cache until the block's scales are known. */
-INLINE void narrow_adam_block(const struct call *call, struct adam_rates r, vbits32 keys, isize first,
+INLINE void adam_8_bit_block(const struct call *call, struct adam_rates r, vbits32 keys, isize first,
                               isize count) {
   float *w = call->tensors[0] + first, *scales = call->tensors[3] + first / MOMENT_BLOCK * 2;
   uint8_t *m = (uint8_t *)call->tensors[1] + first, *v = (uint8_t *)call->tensors[2] + first;
@@ -145,7 +145,7 @@ INLINE void narrow_adam_block(const struct call *call, struct adam_rates r, vbit
   pack_codes(v, roots.each, count);
 }
 
-static void narrow_adam_kernel(const struct call *call) {
+static void adam_8_bit_kernel(const struct call *call) {
   const struct {
     int64_t count;
     double beta1, beta2, epsilon, decay;
@@ -159,7 +159,7 @@ static void narrow_adam_kernel(const struct call *call) {
   UNROLL for (int i = 0; i < LANES; i++) keys[i] = (uint32_t)i + (uint32_t)fmin(t, UINT32_MAX) * 0x9e3779b9u;
   isize first = own.first;
   for (; first + MOMENT_BLOCK <= own.end; first += MOMENT_BLOCK) {
-    narrow_adam_block(call, rates, keys, first, MOMENT_BLOCK);
+    adam_8_bit_block(call, rates, keys, first, MOMENT_BLOCK);
   }
-  if (first < own.end) narrow_adam_block(call, rates, keys, first, own.end - first);
+  if (first < own.end) adam_8_bit_block(call, rates, keys, first, own.end - first);
 }

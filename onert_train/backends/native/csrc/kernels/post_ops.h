@@ -5,34 +5,34 @@
 
 enum { BIAS = OPERANDS, ADDEND, MASK, KEEP };
 
-struct finish_parameters {
+struct post_op_parameters {
   double low, high, mask_low, mask_high;
 };
 
 /* The addend and the mask are laid out as the output is. */
-struct finish {
+struct post_ops {
   float *out;
   const f32 *bias, *addend, *mask;
   bool clips;
   float low, high, mask_low, mask_high;
 };
 
-INLINE struct finish finish_of(const struct call *call) {
-  const struct finish_parameters *p = call->parameters;
+INLINE struct post_ops post_ops_of(const struct call *call) {
+  const struct post_op_parameters *p = call->parameters;
   float *const *tensors = call->tensors;
   const f32 *addend = tensors[KEEP] && *tensors[KEEP] != 0 ? tensors[OUT] : tensors[ADDEND];
   bool clips = p->low > -INFINITY || p->high < INFINITY;
-  return (struct finish){
+  return (struct post_ops){
       tensors[OUT],       tensors[BIAS],      addend, tensors[MASK], clips, (float)p->low, (float)p->high,
       (float)p->mask_low, (float)p->mask_high};
 }
 
-INLINE vf32 masked(const struct finish *f, vf32 v, isize at, isize n) {
+INLINE vf32 masked(const struct post_ops *f, vf32 v, isize at, isize n) {
   return only(between(load_first(f->mask + at, n), f->mask_low, f->mask_high), v);
 }
 
-/* Finishes and stores n floats at offset `at`, the first of which is in `channel`. */
-INLINE void finish_vector(const struct finish *f, vf32 v, isize at, isize channel, isize n) {
+/* Applies the post-ops to, and stores, n floats at offset `at`, the first of which is in `channel`. */
+INLINE void store_with_post_ops(const struct post_ops *f, vf32 v, isize at, isize channel, isize n) {
   if (f->bias) v += load_first(f->bias + channel, n);
   if (f->addend) v += load_first(f->addend + at, n);
   if (f->clips) v = clamp(v, f->low, f->high);

@@ -9,15 +9,15 @@ import numpy as np
 from onert_train.backends.reference.registry import ArrayLibrary, kernel
 from onert_train.backends.reference.step import adam
 from onert_train.ir import Array
-from onert_train.ops.narrow import BLOCK, Narrow, NarrowAdamUpdate, Widen
+from onert_train.ops.low_precision import BLOCK, Adam8BitUpdate, From16Bits, To16Bits
 
 _TINY = float(np.finfo(np.float32).tiny)
 _LEAST_CODE = 5
 _BFLOAT16_NAN = 0x7FC0
 
 
-@kernel(Narrow)
-def narrow(xp: ArrayLibrary, op: Narrow, x: Array) -> Any:
+@kernel(To16Bits)
+def to_16_bits(xp: ArrayLibrary, op: To16Bits, x: Array) -> Any:
     x = xp.where((x > op.low) & (x < op.high), xp.clip(x, *op.innermost), x).astype(np.float32)
     if op.format == "float16":
         return x.astype(np.float16).view(np.uint16)
@@ -26,8 +26,8 @@ def narrow(xp: ArrayLibrary, op: Narrow, x: Array) -> Any:
     return xp.where(xp.isnan(x), _BFLOAT16_NAN, nearest_even).astype(np.uint16)
 
 
-@kernel(Widen)
-def widen(xp: ArrayLibrary, op: Widen, bits: Array) -> Any:
+@kernel(From16Bits)
+def from_16_bits(xp: ArrayLibrary, op: From16Bits, bits: Array) -> Any:
     if op.format == "float16":
         return bits.view(np.float16).astype(np.float32)
     return (bits.astype(np.uint32) << 16).view(np.float32)
@@ -42,10 +42,10 @@ def dither(xp: ArrayLibrary, count: int, t: Array) -> tuple[Any, Any]:
     return (bits >> 16).astype(np.float32) / 2**16, (bits & 0xFFFF).astype(np.float32) / 2**16
 
 
-@kernel(NarrowAdamUpdate)
-def narrow_adam(
+@kernel(Adam8BitUpdate)
+def adam_8_bit(
     xp: ArrayLibrary,
-    op: NarrowAdamUpdate,
+    op: Adam8BitUpdate,
     w: Array,
     m: Array,
     v: Array,
