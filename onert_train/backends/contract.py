@@ -28,7 +28,7 @@ class Team:
     lanes: int = 1  # Divides `threads`.
 
     def threads_for(self, stage: Stage) -> int:
-        """How many threads share the work of one operation."""
+        """Returns how many threads share the work of one operation."""
         return self.threads // self.lanes if stage is Stage.BODY else self.threads
 
 
@@ -87,11 +87,11 @@ class BackendContext(ABC):
         """Fuses operations and adds packing. What depends on weights alone then leaves the body."""
 
     def scratch_bytes(self, graph: Graph, operation: Operation) -> int:
-        """The working memory to plan for one operation, for all the threads that share it."""
+        """Returns the working memory to plan for one operation, for all the threads that share it."""
         return 0
 
     def overwritable(self, graph: Graph, operation: Operation) -> Sequence[int]:
-        """The inputs that the kernel can write its output over, if they have the output's type."""
+        """Returns the inputs that the kernel can write its output over, if they have the output's type."""
         return ()
 
     @abstractmethod
@@ -115,16 +115,16 @@ class Backend(ABC):
     runs_micro_batches: ClassVar[bool] = False
 
     def __init__(self, option: str = "") -> None:
-        """`option` is what follows a colon in the name that the user gave."""
+        """Takes as `option` what follows a colon in the name that the user gave."""
         if option:
             raise OptionError(f"the backend {self.name} takes no options, but was given {option!r}")
 
     @abstractmethod
     def refusal(self, op: Op, inputs: tuple[TensorType, ...]) -> str | None:
-        """Why this backend cannot run `op` on these types, or None if it can."""
+        """Says why this backend cannot run `op` on these types, or None if it can."""
 
     def allocated_bytes(self, graph: Graph, operation: Operation) -> int | None:
-        """A bound on what a kernel allocates beyond its planned scratch. With None, a memory budget is refused."""
+        """Bounds what a kernel allocates beyond its planned scratch. With None, a memory budget is refused."""
         return None
 
     @abstractmethod

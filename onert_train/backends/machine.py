@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 def control_groups(controller: str, root: Path) -> Iterator[tuple[Path, int]]:
-    """The folder of the process's control group and of each one above it, with its cgroup version."""
+    """Returns the folder of the process's control group and of each one above it, with its cgroup version."""
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except (OSError, ValueError):
@@ -24,7 +24,7 @@ def control_groups(controller: str, root: Path) -> Iterator[tuple[Path, int]]:
 
 
 def memory_bytes(root: Path = Path("/")) -> float:
-    """The most that the process could ever hold, swap included. Infinite if the system does not say."""
+    """Returns the most that the process could ever hold, swap included. Infinite if the system does not say."""
     sizes: dict[str, int] = {}
     with suppress(OSError):
         lines = re.findall(r"(\w+): +(\d+) kB", (root / "proc/meminfo").read_text())

@@ -29,7 +29,7 @@ class Place(NamedTuple):
 
 
 def require_memory(nbytes: int) -> None:
-    """Linux grants more than there is, and kills the process once that is used."""
+    """Refuses more than the machine has. Linux would grant it, and kill the process once it is used."""
     if nbytes > _SURELY_THERE and nbytes > (most := memory_bytes()):
         raise _cannot_be_had(nbytes, f", as this machine or container has {most / 2**20:,.0f} MiB")
 
@@ -63,7 +63,7 @@ class Space(ABC):
 
     @abstractmethod
     def upload(self, array: Array) -> Any:
-        """A tensor that stays as it is, whatever then happens to `array`."""
+        """Makes a tensor that stays as it is, whatever then happens to `array`."""
 
     @abstractmethod
     def download(self, tensor: Any) -> Array: ...
@@ -94,14 +94,14 @@ class Variables:
         self._newer_in[name] = space
 
     def update_host(self, names: Iterable[str]) -> None:
-        """To be called before these host arrays are read."""
+        """Brings these host arrays up to date, before they are read."""
         for name in names if self._newer_in else ():
             if (space := self._newer_in.get(name)) is not None:
                 self.host[name][...] = space.download(self._copies[name][space.name])
                 self._newer_in.pop(name, None)
 
     def host_changed(self, names: Iterable[str]) -> None:
-        """To be called after these host arrays were written."""
+        """Notes that these host arrays were written."""
         for name in names if self._copies else ():
             self._copies.pop(name, None)
             self._newer_in.pop(name, None)
@@ -149,7 +149,7 @@ class Memory:
             self.loose[operand] = value
 
     def array(self, operand: int, slice_index: int = 0) -> Array:
-        """A view of an operand in the first replica."""
+        """Returns a view of an operand in the first replica."""
         region, offset = self.places[operand]
         dtype, shape = self._operands[operand].type
         return np.ndarray(

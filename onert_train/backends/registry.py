@@ -22,7 +22,7 @@ def canonical_name(spec: str) -> str:
 
 
 def load_backend(spec: str | Backend) -> Backend:
-    """`spec` is a backend, or its name with an optional `:option`."""
+    """Loads a backend by its name, with an optional `:option`. One that is loaded is returned."""
     if isinstance(spec, Backend):
         return spec
     if not isinstance(spec, str):
@@ -50,7 +50,7 @@ def _backend_class(name: str) -> Any:
 
 
 def load_backends(specs: str | Iterable[str | Backend] | None) -> dict[str, Backend]:
-    """The backends by name, in order of preference."""
+    """Returns the backends by name, in order of preference."""
     chosen = DEFAULT_BACKENDS if specs is None else specs.split(",") if isinstance(specs, str) else specs
     backends: dict[str, Backend] = {}
     for backend in map(load_backend, chosen if isinstance(chosen, Iterable) else [chosen]):

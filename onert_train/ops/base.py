@@ -24,7 +24,7 @@ class Differentiable(Op):
     preserves_values: ClassVar[bool] = False
 
     def gradient(self, *values: Any, **unused: Any) -> Sequence[Value | None]:
-        """Given `dy, y, *inputs`, emits the gradient of each input; None where it is zero.
+        """Emits the gradient of each input, or None where it is zero, given `dy, y, *inputs`.
 
         The caller sums fan-out, undoes broadcasting and drops whatever it does not need.
         """
@@ -82,7 +82,7 @@ def broadcast_shape(*shapes: Shape) -> Shape:
 
 
 def broadcast_batch_axis(axes: BatchAxes, shapes: Sequence[Shape]) -> int | None:
-    """The batch axis of the broadcast of `shapes`, or None if stacking runs would mix them."""
+    """Returns the batch axis of the broadcast of `shapes`, or None if stacking invocations would mix them."""
     result = broadcast_shape(*shapes)
     from_end = {axis - len(shape) for axis, shape in zip(axes, shapes, strict=True) if axis is not None}
     if len(from_end) != 1:

@@ -19,7 +19,7 @@ def require_condition(x: TensorType) -> None:
 
 
 def either(a: TensorType, b: TensorType) -> TensorType:
-    """The type of a tensor that may be of either type."""
+    """Returns the type of a tensor that may be of either type."""
     if a.dtype != b.dtype:
         raise ShapeError(f"one tensor cannot be {a} on one path and {b} on another")
     return a if a == b else a.made_dynamic()

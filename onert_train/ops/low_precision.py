@@ -56,7 +56,7 @@ class To16Bits(Op):
 
     @property
     def innermost(self) -> tuple[float, float]:
-        """The least and greatest numbers that stand for those between the bounds."""
+        """Returns the least and greatest numbers that stand for those between the bounds."""
         return _next_above(self.low, self.format), -_next_above(-self.high, self.format)
 
     def infer(self, x: TensorType) -> TensorType:

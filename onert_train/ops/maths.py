@@ -90,7 +90,7 @@ class Pow(Binary):
 
 
 def _share_of_greater(dy: Value, a: Value, b: Value) -> Value:
-    """A tie is split evenly, as in PyTorch and JAX."""
+    """Returns the gradient's share for the greater input. A tie is split evenly, as in PyTorch and JAX."""
     return dy * (0.5 + 0.5 * (a - b).sign())
 
 

@@ -56,7 +56,7 @@ class MatMul(Differentiable):
 
 
 def fully_connected(x: Value, w: Value) -> Value:
-    """`x` times the transpose of `w`, which is [outputs, inputs], along the last axis of `x`."""
+    """Multiplies the last axis of `x` by the transpose of `w`, which is [outputs, inputs]."""
     if x.rank < 1 or w.rank != 2:
         raise ShapeError(f"a dense layer needs a vector or more, and a matrix; got {x.type} and {w.type}")
     # One tall matrix, so that the weight's gradient is a single matmul and not a sum of many.

@@ -97,7 +97,7 @@ def mark(value: Value, quantization: Quantization) -> Value:
 
 
 def dequantize(stored: Value, quantization: Quantization | None = None) -> Value:
-    """Without a quantization, `stored` is float16."""
+    """Emits the real values. Without a quantization, `stored` is float16."""
     one, zero = np.ones((), FLOAT32), np.zeros((), FLOAT32)
     parameters = (quantization.scale, quantization.zero_point) if quantization else (one, zero)
     marked = mark(stored, quantization) if quantization else stored

@@ -25,7 +25,7 @@ class Window(NamedTuple):
         return (self.size[axis] - 1) * self.dilation[axis] + 1
 
     def same(self, image: Pair) -> Window:
-        """Padded as TensorFlow's SAME does: one output per stride, and the odd pixel at the end."""
+        """Pads as TensorFlow's SAME does: one output per stride, and the odd pixel at the end."""
         self._check()
         totals = [
             max((-(-size // self.stride[axis]) - 1) * self.stride[axis] + self.span(axis) - size, 0)
@@ -35,7 +35,7 @@ class Window(NamedTuple):
         return self._replace(padding=(rows, columns))
 
     def output(self, x: TensorType, channels: int) -> TensorType:
-        """The type of the result of sliding over the image `x`."""
+        """Returns the type of the result of sliding over the image `x`."""
         require_rank(x, 4, "image")
         self._check()
         if 0 in x.shape[1:]:

@@ -73,7 +73,7 @@ class BuiltinContext(BackendContext):
 
 
 def _last_uses(graph: Graph, sequence: Sequence[Operation]) -> list[list[int]]:
-    """For each operation, the dynamic tensors that end with it. Those that leave the sequence are the job's to free."""
+    """Lists the dynamic tensors that end with each operation. The job frees those that leave the sequence."""
     uses = Counter(operand for operation in sequence for operand in operation.inputs)
     last = {x: at for at, operation in enumerate(sequence) for x in (*operation.inputs, *operation.outputs)}
     finished: list[list[int]] = [[] for _ in sequence]

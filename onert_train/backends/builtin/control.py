@@ -52,7 +52,7 @@ def branch(op: If, site: Site) -> Function:
 
 
 def _runner(op: While, site: Site) -> Callable[[Sequence[Array], Callable[[list[Array]], None]], list[Array]]:
-    """A function that runs the loop on its inputs, and shows the carried values to a visitor before each trip."""
+    """Makes a function that runs the loop, and shows the carried values to a visitor before each trip."""
     carried = len(op.body.outputs)
     constants = [*[None] * carried, *site.constants[carried : len(op.body.inputs)]]
     condition, body = (_compile(graph, constants, site) for graph in (op.condition, op.body))
@@ -147,7 +147,7 @@ def _holds(condition: Array, site: Site) -> bool:
 
 
 def _compile(graph: Graph, constants: Sequence[Array | None], site: Site) -> Callable[..., list[Array]]:
-    """The inputs that are constants outside become constants inside, so that they are packed only once."""
+    """Compiles a subgraph. Constant inputs become constants inside, so that they are packed only once."""
     operands, varying = list(graph.operands), []
     for position, (operand, data) in enumerate(zip(graph.inputs, constants, strict=True)):
         if data is None:

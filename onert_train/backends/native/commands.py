@@ -34,7 +34,7 @@ def reals(*values: float) -> bytes:
 
 
 def merged(levels: Iterable[Level]) -> list[Level]:
-    """The same loop in as few levels as possible, and at least one."""
+    """Returns the same loop in as few levels as possible, and at least one."""
     result: list[Level] = []
     for level in levels:
         size, out, a, b = level
@@ -48,7 +48,7 @@ def merged(levels: Iterable[Level]) -> list[Level]:
 
 
 def loop(levels: Iterable[Level]) -> bytes:
-    """A `struct loop`."""
+    """Encodes a `struct loop`."""
     words, count = [0, 0], 1
     for level in merged(levels):
         words += level
@@ -58,7 +58,7 @@ def loop(levels: Iterable[Level]) -> bytes:
 
 
 def strides(shape: Shape, rank: int = 0) -> list[int]:
-    """The strides of a dense tensor, broadcast to at least `rank` axes."""
+    """Returns the strides of a dense tensor, broadcast to at least `rank` axes."""
     result, stride = [], 1
     for size in reversed(shape):
         result.append(stride if size > 1 else 0)
@@ -90,7 +90,7 @@ class Site(NamedTuple):
         return self.dtypes[0]
 
     def with_post_ops(self, a: Tensor, b: Tensor | None = None, at: int = 0) -> list[Tensor | None]:
-        """The tensors of a kernel that uses post_ops.h, and whose output starts `at` elements in."""
+        """Returns the tensors of a kernel that uses post_ops.h, and whose output starts `at` elements in."""
         extras = ((self.bias, 0), (self.addend, at), (self.mask, at), (self.keep, 0))
         return [(self.out, at), a, b, *[None if x is None else (x, offset) for x, offset in extras]]
 

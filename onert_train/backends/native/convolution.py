@@ -55,7 +55,7 @@ class Bordered(NamedTuple):
 
 
 def _extent(sweeps: list[Sweep]) -> tuple[int, int]:
-    """The border before the image, and the size with both borders."""
+    """Returns the border before the image, and the size with both borders."""
     before, end = 0, sweeps[0].size
     for sweep in sweeps:
         if sweep.taps:
@@ -64,7 +64,7 @@ def _extent(sweeps: list[Sweep]) -> tuple[int, int]:
 
 
 def bordered_size(graph: Graph, operation: Operation) -> int:
-    """The elements of scratch that an operation needs for its image with a border, or for Winograd's planes."""
+    """Counts the elements of scratch for an operation's image with a border, or for Winograd's planes."""
     op = operation.op
     if not isinstance(
         op.head if isinstance(op, Fused) else op, Conv2D | Conv2DFilterGradient | Conv2DInputGradient

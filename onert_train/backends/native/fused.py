@@ -46,7 +46,7 @@ class Fused(Op):
     def split(
         self, operands: Sequence[int]
     ) -> tuple[Sequence[int], int | None, int | None, int | None, int | None]:
-        """The head's operands, then the bias, the addend, the mask and `keep`."""
+        """Returns the head's operands, then the bias, the addend, the mask and `keep`."""
         end = self.overwrites + len(self.inputs)
         rest = iter(operands[end:])
         present = (self.bias, self.addend, self.mask, self.overwrites)

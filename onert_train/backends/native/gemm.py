@@ -53,7 +53,7 @@ def _count(levels: Sequence[Level]) -> int:
 
 
 def panel_width(columns: int, isa: Isa) -> int:
-    """The widest tile but one has the most rows. The widest is for when that would leave a lone vector."""
+    """Chooses the widest tile but one, which has the most rows, unless that would leave a lone vector."""
     vectors, usual = _ceil_div(columns, isa.lanes), isa.tile_vectors - 1
     if vectors % isa.tile_vectors == 0 and vectors % usual:
         return isa.tile_vectors * isa.lanes
@@ -61,7 +61,7 @@ def panel_width(columns: int, isa: Isa) -> int:
 
 
 def packing(op: Op, inputs: tuple[TensorType, ...], isa: Isa) -> Pack | None:
-    """How to pack the second input of `op`, if its columns lie apart and it is worth it."""
+    """Returns how to pack the second input of `op`, if its columns lie apart and it is worth it."""
     if type(op) is Conv2D:
         return Pack(op.groups, panel_width(inputs[1].shape[0] // op.groups, isa))
     if type(op) is MatMul and op.transpose_b and inputs[1].rank == 2:
@@ -78,7 +78,7 @@ def pack(op: Pack, site: Site) -> Iterator[Command]:
 
 
 def _cost(rows: Sequence[Level], columns: Sequence[Level], depth: int, operand: int, isa: Isa) -> float:
-    """Roughly, the cycles for a GEMM whose columns come from this operand: 2 for a, 3 for b."""
+    """Estimates the cycles for a GEMM whose columns come from this operand: 2 for a, 3 for b."""
     height, width = _count(rows), _count(columns)
     vectors = _ceil_div(width, isa.lanes)
     cycles = depth * vectors * max(height, 8 / min(vectors, 2)) * (0.5 if vectors > 1 else 0.6)
@@ -143,7 +143,7 @@ def gemm(
     bias_step: int = 0,
     reversible: bool = False,
 ) -> Command:
-    """`loops` are the batch, rows, columns and depth; the output is dense along the columns.
+    """Makes a GEMM over `loops`: the batch, rows, columns and depth. The output is dense along the columns.
 
     If `reversible`, the rows have one stride in the output, so that a and b may change places.
     """
@@ -166,7 +166,7 @@ def gemm(
 
 
 def _split(threads: int, batches: int, height: int, breadth: int, width: int) -> int:
-    """The loop to share: the one that leaves the busiest thread least to compute and to read."""
+    """Chooses the loop to share: the one that leaves the busiest thread least to compute and to read."""
     if threads == 1:
         return BY_BATCH
 
@@ -182,7 +182,7 @@ def _split(threads: int, batches: int, height: int, breadth: int, width: int) ->
 
 
 def _view(shape: Shape, order: Order, rank: int) -> tuple[list[int], list[int]]:
-    """The shape of a dense tensor transposed by `order`, and its strides broadcast to `rank` axes."""
+    """Returns the shape of a dense tensor transposed by `order`, and its strides broadcast to `rank` axes."""
     axes, steps = order or range(len(shape)), strides(shape)
     return [shape[axis] for axis in axes], [0] * (rank - len(shape)) + [steps[axis] for axis in axes]
 

@@ -55,7 +55,7 @@ def load() -> Library:
 
 
 def available_isas() -> tuple[str, ...]:
-    """The instruction sets that this CPU runs, slowest first."""
+    """Returns the instruction sets that this CPU runs, slowest first."""
     return tuple(load().isas)
 
 

@@ -90,7 +90,7 @@ def _map(
     views: Sequence[View],
     parameters: bytes = NO_PARAMETERS,
 ) -> Command:
-    """A kernel of elementwise.h on views, each a start and strides. The first is the output."""
+    """Calls a kernel of elementwise.h on views, each a start and strides. The first is the output."""
     return Command(kernel, [view[0] for view in views], parameters + loop(_levels(shape, views)), prod(shape))
 
 
@@ -132,7 +132,7 @@ def copy(out: int, source: int, shape: Shape, dtype: DType) -> Command:
 
 
 def _broadcast(site: Site) -> list[View]:
-    """The output, then each input broadcast to it."""
+    """Returns the output, then each input broadcast to it."""
     pairs = zip((site.out, *site.inputs), (site.out_shape, *site.shapes), strict=True)
     return [_dense(x, shape, len(site.out_shape)) for x, shape in pairs]
 

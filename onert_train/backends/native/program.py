@@ -46,7 +46,7 @@ class Scheduler:
         self._loads = [0] * threads
 
     def place(self, accesses: list[Access], work: int) -> tuple[int, bool]:
-        """The thread for the next command, and whether a barrier must precede it."""
+        """Returns the thread for the next command, and whether a barrier must precede it."""
         rivals = {
             thread
             for region, start, end, writes in accesses
@@ -97,7 +97,7 @@ def _encode(commands: Sequence[Command], threads: int, graph: Graph, memory: Mem
 
 
 def command_starts(words: Sequence[int]) -> Iterator[int]:
-    """Where each command begins in a program's words."""
+    """Returns where each command begins in a program's words."""
     at = HEADER_WORDS
     while at < len(words):
         yield at

@@ -19,7 +19,7 @@ MOVED_SIZES = (1, 2, 4, 8)
 
 
 def as_bits(dtype: DType) -> DType:
-    """The integer type that moves elements of `dtype` unchanged."""
+    """Returns the integer type that moves elements of `dtype` unchanged."""
     return np.dtype(f"i{dtype.itemsize}")
 
 

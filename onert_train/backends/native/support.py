@@ -36,9 +36,11 @@ def _gives_float32(reason: str) -> Requirement:
 
 
 def _moves(position: int) -> Requirement:
-    return lambda op, xs: (
-        None if (dtype := xs[position].dtype).itemsize in MOVED_SIZES else f"cannot move elements of {dtype}"
-    )
+    def check(op: Op, inputs: Types) -> str | None:
+        dtype = inputs[position].dtype
+        return None if dtype.itemsize in MOVED_SIZES else f"cannot move elements of {dtype}"
+
+    return check
 
 
 def _gives_elements(op: Op, inputs: Types) -> str | None:

@@ -28,7 +28,7 @@ class Sweep(NamedTuple):
 
     @property
     def end(self) -> int:
-        """One past the last pixel that is read."""
+        """Returns one past the last pixel that is read."""
         return self.origin + (self.positions - 1) * self.step + (self.taps - 1) * self.tap_step + 1
 
 

@@ -16,7 +16,7 @@ from onert_train.ops.window import Window
 def _command(
     kernel: str, site: Site, window: Window, image: Shape, result: Shape, *phases: tuple[Sweep, Sweep]
 ) -> Command:
-    """A kernel of window.h, whose taps lie on `image` and whose positions lie on `result`."""
+    """Calls a kernel of window.h, whose taps lie on `image` and whose positions lie on `result`."""
     (images, _, _, channels), filter_width = image, window.size[1]
     parameters, work = b"", 0
     for y, x in phases:

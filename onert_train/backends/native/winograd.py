@@ -33,7 +33,7 @@ class Winograd(NamedTuple):
 
     @staticmethod
     def of(op: Op, inputs: Sequence[Shape], output: Shape) -> Winograd | None:
-        """The plan for `op`, if the method applies and pays."""
+        """Returns the plan for `op`, if the method applies and pays."""
         if not isinstance(op, Conv2D | Conv2DInputGradient):
             return None
         window, backward = op.window, isinstance(op, Conv2DInputGradient)
@@ -63,7 +63,7 @@ class Winograd(NamedTuple):
 
     @property
     def planes(self) -> tuple[int, int]:
-        """The floats in a plane of the image, and in one of the output."""
+        """Returns the floats in a plane of the image, and in one of the output."""
         return self.band * self.image[3] + PLANE_GAP, self.band * self.output[3] + PLANE_GAP
 
     @property

@@ -34,7 +34,7 @@ def from_16_bits(xp: ArrayLibrary, op: From16Bits, bits: Array) -> Any:
 
 
 def dither(xp: ArrayLibrary, count: int, t: Array) -> tuple[Any, Any]:
-    """Two numbers in [0, 1) for each position, which differ from one update to the next."""
+    """Returns two numbers in [0, 1) for each position, which differ from one update to the next."""
     bits = xp.arange(count, dtype=np.uint32) + t.reshape(1).astype(np.uint32) * np.uint32(0x9E3779B9)
     for factor in (0x85EBCA6B, 0xC2B2AE35):
         bits = bits * np.uint32(factor)

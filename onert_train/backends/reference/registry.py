@@ -45,7 +45,7 @@ def compute(op: Op, inputs: Sequence[Array]) -> tuple[Array, ...]:
 
 
 def evaluate(op: Op, inputs: Sequence[Array]) -> list[Array]:
-    """The outputs of one operation, as contiguous arrays of the types that its shape rule gives."""
+    """Returns the outputs of one operation, as contiguous arrays of the types that its shape rule gives."""
     types = op.output_types(*map(TensorType.of, inputs))
     results = compute(op, inputs)
     return [np.asarray(result, type.dtype, order="C") for result, type in zip(results, types, strict=True)]

@@ -19,7 +19,7 @@ def _pad(window: Window, x: Array, fill: float = 0.0) -> Array:
 
 
 def _taps(window: Window, padded: Array) -> Iterator[tuple[int, int, Array]]:
-    """For each row and column of the window, a view of the pixel that it covers at every output position."""
+    """Yields, for each row and column of the window, a view of the pixel that it covers at every output position."""
     spare_rows, spare_columns = (padded.shape[1 + axis] - window.span(axis) for axis in (0, 1))
     for i, j in np.ndindex(*window.size):
         top, left = i * window.dilation[0], j * window.dilation[1]
@@ -29,7 +29,7 @@ def _taps(window: Window, padded: Array) -> Iterator[tuple[int, int, Array]]:
 
 
 def _scatter(window: Window, shape: Shape, dy: Array, share: Callable[[int, int], Array]) -> Array:
-    """The transpose of `_taps`: adds `share(i, j)` to the pixels under each tap."""
+    """Adds `share(i, j)` to the pixels under each tap, which is the transpose of `_taps`."""
     padded = _pad(window, np.zeros(shape, dy.dtype))
     for i, j, pixels in _taps(window, padded):
         pixels += share(i, j)
@@ -38,12 +38,12 @@ def _scatter(window: Window, shape: Shape, dy: Array, share: Callable[[int, int]
 
 
 def _by_group(x: Array, groups: int) -> Array:
-    """[groups, pixels, channels in a group]."""
+    """Arranges as [groups, pixels, channels in a group]."""
     return x.reshape(-1, groups, x.shape[-1] // groups).swapaxes(0, 1)
 
 
 def _group_filters(w: Array, groups: int) -> Array:
-    """[height, width, groups, outputs in a group, inputs in a group]."""
+    """Arranges as [height, width, groups, outputs in a group, inputs in a group]."""
     return np.ascontiguousarray(w.reshape(groups, -1, *w.shape[1:]).transpose(2, 3, 0, 1, 4))
 
 

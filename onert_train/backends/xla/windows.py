@@ -23,7 +23,7 @@ class Layout(NamedTuple):
     axes: str  # "NHWC" or "NCHW".
 
     def spread(self, spatial: tuple[Any, Any], others: Any) -> tuple[Any, ...]:
-        """One value for each axis, from those of the height and the width."""
+        """Returns one value for each axis, from those of the height and the width."""
         return tuple({"H": spatial[0], "W": spatial[1]}.get(axis, others) for axis in self.axes)
 
 

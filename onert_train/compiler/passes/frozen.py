@@ -26,7 +26,7 @@ class Halves(NamedTuple):
 def cut_off_frozen(
     graph: Graph, samples: int, dropout: bool, kept_inputs: Sequence[int] = ()
 ) -> Halves | None:
-    """Apart, the layers whose results no step changes and the others. None unless keeping those results pays."""
+    """Splits the graph into a frozen backbone and a trainable tail, if caching the features pays."""
     sources = [at for at, operand in enumerate(graph.operands) if operand.storage is Storage.VARIABLE]
     if dropout:
         sources += [x.outputs[0] for x in graph.operations if isinstance(x.op, Dropout) and x.op.rate]

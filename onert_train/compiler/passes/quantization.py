@@ -141,7 +141,7 @@ def weight_ranges(graph: Graph, keys: Collection[str]) -> dict[str, str]:
 
 
 def without_rounding(graph: Graph) -> Graph:
-    """Only clamps activations, so that the loss has a slope."""
+    """Clamps activations without rounding them, so that the loss has a slope."""
 
     def clamp(rewriter: Rewriter, match: Match) -> Value | None:
         operation = match.operation

@@ -10,7 +10,7 @@ from onert_train.ops.batching import follow_batch
 
 
 def rebatch(graph: Graph, copies: int) -> Graph | None:
-    """The graph that maps `copies` inputs, joined along axis 0, to their outputs, joined likewise."""
+    """Returns the graph that maps `copies` inputs, joined along axis 0, to their outputs, joined likewise."""
     if copies == 1:
         return graph
     if (followed := follow_batch(graph, copies)) is None:

@@ -72,7 +72,7 @@ class Sample:
 
     @property
     def is_typed(self) -> bool:
-        """Whether a few decimals spell each value."""
+        """Tells whether a few decimals spell each value."""
         values = self.values.astype(np.float32)
         return not self._is_quantized and np.array_equal(self.values.round(4).astype(np.float32), values)
 
@@ -109,7 +109,7 @@ class Sample:
 
     @cached_property
     def diagonal(self) -> Array | None:
-        """The entries of a diagonal matrix."""
+        """Returns the entries of a diagonal matrix."""
         if self.values.ndim != 2 or np.count_nonzero(self.values) != min(self.values.shape):
             return None
         rows, columns = np.nonzero(self.values)
@@ -117,17 +117,17 @@ class Sample:
 
     @property
     def starts_at_angle_zero(self) -> bool:
-        """Whether the first row holds only sines and cosines of 0, for tables too short to show a wave."""
+        """Tells whether the first row holds only sines and cosines of 0, for tables too short to show a wave."""
         values = self.values
         return values.ndim > 1 and np.abs(values).max() <= 1 and bool(np.isin(values[0], (0, 1)).all())
 
     def _matrices(self) -> list[Array]:
-        """The kernel with a filter in each row, whichever end its outputs are at."""
+        """Returns the kernel with a filter in each row, whichever end its outputs are at."""
         values = np.atleast_2d(self.values)
         return [values.reshape(len(values), -1), values.reshape(-1, values.shape[-1]).T]
 
     def _is_sparse_mapping(self) -> bool:
-        """Whether each filter covers one stretch of its input, or the entries repeat as an adjacency matrix's do."""
+        """Tells whether each filter covers one stretch of its input, or entries repeat as in an adjacency matrix."""
         values, entries = self.values, self.values[self.values != 0]
         if values.min() < 0 or not 3 <= entries.size <= 0.75 * values.size:
             return False
@@ -164,7 +164,7 @@ class Sample:
         )
 
     def _keeps_brightness(self) -> bool:
-        """The taps of a small blur or change of colour space sum to 1, and those of its other filters to 0."""
+        """Recognises a small blur or change of colour space: its taps sum to 1, or to 0 in other filters."""
         return (
             self.values.size <= 16
             and not self._is_quantized
@@ -175,7 +175,7 @@ class Sample:
         )
 
     def _is_geometric(self) -> bool:
-        """As the few slopes of ALiBi are."""
+        """Recognises a geometric series, such as the few slopes of ALiBi."""
         powers = np.log2(np.abs(self.values))
         return powers.ndim == 1 and (not (powers % 1).any() or (_is_ramp(powers.tolist(), 0) or 0) > 1)
 
@@ -279,7 +279,7 @@ def _is_symmetric(line: Line, step: float) -> int | None:
 
 
 def _is_ramp(line: Line, step: float) -> int | None:
-    """Whether the levels are evenly spaced, as coordinates and distances are."""
+    """Tells whether the levels are evenly spaced, as coordinates and distances are."""
     gaps = np.diff(np.unique(line))
     if len(gaps) < 2:
         return None

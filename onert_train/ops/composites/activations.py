@@ -49,12 +49,12 @@ def floor_divide(a: Value, b: Value) -> Value:
 
 
 def threshold(x: Value, limit: float) -> Value:
-    """x where it is above `limit`, and zero elsewhere."""
+    """Keeps x where it is above `limit`, and gives zero elsewhere."""
     return select(x.lift(limit).apply(Less(), x), x, 0)
 
 
 def power(x: Value, exponent: float) -> Value:
-    """The common exponents become products and roots, which are faster and more exact."""
+    """Raises to a power. Common exponents become products and roots, which are faster and more exact."""
     if exponent == 0.5 and x.type.is_float:
         return x.sqrt()
     if exponent not in range(1, _LARGEST_PRODUCT + 1):

@@ -32,7 +32,7 @@ def einsum(equation: str, factors: Sequence[Value]) -> Value:
 
 
 def _parse(equation: str, factors: Sequence[Value]) -> tuple[list[str], str]:
-    """One label for each axis of each factor, and of the result."""
+    """Returns one label for each axis of each factor, and of the result."""
     left, arrow, result = equation.replace(" ", "").partition("->")
     written = left.split(",")
     misfit = ShapeError(f"the equation {equation!r} does not fit {', '.join(str(x.type) for x in factors)}")

@@ -23,12 +23,12 @@ Combine: TypeAlias = Callable[[Value, Value], Value]
 
 
 def _checked(indices: Value, size: int) -> Value:
-    """The indices counted from the front. Once flattened, one out of range would land on another element."""
+    """Counts indices from the front, and checks them: once flattened, a bad one would hit another element."""
     return indices.tracer.constant(indices.tracer.counting(size)).apply(Gather(0), indices)
 
 
 def positions(like: Value, shape: Shape, axis: int) -> Value:
-    """The position along `axis`, ready to broadcast against `shape`."""
+    """Returns the position along `axis`, ready to broadcast against `shape`."""
     aligned = [size if each == axis else 1 for each, size in enumerate(shape)]
     return like.tracer.constant(like.tracer.counting(shape[axis]).reshape(aligned))
 
@@ -41,7 +41,7 @@ def _flat(coordinates: list[Value], sizes: Shape) -> Value:
 
 
 def _flat_nd(shape: Shape, indices: Value, batch_axes: int) -> tuple[Value, int]:
-    """For tuples along the last axis of `indices`: each one's row, and how many axes of `shape` make the rows."""
+    """Returns the row of each tuple along the last axis of `indices`, and how many axes make the rows."""
     depth = batch_axes + (indices.shape[-1] if indices.rank else 0)
     if not 0 <= batch_axes < min(depth, indices.rank) or depth > len(shape):
         raise ShapeError(f"the indices {indices.type} do not address a tensor of shape {list(shape)}")
@@ -68,7 +68,7 @@ def _rows(x: Value, depth: int) -> Value:
 
 
 def gather(x: Value, indices: Value, axis: int, batch_axes: int = 0) -> Value:
-    """Each item of the first `batch_axes` axes of `x` has its own indices."""
+    """Gathers along an axis. Each item of the first `batch_axes` axes of `x` has its own indices."""
     if not batch_axes:
         return x.apply(Gather(axis), indices)
     if not 0 < batch_axes <= min(axis, indices.rank):
@@ -133,7 +133,7 @@ def scatter_elements(x: Value, indices: Value, updates: Value, axis: int, combin
 
 
 def top_k(x: Value, count: int, axis: int, largest: bool = True) -> tuple[Value, Value]:
-    """The values in order, and their int64 positions."""
+    """Returns the values in order, and their int64 positions."""
     if not 0 <= count <= x.shape[axis]:
         raise ShapeError(f"axis {axis} of {x.type} does not have {count} elements")
     order = take_range((x if largest else opposite(x)).apply(ArgSort(axis)), axis, range(count))

@@ -13,7 +13,7 @@ from onert_train.ops.value import Value
 
 
 def resample(x: Value, axis: int, indices: Array, weights: Array | None = None) -> Value:
-    """Output `i` is the sum over taps `t` of `weights[t, i] * x[indices[t, i]]`. Edges repeat."""
+    """Makes output `i` the sum over taps `t` of `weights[t, i] * x[indices[t, i]]`. Edges repeat."""
     inside = np.clip(indices, 0, x.shape[axis] - 1)
     aligned = (-1, *(1,) * (x.rank - 1 - axis))
     terms: list[Value] = []
@@ -30,12 +30,12 @@ def resample(x: Value, axis: int, indices: Array, weights: Array | None = None) 
 
 
 def nearest(x: Value, axis: int, sources: Array) -> Value:
-    """`sources` holds the position that each output copies."""
+    """Copies each output from its position in `sources`."""
     return resample(x, axis, sources.astype(np.int64)[None])
 
 
 def linear(x: Value, axis: int, sources: Array) -> Value:
-    """`sources` holds the fractional position that each output is interpolated at."""
+    """Interpolates each output at its fractional position in `sources`."""
     below = np.floor(sources)
     return resample(
         x,

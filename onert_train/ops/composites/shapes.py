@@ -70,18 +70,18 @@ def tile(x: Value, repeats: Sequence[int]) -> Value:
 
 
 def take(x: Value, axis: int, indices: Sequence[int] | np.ndarray) -> Value:
-    """By indices that are known now."""
+    """Gathers by indices that are known now."""
     return x.apply(Gather(axis), x.tracer.constant(np.array(indices, INT32)))
 
 
 def never_trained(x: Value) -> Value:
-    """A constant loses its name, and with it the chance to be taken for a weight."""
+    """Takes a constant's name, and with it the chance to be taken for a weight."""
     data = x.tracer.operands[x.index].data
     return x if data is None else x.tracer.constant(data)
 
 
 def pad_with_self(x: Value, widths: Sequence[tuple[int, int]], mode: str) -> Value:
-    """`mode` is NumPy's: "reflect", "symmetric", "edge" or "wrap"."""
+    """Pads in one of NumPy's modes: "reflect", "symmetric", "edge" or "wrap"."""
     require_rank(x.type, len(widths), "input")
     for axis, pair in enumerate(widths):
         if min(pair) < 0 or (max(pair) and not x.shape[axis]):
@@ -94,7 +94,7 @@ def pad_with_self(x: Value, widths: Sequence[tuple[int, int]], mode: str) -> Val
 
 
 def depth_to_space(x: Value, block: int, channels_outermost: bool = False) -> Value:
-    """On channels-last images. A pixel's depth is [rows, columns, channels], or [channels, rows, columns]."""
+    """Spreads the depth of channels-last pixels, which is [rows, columns, channels] or [channels, rows, columns]."""
     require_rank(x.type, 4, "image")
     batch, height, width, depth = x.shape
     if block < 1 or depth % (block * block):

@@ -20,19 +20,19 @@ from onert_train.ops.value import Value
 
 
 def widened(x: Value) -> Value:
-    """In a type fit for sums and squares: float32 for half precision, and float64 for integers."""
+    """Casts to a type fit for sums and squares: float32 for half precision, and float64 for integers."""
     return x.astype(np.promote_types(x.dtype, FLOAT32) if x.type.is_float else FLOAT64)
 
 
 def reduce_max(x: Value, axes: Sequence[int] | None, keepdims: bool) -> Value:
-    """Of booleans, whether any holds."""
+    """Returns the maximum or, of booleans, whether any holds."""
     if x.dtype == BOOL:
         return x.astype(INT32).sum(axes, keepdims).astype(BOOL)
     return x.reduce(Max, axes, keepdims)
 
 
 def reduce_min(x: Value, axes: Sequence[int] | None, keepdims: bool) -> Value:
-    """Of booleans, whether all hold."""
+    """Returns the minimum or, of booleans, whether all hold."""
     if x.dtype == BOOL:
         return (1 - (1 - x.astype(INT32)).sum(axes, keepdims).sign()).astype(BOOL)
     return opposite(opposite(x).reduce(Max, axes, keepdims))
@@ -57,20 +57,20 @@ def normalize(x: Value, axes: Sequence[int], epsilon: float, centers: bool = Tru
 
 
 def moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value, Value]:
-    """`x` less its mean, the mean, and the variance. The reduced axes stay."""
+    """Returns `x` less its mean, the mean, and the variance. The reduced axes stay."""
     mean = x.mean(axes, keepdims=True)
     centered = x - mean
     return centered, mean, (centered * centered).mean(axes, keepdims=True)
 
 
 def standardize(x: Value, axes: Sequence[int], epsilon: float) -> Value:
-    """As `normalize`, but in the layout that `x` has: for axes that are not the last."""
+    """Normalises in the layout that `x` has, for axes that are not the last."""
     centered, _, variance = moments(x, axes)
     return centered * (1 / (variance + epsilon).sqrt())
 
 
 def root(x: Value, order: int) -> Value:
-    """Its slope at zero is zero and not infinite, as for PyTorch's norms."""
+    """Takes a square root whose slope at zero is zero and not infinite, as for PyTorch's norms."""
     if order == 1:
         return x
     is_zero = x.apply(Equal(), 0)
@@ -78,12 +78,12 @@ def root(x: Value, order: int) -> Value:
 
 
 def norm(x: Value, axes: Sequence[int], order: int) -> Value:
-    """The reduced axes stay."""
+    """Returns the norm over some axes, which stay."""
     return root(power(abs(x) if order % 2 else x, order).sum(axes, keepdims=True), order)
 
 
 def local_response(x: Value, before: int, after: int, bias: float, alpha: float, beta: float) -> Value:
-    """Along the last axis: x / (bias + alpha * the sum of its neighbours' squares) ^ beta."""
+    """Computes x / (bias + alpha * the sum of its neighbours' squares) ^ beta along the last axis."""
     last, channels = x.rank - 1, x.shape[-1]
     before, after = min(before, channels), min(after, channels)
     squares = (x * x).apply(Pad((*[(0, 0)] * last, (before, after))))

@@ -58,7 +58,7 @@ def loop(node: Node, limit: Value | None = None, holds: Value | None = None, *in
 
 
 def _whenever(emit: Callable[..., Value], type: TensorType, *inputs: Value) -> Value:
-    """`emit` of the inputs: now, or when their shapes are known."""
+    """Calls `emit` on the inputs: now, or when their shapes are known."""
     return tracer_of(inputs[0]).attempt(lambda given: [emit(*given)], inputs, (type,))[0]
 
 
@@ -116,7 +116,7 @@ def _scan(node: Node, inputs: Sequence[Value], directions: str) -> list[Value]:
 
 
 def _ways(node: Node, axes: str, directions: str, count: int) -> list[tuple[int, int]]:
-    """Each sequence's axis, and 1 or -1 for its direction."""
+    """Returns each sequence's axis, and 1 or -1 for its direction."""
     along, backwards = node.ints(axes, [0] * count), node.ints(directions, [0] * count)
     if not len(along) == len(backwards) == count:
         raise FileError(f"its attributes {axes!r} and {directions!r} must have {count} element(s)")

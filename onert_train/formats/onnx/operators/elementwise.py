@@ -215,6 +215,6 @@ def geglu(node: Node, gate: Value, x: Value) -> Value:
 
 
 def _number(value: Value) -> float | None:
-    """The value's one element, if that is known now."""
+    """Returns the value's one element, if that is known now."""
     data = tracer_of(value).known(value) if value.type.size == 1 else None
     return None if data is None else data.item()

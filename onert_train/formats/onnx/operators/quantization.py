@@ -89,7 +89,7 @@ def _grouped(own: Quantization, real: Value, name: str) -> Quantization:
 def _parameters(
     node: Node, x: Value, scale: Value, zero_point: Value | None, dtype: DType
 ) -> tuple[Value, Value]:
-    """As float32 that broadcasts against `x`."""
+    """Returns them as float32 that broadcasts against `x`."""
     if node.int("block_size", 0) or dtype.kind not in "iu":
         raise UnsupportedError(
             "only integers with one scale for a tensor, or for each channel, are supported"

@@ -120,7 +120,7 @@ def hardmax(node: Node, x: Value) -> Value:
 
 
 def _along_axis(node: Node, x: Value, function: Callable[[Value, int], Value]) -> Value:
-    """Before opset 13, the axis and all that follow it count as one."""
+    """Applies it along the axis. Before opset 13, the axis and all that follow it count as one."""
     axis = x.axis(node.int("axis", -1 if node.opset >= 13 else 1))
     if not x.type.size:
         return x

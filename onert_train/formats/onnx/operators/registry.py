@@ -42,7 +42,7 @@ OPERATORS: dict[str, Operator] = {}
 
 
 def operator(kind: str, allows_dynamic: bool = False) -> Callable[[Function], Function]:
-    """`kind` is "Relu", or for another domain "com.microsoft:Gelu"."""
+    """Registers the importer of a kind: "Relu", or for another domain "com.microsoft:Gelu"."""
 
     def register(importer: Function) -> Function:
         OPERATORS[kind] = Operator(importer, allows_dynamic)

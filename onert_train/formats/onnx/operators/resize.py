@@ -100,7 +100,7 @@ def _resized(
 
 
 def _sources(mode: str, old: int, new: int, scale: float, bounds: tuple[float, float]) -> Array:
-    """Where each output lies in the input. In single precision, so that ties fall as in ONNX Runtime."""
+    """Returns where each output lies in the input. In single precision, so that ties fall as in ONNX Runtime."""
     at = np.arange(new, dtype=np.float32)
     if mode == _CROP:
         start, end = np.float32(bounds[0]), np.float32(bounds[1])

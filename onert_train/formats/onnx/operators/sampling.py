@@ -44,7 +44,7 @@ def grid_sample(node: Node, x: Value, grid: Value) -> Value:
 
 
 def _taps(node: Node, coordinate: Value, size: int) -> list[tuple[Value, Value]]:
-    """The indices that are read along one axis, each with its weight."""
+    """Returns the indices that are read along one axis, each with its weight."""
     margin = 0.0 if node.int("align_corners", 0) else 0.5
     extent = size - 1 + 2 * margin
     at = (coordinate + 1) * (extent / 2) - margin

@@ -119,7 +119,7 @@ def _padded(image: Value, padding: tuple[Pair, Pair], fill: float = 0.0) -> Valu
 
 
 def _pool_windows(node: Node, x: Value, image: Value) -> tuple[Window, Window]:
-    """As stated, and with the further padding that `ceil_mode` implies."""
+    """Returns the window as stated, and with the further padding that `ceil_mode` implies."""
     window = _window(node, x, image, _pair(node.ints("kernel_shape"), x, 1, "window sizes"))
     if not node.int("ceil_mode", 0):
         return window, window
@@ -134,7 +134,7 @@ def _pool_windows(node: Node, x: Value, image: Value) -> tuple[Window, Window]:
 
 
 def _may_miss(window: Window, image: Value) -> bool:
-    """Whether a window might hold nothing but padding, which the IR's pools refuse."""
+    """Tells whether a window might hold nothing but padding, which the IR's pools refuse."""
     return any(
         max(window.padding[axis]) >= window.span(axis)
         or (window.size[axis] > 1 and window.dilation[axis] > size)
@@ -157,7 +157,7 @@ def max_pool(node: Node, x: Value) -> list[Value]:
 
 
 def _winners(image: Value, window: Window, steps: Pair, by_columns: bool) -> Value:
-    """The place of each window's maximum in the flattened, channels-first input."""
+    """Returns the place of each window's maximum in the flattened, channels-first input."""
     batch, height, width, channels = image.shape
     image.type.with_shape((batch, *steps, prod(window.size), channels)).check()
     image.tracer.reserve_table(steps[0] * window.size[0] + steps[1] * window.size[1] + batch * channels)

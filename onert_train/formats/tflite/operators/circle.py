@@ -20,7 +20,7 @@ _GPT_NEOX = 0
 
 @operator("INSTANCE_NORM", Options("InstanceNormOptions", 254, epsilon="f", fused_activation_function="b"))
 def instance_norm(options: Table, x: Value, scale: Value, offset: Value) -> Value:
-    """On [batch, height, width, channels], or on [batch, channels, length]."""
+    """Normalises [batch, height, width, channels], or [batch, channels, length]."""
     if x.rank not in (3, 4):
         raise ShapeError(f"the input must have rank 3 or 4, but is {x.type}")
     axes, aligned = ((1, 2), (-1,)) if x.rank == 4 else ((2,), (-1, 1))

@@ -41,7 +41,7 @@ def resize_nearest_neighbor(options: Table, x: Value, size: Value) -> Value:
 
 
 def _positions(options: Table, x: Value, size: Value) -> Iterator[tuple[int, Array]]:
-    """Where each output lies in the input. In float32, whose rounding decides ties in LiteRT."""
+    """Returns where each output lies in the input. In float32, whose rounding decides ties in LiteRT."""
     old_sizes, new_sizes = image_size(x.type), integers(size, "size")
     if len(new_sizes) != 2 or not 0 < min(*old_sizes, *new_sizes) <= max(new_sizes) <= MAX_ATTRIBUTE_LENGTH:
         raise ShapeError(f"{x.type} cannot be resized to {new_sizes}")

@@ -90,7 +90,7 @@ def transpose_conv(options: Table, shape: Value, w: Value, x: Value, bias: Value
 
 
 def transpose_conv_with_bias(options: bytes, x: Value, w: Value, bias: Value) -> Value:
-    """MediaPipe's. Its options are a C struct, and it works out the output's size itself."""
+    """Imports MediaPipe's operator, whose options are a C struct, and which works out the output's size."""
     require_rank(w.type, 4, "filter")
     padding, stride_w, stride_h = unpack_from("<3i", options.ljust(12, b"\0"))
     if padding not in (_C_SAME, _C_VALID) or min(stride_h, stride_w) < 1:

@@ -53,7 +53,7 @@ def one_hot(options: Table, indices: Value, depth: Value, on: Value, off: Value)
 
 @operator("DYNAMIC_UPDATE_SLICE")
 def dynamic_update_slice(options: Table, x: Value, update: Value, starts: Value) -> Value:
-    """The starts stay data, so that a cache's position can change without a new plan."""
+    """Keeps the starts as data, so that a cache's position can change without a new plan."""
     sizes = list(zip(x.shape, update.shape, strict=False))
     if update.rank != x.rank or starts.shape != (x.rank,) or any(part > whole for whole, part in sizes):
         raise ShapeError(f"the update {update.type} at {starts.type} does not fit in {x.type}")
@@ -118,6 +118,6 @@ _register_segments("UNSORTED_SEGMENT_PROD", lambda x: x.reduce(Prod, [0], False)
 
 
 def _matches(indices: Value, count: int) -> Value:
-    """Along a new last axis, whether the index is 0, 1 and so on."""
+    """Tells, along a new last axis, whether the index is 0, 1 and so on."""
     indices.type.with_shape((count,)).check()
     return indices.reshape((*indices.shape, 1)).apply(Equal(), indices.tracer.counting(count, INT32))
