@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from onert_train.backends.native.commands import Command, Site, Tensor, integers, lowers
 from onert_train.backends.native.fused import Fused
-from onert_train.backends.native.GEMMs import gemm, panel_width
+from onert_train.backends.native.gemm import gemm, panel_width
 from onert_train.backends.native.sweeps import Sweep, backward, forward
 from onert_train.backends.native.winograd import Winograd
 from onert_train.ir import Graph, Op, Operation, Shape

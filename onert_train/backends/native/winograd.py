@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from onert_train.backends.native.commands import Command, Site, integers, lowers, reals
 from onert_train.backends.native.fused import UNFUSED, WinogradFilter
-from onert_train.backends.native.GEMMs import gemm, panel_width
+from onert_train.backends.native.gemm import gemm, panel_width
 from onert_train.ir import Op, Shape
 from onert_train.ops.convolution import Conv2D, Conv2DInputGradient
 
