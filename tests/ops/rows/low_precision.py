@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onert_train.ops import narrow as ops
+from onert_train.ops import low_precision as ops
 from onert_train.ops.step import AdamUpdate
 from tests.ops.case import OpCase, Sample, given, integers, normal, positive
 from tests.ops.rows.step import ADAM, RATE, adam
