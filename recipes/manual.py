@@ -22,7 +22,7 @@ from onert_train.ops.base import Differentiable
 
 from .pages import DOCS, filled
 
-MODULES = ("", ".data", ".losses", ".optimizers", ".observers", ".federated")
+MODULES = ("", ".tasks", ".data", ".losses", ".metrics", ".optimizers", ".observers", ".federated")
 
 # The members that are public, with their signatures. Other classes show only their constructor.
 METHODS = {
@@ -33,6 +33,7 @@ METHODS = {
     "Builder": "input weight constant conv2d depthwise_conv2d dense max_pool average_pool pad concat finish",
     "Dataset": "split subset class_numbers",
     "Loss": "targets emit predictions",
+    "Metric": "start add result",
     "Optimizer": "init update init_all update_all",
     "Observer": "before_run after_run before_layer after_layer on_compile after_compile",
     "MinMax": "save",
@@ -50,11 +51,15 @@ MEMBERS = {
     "Loss": "terms inputs relates_samples",
     "Output": "value logits spec",
     "OutputSpec": "name shape holds classes",
+    "Result": "task trainer facts cautions history comparison is_held_out doubts written",
+    "Job": "options fact caution",
+    "Recipe": "options rates most_epochs",
+    "Listener": "on_fact on_caution on_section on_result",
     "Step": "learning_rate number loss",
     "Event": "layer phase backend operations inputs outputs values results multiply_adds",
     "Compiled": "kind graph sequences offsets shared_bytes lane_bytes lanes",
 }
-CONSTRUCTED = ("Trainer", "Builder")
+CONSTRUCTED = ("Trainer", "Builder", "Listener")
 
 
 def pages() -> dict[Path, str]:
@@ -73,7 +78,9 @@ def commands() -> Mapping[str, argparse.ArgumentParser]:
 
 
 def _flags() -> Iterator[str]:
-    yield "\n".join(_item(f"`{name}`", parser.description or "") for name, parser in commands().items())
+    yield "\n".join(
+        _item(f"`{name}`", _first_paragraph(parser.description)) for name, parser in commands().items()
+    )
     yield "## Flags"
     takers = defaultdict(list)
     for name, parser in commands().items():
@@ -107,10 +114,7 @@ def _python() -> Iterator[str]:
         yield f"### {module.__name__}"
         members = {name: getattr(module, name) for name in module.__all__}
         yield "\n".join(
-            line
-            for name, each in members.items()
-            if not inspect.ismodule(each)
-            for line in _entry(name, each)
+            line for name, each in members.items() if callable(each) for line in _entry(name, each)
         )
 
 
@@ -134,9 +138,12 @@ def _signature(function: Any) -> str:
 
 def _summary(member: Any) -> str:
     """Returns the docstring's first paragraph."""
-    text = member.__doc__ or ""
-    is_automatic = text.startswith(f"{member.__name__}(")  # As a dataclass gets.
-    return "" if is_automatic else " ".join(text.strip().partition("\n\n")[0].split())
+    text = _first_paragraph(member.__doc__)
+    return "" if text.startswith(f"{member.__name__}(") else text  # A dataclass gets such a one by itself.
+
+
+def _first_paragraph(text: str | None) -> str:
+    return " ".join((text or "").strip().partition("\n\n")[0].split())
 
 
 def _item(code: str, meaning: str, indent: str = "") -> str:
