@@ -64,7 +64,7 @@ def _chart(run: Run, name: str) -> Html:
     # An interrupted run has steps beyond its last whole epoch.
     start, end = run.first_epoch - 1, max(run.epochs[-1], *(at for at, _ in points))
     x = epoch_axis(start, end) if len(run.epochs) > 1 else linear_axis(start, end)
-    y = _value_axis(name, values)
+    y = _value_axis(run, name, values)
     title += ", log scale" if y.is_log else ""
     gaps = [max(ceil(at), run.first_epoch) for at, value in points if not is_drawable(value)]
     note = (
@@ -75,9 +75,9 @@ def _chart(run: Run, name: str) -> Html:
     return figure(title, line_chart(title, series, x, y, run.best_epoch), note)
 
 
-def _value_axis(name: str, values: Sequence[float]) -> Axis:
+def _value_axis(run: Run, name: str, values: Sequence[float]) -> Axis:
     low, high = float(min(values)), float(max(values))
-    if not higher_is_better(name) and low > 1e-30 and high > _LOG_SPAN * low:
+    if not higher_is_better(name, run.metrics) and low > 1e-30 and high > _LOG_SPAN * low:
         return log_axis(low, high)
     return linear_axis(low, high, percent=is_share(name))
 

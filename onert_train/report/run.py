@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from onert_train.ir import Array
+from onert_train.metrics.base import MetricList
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Run:
     peak_resident: int | None
     samples: int  # Trained on in an epoch.
     doubts: Sequence[str] = ()  # Why the verdict may not hold.
+    metrics: MetricList = ()  # Objects among them say which way their scores improve.
     illustration: str = ""  # The task's own section, with real samples.
     start: Mapping[str, float] = field(default_factory=dict)  # The validation scores before the first epoch.
 

@@ -24,18 +24,18 @@ def score_text(name: str, value: float) -> str:
 
 
 def comparison(run: Run) -> str:
-    tiles = [_tile(name, run.before.get(name), after) for name, after in run.after.items()]
+    tiles = [_tile(run, name, after) for name, after in run.after.items()]
     return section("Before and after", run.subject, tag("dl", *tiles, class_="tiles")) if tiles else ""
 
 
-def _tile(name: str, before: float | None, after: float) -> Html:
+def _tile(run: Run, name: str, after: float) -> Html:
     parts: list[str] = [tag("dt", score_label(name)), tag("dd", score_text(name, after), class_="after")]
-    if before is not None:
-        parts += [tag("dd", f"from {score_text(name, before)}"), _change(name, before, after)]
+    if (before := run.before.get(name)) is not None:
+        parts += [tag("dd", f"from {score_text(name, before)}"), _change(run, name, before, after)]
     return tag("div", *parts)
 
 
-def _change(name: str, before: float, after: float) -> str:
+def _change(run: Run, name: str, before: float, after: float) -> str:
     if not isfinite(after):
         return tag("dd", "not finite", class_="worse")
     if not isfinite(before):
@@ -44,5 +44,5 @@ def _change(name: str, before: float, after: float) -> str:
         return tag("dd", "no change")
     gap = abs(after - before)
     amount = f"{gap * 100:.2f} points" if is_share(name) else score_text(name, gap)
-    judgement = "better" if (after > before) == higher_is_better(name) else "worse"
+    judgement = "better" if (after > before) == higher_is_better(name, run.metrics) else "worse"
     return tag("dd", f"{amount} {judgement}", class_=judgement)

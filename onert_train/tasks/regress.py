@@ -42,4 +42,4 @@ def has_real_labels(job: Job, model: Model) -> bool:
     """Tells whether the job's loss, given or inferred, is a regression's, on labels that are no classes."""
     data = job.once(reading.Files, model).assembled(model)[0]
     losses = plain_losses(job, sized_for(model, [x.shape for x in data.x]), data)
-    return all(loss.kind == "regression" for loss in losses) and data.class_numbers() is None
+    return all(loss.kind in ("regression", None) for loss in losses) and data.class_numbers() is None

@@ -14,6 +14,7 @@ from onert_train.data.kinds import Inputs
 from onert_train.ir import Array
 from onert_train.ir.errors import OptionError
 from onert_train.losses import Loss, resolve_loss
+from onert_train.metrics.base import MetricList
 from onert_train.model.model import Model
 from onert_train.tasks.job import reading
 from onert_train.tasks.job.facts import state_inputs, state_losses
@@ -121,7 +122,7 @@ class Task:
             raise OptionError(f"`class_weights` and `label_smoothing` need a cross-entropy, not {name}.")
         return losses
 
-    def metrics(self, job: Job, model: Model) -> Sequence[Any]:
+    def metrics(self, job: Job, model: Model) -> MetricList:
         """Returns the metrics, as names or objects, that are measured beside the user's."""
         return ()
 

@@ -10,7 +10,9 @@ import numpy as np
 from onert_train.adapt.selectors import list_weights
 from onert_train.data import Dataset
 from onert_train.ir.errors import OptionError
-from onert_train.metrics.streaming import TOTALS, Kind, applies
+from onert_train.ir.types import ceil_div
+from onert_train.metrics.base import Metric, MetricList
+from onert_train.metrics.streaming import TOTALS, Kind, applies, higher_is_better
 from onert_train.model.model import Model
 from onert_train.observers import Observer
 from onert_train.tasks.job import facts, optimizer, setup
@@ -69,13 +71,17 @@ class Training:
         """Scores the model as it came, and gives the trainer the task's initial weights."""
         is_held_out, options = self._held_out is not None, self._job.options
         data = self._train if self._held_out is None else self._held_out
-        has_classes = any(applies("confusion", loss.kind) for loss in self._losses)
-        metrics = [*self._metrics, *(["confusion"] if options.report and has_classes else []), TOTALS]
+        extras = ["confusion", TOTALS] if options.report else [TOTALS]
+        metrics = [
+            *self._metrics,
+            *(x for x in extras if any(applies(x, loss.kind) for loss in self._losses)),
+        ]
         before = untuned = self.trainer.evaluate(data, metrics=metrics)
         if self._initial:
             untuned = self._initialized(self.trainer).evaluate(data, metrics=metrics)
         if deciding := self._deciding:
-            self._keep = keeps_within_noise(self._monitor, np.array(deciding.samples), before[deciding.name])
+            rises = higher_is_better(deciding.name, metrics)
+            self._keep = keeps_within_noise(rises, np.array(deciding.samples), before[deciding.name])
         facts.state_scores(self._job, "Start" if self._initial else "Before", untuned)
         self.curve.start = untuned if is_held_out else {}
         # The guard judges by the score that chose the epoch. One on the training data cannot judge.
@@ -128,7 +134,8 @@ class Training:
             options.seed,
         )
         ends_run = not (options.epochs or options.patience)
-        plateaus = Plateaus(rate, [self._watched, self._monitor], -(-self._train.size // samples), ends_run)
+        updates = ceil_div(self._train.size, samples)
+        plateaus = Plateaus(rate, [self._watched, self._monitor], self._metrics, updates, ends_run)
         description = optimizer.description(options, f"learning rate {rate:g}, lower when progress stalls")
         source = "chosen in short trials" if len(rates) > 1 else "the task's own"
         self._job.fact("Optimizer", description, f"{source}; `learning_rate` sets it")
@@ -148,9 +155,10 @@ class Training:
         return trainer
 
 
-def _with_monitored(metrics: list[Any], monitor: str) -> list[Any]:
+def _with_monitored(metrics: MetricList, monitor: str) -> MetricList:
     name = monitor.removeprefix("val_")
-    is_known = name in ("accuracy", *(getattr(each, "name", each) for each in metrics))
-    return (
-        [*metrics, name] if not is_known and any(applies(name, kind) for kind in get_args(Kind)) else metrics
-    )
+    known = [
+        x for each in ("accuracy", *metrics) for x in (each.names if isinstance(each, Metric) else [each])
+    ]
+    is_missing = name not in known and any(applies(name, kind) for kind in get_args(Kind))
+    return [*metrics, name] if is_missing else metrics

@@ -5,6 +5,7 @@ import pytest
 import onert_train as ot
 from onert_train.cli import main
 from onert_train.ir.errors import OptionError
+from onert_train.metrics.base import Metric
 from onert_train.report.markup import section
 
 RANDOM = np.random.default_rng(0)
@@ -117,6 +118,48 @@ def test_a_task_of_the_users_own(tmp_path):
         error, rel=1e-4
     )
     assert "<h2>Rebuilt &lt;samples&gt;</h2>" in files["report"].read_text()
+
+
+class Agreement(ot.losses.Loss):
+    def targets(self, outputs):
+        return [ot.losses.Target("sign", ())]
+
+    def emit(self, outputs, targets, inputs):
+        return [(outputs[0].value[:, 0] - targets[0]) * (outputs[0].value[:, 0] - targets[0])]
+
+
+class SameSign(Metric):
+    names, higher_is_better, same, seen = ["same_sign"], True, 0, 0
+
+    def add(self, predictions, targets):
+        self.same += np.sum(predictions[:, 0] * targets > 0)
+        self.seen += len(targets)
+
+    def result(self):
+        return {"same_sign": self.same / self.seen}
+
+
+class Signs(ot.Task):
+    def read(self, job, model):
+        return ot.tasks.dataset(job.options.data, np.sign(job.options.data[:, 0] - 1))
+
+    def losses(self, job, model, data):
+        return [Agreement()]
+
+    def metrics(self, job, model):
+        return [SameSign()]
+
+    def deciding_score(self, job, model, held_out, loss):
+        return ot.tasks.DecidingScore("same_sign", [held_out.size])
+
+
+def test_a_tasks_own_loss_trains_and_its_own_metric_decides(tmp_path):
+    files = {"export": tmp_path / "tuned.tflite", "report": tmp_path / "run.html"}
+    result = ot.finetune(network(4), X, task=Signs(), epochs=10, **files)
+    assert list(result.comparison.deciding) == ["same_sign"]
+    assert result.comparison.after["same_sign"] > max(0.9, result.comparison.before["same_sign"])
+    assert np.mean((ot.Session(ot.load(files["export"])).run([X])[0][:, 0] > 0) == (X[:, 0] > 1)) > 0.9
+    assert 'class="worse"' not in files["report"].read_text()
 
 
 def test_predict_ranks_the_classes():

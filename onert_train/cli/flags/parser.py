@@ -56,7 +56,6 @@ def add_flags(parser: argparse.ArgumentParser, flags: Flags, is_brief: bool) -> 
         action = groups[title].add_argument(
             flag(name),
             dest=name,
-            required=name in flags.required,
             help=text + " (may be repeated)" * option.repeats,
             **_action(name),
         )
@@ -100,6 +99,9 @@ def options_of(parser: argparse.ArgumentParser, flags: Flags, words: Sequence[st
         wrong = next((word.partition("=")[0] for word in unknown if word.startswith("-")), "")
         meant = " or ".join(map(flag, similar(wrong, known))) if wrong else ""
         parser.error(f"unrecognized arguments: {' '.join(unknown)}" + (meant and f". Did you mean {meant}?"))
+    for name in flags.required:  # Only now, since a misspelt flag may be the one that is missing.
+        if getattr(given, name) is None:
+            parser.error(f"the following arguments are required: {flag(name)}")
     try:
         return Options.parse(vars(given), flags.names)
     except OptionError as error:

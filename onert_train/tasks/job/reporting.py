@@ -37,7 +37,7 @@ class Curve(Callback):
             self.points, self._stretch = [(b[0], (a[1] + b[1]) / 2) for a, b in pairs], 2 * self._stretch
 
 
-def write_report(job: Job, result: Result, curve: Curve, samples: str, path: Path) -> None:
+def write_report(job: Job, result: Result, curve: Curve, illustration: str, path: Path) -> None:
     from onert_train import report
 
     folders = {each.parent for each in job.paths()}
@@ -73,7 +73,8 @@ def write_report(job: Job, result: Result, curve: Curve, samples: str, path: Pat
         budget=job.options.memory_budget,
         peak_resident=_peak_resident(),
         samples=curve.samples,
-        illustration=samples,
+        illustration=illustration,
+        metrics=comparison.after.metrics,
     )
     report.write_report(run, path)
     job.fact("Report", str(path))

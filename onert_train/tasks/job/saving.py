@@ -15,6 +15,7 @@ from onert_train.files.atomic import staged_file
 from onert_train.formats.nnpackage.members import MANIFEST
 from onert_train.ir.errors import Error, FileError, NonFiniteError, OptionError, WorseModelError
 from onert_train.ir.text import size
+from onert_train.metrics.base import MetricList
 from onert_train.model.model import Model, destination
 from onert_train.tasks.job.job import Job
 from onert_train.training.checkpoints.autosave import previous
@@ -77,7 +78,7 @@ class Judge(NamedTuple):
 
     data: Dataset
     is_held_out: bool
-    metrics: Sequence[Any]
+    metrics: MetricList
     monitor: str | None  # The deciding score. None leaves it to the guard.
     before: Scores
 

@@ -11,6 +11,7 @@ import numpy as np
 from onert_train.data import Dataset
 from onert_train.ir import Array
 from onert_train.ir.errors import NonFiniteError
+from onert_train.metrics.base import MetricList
 from onert_train.metrics.streaming import higher_is_better
 from onert_train.training.trainer import Callback, Trainer
 
@@ -73,20 +74,21 @@ def choose_rate(
     return rates[min((at for at, loss in losses.items() if loss <= enough), default=first)]
 
 
-def keeps_within_noise(monitor: str, counts: Array, floor: float) -> Callable[[float, float], bool]:
+def keeps_within_noise(is_share: bool, counts: Array, floor: float) -> Callable[[float, float], bool]:
     """Prefers a later epoch unless it is worse than the best by a standard error, or worse than `floor` at all.
 
     On a few held-out samples the best score is mostly luck, and falls to an epoch that has not finished learning.
     `counts` are the held-out samples of each class that the score averages over.
+    It is a share of them, or else a loss.
     """
     counts = counts[counts > 0]
     scale = float(np.sqrt((1 / counts).sum()) / len(counts))
 
     def keeps(score: float, best: float) -> bool:
-        if not higher_is_better(monitor):
+        if not is_share:
             return score <= min(best * (1 + scale / 2), floor)
         # Even a perfect score may be a sample too high.
-        error = max(scale * np.sqrt(best * (1 - best)), 1.01 / (len(counts) * counts.min()))
+        error = max(scale * np.sqrt(max(best * (1 - best), 0)), 1.01 / (len(counts) * counts.min()))
         return bool(score >= max(best - error, floor))
 
     return keeps
@@ -98,9 +100,12 @@ class Plateaus(Callback):
     It is a function of the trainer's history, so a resumed run follows it too.
     """
 
-    def __init__(self, rate: float, scores: Sequence[str], steps_per_epoch: int, ends_run: bool) -> None:
+    def __init__(
+        self, rate: float, scores: Sequence[str], metrics: MetricList, steps_per_epoch: int, ends_run: bool
+    ) -> None:
         self.history: Callable[[], Sequence[Mapping[str, float]]] = list
         self._rate, self._scores, self._ends_run = rate, scores, ends_run
+        self._signs = np.array([-1 if higher_is_better(name, metrics) else 1 for name in scores])
         self._patience = int(np.clip(-(-_PLATEAU_STEPS // steps_per_epoch), *_PLATEAU_EPOCHS))
         self._counted = 0, 0  # The epochs that were looked at, and their plateaus.
 
@@ -112,9 +117,8 @@ class Plateaus(Callback):
 
     def _plateaus(self) -> int:
         if len(history := self.history()) != self._counted[0] and history:
-            signs = np.array([-1 if higher_is_better(name) else 1 for name in self._scores])
-            scores = signs * [[record.get(name, np.nan) for name in self._scores] for record in history]
-            best, waited, plateaus = np.full(len(signs), inf), 0, 0
+            scores = self._signs * [[record.get(name, np.nan) for name in self._scores] for record in history]
+            best, waited, plateaus = np.full(len(self._signs), inf), 0, 0
             for score in scores:
                 is_better = score < best - _PROGRESS * abs(scores[0])
                 best, waited = np.where(is_better, score, best), 0 if is_better.any() else waited + 1
