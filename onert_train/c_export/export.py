@@ -72,7 +72,7 @@ def export_c(
 
 
 def _require_own(root: Path, name: str) -> None:
-    """A project's own CMakeLists.txt must not be replaced."""
+    """Refuses a folder of other files, since a project's own CMakeLists.txt must not be replaced."""
     try:
         if not root.exists() or all(each.name.startswith(".") for each in root.iterdir()):
             return

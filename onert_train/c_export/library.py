@@ -18,6 +18,7 @@ from onert_train.compiler.training.updates import RATE, STEP, state_variable
 from onert_train.data.batching import TensorSpec
 from onert_train.ir import FLOAT32
 from onert_train.ir.errors import OptionError, UnsupportedError
+from onert_train.ir.types import round_up
 from onert_train.training.dropout import first_key
 from onert_train.training.spec import TrainingSpec
 from onert_train.training.trainer import Trainer
@@ -80,7 +81,7 @@ def compile_library(trainer: Trainer, isa: str, threads: int, budget: str | int 
         RATE: rate,
         STEP: step,
     }
-    state_bytes = -(-(keys + key_count * _WORD) // ALIGNMENT) * ALIGNMENT
+    state_bytes = round_up(keys + key_count * _WORD, ALIGNMENT)
     weight_bytes = min(optimizer.values(), default=layout.nbytes)
     target = device_target(native.load().isas[isa], threads, budget, weight_bytes, state_bytes - weight_bytes)
     constants = Constants()

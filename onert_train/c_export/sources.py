@@ -41,7 +41,7 @@ class _Argument(NamedTuple):
 
 
 def files(library: Library, model: Model, name: str) -> Iterator[tuple[str, bytes]]:
-    """Each file's path in the folder, and its content. The header comes first, since it marks the folder as ours."""
+    """Gives each file's path and content. The header comes first, since it marks the folder as ours."""
     kernel_files = _kernel_files(library.kernels)
     values = _values(library, model, name)
     for template, path in (
@@ -61,7 +61,7 @@ def files(library: Library, model: Model, name: str) -> Iterator[tuple[str, byte
 
 
 def _kernel_files(kernels: Sequence[str]) -> list[str]:
-    """Those that define the kernels, by hand or through a macro, and those that they include."""
+    """Finds the sources that define the kernels, by hand or through a macro, and those that they include."""
     texts = {path.name: path.read_text() for path in sorted((_NATIVE / "kernels").glob("*.h"))}
     defines = re.compile(
         rf"^(static void ({'|'.join(kernels)})_kernel\(|[A-Z_]+\(({'|'.join(kernels)}),)", re.M
@@ -171,7 +171,7 @@ def _plan(program: Linked, words: str) -> str:
 
 
 def _invented(spec: TensorSpec) -> str:
-    """The end of the range from which the example draws its numbers."""
+    """Returns the end of the range from which the example draws its numbers."""
     return "1" if spec.dtype.kind == "f" else str(spec.bounds[1] + 1 if spec.bounds else 2)
 
 

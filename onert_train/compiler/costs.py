@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from onert_train.ir import Graph, Operation, Stage
+from onert_train.ir.types import round_up
 
 # Reading or writing one element that is not in the nearest cache.
 _MOVE = 6
@@ -21,6 +22,6 @@ def cost(graph: Graph, operation: Operation) -> int:
 
 def stage_weights(micro_batches: int, replicas: int, threads: int) -> dict[Stage, float]:
     """Returns how many times an operation's cost counts in a step, by its stage."""
-    body = -(-micro_batches // replicas) * replicas
+    body = round_up(micro_batches, replicas)
     repeats = {Stage.SETUP: 0, Stage.BODY: body, Stage.EPILOGUE: replicas}
     return {stage: repeats.get(stage, 1) * (_SHARING if replicas < threads else 1) for stage in Stage}

@@ -1,4 +1,4 @@
-"""Decides whether running a batch in slices is the same as running it whole."""
+"""Decides whether running a batch in micro-batches is the same as running it whole."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from onert_train.ir import Graph
 
 
 def is_independent_runs(batch: Graph, single: Graph, copies: int) -> bool:
-    """True only if `batch` provably does `copies` separate runs of `single`.
+    """Tells whether `batch` provably does `copies` separate runs of `single`.
 
     `single` alone cannot show it: at one sample, `x[:1]` is all of x, and the batch size is the constant 1.
     """
@@ -18,7 +18,7 @@ def is_independent_runs(batch: Graph, single: Graph, copies: int) -> bool:
 
 
 def _computation(graph: Graph) -> list[Hashable]:
-    """What a graph computes, whatever its operands' numbers and whichever views lead to each."""
+    """Describes what a graph computes, whatever its operands' numbers and whichever views lead to each."""
     identity: dict[int, Hashable] = {operand: at for at, operand in enumerate(graph.inputs)}
     steps: list[Hashable] = []
 

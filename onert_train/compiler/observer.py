@@ -10,7 +10,7 @@ from onert_train.ir import Array, Graph, Origin, TensorType
 
 @dataclass(frozen=True)
 class Event:
-    """One kernel call: consecutive operations of one layer, phase and backend, on one slice of the batch."""
+    """One kernel call: consecutive operations of one layer, phase and backend, on one micro-batch of the batch."""
 
     layer: Origin
     phase: str  # "forward", "backward" or "update".
@@ -46,7 +46,7 @@ class Observer:
 
     @property
     def watches_layers(self) -> bool:
-        """If no observer does, the step runs exactly as it would with none."""
+        """Tells whether a layer method is overridden. If none is, the step runs as it would unobserved."""
         kind = type(self)
         return kind.before_layer is not Observer.before_layer or kind.after_layer is not Observer.after_layer
 
@@ -54,16 +54,16 @@ class Observer:
         """Is shown the graph after each stage of each compilation, of which "model" is the first."""
 
     def after_compile(self, compiled: Compiled) -> None:
-        """A compilation has ended, with these op sequences and this memory plan."""
+        """Receives the op sequences and the memory plan of a finished compilation."""
 
     def before_run(self, kind: str, inputs: list[Array]) -> None:
-        """A batch starts. `kind` is "inference", "training", "evaluation" or "gradients"."""
+        """Runs as a batch starts. `kind` is "inference", "training", "evaluation" or "gradients"."""
 
     def after_run(self) -> None:
-        """The batch has ended, even if by an error."""
+        """Runs when the batch has ended, even if by an error."""
 
     def before_layer(self, event: Event) -> None:
-        """A kernel is about to start."""
+        """Runs just before a kernel."""
 
     def after_layer(self, event: Event) -> None:
-        """The kernel's results are complete, on an asynchronous backend too."""
+        """Runs once the kernel's results are complete, on an asynchronous backend too."""

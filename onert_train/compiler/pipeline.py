@@ -2,14 +2,13 @@
 
 `make_trainable` and `split_frozen` give the graphs that a trainer compiles. `compile` then goes through:
 
-| Stage     | Needs                 | Leaves                                                               |
-| --------- | --------------------- | -------------------------------------------------------------------- |
-| mode      | a graph as imported   | dropout and batch statistics as plain operations, if the step has them |
-| decompose | the same              | composites as their parts, but for those that a backend takes whole  |
-| simplify  | the same              | its fastest form; done once for each graph                           |
-| `_trace`  | a micro-batch size    | the trainable graph: forward, loss, backward and update              |
-| `_lower`  | a replica count       | a candidate: backends, fused kernels and scratch, in linear order    |
-| `plan`    | a candidate           | an artifact: op sequences, and a place in memory for each operand    |
+| Stage         | Needs               | Leaves                                                             |
+| ------------- | ------------------- | ------------------------------------------------------------------ |
+| modes         | a graph as imported | dropout and batch statistics as plain operations, where they apply |
+| `_simplified` | the backends        | unfused composites in parts, in the fastest form; once for a graph |
+| `_trace`      | a micro-batch size  | the trainable graph (forward, loss, backward, update), placed      |
+| `_lower`      | a replica count     | a candidate: fused kernels and their scratch, in linear order      |
+| `plan`        | a candidate         | an artifact: op sequences, and a place in memory for each operand  |
 
 Under a memory budget, `fit_budget` repeats the last three with other `Choices`. Verification comes last.
 """
@@ -59,6 +58,8 @@ from onert_train.compiler.training.trainable_graph import build_trainable_graph
 from onert_train.ir import Graph, Storage, verify
 from onert_train.ir.errors import DataError
 from onert_train.ir.quantization import Quantization
+from onert_train.ir.types import ceil_div
+from onert_train.ops.composites.base import Composite
 
 Arguments = ParamSpec("Arguments")
 
@@ -69,7 +70,8 @@ OPTIONAL_PASSES = frozenset(
 )
 
 # Training, evaluation and prediction compile the same graph, and share its simple form while it lives.
-_SIMPLE_FORMS: WeakKeyDictionary[Graph, Graph] = WeakKeyDictionary()
+# There is one for each set of composites that stay whole.
+_SIMPLE_FORMS: WeakKeyDictionary[Graph, dict[frozenset[tuple[int, ...]], Graph]] = WeakKeyDictionary()
 _ALREADY_SIMPLE: WeakSet[Graph] = WeakSet()
 
 
@@ -102,12 +104,7 @@ def split_frozen(
         # Simplifying would fix these layers in inference mode.
         return cut_off_frozen(graph, batch.model_batch_size, batch.dropout, kept_inputs)
     variables = [at for at, x in enumerate(graph.operands) if x.storage is Storage.VARIABLE]
-    halves = cut_off_frozen(
-        _simplified(decompose_unfused(graph, target, variables), target),
-        batch.model_batch_size,
-        dropout=False,
-        kept_inputs=kept_inputs,
-    )
+    halves = cut_off_frozen(_simplified(graph, target, variables), batch.model_batch_size, False, kept_inputs)
     _ALREADY_SIMPLE.update(halves or ())
     return halves
 
@@ -143,8 +140,7 @@ def compile(
         objective = replace(objective, statistics=statistics if objective.update else ())
         batch = batch._replace(model_batch_size=batch.size)
     measured = [each.measured for each in objective.statistics] if objective else []
-    graph = decompose_unfused(target.show("model", graph), target, objective.weights if objective else ())
-    graph = _simplified(graph, target, measured)
+    graph = _simplified(target.show("model", graph), target, objective.weights if objective else (), measured)
     if objective is not None and objective.relates_samples:
         graph = _whole_batch(graph, batch, "a loss that relates samples needs")
         batch = batch._replace(model_batch_size=batch.size)
@@ -164,7 +160,7 @@ class _Stages:
 
     def __init__(self, graph: Graph, objective: Objective | None, target: Target, batch: Batch) -> None:
         self._graph, self._objective, self._target, self._batch = graph, objective, target, batch
-        self._invocations = -(-batch.size // batch.model_batch_size)
+        self._invocations = ceil_div(batch.size, batch.model_batch_size)
         self._format = objective.saved_activations if objective else "float32"
         self._traced: dict[tuple[int, bool], tuple[Graph, StepInterface | None] | None] = {}
         self._lowered: dict[Choices, Candidate | None] = {}
@@ -234,7 +230,7 @@ class _Stages:
         graph = with_setup = add_scratch(graph, contexts)
         if target.constants_in_rom:
             graph = precompute_setup(graph)
-        micro_batches = max(-(-self._invocations // choices.invocations), choices.replicas)
+        micro_batches = max(ceil_div(self._invocations, choices.invocations), choices.replicas)
         return Candidate(
             choices=choices,
             graph=graph,
@@ -305,12 +301,17 @@ def _whole_batch(graph: Graph, batch: Batch, reason: str) -> Graph:
     return whole
 
 
-def _simplified(graph: Graph, target: Target, also_needed: Sequence[int] = ()) -> Graph:
+def _simplified(
+    graph: Graph, target: Target, trained: Sequence[int], also_needed: Sequence[int] = ()
+) -> Graph:
+    parts = decompose_unfused(graph, target, trained)
     if "simplify" in target.skipped:
-        return inference_mode(graph)
+        return inference_mode(parts)
     if graph in _ALREADY_SIMPLE:
-        return graph
-    if graph not in _SIMPLE_FORMS:
-        wider = replace(graph, outputs=(*graph.outputs, *also_needed))
-        _SIMPLE_FORMS[graph] = replace(simplify(wider), outputs=graph.outputs)
-    return _SIMPLE_FORMS[graph]
+        return parts
+    forms = _SIMPLE_FORMS.setdefault(graph, {})
+    whole = frozenset(each.outputs for each in parts.operations if isinstance(each.op, Composite))
+    if whole not in forms:
+        wider = replace(parts, outputs=(*graph.outputs, *also_needed))
+        forms[whole] = replace(simplify(wider), outputs=graph.outputs)
+    return forms[whole]

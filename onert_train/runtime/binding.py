@@ -97,13 +97,13 @@ def _show_compiled(artifact: Artifact) -> None:
         observer.after_compile(compiled)
 
 
-def _nothing(slices: range) -> None:
+def _nothing(micro_batches: range) -> None:
     pass
 
 
 def _then(kernel: Kernel, follow: Callable[[Kernel], None]) -> Kernel:
-    def run(slices: range) -> None:
-        kernel(slices)
+    def run(micro_batches: range) -> None:
+        kernel(micro_batches)
         follow(kernel)
 
     return run
@@ -152,12 +152,12 @@ def _observed(kernel: Kernel, graph: Graph, sequence: OpSequence, memory: Memory
     )
     observers: list[Observer] = [observer for observer in target.observers if observer.watches_layers]
 
-    def run(slices: range) -> None:
+    def run(micro_batches: range) -> None:
         nonlocal current
-        current = slices.start
+        current = micro_batches.start
         for observer in observers:
             observer.before_layer(event)
-        kernel(slices)
+        kernel(micro_batches)
         # Nested, so that the last observer's clock sees none of the others' work.
         for observer in reversed(observers):
             observer.after_layer(event)
@@ -185,7 +185,7 @@ class _Releaser:
 
     def __init__(self, graph: Graph, sequences: Sequence[OpSequence], memory: Memory) -> None:
         self._graph, self._loose, self._lock = graph, memory.loose, Lock()
-        # What a later stage reads is read again for the next slice or step, and so stays until it is replaced.
+        # What a later stage reads is read again for the next micro-batch or step, and so stays until it is replaced.
         self._passing = {
             output
             for operation in graph.operations

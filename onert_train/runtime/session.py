@@ -14,7 +14,7 @@ from onert_train.compiler.target import RuntimeArguments, Target
 from onert_train.data.batching import Samples, with_names
 from onert_train.ir import Array
 from onert_train.ir.errors import DataError
-from onert_train.ir.types import LazyBatch
+from onert_train.ir.types import LazyBatch, ceil_div
 from onert_train.model.model import Model, require_model
 from onert_train.ops.subgraphs import flattened
 from onert_train.runtime.executor_factory import ExecutorFactory
@@ -35,7 +35,7 @@ class Predictor:
         self._input_types = graph.types(graph.inputs)
         self._is_scalar = [type.rank == 0 for type in graph.types(graph.outputs)]
         self._is_dynamic = any(type.is_dynamic for type in graph.types(graph.outputs))
-        self._samples_per_run = specialization.model_batch_size
+        self._model_batch_size = specialization.model_batch_size
         self._executor = cache(partial(factory.inference, graph))
 
     def run(self, samples: Samples, batch_size: int) -> list[Array]:
@@ -44,31 +44,36 @@ class Predictor:
         return self.run_columns(samples.columns(), samples.count, batch_size)
 
     def executor_for(self, batch_size: int) -> Executor:
-        return self._executor(self._most_runs(batch_size))
+        return self._executor(self._most_invocations(batch_size))
 
-    def _most_runs(self, batch_size: int) -> int:
-        return -(-min(batch_size, _LARGEST_BATCH) // self._samples_per_run)
+    def _most_invocations(self, batch_size: int) -> int:
+        return ceil_div(min(batch_size, _LARGEST_BATCH), self._model_batch_size)
 
     def run_columns(
         self, columns: Sequence[LazyBatch], total: int, batch_size: int, one_plan: bool = False
     ) -> list[Array]:
-        """With `one_plan`, a sample's result is rounded alike whatever the number of samples."""
-        per_run, most_runs = self._samples_per_run, self._most_runs(batch_size)
+        """Runs lazy batches. With `one_plan`, a sample's result is rounded alike whatever the number of samples."""
+        model_batch_size, most = self._model_batch_size, self._most_invocations(batch_size)
         joined: list[Array] = []
         start = 0
         while start < total:
-            runs = min(-(-(total - start) // per_run), most_runs)
+            invocations = min(ceil_div(total - start, model_batch_size), most)
             if not one_plan:
                 # Batches of a power of two: any number of samples then needs few plans, and no padding.
-                runs = 1 << runs.bit_length() - 1
-            executor = self._executor(most_runs if one_plan else runs)
+                invocations = 1 << invocations.bit_length() - 1
+            executor = self._executor(most if one_plan else invocations)
             if executor.program.stages_inputs:
-                runs = min(runs, executor.program.lanes * executor.program.invocations_per_micro_batch)
-            count = min(runs * per_run, total - start)
-            arrays = [repeated(column[start : start + count], count, runs * per_run) for column in columns]
+                invocations = min(
+                    invocations, executor.program.lanes * executor.program.invocations_per_micro_batch
+                )
+            count = min(invocations * model_batch_size, total - start)
+            arrays = [
+                repeated(column[start : start + count], count, invocations * model_batch_size)
+                for column in columns
+            ]
             parts = [
-                out.reshape(runs * per_run, out.shape[1] // per_run)[:count]
-                for out in executor.run(arrays, runs)
+                out.reshape(invocations * model_batch_size, out.shape[1] // model_batch_size)[:count]
+                for out in executor.run(arrays, invocations)
             ]
             if count == total:
                 joined = parts
@@ -83,7 +88,7 @@ class Predictor:
         ]
 
     def _run_once(self, samples: Samples) -> list[Array]:
-        if samples.count != self._samples_per_run:
+        if samples.count != self._model_batch_size:
             raise DataError(
                 f"the shapes of the model's outputs depend on its data, so {samples.count} runs cannot be joined. "
                 f"Call it for each, with {', '.join(map(str, self._input_types))}"
@@ -109,7 +114,7 @@ class Session:
         self._lock = Lock()
 
     def run(self, inputs: Any) -> list[Array]:
-        """The model's outputs for a list of arrays, one for each input, with any number of samples.
+        """Returns the model's outputs for a list of arrays, one for each input, with any number of samples.
 
         For a model with variables, the samples are consecutive runs.
         """

@@ -71,7 +71,7 @@ class Specialization(NamedTuple):
 
 
 def _rows(graph: Graph) -> int:
-    """The length of axis 0, if all inputs and outputs can be cut into that many samples. Otherwise 0."""
+    """Returns the length of axis 0, if all inputs and outputs can be cut into that many samples. Otherwise 0."""
     leading = {type.shape[0] if type.shape else 0 for type in graph.types(graph.inputs)}
     rows = leading.pop()
     if leading or not rows:
@@ -85,7 +85,7 @@ def _rows(graph: Graph) -> int:
 
 
 class Specializations(Generic[Built]):
-    """What `build` makes of each variant of a model. The least recently used ones are dropped."""
+    """What `build` makes of each specialization of a model. The least recently used ones are dropped."""
 
     def __init__(self, model: Model, build: Callable[[Specialization], Built]) -> None:
         graph = model.graph
@@ -103,7 +103,7 @@ class Specializations(Generic[Built]):
         return self._built(self._own_shapes, False)
 
     def for_inputs(self, inputs: Any) -> Built:
-        """For the user's arrays, taken as one batch."""
+        """Specializes for the user's arrays, taken as one batch."""
         return self.for_shapes(self.shapes_of(inputs)) if self._patterns else self._fixed
 
     def for_shapes(self, given: Shapes) -> Built:
@@ -115,7 +115,7 @@ class Specializations(Generic[Built]):
         return self._built(shapes, other.is_whole)
 
     def for_own_shapes(self, batch_size: int) -> Built:
-        """For want of data: at the shapes at which the model was loaded."""
+        """Specializes, for want of data, at the shapes at which the model was loaded."""
         if self.has_dynamic_batch(self._own_shapes):
             with suppress(DataError):
                 return self.for_shapes(with_batch(self._own_shapes, batch_size))
@@ -125,12 +125,12 @@ class Specializations(Generic[Built]):
         return tuple([tuple(array.shape) for array in one_array_each(self._names, inputs)])
 
     def has_dynamic_batch(self, given: Shapes) -> bool:
-        """Whether axis 0 is open in every input, and has one length in all of them."""
+        """Tells whether axis 0 is dynamic in every input, and has one length in all of them."""
         is_open = {pattern[:1] for pattern in self._patterns} == {(UNKNOWN,)}
         return is_open and all(given) and len({shape[0] for shape in given}) == 1
 
     def _choose(self, given: Shapes) -> tuple[Shapes, bool]:
-        """The shapes to trace at, and whether they hold the whole batch."""
+        """Returns the shapes to trace at, and whether they hold the whole batch."""
         for name, shape, pattern in zip(self._names, given, self._patterns, strict=True):
             if UNKNOWN in pattern[1:] and not (shape and fits(shape[1:], pattern[1:])):
                 expected = shown(pattern[1:]).replace("[", "[samples, ")
@@ -139,8 +139,8 @@ class Specializations(Generic[Built]):
                 )
         if not all(map(fits, given, self._patterns)) or any(shape[:1] == (0,) for shape in given):
             # Either the arrays hold several runs of the file's own batch, or the ports will say what is wrong.
-            runs = zip(self._own_shapes, given, self._patterns, strict=True)
-            return tuple(_one_run(*each) for each in runs), False
+            invocations = zip(self._own_shapes, given, self._patterns, strict=True)
+            return tuple(_one_run(*each) for each in invocations), False
         if self.has_dynamic_batch(given) and self._stays_apart(given):
             return with_batch(given, 1), False
         return given, any(pattern[:1] == (UNKNOWN,) for pattern in self._patterns)

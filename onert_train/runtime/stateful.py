@@ -14,7 +14,7 @@ from onert_train.runtime.specializations import Specialization
 
 
 def threaded(graph: Graph) -> Graph:
-    """The graph with its state as further inputs and outputs."""
+    """Returns the graph with its state as further inputs and outputs."""
     operands = list(graph.operands)
     for before, _ in graph.state:
         operands[before] = operands[before]._replace(storage=Storage.INPUT, data=None)
@@ -27,7 +27,7 @@ class Stream:
     """Takes the samples as consecutive runs, each starting from the state that the last one left."""
 
     def __init__(self, specialization: Specialization, whole: Graph, factory: ExecutorFactory) -> None:
-        """`whole` is the variant's graph with the operations that only the state needs."""
+        """Compiles `whole`, the specialization's graph with the operations that only the state needs."""
         self.inputs = specialization.tensor_specs("input", whole.inputs)
         self._types = whole.types(whole.inputs)
         self._per_run = specialization.model_batch_size
@@ -36,20 +36,22 @@ class Stream:
         self._executor = factory.inference(threaded(whole), 1)
 
     def run(self, samples: Samples, state: list[Array] | None) -> tuple[list[Array], list[Array]]:
-        """The outputs, and the state after them. None stands for the initial state."""
+        """Returns the outputs, and the state after them. None stands for the initial state."""
         if samples.count % self._per_run:
             raise DataError(
                 f"the model keeps a state for each of {self._per_run} samples, so it takes a multiple of "
                 f"{self._per_run}, not {samples.count}"
             )
-        state, runs = self._initial if state is None else state, []
+        state, invocations = self._initial if state is None else state, []
         for columns, _ in samples.batches(self._per_run):
             batch = [column[:] for column in columns]
             inputs = [array.reshape(type.shape) for array, type in zip(batch, self._types, strict=True)]
             results = self._executor.run_once(*inputs, *state)
-            runs.append(results[: self._output_count])
+            invocations.append(results[: self._output_count])
             state = results[self._output_count :]
-        return runs[0] if len(runs) == 1 else list(map(_joined, zip(*runs, strict=True))), state
+        return invocations[0] if len(invocations) == 1 else list(
+            map(_joined, zip(*invocations, strict=True))
+        ), state
 
 
 def _joined(parts: tuple[Array, ...]) -> Array:

@@ -46,9 +46,9 @@ class TrainingSpec:
         rounds: bool = True,
         trains: bool = True,
     ) -> None:
-        """Without `rounds`, a quantized model's activations are only clamped, and its weights are exact.
+        """Checks that the model can be trained or, without `trains`, evaluated.
 
-        Without `trains`, it can only be evaluated.
+        Without `rounds`, a quantized model's activations are only clamped, and its weights are exact.
         """
         if require_model(model).file.inference_only:
             raise UnsupportedError(f"{model.name} cannot be trained: {model.file.inference_only}")
@@ -89,10 +89,10 @@ class TrainingSpec:
         self.initial_scales = weight_parameters(self.rounded_weights, self.initial_weights)
         for key, quantization in self.ranges.items():
             self.initial_scales |= quantization.named(key)
-        self._pose(Specialization.of(graph), weights)
+        self.specialize(Specialization.of(graph), weights)
 
     def at(self, specialization: Specialization) -> TrainingSpec:
-        """The same losses and weights, by name, on the model's graph for other input shapes."""
+        """Returns the same losses and weights, by name, on the model's graph for other input shapes."""
         graph = specialization.graph
         if (
             graph.operands is self.specialization.graph.operands
@@ -110,23 +110,24 @@ class TrainingSpec:
                     f"was loaded. {_NAME_SHAPES}, or list the weights to train in `trainable`"
                 )
         spec = copy(self)
-        spec._pose(specialization, weights)
+        spec.specialize(specialization, weights)
         return spec
 
     def samples(self, x: Any, y: Any, sample_weights: Any = None) -> Samples:
-        """Its columns are the inputs, the targets and, if they are given, the samples' weights."""
+        """Gathers the inputs, the targets and, if they are given, the samples' weights."""
         weighted = () if sample_weights is None else (([_SAMPLE_WEIGHTS], sample_weights),)
         return Samples((self.inputs, x), (self.targets, y), *weighted)
 
     def from_within(self, graph: Graph) -> TrainingSpec:
-        """The same losses and weights on a later part of `self.graph`, with inputs of its own."""
+        """Returns the same losses and weights on a later part of `self.graph`, with inputs of its own."""
         spec = copy(self)
         spec.graph, spec.specialization = graph, self.specialization._replace(graph=graph)
         spec.inputs = spec.specialization.tensor_specs("input", graph.inputs)
         spec.objective = self.objective.with_inputs_first()
         return spec
 
-    def _pose(self, specialization: Specialization, weights: Sequence[int]) -> None:
+    def specialize(self, specialization: Specialization, weights: Sequence[int]) -> None:
+        """Sets all that depends on the input shapes, on a spec that nothing uses yet."""
         graph, losses = specialization.graph, self._losses
         self.specialization, self.model_batch_size = specialization, specialization.model_batch_size
         self.statistics = [
@@ -184,7 +185,7 @@ def _attach_hint(graph: Graph, output: int) -> str:
         output = operation.inputs[0]
     producer = graph.definition(output)
     example = f"op:{producer.origin.position}" if producer else "NAME"
-    return f"attach the loss to another tensor with model.with_outputs([{example!r}]), or --outputs {example}"
+    return f"attach the loss to another tensor with `outputs={example}`, or model.with_outputs([{example!r}])"
 
 
 def _without_gradient(op: Op) -> str:

@@ -1,4 +1,4 @@
-"""The plans that a trainer compiles for one variant of its model, each when it is first needed."""
+"""The plans that a trainer compiles for one specialization of its model, each when it is first needed."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from onert_train.compiler.artifact import Plan
+from onert_train.compiler.memory.allowance import Allowance
 from onert_train.compiler.observer import Observer
 from onert_train.compiler.pipeline import Batch, split_frozen
 from onert_train.compiler.training.objective import Objective
 from onert_train.compiler.training.updates import Update
 from onert_train.ir import Array, Graph
 from onert_train.ir.errors import BudgetError
-from onert_train.ir.types import LazyBatch
+from onert_train.ir.types import LazyBatch, ceil_div
 from onert_train.runtime.executor_factory import ExecutorFactory
 from onert_train.runtime.executors.trainable import StepResult, TrainableExecutor
 from onert_train.runtime.session import Predictor
@@ -22,8 +23,6 @@ from onert_train.training.dropout import dropout_keys
 from onert_train.training.spec import TrainingSpec
 
 _CACHED_STEPS = 8
-# A batch of the frozen layers' outputs is read, joined and then parted by tensor.
-_OUTPUT_COPIES = 3
 
 
 class CachedSteps(NamedTuple):
@@ -48,10 +47,9 @@ class CompiledSteps:
         saved_activations: str = "float32",
         update: Update | None = None,
     ) -> None:
-        """`update` is the one that needs most memory."""
+        """Prepares to compile. `update` is the one that needs most memory."""
         self.spec, self._factory, self._dropout, self._update = spec, factory, dropout, update
         self._objective = replace(spec.objective, saved_activations=saved_activations)
-        self.has_budget = factory.target.memory_budget is not None
         self._batch_size = spec.model_batch_size if spec.specialization.is_whole else batch_size
         self._trainer = lru_cache(_CACHED_STEPS)(self._compile_training)
         self._evaluator = lru_cache(_CACHED_STEPS)(self._compile_evaluation)
@@ -85,23 +83,21 @@ class CompiledSteps:
         return self._evaluator(predicts, size).step(arrays, count, sample_weights)
 
     @cached_property
-    def shortcut(self) -> CachedSteps | None:
+    def from_features(self) -> CachedSteps | None:
+        """Compiles the frozen backbone and the trainable tail apart, if a feature cache between them pays."""
         spec, target = self.spec, self._factory.target
         # Observers expect to see every layer, and a graph that was traced for a whole batch may mix its samples.
         if target.is_watched or spec.specialization.is_whole:
             return None
-        if (
-            halves := split_frozen(spec.graph, target, self._batch(self._batch_size), spec.objective.inputs)
-        ) is None:
+        halves = split_frozen(spec.graph, target, self._batch(self._batch_size), spec.objective.inputs)
+        if halves is None:
             return None
-        run_bytes = sum(type.nbytes for type in halves.rest.types(halves.rest.inputs))
-        reserved = _OUTPUT_COPIES * run_bytes * -(-self._batch_size // spec.model_batch_size)
-        factory = self._factory
-        if target.memory_budget is not None:
-            factory = factory.beside(memory_budget=max(target.memory_budget - reserved, 1))
-        narrowed = self._objective.saved_activations
+        nbytes = sum(type.nbytes for type in halves.rest.types(halves.rest.inputs))
+        invocations = ceil_div(self._batch_size, spec.model_batch_size)
+        reserved, left = Allowance(target.memory_budget).reserve_features(nbytes * invocations)
+        factory, format = self._factory.beside(memory_budget=left), self._objective.saved_activations
         rest = CompiledSteps(
-            spec.from_within(halves.rest), factory, self._batch_size, self._dropout, narrowed, self._update
+            spec.from_within(halves.rest), factory, self._batch_size, self._dropout, format, self._update
         )
         frozen = Predictor(spec.specialization._replace(graph=halves.frozen), factory)
         try:

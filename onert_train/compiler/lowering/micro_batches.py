@@ -1,4 +1,4 @@
-"""Chooses how a batch is cut into slices, and how many run at once."""
+"""Chooses how a batch is cut into micro-batches, and how many run at once."""
 
 from __future__ import annotations
 
@@ -9,21 +9,22 @@ from onert_train.compiler.costs import OPERATION_COST
 from onert_train.compiler.lowering.order import linearize
 from onert_train.compiler.target import Target
 from onert_train.ir import Graph, Stage
+from onert_train.ir.types import ceil_div
 from onert_train.ops.indexing import Gather
 
-# Every slice streams all the weights and accumulators through the cache. Small slices keep activations
-# there instead, so a slice is only as large as it takes to use each weight this many times,
+# Every micro-batch streams all the weights and accumulators through the cache. Small micro-batches keep activations
+# there instead, so a micro-batch is only as large as it takes to use each weight this many times,
 # and to outweigh the fixed cost of each operation.
 _USES_PER_WEIGHT = 128
-# Each lane adds a copy of the gradients to sum. With fewer uses than this, threads share operations instead.
-_LANE_USES_PER_WEIGHT = 24
-# Weights beyond this many come from main memory, and then must be used this much more often for a slice or a lane.
+# Each replica adds a copy of the gradients to sum. With fewer uses than this, threads share operations instead.
+_REPLICA_USES_PER_WEIGHT = 24
+# Weights beyond this many come from main memory, and need this many times as many uses.
 _CACHED_WEIGHTS = 2**22
-_UNCACHED_SLICE_FACTOR, _UNCACHED_LANE_FACTOR = 2, 8
-# Lanes are not used if they would stand idle for more than this share of the step.
+_UNCACHED_SIZE_FACTOR, _UNCACHED_REPLICA_FACTOR = 2, 8
+# Replicas are not used if they would stand idle for more than this share of the step.
 _MAX_IDLE = 0.15
-# With this many bytes of activations in a slice, the cost of each call from Python no longer shows.
-_LARGE_SLICE_BYTES = 64 * 2**20
+# With this many bytes of activations in a micro-batch, the cost of each call from Python no longer shows.
+_LARGE_BYTES = 64 * 2**20
 
 
 class Choices(NamedTuple):
@@ -45,16 +46,16 @@ def fastest_choices(placed: Graph, invocations: int, target: Target) -> Iterator
     if can_run_replicas(linearize(placed), target):
         work, weights = _work_and_weights(placed)
         is_cached = weights <= _CACHED_WEIGHTS
-        replicas = _lanes(
-            invocations, target.threads, work, weights * (1 if is_cached else _UNCACHED_LANE_FACTOR)
+        replicas = _replicas(
+            invocations, target.threads, work, weights * (1 if is_cached else _UNCACHED_REPLICA_FACTOR)
         )
-        weights *= 1 if is_cached else _UNCACHED_SLICE_FACTOR
+        weights *= 1 if is_cached else _UNCACHED_SIZE_FACTOR
         wanted = (_USES_PER_WEIGHT * weights + OPERATION_COST * len(placed.operations)) // max(work, 1)
-        yield Choices(_even_slice(-(-invocations // replicas), wanted), replicas)
+        yield Choices(_even_size(ceil_div(invocations, replicas), wanted), replicas)
         yield Choices(1, replicas)  # For a graph that cannot be rebatched.
-    # Where Python loops over the slices, fewer are faster.
+    # Where Python loops over the micro-batches, fewer are faster.
     nbytes = sum(placed.operands[operand].type.nbytes for operand in placed.downstream(placed.inputs))
-    yield Choices(_even_slice(invocations, _LARGE_SLICE_BYTES // max(nbytes, 1)))
+    yield Choices(_even_size(invocations, _LARGE_BYTES // max(nbytes, 1)))
     yield Choices(1)
 
 
@@ -76,7 +77,7 @@ def can_run_replicas(linear: Graph, target: Target) -> bool:
 
 
 def _work_and_weights(graph: Graph) -> tuple[int, int]:
-    """The multiply-adds of one run, and the weight elements that they read."""
+    """Counts the multiply-adds of one invocation, and the weight elements that they read."""
     activations = graph.downstream(graph.inputs)
     work = weights = 0
     for operation in graph.operations:
@@ -91,16 +92,16 @@ def _work_and_weights(graph: Graph) -> tuple[int, int]:
     return work, weights
 
 
-def _lanes(runs: int, threads: int, work: int, weights: int) -> int:
-    for lanes in range(min(threads, runs), 1, -1):
-        per_lane = -(-runs // lanes)
-        is_busy = runs >= (1 - _MAX_IDLE) * per_lane * lanes
-        if threads % lanes == 0 and is_busy and per_lane * work >= _LANE_USES_PER_WEIGHT * weights:
-            return lanes
+def _replicas(invocations: int, threads: int, work: int, weights: int) -> int:
+    for replicas in range(min(threads, invocations), 1, -1):
+        per_replica = ceil_div(invocations, replicas)
+        is_busy = invocations >= (1 - _MAX_IDLE) * per_replica * replicas
+        if threads % replicas == 0 and is_busy and per_replica * work >= _REPLICA_USES_PER_WEIGHT * weights:
+            return replicas
     return 1
 
 
-def _even_slice(runs: int, wanted: int) -> int:
-    """A slice size near `wanted` that pads `runs` least: a divisor, wherever there is one in reach."""
-    wanted = min(max(wanted, 1), runs)
-    return min(range(wanted, min(2 * wanted, runs) + 1), key=lambda size: -runs % size)
+def _even_size(invocations: int, wanted: int) -> int:
+    """Returns a size near `wanted` that pads `invocations` least: a divisor, wherever there is one in reach."""
+    wanted = min(max(wanted, 1), invocations)
+    return min(range(wanted, min(2 * wanted, invocations) + 1), key=lambda size: -invocations % size)

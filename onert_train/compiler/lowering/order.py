@@ -49,7 +49,7 @@ def prepare_in_body(graph: Graph, is_one_micro_batch: bool) -> Graph:
         return [output for at in graph.users[weight] for output in graph.operations[at].outputs]
 
     if not is_one_micro_batch:
-        # What follows the body must not depend on which slice ran last, so the prologue keeps what it reads.
+        # What follows the body must not depend on which micro-batch ran last, so the prologue keeps what it reads.
         make((x for each in graph.operations if each.stage > Stage.BODY for x in each.inputs), Stage.PROLOGUE)
     for operation in graph.operations:
         if operation.stage is not Stage.PROLOGUE and not _doubles(graph, operation):

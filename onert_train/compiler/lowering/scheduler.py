@@ -26,20 +26,20 @@ class Task(NamedTuple):
 
 @dataclass(frozen=True)
 class Machine:
-    # The time to bring so many bytes from one backend to another.
+    # Returns the time to bring so many bytes from one backend to another.
     transfer: Callable[[str, str, int], float]
     host: str  # Where the model's inputs and outputs lie.
     parallel: bool = False  # Whether different backends work at the same time.
     handover: float = 0.0  # What it costs, besides, to pass a result between tasks on different backends.
 
     def delay(self, source: str | None, destination: str, nbytes: int) -> float:
-        """From a task on `source`, or from the caller."""
+        """Returns the transfer time from a task on `source`, or from the caller."""
         if source is None:
             return 0.0 if destination == self.host else self.transfer(self.host, destination, nbytes)
         return 0.0 if source == destination else self.handover + self.transfer(source, destination, nbytes)
 
     def delivery(self, task: Task, backend: str) -> float:
-        """The time to bring the task's results to the caller."""
+        """Returns the time to bring the task's results to the caller."""
         return sum(self.transfer(backend, self.host, size) for size in task.results if backend != self.host)
 
 
@@ -49,7 +49,7 @@ class Schedule(NamedTuple):
 
 
 def ranks(tasks: Sequence[Task], machine: Machine) -> list[float]:
-    """The length of the longest path from each task to the end, on which tasks whose times differ weigh more."""
+    """Measures each task's longest path to the end, on which tasks whose times differ weigh more."""
     beyond, found = [0.0] * len(tasks), [0.0] * len(tasks)
     for index in reversed(range(len(tasks))):
         task = tasks[index]
@@ -79,7 +79,7 @@ def earliest_finish(tasks: Sequence[Task], machine: Machine) -> Schedule:
 
 
 def predict(tasks: Sequence[Task], machine: Machine, backends: Sequence[str]) -> float:
-    """The time for the whole graph with each task on the given backend."""
+    """Returns the time for the whole graph with each task on the given backend."""
     fixed = [
         task._replace(times={backend: task.times[backend]})
         for task, backend in zip(tasks, backends, strict=True)
@@ -88,7 +88,7 @@ def predict(tasks: Sequence[Task], machine: Machine, backends: Sequence[str]) ->
 
 
 def _chains(tasks: Sequence[Task]) -> dict[int, int]:
-    """The task that follows each, wherever the graph neither forks nor joins between the two."""
+    """Finds the task that follows each, wherever the graph neither forks nor joins between the two."""
     producers = [{edge.producer for edge in task.inputs if edge.producer is not None} for task in tasks]
     consumers: dict[int, list[int]] = defaultdict(list)
     for index, each in enumerate(producers):

@@ -17,7 +17,7 @@ class OpSequence:
     backend: str
     stage: Stage
     positions: tuple[int, ...]
-    runs_micro_batches: bool = False  # It holds the whole body, and loops over the slices itself.
+    runs_micro_batches: bool = False  # It holds the whole body, and loops over the micro-batches itself.
     # The earlier sequences of its stage that must end first. The Linear executor needs none.
     after: frozenset[int] = frozenset()
 
@@ -68,13 +68,13 @@ def find_sequences(graph: Graph, target: Target) -> tuple[OpSequence, ...]:
 
 
 def _merge_whole_step(sequences: list[OpSequence], target: Target) -> list[OpSequence]:
-    """Joins the body and its neighbours into one call, if a backend that runs slices holds all of it."""
+    """Joins the body and its neighbours into one call, if a backend that runs micro-batches holds all of it."""
     body = [index for index, sequence in enumerate(sequences) if sequence.stage is Stage.BODY]
     if len(body) != 1 or not target.backends[backend := sequences[body[0]].backend].runs_micro_batches:
         return sequences
 
     def joins(index: int) -> bool:
-        # Under a budget the body is called for a few slices at a time, so that only those are staged.
+        # Under a budget the body is called for a few micro-batches at a time, so that only those are staged.
         is_inside = 0 <= index < len(sequences) and not target.stages_inputs
         return is_inside and sequences[index].backend == backend and sequences[index].stage is not Stage.SETUP
 
@@ -92,7 +92,7 @@ def _merge_whole_step(sequences: list[OpSequence], target: Target) -> list[OpSeq
 
 
 def _ties_to_other_backends(graph: Graph, waits_for: dict[int, set[int]]) -> dict[int, int]:
-    """For each operation, a bit for every operation of another backend that must run before it or after it."""
+    """Gives each operation a bit for every operation of another backend that must run before or after it."""
     before, after = dict.fromkeys(waits_for, 0), dict.fromkeys(waits_for, 0)
     own: dict[str, int] = defaultdict(int)
     for at, earlier in waits_for.items():
@@ -106,7 +106,7 @@ def _ties_to_other_backends(graph: Graph, waits_for: dict[int, set[int]]) -> dic
 
 
 def _dependencies(graph: Graph, running: Sequence[int]) -> dict[int, set[int]]:
-    """What each operation waits for in its own stage: its inputs' writers, and the readers of what it overwrites."""
+    """Finds what each operation waits for in its stage: its inputs' writers, and readers of what it overwrites."""
     writers: dict[int, set[int]] = defaultdict(set)
     readers: dict[int, set[int]] = defaultdict(set)
     waits_for: dict[int, set[int]] = {at: set() for at in running}

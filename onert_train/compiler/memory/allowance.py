@@ -10,6 +10,8 @@ from onert_train.ir import Array
 
 # The system's page cache makes a file nearly as fast, and frees the memory when another program needs it.
 _MAX_CACHE_BYTES = 32 * 2**20
+# A batch of cached features is read, joined and then parted by tensor.
+_FEATURE_COPIES = 3
 
 
 @dataclass(frozen=True)
@@ -34,3 +36,8 @@ class Allowance:
         if self.budget is None:
             return _MAX_CACHE_BYTES
         return min(_MAX_CACHE_BYTES, self.budget - step_bytes()) if step_bytes else 0
+
+    def reserve_features(self, batch_bytes: int) -> tuple[int, int | None]:
+        """Returns what reading a batch of cached features takes, and the budget that this leaves to the step."""
+        reserved = _FEATURE_COPIES * batch_bytes
+        return reserved, None if self.budget is None else max(self.budget - reserved, 1)

@@ -15,6 +15,7 @@ from onert_train.compiler.memory.recompute import Recomputation
 from onert_train.compiler.target import Target
 from onert_train.ir import Stage
 from onert_train.ir.errors import BudgetError, OptionError
+from onert_train.ir.types import ceil_div
 
 # The pipeline's stages: from choices to a candidate, and from that and a recomputation schedule to an artifact.
 Lower: TypeAlias = Callable[[Choices], Candidate | None]
@@ -60,9 +61,9 @@ def _choices_to_try(fastest: Artifact, invocations: int, budget: int) -> list[li
         if replicas == 1 or room >= per_invocation * (1 - _MOST_SAVED):
             most = min(max((spare // replicas - gradients) // per_invocation, 1), largest)
             # The fewest micro-batches that fit, evened out; then the smallest, which is also the last resort.
-            share = -(-invocations // replicas)
+            share = ceil_div(invocations, replicas)
             smaller += [
-                Choices(size, replicas) for size in dict.fromkeys((-(-share // -(-share // most)), 1))
+                Choices(size, replicas) for size in dict.fromkeys((ceil_div(share, ceil_div(share, most)), 1))
             ]
     # The whole batch is then one micro-batch, which must cost less than the gradients that it saves.
     is_promising = (invocations - 1) * per_invocation * (1 - _MOST_SAVED) < gradients
@@ -158,4 +159,4 @@ def _over_budget(smallest: Artifact, budget: int) -> BudgetError:
 def shown_size(nbytes: int) -> str:
     """Writes a size as `memory_budget` reads it, rounded up."""
     unit, name = (MIB, "MiB") if nbytes >= MIB else (2**10, "KiB")
-    return f"{-(-nbytes * 10 // unit) / 10:.1f}".removesuffix(".0") + name
+    return f"{ceil_div(nbytes * 10, unit) / 10:.1f}".removesuffix(".0") + name

@@ -10,6 +10,7 @@ from onert_train.compiler.liveness import Block, find_uses
 from onert_train.compiler.lowering.sequences import OpSequence
 from onert_train.compiler.memory.planners import Planner
 from onert_train.ir import Graph, Stage, Storage
+from onert_train.ir.types import round_up
 
 
 def plan_memory(graph: Graph, planner: Planner, unordered: Sequence[OpSequence] = ()) -> MemoryPlan:
@@ -67,12 +68,12 @@ def _homes(graph: Graph) -> dict[int, tuple[int, int]]:
 
 def _outside_arena(graph: Graph, owners: Mapping[int, int]) -> list[int]:
     given = (Storage.CONSTANT, Storage.VARIABLE, Storage.INPUT)
-    per_slice_outputs = [
+    body_outputs = [
         output
         for output in graph.outputs
         if output in owners and (definition := graph.definition(output)) and definition.stage is Stage.BODY
     ]
-    return [operand for operand in owners if graph.operands[operand].storage in given] + per_slice_outputs
+    return [operand for operand in owners if graph.operands[operand].storage in given] + body_outputs
 
 
 def _lifetimes(
@@ -94,7 +95,7 @@ def _lifetimes(
             stop = end
         elif made_in is Stage.PROLOGUE and outlives_stage:
             stop = max(stop, body[-1])
-        size = -(-operand.type.nbytes // ALIGNMENT) * ALIGNMENT
+        size = round_up(operand.type.nbytes, ALIGNMENT)
         regions[SHARED if made_in < Stage.BODY and outlives_stage else REPLICA][owner] = Block(
             size, start, stop
         )

@@ -20,12 +20,12 @@ def verify_plan(graph: Graph, places: Mapping[int, Place], arena_bytes: Mapping[
         stages[operation.stage].append(operation)
     for operation in stages[Stage.SETUP] + stages[Stage.PROLOGUE]:
         arena.run(operation)
-    # Other lanes, and other plans between steps, write all over a lane.
+    # Other replicas, and other plans between steps, write all over a replica.
     arena.forget(REPLICA)
     for operand in places:
         if graph.operands[operand].storage is Storage.ACCUMULATOR:
             arena.write(operand)
-    # The second slice finds whatever the first one damaged.
+    # The second micro-batch finds whatever the first one damaged.
     for operation in stages[Stage.BODY] * 2 + stages[Stage.EPILOGUE] + stages[Stage.UPDATE]:
         arena.run(operation)
     made_once = {output for operation in stages[Stage.SETUP] for output in operation.outputs}
@@ -93,7 +93,7 @@ class _Arena:
                 raise PlanError(f"{operation} must write exactly over its input")
         for operand in self._places.keys() & written:
             if operation.stage is Stage.BODY and self._places[operand].region == SHARED:
-                raise PlanError(f"{operation} writes to memory that the lanes share")
+                raise PlanError(f"{operation} writes to memory that the replicas share")
             self.write(operand)
         # Reading after writing also catches an output that lies over an input or over the scratch.
         for operand in (*operation.inputs, *written):

@@ -15,6 +15,7 @@ from onert_train.compiler.observer import Observer
 from onert_train.files.pages import evict_pages
 from onert_train.ir import Array, Graph, Stage
 from onert_train.ir.limits import out_of_memory
+from onert_train.ir.types import ceil_div
 
 _ONCE = range(1)
 
@@ -25,7 +26,7 @@ class Job(NamedTuple):
     stage: Stage
     backend: str
     kernel: Kernel
-    runs_micro_batches: bool = False  # It is the whole body, and is called once for all slices.
+    runs_micro_batches: bool = False  # It is the whole body, and is called once for all micro-batches.
     after: frozenset[int] = frozenset()  # The jobs of its stage that must end first, by position.
     rank: float = 0.0  # Of the jobs that are ready, the highest goes first.
 
@@ -45,14 +46,14 @@ class Program:
     host_reads: tuple[str, ...]  # The variables that kernels read in host memory,
     host_writes: tuple[str, ...]  # and those that they overwrite there.
     observers: tuple[Observer, ...]
-    stages_inputs: bool  # A batch is read a slice for each lane at a time, and never held whole.
+    stages_inputs: bool  # A batch is read a micro-batch for each replica at a time, and never held whole.
 
 
 class Executor(ABC):
     def __init__(self, program: Program) -> None:
         self.program = program
         graph, places = program.graph, program.memory.places
-        per_slice = {
+        per_micro_batch = {
             *graph.inputs,
             *(x for op in graph.operations if op.stage is Stage.BODY for x in op.outputs),
         }
@@ -60,31 +61,33 @@ class Executor(ABC):
         self._outputs = [
             (places[each].region, graph.operands[each].type)
             for each in graph.outputs
-            if each in places and each in per_slice and each not in graph.inputs
+            if each in places and each in per_micro_batch and each not in graph.inputs
         ]
         self._dynamic_ends = [
-            x for x in (*graph.inputs, *graph.outputs) if x in per_slice and x not in places
+            x for x in (*graph.inputs, *graph.outputs) if x in per_micro_batch and x not in places
         ]
         stages = list(dict.fromkeys(job.stage for job in program.jobs))
         self._before = [stage for stage in stages if stage < Stage.BODY]
         self._after = [stage for stage in stages if stage > Stage.BODY]
         self._is_set_up = False
-        self._body_runs_slices = any(job.runs_micro_batches for job in program.jobs)
+        self._body_loops = any(job.runs_micro_batches for job in program.jobs)
 
     @abstractmethod
-    def run_stage(self, stage: Stage, slices: range) -> None:
+    def run_stage(self, stage: Stage, micro_batches: range) -> None:
         """Runs each job of a stage once, and returns or raises only when none is running."""
 
-    def slice_count(self, runs: int) -> int:
-        """Gives every lane a slice, so that none holds sums from an earlier step."""
-        return max(-(-runs // self.program.invocations_per_micro_batch), self.program.lanes)
+    def micro_batch_count(self, invocations: int) -> int:
+        """Gives every replica a micro-batch, so that none holds sums from an earlier step."""
+        return max(ceil_div(invocations, self.program.invocations_per_micro_batch), self.program.lanes)
 
-    def run(self, inputs: Sequence[Array], runs: int) -> list[Array]:
-        """Runs on contiguous arrays that hold `runs` runs each, and returns the outputs as [runs, elements]."""
-        slices = self.slice_count(runs)
-        padded_runs = slices * self.program.invocations_per_micro_batch
-        outputs = self.run_slices([repeated(array, runs, padded_runs) for array in inputs], slices)
-        return [output.reshape(padded_runs, output.size // padded_runs)[:runs] for output in outputs]
+    def run(self, inputs: Sequence[Array], invocations: int) -> list[Array]:
+        """Runs on contiguous arrays of so many invocations, and returns each output as [invocations, elements]."""
+        micro_batches = self.micro_batch_count(invocations)
+        padded = micro_batches * self.program.invocations_per_micro_batch
+        outputs = self.run_micro_batches(
+            [repeated(array, invocations, padded) for array in inputs], micro_batches
+        )
+        return [output.reshape(padded, output.size // padded)[:invocations] for output in outputs]
 
     def run_once(self, *inputs: Array) -> list[Array]:
         """Runs a plan for one invocation, in the tensors' own shapes, which may be known only now."""
@@ -95,7 +98,7 @@ class Executor(ABC):
             else:
                 memory.loose[operand] = array
         try:
-            outputs = iter(self.run_slices(planned, 1))
+            outputs = iter(self.run_micro_batches(planned, 1))
             return [
                 next(outputs)[0, ...] if x in memory.places else np.array(memory.loose[x], order="C")
                 for x in graph.outputs
@@ -104,30 +107,34 @@ class Executor(ABC):
             for operand in self._dynamic_ends:
                 memory.loose.pop(operand, None)
 
-    def run_slices(self, inputs: Sequence[Array], slices: int) -> list[Array]:
-        """Runs on the caller's own arrays, each of exactly `slices` slices, and returns the per-slice outputs."""
+    def run_micro_batches(self, inputs: Sequence[Array], micro_batches: int) -> list[Array]:
+        """Runs on the caller's own arrays, each of exactly so many micro-batches, and returns the body's outputs."""
         try:
-            outputs = [np.empty((slices, *type.shape), type.dtype) for _, type in self._outputs]
-            self.run_rounds(lambda _: (*inputs, *outputs), 1, slices)
+            outputs = [np.empty((micro_batches, *type.shape), type.dtype) for _, type in self._outputs]
+            self.run_rounds(lambda _: (*inputs, *outputs), 1, micro_batches)
         except MemoryError as error:
             raise out_of_memory("running the model", error) from None
         return outputs
 
-    def run_rounds(self, arrays_of: Callable[[int], Sequence[Array]], rounds: int, slices: int) -> None:
-        """Runs one step whose body goes over `slices` slices in each round. The arrays are inputs, then outputs."""
+    def run_rounds(
+        self, arrays_of: Callable[[int], Sequence[Array]], rounds: int, micro_batches: int
+    ) -> None:
+        """Runs one step, with so many micro-batches in each round. The arrays are inputs, then outputs."""
         program, memory = self.program, self.program.memory
         is_intact = program.workspace.lend(memory, program.shared_bytes, program.lane_bytes, program.lanes)
         self._is_set_up &= is_intact or not program.shared_bytes
         memory.variables.update_host(program.host_reads)
-        self._bind(arrays_of(0), slices, announce=True)
+        self._bind(arrays_of(0), micro_batches, announce=True)
         try:
             self._run_prologue()
             for number in range(rounds):
                 if number:
                     self._release()
-                    self._bind(arrays_of(number), slices)
+                    self._bind(arrays_of(number), micro_batches)
                 for part in (
-                    [range(slices)] if self._body_runs_slices else (range(at, at + 1) for at in range(slices))
+                    [range(micro_batches)]
+                    if self._body_loops
+                    else (range(at, at + 1) for at in range(micro_batches))
                 ):
                     self.run_stage(Stage.BODY, part)
             for stage in self._after:
@@ -138,12 +145,16 @@ class Executor(ABC):
             for observer in program.observers:
                 observer.after_run()
 
-    def _bind(self, arrays: Sequence[Array], slices: int, announce: bool = False) -> None:
+    def _bind(self, arrays: Sequence[Array], micro_batches: int, announce: bool = False) -> None:
         program = self.program
         for (region, type), array in zip((*self._inputs, *self._outputs), arrays, strict=True):
             # Kernels trust these, so they are checked here, whatever the caller has checked.
-            if array.dtype != type.dtype or array.size != slices * type.size or not array.flags.c_contiguous:
-                raise ValueError(f"{slices} contiguous slices of {type} were expected")
+            if (
+                array.dtype != type.dtype
+                or array.size != micro_batches * type.size
+                or not array.flags.c_contiguous
+            ):
+                raise ValueError(f"{micro_batches} contiguous micro-batches of {type} were expected")
             program.memory.bind(region, array, micro_batch_stride=type.nbytes)
         for observer in program.observers if announce else ():
             observer.before_run(program.kind, list(arrays[: program.model_inputs]))
@@ -168,9 +179,9 @@ class LinearExecutor(Executor):
         super().__init__(program)
         self._kernels = {stage: [job.kernel for job in program.jobs if job.stage is stage] for stage in Stage}
 
-    def run_stage(self, stage: Stage, slices: range) -> None:
+    def run_stage(self, stage: Stage, micro_batches: range) -> None:
         for kernel in self._kernels[stage]:
-            kernel(slices)
+            kernel(micro_batches)
 
 
 def repeated(array: Array, count: int, wanted: int) -> Array:

@@ -51,9 +51,9 @@ class DataflowExecutor(Executor):
         super().__init__(program)
         self._graphs = {stage: JobGraph(program, stage) for stage in Stage}
 
-    def run_stage(self, stage: Stage, slices: range) -> None:
+    def run_stage(self, stage: Stage, micro_batches: range) -> None:
         graph = self._graphs[stage]
         ready = ReadyJobs(graph, lambda job: "")
         while (index := ready.take("")) is not None:
-            graph.jobs[index].kernel(slices)
+            graph.jobs[index].kernel(micro_batches)
             ready.finish(index)

@@ -15,9 +15,9 @@ from onert_train.runtime.executors.dataflow import JobGraph, ReadyJobs
 class _Run:
     """One run of a stage. Kernels release the GIL, and no lock is held while one runs."""
 
-    def __init__(self, graph: JobGraph, slices: range) -> None:
+    def __init__(self, graph: JobGraph, micro_batches: range) -> None:
         self.error: BaseException | None = None
-        self._graph, self._slices = graph, slices
+        self._graph, self._micro_batches = graph, micro_batches
         self._ready = ReadyJobs(graph, lambda job: job.backend)
         self._changed = Condition()
 
@@ -29,7 +29,7 @@ class _Run:
                         self._changed.wait()
                     if self.error is not None or index is None:
                         return
-                self._graph.jobs[index].kernel(self._slices)
+                self._graph.jobs[index].kernel(self._micro_batches)
                 with self._changed:
                     self._ready.finish(index)
                     self._changed.notify_all()
@@ -37,7 +37,7 @@ class _Run:
             self.stop(error)
 
     def stop(self, error: BaseException) -> None:
-        """No further job starts. The first error is the one that is raised."""
+        """Lets no further job start. The first error is the one that is raised."""
         with self._changed:
             self.error = self.error or error
             self._changed.notify_all()
@@ -53,11 +53,11 @@ class ParallelExecutor(Executor):
         }
         self._pools: dict[int, ThreadPoolExecutor] = {}  # By process: threads do not survive a fork.
 
-    def run_stage(self, stage: Stage, slices: range) -> None:
+    def run_stage(self, stage: Stage, micro_batches: range) -> None:
         if os.getpid() not in self._pools:
             workers = max(len(shares) for shares in self._shares.values())
             self._pools = {os.getpid(): ThreadPoolExecutor(workers or 1, "onert_train worker")}
-        run, shares = _Run(self._graphs[stage], slices), self._shares[stage]
+        run, shares = _Run(self._graphs[stage], micro_batches), self._shares[stage]
         others: list[Future[None]] = []
         try:
             others.extend(self._pools[os.getpid()].submit(run.work, *share) for share in shares[1:])

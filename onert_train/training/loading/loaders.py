@@ -221,7 +221,9 @@ class _ArrayLoader(DataLoader):
 
     def cache_features(self, memory: int, is_training: bool, lock: AbstractContextManager[object]) -> int:
         inputs = self._samples.data[: self._inputs]
-        if all(_is_repeatable(data, is_training) for data in inputs) and (cached := self._steps.shortcut):
+        if all(_is_repeatable(data, is_training) for data in inputs) and (
+            cached := self._steps.from_features
+        ):
             self._lock = lock
             self.cache = FeatureCache(cached, self._samples.count, memory - cached.reserved_bytes)
         return self.cache.nbytes if self.cache and self.cache.is_in_memory else 0
@@ -234,11 +236,11 @@ class _ArrayLoader(DataLoader):
         for indices, columns in prefetched(batches) if self._reads_ahead else batches:
             steps = self._steps_for(len(indices)) if self._is_dynamic else self._steps
             batch = Batch.of(steps, columns, len(indices), indices)
-            if self.cache is not None and steps is self._steps and steps.shortcut is not None:
+            if self.cache is not None and steps is self._steps and steps.from_features is not None:
                 with self._lock:  # The frozen layers may have to run.
                     outputs = self.cache.features(indices, columns[: self._inputs])
                 columns = [*outputs, *batch.columns[self._inputs :]]
-                batch = batch._replace(steps=steps.shortcut.rest, columns=columns, uncached=batch)
+                batch = batch._replace(steps=steps.from_features.rest, columns=columns, uncached=batch)
             yield batch
 
     def _columns(self, samples: Samples, indices: Array | range) -> list[LazyBatch]:

@@ -56,9 +56,9 @@ def measure(
 
     costs = Costs(workload, times, file)
     placements = {label(each): each for each in (*costs.singles, costs.proposal)}
-    runs = time_side_by_side([workload.runner(each, executor) for each in placements.values()])
+    invocations = time_side_by_side([workload.runner(each, executor) for each in placements.values()])
     times = _stored(file)
-    times.replace_runs(workload.setting, dict(zip(placements, runs, strict=True)))
+    times.replace_runs(workload.setting, dict(zip(placements, invocations, strict=True)))
     times.write(file)
 
 
@@ -73,7 +73,7 @@ def schedule(
     executor: str = "linear",
     threads: int | None = None,
 ) -> dict[int | str, str]:
-    """A backend for each layer, by the times in `path`: the `placement` for these same settings."""
+    """Chooses a backend for each layer, by the times in `path`: the `placement` for these same settings."""
     file = as_path(path)
     workload = Workload(model, Target.parse(backends, executor, threads), loss, trainable, batch_size)
     if not os.path.lexists(file):

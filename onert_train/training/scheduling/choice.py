@@ -15,13 +15,13 @@ from onert_train.training.scheduling.timing import HOST, space_name
 from onert_train.training.scheduling.workload import Layer, Workload
 
 HOW_TO_MEASURE = (
-    "Make the measurements with ot.measure(model, path, ...) or `onert-train profile MODEL --exec-time FILE`, "
+    "Make the measurements with ot.measure(model, path, ...) or `onert-train profile` and `exec_time`, "
     "with the same backends and, for training, a loss and the same trainable weights."
 )
 
 # A mixed placement must take no more than this share of the best single backend's time: when both were timed,
 _MEASURED_SHARE = 0.95
-# and when they are sums over layers, which know nothing of fusion or lanes.
+# and when they are sums over layers, which know nothing of fusion or replicas.
 _PREDICTED_SHARE = 0.7
 # onert's guess for a transfer that was never timed.
 _BYTES_PER_MICROSECOND = 400
@@ -30,7 +30,7 @@ _HANDOVER = {"linear": 20.0, "dataflow": 20.0, "parallel": 100.0}
 
 
 def label(placement: Mapping[int, str]) -> str:
-    """A placement as onert's OP_BACKEND_MAP spells one."""
+    """Writes a placement as onert's OP_BACKEND_MAP spells one."""
     return ";".join(f"{position}={backend}" for position, backend in sorted(placement.items()))
 
 
@@ -43,7 +43,7 @@ class Costs:
 
     @cached_property
     def singles(self) -> list[dict[int, str]]:
-        """For each backend, everything on it that it supports, and the rest on the first that does."""
+        """Places on each backend in turn everything that it supports, and the rest on the first that does."""
         return [
             self._placement([name if name in task.times else next(iter(task.times)) for task in self._tasks])
             for name in self._workload.backends
@@ -54,11 +54,11 @@ class Costs:
         return self._placement(earliest_finish(self._tasks, self._machine).backends)
 
     def choose(self) -> dict[int, str]:
-        runs = self._times.runs(self._workload.setting)
-        if all(label(single) in runs for single in self.singles):
+        invocations = self._times.invocations(self._workload.setting)
+        if all(label(single) in invocations for single in self.singles):
             # The proposal that was timed: later measurements may since have led to another.
-            tried = [placement for placement in map(self._parse, runs) if placement is not None]
-            return self._fastest([(each, runs[label(each)]) for each in tried], _MEASURED_SHARE)
+            tried = [placement for placement in map(self._parse, invocations) if placement is not None]
+            return self._fastest([(each, invocations[label(each)]) for each in tried], _MEASURED_SHARE)
         candidates = [*self.singles, self.proposal]
         return self._fastest([(each, self._predict(each)) for each in candidates], _PREDICTED_SHARE)
 
@@ -78,7 +78,7 @@ class Costs:
         return dict(sorted((layer.origin.position, backend) for layer, backend in pairs if layer.backends))
 
     def _parse(self, text: str) -> dict[int, str] | None:
-        """The placement with this label, unless it cannot be used."""
+        """Returns the placement with this label, unless it cannot be used."""
         named = dict(entry.partition("=")[::2] for entry in text.split(";"))
         backends = [named.get(str(layer.origin.position), HOST) for layer in self._workload.layers]
         is_supported = all(name in task.times for name, task in zip(backends, self._tasks, strict=True))

@@ -34,11 +34,11 @@ class _LayerClock(Observer):
     needs_values = True
 
     def __init__(self) -> None:
-        self.runs: list[dict[int, float]] = []
+        self.invocations: list[dict[int, float]] = []
         self._started = 0.0
 
     def before_run(self, kind: str, inputs: list[Array]) -> None:
-        self.runs.append(defaultdict(float))
+        self.invocations.append(defaultdict(float))
 
     def before_layer(self, event: Event) -> None:
         self._started = perf_counter()
@@ -47,19 +47,21 @@ class _LayerClock(Observer):
         elapsed = perf_counter() - self._started
         # Permutes are timed as transfers.
         if event.backend != "builtin":
-            self.runs[-1][event.layer.position] += elapsed * 1e6
+            self.invocations[-1][event.layer.position] += elapsed * 1e6
 
 
 def time_layers(workload: Workload, backend: str) -> dict[int, float]:
-    """The time that a batch spends in each layer, by position, with all that it can run on `backend`."""
+    """Measures the time that a batch spends in each layer, by position, with all that it can run on `backend`."""
     clock, batches = _LayerClock(), []
     runner = workload.runner(workload.all_on(backend), "linear", [clock])
 
     def run() -> None:
-        clock.runs.clear()
+        clock.invocations.clear()
         runner()
         # A session runs a large or odd batch in parts.
-        batches.append({at: sum(part.get(at, 0.0) for part in clock.runs) for at in clock.runs[0]})
+        batches.append(
+            {at: sum(part.get(at, 0.0) for part in clock.invocations) for at in clock.invocations[0]}
+        )
 
     run()
     _time_calls(run, _LAYERS_SECONDS)
@@ -67,7 +69,7 @@ def time_layers(workload: Workload, backend: str) -> dict[int, float]:
 
 
 def time_transfers(workload: Workload) -> Iterator[tuple[Key, int, float]]:
-    """Each size that the layers exchange, between each two backends that share no memory."""
+    """Lists each size that the layers exchange, between each two backends that share no memory."""
     spaces = {HOST: None} | {name: backend.space for name, backend in workload.target.backends.items()}
     sizes = {edge.nbytes for layer in workload.layers for edge in layer.inputs}
     sizes.update(size for layer in workload.layers for size in layer.results)
@@ -103,7 +105,7 @@ def _time_transfer(source: Space | None, destination: Space | None, array: Array
 
 
 def time_side_by_side(functions: Sequence[Callable[[], object]], rounds: int = 9) -> list[float]:
-    """The time of one call of each: the median of its best turn, since other load can only add to a time.
+    """Times one call of each: the median of its best turn, since other load can only add to a time.
 
     They take turns in a changing order, because one's threads may still spin while the next one runs.
     """

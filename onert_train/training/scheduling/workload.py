@@ -19,6 +19,7 @@ from onert_train.data.batching import TensorSpec, tensor_spec
 from onert_train.formats.state.exec_time import Key, layer_key, operator_name
 from onert_train.ir import Array, Graph, Operation, Origin
 from onert_train.ir.arguments import whole_number
+from onert_train.ir.types import ceil_div
 from onert_train.losses import Loss
 from onert_train.model.model import Model, require_model
 from onert_train.ops.batching import model_batch_size
@@ -64,8 +65,8 @@ class Workload:
         ]
         self._targets = spec.targets if spec else []
         weights = list(spec.objective.weights) if spec else []
-        runs = -(-self._batch_size // samples)
-        self.layers = _layers(graph, target, runs, graph.downstream(weights) if spec else None)
+        invocations = ceil_div(self._batch_size, samples)
+        self.layers = _layers(graph, target, invocations, graph.downstream(weights) if spec else None)
         # Stored files hold this digest, so what goes into it must stay as it is.
         facts = (
             [
@@ -83,7 +84,7 @@ class Workload:
         return layer_key(backend, layer.operator, layer.quantized, self.is_training)
 
     def all_on(self, backend: str) -> dict[int, str]:
-        """Each layer that `backend` can run. The others go where they would with no placement."""
+        """Places on `backend` each layer that it can run. The others go where they would with no placement."""
         return {layer.origin.position: backend for layer in self.layers if backend in layer.backends}
 
     def with_loss(self, placement: Mapping[int, str]) -> dict[int | str, str]:
@@ -97,7 +98,7 @@ class Workload:
     def runner(
         self, placement: Mapping[int, str], executor: str, observers: Sequence[Observer] = ()
     ) -> Callable[[], object]:
-        """A function that runs one batch of random data."""
+        """Returns a function that runs one batch of random data."""
         runtime: RuntimeArguments = {
             "backends": list(self.target.backends.values()),
             "executor": executor,
@@ -120,8 +121,8 @@ def _random_batch(tensor_spec: TensorSpec, count: int, random: np.random.Generat
     return random.random((count, *tensor_spec.sample_shape)).astype(tensor_spec.dtype)
 
 
-def _layers(graph: Graph, target: Target, runs: int, trained: set[int] | None) -> list[Layer]:
-    """The layers that depend on the model's inputs. `trained` holds the operands that have a gradient."""
+def _layers(graph: Graph, target: Target, invocations: int, trained: set[int] | None) -> list[Layer]:
+    """Lists the layers that depend on the model's inputs. `trained` holds the operands that have a gradient."""
     activations = graph.downstream(graph.inputs)
     groups: dict[Origin, list[Operation]] = defaultdict(list)
     for operation in graph.operations:
@@ -130,7 +131,7 @@ def _layers(graph: Graph, target: Target, runs: int, trained: set[int] | None) -
             groups[operation.origin] = [*groups.pop(operation.origin, ()), operation]
 
     def nbytes(operand: int) -> int:
-        return abs(graph.operands[operand].type.nbytes) * (runs if operand in activations else 1)
+        return abs(graph.operands[operand].type.nbytes) * (invocations if operand in activations else 1)
 
     layers: list[Layer] = []
     producer: dict[int, int] = {}

@@ -1,10 +1,10 @@
-"""How the time to compile grows with the graph."""
+"""How the processor time to make a trainer grows with the graph. It also runs alone, with `python -m`."""
 
 from __future__ import annotations
 
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
-from time import perf_counter
+from time import process_time
 from typing import NamedTuple
 
 import onert_train as ot
@@ -41,9 +41,9 @@ def compile_chain(operations: int, threads: int, budget: int | None) -> Compilat
 
     compiled(chain(_OPERATIONS_IN_BLOCK), None)  # Imports what a first compilation needs.
     model = chain(operations)
-    started = perf_counter()
+    started = process_time()
     plan = compiled(model, budget).plan
-    seconds = perf_counter() - started
+    seconds = process_time() - started
     tight = plan.peak_bytes - int((1 - _ACTIVATIONS_ALLOWED) * plan.bytes_by_kind[ACTIVATIONS])
     return Compilation(len(model.graph.operations), seconds, tight, plan.choices)
 
@@ -68,3 +68,7 @@ def growth(threads: int, sizes: tuple[int, int] = (500, 5000)) -> str:
     ]
     choices = "; ".join(tight[-1].choices)
     return f"### Compiling a chain of residual blocks\n\n{table(rows)}\n\nTo fit the longer chain: {choices}."
+
+
+if __name__ == "__main__":
+    print(growth(threads=2))
