@@ -59,7 +59,7 @@ from onert_train.ir import Graph, Storage, verify
 from onert_train.ir.errors import DataError
 from onert_train.ir.quantization import Quantization
 from onert_train.ir.types import ceil_div
-from onert_train.ops.composites.base import Composite
+from onert_train.ops.composite import Composite
 
 Arguments = ParamSpec("Arguments")
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 from onert_train.backends.contract import Backend, BackendContext, PartialGraph, Team
 from onert_train.backends.memory import Memory
@@ -39,9 +40,20 @@ class NativeContext(BackendContext):
 
     def generate(self, graph: Graph, sequence: Sequence[Operation], memory: Memory) -> Program:
         sections: dict[Stage, list[Command]] = {stage: [] for stage in SECTIONS}
+        # Deep models repeat their layers, whose commands then differ only in their operands.
+        known: dict[Hashable, tuple[tuple[Any, ...], list[Command]]] = {}
         for operation in sequence:
-            op, site = self._site(graph, operation)
-            sections[max(operation.stage, Stage.PROLOGUE)] += LOWERINGS[type(op)](op, site)
+            ends, stage = (*operation.inputs, *operation.outputs), max(operation.stage, Stage.PROLOGUE)
+            operands = (*ends, operation.scratch)
+            key = operation.op, stage, graph.types(ends), operation.scratch is None, *map(ends.index, ends)
+            if (found := known.get(key)) is None:
+                op, site = self._site(graph, operation)
+                found = known[key] = operands, list(LOWERINGS[type(op)](op, site))
+            own: dict[int, Any] = dict(zip(found[0], operands, strict=True))
+            for kernel, tensors, parameters, work, writes in found[1]:
+                sections[stage].append(
+                    Command(kernel, [x and (own[x[0]], x[1]) for x in tensors], parameters, work, writes)
+                )
         return Program(sections, graph, memory, self.team, self.isa)
 
     def _site(self, graph: Graph, operation: Operation) -> tuple[Op, Site]:

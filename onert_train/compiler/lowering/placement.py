@@ -19,9 +19,10 @@ def place(graph: Graph, target: Target) -> Graph:
     operations: list[Operation] = []
     backend_of: dict[int, str] = {}
     chosen = _chosen_backends(graph, target)
+    preferred = list(target.backends)
     for operation in graph.operations:
-        op, wanted = operation.op, operation.backend or chosen.get(operation.origin)
-        candidates = [wanted, *target.backends] if wanted else list(target.backends)
+        op, wanted = operation.op, operation.backend or (chosen and chosen.get(operation.origin))
+        candidates = [wanted, *preferred] if wanted else preferred
         if op.is_view:
             # No kernel runs; staying with its input keeps the view from splitting a sequence or a fusion.
             backend = backend_of.get(operation.inputs[0], candidates[0])
@@ -31,7 +32,8 @@ def place(graph: Graph, target: Target) -> Graph:
                 space = target.space_of(earlier)
                 candidates = [earlier, *(name for name in candidates if target.space_of(name) == space)]
             backend = _first_able(graph, operation, candidates, target) or ""
-        backend_of.update(dict.fromkeys(operation.outputs, backend))
+        for output in operation.outputs:
+            backend_of[output] = backend
         operations.append(operation._replace(backend=backend))
     if not all(operation.backend for operation in operations):
         refuse(unrunnable(graph, target), target.purpose)

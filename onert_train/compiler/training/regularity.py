@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from copy import copy
-from functools import cache, cached_property
-from itertools import tee
+from functools import cached_property, partial
+from itertools import islice, starmap, tee
 from math import prod
 from operator import sub
 from typing import TypeAlias
@@ -85,9 +86,13 @@ class Sample:
             return "a mask"
         if self._is_sparse_mapping() or self._is_pattern_of_signs():
             return "a filter bank or another fixed mapping"
-        if self._has_waves_in_pairs() or self._along_an_axis(_obeys_recurrence):
+        if self._has_waves_in_pairs() or self._along_an_axis(_obey_recurrences):
             return "a Fourier basis or another formula"
-        return "a fixed filter" if self._keeps_brightness() or self._along_an_axis(_is_symmetric) else None
+        return (
+            "a fixed filter"
+            if self._keeps_brightness() or self._along_an_axis(partial(starmap, _is_symmetric))
+            else None
+        )
 
     def as_table(self, is_looked_up: bool = False) -> str | None:
         """Names the kind of formula behind the values. An embedding may be rounded to a few levels."""
@@ -100,10 +105,12 @@ class Sample:
             has_cosines
             or self._is_geometric()
             or self._has_waves_in_pairs()
-            or self._along_an_axis(_obeys_recurrence)
+            or self._along_an_axis(_obey_recurrences)
         ):
             return "a formula of positions"
-        if not is_looked_up and (not (self.values * 2 % 1).any() or self._along_an_axis(_is_ramp)):
+        if not is_looked_up and (
+            not (self.values * 2 % 1).any() or self._along_an_axis(partial(starmap, _is_ramp))
+        ):
             return "a grid or table of round numbers"
         return None
 
@@ -192,21 +199,19 @@ class Sample:
                 return len(np.unique(squares)) > 4
         return False
 
-    def _along_an_axis(self, test: Callable[[Line, float], int | None]) -> bool:
+    def _along_an_axis(self, test: Callable[[list[tuple[Line, float]]], Iterable[int | None]]) -> bool:
         """Tells whether most lines along some axis pass `test`.
 
-        It counts the coincidences in a line that fits, and gives 0 if it does not, and None if it cannot tell.
+        It counts the coincidences in each line that fits, and gives 0 if it does not, and None if it cannot tell.
         """
-        for lines in self._lines:
-            fits, misses = [], 0
-            for line, step in copy(lines):
-                if evidence := test(line, step):
-                    fits.append(evidence)
-                elif evidence == 0 and (misses := misses + 1) > _LINES // 4:
-                    break
-            else:
-                if sum(fits) >= 2 and len(fits) >= 3 * misses:
-                    return True
+        for lines in map(copy, self._lines):
+            found: list[int | None] = []
+            # As many at a time as it takes to rule an axis out.
+            while found.count(0) <= _LINES // 4 and (some := list(islice(lines, _LINES // 4 + 1))):
+                found += test(some)
+            fits, misses = list(filter(None, found)), found.count(0)
+            if misses <= _LINES // 4 and sum(fits) >= 2 and len(fits) >= 3 * misses:
+                return True
         return False
 
     @cached_property
@@ -220,50 +225,56 @@ def _some_lines(values: Array, steps: Array, axis: int) -> Iterator[tuple[Line, 
     """Yields some lines along `axis`, each with the step of the numbers that it is stored in."""
     shape = prod(values.shape[:axis]), values.shape[axis], prod(values.shape[axis + 1 :])
     values, steps, last = values.reshape(shape), steps.reshape(shape), shape[0] * shape[2] - 1
-    for number in dict.fromkeys([*(int(at * (last / (_LINES - 1))) for at in range(_LINES - 1)), last]):
-        at = number // shape[2], slice(None), number % shape[2]
-        own, own_steps = values[at], steps[at]
-        if not (kept := own > _MASKED).all():
-            own, own_steps = own[kept], own_steps[kept]
-        if len(used := own.nonzero()[0]):
+    numbers = list(dict.fromkeys([*(int(at * (last / (_LINES - 1))) for at in range(_LINES - 1)), last]))
+    outer, inner = np.divmod(numbers, shape[2])
+    values, steps = values[outer, :, inner], steps[outer, :, inner]
+    kept = values > _MASKED
+    for row, step in zip(values, steps.max(1, where=kept, initial=0).tolist(), strict=True):
+        if any(line := [x for x in row.tolist() if x > _MASKED]):
             # Long stretches of zeros at the ends are padding.
-            start, stop = used[0], used[-1] + 1
-            yield (own[start:stop] if stop - start < len(own) - 2 else own).tolist(), float(own_steps.max())
+            yield inside if len(inside := _trimmed(line)) < len(line) - 2 else line, step
 
 
-def _obeys_recurrence(line: Line, step: float) -> int | None:
+def _trimmed(line: Line) -> Line:
+    start, stop = 0, len(line)
+    while not line[start]:
+        start += 1
+    while not line[stop - 1]:
+        stop -= 1
+    return line[start:stop]
+
+
+def _obey_recurrences(lines: list[tuple[Line, float]]) -> list[int | None]:
     """Tests that each sample is one linear function of the few before it, as in ramps, powers and sinusoids."""
-    if len(line) < 6:
-        return None
-    # A table may join two formulas in the middle, or repeat one for each row of a grid.
+    by_length: dict[int, list[tuple[int, Line, float]]] = defaultdict(list)
+    for number, (line, step) in enumerate(lines):
+        for part in _formula_parts(line) if len(line) >= 6 else ():
+            # Quartiles, since a few outliers make the rest of a line look flat.
+            ordered = sorted(part)
+            spread = (ordered[len(part) * 3 // 4] - ordered[len(part) // 4]) / 2
+            # A few levels fall into a pattern by chance.
+            gaps = sorted(map(sub, ordered[1:], ordered))
+            if len(part) >= 6 and spread > 10 * step and gaps[-3] > _NOISE * spread:
+                by_length[len(part)].append((number, part, max(_NOISE * spread, step / 2)))
+    verdicts: list[int | None] = [None] * len(lines)
+    for length, group in by_length.items():
+        order = min(max(2, (length - 2) // 3), _HIGHEST_ORDER)
+        rows, spare = length - order, length - 2 * order - 1
+        windows = np.array([part for _, part, _ in group])[:, np.arange(rows)[:, None] + np.arange(order + 1)]
+        least = np.linalg.svd(windows - windows.sum(1, keepdims=True) / rows, compute_uv=False)[:, -1]
+        for (number, _, noise), residual in zip(group, least.tolist(), strict=True):
+            verdicts[number] = max(verdicts[number] or 0, spare if residual <= noise * spare**0.5 else 0)
+    return verdicts
+
+
+def _formula_parts(line: Line) -> list[Line]:
+    """Returns what may be one formula: a table may join two in the middle, or repeat one for each row of a grid."""
     line = line[: min(max(32, len(line) // 2), 256)]
     distinct, peak = list(dict.fromkeys(line)), line.index(max(line))
     parts = [line, distinct] if 2 * len(distinct) <= len(line) else [line]
     if 0 < peak < len(line) - 1 and line[peak - 1] == line[peak + 1]:  # It falls off with the distance.
         parts.append(max(line[peak:], line[: peak + 1], key=len))
-    return max([each for part in parts if (each := _recurrence(part, step)) is not None], default=None)
-
-
-def _recurrence(line: Line, step: float) -> int | None:
-    # Quartiles, since a few outliers make the rest of a line look flat.
-    ordered = sorted(line)
-    spread = (ordered[len(line) * 3 // 4] - ordered[len(line) // 4]) / 2
-    # A few levels fall into a pattern by chance.
-    if len(line) < 6 or spread <= 10 * step or sorted(map(sub, ordered[1:], ordered))[-3] <= _NOISE * spread:
-        return None
-    windows = np.array(line)[_windows(len(line))]
-    spare = len(windows) - windows.shape[1]
-    residual = (
-        np.linalg.svd(windows - np.add.reduce(windows) / len(windows), compute_uv=False)[-1] / spare**0.5
-    )
-    return spare if residual <= max(_NOISE * spread, step / 2) else 0
-
-
-@cache
-def _windows(length: int) -> Array:
-    """Returns the indices of each stretch that a recurrence relates, as rows."""
-    order = min(max(2, (length - 2) // 3), _HIGHEST_ORDER)
-    return np.arange(length - order)[:, None] + np.arange(order + 1)
+    return parts
 
 
 def _is_symmetric(line: Line, step: float) -> int | None:
@@ -271,8 +282,7 @@ def _is_symmetric(line: Line, step: float) -> int | None:
     sizes = list(map(abs, line))
     if len(line) < 3 or (peak := max(sizes)) - min(sizes) <= max(10 * step, peak / 100):
         return None
-    start, stop = (next(at for at, size in enumerate(each) if size) for each in (sizes, reversed(sizes)))
-    for part in (sizes, sizes[start : len(sizes) - stop], sizes[1:], sizes[:-1])[: 4 if len(line) > 8 else 1]:
+    for part in (sizes, _trimmed(sizes), sizes[1:], sizes[:-1])[: 4 if len(line) > 8 else 1]:
         if all(abs(difference) <= 1e-5 * peak for difference in map(sub, part, reversed(part))):
             return sum(map(bool, part[: len(part) // 2])) or None
     return 0

@@ -174,7 +174,7 @@ class _Judge:
         """Tells whether an equal constant can be no coincidence, as the zeros and ones of new layers are."""
         values = self._sample(constant).values
         is_layer = constant in self._kernels
-        return values.size >= 4 and len(np.unique(np.abs(values.ravel()[-256:]))) > (2 if is_layer else 3)
+        return values.size >= 4 and len(set(np.abs(values.ravel()[-256:]).tolist())) > (2 if is_layer else 3)
 
     def _kernel_verdict(self, constant: int, uses: list[Use]) -> _Verdict:
         sample, use = self._sample(constant), min(uses, key=lambda use: use.route)
