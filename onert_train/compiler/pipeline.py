@@ -65,7 +65,7 @@ Arguments = ParamSpec("Arguments")
 
 # The passes that only save time or memory, and so may be named in `Target.skipped`.
 OPTIONAL_PASSES = frozenset(
-    {"simplify", "update_early", "optimize", "prepare_in_body", "recompute", "save_in_16_bits"}
+    {"simplify", "update_early", "fuse", "prepare_in_body", "recompute", "save_in_16_bits"}
     | {"join_in_place", "write_in_place"}
 )
 
@@ -226,7 +226,7 @@ class _Stages:
             graph = target.show("permutes", linearize(insert_permutes(graph, target.space_of)))
         team, used = Team(target.threads, choices.replicas), {each.backend for each in graph.operations}
         contexts = {name: backend.context(team) for name, backend in target.backends.items() if name in used}
-        graph = self._optional(optimize, graph, contexts, target)
+        graph = optimize(graph, contexts, target)
         graph = with_setup = add_scratch(graph, contexts)
         if target.constants_in_rom:
             graph = precompute_setup(graph)

@@ -63,7 +63,7 @@ def test_a_step_is_the_same_without_a_pass(name, monkeypatch):
     assert_close(*({key: each.weights[key] - start[key] for key in start} for each in (ours, reference)))
 
 
-@pytest.mark.parametrize("name", ["optimize", "join_in_place", "write_in_place"])
+@pytest.mark.parametrize("name", ["fuse", "join_in_place", "write_in_place"])
 def test_a_pass_that_is_switched_off_leaves_the_graph_as_it_was(name):
     target = Target.parse(["native"], threads=1)
     graph = branching().graph

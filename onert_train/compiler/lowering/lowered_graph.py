@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -30,7 +30,11 @@ class LoweredGraph:
 
 def optimize(graph: Graph, contexts: Mapping[str, BackendContext], target: Target) -> Graph:
     """Lets each backend fuse its operations and pack their weights."""
-    watched = _layer_results(graph) if any(observer.needs_values for observer in target.observers) else ()
+    watched: Iterable[int] = (
+        _layer_results(graph) if any(observer.needs_values for observer in target.observers) else ()
+    )
+    if "fuse" in target.skipped:
+        watched = graph.producer  # Kernels rely on the packing, so that is still done.
     for name, context in contexts.items():
         part = PartialGraph(graph, name, watched)
         context.optimize(part)
