@@ -19,7 +19,7 @@ TUNING_IMAGES, TEST_IMAGES = 2_000, 1_000
 
 
 def new_camera(images: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """A mirror image through haze, in which black is grey and white is dimmer."""
+    """Returns a mirror image through haze, in which black is grey and white is dimmer."""
     return images[:, :, ::-1] // 2 + np.uint8(80)
 
 

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-import argparse
 import inspect
 import pkgutil
 import re
 import textwrap
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from onert_train import cli, ops
+from onert_train import ops
 from onert_train.backends.native.commands import LOWERINGS
 from onert_train.backends.reference.registry import KERNELS
+from onert_train.cli import COMMANDS
+from onert_train.cli.flags.spelling import negated, with_flags
 from onert_train.formats.onnx.operators import OPERATORS as ONNX
 from onert_train.formats.tflite.operators import OPERATORS as TFLITE
 from onert_train.ops.base import Differentiable
+from onert_train.tasks.job.options import TABLE, flag
 
 from .pages import DOCS, filled
 
@@ -71,36 +73,38 @@ def pages() -> dict[Path, str]:
     }
 
 
-def commands() -> Mapping[str, argparse.ArgumentParser]:
-    """Returns the parser of each subcommand."""
-    actions = cli.build_parser()._actions
-    return next(each for each in actions if isinstance(each, argparse._SubParsersAction)).choices
+def _spelled(name: str) -> str:
+    """Returns an option's flag as users write it."""
+    return negated(name) if TABLE[name].default is True else flag(name)
 
 
 def _flags() -> Iterator[str]:
-    yield "\n".join(
-        _item(f"`{name}`", _first_paragraph(parser.description)) for name, parser in commands().items()
-    )
-    yield "## Flags"
-    takers = defaultdict(list)
-    for name, parser in commands().items():
-        for action in parser._actions:
-            if action.option_strings and not action.dest.startswith("help"):
-                flags = " ".join([", ".join(action.option_strings), _metavar(action)]).strip()
-                takers[flags, (action.help or "") % vars(action)].append(name)
     groups = defaultdict(list)
-    for (flags, meaning), names in takers.items():
-        groups[", ".join(f"`{name}`" for name in names)].append(_item(f"`{flags}`", _code(meaning)))
-    for title, items in groups.items():
-        yield f"For {title}:"
-        yield "\n".join(items)
+    for name, option in TABLE.items():
+        groups[option.group].append(name)
+    takers = Counter(name for command in COMMANDS.values() for name in command.FLAGS.names)
+    ungrouped = [name for name in (*groups.pop("model"), *groups.pop("this command")) if name != "model"]
+    own = [name for name in ungrouped if takers[name] < 3]  # These are described under their commands.
+    for title, command in COMMANDS.items():
+        flags = command.FLAGS
+        whole = [group for group, names in groups.items() if set(names) <= set(flags.names)]
+        apart = [name for name in flags.names if name in own or name in flags.help]
+        rest = [x for x in flags.names if x != "model" and x not in apart and TABLE[x].group not in whole]
+        taken = ", ".join([*(f"*{group}*" for group in whole), *(f"`{_spelled(name)}`" for name in rest)])
+        yield f"**`{title}`**: {_first_paragraph(command.__doc__)} Takes {taken}."
+        if apart:
+            yield "\n".join(_flag(name, flags.help.get(name, TABLE[name].help)) for name in apart)
+    yield "## Flags"
+    for group, names in {**groups, "other": [name for name in ungrouped if name not in own]}.items():
+        yield f"*{group.capitalize()}*"
+        yield "\n".join(_flag(name, TABLE[name].help) for name in names)
 
 
-def _metavar(action: argparse.Action) -> str:
-    if action.nargs == 0:
-        return ""
-    name = str(action.metavar or "|".join(map(str, action.choices or [action.dest.upper()])))
-    return f"[{name}]" if action.nargs == "?" else name
+def _flag(name: str, meaning: str) -> str:
+    option = TABLE[name]
+    is_negatable = not option.metavar and option.default is not False
+    usage = f"{flag(name)}, {negated(name)}" if is_negatable else f"{flag(name)} {option.metavar}".strip()
+    return _item(f"`{usage}`", _code(with_flags(meaning)) + " (may be repeated)" * option.repeats)
 
 
 def _code(text: str) -> str:

@@ -12,7 +12,9 @@ from pathlib import Path
 import pytest
 
 from onert_train import cli
+from onert_train.cli.flags.spelling import negated
 from onert_train.compat import command as compat_command
+from onert_train.tasks.job.options import TABLE, flag
 from recipes import manual
 from recipes.benchmarks import page as benchmarks
 from recipes.pages import filled
@@ -78,6 +80,11 @@ def test_generated_parts_are_current():
     assert not [page.name for page, text in manual.pages().items() if text != PAGES[page]], "run `make docs`"
 
 
+def test_every_option_is_in_the_reference():
+    listed = FLAG.findall(PAGES[ROOT / "docs/reference.md"])
+    assert not [name for name in TABLE if name != "model" and flag(name) not in listed]
+
+
 def test_the_members_in_the_reference_exist():
     modules = [importlib.import_module(f"onert_train{suffix}") for suffix in manual.MODULES]
     classes = {name: getattr(module, name) for module in modules for name in module.__all__}
@@ -112,7 +119,7 @@ def test_every_documented_flag_exists():
     with contextlib.redirect_stdout(io.StringIO()) as usage, contextlib.suppress(SystemExit):
         compat_command.main(["--help"])
     known = {"--inplace", "--node-config", *FLAG.findall(usage.getvalue())}  # setup.py's, and Flower's.
-    known.update(*(FLAG.findall(parser.format_help()) for parser in manual.commands().values()))
+    known.update(["--help-all"], map(flag, TABLE), map(negated, TABLE))
     for folder in ("recipes", "tests/fuzz", "tests/durability"):
         for path in (ROOT / folder).rglob("*.py"):
             known.update(re.findall(r'"(--[\w-]+)"', path.read_text("utf-8")))

@@ -80,11 +80,6 @@ def _run(words: list[str], output: Stream) -> int:
         return _PIPE_CLOSED
 
 
-def build_parser() -> argparse.ArgumentParser:
-    """Returns the command's parser, whose subparsers describe every flag in full."""
-    return _parsers([], is_brief=False)[0]
-
-
 def parse(words: list[str]) -> tuple[str, Options]:
     """Returns the subcommand and its options, or exits with help or an error."""
     parser, subparsers = _parsers(words, is_brief="--help-all" not in words)

@@ -84,7 +84,7 @@ def dscnn(net: Layers) -> ot.Value:
 
 
 def vww(net: Layers) -> ot.Value:
-    """MobileNetV1 at a quarter of its width."""
+    """Builds MobileNetV1 at a quarter of its width."""
     x = net.conv(net.input([1, 96, 96, 3]), 8, (3, 3), stride=2)
     for filters, repeats, stride in ((16, 1, 1), (32, 2, 2), (64, 2, 2), (128, 6, 2), (256, 2, 2)):
         for block in range(repeats):

@@ -76,7 +76,7 @@ def rows(
 
 
 def prepare(model: ot.Model, row: Row, batch_size: int, training: bool) -> Callable[[], Any]:
-    """A function that runs one batch, and returns the outputs or the loss."""
+    """Returns a function that runs one batch, and returns the outputs or the loss."""
     random = np.random.default_rng(0)
     x = random.random((batch_size, *model.graph.types(model.graph.inputs)[0].shape[1:]), np.float32)
     runtime = row._asdict()

@@ -36,7 +36,7 @@ class Target(NamedTuple):
         return self.can_build and (not self.emulator or shutil.which(self.emulator.split()[0]) is not None)
 
     def build(self, folder: Path, main: Path | None = None, flags: str = "-O2") -> Path:
-        """Any warning is an error."""
+        """Builds a program. Any warning is an error."""
         program = folder / "program"
         sources = [main or folder / "example.c", *(x for x in folder.glob("*.c") if x.name != "example.c")]
         options = f"{self.compiler} {_FLAGS} {flags}".split()

@@ -59,7 +59,7 @@ class Curve(NamedTuple):
 
 
 def chart_path(text: str) -> Path:
-    """For argparse, so that a chart that cannot be drawn costs no run."""
+    """Checks a chart's path for argparse, so that a chart that cannot be drawn costs no run."""
     path = Path(text)
     if path.suffix != ".svg" or path.is_dir() or not path.parent.is_dir():
         raise argparse.ArgumentTypeError(f"{text} is not an .svg file in a folder that exists")
@@ -80,7 +80,7 @@ def _figure(path: Path, height: float) -> Iterator[Any]:
 
 
 def draw_speedups(results: Sequence[Result], setting: str, path: Path) -> None:
-    """A row for each workload: a mark for each peer, and a bar that ends at the fastest."""
+    """Draws a row for each workload: a mark for each peer, and a bar that ends at the fastest."""
     ratios = [result.ratios("step_ms") for result in results]
     lowest, highest = ([pick(row.values()) for row in ratios] for pick in (min, max))
     rows = range(len(results))

@@ -30,7 +30,7 @@ _ACTIVATIONS = {
 
 
 def describe(path: Path) -> tuple[Network, list[list[Array]]]:
-    """The network, and the weights of each layer. Attributes that it ignores show up as unequal losses."""
+    """Returns the network, and the weights of each layer. Attributes that it ignores show up as unequal losses."""
     model = schema.ModelT.InitFromPackedBuf(path.read_bytes(), 0)
     graph = model.subgraphs[0]
     values = {graph.inputs[0]: 0} | {op.outputs[0]: at + 1 for at, op in enumerate(graph.operators)}

@@ -47,7 +47,7 @@ class Framework(NamedTuple):
     python: str = sys.executable
 
     def version(self) -> str | None:
-        """None if it is not installed."""
+        """Returns the version, or None if it is not installed."""
         process = self._python("-c", _PROBE, self.distribution, f"{__package__}.runners.{self.runner}")
         return None if process.returncode == NOT_INSTALLED else self._output(process).split()[-1]
 

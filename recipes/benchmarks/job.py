@@ -39,7 +39,7 @@ class Job(NamedTuple):
             np.save(self.folder / f"batch{position}.npy", array)
 
     def load_arrays(self) -> list[Array]:
-        """The inputs, then the labels."""
+        """Returns the inputs, then the labels."""
         return [np.load(path) for path in sorted(self.folder.glob("batch*.npy"))]
 
 

@@ -74,7 +74,7 @@ def shortest(action: Callable[[], object], times: int) -> float:
 
 
 def bandwidth(mebibytes: int, times: int) -> float:
-    """The GB/s, read plus written, of adding one array to another when the two have this size together."""
+    """Returns the GB/s, read plus written, of adding one array to another when the two have this size together."""
     total, x = np.ones((2, mebibytes << 17), np.float32)
     return 3e-9 * x.nbytes / shortest(lambda: np.add(total, x, out=total), times)
 

@@ -25,7 +25,7 @@ _STEPS, _MEMORY_SHARE, _TOLERANCE = 5, 0.4, 1e-4
 
 
 def save_starts(job: Job) -> None:
-    """Each adapter's A, under the name of its layer in PyTorch, which the ONNX node's name spells with slashes."""
+    """Saves each adapter's A under its layer's name in PyTorch, which ONNX spells with slashes."""
     model = adapted(job)
     starts = {
         weight.layers[0].name.removesuffix("/MatMul").strip("/").replace("/", "."): np.asarray(
@@ -38,7 +38,7 @@ def save_starts(job: Job) -> None:
 
 
 def merged_differences(job: Job) -> tuple[float, float]:
-    """From our outputs after training: the largest difference of ONNX Runtime's, merged and before training."""
+    """Returns how far ONNX Runtime's outputs, merged and before training, lie from ours after training."""
     import onnxruntime
 
     (*x, y), trainer = job.load_arrays(), trainer_for(job)

@@ -63,7 +63,7 @@ class Network(NamedTuple):
         return values[block.stop]
 
     def blocks(self) -> list[range]:
-        """The layers before the softmax, cut after each linear one that no shortcut passes by."""
+        """Returns the layers before the softmax, cut after each linear one that no shortcut passes by."""
         last_use, end = self._last_uses(), len(self.layers) - 1
         cuts = [
             at
@@ -76,7 +76,7 @@ class Network(NamedTuple):
         return {value: at for at, layer in enumerate(self.layers) for value in layer.inputs}
 
     def step_flops(self, batch: int, last: int | None) -> int:
-        """Twice the multiply-adds of the forward pass and of the gradients that training needs."""
+        """Returns twice the multiply-adds of the forward pass and of the gradients that training needs."""
         needs_gradient, multiply_adds = [False], 0
         for at, layer in enumerate(self.layers):
             trains = bool(layer.weights) and at >= self.first_trained(last)
@@ -100,5 +100,5 @@ def load_network(folder: Path) -> Network:
 
 
 def load_weights(folder: Path, at: int, layer: Layer) -> list[Array]:
-    """One layer's at a time, so that a framework that copies them never holds the whole model twice."""
+    """Loads one layer's at a time, so that a framework that copies them never holds the whole model twice."""
     return [np.load(folder / f"weight-{at}-{index}.npy") for index in range(len(layer.weights))]

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @contextmanager
 def model_files(given: Path | None, names: Iterable[str]) -> Iterator[dict[str, Path]]:
-    """The file of each model: in the given folder, or else built for the occasion."""
+    """Yields the file of each model: in the given folder, or else built for the occasion."""
     with TemporaryDirectory() as scratch:
         files = {name: (given or Path(scratch)).absolute() / f"{name}.tflite" for name in names}
         for name, path in files.items():
@@ -39,7 +39,7 @@ def model_files(given: Path | None, names: Iterable[str]) -> Iterator[dict[str, 
 
 
 def random_samples(model: ot.Model, count: int) -> tuple[Array, Array]:
-    """A classifier's inputs and one-hot labels."""
+    """Returns a classifier's inputs and one-hot labels."""
     source, result = model.graph.types([*model.graph.inputs, *model.graph.outputs])
     random, classes = np.random.default_rng(0), result.shape[-1]
     x = random.random((count, *source.shape[1:]), np.float32)

@@ -46,7 +46,7 @@ class Result(NamedTuple):
         ]
 
     def ratios(self, metric: str) -> dict[str, float]:
-        """Each peer's cost over ours, and the lowest of these where there are several."""
+        """Returns each peer's cost over ours, and the lowest of these where there are several."""
         costs = {name: getattr(measurement, metric) for name, measurement in self.measurements.items()}
         ratios = {name: cost / costs[OURS] for name, cost in costs.items() if name != OURS}
         return ratios | {"best peer": min(ratios.values())} if len(ratios) > 1 else ratios
@@ -58,7 +58,7 @@ def mean_ratios(results: Sequence[Result], metric: str) -> dict[str, float]:
 
 
 def markdown(results: Sequence[Result], peak: float | None = None) -> str:
-    """`peak` is the machine's, in GFLOP/s."""
+    """Formats the results. `peak` is the machine's, in GFLOP/s."""
     legend = f"In brackets: the peer's figure over that of {OURS}, so above 1 favours {OURS}."
     tables = (f"### {title}\n\n{table(_rows(results, metric, peak))}" for metric, title in METRICS.items())
     return "\n\n".join([legend, *tables] if len(results[0].measurements) > 1 else tables)
@@ -98,7 +98,7 @@ def _rows(results: Sequence[Result], metric: str, peak: float | None) -> list[di
 
 
 def table(rows: Sequence[Mapping[str, str]]) -> str:
-    """Markdown, with the first row's keys as the header, and all columns but the first flush right."""
+    """Returns Markdown, with the first row's keys as the header, and all columns but the first flush right."""
     columns = list(rows[0])
     widths = {column: max(len(column), *(len(row.get(column, "")) for row in rows)) for column in columns}
 

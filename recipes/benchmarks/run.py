@@ -64,7 +64,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 
 def installed(options: argparse.Namespace) -> dict[Framework, str]:
-    """The version of each framework that will run."""
+    """Returns the version of each framework that will run."""
     versions = {}
     for name in dict.fromkeys([OURS, *options.peers]):
         framework = FRAMEWORKS[name]
@@ -136,7 +136,7 @@ def processor() -> str:
 
 
 def measure_all(options: argparse.Namespace) -> dict[str, Any]:
-    """What --json writes."""
+    """Returns what --json writes."""
     frameworks, chosen = installed(options), options.workloads
     results = [
         run_workload(WORKLOADS[name], list(frameworks), options) for name in chosen if name in WORKLOADS

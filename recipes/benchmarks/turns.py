@@ -13,7 +13,7 @@ _TURN_SECONDS = 0.03
 def median_seconds(
     functions: Sequence[Callable[[], object]], seconds: float, least_rounds: int = 3
 ) -> list[float]:
-    """The median time of a call of each, over about so many seconds in all. The caller warms them up."""
+    """Returns the median time of a call of each, over about so many seconds in all. The caller warms them up."""
     times: list[list[float]] = [[] for _ in functions]
     turns, rounds, deadline = list(zip(functions, times, strict=True)), 0, perf_counter() + seconds
     while rounds < least_rounds or perf_counter() < deadline:

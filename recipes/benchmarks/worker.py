@@ -19,7 +19,7 @@ MAX_STEPS_IN_A_TURN = 2_000
 
 
 def status_mib(key: str) -> float:
-    """One of Linux's figures for this process."""
+    """Returns one of Linux's figures for this process."""
     return int(Path("/proc/self/status").read_text().partition(f"{key}:")[2].split()[0]) / 2**10
 
 
@@ -37,7 +37,7 @@ def peak_resident_mib() -> float:
 
 
 def measure(runner: ModuleType, job: Job, started: float) -> Iterator[Measurement]:
-    """The figures so far: after the checked steps, and then after each turn, whose seconds a line of input gives."""
+    """Yields the figures after the checked steps, and after each turn, whose seconds a line of input gives."""
     step = runner.build(job)
     losses = [step()]
     first_step_s = time.monotonic() - started
@@ -58,7 +58,7 @@ def measure(runner: ModuleType, job: Job, started: float) -> Iterator[Measuremen
 
 
 def main(action: str, module: str, job_json: str, started: str) -> None:
-    """`started` is the parent's `time.monotonic()`, a clock that all processes share."""
+    """Runs a job. `started` is the parent's `time.monotonic()`, a clock that all processes share."""
     # Frameworks print too, so all but the answers goes to stderr.
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)

@@ -50,11 +50,11 @@ class Cluster:
             self._spawn(f"node{number}", command, _pairs(config))
 
     def submit(self, app: Path, config: Mapping[str, object]) -> None:
-        """The server app's output goes to the log `run`."""
+        """Submits the app. The server app's output goes to the log `run`."""
         self._spawn("run", "flwr run --stream --run-config", _pairs(config), str(app))
 
     def is_running(self) -> bool:
-        """Whether the run goes on. Any other child's end is a failure."""
+        """Tells whether the run goes on. Any other child's end is a failure."""
         for name, child in self._children.items():
             if name != "run" and child.poll() is not None:
                 raise Failure(f"{name} ended with status {child.returncode}")
@@ -71,7 +71,7 @@ class Cluster:
         del self._children[name]
 
     def close(self) -> None:
-        """All their state is scratch, so none is asked to stop gently."""
+        """Kills the children. All their state is scratch, so none is asked to stop gently."""
         with ExitStack() as stack:  # Goes on through a second Ctrl-C.
             for name in self._children:
                 stack.callback(self.kill, name)

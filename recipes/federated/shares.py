@@ -6,7 +6,7 @@ from onert_train.ir import Array
 
 
 def skewed_shares(labels: Array, nodes: int, alpha: float, seed: int) -> list[Array]:
-    """Each node's rows. Each class is divided by a draw from Dirichlet(alpha); a smaller alpha skews more."""
+    """Returns each node's rows. Each class is divided by a draw from Dirichlet(alpha); a smaller alpha skews more."""
     random = np.random.default_rng(seed)
     owners = np.empty(len(labels), int)
     for label in np.unique(labels):

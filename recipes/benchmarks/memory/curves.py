@@ -26,7 +26,7 @@ _BUDGETS, _CHECKED_STEPS = 4, 3
 
 
 def measure(name: str, model: Path | None, threads: int, seconds: float) -> Curve:
-    """`model` is None for one that is published."""
+    """Measures one curve. `model` is None for one that is published."""
     with (
         _job(name, model, threads) as job,
         probes([job, job._replace(checkpoints=True)], "with_pytorch" if model else "published") as peers,
@@ -80,7 +80,7 @@ def _job(name: str, model: Path | None, threads: int) -> Iterator[Job]:
 
 
 def _budgets(job: Job, free: Probe) -> list[int]:
-    """From the smallest that the planner accepts towards what the fastest plan takes, in equal ratios."""
+    """Returns budgets from the smallest possible towards what the fastest plan takes, in equal ratios."""
     try:
         build(job._replace(budget=1))()
     except ot.BudgetError as error:

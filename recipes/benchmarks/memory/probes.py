@@ -41,7 +41,7 @@ class Probe:
 
 @contextmanager
 def probe(job: Job, runner: str = OUR_RUNNER) -> Iterator[Probe]:
-    """The process gets ready while the caller goes on."""
+    """Starts a process, which gets ready while the caller goes on."""
     with (
         TemporaryFile() as log,
         subprocess.Popen(
@@ -67,7 +67,7 @@ def probes(jobs: Sequence[Job], runner: str = OUR_RUNNER) -> Iterator[list[Probe
 
 
 def step_ms(started: Sequence[Probe], seconds: float) -> list[float]:
-    """The median step of each, after a first that is not timed."""
+    """Returns the median step of each, after a first that is not timed."""
     for each in started:
         if not each.readings:
             each.step()

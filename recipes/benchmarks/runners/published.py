@@ -72,7 +72,7 @@ def minilm() -> Any:
 
 
 def objective(job: Job) -> tuple[Any, Callable[[], Tensor]]:
-    """The model, and a function that gives its loss on the job's batch."""
+    """Returns the model, and a function that gives its loss on the job's batch."""
     *inputs, target = map(torch.from_numpy, job.load_arrays())
     if job.name == "minilm":
         model = minilm()

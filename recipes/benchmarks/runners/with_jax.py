@@ -48,7 +48,7 @@ def compute(layer: Layer, weights: list[jax.Array], x: jax.Array, *others: jax.A
 
 
 def adam(weights: Any, m: Any, v: Any, gradients: Any, t: jax.Array) -> tuple[Any, Any, Any]:
-    """Written out, because optax has epsilon in another place than Keras."""
+    """Applies Keras's Adam, written out because optax has epsilon in another place."""
     m = jax.tree.map(lambda m, g: BETA1 * m + (1 - BETA1) * g, m, gradients)
     v = jax.tree.map(lambda v, g: BETA2 * v + (1 - BETA2) * g * g, v, gradients)
     rate = LEARNING_RATE * jnp.sqrt(1 - BETA2**t) / (1 - BETA1**t)

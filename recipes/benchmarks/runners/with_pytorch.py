@@ -23,7 +23,7 @@ def channels_last(array: Array) -> Tensor:
 
 
 def padded(layer: Layer, x: Tensor, fill: float) -> tuple[Tensor, tuple[int, int]]:
-    """`x` and the padding left to the operator, which can only do the same on both sides."""
+    """Returns `x` and the padding left to the operator, which can only do the same on both sides."""
     (top, bottom), (left, right) = layer.padding
     if (top, left) == (bottom, right):
         return x, (top, left)
