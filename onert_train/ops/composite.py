@@ -36,7 +36,7 @@ class Composite(Differentiable):
     def has_gradient(self) -> bool:
         return type(self).gradient is not Differentiable.gradient
 
-    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+    def infer(self, *inputs: Any, **unused: Any) -> TensorType | tuple[TensorType, ...]:
         graph = parts(self, inputs)
         return graph.types(graph.outputs)
 

@@ -72,6 +72,10 @@ def _affine(rewriter: Rewriter, match: Match) -> Operation | None:
     for vector in rewriter.graph.types((match.operands["scale"], match.operands["offset"])):
         if vector.size < MIN_CHANNELS or not vector.shape[-1:] == channels == (vector.size,):
             return None
+    # In a sum of two single rows, as in a recurrent cell, the first is the activation.
+    augend = match.operation.inputs[0]
+    if augend == match.operands["offset"] and rewriter.shape(augend) == rewriter.shape(match.operands["x"]):
+        return None
     first = _op(rewriter, match, "normalized")
     assert first is None or isinstance(first, Normalize)
     return _fused(rewriter, match, Affine(first), "x", "scale", "offset")

@@ -80,7 +80,8 @@ def unsupported_reason(op: Op, inputs: Types) -> str | None:
         return "has no kernel for it"
     if any(0 in x.shape for x in inputs):
         return _EMPTY
-    for requirement in _requirements(type(op)):
+    kind: type = type(op)
+    for requirement in _requirements(kind):
         if reason := requirement(op, inputs):
             return reason
     return None
