@@ -36,7 +36,7 @@ oldest-base: tools $(OLDEST)/base/.installed
 oldest: oldest-base $(OLDEST)/extras/.installed
 	PYTHONPATH=$(OLDEST)/base $(BIN)/python -m pytest --numprocesses auto -k "not parquet and not xla" \
 		tests/data tests/cli/test_train_command.py tests/cli/test_predict.py tests/training/test_loop.py \
-		tests/training/test_lora.py tests/training/test_metrics.py tests/training/test_provenance.py
+		tests/adapt/test_lora.py tests/training/test_metrics.py tests/training/test_provenance.py
 	PYTHONPATH=$(OLDEST)/extras $(BIN)/python -m pytest --numprocesses auto tests/optimizers/test_from_optax.py \
 		tests/data/test_images.py tests/data/test_table_files.py tests/observers/test_minmax.py \
 		tests/cli/test_verify.py tests/federated/test_client.py

@@ -5,8 +5,8 @@ import onnx
 import pytest
 
 import onert_train as ot
+from tests.adapt.test_heads import run, stored, tuned
 from tests.formats.onnx.files import declared, graph, node, normal, save, stock
-from tests.training.test_heads import run, stored, tuned
 
 X, IMAGES = normal(4, 3), normal(4, 3, 2, 2)
 ROWS, SCORES = {"x": ("n", 3)}, {"y": ("n", 3)}
