@@ -9,6 +9,7 @@ import numpy as np
 
 from onert_train.ir import FLOAT32, DType, Op, TensorType
 from onert_train.ir.errors import ShapeError
+from onert_train.ir.types import ceil_div
 from onert_train.ops.base import require_float, require_type
 from onert_train.ops.step import AdamUpdate
 
@@ -111,5 +112,5 @@ class Adam8BitUpdate(Op):
         self.exact.infer(w, w, w, g, rate, t)
         require_type(m, TensorType(INT8, w.shape), "first moment")
         require_type(v, TensorType(UINT8, w.shape), "second moment")
-        require_type(scales, w.with_shape((-(-w.size // BLOCK), 2)), "scales")
+        require_type(scales, w.with_shape((ceil_div(w.size, BLOCK), 2)), "scales")
         return w, m, v, scales

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from onert_train.ir import BatchAxes, Op, TensorType
 from onert_train.ir.errors import ShapeError
-from onert_train.ir.types import MAX_ELEMENTS
+from onert_train.ir.types import MAX_ELEMENTS, ceil_div
 from onert_train.ops.base import Differentiable, require_rank
 
 Pair: TypeAlias = tuple[int, int]
@@ -28,7 +28,7 @@ class Window(NamedTuple):
         """Pads as TensorFlow's SAME does: one output per stride, and the odd pixel at the end."""
         self._check()
         totals = [
-            max((-(-size // self.stride[axis]) - 1) * self.stride[axis] + self.span(axis) - size, 0)
+            max((ceil_div(size, self.stride[axis]) - 1) * self.stride[axis] + self.span(axis) - size, 0)
             for axis, size in enumerate(image)
         ]
         rows, columns = ((total // 2, total - total // 2) for total in totals)

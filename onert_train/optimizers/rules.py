@@ -10,6 +10,7 @@ import numpy as np
 
 from onert_train.ir import Array, DType, Shape
 from onert_train.ir.errors import OptionError
+from onert_train.ir.types import ceil_div
 from onert_train.ops.low_precision import BLOCK, INT8, UINT8, Adam8BitUpdate
 from onert_train.ops.step import AdamUpdate, LionUpdate, MomentumUpdate, RmsPropUpdate, SgdUpdate
 from onert_train.ops.value import Value
@@ -79,7 +80,7 @@ class Adam(Optimizer):
     def init(self, weight: Array) -> Mapping[str, Array]:
         if self.state_bits == 32 or weight.size < _LEAST_NARROWED:
             return {"m": _zeros(weight), "v": _zeros(weight)}
-        scales = _zeros(weight, shape=(-(-weight.size // BLOCK), 2))
+        scales = _zeros(weight, shape=(ceil_div(weight.size, BLOCK), 2))
         return {"m": _zeros(weight, INT8), "v": _zeros(weight, UINT8), "scales": scales}
 
     def update(self, weight: Value, gradient: Value, state: Values, step: Step) -> tuple[Value, Values]:

@@ -12,6 +12,7 @@ from onert_train.backends.native.gemm import gemm, panel_width
 from onert_train.backends.native.sweeps import Sweep, backward, forward
 from onert_train.backends.native.winograd import Winograd
 from onert_train.ir import Graph, Op, Operation, Shape
+from onert_train.ir.types import round_up
 from onert_train.ops.convolution import Conv2D, Conv2DFilterGradient, Conv2DInputGradient
 
 
@@ -91,7 +92,7 @@ def convolve(op: Conv2D, site: Site) -> Iterator[Command]:
     images, height, width, channels = site.out_shape
     outputs, inputs = channels // op.groups, pixel // op.groups
     panel = panel_width(outputs, site.isa)
-    packed_group = -(-outputs // panel) * panel * y.taps * x.taps * inputs
+    packed_group = round_up(outputs, panel) * y.taps * x.taps * inputs
     loops = (
         [(op.groups, outputs, inputs, packed_group)],
         [

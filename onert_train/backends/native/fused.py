@@ -8,6 +8,7 @@ from math import inf
 from typing import Literal, TypeAlias
 
 from onert_train.ir import Op, Stage, TensorType
+from onert_train.ir.types import ceil_div
 from onert_train.ops.matmul import MatMul
 from onert_train.ops.movement import Transpose
 from onert_train.ops.normalization import Normalize
@@ -68,7 +69,7 @@ class Pack(Op):
     width: int
 
     def infer(self, w: TensorType) -> TensorType:
-        panels = -(-w.shape[0] // (self.groups * self.width))
+        panels = ceil_div(w.shape[0], self.groups * self.width)
         return w.with_shape((self.groups, panels, w.size // w.shape[0], self.width))
 
 
@@ -87,7 +88,7 @@ class WinogradFilter(Op):
 
     def infer(self, w: TensorType) -> TensorType:
         columns, depth = (w.shape[3], w.shape[0]) if self.backward else (w.shape[0], w.shape[3])
-        return w.with_shape((16, -(-columns // self.width), depth, self.width))
+        return w.with_shape((16, ceil_div(columns, self.width), depth, self.width))
 
 
 class CheckedSumReplicas(SumReplicas):

@@ -20,6 +20,7 @@ from onert_train.backends.native.commands import (
 from onert_train.backends.native.fused import LatePack, Order, Pack, StridedMatMul
 from onert_train.backends.native.library import Isa
 from onert_train.ir import Op, Shape, TensorType
+from onert_train.ir.types import ceil_div
 from onert_train.ops.convolution import Conv2D
 from onert_train.ops.matmul import MatMul
 
@@ -44,17 +45,13 @@ LONG_STRIDE = 32
 MULTIPLY_ADDS_PER_MOVE = 8
 
 
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def _count(levels: Sequence[Level]) -> int:
     return prod([level[0] for level in levels])
 
 
 def panel_width(columns: int, isa: Isa) -> int:
     """Chooses the widest tile but one, which has the most rows, unless that would leave a lone vector."""
-    vectors, usual = _ceil_div(columns, isa.lanes), isa.tile_vectors - 1
+    vectors, usual = ceil_div(columns, isa.lanes), isa.tile_vectors - 1
     if vectors % isa.tile_vectors == 0 and vectors % usual:
         return isa.tile_vectors * isa.lanes
     return min(vectors, usual) * isa.lanes
@@ -80,13 +77,13 @@ def pack(op: Pack, site: Site) -> Iterator[Command]:
 def _cost(rows: Sequence[Level], columns: Sequence[Level], depth: int, operand: int, isa: Isa) -> float:
     """Estimates the cycles for a GEMM whose columns come from this operand: 2 for a, 3 for b."""
     height, width = _count(rows), _count(columns)
-    vectors = _ceil_div(width, isa.lanes)
+    vectors = ceil_div(width, isa.lanes)
     cycles = depth * vectors * max(height, 8 / min(vectors, 2)) * (0.5 if vectors > 1 else 0.6)
     inner = merged((level[0], 0, 0, level[operand]) for level in columns)[-1]
     if inner[3] != 1 or (inner[0] < width and inner[0] % isa.lanes):
         cycles += depth * vectors * isa.lanes
     if merged((level[0], level[1], 0, 0) for level in columns)[-1][1] != 1:
-        cycles += 1.5 * height * width * _ceil_div(depth, MAX_BLOCK_DEPTH)
+        cycles += 1.5 * height * width * ceil_div(depth, MAX_BLOCK_DEPTH)
     return cycles
 
 
@@ -122,7 +119,7 @@ def _blocking(
     if not site.packed and height >= MANY_ROWS and abs(b_step) > 4 * width:
         source = STAGED
     deepest = min(STAGED_A_DEPTH if stages_a else MAX_BLOCK_DEPTH, PANEL_SIZE // width)
-    block_depth = max(1, _ceil_div(length, _ceil_div(length, deepest) or 1))
+    block_depth = max(1, ceil_div(length, ceil_div(length, deepest) or 1))
     block_rows = MAX_BLOCK_ROWS
     if stages_a:
         block_rows = STAGED_A_SIZE // block_depth // TILE_ROWS_MULTIPLE * TILE_ROWS_MULTIPLE
@@ -174,9 +171,9 @@ def _split(threads: int, batches: int, height: int, breadth: int, width: int) ->
         return batches * (rows * columns + 4 * (rows + columns))
 
     loads = [
-        load(_ceil_div(batches, threads), height, breadth),
-        load(batches, min(height, _ceil_div(height, 4 * threads) * 4), breadth),
-        load(batches, height, min(breadth, _ceil_div(breadth, width * threads) * width)),
+        load(ceil_div(batches, threads), height, breadth),
+        load(batches, min(height, ceil_div(height, 4 * threads) * 4), breadth),
+        load(batches, height, min(breadth, ceil_div(breadth, width * threads) * width)),
     ]
     return loads.index(min(loads))
 

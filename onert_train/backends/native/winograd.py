@@ -10,6 +10,7 @@ from onert_train.backends.native.commands import Command, Site, integers, lowers
 from onert_train.backends.native.fused import UNFUSED, WinogradFilter
 from onert_train.backends.native.gemm import gemm, panel_width
 from onert_train.ir import Op, Shape
+from onert_train.ir.types import ceil_div, round_up
 from onert_train.ops.convolution import Conv2D, Conv2DInputGradient
 
 PLANES = 16
@@ -59,7 +60,7 @@ class Winograd(NamedTuple):
     def band(self) -> int:
         wanted = max(BAND_SIZE // (PLANES * (self.image[3] + self.output[3])), MIN_BAND)
         bands = max(self.patches // wanted, 1)
-        return min(-(-self.patches // (bands * TILE_ROWS)) * TILE_ROWS, self.patches)
+        return min(ceil_div(self.patches, bands * TILE_ROWS) * TILE_ROWS, self.patches)
 
     @property
     def planes(self) -> tuple[int, int]:
@@ -84,7 +85,7 @@ class Winograd(NamedTuple):
             reading = site.post_ops + integers(*self.image[1:], *self.origin, *band, plane)
             writing = site.post_ops + integers(*self.output[1:], 0, 0, *band, out_plane)
             loops = (
-                [(PLANES, out_plane, plane, -(-outputs // width) * width * inputs)],
+                [(PLANES, out_plane, plane, round_up(outputs, width) * inputs)],
                 [(count, outputs, inputs, 0)],
                 [(outputs, 1, 0, 0)],
                 [(inputs, 0, 1, 0)],

@@ -8,6 +8,7 @@ from typing import Any
 from onert_train import optimizers
 from onert_train.ir.errors import OptionError
 from onert_train.ir.text import count
+from onert_train.ir.types import ceil_div
 from onert_train.tasks.job.options import Options
 from onert_train.tasks.job.parsers import OPTAX, OPTIMIZERS
 
@@ -24,7 +25,7 @@ def is_given(options: Options) -> bool:
 
 
 def check(options: Options, samples: int, epochs: int) -> None:
-    if (batches := epochs * -(-samples // options.batch_size)) < options.accumulate:
+    if (batches := epochs * ceil_div(samples, options.batch_size)) < options.accumulate:
         raise OptionError(
             f"`accumulate={options.accumulate}` would never update: the run has {batches} batches"
         )
@@ -39,7 +40,7 @@ def for_training(options: Options, samples: int, epochs: int) -> tuple[Any, str]
     peak = peak_rate(options)
     rate, words = peak, [f"learning rate {peak:g}"]
     if options.lr_schedule:
-        steps = options.lr_steps or epochs * -(-samples // options.batch_size) // options.accumulate
+        steps = options.lr_steps or epochs * ceil_div(samples, options.batch_size) // options.accumulate
         if options.warmup >= steps:
             raise OptionError(f"`warmup={options.warmup}` must be less than the schedule's {steps} updates")
         rate = _schedule(options, peak, steps)

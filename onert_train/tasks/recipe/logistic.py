@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onert_train.ir import FLOAT32, Array
+from onert_train.ir.types import ceil_div
 
 # On features of unit length, from strong to weak, so that each fit starts from the one before.
 _PENALTIES = np.logspace(-1, -6, 11).tolist()
@@ -70,7 +71,7 @@ def _folds(labels: Array) -> list[Array]:
     for label in np.flatnonzero(np.bincount(labels) > 1):
         rows = np.flatnonzero(labels == label)
         numbers[rows] = np.arange(len(rows)) * _FOLDS // len(rows)
-    wanted = -(-_ENOUGH_TO_TEST * _FOLDS // len(labels))
+    wanted = ceil_div(_ENOUGH_TO_TEST * _FOLDS, len(labels))
     return [numbers == each for each in np.unique(numbers[numbers >= 0])[:wanted]]
 
 

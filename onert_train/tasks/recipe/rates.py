@@ -11,6 +11,7 @@ import numpy as np
 from onert_train.data import Dataset
 from onert_train.ir import Array
 from onert_train.ir.errors import NonFiniteError
+from onert_train.ir.types import ceil_div
 from onert_train.metrics.base import MetricList
 from onert_train.metrics.streaming import higher_is_better
 from onert_train.training.trainer import Callback, Trainer
@@ -42,7 +43,7 @@ def choose_rate(
     first = int(np.abs(np.log(np.divide(rates, _FIRST_RATE))).argmin())
     rows = np.random.default_rng(seed).permutation(data.size)[: _TRIAL_BATCHES * batch_size]
     sample = data.subset(np.sort(rows))
-    batches = -(-sample.size // batch_size)
+    batches = ceil_div(sample.size, batch_size)
     epochs = _TRIAL_EPOCHS * _TRIAL_BATCHES // batches
     steps, losses, start = epochs * batches, dict[int, float](), list[float]()
 
@@ -106,7 +107,7 @@ class Plateaus(Callback):
         self.history: Callable[[], Sequence[Mapping[str, float]]] = list
         self._rate, self._scores, self._ends_run = rate, scores, ends_run
         self._signs = np.array([-1 if higher_is_better(name, metrics) else 1 for name in scores])
-        self._patience = int(np.clip(-(-_PLATEAU_STEPS // steps_per_epoch), *_PLATEAU_EPOCHS))
+        self._patience = int(np.clip(ceil_div(_PLATEAU_STEPS, steps_per_epoch), *_PLATEAU_EPOCHS))
         self._counted = 0, 0  # The epochs that were looked at, and their plateaus.
 
     def __call__(self, updates: int) -> float:

@@ -12,7 +12,7 @@ import numpy as np
 from onert_train.files.scratch import ScratchFile
 from onert_train.ir import Array
 from onert_train.ir.errors import FileError
-from onert_train.ir.types import LazyBatch
+from onert_train.ir.types import LazyBatch, ceil_div
 from onert_train.training.steps import CachedSteps
 
 _SAMPLES_WATCHED = 4
@@ -47,7 +47,7 @@ class FeatureCache:
     def notice_changes(self, inputs: Sequence[Any]) -> None:
         """Forgets all if a spread of the caller's samples has changed, as when a callback augments them in place."""
         arrays = [x for x in inputs if isinstance(x, np.ndarray) and x.flags.writeable]
-        seen = [crc32(row.tobytes()) for x in arrays for row in x[:: -(-len(x) // _SAMPLES_WATCHED)]]
+        seen = [crc32(row.tobytes()) for x in arrays for row in x[:: ceil_div(len(x), _SAMPLES_WATCHED)]]
         if seen != self._seen:
             self._known[:], self._seen = False, seen
 

@@ -54,7 +54,7 @@ class Costs:
         return self._placement(earliest_finish(self._tasks, self._machine).backends)
 
     def choose(self) -> dict[int, str]:
-        invocations = self._times.invocations(self._workload.setting)
+        invocations = self._times.runs(self._workload.setting)
         if all(label(single) in invocations for single in self.singles):
             # The proposal that was timed: later measurements may since have led to another.
             tried = [placement for placement in map(self._parse, invocations) if placement is not None]

@@ -17,6 +17,7 @@ from onert_train.data.arrays.files import stored_array
 from onert_train.files.snapshots import map_file
 from onert_train.ir import Array
 from onert_train.ir.arguments import whole_number
+from onert_train.ir.types import ceil_div
 
 Dataset: TypeAlias = Sequence[Array] | Array | str | os.PathLike[str]
 
@@ -49,7 +50,7 @@ class DataLoader:
         self._start = 0
 
     def __len__(self) -> int:
-        return -(-self.num_samples // self.batch_size)
+        return ceil_div(self.num_samples, self.batch_size)
 
     def __iter__(self) -> DataLoader:
         self._start = 0

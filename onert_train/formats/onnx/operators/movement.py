@@ -10,6 +10,7 @@ from onert_train.formats.onnx.operators.images import channels_first, channels_l
 from onert_train.formats.onnx.operators.node import Node
 from onert_train.formats.onnx.operators.registry import operator
 from onert_train.ir.errors import ShapeError
+from onert_train.ir.types import ceil_div
 from onert_train.ops.base import broadcast_shape, require_rank
 from onert_train.ops.composites import shapes
 from onert_train.ops.movement import Pad, Slice
@@ -68,7 +69,7 @@ def split(node: Node, x: Value, sizes: Value | None = None) -> list[Value]:
     axis, parts = x.axis(node.int("axis", 0)), listed(node, "split", sizes)
     if not parts:
         count, total = max(len(node.outputs), 1), x.shape[axis]
-        each = -(-total // count)
+        each = ceil_div(total, count)
         parts = [min(each, max(total - each * part, 0)) for part in range(count)]
     return shapes.split(x, axis, parts)
 
