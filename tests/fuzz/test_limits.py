@@ -13,6 +13,7 @@ from onert_train.backends.builtin import control
 from onert_train.backends.reference import registry
 from onert_train.ir import FLOAT32, Storage, TensorType, limits
 from onert_train.ops import value
+from onert_train.ops.composite import decompose
 from onert_train.ops.composites.shapes import unstack
 from onert_train.ops.reduction import Prod
 from tests.formats import test_control_flow
@@ -37,7 +38,7 @@ def refusal(path, *inputs):
 def test_operations_are_counted_after_unrolling(path, monkeypatch):
     layer, constants = test_onnx_recurrent.layer("LSTM")
     save(path, graph([layer], {"x": [100, 2, 5]}, "y", **constants))
-    assert len(ot.load(path).graph.operations) > 1000
+    assert len(decompose(ot.load(path).graph).operations) > 1000
     monkeypatch.setattr(limits, "MAX_OPERATIONS", 1000)
     with pytest.raises(ot.Error, match="takes over 1,000 operations"):
         ot.load(path)

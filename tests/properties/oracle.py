@@ -14,6 +14,7 @@ from math import sqrt
 import numpy as np
 
 from onert_train.backends.reference.registry import compute
+from onert_train.ops.composite import decompose
 
 ROUNDING = 2.0**-22  # Four roundings of float32, since a kernel is several.
 # These move or choose numbers, and round nothing.
@@ -94,6 +95,7 @@ class _Evaluation:
         return array if self._random is None else array * (1 + ROUNDING * self._noise(array.shape))
 
     def run(self, graph, inputs):
+        graph = decompose(graph)
         values = {at: _widened(x.data) for at, x in enumerate(graph.operands) if x.data is not None}
         given = {at for at in values if graph.operands[at].name in self._weights}
         values |= {at: self.stored(self._weights[graph.operands[at].name]) for at in sorted(given)}

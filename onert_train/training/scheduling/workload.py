@@ -23,6 +23,7 @@ from onert_train.ir.types import ceil_div
 from onert_train.losses import Loss
 from onert_train.model.model import Model, require_model
 from onert_train.ops.batching import model_batch_size
+from onert_train.ops.composite import decompose
 from onert_train.optimizers import Adam
 from onert_train.runtime.executor_factory import with_builtin
 from onert_train.runtime.session import Session
@@ -52,7 +53,7 @@ class Workload:
         trainable: Trainable,
         batch_size: int,
     ) -> None:
-        graph = require_model(model).graph.pruned()
+        graph = decompose(require_model(model).graph).pruned()
         self.target, self.backends, self.is_training = target, tuple(target.backends), loss is not None
         self._model, self._loss, self._trainable = model, loss, trainable
         self._batch_size = whole_number("batch_size", batch_size, 1)
