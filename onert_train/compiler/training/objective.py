@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cached_property, reduce
 from typing import NamedTuple
 from warnings import warn
 
@@ -49,7 +49,7 @@ class Objective:
     def losses(self) -> list[Loss]:
         return [each.loss for each in self.bound]
 
-    @property
+    @cached_property
     def relates_samples(self) -> bool:
         return any(each.loss.relates_samples for each in self.bound)
 

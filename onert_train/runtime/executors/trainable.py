@@ -34,6 +34,7 @@ class TrainableExecutor:
         )
         self.takes_dropout_keys = bool(interface.slots(graph, Role.DROPOUT_KEYS))
         self._denominators = {slot.denominator for slot in interface.outputs if slot.denominator}
+        self._predicted = graph.types([x for _, x in self._predictions])
         self._dtype = graph.operands[self._terms[0][1]].type.dtype
 
     def step(
@@ -60,14 +61,16 @@ class TrainableExecutor:
             if sample_weights is not None and slot.denominator:
                 share = share * np.resize(sample_weights, padded).astype(dtype)
             shares.append(share)
-        types = program.graph.types([x for _, x in self._predictions])
-        predictions = [np.empty((padded, *type.shape[1:]), type.dtype) for type in types]
+        predictions = [np.empty((padded, *type.shape[1:]), type.dtype) for type in self._predicted]
         keep = _keep(rounds * at_once, program.lanes, dtype)
 
         def arrays_of(round: int) -> list[Array]:
             start, stop = round * size, min((round + 1) * size, samples)
+            arrays = [repeated(column[start:stop], stop - start, size) for column in columns]
+            if rounds == 1:
+                return [*arrays, *shares, keep, *predictions]
             return [
-                *(repeated(column[start:stop], stop - start, size) for column in columns),
+                *arrays,
                 *(each[start : start + size] for each in shares),
                 keep[round * at_once : (round + 1) * at_once],
                 *(each[start : start + size] for each in predictions),
