@@ -1,5 +1,7 @@
 """Losses of several terms and targets, against JAX on the whole batch, at several micro-batch sizes."""
 
+from functools import cache
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -171,6 +173,11 @@ CASES = {
 }
 
 
+@cache
+def weighted(parts):
+    return jax.jit(jax.value_and_grad(lambda w: parts(w).reshape(7, -1).sum(1) @ FACTORS))
+
+
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize(("size", "backend"), [(1, "native"), (3, "native"), (7, "native"), (2, "reference")])
 def test_loss_and_gradients_are_those_of_the_whole_batch(name, size, backend):
@@ -178,9 +185,7 @@ def test_loss_and_gradients_are_those_of_the_whole_batch(name, size, backend):
     # A trainer's micro-batch is no larger than its batch size, and a step takes any number of samples.
     trainer = trainer_for(net, loss, size, backends=[backend, "reference"][: 1 + (backend == "native")])
     assert trainer.plan.slice_size <= size
-    value, gradients = jax.value_and_grad(lambda w: parts(w).reshape(7, -1).sum(1) @ FACTORS)(
-        dict(trainer.weights)
-    )
+    value, gradients = weighted(parts)(dict(trainer.weights))
     assert_close(trainer.gradients(x, y, FACTORS), gradients)
     assert trainer.step(x, y, FACTORS) == pytest.approx(float(value), rel=1e-5)
 
@@ -189,7 +194,7 @@ def test_loss_and_gradients_are_those_of_the_whole_batch(name, size, backend):
 def test_means_over_an_epoch_are_those_of_one_batch(name):
     loss, net, x, y, parts = CASES[name]
     trainer = trainer_for(net, loss, 2, memory_budget="1MiB")
-    wanted = pytest.approx(float(parts(trainer.weights).sum()), rel=1e-5)
+    wanted = pytest.approx(float(jax.jit(parts)(dict(trainer.weights)).sum()), rel=1e-5)
     history = trainer.fit(x, y, validation=(x, y), progress=False)
     assert [*history["loss"], *history["val_loss"]] == [wanted] * 2
 
@@ -301,4 +306,4 @@ def test_a_backend_without_the_fused_kernel_takes_its_parts(monkeypatch):
     loss, net, x, y, parts = CASES["pixels"]
     monkeypatch.delitem(KERNELS, CrossEntropy)
     trainer = trainer_for(net, loss, 3, backends=["reference"])
-    assert_close(trainer.gradients(x, y), jax.grad(lambda w: parts(w).sum())(dict(trainer.weights)))
+    assert_close(trainer.gradients(x, y), jax.jit(jax.grad(lambda w: parts(w).sum()))(dict(trainer.weights)))
