@@ -62,7 +62,7 @@ class Optimizer:
         self.accumulate = count("accumulate", accumulate, 1)
 
     def init(self, weight: Array) -> Mapping[str, Array]:
-        """Returns the starting state for one weight, by slot. It takes the weight's type, unless it is int8 or uint8."""
+        """Returns one weight's starting state, by slot. It takes the weight's type, unless it is int8 or uint8."""
         return {}
 
     def update(self, weight: Value, gradient: Value, state: Values, step: Step) -> tuple[Value, Values]:

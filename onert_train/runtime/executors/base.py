@@ -63,6 +63,7 @@ class Executor(ABC):
             for each in graph.outputs
             if each in places and each in per_micro_batch and each not in graph.inputs
         ]
+        self._ends = [(region, type, type.size) for region, type in (*self._inputs, *self._outputs)]
         self._dynamic_ends = [
             x for x in (*graph.inputs, *graph.outputs) if x in per_micro_batch and x not in places
         ]
@@ -147,15 +148,15 @@ class Executor(ABC):
 
     def _bind(self, arrays: Sequence[Array], micro_batches: int, announce: bool = False) -> None:
         program = self.program
-        for (region, type), array in zip((*self._inputs, *self._outputs), arrays, strict=True):
+        for (region, type, size), array in zip(self._ends, arrays, strict=True):
             # Kernels trust these, so they are checked here, whatever the caller has checked.
             if (
                 array.dtype != type.dtype
-                or array.size != micro_batches * type.size
+                or array.size != micro_batches * size
                 or not array.flags.c_contiguous
             ):
                 raise ValueError(f"{micro_batches} contiguous micro-batches of {type} were expected")
-            program.memory.bind(region, array, micro_batch_stride=type.nbytes)
+            program.memory.bind(region, array, micro_batch_stride=size * array.itemsize)
         for observer in program.observers if announce else ():
             observer.before_run(program.kind, list(arrays[: program.model_inputs]))
 
