@@ -223,13 +223,13 @@ def test_a_loss_reads_an_input_behind_cached_features(capsys):
     )
     net = b.finish(b.dense(b.dense(wide, 8), 6, name="tail"))
     trained = []
-    for cache in (True, False):
+    for caches in (True, False):
         trainer = ot.Trainer(
             net, loss=Contrastive(), optimizer=ot.optimizers.SGD(0.1), trainable="tail", batch_size=4
         )
-        trainer.fit([X, MASK], GROUPS, epochs=2, cache=cache)
+        trainer.fit([X, MASK], GROUPS, epochs=2, cache=caches)
         trained.append(dict(trainer.weights))
-        assert ("run once" in capsys.readouterr().out) == cache
+        assert ("run once" in capsys.readouterr().out) == caches
     assert_close(*trained)
 
 
