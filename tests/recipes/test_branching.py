@@ -4,7 +4,7 @@ import numpy as np
 
 import onert_train as ot
 from recipes.benchmarks import branching
-from tests.executors.test_executors import hooked
+from tests.runtime.test_executors import hooked
 
 
 def test_every_row_is_printed_for_inference_and_training(capsys):

@@ -8,7 +8,7 @@ import pytest
 
 import onert_train as ot
 from onert_train.backends.reference.backend import ReferenceBackend, ReferenceContext
-from onert_train.compiler import drafts
+from onert_train.compiler import pipeline
 from onert_train.compiler.memory.verifier import PlanError
 from onert_train.compiler.observer import Observer
 from tests.random_models import RandomModel
@@ -100,22 +100,19 @@ def test_parallel_training_repeats_bit_for_bit():
 
 
 def test_a_plan_for_the_linear_order_is_caught_as_a_race(monkeypatch):
-    plan = drafts.plan_memory
-    monkeypatch.setattr(drafts, "plan_memory", lambda graph, planner, unordered: plan(graph, planner))
+    plan = pipeline.plan_memory
+    monkeypatch.setattr(pipeline, "plan_memory", lambda graph, planner, unordered: plan(graph, planner))
     with pytest.raises(PlanError, match="while another job does"):
         ot.Trainer(RandomModel(0).model, loss="mse", optimizer=ot.optimizers.SGD(), executor="dataflow")
 
 
 def test_a_missing_dependency_is_caught_as_a_race(monkeypatch):
-    lower = drafts.finish
+    find = pipeline.find_sequences
 
     def forgetful(*arguments):
-        lowered = lower(*arguments)
-        return replace(
-            lowered, sequences=tuple(replace(each, after=frozenset()) for each in lowered.sequences)
-        )
+        return tuple(replace(each, after=frozenset()) for each in find(*arguments))
 
-    monkeypatch.setattr(drafts, "finish", forgetful)
+    monkeypatch.setattr(pipeline, "find_sequences", forgetful)
     with pytest.raises(PlanError, match="while another job does"):
         ot.Session(two_branches(), executor="dataflow").run([X])
 
