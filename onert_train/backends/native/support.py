@@ -78,8 +78,9 @@ REQUIREMENTS: dict[type[Op], tuple[Requirement, ...]] = {
 def unsupported_reason(op: Op, inputs: Types) -> str | None:
     if type(op) not in LOWERINGS:
         return "has no kernel for it"
-    if any(0 in x.shape for x in inputs):
-        return _EMPTY
+    for x in inputs:
+        if 0 in x.shape:
+            return _EMPTY
     kind: type = type(op)
     for requirement in _requirements(kind):
         if reason := requirement(op, inputs):

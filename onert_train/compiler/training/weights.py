@@ -59,6 +59,7 @@ class _Verdict(NamedTuple):
     reason: str | None = None
 
 
+_LARGEST_KEPT = 1024  # Each constant is looked at several times, but large ones must not pile up in memory.
 _LEARNED = _Verdict("learned")
 _found: WeakKeyDictionary[Graph, list[Weight]] = WeakKeyDictionary()
 
@@ -118,7 +119,8 @@ class _Judge:
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self._activations = graph, graph.downstream(graph.inputs)
-        self._sample = lru_cache(8)(lambda constant: Sample(graph.operands[constant]))
+        small, large = (lru_cache(most)(lambda x: Sample(graph.operands[x])) for most in (None, 8))
+        self._sample = lambda x: small(x) if graph.operands[x].type.size <= _LARGEST_KEPT else large(x)
         self.uses: dict[int, list[Use]] = defaultdict(list)
         self._kernels_at: dict[Origin, set[int]] = defaultdict(set)
         for constant, use in find_uses(graph, self._activations):
