@@ -6,7 +6,7 @@ The evidence is a constant's place in the graph and the regularity of its values
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import islice
@@ -120,7 +120,9 @@ class _Judge:
     def __init__(self, graph: Graph) -> None:
         self.graph, self._activations = graph, graph.downstream(graph.inputs)
         small, large = (lru_cache(most)(lambda x: Sample(graph.operands[x])) for most in (None, 8))
-        self._sample = lambda x: small(x) if graph.operands[x].type.size <= _LARGEST_KEPT else large(x)
+        self._sample: Callable[[int], Sample] = lambda x: (
+            small(x) if graph.operands[x].type.size <= _LARGEST_KEPT else large(x)
+        )
         self.uses: dict[int, list[Use]] = defaultdict(list)
         self._kernels_at: dict[Origin, set[int]] = defaultdict(set)
         for constant, use in find_uses(graph, self._activations):
