@@ -49,7 +49,7 @@ class NativeContext(BackendContext):
             if (found := known.get(key)) is None:
                 op, site = self._site(graph, operation)
                 found = known[key] = operands, list(LOWERINGS[type(op)](op, site))
-            own: dict[int, Any] = dict(zip(found[0], operands, strict=True))
+            own: dict[Any, Any] = dict(zip(found[0], operands, strict=True))
             for kernel, tensors, parameters, work, writes in found[1]:
                 sections[stage].append(
                     Command(kernel, [x and (own[x[0]], x[1]) for x in tensors], parameters, work, writes)
