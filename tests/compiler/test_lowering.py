@@ -97,7 +97,8 @@ def test_gradients_cross_back_and_constants_cross_once():
 def test_weights_stay_on_the_device_until_they_are_asked_for(monkeypatch, tmp_path):
     from onert_train.backends.xla.backend import Device
 
-    trainer, (x, y) = classifier_trainer(backends=["xla"]), classifier_data(8)
+    # No weight has the shape of five labels.
+    trainer, (x, y) = classifier_trainer(backends=["xla"], batch_size=5), classifier_data(5)
     trainer.step(x, y)
     trainer.save_checkpoint(tmp_path / "run")
     moved = []
@@ -115,7 +116,8 @@ def test_weights_stay_on_the_device_until_they_are_asked_for(monkeypatch, tmp_pa
 
 
 def test_a_nan_on_xla_leaves_the_weights():
-    trainer, (x, y) = classifier_trainer(backends=["xla"]), classifier_data(8)
+    # No weight has the shape of five labels.
+    trainer, (x, y) = classifier_trainer(backends=["xla"], batch_size=5), classifier_data(5)
     before = trainer.weights
     with pytest.raises(ot.NonFiniteError):
         trainer.step(x * np.nan, y)
