@@ -54,7 +54,7 @@ MEMBERS = {
     "Output": "value logits spec",
     "OutputSpec": "name shape holds classes",
     "Result": "task trainer facts cautions history comparison is_held_out doubts written",
-    "Job": "options fact caution",
+    "Job": "options fact caution once",
     "Recipe": "options rates most_epochs",
     "Listener": "on_fact on_caution on_section on_result",
     "Step": "learning_rate number loss",
