@@ -121,6 +121,14 @@ class Classify(Task):
             job.fact("Head", ", ".join(said))
         return head.weights if head else {}
 
+    def illustrate(self, job: Job, original: Model, trainer: Trainer, data: Dataset) -> str:
+        from onert_train.tasks.mistakes import mistakes
+
+        if not weighing.has_one_class_each(original, data, trainer.engine.losses[0]):
+            return ""
+        ranking = _Ranking((), 1, output_info(original.graph, original.graph.outputs[0]).values)
+        return mistakes(job, original, trainer, data, ranking.probabilities)
+
     def rows(self, job: Job, model: Model, batches: Iterable[list[Array]]) -> Iterator[list[object]]:
         ranking = _Ranking.of(model, job.options.top or 1)
         assert ranking
@@ -199,7 +207,7 @@ class _Ranking(NamedTuple):
         yield ["sample", *(f"{heading}{rank}" for rank in ranks for heading in ("class", "probability"))]
         samples = count()
         for [scores] in batches:
-            probabilities = self._probabilities(scores.reshape(len(scores), -1).astype(np.float64))
+            probabilities = self.probabilities(scores.reshape(len(scores), -1).astype(np.float64))
             for row, best in zip(
                 probabilities, np.argsort(-probabilities, kind="stable")[:, : self.top], strict=True
             ):
@@ -208,7 +216,7 @@ class _Ranking(NamedTuple):
                     *(cell for at in best for cell in (self.names[at], np.float32(row[at]))),
                 ]
 
-    def _probabilities(self, scores: Array) -> Array:
+    def probabilities(self, scores: Array) -> Array:
         """Takes scores as logits unless they are known or seen to be probabilities, as training does."""
         if scores.shape[1] == 1:
             second = scores if self.values == "probabilities" else (1 + np.tanh(scores / 2)) / 2

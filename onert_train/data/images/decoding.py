@@ -86,10 +86,6 @@ def is_image(name: str) -> bool:
 
 def read_images(paths: Sequence[str], decoding: Decoding, origin: str) -> tuple[FileRows, Findings]:
     """Returns [images, *layout.shape] as uint8, or as float32 if any is 16-bit grey."""
-    try:
-        import PIL  # noqa: F401
-    except ImportError:
-        raise UnsupportedError("reading images needs Pillow: pip install 'onert-train[images]'") from None
     with warnings.catch_warnings():
         # Pillow warns of odd metadata and of sizes that today's cameras reach, and reads both well.
         warnings.filterwarnings("ignore", module=r"PIL\.")
