@@ -106,7 +106,9 @@ def gallery(items: Iterable[str]) -> Html:
 
 def key(names: Sequence[str], numbers: Iterable[int]) -> Html:
     """Tells the colours of these classes."""
-    return tag("p", *(tag("span", shortened(names[at]), style=_tint(at)) for at in numbers), class_="legend key")
+    return tag(
+        "p", *(tag("span", shortened(names[at]), style=_tint(at)) for at in numbers), class_="legend key"
+    )
 
 
 def _tint(number: int) -> str:

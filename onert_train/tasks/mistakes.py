@@ -80,7 +80,9 @@ def mistakes(
             )
             for row in rows[np.argsort(-sureness[rows], kind="stable")][:_MOST_SHOWN]
         ]
-        return figure(f"{heading} ({len(panels)} of {len(rows):,})", samples.gallery(panels)) if panels else ""
+        return (
+            figure(f"{heading} ({len(panels)} of {len(rows):,})", samples.gallery(panels)) if panels else ""
+        )
 
     (before, sure_before), (after, sure_after) = stages.get("Before", stages["After"]), stages["After"]
     figures = [
