@@ -30,6 +30,7 @@ from onert_train.tasks.recipe.scaling import require_scaling
 from onert_train.tasks.regress import has_real_labels
 from onert_train.tasks.task import DecidingScore, Task, plain_losses
 from onert_train.training.answers import class_order
+from onert_train.training.trainer import Trainer
 
 _SUM_SLACK = 1e-3  # A row of probabilities misses a sum of one by less.
 
