@@ -1,0 +1,1 @@
+"""Object detection: the task, and a module for each family of detectors."""
