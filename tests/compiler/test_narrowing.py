@@ -86,6 +86,20 @@ def test_readers_that_compare_get_exact_values(layer):
     assert_only_rounded(exact, narrow, x, y, ROUNDING["bfloat16"])
 
 
+def test_what_a_softmaxs_gradients_have_in_common_cancels():
+    b, random = ot.Builder(), np.random.default_rng(0)
+    x = b.input([1, 64, 32])
+    for _ in range(4):
+        x = 10 * b.softmax(x + b.weight(random.normal(size=32)))
+    model, x = b.finish(x), random.normal(size=(1, 64, 32)).astype("f")
+    exact, narrow = (
+        classifier_trainer(model, loss="mse", batch_size=1, saved_activations=f)
+        for f in ("float32", "bfloat16")
+    )
+    assert is_narrowed(narrow)
+    assert_only_rounded(exact, narrow, x, x + 1000, ROUNDING["bfloat16"])
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_random_graphs(seed, monkeypatch):
     monkeypatch.setattr(narrowing, "_LEAST_ELEMENTS", 1)

@@ -64,6 +64,11 @@ def _softmax_gradient(rewriter: Rewriter, match: Match) -> Operation | None:
     shape = rewriter.shape(match.operands["dy"])
     if _op(rewriter, match, "sum") != Sum((len(shape) - 1,)) or rewriter.shape(match.operands["y"]) != shape:
         return None
+    source = rewriter.graph.definition(match.operands["y"])
+    if source is None or source.op != Softmax(
+        len(shape) - 1
+    ):  # The kernel takes each row of y to sum to one.
+        return None
     return _fused(rewriter, match, SoftmaxGradient(_scaling(rewriter, match)), "dy", "y", "scalar")
 
 

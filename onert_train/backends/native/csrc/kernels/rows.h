@@ -105,9 +105,12 @@ static void softmax_gradient_kernel(const struct call *call) {
   float factor = factor_of(call);
   struct range own = share(call, p->rows, 1);
   for (isize row = own.first; row < own.end; row++) {
-    float *dx = call->tensors[OUT] + row * p->length, mean;
+    float *dx = call->tensors[OUT] + row * p->length, mean, total;
     const f32 *dy = call->tensors[A] + row * p->length, *y = call->tensors[B] + row * p->length;
     ROW_SUM(mean, p->length, load_first(dy + i, n) * load_first(y + i, n));
+    /* The sum is 1, unless y waited in 16 bits. Then what all of dy have in common would not cancel. */
+    ROW_SUM(total, p->length, load_first(y + i, n));
+    mean = total > 0 ? mean / total : mean;
     FOR_VECTORS(i, n, 0, p->length,
                 store_first(dx + i, load_first(y + i, n) * (load_first(dy + i, n) - mean) * factor, n));
   }
