@@ -1,4 +1,4 @@
-"""Lists a folder of images, and tells which of its subfolders are splits and which are classes."""
+"""Lists a folder of images or sounds, and tells which of its subfolders are splits and which are classes."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -28,40 +28,58 @@ _SPLITS: dict[str, str] = {
     **dict.fromkeys(("pred", "predict", "prediction", "predictions", "inference"), "unlabelled"),
     **dict.fromkeys(("unlabelled", "unlabeled"), "unlabelled"),
 }
-_FILLERS = r"(?:set|data|dataset|images?|imgs?|dir|folder|split)"
-_NO_CLASS = re.compile(r"(?:(?:jpeg)?images|imgs)(?:part)?")
+_FILLERS = r"(?:set|data|dataset|images?|imgs?|audio|wavs?|dir|folder|split)"
+_NO_CLASS = re.compile(r"(?:(?:jpeg)?images|imgs|audio|wavs?|clips|recordings)(?:part)?")
+
+
+class Medium(NamedTuple):
+    """The files that are samples."""
+
+    noun: str
+    is_sample: Callable[[str], bool]  # By its name.
+    unread: str  # A pattern of the suffixes that are not read. A folder of nothing else is a class that would be lost.
+    formats: str  # To save those in.
+
+
+IMAGE = Medium(
+    "image",
+    is_image,
+    r"|\.(dng|cr2|cr3|nef|arw|raf|orf|rw2|raw|jxl|jp2|j2k|svg|psd|tga|ico|pcx|exr|hdr|dcm|fits|mov|mp4|avi|mkv)",
+    "JPEG or PNG",
+)
 
 
 @dataclass
 class Folder:
-    """The images in a folder and below it, in natural order."""
+    """The files of one medium in a folder and below it, in natural order."""
 
     path: Path
     images: list[str] = field(default_factory=list)
     folders: dict[str, Folder] = field(default_factory=dict)
     strays: list[str] = field(default_factory=list)
+    medium: Medium = IMAGE
 
     @staticmethod
-    def read(path: Path) -> Folder:
-        return Folder._read(path, (path.resolve(),), Counter())
+    def read(path: Path, medium: Medium = IMAGE) -> Folder:
+        return Folder._read(path, (path.resolve(),), Counter(), medium)
 
     @staticmethod
-    def _read(path: Path, trail: tuple[Path, ...], visits: Counter[Path]) -> Folder:
+    def _read(path: Path, trail: tuple[Path, ...], visits: Counter[Path], medium: Medium) -> Folder:
         """Lists a folder. `trail` has the real paths of the folders that lead here, and this one's last."""
         visits[trail[-1]] += 1
         if visits[trail[-1]] > _MAX_VISITS:
             raise FileError(f"links lead to {trail[-1]} in more than {_MAX_VISITS} ways. Remove those links.")
         if len(trail) > _MAX_DEPTH:
-            raise FileError(f"{path} lies more than {_MAX_DEPTH} folders deep. Move its images further up.")
-        folder = Folder(path)
+            raise FileError(f"{path} lies more than {_MAX_DEPTH} folders deep. Move its files further up.")
+        folder = Folder(path, medium=medium)
         with reading(path), os.scandir(path) as listing:
             entries = [(entry.name, *_kind(entry)) for entry in listing]
         for name, is_folder, is_file in sorted(entries, key=lambda entry: natural_order(entry[0])):
             is_wanted = not name.startswith(".") and name not in _SYSTEM_FOLDERS
             real = (path / name).resolve() if is_wanted and is_folder else None
             if real and not any(above.is_relative_to(real) for above in trail):
-                folder.folders[name] = Folder._read(path / name, (*trail, real), visits)
-            elif is_wanted and is_image(name) and (is_file or not os.path.exists(path / name)):  # noqa: PTH110
+                folder.folders[name] = Folder._read(path / name, (*trail, real), visits, medium)
+            elif is_wanted and medium.is_sample(name) and (is_file or not os.path.exists(path / name)):  # noqa: PTH110
                 folder.images.append(name)
             else:
                 folder.strays.append(name)
@@ -142,7 +160,7 @@ def splits(root: Folder) -> dict[str, list[Folder]]:
     if len(rivals := [name for name in trains if name in paired]) > 1:
         raise DataError(
             f"{root.path} has several folders to train on, {listed(rivals)}. Give one of them as `data`, "
-            "or gather their images in one, with a folder for each class."
+            f"or gather their {root.medium.noun}s in one, with a folder for each class."
         )
     return found
 
@@ -164,8 +182,11 @@ def _splits_first(root: Folder) -> Folder | None:
     if len(turned) < 2 or len(root.filled) < 2:
         return None
     turned["train"] |= {name: folder for name, folder in root.folders.items() if not folder.has_images}
-    parts = {kind: Folder(root.path / "*" / kind, folders=classes) for kind, classes in turned.items()}
-    return Folder(root.path, folders=parts)
+    parts = {
+        kind: Folder(root.path / "*" / kind, folders=classes, medium=root.medium)
+        for kind, classes in turned.items()
+    }
+    return Folder(root.path, folders=parts, medium=root.medium)
 
 
 def _refuse_twin(root: Folder, train: str, others: Iterable[str]) -> None:
@@ -190,7 +211,7 @@ def _with_nested_split(root: Folder) -> dict[str, list[Folder]]:
     if not nested or len(root.filled) - len(nested) < 2:
         return {"train": [root]}
     rest = {name: folder for name, folder in root.folders.items() if name not in nested}
-    found = {"train": [Folder(root.path, root.images, rest, root.strays)]}
+    found = {"train": [Folder(root.path, root.images, rest, root.strays, root.medium)]}
     for name, folder in nested.items():
         found.setdefault(meaning.split if (meaning := split_of(name)) else "unlabelled", []).append(folder)
     return found

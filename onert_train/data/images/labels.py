@@ -1,4 +1,4 @@
-"""Reads the labels of images from a table that names their files."""
+"""Reads the labels of images or sounds from a table that names their files."""
 
 from __future__ import annotations
 
@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onert_train.data.classes import Labels
-from onert_train.data.images.decoding import is_image
-from onert_train.data.images.folders import Folder, split_of
+from onert_train.data.images.folders import Folder, Medium, split_of
 from onert_train.data.naming import folded
 from onert_train.data.tables import dialect, is_table
 from onert_train.data.tables.formats import open_table
@@ -44,26 +43,27 @@ class Index:
     """Finds an image by the end of its path: in any case, with or without its suffix and leading zeros."""
 
     def __init__(self, folders: Mapping[str, Sequence[Folder]]) -> None:
+        self.medium = next(folder.medium for each in folders.values() for folder in each)
         self.splits = {
             path: split for split, each in folders.items() for folder in each for path in folder.all_images()
         }
         self._paths: dict[tuple[str, ...], list[str]] = defaultdict(list)
         for path in self.splits:
-            for key in _keys(path):
+            for key in _keys(path, self.medium):
                 self._paths[key].append(path)
 
     def find(self, cell: str, split: str) -> tuple[int, list[str]]:
         """Returns how closely the best images match, and those. The ones in `split` go first."""
-        key = next((key for key in _keys(cell) if key in self._paths), ())
+        key = next((key for key in _keys(cell, self.medium) if key in self._paths), ())
         paths = self._paths.get(key, [])
         paths = [path for path in paths if self.splits[path] == split] or paths
         return len(key), [path for path in paths if path.endswith(os.sep + cell)] or paths
 
 
-def _keys(path: str) -> list[tuple[str, ...]]:
+def _keys(path: str, medium: Medium) -> list[tuple[str, ...]]:
     """Lists the ends of a path, the most exact first."""
     *folders, name = re.split(r"[\\/]+", unicodedata.normalize("NFC", path).casefold())
-    stem = name.rpartition(".")[0] if is_image(name) else name
+    stem = name.rpartition(".")[0] if medium.is_sample(name) else name
     names = dict.fromkeys((name, stem, stem.lstrip("0") or "0" if stem.isdecimal() else stem))
     starts = range(max(len(folders) - _FOLDERS_COMPARED, 0), len(folders) + 1)
     return [(*folders[start:], each) for start in starts for each in names]
@@ -110,6 +110,7 @@ class LabelTable(LabelFile):
 
     def __init__(self, path: Path, index: Index, reading: Mapping[str, Any]) -> None:
         self.path, self._index, self._reading = path, index, reading
+        self._noun, self._is_sample = index.medium.noun, index.medium.is_sample
         named = split_of(path.name) or split_of(path.parent.name)
         self.split = named.split if named else "train"
         file = open_table(path, reading.get("encoding"))
@@ -139,15 +140,15 @@ class LabelTable(LabelFile):
     def _score(self, cells: list[str]) -> tuple[int, int]:
         """Scores a column as one of file names. A suffix tells those from row numbers."""
         found = [cell for cell in set(cells) if self._find(cell)[1]]
-        return len(found) + sum(map(is_image, cells)) * bool(found), len(found)
+        return len(found) + sum(map(self._is_sample, cells)) * bool(found), len(found)
 
     def read(self) -> dict[str, Labelled]:
         """Returns the images of each split."""
         if not self.names_images:
             example = Path(next(iter(self._index.splits))).name
             raise DataError(
-                f"{self.path} has no column that names the images, with their labels in another. "
-                f"Give it a row for each image, as in: {example},cat"
+                f"{self.path} has no column that names the {self._noun}s, with their labels in another. "
+                f"Give it a row for each {self._noun}, as in: {example},cat"
             )
         self._take_header(self._scores.index(max(self._scores)))
         ignored = [self.column(each) for each in self._reading.get("ignore_columns") or ()]
@@ -161,7 +162,7 @@ class LabelTable(LabelFile):
         faults: dict[str, list[str]] = defaultdict(list)
         matched, missing = self._match(file, split, columns)
         for row in missing:
-            fault = f"{self.file.place(row.line)}: there is no image {row.cell(file)!r}"
+            fault = f"{self.file.place(row.line)}: there is no {self._noun} {row.cell(file)!r}"
             faults[self._split(row, split) or self.split].append(fault)
         for path, (row, text) in matched.items():
             part = self._split(row, split) or self._index.splits[path]
@@ -185,7 +186,9 @@ class LabelTable(LabelFile):
         """Drops titles and comments. A header is above the first image, and its words do not come again below."""
         rows = self.rows
         start = next(
-            at for at, row in enumerate(rows) if self._find(row.cell(file))[1] or is_image(row.cell(file))
+            at
+            for at, row in enumerate(rows)
+            if self._find(row.cell(file))[1] or self._is_sample(row.cell(file))
         )
         above = [at for at in range(start) if len(rows[at].cells) > 1]
 
@@ -212,12 +215,12 @@ class LabelTable(LabelFile):
         rivals = [at for at in rivals if self.name(at)] or rivals
         if not best[0]:
             raise OptionError(
-                f"the column that names the images in {self.path} can be neither label nor ignored."
+                f"the column that names the {self._noun}s in {self.path} can be neither label nor ignored."
             )
         for row in self.rows if len(rivals) > 1 else ():
             if len({tuple(self._find(row.cell(at))[1]) for at in rivals}) > 1:
                 raise DataError(
-                    f"in {self.path}, any of the columns {self.shown(rivals)} could name the images. "
+                    f"in {self.path}, any of the columns {self.shown(rivals)} could name the {self._noun}s. "
                     "Leave the others out with `ignore_columns`."
                 )
         return rivals[0]
@@ -248,7 +251,7 @@ class LabelTable(LabelFile):
         if len(marked) > 1:
             raise DataError(
                 f"{self.file.place(row.line)} marks several classes, {self.shown(marked)}. "
-                "Give each image one, or choose a column with `label_column`."
+                f"Give each {self._noun} one, or choose a column with `label_column`."
             )
         return "".join(map(self.name, marked))
 
@@ -280,7 +283,7 @@ class LabelTable(LabelFile):
             if folded(label) != folded(text):
                 raise DataError(
                     f"{self.path} gives {row.cell(file)!r} the label {label!r} on line {first.line}, "
-                    f"and {text!r} on line {row.line}. Give each image one."
+                    f"and {text!r} on line {row.line}. Give each {self._noun} one."
                 )
         return {path: matched[path] for path in self._index.splits if path in matched}, missing
 
@@ -317,7 +320,8 @@ def labels_found(tables: Sequence[Path], index: Index, reading: Mapping[str, Any
             for other, earlier in found.items():
                 if other == part or not set(earlier.paths).isdisjoint(labelled.paths):
                     raise DataError(
-                        f"both {earlier.labels.origin} and {path} name the same images. Choose one with `labels`."
+                        f"both {earlier.labels.origin} and {path} name the same {index.medium.noun}s. "
+                        "Choose one with `labels`."
                     )
             found[part] = labelled
     if failures and "train" not in found:
