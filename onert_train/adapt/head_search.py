@@ -75,7 +75,7 @@ def find_head(editor: FileEditor[Any], output: int) -> Head:
     head = Head(
         layer, kernel.size // units, units, kernel_axis, [], axes, logits, output_activation(graph, output)
     )
-    head = head._replace(biases=_biases(editor, head))
+    head = head._replace(biases=find_biases(editor, head))
     if not (head.activation or any(isinstance(x.op, Softmax | LogSoftmax | ArgMax) for x in tail)):
         for each in filter(_is_activation, tail):
             raise NoHeadError(
@@ -144,7 +144,7 @@ def _axis_after(graph: Graph, operation: Operation, axes: dict[int, int | None])
     raise NoHeadError(f"{operation.origin} lies behind its last layer")
 
 
-def _biases(editor: FileEditor[Any], head: Head) -> list[tuple[FileOperator, int]]:
+def find_biases(editor: FileEditor[Any], head: Head) -> list[tuple[FileOperator, int]]:
     """Finds the constants that are added to the logits, one number for each class."""
     found = [
         (node, slot)
@@ -266,3 +266,20 @@ def _kernel_scheme(old: Quantization, kernel: Array, axis: int, kept: int) -> Qu
         new.scale.reshape(-1)[:kept] = old.scale.ravel()
         new.zero_point.reshape(-1)[:kept] = old.zero_point.ravel()
     return new
+
+
+def set_size(editor: FileEditor[Any], node: FileOperator, slot: int, entry: int, size: int) -> None:
+    """Changes one entry of a shape that the node reads, unless that follows by itself."""
+    operand, feeder = node.inputs[slot], node.feeders[slot]
+    if operand is not None and node.is_constant[slot]:
+        sizes = editor.known(operand)
+        if sizes is not None and entry < sizes.size and sizes.flat[entry] > 0:
+            sizes = sizes.copy()
+            sizes.flat[entry] = size
+            editor.set_input(node.position, slot, sizes, name="head/shape")
+    elif feeder is not None and (maker := editor.nodes[feeder]).role in (Role.JOIN, Role.RELAY):
+        for at, part in enumerate(maker.inputs):
+            length = 0 if part is None else editor.graph.operands[part].type.size
+            if 0 <= entry < length:
+                set_size(editor, maker, at, entry, size)
+            entry -= length

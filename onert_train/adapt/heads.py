@@ -10,10 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from onert_train.adapt.head_search import Head, NoHeadError, channel_axis, find_head, old_weights, set_weights
+from onert_train.adapt.anchor_heads import set_anchor_classes
+from onert_train.adapt.head_search import (
+    Head,
+    NoHeadError,
+    channel_axis,
+    find_head,
+    old_weights,
+    set_size,
+    set_weights,
+)
 from onert_train.backends.reference import evaluate
 from onert_train.compiler.training.weights import find_weights
-from onert_train.formats.exporting.editor import FileEditor, FileOperator, Pooling, Role
+from onert_train.formats.exporting.editor import FileEditor, Pooling, Role
 from onert_train.formats.onnx.editor import OnnxEditor
 from onert_train.formats.onnx.reader import OnnxSource
 from onert_train.formats.tflite.editor import TfliteEditor
@@ -24,6 +33,7 @@ from onert_train.ir.arguments import whole_number
 from onert_train.ir.errors import FileError, OptionError, UnsupportedError
 from onert_train.model.metadata import class_names
 from onert_train.model.model import Changes, FileInfo, Model, require_model
+from onert_train.ops.detection import post_process
 
 _EDITORS: dict[type, Callable[..., FileEditor[Any]]] = {TfliteSource: TfliteEditor, OnnxSource: OnnxEditor}
 # Wide enough for a sure softmax, since the range of an integer output cannot follow the training.
@@ -36,8 +46,14 @@ _MIX_CONCENTRATION = 100.0  # A new class starts within about a tenth of the mea
 def replace_head(
     model: Model, classes: int | Sequence[str], *, output: str | int | None = None, seed: int = 0
 ) -> Model:
-    """Returns the model with fresh weights in its last layer, for a number of classes or for these names."""
+    """Returns the model with fresh weights in its last layer, for a number of classes or for these names.
+
+    An SSD detector gets them in every branch, and keeps what it knows of a class whose name stays.
+    """
     (count, names), random = _classes(classes), np.random.default_rng(whole_number("seed", seed, 0))
+    if output is None and post_process(require_model(model).graph.pruned()):
+        new = _with_anchor_classes(model, names, count, random)
+        return _with_call(model, new, replace_head, classes=count, output=output)
     editor, operand = _open(model, output)
     head = find_head(editor, operand)
     if count == 1 and head.activation == "softmax":
@@ -105,7 +121,7 @@ def add_head(
     pooling = _pooling(editor.graph, features, pool, mask)
     kernel = _glorot(random, count, editor.graph.operands[features].type.shape[pooling.channel])
     added = editor.append_head(features, pooling, kernel, np.zeros(count, FLOAT32))
-    new = _finished(model, editor, added, None).with_classes(names)
+    new = finished(model, editor, added, None).with_classes(names)
     return _with_call(model, new, add_head, classes=count, pool=pool, mask=mask, output=output)
 
 
@@ -141,8 +157,7 @@ def _glorot(random: np.random.Generator, units: int, inputs: int) -> Array:
     return (random.random((units, inputs), np.float32) * 2 - 1) * np.float32(sqrt(6 / (units + inputs)))
 
 
-def _open(model: Model, output: str | int | None) -> tuple[FileEditor[Any], int]:
-    """Returns an editor of the model's file, and the operand that is the chosen output there."""
+def editor_of(model: Model) -> FileEditor[Any]:
     if require_model(model).is_adapted:
         raise UnsupportedError("the model has adapters. Change its head first, and then add them")
     if isinstance(source := model.whole_source, GraphSource):
@@ -151,7 +166,12 @@ def _open(model: Model, output: str | int | None) -> tuple[FileEditor[Any], int]
         raise UnsupportedError(
             f"{model.name} is not a single file, so it cannot be changed. Load one model's own file"
         )
-    editor = _EDITORS[type(source)](source, model.traced_shapes)
+    return _EDITORS[type(source)](source, model.traced_shapes)
+
+
+def _open(model: Model, output: str | int | None) -> tuple[FileEditor[Any], int]:
+    """Returns an editor of the model's file, and the operand that is the chosen output there."""
+    editor = editor_of(model)
     graph = (_view(model, editor) if output is None else _view(model, editor).with_outputs([output])).graph
     if len(graph.outputs) > 1:
         names = ", ".join(repr(graph.operands[each].name) for each in graph.outputs)
@@ -167,6 +187,18 @@ def _view(model: Model, editor: FileEditor[Any]) -> Model:
     return view
 
 
+def _with_anchor_classes(
+    model: Model, names: Sequence[str], count: int, random: np.random.Generator
+) -> Model:
+    editor, numbers = editor_of(model), {name.casefold(): at for at, name in enumerate(model.classes)}
+    last = post_process(editor.graph)
+    assert last
+    kept = [numbers.get(name.casefold()) for name in names] or [None] * count
+    added = set_anchor_classes(editor, last, kept, random)
+    outputs = [at for result in last.outputs[1:3] for at, x in enumerate(editor.graph.outputs) if x == result]
+    return finished(model, editor, added, outputs).with_classes(names)
+
+
 def _resized(model: Model, editor: FileEditor[Any], head: Head, count: int, added: Sequence[str]) -> Model:
     """Carries the new number of classes through all that follows the head."""
     graph, needs_softmax = editor.graph, head.units == 1 < count and head.activation == "sigmoid"
@@ -176,14 +208,14 @@ def _resized(model: Model, editor: FileEditor[Any], head: Head, count: int, adde
             continue
         editor.resize(node.position, axis, count)
         if node.role is Role.RESHAPE and len(node.inputs) > 1:
-            _set_size(editor, node, 1, axis, count)
+            set_size(editor, node, 1, axis, count)
         # Classes that exclude each other would get a sigmoid each, which is right only for tags.
         if needs_softmax and node.role is Role.SIGMOID and axis == graph.operands[node.output].type.rank - 1:
             editor.use_softmax(node.position)
             swaps += 1
     if needs_softmax and swaps != 1:
         raise NoHeadError("its sigmoid of one unit cannot become a softmax along the last axis")
-    new = _finished(model, editor, added, [at for at, each in enumerate(graph.outputs) if each in head.axes])
+    new = finished(model, editor, added, [at for at, each in enumerate(graph.outputs) if each in head.axes])
     for before, after in zip(graph.outputs, new.graph.types(new.graph.outputs), strict=True):
         shape = graph.operands[before].type.shape
         expected = tuple(count if at == head.axes.get(before) else size for at, size in enumerate(shape))
@@ -192,23 +224,6 @@ def _resized(model: Model, editor: FileEditor[Any], head: Head, count: int, adde
     if not model.changes.redirections:
         return new
     return new.with_outputs([_reference(graph, each) for each in _view(model, editor).graph.outputs])
-
-
-def _set_size(editor: FileEditor[Any], node: FileOperator, slot: int, entry: int, size: int) -> None:
-    """Changes one entry of a shape that the node reads, unless that follows by itself."""
-    operand, feeder = node.inputs[slot], node.feeders[slot]
-    if operand is not None and node.is_constant[slot]:
-        sizes = editor.known(operand)
-        if sizes is not None and entry < sizes.size and sizes.flat[entry] > 0:
-            sizes = sizes.copy()
-            sizes.flat[entry] = size
-            editor.set_input(node.position, slot, sizes, name="head/shape")
-    elif feeder is not None and (maker := editor.nodes[feeder]).role in (Role.JOIN, Role.RELAY):
-        for at, part in enumerate(maker.inputs):
-            length = 0 if part is None else editor.graph.operands[part].type.size
-            if 0 <= entry < length:
-                _set_size(editor, maker, at, entry, size)
-            entry -= length
 
 
 def _reference(graph: Graph, operand: int) -> str | int:
@@ -220,9 +235,7 @@ def _reference(graph: Graph, operand: int) -> str | int:
     return name if is_unique or maker is None else f"op:{maker.origin.position}"
 
 
-def _finished(
-    model: Model, editor: FileEditor[Any], added: Sequence[str], outputs: list[int] | None
-) -> Model:
+def finished(model: Model, editor: FileEditor[Any], added: Sequence[str], outputs: list[int] | None) -> Model:
     """Reads the changed file. `outputs` have new classes; None says that all were replaced by one."""
     try:
         new = editor.finish()

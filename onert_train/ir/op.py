@@ -73,6 +73,10 @@ class Op:
         """Counts the arithmetic in one invocation, for cost models."""
         return 0
 
+    def classes_of(self, output: int) -> int | None:
+        """Counts the classes that the output at this position stands for. None leaves that to its shape."""
+        return None
+
     def output_types(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         inferred = self.infer(*inputs)
         return (inferred,) if isinstance(inferred, TensorType) else inferred

@@ -78,6 +78,10 @@ def class_counts(graph: Graph) -> set[int]:
     """Returns each number of classes that one of the outputs can stand for."""
     counts: set[int] = set()
     for output in graph.outputs:
+        maker = graph.definition(output)
+        if maker and (stated := maker.op.classes_of(maker.outputs.index(output))) is not None:
+            counts.update([stated] if stated else [])
+            continue
         # An output of integers holds the number of the best class, so the scores lie behind it.
         while graph.operands[output].type.dtype.kind != "f" and (maker := graph.definition(output)):
             if not maker.inputs:

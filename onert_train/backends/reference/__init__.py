@@ -3,6 +3,7 @@
 from onert_train.backends.reference import (  # noqa: F401
     arithmetic,
     comparison,
+    detection,
     indexing,
     low_precision,
     maths,

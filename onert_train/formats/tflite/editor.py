@@ -10,6 +10,7 @@ import numpy as np
 from onert_train.files.scratch import mapped_copy
 from onert_train.formats.exporting.editor import BIAS, KERNEL, FileEditor, Role, Step, free_name
 from onert_train.formats.tflite.export import TfliteEdit
+from onert_train.formats.tflite.operators.custom import flex_options
 from onert_train.formats.tflite.operators.variables import VariableTracer
 from onert_train.formats.tflite.parsing import schema
 from onert_train.formats.tflite.parsing.quantization import parsed, quantization_record
@@ -106,6 +107,15 @@ class TfliteEditor(FileEditor[int]):
         # Both fix the quantization of their result, and alike.
         code = self._code("SOFTMAX", self._main.layers[node].inputs[0])
         _change(self._operators, node, opcode_index=code, **options_fields("SOFTMAX", beta=1.0))
+
+    def set_custom_options(self, node: int, **changes: int) -> None:
+        """Changes options that are a FlexBuffers map."""
+        from flatbuffers import flexbuffers
+
+        options: Any = self._main.layers[node].options
+        _change(
+            self._operators, node, custom_options=bytes(flexbuffers.Dumps(flex_options(options) | changes))
+        )
 
     def _cut_at(self, operand: int) -> int:
         needed, kept = {self._key(operand)}, []

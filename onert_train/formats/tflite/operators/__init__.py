@@ -4,6 +4,7 @@ from onert_train.formats.tflite.operators import (  # noqa: F401 (they register)
     arithmetic,
     circle,
     control,
+    detection,
     functions,
     images,
     layers,

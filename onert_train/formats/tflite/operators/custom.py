@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import struct
 from typing import Any
 
 from onert_train.formats.tflite.operators.registry import OPERATORS, Importer, Operator
 from onert_train.formats.tflite.parsing.schema import Options
 from onert_train.formats.wire.flatbuffer import Table
-from onert_train.ir.errors import UnsupportedError
+from onert_train.ir.errors import FileError, UnsupportedError
 
 ENTRY_POINTS = "onert_train.operators"
 PREFIX = "CUSTOM:"
@@ -19,6 +20,16 @@ class _CustomOptions(Options):
             raise UnsupportedError("its options are stored outside the FlatBuffer")
         span = operator["custom_options"]
         return bytes(operator.document.memory[span.start : span.stop])
+
+
+def flex_options(options: bytes) -> dict[str, Any]:
+    """Parses options that are a FlexBuffers map."""
+    from flatbuffers import flexbuffers
+
+    try:
+        return dict(flexbuffers.Loads(options))
+    except (ValueError, TypeError, LookupError, RecursionError, struct.error):
+        raise FileError("its options are no FlexBuffers map") from None
 
 
 def register(code: str, importer: Importer) -> None:
