@@ -33,7 +33,7 @@ class Detector(ABC):
         """Returns the model with these classes. Those that `model.classes` names too keep their weights."""
 
     @abstractmethod
-    def loss(self, class_weights: Array) -> Loss:
+    def loss(self, class_weights: Array, most: int) -> Loss:
         """Makes a loss on `outputs`, whose predictions are those outputs. Each class's boxes have a weight.
 
         Its one target is `boxes`, [most, 5]: the class and the box, padded with class -1.
