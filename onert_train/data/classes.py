@@ -115,7 +115,7 @@ def match_labels(
                 f"and no names for them. {advice}"
             )
         known = names
-    numbers = np.array(_numbers(labels, known, count, advice), INT32)[labels.codes()]
+    numbers = np.array(class_numbers(labels, known, count, advice), INT32)[labels.codes()]
     if prod(output.sample_shape) == 1:
         return SampleView(numbers, labels.origin, FLOAT32, output.sample_shape), known
     return SampleView(
@@ -123,7 +123,7 @@ def match_labels(
     ), known
 
 
-def _numbers(labels: Labels, known: tuple[str, ...], count: int, advice: str) -> list[int]:
+def class_numbers(labels: Labels, known: tuple[str, ...], count: int, advice: str) -> list[int]:
     """Returns the class number for each of the labels' classes."""
     index = ClassIndex(known)
     # Among classes called 3, 5 and 8, the label 1 is a mistake and not the second class.

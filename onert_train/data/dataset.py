@@ -201,7 +201,7 @@ def augmented(data: Dataset, kinds: tuple[str, ...]) -> Dataset:
     if kinds and not any(map(_is_image, data.x)):
         raise OptionError(f"augmentation is for images, and {data.x[0].origin} holds none. Leave it out.")
     moves = [kind for kind in kinds if kind in MOVES]
-    if moves and any(sum(size > 1 for size in y.sample_shape) > 1 for y in data.y):
+    if moves and any(sum(size > 1 for size in y.sample_shape) > 1 and not y.follows for y in data.y):
         raise OptionError(
             f"{moves[0]} would move the images but not their labels, which have several axes. "
             "Use only brightness and colour."
@@ -210,7 +210,13 @@ def augmented(data: Dataset, kinds: tuple[str, ...]) -> Dataset:
         replace(x, augment=(partial(augment, x.layout, kinds),)) if kinds and x.layout and _is_image(x) else x
         for x in data.x
     ]
-    return data.with_views(x, data.y)
+    y = [
+        replace(y, augment=(partial(y.follows, layout, kinds),))
+        if moves and y.follows and (layout := x[0].layout)
+        else y
+        for y in data.y
+    ]
+    return data.with_views(x, y)
 
 
 def _hot_columns(labels: SampleView) -> Array | None:

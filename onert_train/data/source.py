@@ -10,6 +10,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from onert_train.data.annotations.source import BoxOptions, open_boxes
 from onert_train.data.arrays import source as arrays
 from onert_train.data.classes import Labels
 from onert_train.data.files import Unpacked, contents, innermost
@@ -26,11 +27,12 @@ IMAGES = Kind(
     "image files", images.open_images, images.ImageOptions.__annotations__, images.ImagePreprocessing
 )
 TABLES = Kind("tables", open_tables, TableOptions.__annotations__, TablePreprocessing)
+BOXES = Kind("images with boxes", open_boxes, IMAGES.options, images.ImagePreprocessing)
 ARRAYS = Kind("arrays", arrays.open_known)
-KINDS = (ARRAYS, IMAGES, TABLES)  # The first that knows the data reads it.
+KINDS = (BOXES, ARRAYS, IMAGES, TABLES)  # The first that knows the data reads it.
 
 
-class Reading(images.ImageOptions, TableOptions, total=False):
+class Reading(BoxOptions, images.ImageOptions, TableOptions, total=False):
     """The keywords that say how to read files."""
 
     scale: float | None
@@ -107,7 +109,7 @@ def _open(request: Request) -> Splits:
     # Held-out data may be of another kind than the training data, whose options it is given.
     for other in () if request.prefers_held_out else KINDS:
         for name in () if other is kind or (other is TABLES and request.label_table) else other.options:
-            if request.reading.get(name) not in (None, (), []):
+            if name not in kind.options and request.reading.get(name) not in (None, (), []):
                 origin = data if isinstance(data, Path) else "the data"
                 raise OptionError(
                     f"`{name}` applies to {other.name}, but {origin} holds {kind.name}. Leave it out."

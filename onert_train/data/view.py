@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
@@ -62,6 +62,8 @@ class SampleView:
     std: Array | None = field(default=None, repr=False)
     rows: Array | None = field(default=None, repr=False)  # The stored samples in view; None for all.
     augment: tuple[Augmentation, ...] = ()  # Takes effect only in the views that `for_epoch` returns.
+    # Of a target that lies on an image: moves it as `images.augmentation.augment`, with those arguments, moves that.
+    follows: Callable[[ImageLayout, Sequence[str], Array, np.random.Generator], None] | None = None
     key: tuple[int, int] | None = None  # The seed and the epoch.
 
     def __len__(self) -> int:

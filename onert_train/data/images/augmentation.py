@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,35 +31,51 @@ def parse_kinds(given: str | Iterable[str]) -> tuple[str, ...]:
     return tuple(kind for kind in KINDS if kind in words)
 
 
+def drawn(kinds: Sequence[str], random: np.random.Generator) -> dict[str, list[float]]:
+    """Draws three numbers from -1 to 1 for each kind."""
+    draws = random.uniform(-1, 1, (len(KINDS), 3)).tolist()
+    return {kind: draw for kind, draw in zip(KINDS, draws, strict=True) if kind in kinds}
+
+
+class Move(NamedTuple):
+    """The window that a moved image shows of the original, once that is flipped."""
+
+    is_flipped: bool
+    scale: float
+    centre_y: float  # In pixels, from the middle of the first.
+    centre_x: float
+    angle: float
+
+    @staticmethod
+    def of(height: int, width: int, chosen: dict[str, list[float]]) -> Move:
+        flip, (down, across, _), (cut, top, left), rotate = (chosen.get(kind, (0, 0, 0)) for kind in MOVES)
+        cut = abs(cut) * _CROP
+        centre_y = (height - 1) / 2 * (1 + top * cut) + round(down * _SHIFT * height)
+        centre_x = (width - 1) / 2 * (1 + left * cut) + round(across * _SHIFT * width)
+        return Move(flip[0] < 0, 1 - cut, centre_y, centre_x, rotate[0] * _ANGLE)
+
+
 def augment(layout: ImageLayout, kinds: Sequence[str], sample: Array, random: np.random.Generator) -> None:
     """Changes a stored image in place."""
     [image] = layout.images(sample[None])
-    draws = random.uniform(-1, 1, (len(KINDS), 3)).tolist()
-    chosen = {kind: draw for kind, draw in zip(KINDS, draws, strict=True) if kind in kinds}
-    changed = _recoloured(_moved(image, chosen), chosen)
+    chosen = drawn(kinds, random)
+    changed = _recoloured(_moved(image, Move.of(layout.height, layout.width, chosen)), chosen)
     if changed.dtype != image.dtype and image.dtype.kind != "f":
         limits = np.iinfo(image.dtype) if image.dtype.kind != "b" else None
         changed = np.rint(changed).clip(*((limits.min, limits.max) if limits else (0, 1)))
     image[...] = changed
 
 
-def _moved(image: Array, chosen: dict[str, list[float]]) -> Array:
+def _moved(image: Array, move: Move) -> Array:
     height, width = image.shape[:2]
-    if "flip" in chosen and chosen["flip"][0] < 0:
+    if move.is_flipped:
         image = image[:, ::-1]
-    down, across, _ = chosen.get("shift", (0, 0, 0))
-    down, across = round(down * _SHIFT * height), round(across * _SHIFT * width)
-    cut, top, left = chosen.get("crop", (0, 0, 0))
-    cut = abs(cut) * _CROP
-    middle_y, middle_x = (height - 1) / 2, (width - 1) / 2
-    y, x = (np.arange(side, dtype=FLOAT32) - (side - 1) / 2 for side in (height, width))
-    y, x = (1 - cut) * y, (1 - cut) * x
-    centre_y, centre_x = middle_y * (1 + top * cut) + down, middle_x * (1 + left * cut) + across
-    if "rotate" in chosen:
-        angle = chosen["rotate"][0] * _ANGLE
-        cos, sin, y = math.cos(angle), math.sin(angle), y[:, None]
+    y, x = (move.scale * (np.arange(side, dtype=FLOAT32) - (side - 1) / 2) for side in (height, width))
+    centre_y, centre_x = move.centre_y, move.centre_x
+    if move.angle:
+        cos, sin, y = math.cos(move.angle), math.sin(move.angle), y[:, None]
         return _bilinear(image, cos * y + sin * x + centre_y, cos * x - sin * y + centre_x)
-    if not (cut or down or across):
+    if move[1:] == Move.of(height, width, {})[1:]:
         return image
     # Without a rotation, rows and columns are resampled apart, which takes a fraction of the time.
     channels = image.shape[2]

@@ -16,6 +16,7 @@ import numpy as np
 
 from onert_train.data.rows import FileRows
 from onert_train.data.view import ImageLayout
+from onert_train.files.failures import reading
 from onert_train.files.scratch import ScratchFile
 from onert_train.ir import FLOAT32, Array, DType
 from onert_train.ir.errors import UnsupportedError
@@ -76,6 +77,14 @@ class Findings:
     on_black: int = 0
 
 
+class Frame(NamedTuple):
+    """An image's size when it is upright, and the EXIF orientation that makes it so."""
+
+    height: int
+    width: int
+    orientation: int
+
+
 class _NeedsFloatsError(Exception):
     """An image has more levels than a byte holds."""
 
@@ -93,6 +102,14 @@ def read_images(paths: Sequence[str], decoding: Decoding, origin: str) -> tuple[
             return _Decoder(decoding, np.dtype(np.uint8)).read(paths, origin)
         except _NeedsFloatsError:
             return _Decoder(decoding, FLOAT32).read(paths, origin)
+
+
+def read_frame(path: str) -> Frame:
+    with warnings.catch_warnings(), reading(path), Path(path).open("rb") as stream:
+        warnings.filterwarnings("ignore", module=r"PIL\.")
+        file = _opened(stream, path)
+        orientation, (width, height) = _orientation(file), file.size
+    return Frame(width, height, orientation) if orientation > 4 else Frame(height, width, orientation)
 
 
 @dataclass(frozen=True)
@@ -239,11 +256,16 @@ def _upright(image: Image, file: ImageFile) -> Image:
     """Applies the EXIF orientation. `ImageOps.exif_transpose` writes the other tags again, and fails on odd ones."""
     from PIL.Image import Transpose
 
-    name = None
-    with suppress(Exception):  # Viewers show an image whose EXIF block is beyond reading as it is stored.
-        # Pillow has turned a TIFF in loading it.
-        name = None if file.format == "TIFF" else _TRANSPOSES.get(file.getexif().get(_ORIENTATION, 1))
+    name = _TRANSPOSES.get(_orientation(file))
     return image.transpose(Transpose[name]) if name else image
+
+
+def _orientation(file: ImageFile) -> int:
+    with suppress(Exception):  # Viewers show an image whose EXIF block is beyond reading as it is stored.
+        # Pillow turns a TIFF itself.
+        if file.format != "TIFF" and (orientation := file.getexif().get(_ORIENTATION, 1)) in _TRANSPOSES:
+            return int(orientation)
+    return 1
 
 
 def _opaque(image: Image, ground: str) -> Image:

@@ -53,10 +53,10 @@ class ImagePreprocessing(Preprocessing):
 
 
 def open_images(request: Request) -> Splits | None:
-    return open_files(request, _Images)
+    return open_files(request, Images)
 
 
-class _Images(Files):
+class Images(Files):
     medium = IMAGE
 
     def inputs(self, model: Model, preprocessing: Preprocessing) -> Inputs:

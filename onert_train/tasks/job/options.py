@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from onert_train.compiler.memory.planners import PLANNERS
 from onert_train.compiler.target import EXECUTORS
+from onert_train.data.annotations.source import ANNOTATIONS
 from onert_train.data.images.augmentation import KINDS, parse_kinds
 from onert_train.data.images.source import CHANNEL_ORDERS, RESIZES
 from onert_train.ir import Shape
@@ -58,6 +59,8 @@ class Options:
     data: Any = _data(p.path_or_object, "PATH", "a folder with a folder of images for each class; a table or "
         "workbook; an .npz, .npy or IDX file; or a folder or zip of those", is_common=True)
     labels: Any = _data(p.path_or_object, "FILE", "the labels (default: found in the data, or beside it)")
+    annotations: str | None = _data(p.one_of(*ANNOTATIONS), "FORMAT", "voc, coco or yolo, where a detector's data "
+        "has boxes in several formats (default: auto, the first of those)")
     task: Any = _data(lambda task: task, "NAME", "the kind of job; `onert-train inspect` lists those that a model "
         "allows (default: from the model and the data)", is_common=True)
     skip_bad: bool = _data(p.switch, "", "leave out files and rows that cannot be read, and list them", False)
