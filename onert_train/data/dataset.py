@@ -11,8 +11,10 @@ from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
+from onert_train.data.audio import augmentation as sounds
+from onert_train.data.audio.front_ends import FrontEnd
 from onert_train.data.classes import Labels, match_labels, require_binary
-from onert_train.data.images.augmentation import MOVES, augment, parse_kinds
+from onert_train.data.images import augmentation as images
 from onert_train.data.kinds import Data, Inputs, Split
 from onert_train.data.matching import NEW_CLASSES, lost_levels, sized_for, tensor_specs
 from onert_train.data.preprocessing import Preprocessing
@@ -197,17 +199,37 @@ def assemble_like(train: Dataset, split: Split, model: Model) -> tuple[Dataset, 
     return data, inputs
 
 
+def parse_kinds(given: str | Iterable[str]) -> tuple[str, ...]:
+    words = given.split(",") if isinstance(given, str) else list(given)
+    words = [str(word).strip().lower().replace("color", "colour") for word in words if word]
+    known = dict.fromkeys((*images.KINDS, *sounds.KINDS))
+    for word in () if words == ["none"] else words:
+        if word not in known:
+            raise OptionError(f"there is no augmentation {word!r}. Choose any of {', '.join(known)}.")
+    return tuple(kind for kind in known if kind in words)
+
+
 def augmented(data: Dataset, kinds: tuple[str, ...]) -> Dataset:
+    is_sound = isinstance(data.x[0].transform, FrontEnd)
+    medium, known = ("sounds", sounds.KINDS) if is_sound else ("images", images.KINDS)
+    if others := [kind for kind in kinds if kind not in known]:
+        raise OptionError(
+            f"the augmentation {others[0]} is not for {medium}. Choose any of {', '.join(known)}."
+        )
+    if kinds and is_sound:
+        return data.with_views([replace(data.x[0], augment=(partial(sounds.augment, kinds),))], data.y)
     if kinds and not any(map(_is_image, data.x)):
         raise OptionError(f"augmentation is for images, and {data.x[0].origin} holds none. Leave it out.")
-    moves = [kind for kind in kinds if kind in MOVES]
+    moves = [kind for kind in kinds if kind in images.MOVES]
     if moves and any(sum(size > 1 for size in y.sample_shape) > 1 and not y.follows for y in data.y):
         raise OptionError(
             f"{moves[0]} would move the images but not their labels, which have several axes. "
             "Use only brightness and colour."
         )
     x = [
-        replace(x, augment=(partial(augment, x.layout, kinds),)) if kinds and x.layout and _is_image(x) else x
+        replace(x, augment=(partial(images.augment, x.layout, kinds),))
+        if kinds and x.layout and _is_image(x)
+        else x
         for x in data.x
     ]
     y = [

@@ -39,6 +39,7 @@ class Inputs(NamedTuple):
     groups: Array | None = None  # A number for each sample. Equal ones are held out together.
     # Fields, such as boxes and their classes, that are targets as they stand, in place of a label for each output.
     targets: Mapping[str, SampleView] | None = None
+    steps: Sequence[str] = ()  # What the reader did to the files, before any scaling.
 
 
 class Split(NamedTuple):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from onert_train.data.annotations.source import BoxOptions, open_boxes
 from onert_train.data.arrays import source as arrays
+from onert_train.data.audio import source as sounds
 from onert_train.data.classes import Labels
 from onert_train.data.files import Unpacked, contents, innermost
 from onert_train.data.images import source as images
@@ -26,13 +27,16 @@ from onert_train.model.model import Model
 IMAGES = Kind(
     "image files", images.open_images, images.ImageOptions.__annotations__, images.ImagePreprocessing
 )
+SOUNDS = Kind(
+    "sound files", sounds.open_sounds, sounds.SoundOptions.__annotations__, sounds.SoundPreprocessing
+)
 TABLES = Kind("tables", open_tables, TableOptions.__annotations__, TablePreprocessing)
 BOXES = Kind("images with boxes", open_boxes, IMAGES.options, images.ImagePreprocessing)
 ARRAYS = Kind("arrays", arrays.open_known)
-KINDS = (BOXES, ARRAYS, IMAGES, TABLES)  # The first that knows the data reads it.
+KINDS = (BOXES, ARRAYS, SOUNDS, IMAGES, TABLES)  # The first that knows the data reads it.
 
 
-class Reading(BoxOptions, images.ImageOptions, TableOptions, total=False):
+class Reading(BoxOptions, images.ImageOptions, sounds.SoundOptions, TableOptions, total=False):
     """The keywords that say how to read files."""
 
     scale: float | None

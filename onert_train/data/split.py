@@ -148,7 +148,7 @@ def digests(x: Sequence[SampleView]) -> Array:
     """Hashes each sample's stored values, so that neither its position nor its scaling matters."""
     hashes = np.zeros(len(x[0]), np.uint32)
     for view in x:
-        for part in stretches(view.shape):
+        for part in stretches((len(view), *view.stored.shape[1:])):
             pairs = zip(_stored(view, part), hashes[part].tolist(), strict=True)
             hashes[part] = [crc32(row, start) for row, start in pairs]
     return hashes

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from math import prod
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -65,6 +66,8 @@ class SampleView:
     # Of a target that lies on an image: moves it as `images.augmentation.augment`, with those arguments, moves that.
     follows: Callable[[ImageLayout, Sequence[str], Array, np.random.Generator], None] | None = None
     key: tuple[int, int] | None = None  # The seed and the epoch.
+    # Makes the samples of a stored batch, as features are made of waveforms. It follows augmentation.
+    transform: Callable[[Array], Array] | None = None
 
     def __len__(self) -> int:
         return len(self.stored if self.rows is None else self.rows)
@@ -76,6 +79,8 @@ class SampleView:
     @property
     def layout(self) -> ImageLayout | None:
         """Returns None unless the samples could be images."""
+        if self.transform:
+            return None
         return ImageLayout.of(self.sample_shape) or ImageLayout.of(self.stored.shape[1:])
 
     @property
@@ -89,16 +94,16 @@ class SampleView:
     @np.errstate(over="ignore", invalid="ignore")  # The trainer names the sample that is not finite.
     def __getitem__(self, index: Array | slice) -> Array:
         rows = index if self.rows is None else self.rows[index]
+        is_stored = self.transform or (self.augment and self.key)
+        batch = take(self.stored, rows, self.stored.dtype if is_stored else self.dtype)
         if self.augment and self.key:
-            batch, everyone = take(self.stored, rows, self.stored.dtype), range(len(self.stored))
+            everyone = range(len(self.stored))
             numbers = everyone[rows] if isinstance(rows, slice) else [everyone[row] for row in rows]
             for at, number in enumerate(numbers):
                 random = np.random.default_rng([*self.key, number])
                 for change in self.augment:
                     change(batch[at, ...], random)
-            batch = batch.astype(self.dtype, copy=False)
-        else:
-            batch = take(self.stored, rows, self.dtype)
+        batch = (self.transform(batch) if self.transform else batch).astype(self.dtype, copy=False)
         batch = batch.reshape(len(batch), *self.sample_shape)
         if self.scale != 1:
             batch *= self.scale
@@ -115,4 +120,5 @@ class SampleView:
 
     def chunks(self) -> Iterator[Array]:
         """Yields all the samples in order, a few at a time."""
-        return (self[each] for each in stretches(self.shape))
+        larger = max(self.sample_shape, self.stored.shape[1:], key=prod)
+        return (self[each] for each in stretches((len(self), *larger)))

@@ -37,7 +37,7 @@ _SUM_SLACK = 1e-3  # A row of probabilities misses a sum of one by less.
 
 class Classify(Task):
     name = "classify"
-    data = "a folder of images for each class, or a table or arrays with a class for each sample"
+    data = "a folder of images or sounds for each class, or a table or arrays with a class for each sample"
     is_general = True
 
     def fits(self, job: Job, model: Model) -> str:

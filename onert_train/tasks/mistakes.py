@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from onert_train.data import Dataset
+from onert_train.data.audio.front_ends import FrontEnd, spectrogram
 from onert_train.data.rows import stretches
 from onert_train.ir import Array
 from onert_train.ir.text import shortened
@@ -35,8 +36,16 @@ def _image(job: Job, data: Dataset, row: int) -> str:
     return samples.image(pixels(data, row)) if layout and (is_image or layout.channels == 3) else ""
 
 
+def _spectrogram(job: Job, data: Dataset, row: int) -> str:
+    x = data.x[0]
+    if not isinstance(x.transform, FrontEnd):
+        return ""
+    [waveform] = x.stored[np.array([row if x.rows is None else x.rows[row]])]
+    return samples.image(spectrogram(waveform, x.transform.rate))
+
+
 # Each draws one sample with `report.samples`, or returns "" for data of another kind. The first drawing counts.
-DRAWINGS: Sequence[Callable[[Job, Dataset, int], str]] = (_image,)
+DRAWINGS: Sequence[Callable[[Job, Dataset, int], str]] = (_spectrogram, _image)
 
 
 def outputs(trainer: Trainer, data: Dataset, original: Model | None = None) -> Iterator[list[Array]]:

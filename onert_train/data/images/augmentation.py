@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from onert_train.data.view import ImageLayout
 from onert_train.ir import FLOAT32, Array
-from onert_train.ir.errors import OptionError
 
 MOVES = ("flip", "shift", "crop", "rotate")
 KINDS = (*MOVES, "brightness", "colour")
@@ -20,15 +19,6 @@ _CROP = 0.25  # The most of each side that is cut away.
 _ANGLE = math.radians(15)
 _BRIGHTNESS = 0.2
 _COLOUR = 0.2  # Of contrast and of saturation.
-
-
-def parse_kinds(given: str | Iterable[str]) -> tuple[str, ...]:
-    words = given.split(",") if isinstance(given, str) else list(given)
-    words = [str(word).strip().lower().replace("color", "colour") for word in words if word]
-    for word in words:
-        if word not in KINDS:
-            raise OptionError(f"there is no augmentation {word!r}. Choose any of {', '.join(KINDS)}.")
-    return tuple(kind for kind in KINDS if kind in words)
 
 
 def drawn(kinds: Sequence[str], random: np.random.Generator) -> dict[str, list[float]]:

@@ -11,12 +11,13 @@ import numpy as np
 from onert_train.formats.importing.tracing import FileTracer, tracer_of
 from onert_train.formats.tflite.operators import OPERATORS
 from onert_train.formats.tflite.operators.custom import is_supported
+from onert_train.formats.tflite.operators.fourier import TAKE_COMPLEX, for_complex
 from onert_train.formats.tflite.operators.registry import NO_OPTIONS, Site
 from onert_train.formats.tflite.operators.variables import variables_of
 from onert_train.formats.tflite.parsing.file import File, Tensor, item
 from onert_train.formats.tflite.parsing.schema import ABSENT, builtin_code
 from onert_train.formats.wire.flatbuffer import Table
-from onert_train.ir import Origin, Storage
+from onert_train.ir import FLOAT32, Origin, Storage
 from onert_train.ir.errors import FileError, UnsupportedError
 from onert_train.ops.quantization import dequantize, fake_quantize, mark
 from onert_train.ops.value import Value
@@ -121,9 +122,11 @@ class _Walk:
         tracer, tensor = self.tracer, self.subgraph.tensor
         present = [index for index in layer.inputs if index != ABSENT]
         declared = tuple([tensor(index).type for index in layer.outputs])
-        unreadable = next(
-            (each for each in map(tensor, (*present, *layer.outputs)) if each.unsupported_reason), None
+        takes_complex = layer.origin.kind in TAKE_COMPLEX and set(layer.outputs).isdisjoint(
+            self.subgraph.outputs
         )
+        odd = (each for each in map(tensor, (*present, *layer.outputs)) if each.unsupported_reason)
+        unreadable = next((each for each in odd if not (takes_complex and each.is_computed_complex)), None)
         # The operator's own placeholder speaks for the constants and variables that cannot be read.
         known = [self._value(at) for at in present if at in self.values or not tensor(at).unsupported_reason]
         first_new = len(tracer.operands)
@@ -189,10 +192,12 @@ def _convert(
     tracer = fallback or tracer_of(present[0])
     site = Site(declared, partial(subgraphs.trace, tracer), tracer)
     inputs = [None if index == ABSENT else next(given) for index in layer.inputs]
-    results = OPERATORS[layer.origin.kind].trace(layer.options, inputs, site)
+    is_complex = any(subgraph.tensor(index).is_computed_complex for index in layer.outputs)
+    operator = for_complex(layer.origin.kind) if is_complex else OPERATORS[layer.origin.kind]
+    results = operator.trace(layer.options, inputs, site)
     if len(results) != len(declared):
         raise FileError(f"it gives {len(results)} output(s), but lists {len(declared)}")
     for result, type in zip(results, declared, strict=True):
-        if result.dtype != type.dtype:
+        if result.dtype != (FLOAT32 if is_complex else type.dtype):
             raise FileError(f"it gives {result.type}, but its output is declared as {type}")
     return results

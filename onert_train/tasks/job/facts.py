@@ -107,7 +107,7 @@ def state_inputs(job: Job, inputs: Inputs, model: Model) -> None:
         job.fact("Inputs", f"{x.origin}: {stored}{_reshaping(x)}")
     state_cautions(job, inputs)
     is_given = bool(job.options.pick("scale", "offset", "mean", "std"))
-    if steps := _steps(used, has_images=bool(inputs.description and used.resize)):
+    if steps := [*inputs.steps, *_steps(used, has_images=bool(inputs.description and used.resize))]:
         source = _scaling_source(model) if used.changes_values and not is_given else ""
         job.fact("Preprocess", ", ".join(steps), source)
     for x in inputs.x if not is_given else ():
@@ -163,7 +163,7 @@ def _steps(used: ImagePreprocessing, has_images: bool) -> list[str]:
 
 def _reshaping(x: SampleView) -> str:
     ours, theirs = (sum(size > 1 for size in shape) for shape in (x.stored.shape[1:], x.sample_shape))
-    if ours == theirs:
+    if ours == theirs or x.transform:
         return ""
     return (
         ", flattened row by row" if ours > theirs else f"; each row fills {list(x.sample_shape)} in row order"

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 from onert_train.compiler.memory.planners import PLANNERS
 from onert_train.compiler.target import EXECUTORS
 from onert_train.data.annotations.source import ANNOTATIONS
-from onert_train.data.images.augmentation import KINDS, parse_kinds
+from onert_train.data.audio.front_ends import CHOICES
+from onert_train.data.dataset import parse_kinds
+from onert_train.data.images.augmentation import KINDS
 from onert_train.data.images.source import CHANNEL_ORDERS, RESIZES
 from onert_train.ir import Shape
 from onert_train.ir.errors import OptionError
@@ -56,8 +58,8 @@ class Options:
     model: Any = _model(p.path_or_object, "MODEL", "a .tflite, .circle or .onnx file, or an nnpackage")
     signature: str | None = _model(p.text, "NAME", "the file's entry point (default: its first)")
 
-    data: Any = _data(p.path_or_object, "PATH", "a folder with a folder of images for each class; a table or "
-        "workbook; an .npz, .npy or IDX file; or a folder or zip of those", is_common=True)
+    data: Any = _data(p.path_or_object, "PATH", "a folder with a folder of images or sounds for each class; a "
+        "table or workbook; an .npz, .npy or IDX file; or a folder or zip of those", is_common=True)
     labels: Any = _data(p.path_or_object, "FILE", "the labels (default: found in the data, or beside it)")
     annotations: str | None = _data(p.one_of(*ANNOTATIONS), "FORMAT", "voc, coco or yolo, where a detector's data "
         "has boxes in several formats (default: auto, the first of those)")
@@ -83,6 +85,13 @@ class Options:
     channel_order: str | None = _inputs(p.one_of(*CHANNEL_ORDERS), "ORDER", "rgb or bgr, as the model takes colours "
         "(default: rgb)")
     bit_depth: int | None = _inputs(p.at_least(1), "N", "how many bits of 16-bit images are used, such as 12")
+    front_end: str | None = _inputs(p.text, "NAME", f"the features that a model of sound takes: {CHOICES}; settings "
+        "may follow, as in log-mel:bands=40,hop=320")
+    sample_rate: int | None = _inputs(p.at_least(1), "HZ", "the rate at which the model takes sound (default: from "
+        "its metadata or its front end)")
+    duration: float | None = _inputs(p.positive, "SECONDS", "a sound's length, for a model with dynamic dimensions")
+    silence_db: float | None = _inputs(p.number, "DB", "leave out a recording's windows that are this much quieter "
+        "than its loudest; 0 keeps all (default: 20)")
 
     label_column: str | int | None = _tables(p.column, "WHICH", "the name of a table's column of labels, or its "
         "position from 0", is_common=True)
@@ -127,7 +136,7 @@ class Options:
     epochs: int | None = _training(p.at_least(1), "N", "passes over the data (default: while the held-out scores "
         "improve; 1 with `learning_rate`)", is_common=True)
     augment: tuple[str, ...] = _training(lambda kinds: parse_kinds(p.several(kinds)), "KIND,...", "change training "
-        f"images at random: any of {', '.join(KINDS)}", ())
+        f"images at random, by any of {', '.join(KINDS)}; sounds by shift and noise; or none (default: the task's)", ())
     class_weights: str | tuple[float, ...] | None = _training(p.class_weights, "X,...", "one for each class; "
         "balanced, so that all count the same; or none (default: rare ones count more)")
     label_smoothing: float = _training(p.fraction, "F", "spread this share of each label over all classes", 0.0)

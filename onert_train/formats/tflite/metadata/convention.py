@@ -1,4 +1,4 @@
-"""The labels and the normalisation in TFLITE_METADATA, which MediaPipe and the Task Library obey."""
+"""The labels, normalisation and sample rate in TFLITE_METADATA, which MediaPipe and the Task Library obey."""
 
 from __future__ import annotations
 
@@ -29,7 +29,10 @@ class TFLiteMetadata(Convention):
         labels = self._labels(editor)
         named = [names for at, names in labels.items() if self.output in (None, at)]
         rows = None if at is None else self._applied(editor.main["inputs"][at])
-        return Metadata(named[0] if len(named) == 1 else (), {} if rows is None else as_preprocessing(rows))
+        preprocessing = {} if rows is None else as_preprocessing(rows)
+        if (audio := _audio(editor.main)) and audio["sample_rate"] and audio["channels"] <= 1:
+            preprocessing["sample_rate"] = audio["sample_rate"]
+        return Metadata(named[0] if len(named) == 1 else (), preprocessing)
 
     def rewritten(self, own: Metadata, suffix: str, dropped: list[str]) -> Mapping[str, bytes]:
         try:
@@ -39,6 +42,8 @@ class TFLiteMetadata(Convention):
             return dict.fromkeys(self.entries if self.new_heads else (), b"")
         if not editor.model and suffix == ".tflite" and (channels := self._classified_channels(own)):
             editor.describe_classifier(channels)
+        elif not editor.model and suffix == ".tflite" and self._classifies_waveforms(own):
+            editor.describe_sound_classifier()
         elif self.has_new_outputs and editor.main:
             editor.replace_outputs()
         if self._is_described(editor.main):
@@ -81,6 +86,8 @@ class TFLiteMetadata(Convention):
                 editor.set_labels(tensor, names)
 
     def _state_input(self, editor: MetadataEditor, preprocessing: Mapping[str, Any]) -> None:
+        if (audio := _audio(editor.main)) and type(rate := preprocessing.get("sample_rate")) is int:
+            audio["sample_rate"] = rate
         if (at := self.scaled_input) is None:
             return
         tensor, own = editor.main["inputs"][at], normalization(preprocessing)
@@ -113,6 +120,13 @@ class TFLiteMetadata(Convention):
         is_rgb = own.preprocessing.get("channel_order") != "bgr"
         return x.shape[3] if is_image and is_scaled and is_rgb and self.fits(len(own.classes), 0) else 0
 
+    def _classifies_waveforms(self, own: Metadata) -> bool:
+        """Tells whether the model is a classifier of plain waveforms, of which all is known."""
+        ends = self.graph.types((*self.graph.inputs, *self.graph.outputs))
+        is_plain = own.preprocessing.keys() - {"duration", "silence_db"} == {"sample_rate"}
+        is_simple = not self.subgraph and len(ends) == 2 and all(each.is_float for each in ends)
+        return is_plain and is_simple and self.fits(len(own.classes), 0)
+
     def _applied(self, tensor: Record) -> Array | None:
         """Returns the normalisation that the scaled input really gets in an application."""
         options = [unit["options"] for unit in units(tensor, schema.NORMALIZATION)]
@@ -125,6 +139,16 @@ class TFLiteMetadata(Convention):
         raw = np.array([[own.zero_point.item() - np.iinfo(own.dtype).min], [1 / own.scale.item()]])
         is_meant = own.dtype == np.int8 and stated is not None and np.allclose(stated[1], raw[1], 0.5)
         return stated if is_meant else raw
+
+
+def _audio(main: Record) -> Record | None:
+    """Returns the AudioProperties of the only input."""
+    content = main["inputs"][0]["content"] if len(main["inputs"]) == 1 else None
+    return (
+        content["content_properties"]
+        if content and content["content_properties_type"] == schema.AUDIO
+        else None
+    )
 
 
 def _is_image(tensor: Record) -> bool:

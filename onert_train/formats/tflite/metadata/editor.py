@@ -34,8 +34,17 @@ class MetadataEditor:
     def describe_classifier(self, channels: int) -> None:
         colors = schema.RGB if channels == 3 else schema.GRAYSCALE
         content = schema.tagged(schema.CONTENT, "content_properties", schema.IMAGE, color_space=colors)
-        self.main["inputs"] = [Record(schema.TENSOR, name="image", content=content)]
-        self.model.update(name="Image classifier", subgraphs=[self.main], min_parser_version="1.0.0")
+        self._describe("image", content, "1.0.0")
+
+    def describe_sound_classifier(self) -> None:
+        content = schema.tagged(schema.CONTENT, "content_properties", schema.AUDIO, channels=1)
+        self._describe("audio", content, "1.3.0")
+
+    def _describe(self, name: str, content: Record, version: str) -> None:
+        self.main["inputs"] = [Record(schema.TENSOR, name=name, content=content)]
+        self.model.update(
+            name=f"{name.title()} classifier", subgraphs=[self.main], min_parser_version=version
+        )
         self.replace_outputs()
 
     def replace_outputs(self) -> None:

@@ -8,7 +8,7 @@ ENTRY, IDENTIFIER = "TFLITE_METADATA", b"M001"
 
 AXIS_LABELS, VALUE_LABELS, CALIBRATION_FILE = 2, 3, 4  # Types of file.
 RGB, GRAYSCALE = 1, 2
-FEATURES, IMAGE = 1, 2  # Tags of content.
+FEATURES, IMAGE, AUDIO = 1, 2, 4  # Tags of content.
 NORMALIZATION, CALIBRATION, THRESHOLD = 1, 2, 3  # Tags of process units.
 
 FILE = TableLayout(

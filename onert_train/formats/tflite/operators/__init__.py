@@ -5,6 +5,7 @@ from onert_train.formats.tflite.operators import (  # noqa: F401 (they register)
     circle,
     control,
     detection,
+    fourier,
     functions,
     images,
     layers,

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from onert_train.formats.importing.tracing import unique_names
-from onert_train.formats.tflite.parsing.schema import CIRCLE, DTYPES, RESOURCE, TFLITE
+from onert_train.formats.tflite.parsing.schema import CIRCLE, COMPLEX64, DTYPES, RESOURCE, TFLITE
 from onert_train.formats.wire.flatbuffer import Document, Table
 from onert_train.ir import FLOAT32, Array, TensorType
 from onert_train.ir.errors import FileError, GraphError, UnsupportedError
@@ -25,6 +25,10 @@ class Tensor(NamedTuple):
     span: range  # A constant's bytes in the file.
     unsupported_reason: str  # Completes "the tensor is ...", if the importer cannot express it.
     quantization: Quantization | None = None  # If it has one, `type` is float32.
+
+    @property
+    def is_computed_complex(self) -> bool:
+        return self.table["type"] == COMPLEX64 and not self.span
 
 
 class File:

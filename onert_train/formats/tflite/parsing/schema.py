@@ -25,6 +25,7 @@ DTYPES: dict[int, DType] = {
 }
 TYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
 
+COMPLEX64 = 8
 RESOURCE = 13  # The type of a variable's handle.
 ABSENT = -1  # In place of an optional input.
 SAME, VALID = 0, 1
