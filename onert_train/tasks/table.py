@@ -5,6 +5,7 @@ from __future__ import annotations
 from onert_train.ir.errors import OptionError
 from onert_train.model.model import Model
 from onert_train.tasks.classify import Classify
+from onert_train.tasks.detect.task import Detect
 from onert_train.tasks.job.job import Job
 from onert_train.tasks.regress import Regress
 from onert_train.tasks.task import Task
@@ -13,6 +14,7 @@ from onert_train.tasks.task import Task
 TASKS: dict[str, Task] = {
     task.name: task
     for task in (
+        Detect(),
         Classify(),
         Regress(),
     )

@@ -33,6 +33,8 @@ class Recipe:
     rates: Sequence[float] = RATES  # Rising. Short trials choose among them, unless there is only one.
     most_epochs: int = 100  # The run ends sooner when the held-out scores stall.
     most_epochs_unvalidated: int = 20
+    # If set, the run is planned for about so many updates, within those bounds, and the rate falls to 0 on a cosine.
+    updates: int = 0
 
 
 class DecidingScore(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import inf
 from typing import Any, get_args
 
 import numpy as np
@@ -24,6 +25,8 @@ from onert_train.tasks.task import DecidingScore, Task
 from onert_train.training.evaluation.scores import Scorer
 from onert_train.training.fit.loop import History
 from onert_train.training.trainer import Callback, Trainer
+
+_FEWEST_PLANNED_EPOCHS = 5
 
 
 class Training:
@@ -113,6 +116,9 @@ class Training:
         if self._watched.startswith("val_") and not is_validated:
             raise OptionError("`patience` needs validation data. Hold some out, or add `monitor='loss'`.")
         most = self._recipe.most_epochs if is_validated else self._recipe.most_epochs_unvalidated
+        if planned := self._recipe.updates:
+            samples = planned * options.batch_size * options.accumulate
+            most = min(max(ceil_div(samples, self._train.size), _FEWEST_PLANNED_EPOCHS), most)
         self._epochs = options.epochs or (1 if self._is_manual else most)
         self._patience = options.patience or (None if self._is_manual else self._epochs + 1)
         if options.monitor and not self._patience:
@@ -136,6 +142,7 @@ class Training:
         ends_run = not (options.epochs or options.patience)
         updates = ceil_div(self._train.size, samples)
         plateaus = Plateaus(rate, [self._watched, self._monitor], self._metrics, updates, ends_run)
+        plateaus.horizon = updates * self._epochs if self._recipe.updates else inf
         description = optimizer.description(options, f"learning rate {rate:g}, lower when progress stalls")
         source = "chosen in short trials" if len(rates) > 1 else "the task's own"
         self._job.fact("Optimizer", description, f"{source}; `learning_rate` sets it")

@@ -7,13 +7,16 @@ The rows after the last box have the class -1 and no area.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from onert_train.data.annotations.formats import Annotation
 from onert_train.data.images.augmentation import Move, drawn
 from onert_train.data.images.decoding import Frame
-from onert_train.data.view import ImageLayout
+from onert_train.data.rows import FileRows
+from onert_train.data.view import ImageLayout, SampleView
+from onert_train.files.scratch import ScratchFile
 from onert_train.ir import Array
 from onert_train.ir.errors import DataError
 
@@ -77,6 +80,16 @@ def visible(rows: Array, most: int) -> Array:
     whole, left = ((each[:, 2:] - each[:, :2]).prod(axis=1) for each in (rows[:, 1:], cut))
     kept = np.column_stack([rows[:, 0], cut])[(rows[:, 0] >= 0) & (left > _LEAST_VISIBLE * whole)]
     return np.vstack([kept, np.tile(NO_BOX, (most - len(kept), 1))]).astype(np.float32)
+
+
+def padded(boxes: SampleView, most: int) -> SampleView:
+    """Returns the view with room for so many boxes in each image."""
+    if boxes.sample_shape[0] == most:
+        return boxes
+    shape = (len(boxes.stored), most, len(NO_BOX))
+    rows = (visible(boxes.stored[at : at + 1][0], most).tobytes() for at in range(shape[0]))
+    file = ScratchFile(boxes.origin, int(np.prod(shape)) * boxes.dtype.itemsize).extend(rows)
+    return replace(boxes, stored=FileRows(file, 0, boxes.dtype, shape, boxes.origin), sample_shape=shape[1:])
 
 
 def move_boxes(layout: ImageLayout, kinds: Sequence[str], rows: Array, random: np.random.Generator) -> None:

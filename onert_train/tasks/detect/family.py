@@ -19,7 +19,7 @@ class Detector(ABC):
 
     name: ClassVar[str]
     # Defaults for `finetune`'s keywords that say how the family takes images, such as resize and scale.
-    options: ClassVar[Mapping[str, Any]] = {}
+    options: Mapping[str, Any] = {}
     classes: int  # Without any background.
     outputs: Sequence[str | int]  # Where the loss attaches, as `Model.with_outputs` takes them.
 
@@ -42,3 +42,7 @@ class Detector(ABC):
     @abstractmethod
     def detect(self, outputs: Sequence[Array]) -> Array:
         """Turns one image's `outputs` into what the application gets: rows of class, box and score, best first."""
+
+    @abstractmethod
+    def listed(self, outputs: Sequence[Array]) -> Array:
+        """Does the same for the file's own outputs."""

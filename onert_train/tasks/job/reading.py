@@ -51,7 +51,7 @@ def read(job: Job, model: Model) -> Dataset:
     opened = job.once(Files, model)
     (data, inputs), main = opened.assembled(model), opened.source.main
     state_inputs(job, inputs, model)
-    for labels in main.labels():
+    for labels in () if data.fields else main.labels():
         if main.kind == "sample" or (job.options.labels is not None and not labels.names):
             job.fact("Labels", f"{labels.origin}: {shown_type(labels.stored.dtype, labels.stored.shape)}")
         elif main.kind == "file" and labels.origin == data.x[0].origin:

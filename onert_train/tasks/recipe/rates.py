@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable, Mapping, Sequence
-from math import inf, isfinite
+from math import cos, inf, isfinite, pi
 
 import numpy as np
 
@@ -105,13 +105,15 @@ class Plateaus(Callback):
         self, rate: float, scores: Sequence[str], metrics: MetricList, steps_per_epoch: int, ends_run: bool
     ) -> None:
         self.history: Callable[[], Sequence[Mapping[str, float]]] = list
+        self.horizon = inf  # The update by which the rate has fallen to 0, on a cosine.
         self._rate, self._scores, self._ends_run = rate, scores, ends_run
         self._signs = np.array([-1 if higher_is_better(name, metrics) else 1 for name in scores])
         self._patience = int(np.clip(ceil_div(_PLATEAU_STEPS, steps_per_epoch), *_PLATEAU_EPOCHS))
         self._counted = 0, 0  # The epochs that were looked at, and their plateaus.
 
     def __call__(self, updates: int) -> float:
-        return self._rate * min((updates + 1) / _WARMUP, 1) * _DECAY ** min(self._plateaus(), _PLATEAUS)
+        share = min((updates + 1) / _WARMUP, 1) * (1 + cos(pi * min(updates / self.horizon, 1))) / 2
+        return self._rate * share * _DECAY ** min(self._plateaus(), _PLATEAUS)
 
     def on_epoch(self, trainer: Trainer, record: Mapping[str, float]) -> bool:
         return self._ends_run and self._plateaus() >= _PLATEAUS
