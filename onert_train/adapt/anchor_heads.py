@@ -11,9 +11,12 @@ import numpy as np
 from onert_train.adapt.head_search import Head, find_biases, old_weights, set_size, set_weights
 from onert_train.formats.exporting.editor import FileEditor, FileOperator, Role
 from onert_train.formats.tflite.editor import TfliteEditor
-from onert_train.ir import FLOAT32, Operation
+from onert_train.formats.tflite.metadata.convention import TFLiteMetadata
+from onert_train.formats.tflite.metadata.detector import Decoding
+from onert_train.ir import FLOAT32
 from onert_train.ir.errors import UnsupportedError
-from onert_train.ops.detection import DetectionPostProcess
+from onert_train.model.model import Model
+from onert_train.ops.detection import DetectionPostProcess, post_process
 from onert_train.ops.elementwise import Elementwise, Sigmoid
 from onert_train.ops.movement import Concat, Copy, Reshape
 from onert_train.ops.reduction import Softmax
@@ -24,17 +27,25 @@ _SPREAD = 0.005  # Of a new kernel's values.
 _LOGITS = np.array(-12, FLOAT32), np.array(8, FLOAT32)
 
 
+def stated_decoding(model: Model) -> Decoding | None:
+    """Returns the decoding in a model's metadata, if the model still has the outputs that it is for."""
+    convention = model.file.convention
+    is_whole = not model.changes.redirections
+    return convention.decoding if is_whole and isinstance(convention, TFLiteMetadata) else None
+
+
 def set_anchor_classes(
-    editor: FileEditor[Any], last: Operation, kept: Sequence[int | None], random: np.random.Generator
+    editor: FileEditor[Any], scores: int, kept: Sequence[int | None], random: np.random.Generator
 ) -> list[str]:
     """Makes a class for each of `kept`: the old one of that number, or a new one. Returns the weights' names."""
-    assert isinstance(last.op, DetectionPostProcess)
     assert isinstance(editor, TfliteEditor)
     graph, added = editor.graph, []
-    width = graph.operands[last.inputs[1]].type.shape[-1]
-    background = width - last.op.classes
+    width, background = graph.operands[scores].type.shape[-1], 0
+    if (last := post_process(graph)) and isinstance(last.op, DetectionPostProcess):
+        editor.set_custom_options(last.origin.position, num_classes=len(kept))
+        background = width - last.op.classes
     columns = [0] * background + [None if at is None else at + background for at in kept]
-    nodes = _scoring(editor, last, width)
+    nodes = _scoring(editor, scores, width)
     steps = [each for each in graph.operations if each.origin.position in nodes]
     squashed = graph.downstream([x.outputs[0] for x in steps if isinstance(x.op, Sigmoid | Softmax)])
     is_softmax = bool(background) and any(isinstance(each.op, Softmax) for each in steps)
@@ -48,14 +59,13 @@ def set_anchor_classes(
             editor.set_range(node.position, *_LOGITS)
         if node.role is Role.LAYER:
             added += _set_branch(editor, _head(editor, node), width, columns, is_softmax, random)
-    editor.set_custom_options(last.origin.position, num_classes=len(kept))
     return added
 
 
-def _scoring(editor: FileEditor[Any], last: Operation, width: int) -> dict[int, FileOperator]:
-    """Returns, by position, the last layers of the scores and all between them and the post-processing."""
+def _scoring(editor: FileEditor[Any], scores: int, width: int) -> dict[int, FileOperator]:
+    """Returns, by position, the last layers of the scores and all that follows them."""
     graph, found = editor.graph, {}
-    waiting = {editor.nodes[last.origin.position].feeders[1]}
+    waiting = {max((node.position for node in editor.nodes if node.output == scores), default=None)}
     for node in (node for node in reversed(editor.nodes) if node.position in waiting):
         steps = [each for each in graph.operations if each.origin.position == node.position]
         keeps_order = all(isinstance(x.op, Reshape | Concat | Copy | Elementwise | Softmax) for x in steps)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from onert_train.adapt.anchor_heads import set_anchor_classes
+from onert_train.adapt.anchor_heads import set_anchor_classes, stated_decoding
 from onert_train.adapt.head_search import (
     Head,
     NoHeadError,
@@ -51,7 +51,7 @@ def replace_head(
     An SSD detector gets them in every branch, and keeps what it knows of a class whose name stays.
     """
     (count, names), random = _classes(classes), np.random.default_rng(whole_number("seed", seed, 0))
-    if output is None and post_process(require_model(model).graph.pruned()):
+    if output is None and (post_process(require_model(model).graph.pruned()) or stated_decoding(model)):
         new = _with_anchor_classes(model, names, count, random)
         return _with_call(model, new, replace_head, classes=count, output=output)
     editor, operand = _open(model, output)
@@ -191,11 +191,17 @@ def _with_anchor_classes(
     model: Model, names: Sequence[str], count: int, random: np.random.Generator
 ) -> Model:
     editor, numbers = editor_of(model), {name.casefold(): at for at, name in enumerate(model.classes)}
-    last = post_process(editor.graph)
-    assert last
-    kept = [numbers.get(name.casefold()) for name in names] or [None] * count
-    added = set_anchor_classes(editor, last, kept, random)
-    outputs = [at for result in last.outputs[1:3] for at, x in enumerate(editor.graph.outputs) if x == result]
+    graph, kept = editor.graph, [numbers.get(name.casefold()) for name in names] or [None] * count
+    if decoding := stated_decoding(model):
+        scores, outputs = graph.outputs[decoding.outputs[1]], [decoding.outputs[1]]
+    else:
+        last = post_process(graph)
+        assert last
+        scores, outputs = (
+            last.inputs[1],
+            [graph.outputs.index(x) for x in last.outputs[1:3] if x in graph.outputs],
+        )
+    added = set_anchor_classes(editor, scores, kept, random)
     return finished(model, editor, added, outputs).with_classes(names)
 
 

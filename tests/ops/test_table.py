@@ -9,6 +9,7 @@ from onert_train.ir import Op
 from onert_train.ops.base import Unsupported
 from onert_train.ops.composite import Composite
 from onert_train.ops.control import Deferred, If, NonZero, While, WhileGradient
+from onert_train.ops.detection import DetectionPostProcess
 from onert_train.ops.elementwise import StopGradient
 from onert_train.ops.external import JaxCall
 from onert_train.ops.layout import ChannelsFirst, Permute, Reshaped
@@ -19,6 +20,8 @@ from tests.ops.table import ROWS, each_row, has_gradient
 NO_ARITHMETIC = {WhileGradient, Unsupported, ChannelsFirst, Permute, Reshaped, JaxCall}
 # `builtin` runs these, and the tests of control flow and of dynamic shapes hold them against LiteRT.
 NO_ARITHMETIC |= {If, While, Deferred, NonZero}
+# The tests of detection hold it against LiteRT.
+NO_ARITHMETIC |= {DetectionPostProcess}
 
 
 def concrete_operations():

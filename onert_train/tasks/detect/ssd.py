@@ -1,4 +1,4 @@
-"""SSD detectors (Liu et al., 2016), such as SSD MobileNet and EfficientDet-Lite, that end in their post-processing."""
+"""SSD detectors (Liu et al., 2016), such as SSD MobileNet and EfficientDet-Lite."""
 
 from __future__ import annotations
 
@@ -7,9 +7,11 @@ from typing import Self
 
 import numpy as np
 
+from onert_train.adapt.anchor_heads import stated_decoding
 from onert_train.adapt.heads import replace_head
 from onert_train.backends.reference import evaluate
-from onert_train.ir import FLOAT32, Array, Graph, Operation
+from onert_train.formats.tflite.metadata.detector import Decoding
+from onert_train.ir import FLOAT32, Array, Graph
 from onert_train.losses import Loss, Output, OutputSpec, Target, Term
 from onert_train.model.model import Model
 from onert_train.ops.detection import DetectionPostProcess, post_process
@@ -26,21 +28,26 @@ _TINY = 1e-6
 class Ssd(Detector):
     name = "SSD"
 
-    def __init__(self, graph: Graph, last: Operation, anchors: Array) -> None:
-        assert isinstance(last.op, DetectionPostProcess)
-        self._op, self._anchors, self.classes = last.op, anchors, last.op.classes
-        self._order = [graph.outputs.index(each) for each in last.outputs]
-        makers = map(graph.definition, last.inputs[:2])
-        self.outputs = [f"op:{maker.origin.position}" for maker in makers if maker]
+    def __init__(self, decoding: Decoding, outputs: Sequence[str | int], order: Sequence[int] = ()) -> None:
+        """`order` has the positions of the post-processing's four results, if the file has that."""
+        self._op, self._anchors, _, self._needs_sigmoid = decoding
+        self.classes, self.outputs, self._order = self._op.classes, outputs, order or decoding.outputs
 
     @classmethod
     def of(cls, model: Model) -> Self | None:
+        if decoding := stated_decoding(model):
+            return cls(decoding, decoding.outputs)
         graph = model.graph
         if (last := post_process(graph)) is None or not set(last.outputs) <= set(graph.outputs):
             return None
         if last.inputs[2] in graph.downstream(graph.inputs):
             return None
-        return cls(graph, last, _constant(graph, last.inputs[2]))
+        assert isinstance(last.op, DetectionPostProcess)
+        return cls(
+            Decoding(last.op, _constant(graph, last.inputs[2]), (0, 1), needs_sigmoid=False),
+            [f"op:{maker.origin.position}" for maker in map(graph.definition, last.inputs[:2]) if maker],
+            [graph.outputs.index(each) for each in last.outputs],
+        )
 
     def with_classes(self, model: Model, names: Sequence[str], seed: int) -> Model:
         return replace_head(model, names, seed=seed)
@@ -49,10 +56,13 @@ class Ssd(Detector):
         return MultiBox(self._anchors, self._op.scales, class_weights, most)
 
     def detect(self, outputs: Sequence[Array]) -> Array:
-        return self._rows(*(y[0] for y in evaluate(self._op, [*(y[None] for y in outputs), self._anchors])))
+        offsets, scores = (y[None] for y in outputs)
+        scores = (1 + np.tanh(scores / 2)) / 2 if self._needs_sigmoid else scores
+        return self._rows(*(y[0] for y in evaluate(self._op, [offsets, scores, self._anchors])))
 
     def listed(self, outputs: Sequence[Array]) -> Array:
-        return self._rows(*(outputs[at] for at in self._order))
+        ordered = [outputs[at] for at in self._order]
+        return self.detect(ordered) if len(ordered) == len(self.outputs) else self._rows(*ordered)
 
     def _rows(self, boxes: Array, classes: Array, scores: Array, count: Array) -> Array:
         each = min(self._op.classes_per_box, self.classes) if self._op.most_per_class is None else 1

@@ -35,6 +35,7 @@ FAMILIES: Sequence[type[Detector]] = (Ssd,)
 
 _LEAST_LISTED = 0.25  # The score from which `predict` lists a box.
 _MOST_CLASS_WEIGHT = 10
+_NO_CLASS = ("background", "???")  # What label files call the scores that stand for no object.
 
 
 class Detect(Task):
@@ -95,6 +96,7 @@ class Detect(Task):
             )
         counts = _box_counts(job, model, train)
         absent = [_name(model, at) for at in np.flatnonzero(counts == 0)]
+        absent = [name for name in absent if name.casefold() not in _NO_CLASS]
         if absent and (job.options.export or job.options.save_adapter) and not job.options.new_head:
             raise DataError(
                 f"the data has no boxes of {len(absent):,} of the model's {len(counts):,} classes "
@@ -151,7 +153,8 @@ def _recognised(job: Job, model: Model) -> Detector:
         return detector
     raise UnsupportedError(
         f"{model.name} is no detector of a known family: {' or '.join(each.name for each in FAMILIES)}. "
-        "An SSD model must end in TFLite_Detection_PostProcess. `onert-train inspect` lists the tasks that it allows."
+        "An SSD model must end in TFLite_Detection_PostProcess, or have its anchors in MediaPipe's metadata. "
+        " `onert-train inspect` lists the tasks that it allows."
     )
 
 

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from onert_train.formats.tflite.metadata import schema
+from onert_train.formats.tflite.metadata.detector import Decoding, read_decoding
 from onert_train.formats.tflite.metadata.editor import MetadataEditor, label_files, units
 from onert_train.formats.wire.flatbuffer import Record
-from onert_train.ir import Array
-from onert_train.ir.errors import FileError
+from onert_train.ir import Array, TensorType
+from onert_train.ir.errors import FileError, ShapeError
 from onert_train.model.metadata import Convention, Metadata, as_preprocessing, is_same, normalization, warn
+from onert_train.ops.detection import post_process
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +48,8 @@ class TFLiteMetadata(Convention):
             editor.describe_classifier(channels)
         elif not editor.model and suffix == ".tflite" and self._classifies_waveforms(own):
             editor.describe_sound_classifier()
+        elif not editor.model and suffix == ".tflite" and (order := self._detection_order(own)):
+            editor.describe_detector(order)
         elif self.has_new_outputs and editor.main:
             editor.replace_outputs()
         if self._is_described(editor.main):
@@ -52,6 +58,19 @@ class TFLiteMetadata(Convention):
         elif self.new_heads and editor.main:
             editor.drop_all()
         return editor.finish(own.classes, bool(self.new_heads))
+
+    @cached_property
+    def decoding(self) -> Decoding | None:
+        """Returns how MediaPipe turns the two outputs into boxes, if the metadata says so and it fits them."""
+        types = self.graph.types(self.graph.outputs)
+        with suppress(FileError, ShapeError):
+            is_raw = [type.rank for type in types] == [3, 3]
+            if is_raw and (found := read_decoding(MetadataEditor(self.entries, self.subgraph).main)):
+                offsets, scores = (types[at] for at in found.outputs)
+                op = replace(found.op, classes=scores.shape[-1])  # A new head may have changed them.
+                op.infer(offsets, scores, TensorType.of(found.anchors))
+                return found._replace(op=op)
+        return None
 
     def _is_described(self, main: Record) -> bool:
         inputs_fit = len(main["inputs"]) == len(self.graph.inputs)
@@ -80,7 +99,7 @@ class TFLiteMetadata(Convention):
             if len(names) == 2 and self.fits(1, at) and is_float:
                 names = names[1:]  # One unit gives the probability of the second class.
             if at in self.new_heads:
-                editor.forget_scores(tensor)
+                editor.forget_scores(tensor, self.graph.operands[self.graph.outputs[at]].type.shape)
                 editor.set_labels(tensor, names)
             elif at in targets and (names or not classes) and labels.get(at, ()) not in (names, classes):
                 editor.set_labels(tensor, names)
@@ -126,6 +145,20 @@ class TFLiteMetadata(Convention):
         is_plain = own.preprocessing.keys() - {"duration", "silence_db"} == {"sample_rate"}
         is_simple = not self.subgraph and len(ends) == 2 and all(each.is_float for each in ends)
         return is_plain and is_simple and self.fits(len(own.classes), 0)
+
+    def _detection_order(self, own: Metadata) -> list[int]:
+        """Returns which result of an SSD's post-processing each output is, if all is known of the model."""
+        last, inputs = post_process(self.graph), self.graph.types(self.graph.inputs)
+        if (
+            self.subgraph
+            or len(inputs) != 1
+            or not last
+            or sorted(last.outputs) != sorted(self.graph.outputs)
+        ):
+            return []
+        is_rgb = inputs[0].shape[3:] == (3,) and own.preprocessing.get("channel_order") != "bgr"
+        is_known = is_rgb and own.classes and normalization(own.preprocessing) is not None
+        return [last.outputs.index(each) for each in self.graph.outputs] if is_known else []
 
     def _applied(self, tensor: Record) -> Array | None:
         """Returns the normalisation that the scaled input really gets in an application."""

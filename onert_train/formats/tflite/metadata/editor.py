@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import count
 
 import numpy as np
 
 from onert_train.formats.tflite.metadata import schema
 from onert_train.formats.tflite.metadata.archive import ARCHIVE, unzipped, zipped
+from onert_train.formats.tflite.metadata.detector import recount
 from onert_train.formats.wire.flatbuffer import Document, Record, UnknownFieldError, serialize, unpacked
 from onert_train.ir import Array
 from onert_train.ir.errors import FileError
@@ -47,6 +49,16 @@ class MetadataEditor:
         )
         self.replace_outputs()
 
+    def describe_detector(self, order: Sequence[int]) -> None:
+        """`order` tells, for each output, which result of the post-processing it is."""
+        tagged = partial(schema.tagged, schema.CONTENT, "content_properties")
+        self._describe("image", tagged(schema.IMAGE, color_space=schema.RGB), "1.0.0")
+        names = ("location", "category", "score", "number of detections")
+        outputs = [Record(schema.TENSOR, name=name, content=tagged(schema.FEATURES)) for name in names]
+        outputs[0]["content"] = tagged(schema.BOXES, index=[1, 0, 3, 2], type=schema.BOUNDARIES)
+        outputs[1]["associated_files"] = [Record(schema.FILE, name="labels.txt", type=schema.VALUE_LABELS)]
+        self.model["name"], self.main["outputs"] = "Object detector", [outputs[at] for at in order]
+
     def replace_outputs(self) -> None:
         for tensor in self.main["outputs"]:
             self.forget_scores(tensor)
@@ -63,8 +75,8 @@ class MetadataEditor:
         self._dropped.append(schema.ENTRY)
         self.model.clear()
 
-    def forget_scores(self, tensor: Record) -> None:
-        """Removes what was fitted to an output's former classes, or said of them."""
+    def forget_scores(self, tensor: Record, shape: tuple[int, ...] = ()) -> None:
+        """Removes what was fitted to an output's former classes, or said of them. `shape` is its new one."""
         for owner, name in ((tensor, "process_units"), (self.main, "output_process_units")):
             stale = _remove(owner, name, lambda x: x["options_type"] in _SCORE_UNITS)
             self._dropped += [_SCORE_UNITS[x["options_type"]] for x in stale]
@@ -72,7 +84,11 @@ class MetadataEditor:
         if tensor["stats"] and max(map(len, tensor["stats"].values())) > 1:
             del tensor["stats"]
         # A segmenter's entry names only its activation, while a detector's counts the classes.
-        stale = _remove(self.main, "custom_metadata", lambda x: x["name"] != "SEGMENTER_METADATA")
+        stale = _remove(
+            self.main,
+            "custom_metadata",
+            lambda x: not (x["name"] == "SEGMENTER_METADATA" or recount(x, shape)),
+        )
         self._dropped += [repr(x["name"]) for x in stale]
         for owner in (tensor, self.main, self.model):
             owner.pop("description", None)

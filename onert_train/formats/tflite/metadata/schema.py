@@ -9,6 +9,7 @@ ENTRY, IDENTIFIER = "TFLITE_METADATA", b"M001"
 AXIS_LABELS, VALUE_LABELS, CALIBRATION_FILE = 2, 3, 4  # Types of file.
 RGB, GRAYSCALE = 1, 2
 FEATURES, IMAGE, AUDIO = 1, 2, 4  # Tags of content.
+BOXES, BOUNDARIES = 3, 1  # The tag of boxes, and their type if they are given by their sides.
 NORMALIZATION, CALIBRATION, THRESHOLD = 1, 2, 3  # Tags of process units.
 
 FILE = TableLayout(
