@@ -35,16 +35,16 @@ def stated_decoding(model: Model) -> Decoding | None:
 
 
 def set_anchor_classes(
-    editor: FileEditor[Any], scores: int, kept: Sequence[int | None], random: np.random.Generator
+    editor: FileEditor[Any], scores: int, kept: Sequence[int], random: np.random.Generator
 ) -> list[str]:
-    """Makes a class for each of `kept`: the old one of that number, or a new one. Returns the weights' names."""
+    """Makes a class for each of `kept`: the old one of that number, or for -1 a new one. Returns the weights' names."""
     assert isinstance(editor, TfliteEditor)
     graph, added = editor.graph, []
     width, background = graph.operands[scores].type.shape[-1], 0
     if (last := post_process(graph)) and isinstance(last.op, DetectionPostProcess):
         editor.set_custom_options(last.origin.position, num_classes=len(kept))
         background = width - last.op.classes
-    columns = [0] * background + [None if at is None else at + background for at in kept]
+    columns = [0] * background + [None if at < 0 else at + background for at in kept]
     nodes = _scoring(editor, scores, width)
     steps = [each for each in graph.operations if each.origin.position in nodes]
     squashed = graph.downstream([x.outputs[0] for x in steps if isinstance(x.op, Sigmoid | Softmax)])

@@ -22,6 +22,7 @@ from onert_train.adapt.head_search import (
 )
 from onert_train.backends.reference import evaluate
 from onert_train.compiler.training.weights import find_weights
+from onert_train.data.naming import ClassIndex
 from onert_train.formats.exporting.editor import FileEditor, Pooling, Role
 from onert_train.formats.onnx.editor import OnnxEditor
 from onert_train.formats.onnx.reader import OnnxSource
@@ -190,8 +191,10 @@ def _view(model: Model, editor: FileEditor[Any]) -> Model:
 def _with_anchor_classes(
     model: Model, names: Sequence[str], count: int, random: np.random.Generator
 ) -> Model:
-    editor, numbers = editor_of(model), {name.casefold(): at for at, name in enumerate(model.classes)}
-    graph, kept = editor.graph, [numbers.get(name.casefold()) for name in names] or [None] * count
+    editor, index, old = editor_of(model), ClassIndex(model.classes), model.classes
+    # By position first, since published models repeat names.
+    kept = [at if old[at : at + 1] == (x,) else index.find(x, "the new head") for at, x in enumerate(names)]
+    graph = editor.graph
     if decoding := stated_decoding(model):
         scores, outputs = graph.outputs[decoding.outputs[1]], [decoding.outputs[1]]
     else:
@@ -201,7 +204,7 @@ def _with_anchor_classes(
             last.inputs[1],
             [graph.outputs.index(x) for x in last.outputs[1:3] if x in graph.outputs],
         )
-    added = set_anchor_classes(editor, scores, kept, random)
+    added = set_anchor_classes(editor, scores, kept or [-1] * count, random)
     return finished(model, editor, added, outputs).with_classes(names)
 
 

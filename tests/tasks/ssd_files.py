@@ -114,7 +114,7 @@ def mediapipe_ssd(path):
     anchors = [dict(enumerate(row)) for row in ANCHORS[:, [1, 0, 3, 2]].tolist()]
     scales = dict(enumerate((SCALES[f"{side}_scale"] for side in "xywh"), 6))
     decoding = _finished(
-        {1: {0: {0: anchors}}, 2: {0: 3, 1: len(anchors), 2: 4, **scales, 10: 1, 11: 1}}, b"V001"
+        {1: {0: {0: anchors}}, 2: {0: 3, 1: len(anchors), 2: 4, 5: 2, **scales, 10: 1, 11: 1}}, b"V001"
     )
     half = np.array([127.5], "float32")
     image = {0: "image", 3: {0: 2, 1: {0: 1}}, 4: [{0: 1, 1: {0: half, 1: half}}]}

@@ -63,7 +63,7 @@ def fit_last_layers(job: Job, model: Model, train: Dataset, loss: Loss) -> Mappi
     plain = train.with_views(*([replace(view, augment=()) for view in side] for side in train)).subset(rows)
     batches = ceil_div(plain.size, options.batch_size)
     epochs = ceil_div(_FIT_UPDATES, batches)
-    job.fact("Head", f"new, for {len(model.classes):,} classes, fitted first on the frozen layers' features")
+    job.fact("First", f"fitting the last layers on the frozen features of {plain.size:,} image(s)")
     trainer = Trainer(
         model,
         loss=loss,

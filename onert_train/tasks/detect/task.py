@@ -57,13 +57,15 @@ class Detect(Task):
 
     def change_head(self, job: Job, model: Model) -> Model:
         detector, names = job.once(_recognised, model), job.once(reading.Files, model).source.classes
+        new = job.once(_new_classes, model)
         if job.options.add_classes:
             if not model.classes:
                 raise OptionError("the model does not name its classes. Name them with `class_names`.")
-            index = ClassIndex(model.classes)
-            if not (new := [name for name in names if index.find(name, "the data") < 0]):
+            if not new:
                 raise OptionError("`add_classes=True` finds no class that the model lacks. Leave it out.")
             names = (*model.classes, *new)
+        kept = f", of which the model knows {len(names) - len(new):,}" * (len(new) < len(names))
+        job.fact("Head", f"new, for {len(names):,} class(es){kept}")
         model = detector.with_classes(model, names, job.options.seed)
         job.memo[_recognised] = _recognised(job, model)
         return model
@@ -115,7 +117,7 @@ class Detect(Task):
         return [AveragePrecision(partial(_detections, job.once(_recognised, model)))]
 
     def initial_weights(self, job: Job, model: Model, train: Dataset, loss: Loss) -> Mapping[str, Array]:
-        return fit_last_layers(job, model, train, loss) if model.added else {}
+        return fit_last_layers(job, model, train, loss) if job.memo.get(_new_classes) else {}
 
     def deciding_score(self, job: Job, model: Model, held_out: Dataset, loss: Loss) -> DecidingScore:
         return DecidingScore("AP", _box_counts(job, model, held_out).tolist())
@@ -156,6 +158,11 @@ def _recognised(job: Job, model: Model) -> Detector:
         "An SSD model must end in TFLite_Detection_PostProcess, or have its anchors in MediaPipe's metadata. "
         " `onert-train inspect` lists the tasks that it allows."
     )
+
+
+def _new_classes(job: Job, model: Model) -> list[str]:
+    index, names = ClassIndex(model.classes), job.once(reading.Files, model).source.classes
+    return [name for name in names if index.find(name, "the data") < 0]
 
 
 def _detections(detector: Detector, outputs: Array | Sequence[Array]) -> Iterator[Array]:
