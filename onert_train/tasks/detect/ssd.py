@@ -134,12 +134,13 @@ class MultiBox(Loss):
         needed = (iou.max(-1, keepdims=True) * _NEAR_BEST).clip(_TINY, _MATCH)
         # A slight preference for the later box settles ties.
         order = 1 + _TINY * np.arange(self._most, dtype=FLOAT32)[:, None]
-        fit = iou * ((boxes[..., :1] >= 0).astype(FLOAT32) * order / needed)
+        fit: Value = iou * ((boxes[..., :1] >= 0).astype(FLOAT32) * order / needed)
         return (fit >= fit.max(1, keepdims=True).maximum(1)).astype(FLOAT32)
 
     def _encoded(self, corners: Value) -> Value:
         """Returns the offsets that the post-processing would decode to these boxes."""
-        low, high, centres, sizes = corners[..., :2], corners[..., 2:], *np.hsplit(self._anchors, 2)
-        sizes = np.maximum(sizes, _TINY)
+        low, high = corners[..., :2], corners[..., 2:]
+        centres: Array = self._anchors[:, :2]
+        sizes: Array = np.maximum(self._anchors[:, 2:], _TINY)
         shift, growth = ((low + high) / 2 - centres) / sizes, ((high - low).maximum(_TINY) / sizes).log()
         return shift.apply(Concat(2), growth) * self._scales

@@ -79,7 +79,7 @@ class Detect(Task):
     def read(self, job: Job, model: Model) -> Dataset:
         data = super().read(job, model)
         counts = _box_counts(job, model, data)
-        shown = (f"{_name(model, at)} ({counts[at]:,})" for at in np.flatnonzero(counts))
+        shown = (f"{_name(model, at)} ({counts[at]:,})" for at in np.flatnonzero(counts).tolist())
         job.fact("Classes", shortened(", ".join(shown), 200))
         return data
 
@@ -97,7 +97,7 @@ class Detect(Task):
                 "`scale=2/255` `offset=-1` for most SSD models, `scale=1/255` for 0 to 1, or `scale=1` for none."
             )
         counts = _box_counts(job, model, train)
-        absent = [_name(model, at) for at in np.flatnonzero(counts == 0)]
+        absent = [_name(model, at) for at in np.flatnonzero(counts == 0).tolist()]
         absent = [name for name in absent if name.casefold() not in _NO_CLASS]
         if absent and (job.options.export or job.options.save_adapter) and not job.options.new_head:
             raise DataError(
