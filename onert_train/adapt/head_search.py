@@ -68,12 +68,18 @@ def find_head(editor: FileEditor[Any], output: int) -> Head:
     if not kernel.size:
         raise NoHeadError(f"the kernel of {layer_op.origin} is empty")
     units = result.shape[-1]
-    kernel_axis = kernel.rank - (2 if op.transpose_b else 1) if isinstance(op, MatMul) else 0
     axes, logits, tail = _follow(graph, layer_op, activations)
     if any(after in axes for _, after in graph.state):
         raise NoHeadError("it keeps its last layer's result in a variable")
     head = Head(
-        layer, kernel.size // units, units, kernel_axis, [], axes, logits, output_activation(graph, output)
+        layer,
+        kernel.size // units,
+        units,
+        kernel_axis(graph, layer_op),
+        [],
+        axes,
+        logits,
+        output_activation(graph, output),
     )
     head = head._replace(biases=find_biases(editor, head))
     if not (head.activation or any(isinstance(x.op, Softmax | LogSoftmax | ArgMax) for x in tail)):
@@ -86,6 +92,15 @@ def find_head(editor: FileEditor[Any], output: int) -> Head:
         if each.origin.position not in adders and _has_constant_per_class(graph, each, head, activations):
             raise NoHeadError(f"{each.origin} has a constant for each class")
     return head
+
+
+def kernel_axis(graph: Graph, layer_op: Operation) -> int:
+    """Returns the axis of a dense layer's or a convolution's outputs, in the kernel as the file's operator takes it."""
+    op, kernel = layer_op.op, layer_op.inputs[1]
+    if isinstance(op, MatMul):
+        return graph.operands[kernel].type.rank - (2 if op.transpose_b else 1)
+    _, moves = walk_back(graph, kernel, lambda each: each.origin == layer_op.origin)
+    return next((each.op.order[0] for each in moves if isinstance(each.op, Transpose)), 0)
 
 
 def _last_layer_op(graph: Graph, activations: set[int]) -> Operation:

@@ -174,6 +174,13 @@ class SliceGradient(Movement):
     def gradient(self, ddx: Value, dx: Value, dy: Value) -> tuple[Value]:
         return (ddx.apply(Slice(self.ranges)),)
 
+    def rebatch(self, copies: int, axes: BatchAxes, inputs: tuple[TensorType, ...]) -> tuple[Op, int] | None:
+        if (rule := Slice(self.ranges).rebatch(copies, axes, (inputs[0].with_shape(self.shape),))) is None:
+            return None
+        sliced, axis = rule
+        assert isinstance(sliced, Slice)
+        return SliceGradient(sliced.ranges, scaled(self.shape, axis, copies)), axis
+
     def permuted(self, order: tuple[int, ...]) -> Op:
         return SliceGradient(reordered(self.ranges, order), reordered(self.shape, order))
 

@@ -39,7 +39,7 @@ def _window(g, x, dilates=True):
 
 @builds("Conv ConvTranspose")
 def _convolution(g, kind):
-    x = g.pick(g.choose(3, 4, 4))
+    x = g.pick(g.choose(3, 4, 4, 5))
     window = _window(g, x) if g.chance(0.8) else {"kernel_shape": [1] * (x.rank - 2)}
     channels, taps = x.shape[1], window["kernel_shape"]
     groups = g.choose(1, 1, channels, g.divisor(channels))
@@ -52,7 +52,7 @@ def _convolution(g, kind):
 
 @builds("AveragePool LpPool MaxPool")
 def _pool(g, kind):
-    x = g.pick(g.choose(3, 4, 4))
+    x = g.pick(g.choose(3, 4, 4, 5))
     window = _window(g, x, dilates=kind == "MaxPool" and g.opset > 9)
     own = {"AveragePool": {"count_include_pad": flag(g)}, "LpPool": {"p": g.choose(1, 2, 3)}}.get(kind, {})
     return g.op(kind, x, **window, **own, **since(g, 22, ceil_mode=flag(g) * ("pads" in window)))

@@ -51,6 +51,19 @@ def _transposed(g, kind):
     return g.op(kind, g.sizes(x, [*image, units]), kernel, x, *bias, table="TransposeConv", **window)
 
 
+@builds("CONV_3D CONV_3D_TRANSPOSE")
+def _volume(g, kind):
+    x, window, units = g.pick(5), _window(g) | {"strideD": g.choose(1, 1, 2)}, g.choose(1, 3, 8)
+    taps, bias = [g.integer(1, min(size, 3)) for size in x.shape[1:4]], [g.weight(units)] * g.chance()
+    if kind == "CONV_3D":
+        kernel = g.weight(*taps, x.shape[4], units, fan_in=np.prod(taps) * x.shape[4])
+        return g.op(kind, x, kernel, *bias, table="Conv3D", **window, **fused(g))
+    along = zip(x.shape[1:4], taps, (window[f"stride{axis}"] for axis in "DHW"), strict=True)
+    sizes = [(size - 1) * stride + (tap if window["padding"] else stride) for size, tap, stride in along]
+    kernel = g.weight(*taps, units, x.shape[4], fan_in=x.shape[4])
+    return g.op(kind, g.sizes(x, [*sizes, units]), kernel, x, *bias, table="Conv3D", **window)
+
+
 @builds(f"CUSTOM:{CUSTOM}")
 def _mediapipe(g, kind):
     x, units = g.pick(4), g.integer(1, 4)

@@ -11,15 +11,16 @@ from onert_train.ops.layout import TO_CHANNELS_FIRST
 from onert_train.ops.movement import Transpose
 from onert_train.ops.window import Sliding
 
-_SEQUENCE = (0, 2, 1)  # Between the two layouts of a 1-D convolution.
+# Between the two layouts of 1-D and of 3-D convolutions.
+_SEQUENCE, _VOLUME = (0, 2, 1), (0, 4, 1, 2, 3)
 
 
 def simplify(graph: Graph) -> Graph:
     graph = inference_mode(graph)
-    if any(operation.op == Transpose(TO_CHANNELS_FIRST) for operation in graph.operations):
-        # A channels-first file has each layer between two transposes.
-        graph = sink_transposes(graph, TO_CHANNELS_FIRST)
     windows = {operation.origin for operation in graph.operations if isinstance(operation.op, Sliding)}
-    if any(each.op == Transpose(_SEQUENCE) and each.origin in windows for each in graph.operations):
-        graph = sink_transposes(graph, _SEQUENCE)
+    for order in (TO_CHANNELS_FIRST, _SEQUENCE, _VOLUME):
+        # A channels-first file has each layer between two transposes.
+        origins = {x.origin for x in graph.operations if type(x.op) is Transpose and x.op.order == order}
+        if origins if order == TO_CHANNELS_FIRST else origins & windows:
+            graph = sink_transposes(graph, order)
     return recognise(fold_constants(graph))

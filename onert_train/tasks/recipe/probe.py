@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from onert_train.adapt.head_search import kernel_axis
 from onert_train.adapt.selectors import list_weights
 from onert_train.data import Dataset
 from onert_train.formats.exporting.editor import BIAS, KERNEL
@@ -39,8 +40,7 @@ def fit_head(
     kernel = next((weight for weight in added if weight.kind == "kernel"), None)
     if labels is None or kernel is None:
         return None
-    op = _layer(model.graph, kernel.name).op
-    axis = len(kernel.shape) - (2 if op.transpose_b else 1) if isinstance(op, MatMul) else 0
+    axis = kernel_axis(model.graph, _layer(model.graph, kernel.name))
     start = {weight.name: np.asarray(operands[weight.operand].real, FLOAT32) for weight in added}
     transposed = np.moveaxis(start.pop(kernel.name), axis, 0)
     rows, biases = transposed.reshape(len(transposed), -1), list(start)

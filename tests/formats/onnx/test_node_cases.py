@@ -38,7 +38,6 @@ EXCLUSIONS = [
     Exclusion("Quantization by blocks", refusal="one scale for a tensor, or for each channel"),
     Exclusion("Strings", refusal="type string is not"),
     Exclusion("Sequences and optional values", refusal="only tensors are supported"),
-    Exclusion("Convolutions and pools in three dimensions", refusal="window has 3 dimensions"),
     Exclusion(
         "`Dropout` in training mode. These expect NumPy's random numbers, and inference here never drops",
         cases="training_dropout(_default)?(_mask)?$",

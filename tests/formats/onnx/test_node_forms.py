@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 
 import onert_train as ot
 
-IMAGE, SEQUENCE = (2, 4, 7, 6), (2, 4, 9)
+IMAGE, SEQUENCE, VOLUME = (2, 4, 7, 6), (2, 4, 9), (2, 4, 5, 4, 3)
 
 
 def normal(*shape):
@@ -70,6 +70,13 @@ TRAINED = [
     (Form("Conv", SEQUENCE, normal(4, 1, 4), group=4, strides=[2], auto_pad="SAME_LOWER"), 1),
     (Form("ConvTranspose", IMAGE, normal(4, 3, 3, 2), normal(6), group=2, strides=[2, 3], pads=[1, 0, 0, 1]), 2),
     (Form("ConvTranspose", SEQUENCE, normal(4, 1, 3), group=4, strides=[3], output_padding=[2]), 1),
+    (Form("Conv", VOLUME, normal(6, 2, 3, 2, 2), normal(6), group=2, strides=[2, 1, 1], pads=[1, 0, 1, 2, 1, 0]), 2),
+    (Form("Conv", VOLUME, normal(8, 1, 2, 3, 3), normal(8), group=4, dilations=[2, 1, 1], pads=[1] * 6), 2),
+    (Form("Conv", VOLUME, normal(3, 4, 3, 1, 1), strides=[1, 2, 3], pads=[1, 1, 0, 1, 0, 1]), 1),
+    (Form("ConvTranspose", VOLUME, normal(4, 3, 3, 2, 2), normal(6), group=2, strides=[2, 1, 2],
+          pads=[1, 0, 0, 0, 1, 0], output_padding=[1, 0, 1]), 2),
+    (Form("MaxPool", VOLUME, kernel_shape=[2, 3, 2], strides=[2, 2, 1], ceil_mode=1), 0),
+    (Form("AveragePool", VOLUME, kernel_shape=[3, 2, 2], pads=[1] * 6, strides=[2, 2, 1]), 0),
     (Form("Gemm", (2, 5), normal(3, 5), normal(1, 3), transB=1, alpha=0.5, beta=2.0), 2),
     (Form("Einsum", SEQUENCE, normal(9, 3, 4), equation="...ij,jki->...k"), 1),
     (Form("Einsum", (2, 4, 4), normal(4, 3), normal(3, 5), equation="bii,ij,jk->bk"), 2),
@@ -142,6 +149,8 @@ FORMS = [
             ([1, 1], [1, 2]),
         )
     ],
+    Form("Conv", VOLUME, normal(3, 4, 2, 3, 2), strides=[2, 1, 2], auto_pad="SAME_LOWER"),
+    Form("LpPool", VOLUME, kernel_shape=[2, 2, 3], p=3),
     Form("ConvTranspose", IMAGE, normal(4, 2, 3, 3), strides=[2, 2], auto_pad="SAME_LOWER"),
     Form("ConvTranspose", IMAGE, normal(4, 2, 3, 3), strides=[2, 2], output_shape=[14, 12]),
     Form("ConvTranspose", SEQUENCE, normal(4, 2, 3), strides=[2], dilations=[3], pads=[4, 1], output_padding=[1]),

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from math import inf, prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +15,7 @@ from onert_train.formats.onnx.operators.node import Node
 from onert_train.formats.onnx.operators.registry import operator
 from onert_train.ir.errors import ShapeError, UnsupportedError
 from onert_train.ops.base import require_rank
-from onert_train.ops.composites import statistics
+from onert_train.ops.composites import statistics, volumes
 from onert_train.ops.composites.activations import power
 from onert_train.ops.composites.shapes import take
 from onert_train.ops.convolution import Conv2D, Conv2DInputGradient, DepthwiseConv2D
@@ -27,50 +30,64 @@ _NO_PADDING = ((0, 0), (0, 0))
 
 
 def _image(x: Value) -> Value:
-    """Channels last, and in at least single precision."""
-    if x.rank > 4:
-        raise UnsupportedError(f"its window has {x.rank - 2} dimensions; only 1 and 2 are supported")
+    """Puts the channels last, in at least single precision. A volume stays one."""
+    if x.rank > 5:
+        raise UnsupportedError(f"its window has {x.rank - 2} dimensions; only 1, 2 and 3 are supported")
     if x.rank < 3:
         raise ShapeError(f"it needs a sequence or an image with channels, not {x.type}")
     moved = channels_last(statistics.widened(x))
-    return moved if x.rank == 4 else moved.reshape((x.shape[0], 1, *moved.shape[1:]))
+    return moved if x.rank > 3 else moved.reshape((x.shape[0], 1, *moved.shape[1:]))
 
 
 def _restored(y: Value, like: Value) -> Value:
     y = y.astype(like.dtype) if y.type.is_float else y
-    return channels_first(y if like.rank == 4 else y.reshape((y.shape[0], *y.shape[2:])))
+    return channels_first(y if like.rank > 3 else y.reshape((y.shape[0], *y.shape[2:])))
 
 
-def _pair(numbers: list[int], x: Value, neutral: int, name: str) -> Pair:
-    if numbers and len(numbers) != x.rank - 2:
-        raise ShapeError(f"its {name} {numbers} do not match the {x.rank - 2} spatial axes of {x.type}")
-    *_, height, width = neutral, neutral, *numbers
-    return height, width
+class _Axes(NamedTuple):
+    """Reads a node's attributes for the last two axes of `x`, or for a volume's depth and an axis of one element."""
 
+    node: Node
+    x: Value
+    is_depth: bool = False
 
-def _attribute(node: Node, name: str, x: Value, neutral: int) -> Pair:
-    return _pair(list(node.ints(name, ())), x, neutral, name)
+    def pair(self, numbers: Sequence[int], neutral: int, name: str) -> Pair:
+        if numbers and len(numbers) != (count := self.x.rank - 2):
+            raise ShapeError(
+                f"its {name} {list(numbers)} do not match the {count} spatial axes of {self.x.type}"
+            )
+        *_, depth, height, width = neutral, neutral, neutral, *numbers
+        return (depth, neutral) if self.is_depth else (height, width)
 
+    def attribute(self, name: str, neutral: int) -> Pair:
+        return self.pair(self.node.ints(name, ()), neutral, name)
 
-def _auto_pad(node: Node) -> str:
-    return choice(node, "auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", "")
+    def sizes(self, tensor: Value) -> Pair:
+        return self.pair(tensor.shape[2:], 1, "sizes")
 
+    @property
+    def auto_pad(self) -> str:
+        return choice(self.node, "auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", "")
 
-def _stated_window(node: Node, x: Value, size: Pair) -> Window:
-    pads = list(node.ints("pads", ())) if _auto_pad(node) in ("NOTSET", "") else []
-    before, after = _pair(pads[: x.rank - 2], x, 0, "pads"), _pair(pads[x.rank - 2 :], x, 0, "pads")
-    stride, dilation = _attribute(node, "strides", x, 1), _attribute(node, "dilations", x, 1)
-    if min(*size, *stride, *dilation) < 1:
-        raise ShapeError("the window's size, strides and dilations must be positive")
-    return Window(size, stride, dilation, ((before[0], after[0]), (before[1], after[1])))
+    def stated_window(self, size: Pair) -> Window:
+        pads, half = (
+            list(self.node.ints("pads", ())) if self.auto_pad in ("NOTSET", "") else [],
+            self.x.rank - 2,
+        )
+        before, after = self.pair(pads[:half], 0, "pads"), self.pair(pads[half:], 0, "pads")
+        stride, dilation = self.attribute("strides", 1), self.attribute("dilations", 1)
+        if min(*size, *stride, *dilation) < 1:
+            raise ShapeError("the window's size, strides and dilations must be positive")
+        return Window(size, stride, dilation, ((before[0], after[0]), (before[1], after[1])))
 
-
-def _window(node: Node, x: Value, image: Value, size: Pair) -> Window:
-    window, mode = _stated_window(node, x, size), _auto_pad(node)
-    if not mode.startswith("SAME"):
-        return window
-    rows, columns = window.same(image_size(image.type)).padding
-    return window._replace(padding=(rows, columns) if mode == "SAME_UPPER" else (rows[::-1], columns[::-1]))
+    def window(self, size: Pair) -> Window:
+        window, mode = self.stated_window(size), self.auto_pad
+        if not mode.startswith("SAME"):
+            return window
+        rows, columns = window.same(self.sizes(self.x)).padding
+        return window._replace(
+            padding=(rows, columns) if mode == "SAME_UPPER" else (rows[::-1], columns[::-1])
+        )
 
 
 def _biased(y: Value, bias: Value | None) -> Value:
@@ -81,7 +98,9 @@ def _biased(y: Value, bias: Value | None) -> Value:
 def conv(node: Node, x: Value, w: Value, bias: Value | None = None) -> Value:
     require_rank(w.type, x.rank, "filter")
     image, kernel, groups = _image(x), _image(w), node.int("group", 1)
-    window = _window(node, x, image, image_size(kernel.type))
+    depth, window = (axes.window(axes.sizes(w)) for axes in (_Axes(node, x, True), _Axes(node, x)))
+    if x.rank == 5:
+        return _restored(volumes.convolve(image, kernel, bias, depth, window, groups), x)
     if 1 < groups == x.shape[1] and w.shape[1] == 1:
         y = image.apply(DepthwiseConv2D(window), kernel.transpose((3, 1, 2, 0)))
     else:
@@ -92,39 +111,59 @@ def conv(node: Node, x: Value, w: Value, bias: Value | None = None) -> Value:
 @operator("ConvTranspose")
 def conv_transpose(node: Node, x: Value, w: Value, bias: Value | None = None) -> Value:
     require_rank(w.type, x.rank, "filter")
-    image, kernel = _image(x), _image(w)
-    window, mode = _stated_window(node, x, image_size(kernel.type)), _auto_pad(node)
-    extra = _attribute(node, "output_padding", x, 0)
-    asked = list(node.ints("output_shape", ()))[2 - x.rank :]  # Some files start it with batch and channels.
+    image, kernel, groups = _image(x), _image(w), node.int("group", 1)
+    window, sizes, zeros = _transposed_window(_Axes(node, x), w)
+    if x.rank < 5:
+        y = _padded(image.apply(Conv2DInputGradient(window, sizes, groups), kernel), zeros)
+    else:
+        depth, (length, _), (frames, _) = _transposed_window(_Axes(node, x, True), w)
+        y = volumes.convolve_transposed(image, kernel, depth, window, length, sizes, groups)
+        y = _padded(y, (frames, *zeros))
+    return _restored(_biased(y, bias), x)
+
+
+def _transposed_window(axes: _Axes, w: Value) -> tuple[Window, Pair, tuple[Pair, Pair]]:
+    """Returns the window and the image of the convolution that is transposed, and the zeros around the result."""
+    window, mode, extra = (
+        axes.stated_window(axes.sizes(w)),
+        axes.auto_pad,
+        axes.attribute("output_padding", 0),
+    )
+    asked = list(axes.node.ints("output_shape", ()))[
+        2 - w.rank :
+    ]  # Some files start it with batch and channels.
     sizes, padding, zeros = [], [], []
-    for axis, size in enumerate(image_size(image.type)):
+    for axis, size in enumerate(axes.sizes(axes.x)):
         stride = window.stride[axis]
         reach = stride * (size - 1) + window.span(axis)
         before, wanted = window.padding[axis][0], reach + extra[axis] - sum(window.padding[axis])
         if asked or mode.startswith("SAME"):
-            wanted = _pair(asked, x, 1, "output sizes")[axis] if asked else size * stride
+            wanted = axes.pair(asked, 1, "output sizes")[axis] if asked else size * stride
             total = max(reach + extra[axis] - wanted, 0)
             before = total // 2 if mode == "SAME_UPPER" else total - total // 2
         # Any longer, and the convolution that this transposes would take another step.
         sizes.append(min(wanted, reach - before + stride - 1))
         padding.append((before, max(reach - before - wanted, 0)))
         zeros.append((0, wanted - sizes[-1]))
-    window = window._replace(padding=(padding[0], padding[1]))
-    y = image.apply(Conv2DInputGradient(window, (sizes[0], sizes[1]), node.int("group", 1)), kernel)
-    return _restored(_biased(_padded(y, (zeros[0], zeros[1])), bias), x)
+    return window._replace(padding=(padding[0], padding[1])), (sizes[0], sizes[1]), (zeros[0], zeros[1])
 
 
-def _padded(image: Value, padding: tuple[Pair, Pair], fill: float = 0.0) -> Value:
-    return image if padding == _NO_PADDING else image.apply(Pad(((0, 0), *padding, (0, 0)), fill))
+def _padded(image: Value, padding: Sequence[Pair], fill: float = 0.0) -> Value:
+    return image.apply(Pad(((0, 0), *padding, (0, 0)), fill)) if any(map(any, padding)) else image
 
 
-def _pool_windows(node: Node, x: Value, image: Value) -> tuple[Window, Window]:
+def _pooled(node: Node, x: Value, pool: Callable[[_Axes, Value], Value], image: Value) -> Value:
+    over_plane, over_depth = (partial(pool, _Axes(node, x, is_depth)) for is_depth in (False, True))
+    return volumes.pool(image, over_plane, over_depth) if x.rank == 5 else over_plane(image)
+
+
+def _pool_windows(axes: _Axes) -> tuple[Window, Window]:
     """Returns the window as stated, and with the further padding that `ceil_mode` implies."""
-    window = _window(node, x, image, _pair(node.ints("kernel_shape"), x, 1, "window sizes"))
-    if not node.int("ceil_mode", 0):
+    window = axes.window(axes.pair(axes.node.ints("kernel_shape"), 1, "window sizes"))
+    if not axes.node.int("ceil_mode", 0):
         return window, window
     padding = []
-    for axis, size in enumerate(image_size(image.type)):
+    for axis, size in enumerate(axes.sizes(axes.x)):
         (before, after), stride = window.padding[axis], window.stride[axis]
         last = -((window.span(axis) - size - before - after) // stride) * stride
         # No window starts in the padding at the end.
@@ -145,15 +184,20 @@ def _may_miss(window: Window, image: Value) -> bool:
 @operator("MaxPool")
 def max_pool(node: Node, x: Value) -> list[Value]:
     image = _image(x)
-    _, window = _pool_windows(node, x, image)
-    if _may_miss(window, image):
-        y = _padded(image, window.padding, -inf).apply(MaxPool2D(window._replace(padding=_NO_PADDING)))
-    else:
-        y = image.apply(MaxPool2D(window))
-    results = [y]
+    results = [y := _pooled(node, x, _maximum, image)]
     if any(node.outputs[1:]):
+        if x.rank == 5:
+            raise UnsupportedError("the indices of the maxima are supported in 1 and 2 dimensions only")
+        _, window = _pool_windows(_Axes(node, x))
         results.append(_winners(image, window, image_size(y.type), bool(node.int("storage_order", 0))))
     return [_restored(result, x) for result in results]
+
+
+def _maximum(axes: _Axes, image: Value) -> Value:
+    _, window = _pool_windows(axes)
+    if _may_miss(window, image):
+        image, window = _padded(image, window.padding, -inf), window._replace(padding=_NO_PADDING)
+    return image.apply(MaxPool2D(window))
 
 
 def _winners(image: Value, window: Window, steps: Pair, by_columns: bool) -> Value:
@@ -177,9 +221,12 @@ def _winners(image: Value, window: Window, steps: Pair, by_columns: bool) -> Val
 
 @operator("AveragePool")
 def average_pool(node: Node, x: Value) -> Value:
-    image = _image(x)
-    stated, window = _pool_windows(node, x, image)
-    if node.int("count_include_pad", 0):
+    return _restored(_pooled(node, x, _average, _image(x)), x)
+
+
+def _average(axes: _Axes, image: Value) -> Value:
+    stated, window = _pool_windows(axes)
+    if axes.node.int("count_include_pad", 0):
         # The stated padding counts as zeros. What `ceil_mode` adds to it never counts.
         rows, columns = (
             (before, min(after, needed))
@@ -190,16 +237,19 @@ def average_pool(node: Node, x: Value) -> Value:
         window = window._replace(padding=beyond)
     if _may_miss(window, image):
         raise UnsupportedError("a window could hold nothing but padding")
-    return _restored(image.apply(AveragePool2D(window)), x)
+    return image.apply(AveragePool2D(window))
 
 
 @operator("LpPool")
 def lp_pool(node: Node, x: Value) -> Value:
     image, order = _image(x), _order(node)
-    _, window = _pool_windows(node, x, image)
-    powers = _padded(power(abs(image), order), window.padding)
-    sums = powers.apply(AveragePool2D(window._replace(padding=_NO_PADDING))) * prod(window.size)
-    return _restored(statistics.root(sums, order), x)
+    return _restored(statistics.root(_pooled(node, x, _sum, power(abs(image), order)), order), x)
+
+
+def _sum(axes: _Axes, image: Value) -> Value:
+    _, window = _pool_windows(axes)
+    means = _padded(image, window.padding).apply(AveragePool2D(window._replace(padding=_NO_PADDING)))
+    return means * prod(window.size)
 
 
 def _order(node: Node) -> int:

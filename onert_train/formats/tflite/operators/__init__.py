@@ -16,6 +16,7 @@ from onert_train.formats.tflite.operators import (  # noqa: F401 (they register)
     reductions,
     shapes,
     state,
+    volumes,
 )
 from onert_train.formats.tflite.operators.registry import OPERATORS
 

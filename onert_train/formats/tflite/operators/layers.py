@@ -161,6 +161,10 @@ def _pool_window(options: Table, x: Value) -> Window:
 
 def _window(options: Table, image: Pair, size: Pair, dilation: Pair) -> Window:
     window = Window(size, (options["stride_h"], options["stride_w"]), dilation)
-    if options["padding"] not in (SAME, VALID):
-        raise FileError(f"there is no padding {options['padding']}")
-    return window.same(image) if options["padding"] == SAME else window
+    return padded_window(window, options["padding"], image)
+
+
+def padded_window(window: Window, padding: int, image: Pair) -> Window:
+    if padding not in (SAME, VALID):
+        raise FileError(f"there is no padding {padding}")
+    return window.same(image) if padding == SAME else window
