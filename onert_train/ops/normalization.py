@@ -96,6 +96,8 @@ class Dropout(FloatFunction):
 
     rate: float
     always_drops: bool = False  # So it does in the file's own runtime, as it was exported in training mode.
+    # The operands inside the composites before it. Its mask is the same whether those are whole or in parts.
+    salt_offset: int = 0
     preserves_values = True
 
     def infer(self, *inputs: TensorType) -> TensorType:

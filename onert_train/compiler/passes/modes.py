@@ -71,7 +71,8 @@ def with_dropout(graph: Graph, samples: int) -> Graph:
             return None
         if not keys:
             keys.append(rewriter.declare(Storage.INPUT, TensorType(INT32, (samples,)), DROPOUT_KEYS))
-        mask = keys[0].apply(DropoutMask(rate, operation.outputs[0], x.type.size // samples, x.dtype))
+        salt = operation.outputs[0] + operation.op.salt_offset
+        mask = keys[0].apply(DropoutMask(rate, salt, x.type.size // samples, x.dtype))
         return x * mask.reshape(x.shape)
 
     return rewrite(graph, [Rule(Dropout, drop)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -13,7 +14,7 @@ from onert_train.ir.errors import FileError, GraphError, ShapeError, Unsupported
 from onert_train.ir.limits import LimitError, enough_memory, require_operations
 from onert_train.ir.op import HostEvaluator
 from onert_train.ops.base import Unsupported
-from onert_train.ops.composite import Composite, emit_parts
+from onert_train.ops.composite import Composite, emit_parts, parts
 from onert_train.ops.control import Deferred, Specialized
 from onert_train.ops.subgraphs import relabelled, without_dead_results
 from onert_train.ops.value import Tracer, Value
@@ -55,6 +56,7 @@ class FileTracer(Tracer):
         self._work = 0
         self._emitted = 0  # Operations, with those that were set aside.
         self._subgraph_work = 0
+        self._composites: Counter[tuple[Composite, tuple[TensorType, ...]]] = Counter()
 
     def input(self, type: TensorType, name: str = "") -> Value:
         return self.value(self.add_operand(Operand(type, Storage.INPUT, name), allow_dynamic=True))
@@ -76,14 +78,23 @@ class FileTracer(Tracer):
             # Only its parts can be computed now.
             return tuple([y.index for y in emit_parts(op, list(map(self.value, inputs)))])
         outputs = super().add_operation(op, inputs)
-        types = (self.operands[x].type for x in inputs)
-        self._emitted += op.part_count(tuple(types)) if isinstance(op, Composite) else 1
+        if isinstance(op, Composite):
+            types = tuple([self.operands[x].type for x in inputs])
+            self._composites[op, types] += 1
+            self._emitted += op.part_count(types)
+        else:
+            self._emitted += 1
         require_operations(self._emitted)
         if isinstance(op, Unsupported) or not self._guessed.isdisjoint(inputs):
             self._guessed.update(outputs)
         elif not (isinstance(op, Sliding) or op.allows_dynamic) and all(map(self._is_static, inputs)):
             self._definitions.update(dict.fromkeys(outputs, self.operations[-1]))
         return outputs
+
+    def inner_operands(self) -> int:
+        """Counts the operands that the composites so far would add if they were in parts."""
+        graphs = ((parts(*key), count) for key, count in self._composites.items())
+        return sum((len(x.operands) - len(x.inputs) - len(x.outputs)) * count for x, count in graphs)
 
     def finish(self, outputs: Iterable[int]) -> Graph:
         return without_dead_results(super().finish(outputs))

@@ -33,8 +33,12 @@ class Attention(Composite):
     softmax_dtype: DType | None = None  # If it is not the inputs'.
 
     def decompose(self, q: Value, k: Value, v: Value, bias: Value | None = None) -> Value:
+        return self.mix(self.stages(q, k, bias)[-1], v)
+
+    @staticmethod
+    def mix(weights: Value, v: Value) -> Value:
         require_rank(v.type, 4, "values")
-        return self.stages(q, k, bias)[-1].apply(MatMul(), _grouped(v, q).astype(q.dtype))
+        return weights.apply(MatMul(), _grouped(v, weights).astype(weights.dtype))
 
     def stages(self, q: Value, k: Value, bias: Value | None) -> list[Value]:
         """Emits the scores as they are, capped, and biased, and then the attention weights."""
@@ -49,7 +53,7 @@ class Attention(Composite):
         if self.causal:
             key, query = (lookups.positions(scores, scores.shape, axis) for axis in (3, 2))
             bias = select(
-                (key - query).apply(LessEqual(), self.past), q.lift(0) if bias is None else bias, -inf
+                (key - (query + self.past)).apply(LessEqual(), 0), q.lift(0) if bias is None else bias, -inf
             )
         precision = q.dtype if self.softmax_dtype is None else self.softmax_dtype
         if bias is None:

@@ -50,32 +50,41 @@ def attention(
     past, is_causal = k.shape[2] - new_keys.shape[2], bool(node.int("is_causal", 0))
     op = Attention(
         scale=node.float("scale", q.shape[3] ** -0.5),
-        causal=is_causal and lengths is None,  # With lengths, each sample's queries start elsewhere.
+        # Lengths and a window are part of the bias, which then hides the later keys too.
+        causal=is_causal and lengths is None and node.int("left_window_size", -1) < 0,
         past=past,
         softcap=node.float("softcap", 0.0),
         softmax_dtype=node.dtype("softmax_precision", None),
     )
-    right = node.int("right_window_size", -1) if not is_causal else -1 if op.causal else 0
-    bias = _bias(node, q, k.shape[2], mask, lengths, past, right)
+    bias = _mask(q, k.shape[2], mask)
+    if not op.causal:
+        bias = _windowed(node, q, k.shape[2], bias, lengths, past)
     if (stage := node.int("qk_matmul_output_mode", 0)) not in range(4):
         raise ShapeError(f"there is no qk_matmul_output_mode {stage}")
-    scores = [op.stages(q, k, bias)[stage]] if len(node.outputs) > 3 else []
-    return [_joined(q.apply(op, k, v, *([] if bias is None else [bias])), queries), k, v, *scores]
+    if len(node.outputs) > 3:
+        stages = op.stages(q, k, bias)
+        return [_joined(op.mix(stages[-1], v), queries), k, v, stages[stage]]
+    return [_joined(q.apply(op, k, v, *([] if bias is None else [bias])), queries), k, v]
 
 
 def _appended(past: Value | None, new: Value) -> Value:
     return new if past is None else concat([past, new], 2)
 
 
-def _bias(
-    node: Node, q: Value, keys: int, mask: Value | None, lengths: Value | None, past: int, right: int
+def _mask(q: Value, keys: int, mask: Value | None) -> Value | None:
+    """Returns the mask as what is added to the scores."""
+    if mask is None:
+        return None
+    bias = select(mask, q.lift(0), -inf) if mask.dtype == BOOL else mask.astype(q.dtype)
+    missing = keys - bias.shape[bias.axis(-1)]
+    return bias.apply(Pad((*[(0, 0)] * (bias.rank - 1), (0, missing)), -inf)) if missing > 0 else bias
+
+
+def _windowed(
+    node: Node, q: Value, keys: int, bias: Value | None, lengths: Value | None, past: int
 ) -> Value | None:
-    """Returns what is added to the scores: the mask, and minus infinity for each key outside a query's window."""
-    bias, queries, shape = None, q.shape[2], (*q.shape[:3], keys)
-    if mask is not None:
-        bias = select(mask, q.lift(0), -inf) if mask.dtype == BOOL else mask.astype(q.dtype)
-        if (missing := keys - bias.shape[bias.axis(-1)]) > 0:
-            bias = bias.apply(Pad((*[(0, 0)] * (bias.rank - 1), (0, missing)), -inf))
+    """Adds minus infinity to the bias for each key outside a query's window."""
+    queries, shape = q.shape[2], (*q.shape[:3], keys)
     key, query = lookups.positions(q, shape, 3), lookups.positions(q, shape, 2)
     conditions = []
     if lengths is None:
@@ -84,7 +93,7 @@ def _bias(
         lengths = lengths.astype(INT64).reshape((-1, 1, 1, 1))
         query = query + (lengths - queries)
         conditions.append(key.apply(Less(), lengths))
-    if right >= 0:
+    if (right := 0 if node.int("is_causal", 0) else node.int("right_window_size", -1)) >= 0:
         conditions.append((key - query).apply(LessEqual(), right))
     if (left := node.int("left_window_size", -1)) >= 0:
         conditions.append((query - key).apply(LessEqual(), left))
