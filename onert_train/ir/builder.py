@@ -21,6 +21,8 @@ class GraphBuilder:
         self.inputs: list[int] = list(base.inputs) if base else []
         self.origin = NO_ORIGIN
         self.phase = Phase.FORWARD
+        # Deep models repeat their layers, so shapes are inferred once for each kind.
+        self._results: dict[tuple[Op, tuple[TensorType, ...]], list[Operand]] = {}
 
     def add_operand(self, operand: Operand, allow_dynamic: bool = False) -> int:
         if not (allow_dynamic and operand.type.is_dynamic):
@@ -32,14 +34,18 @@ class GraphBuilder:
 
     def add_operation(self, op: Op, inputs: Sequence[int]) -> tuple[int, ...]:
         """Appends an operation and returns its outputs."""
-        types: list[TensorType] = [self.operands[operand].type for operand in inputs]
-        try:
-            outputs = tuple(
-                [self.add_operand(Operand(y), op.allows_dynamic) for y in op.output_types(*types)]
-            )
-        except ShapeError as error:
-            place = "" if self.origin is NO_ORIGIN else f" in {self.origin}"
-            raise ShapeError(f"{op.name}{place}: {error}") from None
+        types, first = tuple([self.operands[operand].type for operand in inputs]), len(self.operands)
+        if (results := self._results.get((op, types))) is not None:
+            self.operands += results
+        else:
+            try:
+                for y in op.output_types(*types):
+                    self.add_operand(Operand(y), op.allows_dynamic)
+            except ShapeError as error:
+                place = "" if self.origin is NO_ORIGIN else f" in {self.origin}"
+                raise ShapeError(f"{op.name}{place}: {error}") from None
+            self._results[op, types] = self.operands[first:]
+        outputs = tuple(range(first, len(self.operands)))
         self.operations.append(Operation(op, tuple(inputs), outputs, self.origin, self.phase))
         return outputs
 

@@ -12,6 +12,7 @@ def verify(graph: Graph) -> None:
         index for index, operand in enumerate(graph.operands) if operand.storage is not Storage.COMPUTED
     }
     overwritten: set[int] = set()
+    checked: set[object] = set()
     viewed: dict[int, int] = {}
     for operation in graph.operations:
         # An order in which every operand is defined before it is read proves that there is no cycle.
@@ -24,8 +25,12 @@ def verify(graph: Graph) -> None:
             if operand in defined or not 0 <= operand < len(graph.operands):
                 raise GraphError(f"{operation} defines operand {operand}, which is defined already or absent")
             defined.add(operand)
-        overwritten.update([viewed.get(x, x) for x in operation.inputs[: operation.op.overwrites]])
-        _verify_types(graph, operation)
+        for operand in operation.inputs[: operation.op.overwrites]:
+            overwritten.add(viewed.get(operand, operand))
+        signature = operation.op, graph.types(operation.inputs), graph.types(operation.outputs)
+        if signature not in checked:
+            _verify_types(graph, operation)
+            checked.add(signature)
         if operation.op.is_view:
             viewed[operation.outputs[0]] = viewed.get(operation.inputs[0], operation.inputs[0])
     for operand in graph.outputs:

@@ -80,8 +80,12 @@ class Rewriter(Tracer):
 
     def can_read(self, operands: Iterable[int], at: int, fused: Collection[int] = ()) -> bool:
         """Tells whether reads can move to a later position: whether no other operation overwrites them before."""
-        overwrites = (self._overwritten_at.get(self.graph.viewed(x), at) for x in operands)
-        return all(position >= at or position in fused for position in overwrites)
+        for x in operands:
+            if (
+                position := self._overwritten_at.get(self.graph.viewed(x), at)
+            ) < at and position not in fused:
+                return False
+        return True
 
     def absorb(self, positions: Sequence[int]) -> None:
         """Adds operations to the current match. The replacement stands where the last of them all stood."""

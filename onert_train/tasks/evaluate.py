@@ -13,6 +13,7 @@ from onert_train.data import SampleView
 from onert_train.data.matching import lost_levels, sized_for, tensor_specs
 from onert_train.ir import Array
 from onert_train.ir.errors import DataError
+from onert_train.ir.progress import showing, tracked
 from onert_train.metrics.streaming import applies
 from onert_train.model.model import Model
 from onert_train.ops.batching import model_batch_size
@@ -44,14 +45,16 @@ def evaluate(
     state_model(job, model := open_model(job))
     task = choose_task(job, model)
     model = task.attach(job, model)
-    samples = task.read(job, model)
+    with showing(progress):
+        samples = task.read(job, model)
     model = sized_for(model, [x.shape for x in samples.x])
     losses = task.losses(job, model, samples)
     metrics = [*job.options.metrics, *task.metrics(job, model)]
     metrics += ["confusion"] * applies("confusion", losses[0].kind)
     factory = ExecutorFactory(Target.parse(**job.resources))
     evaluator = Evaluator.of(model, one_or_each(losses), factory, job.options.batch_size)
-    return Evaluation(evaluator.evaluate(samples, metrics=metrics), samples.classes)
+    with showing(progress):
+        return Evaluation(evaluator.evaluate(samples, metrics=metrics), samples.classes)
 
 
 class Predictions(NamedTuple):
@@ -73,7 +76,8 @@ def predict(
     given = Options.parse({"model": model, "data": data, **options}, PREDICT)
     job = Job(given, listener_for(listener, progress), "predict")
     task = choose_task(job, model := open_model(job))
-    kind, inputs = task.read_inputs(job, model)
+    with showing(progress):
+        kind, inputs = task.read_inputs(job, model)
     if fault := lost_levels(inputs.x, inputs.preprocessing, model):
         warn(fault, stacklevel=2)
     if model.graph.state and not given.stream:
@@ -105,8 +109,9 @@ def _outputs(session: Session, model: Model, x: Sequence[SampleView]) -> Iterato
         1 if is_dynamic else max(1, min(_BATCH_SAMPLES, _BATCH_ELEMENTS // max(elements, 1)) // model_batch)
     )
     shapes_of_first = None
-    for start in range(0, total, invocations * model_batch):
-        batch = [each[start : start + invocations * model_batch] for each in x]
+    step = invocations * model_batch
+    for start in tracked(range(0, total, step), "predicting", total, lambda at: min(step, total - at)):
+        batch = [each[start : start + step] for each in x]
         size = len(batch[0])
         results = [y if y.shape[:1] == (size,) else y.reshape(size, -1) for y in session.run(batch)]
         found = [y.shape[1:] for y in results]

@@ -8,6 +8,7 @@ from typing import Any
 from onert_train.data import Dataset
 from onert_train.data.matching import sized_for
 from onert_train.ir.errors import WorseModelError
+from onert_train.ir.progress import showing
 from onert_train.model.model import Model
 from onert_train.tasks.job import facts, reading, saving, setup
 from onert_train.tasks.job.job import Job, Listener, listener_for
@@ -33,7 +34,7 @@ def finetune(
 
     model = setup.open_model(job)
     saving.check_destinations(job, model)
-    with setup.watching(job) as watchers:
+    with showing(progress), setup.watching(job) as watchers:
         facts.state_model(job, model)
         saving.state_unsaved(job, model)
         task = choose_task(job, model)

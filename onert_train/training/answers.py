@@ -16,6 +16,7 @@ from onert_train.data.classes import class_count
 from onert_train.data.matching import tensor_specs
 from onert_train.ir import Array, Graph
 from onert_train.ir.errors import BudgetError, DataError, UnsupportedError
+from onert_train.ir.progress import tracked
 from onert_train.model.model import Model
 from onert_train.runtime.executor_factory import ExecutorFactory
 from onert_train.runtime.session import Predictor
@@ -116,7 +117,8 @@ def outputs(
         predictors = Specializations(
             model, lambda each: Predictor(each._replace(graph=cut(each.graph)), factory)
         )
-    for start in range(0, data.size, _BATCH):
+    starts = range(0, data.size, _BATCH)
+    for start in tracked(starts, "running the model", data.size, lambda at: min(_BATCH, data.size - at)):
         x = [view.subset(np.arange(start, min(start + _BATCH, data.size))) for view in data.x]
         chosen = predictors.for_inputs(x)
         y = chosen.run(Samples((chosen.inputs, x)), _BATCH)[0]

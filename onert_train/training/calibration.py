@@ -79,7 +79,7 @@ class Calibration:
 
         def batches() -> Iterator[tuple[TrainingSpec, Samples]]:
             samples = 0
-            for batch in data.read():
+            for batch in data.tracked("measuring ranges"):
                 yield batch.steps.spec, _inputs(batch.steps.spec, batch.columns)
                 if (samples := samples + batch.size) >= _SAMPLES_TO_MEASURE:
                     return

@@ -13,6 +13,7 @@ from onert_train.adapt import selectors
 from onert_train.compiler.artifact import Plan
 from onert_train.compiler.memory.allowance import Allowance
 from onert_train.compiler.memory.budget import OPTIMIZER_IN_BACKWARD
+from onert_train.compiler.pipeline import collector_paused
 from onert_train.compiler.target import Target
 from onert_train.files.snapshots import originals, require_unchanged
 from onert_train.ir.errors import NonFiniteError, OptionError
@@ -69,6 +70,7 @@ class TrainerSettings:
 class Engine:
     """Runs steps on one `TrainState`. Hold `lock` to read or change that state."""
 
+    @collector_paused()
     def __init__(self, settings: TrainerSettings, lock: RLock | None = None) -> None:
         model, target = settings.model, settings.target
         self._originals = originals(require_model(model).graph)

@@ -66,7 +66,7 @@ def compare_file(
 ) -> Comparison:
     """Opens an exported file, and scores it and the engine's original model on the same batches."""
     factory = engine.factory.beside(observers=(), placement={})
-    batches = engine.loader(validation).read()
+    batches = engine.loader(validation).tracked("comparing with the original")
     original, exported = (
         Evaluator.of(model, engine.losses, factory, engine.batch_size)
         for model in (engine.model, load_export(path, engine.model))

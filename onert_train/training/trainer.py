@@ -205,7 +205,9 @@ class Trainer:
         self, x: Any, y: Any = None, *, sample_weights: Any = None, metrics: MetricList = ()
     ) -> Scores:
         """Returns the loss, a classifier's accuracy, and the metrics that are named."""
-        return self.engine.evaluator.score(self.engine.loader(x, y, sample_weights).read(), metrics)
+        return self.engine.evaluator.score(
+            self.engine.loader(x, y, sample_weights).tracked("scoring"), metrics
+        )
 
     def predict(self, x: Any) -> Any:
         """Returns the model's output with the present weights: an array, or a list if there are several."""

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onert_train as ot
-from onert_train.training.fit.progress import EpochProgress
+from onert_train.ir.progress import Meter
 
 QUICK = ("--scale", "1/255", "--learning-rate", "0.02")
 
@@ -114,13 +114,14 @@ def test_resuming_equals_not_stopping(cli, model, data, tmp_path):
 
 @pytest.mark.parametrize("flags", [(), ("--checkpoint", "tuned.ckpt")])
 def test_ctrl_c_saves_the_run_and_says_how_to_go_on(cli, model, data, tmp_path, monkeypatch, flags):
-    def interrupt(self, samples, scores):
-        raise KeyboardInterrupt
+    def interrupt(self, samples, scores=None):
+        if scores:  # In an epoch.
+            raise KeyboardInterrupt
 
     monkeypatch.chdir(tmp_path)
     words = model, "--data", data, *QUICK, "--epochs", 2, *flags, "--export", "tuned.tflite"
     with monkeypatch.context() as patch:
-        patch.setattr(EpochProgress, "advance", interrupt)
+        patch.setattr(Meter, "advance", interrupt)
         outcome = cli(*words)
     assert (outcome.status, outcome.err.strip()) == (130, "Interrupted.")
     assert outcome.field("Saved").endswith("add: --resume tuned.ckpt")

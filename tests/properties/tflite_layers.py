@@ -1,6 +1,7 @@
 """Builders for TFLite's layers, quantization and control flow."""
 
 import struct
+from math import prod
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
@@ -56,7 +57,7 @@ def _volume(g, kind):
     x, window, units = g.pick(5), _window(g) | {"strideD": g.choose(1, 1, 2)}, g.choose(1, 3, 8)
     taps, bias = [g.integer(1, min(size, 3)) for size in x.shape[1:4]], [g.weight(units)] * g.chance()
     if kind == "CONV_3D":
-        kernel = g.weight(*taps, x.shape[4], units, fan_in=np.prod(taps) * x.shape[4])
+        kernel = g.weight(*taps, x.shape[4], units, fan_in=prod(taps) * x.shape[4])
         return g.op(kind, x, kernel, *bias, table="Conv3D", **window, **fused(g))
     along = zip(x.shape[1:4], taps, (window[f"stride{axis}"] for axis in "DHW"), strict=True)
     sizes = [(size - 1) * stride + (tap if window["padding"] else stride) for size, tap, stride in along]

@@ -16,6 +16,7 @@ from onert_train.cli.output.display import say
 from onert_train.files.atomic import replacing
 from onert_train.ir import Array
 from onert_train.ir.errors import OptionError
+from onert_train.ir.progress import showing
 from onert_train.ir.text import count, printable
 from onert_train.tasks.evaluate import Predictions, predict
 from onert_train.tasks.job.job import Job
@@ -48,7 +49,7 @@ def run(job: Job) -> int:
     if not out:
         _print(predictions, is_ranking=bool(job.options.top))
         return 0
-    with replacing(out) as file:
+    with showing(True), replacing(out) as file:
         if is_raw:
             _write_npy(file, predictions.batches(), predictions.size)
         else:

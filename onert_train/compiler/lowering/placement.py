@@ -19,7 +19,7 @@ def place(graph: Graph, target: Target) -> Graph:
     operations: list[Operation] = []
     backend_of: dict[int, str] = {}
     chosen = _chosen_backends(graph, target)
-    preferred = list(target.backends)
+    preferred, able = list(target.backends), dict[object, str]()
     for operation in graph.operations:
         op, wanted = operation.op, operation.backend or (chosen and chosen.get(operation.origin))
         candidates = [wanted, *preferred] if wanted else preferred
@@ -31,7 +31,8 @@ def place(graph: Graph, target: Target) -> Graph:
                 # A copy must not be overwritten in the original's stead.
                 space = target.space_of(earlier)
                 candidates = [earlier, *(name for name in candidates if target.space_of(name) == space)]
-            backend = _first_able(graph, operation, candidates, target) or ""
+            if (backend := able.get(key := (op, graph.types(operation.inputs), *candidates), "")) == "":
+                backend = able[key] = _first_able(graph, operation, candidates, target) or ""
         for output in operation.outputs:
             backend_of[output] = backend
         operations.append(operation._replace(backend=backend))

@@ -229,8 +229,8 @@ def _some_lines(values: Array, steps: Array, axis: int) -> Iterator[tuple[Line, 
     outer, inner = np.divmod(numbers, shape[2])
     values, steps = values[outer, :, inner], steps[outer, :, inner]
     kept = values > _MASKED
-    for row, step in zip(values, steps.max(1, where=kept, initial=0).tolist(), strict=True):
-        if any(line := [x for x in row.tolist() if x > _MASKED]):
+    for row, mask, step in zip(values, kept, steps.max(1, where=kept, initial=0).tolist(), strict=True):
+        if any(line := row[mask].tolist()):
             # Long stretches of zeros at the ends are padding.
             yield inside if len(inside := _trimmed(line)) < len(line) - 2 else line, step
 
@@ -283,7 +283,7 @@ def _is_symmetric(line: Line, step: float) -> int | None:
     if len(line) < 3 or (peak := max(sizes)) - min(sizes) <= max(10 * step, peak / 100):
         return None
     for part in (sizes, _trimmed(sizes), sizes[1:], sizes[:-1])[: 4 if len(line) > 8 else 1]:
-        if all(abs(difference) <= 1e-5 * peak for difference in map(sub, part, reversed(part))):
+        if abs(part[0] - part[-1]) <= 1e-5 * peak and max(map(sub, part, reversed(part))) <= 1e-5 * peak:
             return sum(map(bool, part[: len(part) // 2])) or None
     return 0
 

@@ -25,6 +25,7 @@ from onert_train.data.view import SampleView
 from onert_train.files.scratch import ScratchFile
 from onert_train.ir import FLOAT32, Array, Shape
 from onert_train.ir.errors import DataError, OptionError
+from onert_train.ir.progress import tracked
 from onert_train.ir.text import count
 from onert_train.ir.types import UNKNOWN, shown
 from onert_train.model.model import Model
@@ -96,7 +97,7 @@ class _Sounds(Files):
             front_end = replace(front_end, gain=np.iinfo(np.int16).max)
         file, faults = ScratchFile(self.origin), dict[int, str]()
         starts, digests, silent = list[Array](), np.zeros(len(self.paths), np.int64), 0
-        for at, decibels in enumerate(self._thresholds(used)):
+        for at, decibels in enumerate(tracked(self._thresholds(used), "decoding sounds", len(self.paths))):
             try:
                 recording = Recording.read(self.paths[at], front_end.rate, front_end.length)
                 starts.append(recording.sounding(decibels) if decibels else recording.starts())

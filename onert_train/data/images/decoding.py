@@ -20,6 +20,7 @@ from onert_train.files.failures import reading
 from onert_train.files.scratch import ScratchFile
 from onert_train.ir import FLOAT32, Array, DType
 from onert_train.ir.errors import UnsupportedError
+from onert_train.ir.progress import tracked
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -137,9 +138,12 @@ class _Decoder:
         is_large = prod(self.decoding.layout.shape) > 1 << 13
         threads = min(os.cpu_count() or 1, _MOST_THREADS) if is_large else 1
         starts = range(0, len(paths), _FILES_PER_TASK)
+        rounds = (starts[at : at + 2 * threads] for at in range(0, len(starts), 2 * threads))
         with ThreadPoolExecutor(threads, "onert_train decoder") as pool:
-            for at in range(0, len(starts), 2 * threads):
-                for pixels, found in pool.map(decode, starts[at : at + 2 * threads]):
+            for some in tracked(
+                rounds, "decoding images", len(paths), lambda x: len(paths[x.start : x.stop])
+            ):
+                for pixels, found in pool.map(decode, some):
                     self.found.faults |= found.faults
                     self.found.on_black += found.on_black
                     self._note_peak(found.peak)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from math import cos, inf, isfinite, pi
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from onert_train.data import Dataset
 from onert_train.ir import Array
 from onert_train.ir.errors import NonFiniteError
+from onert_train.ir.progress import Meter, showing
 from onert_train.ir.types import ceil_div
 from onert_train.metrics.base import MetricList
 from onert_train.metrics.streaming import higher_is_better
@@ -55,24 +57,34 @@ def choose_rate(
         )
         start[:] = start or [trainer.evaluate(sample)["loss"]]
         try:
-            trainer.fit(sample, epochs=epochs, progress=False)
+            trainer.fit(sample, epochs=epochs, callbacks=[counter], progress=False)
             loss = trainer.evaluate(sample)["loss"]
         except NonFiniteError:
             loss = inf
         losses[at] = loss if isfinite(loss) else inf
         return losses[at]
 
-    for at in range(first, len(rates)):
-        if not trial(at) <= 1.1 * min(*losses.values(), *start):
-            break
-    for at in reversed(range(first)):
-        if min(losses, key=lambda each: (losses[each], each)) > at + 1:
-            break
-        trial(at)
+    counter = _StepCounter(Meter("trying learning rates", steps * len(rates), is_bound=True))
+    with closing(counter.meter), showing(False):
+        for at in range(first, len(rates)):
+            if not trial(at) <= 1.1 * min(*losses.values(), *start):
+                break
+        for at in reversed(range(first)):
+            if min(losses, key=lambda each: (losses[each], each)) > at + 1:
+                break
+            trial(at)
     gc.collect()
     best = min(losses.values())
     enough = best + (1 - _ENOUGH) * max(start[0] - best, 0)
     return rates[min((at for at, loss in losses.items() if loss <= enough), default=first)]
+
+
+class _StepCounter(Callback):
+    def __init__(self, meter: Meter) -> None:
+        self.meter = meter
+
+    def on_step(self, trainer: Trainer, record: Mapping[str, float]) -> None:
+        self.meter.advance(1)
 
 
 def keeps_within_noise(is_share: bool, counts: Array, floor: float) -> Callable[[float, float], bool]:

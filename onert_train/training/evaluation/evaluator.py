@@ -47,7 +47,7 @@ class Evaluator:
     def evaluate(
         self, x: Any, y: Any = None, *, sample_weights: Any = None, metrics: MetricList = ()
     ) -> Scores:
-        return self.score(self.loader(x, y, sample_weights).read(), metrics)
+        return self.score(self.loader(x, y, sample_weights).tracked("scoring"), metrics)
 
     def score(self, batches: Iterable[Batch], metrics: MetricList = ()) -> Scores:
         return score(batches, self.losses, metrics, self.lock)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from math import isnan, nan
 from time import perf_counter
@@ -14,13 +14,14 @@ from warnings import warn
 from onert_train.formats.state.checkpoint import Best, Progress
 from onert_train.ir.arguments import whole_number
 from onert_train.ir.errors import DataError, Error, NonFiniteError, OptionError
+from onert_train.ir.progress import Meter, showing
 from onert_train.metrics.base import MetricList
 from onert_train.metrics.streaming import higher_is_better
 from onert_train.model.model import destination
 from onert_train.training.checkpoints.provenance import Digests, RunData
 from onert_train.training.engine import Engine
 from onert_train.training.evaluation.scores import Scorer, Tally
-from onert_train.training.fit.progress import EpochProgress, Log, describe
+from onert_train.training.fit.progress import Log, describe, time_left
 from onert_train.training.fit.resuming import NOT_THE_SAME, begin_run
 from onert_train.training.fit.signals import Signals
 from onert_train.training.loading.loaders import DataLoader, Epoch
@@ -68,6 +69,8 @@ class Loop:
         self._monitor, self._signals = settings.monitor or "val_loss", Signals()
         self._check_settings()
         self._schedule = self._log = None
+        self._epoch_seconds: list[float] = []
+        self._is_first_epoch = True
         if settings.checkpoint is not None:
             self._schedule = self._engine.checkpoints.schedule(settings.checkpoint, settings.checkpoint_every)
         if settings.log is not None:
@@ -78,7 +81,7 @@ class Loop:
 
     def run(self) -> History:
         engine, settings = self._engine, self._settings
-        with ExitStack() as stack:
+        with showing(settings.progress), ExitStack() as stack:
             if self._schedule is not None:
                 stack.enter_context(engine.checkpoints.holding(self._schedule.path))
             self._prepare_data(stack)
@@ -162,30 +165,34 @@ class Loop:
         return history
 
     def _epoch(self, progress: Progress, last: int) -> None:
-        state, started = self._state, perf_counter()
-        with EpochProgress(
-            state.epochs + 1, last, self._data.size, progress.position, self._settings.progress
-        ) as bar:
-            tally, is_stopped = self._steps(progress, bar)
-            if not tally.samples:
-                raise NonFiniteError(
-                    f"every batch of epoch {state.epochs + 1} was skipped. See the first one's warning"
-                )
-            record = {**tally.means(), **self._validate()}
-            if state.full_update.is_all_or_nothing:
-                record["skipped"] = progress.skipped
-            record["seconds"] = perf_counter() - started
-            event = {"epoch": state.epochs + 1, "step": state.steps, **record}
-            with self._signals, self._engine.lock:
-                if self._settings.patience is not None:
-                    self._judge(record[self._monitor], state.epochs + 1)
-                state.epochs += 1
-                progress.position = progress.skipped = progress.scored = 0
-                progress.history.append(record)
-                progress.has_ended = is_stopped
-                if self._log is not None:
-                    self._log.add(event)
-            bar.finish(record)
+        state, started, title = self._state, perf_counter(), f"epoch {self._state.epochs + 1}/{last}"
+        # Half an epoch, or the one that fills the feature cache, says nothing about the others.
+        is_typical = not progress.position and not (self._is_first_epoch and self._data.cache)
+        with closing(Meter(title, self._data.size, progress.position)) as meter:
+            tally, is_stopped = self._steps(progress, meter)
+        if not tally.samples:
+            raise NonFiniteError(
+                f"every batch of epoch {state.epochs + 1} was skipped. See the first one's warning"
+            )
+        record = {**tally.means(), **self._validate()}
+        if state.full_update.is_all_or_nothing:
+            record["skipped"] = progress.skipped
+        record["seconds"] = perf_counter() - started
+        event = {"epoch": state.epochs + 1, "step": state.steps, **record}
+        with self._signals, self._engine.lock:
+            if self._settings.patience is not None:
+                self._judge(record[self._monitor], state.epochs + 1)
+            state.epochs += 1
+            progress.position = progress.skipped = progress.scored = 0
+            progress.history.append(record)
+            progress.has_ended = is_stopped
+            if self._log is not None:
+                self._log.add(event)
+        self._is_first_epoch = False
+        self._epoch_seconds += [record["seconds"]] * is_typical
+        more = 0 if is_stopped or self._is_out_of_patience() else last - state.epochs
+        left = time_left(self._epoch_seconds, more, self._settings.patience is not None)
+        self._say(f"{title}  {describe(record)}  {left}".rstrip())
         answers = [hook(event) for hook in self._settings.on_epoch]
         progress.has_ended = is_stopped or any(answers)
         self._save_if_due()
@@ -193,10 +200,10 @@ class Loop:
     def _validate(self) -> dict[str, float]:
         if self._validation is None:
             return {}
-        scores = self._engine.evaluator.score(self._validation.read(), self._settings.metrics)
+        scores = self._engine.evaluator.score(self._validation.tracked("validating"), self._settings.metrics)
         return {f"val_{name}": value for name, value in scores.items()}
 
-    def _steps(self, progress: Progress, bar: EpochProgress) -> tuple[Tally, bool]:
+    def _steps(self, progress: Progress, meter: Meter) -> tuple[Tally, bool]:
         """Runs the rest of an epoch. Returns its totals, and whether a callback stopped it."""
         state, tally = self._state, Tally(self._engine.losses, progress)
         for batch in self._data.read(
@@ -211,7 +218,7 @@ class Loop:
                     tally.add(result, batch.size)
                 progress.position += batch.size
                 progress.settings["data"] = self._data.fingerprint
-            bar.advance(batch.size, tally.means)
+            meter.advance(batch.size, lambda: describe(tally.means()))
             if self._settings.on_step and result is not None:
                 loss = sum(result.losses)
                 event = {"epoch": state.epochs + 1, "step": state.steps, "loss": loss, "samples": batch.size}

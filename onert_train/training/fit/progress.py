@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import json
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from math import isfinite
 from pathlib import Path
-from time import monotonic
-from typing import Any
 
 from onert_train.files.atomic import append_line
+from onert_train.ir.progress import duration
 from onert_train.training.evaluation.evaluator import shown_score
-
-_REFRESH_SECONDS = 0.1
 
 
 def describe(scores: Mapping[str, float]) -> str:
@@ -30,51 +26,11 @@ def describe(scores: Mapping[str, float]) -> str:
     return "  ".join(one(name, value) for name, value in scores.items())
 
 
-class EpochProgress:
-    """A bar while the epoch runs, on a terminal only, and then one line that stays."""
-
-    def __init__(self, epoch: int, epochs: int, samples: int | None, done: int, shown: bool) -> None:
-        self._title = f"epoch {epoch}/{epochs}"
-        self._shown = shown
-        self._bar: Any = None
-        self._refreshed = 0.0
-        if shown and sys.stderr is not None and sys.stderr.isatty():
-            from tqdm import tqdm
-
-            layout = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} {remaining} left{postfix}"
-            if samples is None:
-                layout = "{desc} {n_fmt} samples {elapsed}{postfix}"
-            self._bar = tqdm(
-                total=samples,
-                initial=done,
-                desc=self._title,
-                leave=False,
-                bar_format=layout,
-                dynamic_ncols=True,
-            )
-
-    def __enter__(self) -> EpochProgress:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._close()
-
-    def advance(self, samples: int, scores: Callable[[], Mapping[str, float]]) -> None:
-        if self._bar is None:
-            return
-        if monotonic() - self._refreshed > _REFRESH_SECONDS:
-            self._refreshed = monotonic()
-            self._bar.set_postfix_str(describe(scores()), refresh=False)
-        self._bar.update(samples)
-
-    def finish(self, record: Mapping[str, float]) -> None:
-        self._close()
-        if self._shown:
-            print(f"{self._title}  {describe(record)}", flush=True)
-
-    def _close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
+def time_left(seconds: Sequence[float], epochs: int, may_stop: bool) -> str:
+    """Estimates what `epochs` more will take, from the `seconds` of typical ones. Empty if there are none."""
+    if not (seconds and epochs):
+        return ""
+    return f"({'at most' if may_stop else 'about'} {duration(sum(seconds) / len(seconds) * epochs)} left)"
 
 
 class Log:

@@ -18,6 +18,7 @@ from onert_train.compiler.training.updates import Update
 from onert_train.data.batching import Samples, prefetched
 from onert_train.ir import Array
 from onert_train.ir.errors import DataError
+from onert_train.ir.progress import tracked
 from onert_train.ir.types import LazyBatch
 from onert_train.runtime.executors.trainable import StepResult
 from onert_train.runtime.specializations import Specializations, with_batch
@@ -95,6 +96,10 @@ class DataLoader(ABC):
     @abstractmethod
     def read(self, epoch: Epoch | None = None) -> Iterator[Batch]:
         """Makes one pass: for training in an epoch, or else in order and without augmentation."""
+
+    def tracked(self, title: str) -> Iterator[Batch]:
+        """Makes one pass in order, and shows its progress."""
+        return tracked(self.read(), title, self.size, lambda batch: batch.size)
 
     @abstractmethod
     def prepare(self, passes: int, is_training: bool) -> None:

@@ -43,6 +43,10 @@ EXCLUSIONS = [
         cases="training_dropout(_default)?(_mask)?$",
     ),
     Exclusion(
+        "An average that counts the padding which `ceil_mode` adds. ONNX Runtime does not, nor do we",
+        cases="averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    ),
+    Exclusion(
         "Log-probabilities nearer to zero than the type's epsilon, which these want to three digits. "
         "Ours are checked to be within twice that epsilon",
         cases="sce_small_loss_|logsoftmax_small_log_probability_(?!.*_ver29)",

@@ -9,6 +9,8 @@ import pytest
 from onnx import helper, numpy_helper
 
 import onert_train as ot
+from onert_train.compiler.passes.modes import with_dropout
+from onert_train.ops.normalization import DropoutMask
 
 IMAGE, SEQUENCE, VOLUME = (2, 4, 7, 6), (2, 4, 9), (2, 4, 5, 4, 3)
 
@@ -150,6 +152,7 @@ FORMS = [
         )
     ],
     Form("Conv", VOLUME, normal(3, 4, 2, 3, 2), strides=[2, 1, 2], auto_pad="SAME_LOWER"),
+    Form("AveragePool", VOLUME, kernel_shape=[2] * 3, strides=[2] * 3, count_include_pad=1, ceil_mode=1),
     Form("LpPool", VOLUME, kernel_shape=[2, 2, 3], p=3),
     Form("ConvTranspose", IMAGE, normal(4, 2, 3, 3), strides=[2, 2], auto_pad="SAME_LOWER"),
     Form("ConvTranspose", IMAGE, normal(4, 2, 3, 3), strides=[2, 2], output_shape=[14, 12]),
@@ -211,3 +214,25 @@ def test_a_norm_of_zero_has_a_finite_gradient(tmp_path):
 def test_a_bad_node_is_refused_with_its_cause(form, cause, tmp_path):
     with pytest.raises(ot.Error, match=cause):
         ot.Session(ot.load(form.save(tmp_path)))
+
+
+@pytest.mark.parametrize(
+    ("form", "salt"),
+    [
+        (Form("LSTM", (5, 2, 3), normal(1, 16, 3), normal(1, 16, 4), hidden_size=4), 109),
+        (Form("GRU", (5, 2, 3), normal(1, 12, 3), normal(1, 12, 4), hidden_size=4), 120),
+        (Form("RotaryEmbedding", (2, 3, 5, 4), normal(2, 5, 2), normal(2, 5, 2), opset=23), 18),
+        (Form("Attention", (2, 3, 8), normal(2, 5, 4), normal(2, 5, 6), opset=23, q_num_heads=4, kv_num_heads=2,
+              is_causal=1), 46),
+    ],
+    ids=str,
+)  # fmt: skip
+def test_dropout_behind_a_composite_keeps_the_masks_of_stored_checkpoints(form, salt, tmp_path):
+    """The salts are those of release 0.1.0."""
+    model = onnx.load(path := form.save(tmp_path))
+    model.graph.initializer.append(numpy_helper.from_array(np.array(0.5, np.float32), "rate"))
+    model.graph.node.append(helper.make_node("Dropout", ["y0", "rate"], ["dropped"]))
+    model.graph.output[0].name = "dropped"
+    onnx.save(model, path)
+    operations = with_dropout(ot.load(path).graph, 1).operations
+    assert [each.op.salt for each in operations if isinstance(each.op, DropoutMask)] == [salt]
