@@ -57,12 +57,10 @@ class Linked:
         """Links a step. `arguments` are the operands in the caller's arrays, and `others` places the other inputs."""
         state_bytes = artifact.target.weight_bytes + artifact.target.state_bytes
         graph, plan, values = artifact.lowered.graph, artifact.memory, rom_constants(artifact)
-        self.slices, self.slice_bytes = (
-            artifact.micro_batches,
-            [type.nbytes for type in graph.types(arguments)],
-        )
-        self.lane_offset, self.lane_bytes = state_bytes + plan.shared_bytes, plan.lane_bytes
-        self.arena_bytes = self.lane_offset + plan.lane_bytes * artifact.choices.replicas
+        self.micro_batches = artifact.micro_batches
+        self.strides = [type.nbytes for type in graph.types(arguments)]
+        self.replica_offset, self.replica_bytes = state_bytes + plan.shared_bytes, plan.replica_bytes
+        self.arena_bytes = self.replica_offset + plan.replica_bytes * artifact.choices.replicas
 
         starts = {host.SHARED: Place(Region.ARENA, state_bytes), host.REPLICA: Place(Region.REPLICA, 0)}
         for x, region in plan.regions.items():
@@ -86,4 +84,4 @@ class Linked:
 
     def offset_in_arena(self, operand: int) -> int:
         region, offset = self._places[operand]
-        return offset + (self.lane_offset if region == Region.REPLICA else 0)
+        return offset + (self.replica_offset if region == Region.REPLICA else 0)

@@ -147,7 +147,7 @@ def _values(library: Library, model: Model, name: str) -> dict[str, object]:
                 "first_key",
             )
         },
-        "keys_in_slice": library.key_count // library.training.slices,
+        "micro_batch_keys": library.key_count // library.training.micro_batches,
         "buffers": "\n".join(
             f"static {x.type} {x.name}[{upper}_BATCH_SIZE * {size(x)}];" for x in (*batch, *outputs)
         ),
@@ -163,10 +163,10 @@ _LINK_THREADS = "find_package(Threads REQUIRED)\ntarget_link_libraries({}_train 
 
 
 def _plan(program: Linked, words: str) -> str:
-    strides = ", ".join(map(str, program.slice_bytes))
+    strides = ", ".join(map(str, program.strides))
     return (
-        f"{{\n    .program = {words},\n    .slices = {program.slices},\n    .lane_offset = {program.lane_offset},\n"
-        f"    .lane_bytes = {program.lane_bytes},\n    .slice_bytes = {{{strides}}},\n}}"
+        f"{{\n    .program = {words},\n    .micro_batches = {program.micro_batches},\n    .replica_offset = {program.replica_offset},\n"
+        f"    .replica_bytes = {program.replica_bytes},\n    .strides = {{{strides}}},\n}}"
     )
 
 

@@ -37,7 +37,7 @@ class MemoryPlan:
     # The regions outside the arena, by the operand that each holds: constants, variables, inputs, outputs.
     regions: Mapping[int, int]
     shared_bytes: int  # What the stages before the body leave for all replicas.
-    lane_bytes: int  # What each replica has to itself. The stages after the body use the first replica's.
+    replica_bytes: int  # What each replica has to itself. The stages after the body use the first replica's.
 
     @property
     def region_count(self) -> int:

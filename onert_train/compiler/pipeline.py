@@ -150,7 +150,7 @@ def compile(
 
     lowered, memory = artifact.lowered, artifact.memory
     verify(target.show("lowered", lowered.graph))
-    verify_plan(lowered.graph, memory.places, {SHARED: memory.shared_bytes, REPLICA: memory.lane_bytes})
+    verify_plan(lowered.graph, memory.places, {SHARED: memory.shared_bytes, REPLICA: memory.replica_bytes})
     verify_no_races(lowered.graph, memory.places, lowered.unordered)
     return artifact
 
@@ -254,7 +254,7 @@ class _Stages:
             halved = self._allot(
                 self._optional(save_in_16_bits, graph, candidate.roundable, target), candidate
             )
-            lowered, memory = min((lowered, memory), halved, key=lambda each: each[1].lane_bytes)
+            lowered, memory = min((lowered, memory), halved, key=lambda each: each[1].replica_bytes)
         return Artifact(
             kind=self._objective.kind if self._objective else "inference",
             target=target,

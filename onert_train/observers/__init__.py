@@ -1,4 +1,4 @@
-"""Observers, for `observers=[...]` of a session or trainer. See docs/architecture.md."""
+"""Observers, for `observers=[...]` of a session or trainer."""
 
 from onert_train.compiler.observer import Compiled, Event, Observer
 from onert_train.observers.dump import Dump

@@ -55,7 +55,7 @@ def subscript(x: Value, key: Any) -> Value:
 
 
 def _items(x: Value, item: Any, masks: dict[Value, int]) -> list[Any]:
-    """Converts one index to numbers, slices and integer values. Metadata in `masks` the axis sizes of a mask."""
+    """Converts one index to numbers, slices and integer values. Notes in `masks` the axis sizes of a mask."""
     if item is None or item is ... or isinstance(item, slice):
         return [item]
     if isinstance(item, Integral) and not isinstance(item, bool):

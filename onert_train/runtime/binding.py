@@ -45,8 +45,8 @@ def bind(artifact: Artifact, variables: Variables, workspace: Workspace) -> Prog
         memory=memory,
         workspace=workspace,
         shared_bytes=plan.shared_bytes,
-        lane_bytes=plan.lane_bytes,
-        lanes=artifact.choices.replicas,
+        replica_bytes=plan.replica_bytes,
+        replicas=artifact.choices.replicas,
         invocations_per_micro_batch=artifact.choices.invocations,
         model_inputs=artifact.model_inputs,
         host_reads=tuple({names[x] for each in on_host for x in each.inputs if x in names}),
@@ -90,7 +90,7 @@ def _show_compiled(artifact: Artifact) -> None:
             x: (arenas[region], offset) for x, (region, offset) in plan.places.items() if region in arenas
         },
         shared_bytes=plan.shared_bytes,
-        lane_bytes=plan.lane_bytes,
+        lane_bytes=plan.replica_bytes,
         lanes=lowered.team.lanes,
     )
     for observer in target.observers:

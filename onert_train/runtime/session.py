@@ -64,7 +64,7 @@ class Predictor:
             executor = self._executor(most if one_plan else invocations)
             if executor.program.stages_inputs:
                 invocations = min(
-                    invocations, executor.program.lanes * executor.program.invocations_per_micro_batch
+                    invocations, executor.program.replicas * executor.program.invocations_per_micro_batch
                 )
             count = min(invocations * model_batch_size, total - start)
             arrays = [

@@ -9,8 +9,8 @@ from functools import cached_property, lru_cache
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 from warnings import warn
 
-from onert_train.compiler.independence import is_independent_runs
 from onert_train.compiler.passes.modes import training_mode_warning
+from onert_train.compiler.passes.rebatch import is_rebatched
 from onert_train.compiler.training.logits import output_activation
 from onert_train.compiler.training.objective import Objective, bind_losses, target_type
 from onert_train.data.batching import TensorSpec, one_array_each, tensor_spec
@@ -155,7 +155,7 @@ class Specializations(Generic[Built]):
         if (batch := self._attempt(with_batch(given, copies))) is None:
             # Some files call their batch open and still fix it at 1 in their constants.
             return self._attempt(with_batch(given, 2)) is None
-        return is_independent_runs(batch, single, copies)
+        return is_rebatched(batch, single, copies)
 
     def _attempt(self, shapes: Shapes) -> Graph | None:
         with suppress(DataError):

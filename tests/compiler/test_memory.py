@@ -50,7 +50,7 @@ def planned(planner):
     problem = TrainingSpec(small_classifier(), "mse", "all", options)
     graph = compile(problem.graph, problem.objective, options).lowered.graph
     plan = plan_memory(graph, planner)
-    return graph, plan.places, {SHARED: plan.shared_bytes, REPLICA: plan.lane_bytes}
+    return graph, plan.places, {SHARED: plan.shared_bytes, REPLICA: plan.replica_bytes}
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def test_compiling_allocates_no_tensor_and_names_the_steps_ends():
     artifact = compile(spec.graph, spec.objective, target, Batch(4))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert artifact.memory.lane_bytes > 2**27 and peak < 2**22
+    assert artifact.memory.replica_bytes > 2**27 and peak < 2**22
     graph = artifact.lowered.graph
     gradients = artifact.interface.operands(graph, Role.GRADIENT)
     assert {name: graph.operands[x].type.shape for name, x in gradients.items()} == {

@@ -140,11 +140,13 @@ class StridedMatMul(Op):
         return self.matmul.name
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
-        return _turned(self.matmul.infer(_turned(a, self.a_order), _turned(b, self.b_order)), self.out_order)
+        return _transposed(
+            self.matmul.infer(_transposed(a, self.a_order), _transposed(b, self.b_order)), self.out_order
+        )
 
     def multiply_adds(self, inputs: tuple[TensorType, ...], output: TensorType) -> int:
-        return self.matmul.multiply_adds((_turned(inputs[0], self.a_order),), output)
+        return self.matmul.multiply_adds((_transposed(inputs[0], self.a_order),), output)
 
 
-def _turned(x: TensorType, order: Order) -> TensorType:
+def _transposed(x: TensorType, order: Order) -> TensorType:
     return Transpose(order).infer(x) if order else x

@@ -11,12 +11,12 @@
 /* As the public header's. */
 enum result { DONE, BAD_ARENA, BAD_ARGUMENT, NOT_FINITE, DAMAGED_STATE, FOREIGN_STATE, NO_THREADS };
 
-enum { IN_ARENA, IN_LANE, IN_CONSTANTS, IN_KEEP, IN_KEYS, IN_ARGUMENTS, REGION_COUNT = IN_ARGUMENTS + ARGUMENTS };
+enum { IN_ARENA, IN_REPLICA, IN_CONSTANTS, IN_KEEP, IN_KEYS, IN_ARGUMENTS, REGION_COUNT = IN_ARGUMENTS + ARGUMENTS };
 
 struct plan {
   const uint64_t *program;
-  int64_t slices, lane_offset, lane_bytes;
-  int64_t slice_bytes[ARGUMENTS]; /* In each of the caller's arrays. */
+  int64_t micro_batches, replica_offset, replica_bytes;
+  int64_t strides[ARGUMENTS]; /* The bytes of a micro-batch in each of the caller's arrays. */
 };
 
 struct state_header {
@@ -58,17 +58,17 @@ static enum result execute(const struct plan *plan, void *arena, const void *con
   if (!is_ready(arena)) return BAD_ARENA;
   struct ot_region regions[REGION_COUNT] = {
       [IN_ARENA] = {address_of(arena), 0, 0},
-      [IN_LANE] = {address_of(arena) + plan->lane_offset, plan->lane_bytes, 0},
+      [IN_REPLICA] = {address_of(arena) + plan->replica_offset, plan->replica_bytes, 0},
       [IN_CONSTANTS] = {address_of(CONSTANTS), 0, 0},
       [IN_KEEP] = {address_of(CONSTANTS) + KEEP_OFFSET, 0, sizeof(float)},
-      [IN_KEYS] = {address_of(arena) + KEYS_OFFSET, 0, KEYS_IN_SLICE * sizeof(uint32_t)},
+      [IN_KEYS] = {address_of(arena) + KEYS_OFFSET, 0, MICRO_BATCH_KEYS * sizeof(uint32_t)},
   };
   for (int i = 0; i < ARGUMENTS; i++) {
     if (!arguments[i]) return BAD_ARGUMENT;
-    regions[IN_ARGUMENTS + i] = (struct ot_region){address_of(arguments[i]), 0, plan->slice_bytes[i]};
+    regions[IN_ARGUMENTS + i] = (struct ot_region){address_of(arguments[i]), 0, plan->strides[i]};
   }
   struct ot_lookup lookup;
-  switch (ot_run((const void *)plan->program, regions, 0, plan->slices, &lookup)) {
+  switch (ot_run((const void *)plan->program, regions, 0, plan->micro_batches, &lookup)) {
     case OT_OK: return DONE;
     case OT_NOT_FINITE: return NOT_FINITE;
     case OT_NO_THREADS: return NO_THREADS;

@@ -55,5 +55,5 @@ def with_arena(fixed: Mapping[str, int], memory: MemoryPlan, replicas: int) -> d
     return {
         **fixed,
         PACKED: memory.shared_bytes,
-        ACTIVATIONS: memory.lane_bytes * replicas - fixed[GRADIENTS],
+        ACTIVATIONS: memory.replica_bytes * replicas - fixed[GRADIENTS],
     }

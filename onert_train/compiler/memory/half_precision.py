@@ -86,23 +86,23 @@ def _bears_rounding(graph: Graph, reader: Operation) -> bool:
     return isinstance(reader.op, _BEAR_ROUNDING)
 
 
-def save_in_16_bits(graph: Graph, narrows: Mapping[int, To16Bits], target: Target) -> Graph:
-    """Casts those of `narrows` that wait for the backward pass where the most memory is in use."""
+def save_in_16_bits(graph: Graph, casts: Mapping[int, To16Bits], target: Target) -> Graph:
+    """Casts those of `casts` that wait for the backward pass where the most memory is in use."""
     uses = find_uses(graph, viewed_operands(graph), with_views=False)
 
     def is_possible(value: int) -> bool:
-        backend, op = target.backends[graph.operations[graph.producer[value]].backend], narrows[value]
+        backend, op = target.backends[graph.operations[graph.producer[value]].backend], casts[value]
         type = graph.operands[value].type
         return not (backend.refusal(op, (type,)) or backend.refusal(From16Bits(op.format), (op.infer(type),)))
 
-    waits = [wait for wait in _waits(graph, uses, narrows) if is_possible(wait.value)]
+    waits = [wait for wait in _waits(graph, uses, casts) if is_possible(wait.value)]
     live = _live_bytes(graph, uses)
     least = live.copy()
     for value, after, before in waits:
         least[after + 1 : before] -= graph.operands[value].type.nbytes // 2
     reachable = least.max(initial=0)
     worthwhile = [wait for wait in waits if live[wait.after + 1 : wait.before].max() > reachable]
-    return _converted(graph, worthwhile, narrows) if worthwhile else graph
+    return _converted(graph, worthwhile, casts) if worthwhile else graph
 
 
 def describe_format(graph: Graph, format: str) -> tuple[str, ...]:
@@ -114,13 +114,13 @@ def describe_format(graph: Graph, format: str) -> tuple[str, ...]:
     )
 
 
-def _waits(graph: Graph, uses: Mapping[int, list[int]], narrows: Mapping[int, To16Bits]) -> Iterator[_Wait]:
+def _waits(graph: Graph, uses: Mapping[int, list[int]], casts: Mapping[int, To16Bits]) -> Iterator[_Wait]:
     """Yields each value's longest wait after its last forward use."""
     operations = graph.operations
     overwritten = (x for each in operations for x in each.inputs[: each.op.overwrites])
     pinned = set(map(graph.viewed, (*graph.outputs, *overwritten)))
     for value, positions in uses.items():
-        if value in narrows and value not in pinned and graph.operands[value].is_planned:
+        if value in casts and value not in pinned and graph.operands[value].is_planned:
             last = max(at for at in positions if at == positions[0] or operations[at].phase is Phase.FORWARD)
             gaps = pairwise(at for at in positions if at >= last)
             after, before = max(gaps, key=lambda gap: gap[1] - gap[0], default=(last, last))
@@ -139,19 +139,19 @@ def _live_bytes(graph: Graph, uses: Mapping[int, list[int]]) -> Array:
     return live_bytes(blocks, len(graph.operations))
 
 
-def _converted(graph: Graph, waits: list[_Wait], narrows: Mapping[int, To16Bits]) -> Graph:
+def _converted(graph: Graph, waits: list[_Wait], casts: Mapping[int, To16Bits]) -> Graph:
     operands, operations = list(graph.operands), list[Operation]()
     starting, ending = defaultdict(list), defaultdict(list)
     for value, after, before in waits:
         starting[after].append(value)
         ending[before].append(value)
-    narrowed: dict[int, int] = {}
+    saved: dict[int, int] = {}
     widened: dict[int, int] = {}
 
     def emit(op: Op, source: int, value: int, beside: Operation) -> int:
         operands.append(Operand(op.output_types(operands[source].type)[0]))
         backend = graph.operations[graph.producer[value]].backend
-        # Backward even when it narrows, so that no observer takes it for a layer's result.
+        # Backward even when it rounds, so that no observer takes it for a layer's result.
         operations.append(
             Operation(
                 op, (source,), (len(operands) - 1,), beside.origin, Phase.BACKWARD, beside.stage, backend
@@ -167,9 +167,9 @@ def _converted(graph: Graph, waits: list[_Wait], narrows: Mapping[int, To16Bits]
 
     for at, operation in enumerate(graph.operations):
         for value in ending[at]:
-            widened[value] = emit(From16Bits(narrows[value].format), narrowed[value], value, operation)
+            widened[value] = emit(From16Bits(casts[value].format), saved[value], value, operation)
         inputs = operation.inputs if operation.op.is_view else [read(x, operation) for x in operation.inputs]
         operations.append(operation._replace(inputs=tuple(inputs)))
         for value in starting[at]:
-            narrowed[value] = emit(narrows[value], value, value, operation)
+            saved[value] = emit(casts[value], value, value, operation)
     return replace(graph, operands=tuple(operands), operations=tuple(operations)).pruned()

@@ -30,7 +30,7 @@ from onert_train.ops.window import Window
 
 Moves: TypeAlias = tuple[Reshape | Transpose, ...]
 
-_TURN = Transpose((1, 0))
+_TRANSPOSE = Transpose((1, 0))
 _POINT = Window((1, 1))
 
 
@@ -93,12 +93,12 @@ class Kernels:
 
     def uses(self, name: str, layout: Layout) -> list[tuple[_Site, bool]]:
         """Lists each use, and whether it applies the transpose of that matrix, as a tied decoder does."""
-        found, turned = [], layout._replace(moves=(*layout.moves, _TURN))
+        found, transposed = [], layout._replace(moves=(*layout.moves, _TRANSPOSE))
         for site in self._sites(name):
-            is_turned = not site.layout.equals(layout)
-            if is_turned and not site.layout.equals(turned):
+            is_transposed = not site.layout.equals(layout)
+            if is_transposed and not site.layout.equals(transposed):
                 raise UnsupportedError(f"the layers that share {name!r} read it as different matrices")
-            found.append((site, is_turned))
+            found.append((site, is_transposed))
         return found
 
     def _sites(self, name: str) -> list[_Site]:
@@ -141,8 +141,8 @@ class Kernels:
         if type(op) is Conv2D and side == 1 and op.groups == 1 and op.window.size == _POINT.size:
             return (Reshape((kernel.shape[0], kernel.shape[3])),)
         if type(op) is MatMul and prod(kernel.shape[:-2]) == 1:
-            is_turned = not op.transpose_b if side else op.transpose_a
-            return (Reshape(kernel.shape[-2:]), *([_TURN] if is_turned else []))
+            is_transposed = not op.transpose_b if side else op.transpose_a
+            return (Reshape(kernel.shape[-2:]), *([_TRANSPOSE] if is_transposed else []))
         return ()
 
 
@@ -158,19 +158,19 @@ def with_adapters(
     graph = replace(graph, operands=tuple(tracer.operands), operations=tuple(tracer.operations))
     kernels = Kernels(graph)
     uses = {
-        site.result: (name, site.side, turned)
+        site.result: (name, site.side, transposed)
         for name in layouts
-        for site, turned in kernels.uses(name, layouts[name])
+        for site, transposed in kernels.uses(name, layouts[name])
     }
 
     def adapt(rewriter: Rewriter, match: Match) -> Value | None:
         operation = match.operation
         if (use := uses.get(operation.outputs[0])) is None:
             return None
-        name, side, is_turned = use
+        name, side, is_transposed = use
         inputs, (a, b) = rewriter.values(operation.inputs), rewriter.values(pairs[name])
-        if is_turned:
-            a, b = b.transpose(_TURN.order), a.transpose(_TURN.order)
+        if is_transposed:
+            a, b = b.transpose(_TRANSPOSE.order), a.transpose(_TRANSPOSE.order)
         x = inputs[1 - side]
         change = _low_rank_term(operation, side, x, a.astype(x.dtype), b.astype(x.dtype), scale)
         return change.reshape(rewriter.shape(operation.outputs[0])) + rewriter.emit(operation.op, *inputs)[0]

@@ -39,8 +39,8 @@ class Program:
     memory: Memory
     workspace: Workspace  # Holds the arena.
     shared_bytes: int
-    lane_bytes: int
-    lanes: int
+    replica_bytes: int
+    replicas: int
     invocations_per_micro_batch: int  # Of the model at the file's own batch size.
     model_inputs: int  # How many of the graph's inputs are the model's.
     host_reads: tuple[str, ...]  # The variables that kernels read in host memory,
@@ -79,7 +79,7 @@ class Executor(ABC):
 
     def micro_batch_count(self, invocations: int) -> int:
         """Gives every replica a micro-batch, so that none holds sums from an earlier step."""
-        return max(ceil_div(invocations, self.program.invocations_per_micro_batch), self.program.lanes)
+        return max(ceil_div(invocations, self.program.invocations_per_micro_batch), self.program.replicas)
 
     def run(self, inputs: Sequence[Array], invocations: int) -> list[Array]:
         """Runs on contiguous arrays of so many invocations, and returns each output as [invocations, elements]."""
@@ -122,7 +122,9 @@ class Executor(ABC):
     ) -> None:
         """Runs one step, with so many micro-batches in each round. The arrays are inputs, then outputs."""
         program, memory = self.program, self.program.memory
-        is_intact = program.workspace.lend(memory, program.shared_bytes, program.lane_bytes, program.lanes)
+        is_intact = program.workspace.lend(
+            memory, program.shared_bytes, program.replica_bytes, program.replicas
+        )
         self._is_set_up &= is_intact or not program.shared_bytes
         memory.variables.update_host(program.host_reads)
         self._bind(arrays_of(0), micro_batches, announce=True)

@@ -42,13 +42,13 @@ class TrainableExecutor:
     ) -> StepResult:
         """Runs on the model's inputs followed by the targets, of `samples` samples each."""
         interface, program, dtype = self._interface, self._executor.program, self._dtype
-        micro_batches = max(ceil_div(samples, interface.micro_batch_size), program.lanes)
+        micro_batches = max(ceil_div(samples, interface.micro_batch_size), program.replicas)
         if interface.is_one_micro_batch and micro_batches > 1:
             raise DataError(
                 f"to fit the memory budget, a step takes at most its batch_size of {interface.micro_batch_size} "
                 f"samples, but was given {samples}"
             )
-        at_once = program.lanes if program.stages_inputs else micro_batches
+        at_once = program.replicas if program.stages_inputs else micro_batches
         rounds, size = ceil_div(micro_batches, at_once), at_once * interface.micro_batch_size
         padded = rounds * size
 
@@ -62,7 +62,7 @@ class TrainableExecutor:
                 share = share * np.resize(sample_weights, padded).astype(dtype)
             shares.append(share)
         predictions = [np.empty((padded, *type.shape[1:]), type.dtype) for type in self._predicted]
-        keep = _keep(rounds * at_once, program.lanes, dtype)
+        keep = _keep(rounds * at_once, program.replicas, dtype)
 
         def arrays_of(round: int) -> list[Array]:
             start, stop = round * size, min((round + 1) * size, samples)
