@@ -58,7 +58,7 @@ def set_anchor_classes(
         if node.output not in squashed:
             editor.set_range(node.position, *_LOGITS)
         if node.role is Role.LAYER:
-            added += _set_branch(editor, _head(editor, node), width, columns, is_softmax, random)
+            added += set_branch(editor, node, width, columns, is_softmax, random)
     return added
 
 
@@ -90,15 +90,16 @@ def _head(editor: FileEditor[Any], layer: FileOperator) -> Head:
     return head._replace(biases=find_biases(editor, head))
 
 
-def _set_branch(
+def set_branch(
     editor: FileEditor[Any],
-    head: Head,
+    layer: FileOperator,
     width: int,
     columns: Sequence[int | None],
     is_softmax: bool,
     random: np.random.Generator,
 ) -> list[str]:
     """Rewrites a layer that has `width` units for each anchor of a cell."""
+    head = _head(editor, layer)
     kernel, biases = old_weights(editor, head)
     is_new = np.array([at is None for at in columns])
     kernel, *biases = (

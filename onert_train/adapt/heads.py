@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from onert_train.adapt.anchor_heads import set_anchor_classes, stated_decoding
+from onert_train.adapt.grid_heads import find_grid_head, set_grid_classes
 from onert_train.adapt.head_search import (
     Head,
     NoHeadError,
@@ -49,11 +50,12 @@ def replace_head(
 ) -> Model:
     """Returns the model with fresh weights in its last layer, for a number of classes or for these names.
 
-    An SSD detector gets them in every branch, and keeps what it knows of a class whose name stays.
+    An SSD or YOLO detector gets them in every branch, and keeps what it knows of a class whose name stays.
     """
     (count, names), random = _classes(classes), np.random.default_rng(whole_number("seed", seed, 0))
-    if output is None and (post_process(require_model(model).graph.pruned()) or stated_decoding(model)):
-        new = _with_anchor_classes(model, names, count, random)
+    graph = require_model(model).graph
+    if output is None and (post_process(graph.pruned()) or stated_decoding(model) or find_grid_head(graph)):
+        new = _with_detector_classes(model, names, count, random)
         return _with_call(model, new, replace_head, classes=count, output=output)
     editor, operand = _open(model, output)
     head = find_head(editor, operand)
@@ -188,13 +190,18 @@ def _view(model: Model, editor: FileEditor[Any]) -> Model:
     return view
 
 
-def _with_anchor_classes(
+def _with_detector_classes(
     model: Model, names: Sequence[str], count: int, random: np.random.Generator
 ) -> Model:
     editor, index, old = editor_of(model), ClassIndex(model.classes), model.classes
     # By position first, since published models repeat names.
     kept = [at if old[at : at + 1] == (x,) else index.find(x, "the new head") for at, x in enumerate(names)]
-    graph = editor.graph
+    graph, kept = editor.graph, kept or [-1] * count
+    if head := find_grid_head(graph):
+        new = finished(model, editor, set_grid_classes(editor, head, kept, random), [0])
+        if not (head := find_grid_head(new.graph)) or head.classes != count:
+            raise NoHeadError("what follows its last layers does not fit the new classes")
+        return new.with_classes(names)
     if decoding := stated_decoding(model):
         scores, outputs = graph.outputs[decoding.outputs[1]], [decoding.outputs[1]]
     else:
@@ -204,7 +211,7 @@ def _with_anchor_classes(
             last.inputs[1],
             [graph.outputs.index(x) for x in last.outputs[1:3] if x in graph.outputs],
         )
-    added = set_anchor_classes(editor, scores, kept or [-1] * count, random)
+    added = set_anchor_classes(editor, scores, kept, random)
     return finished(model, editor, added, outputs).with_classes(names)
 
 

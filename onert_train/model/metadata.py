@@ -93,7 +93,18 @@ def class_counts(graph: Graph) -> set[int]:
         counts.update(sizes[-1:], shape[1:2] if len(shape) == 4 else ())
         if not sizes or shape[-1] == 1:
             counts.update((1, 2))
+        counts.update(_behind_boxes(graph, output) if len(shape) == 3 else ())
     return counts
+
+
+def _behind_boxes(graph: Graph, output: int) -> list[int]:
+    """Counts the scores that a YOLO detector joins to each box's four numbers."""
+    while (maker := graph.definition(output)) and maker.inputs:
+        whole, first, last = graph.types((output, maker.inputs[0], maker.inputs[-1]))
+        if first.size != whole.size:
+            return [own for own, size in zip(last.shape, whole.shape, strict=False) if own + 4 == size]
+        output = maker.inputs[0]
+    return []
 
 
 @dataclass(frozen=True, eq=False)

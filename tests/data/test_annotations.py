@@ -166,7 +166,7 @@ def test_a_part_of_a_data_set_finds_the_rest(tmp_path, layout, part, size):
     assert data.y[0][:][0, 0, 0] == size - 1  # By name, and not by the file's number.
 
 
-@pytest.mark.parametrize("resize", ["stretch", "pad", "crop"])
+@pytest.mark.parametrize("resize", ["stretch", "letterbox", "crop"])
 @pytest.mark.parametrize("orientation", [1, 5, 6, 7, 8])
 @pytest.mark.parametrize("is_drawn_upright", [False, True])
 def test_boxes_follow_resizing_and_exif(tmp_path, resize, orientation, is_drawn_upright):

@@ -65,7 +65,7 @@ def in_fractions(annotation: Annotation, frame: Frame, is_normalised: bool) -> A
 def placement(frame: Frame, size: Sequence[int], resize: str) -> tuple[Array, Array]:
     """Returns the scale and offset that take a box from fractions of an image to fractions of the model's input."""
     sides, room = np.array(frame[:2], float), np.array(size, float)
-    if resize == "pad":  # Pillow pastes whole pixels.
+    if resize in ("pad", "letterbox"):  # Pillow pastes whole pixels.
         covered = np.rint(sides * (room / sides).min())
         start = np.rint((room - covered) / 2)
     else:

@@ -54,6 +54,7 @@ _TRANSPOSES = {
     7: "TRANSVERSE",
     8: "ROTATE_90",
 }
+_LETTERBOX_GREY = 114  # As YOLO models are trained.
 _FAINT = 176  # White strokes are never darker on white, even if their edges were blended with black.
 
 # Without a handler, Pillow's logger would print the faults that are reported here with the file's name.
@@ -284,4 +285,7 @@ def _resized(image: Image, width: int, height: int, resize: str) -> Image:
     size, bilinear = (width, height), Image.Resampling.BILINEAR
     if resize == "stretch":
         return image.resize(size, bilinear)
-    return (ImageOps.fit if resize == "crop" else ImageOps.pad)(image, size, bilinear)
+    if resize == "crop":
+        return ImageOps.fit(image, size, bilinear)
+    ground = (_LETTERBOX_GREY if resize == "letterbox" else 0,) * len(image.getbands())
+    return ImageOps.pad(image, size, bilinear, ground)

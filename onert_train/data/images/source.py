@@ -22,7 +22,7 @@ from onert_train.ir.errors import DataError, OptionError
 from onert_train.ir.types import UNKNOWN, fits, shown
 from onert_train.model.model import Model
 
-RESIZES = ("stretch", "crop", "pad")
+RESIZES = ("stretch", "crop", "pad", "letterbox")
 CHANNEL_ORDERS = ("rgb", "bgr")
 _LARGEST_SIDE = 1 << 14
 _MOST_SENSOR_BITS = 14

@@ -107,6 +107,10 @@ class FileEditor(ABC, Generic[Key]):
         """Changes what the file declares of the node's result."""
 
     @abstractmethod
+    def set_parts(self, node: int, axis: int, parts: Sequence[range]) -> None:
+        """Makes a slice or a split take these parts of the axis, one for each of its results."""
+
+    @abstractmethod
     def set_range(self, node: int, low: Array, high: Array) -> None:
         """Changes the range of the node's result, if that is quantized."""
 

@@ -55,7 +55,7 @@ class _EditedNode:
     kind: str
     inputs: list[str]
     outputs: Sequence[str]
-    attributes: Mapping[str, int | Sequence[int]] = field(default_factory=dict)  # Besides those of `old`.
+    attributes: Mapping[str, int | Sequence[int]] = field(default_factory=dict)  # Over those of `old`.
     old: Layer | None = None
 
     @property
@@ -67,6 +67,13 @@ class _EditedNode:
         if self.old:
             changes = {NodeProto.INPUT: inputs} if tuple(self.inputs) != self.old.inputs else {}
             changes |= {NodeProto.OP_TYPE: kind} if self.kind != self.old.origin.kind else {}
+            if self.attributes:
+                kept = [
+                    x
+                    for x in self.old.message.children(NodeProto.ATTRIBUTE)
+                    if x.text(AttributeProto.NAME) not in self.attributes
+                ]
+                changes[NodeProto.ATTRIBUTE] = repeated(NodeProto.ATTRIBUTE, (edited(x, {}) for x in kept))
             chunks = edited(self.old.message, changes)
         else:
             chunks = inputs + text_fields(NodeProto.OUTPUT, *self.outputs)
@@ -127,6 +134,20 @@ class OnnxEditor(FileEditor[str]):
         operand = self.nodes[node].output
         assert operand is not None
         self._resized[self._old[node].outputs[0]] = self.graph.operands[operand].type.rank, axis, size
+
+    def set_parts(self, node: int, axis: int, parts: Sequence[range]) -> None:
+        cut, sizes = self._old[node], [len(part) for part in parts]
+        if cut.kind == "Split":
+            settings, first_opset = {"split": sizes}, 13
+        else:
+            settings, first_opset = {"starts": [parts[0].start], "ends": [parts[0].stop], "axes": [axis]}, 10
+        if self._source.file.opsets.get("", 0) < first_opset:
+            cut.attributes = settings
+        else:
+            for slot, numbers in enumerate(settings.values(), 1):
+                self.set_input(node, slot, np.array(numbers, INT64), name="head/parts")
+        rank = self.graph.operands[self.nodes[node].inputs[0] or 0].type.rank
+        self._resized |= {name: (rank, axis, size) for name, size in zip(cut.outputs, sizes, strict=True)}
 
     def set_range(self, node: int, low: Array, high: Array) -> None:
         own = self.nodes[node]

@@ -80,7 +80,7 @@ class TfliteEditor(FileEditor[int]):
         _change(self._operators, node, inputs=inputs)
         return str(tensor["name"])
 
-    def resize(self, node: int, axis: int, size: int) -> None:
+    def resize(self, node: int, axis: int, size: int, result: int = 0) -> None:
         layer, operand = self._main.layers[node], self.nodes[node].output
         assert operand is not None
         rank = self.graph.operands[operand].type.rank
@@ -89,11 +89,23 @@ class TfliteEditor(FileEditor[int]):
             is_stated = len(sizes) == rank and sizes[axis] != UNKNOWN
             return [size if at == axis and is_stated else old for at, old in enumerate(sizes)]
 
-        table = self._tensors[layer.outputs[0]]
+        table = self._tensors[layer.outputs[result]]
         fields = {name: resized(table[name]) for name in ("shape", "shape_signature") if table[name]}
-        _change(self._tensors, layer.outputs[0], **fields)
+        _change(self._tensors, layer.outputs[result], **fields)
         if layer.origin.kind == "RESHAPE" and (sizes := layer.options["new_shape"]):
             _change(self._operators, node, **options_fields("RESHAPE", new_shape=resized(sizes)))
+
+    def set_parts(self, node: int, axis: int, parts: Sequence[range]) -> None:
+        kind, sizes = self._main.layers[node].origin.kind, [len(part) for part in parts]
+        if kind == "SPLIT_V":
+            self.set_input(node, 1, np.array(sizes, INT32))
+        second = {"SLICE": sizes[0], "STRIDED_SLICE": parts[0].stop}.get(kind)
+        for slot, number in () if second is None else ((1, parts[0].start), (2, second)):
+            numbers = np.array(self.known(self.nodes[node].inputs[slot] or 0))
+            numbers[axis : axis + 1] = number
+            self.set_input(node, slot, numbers)
+        for result, size in enumerate(sizes):
+            self.resize(node, axis, size, result)
 
     def set_range(self, node: int, low: Array, high: Array) -> None:
         index = self._main.layers[node].outputs[0]

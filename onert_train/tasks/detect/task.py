@@ -26,12 +26,13 @@ from onert_train.model.model import Model
 from onert_train.tasks.detect.family import Detector
 from onert_train.tasks.detect.recipe import fit_last_layers, upper_weights
 from onert_train.tasks.detect.ssd import Ssd
+from onert_train.tasks.detect.yolo import Yolo
 from onert_train.tasks.job import reading
 from onert_train.tasks.job.job import Job
 from onert_train.tasks.task import DecidingScore, Recipe, Task
 from onert_train.training.trainer import Trainer
 
-FAMILIES: Sequence[type[Detector]] = (Ssd,)
+FAMILIES: Sequence[type[Detector]] = (Ssd, Yolo)
 
 _LEAST_LISTED = 0.25  # The score from which `predict` lists a box.
 _MOST_CLASS_WEIGHT = 10
@@ -133,7 +134,8 @@ class Detect(Task):
 
     def rows(self, job: Job, model: Model, batches: Iterable[list[Array]]) -> Iterator[list[object]]:
         yield ["sample", "class", "score", "left", "top", "right", "bottom"]
-        detector, (kind, inputs) = job.once(_recognised, model), self.read_inputs(job, model)
+        # Recognised anew, since a dynamic size is settled by now.
+        detector, (kind, inputs) = _recognised(job, model), self.read_inputs(job, model)
         settings, layout = ImagePreprocessing.of(inputs.preprocessing), inputs.x[0].layout
         assert layout
         images = (outputs for batch in batches for outputs in zip(*batch, strict=True))

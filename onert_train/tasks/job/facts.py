@@ -25,7 +25,7 @@ from onert_train.training.default_losses import Choice
 from onert_train.training.evaluation.evaluator import shown_score
 from onert_train.training.trainer import Trainer
 
-_RESIZED = {"stretch": "stretched", "crop": "cropped", "pad": "padded"}
+_RESIZED = {"stretch": "stretched", "crop": "cropped", "pad": "padded", "letterbox": "padded with grey"}
 _CLASSES_SHOWN = 20
 
 

@@ -78,8 +78,8 @@ class Options:
     offset: float | None = _inputs(p.number, "X", "after `scale`, add this")
     mean: Sequence[float] | None = _inputs(p.numbers, "X,...", "then subtract this, or one for each channel")
     std: Sequence[float] | None = _inputs(p.numbers, "X,...", "then divide by this, or one for each channel")
-    resize: str | None = _inputs(p.one_of(*RESIZES), "HOW", "stretch, crop or pad images to the model's shape "
-        "(default: stretch)")
+    resize: str | None = _inputs(p.one_of(*RESIZES), "HOW", "stretch, crop, pad (with black) or letterbox (with "
+        "grey) images to the model's shape (default: stretch; letterbox for YOLO)")
     size: Shape | None = _inputs(p.image_size, "HxW", "the images' size, for a model with dynamic dimensions",
         flag="--image-size")
     channel_order: str | None = _inputs(p.one_of(*CHANNEL_ORDERS), "ORDER", "rgb or bgr, as the model takes colours "

@@ -13,6 +13,7 @@ import numpy as np
 from onert_train.formats.tflite.metadata import schema
 from onert_train.formats.tflite.metadata.detector import Decoding, read_decoding
 from onert_train.formats.tflite.metadata.editor import MetadataEditor, label_files, units
+from onert_train.formats.tflite.metadata.ultralytics import Description
 from onert_train.formats.wire.flatbuffer import Record
 from onert_train.ir import Array, TensorType
 from onert_train.ir.errors import FileError, ShapeError
@@ -25,6 +26,10 @@ class TFLiteMetadata(Convention):
     subgraph: int = 0
 
     def read(self) -> Metadata:
+        if description := Description.of(self.entries):
+            fits = not self.new_heads and self.fits(len(description.classes), 0)
+            is_plain = self.scaled_input == 0 and not self.graph.operands[self.graph.inputs[0]].quantization
+            return Metadata(description.classes if fits else (), {"scale": 1 / 255} if is_plain else {})
         if not self.entries.get(schema.ENTRY):
             return Metadata()
         editor, at = MetadataEditor(self.entries, self.subgraph), self.scaled_input
@@ -39,6 +44,8 @@ class TFLiteMetadata(Convention):
         return Metadata(named[0] if len(named) == 1 else (), preprocessing)
 
     def rewritten(self, own: Metadata, suffix: str, dropped: list[str]) -> Mapping[str, bytes]:
+        if (description := Description.of(self.entries)) and own.classes and not self.has_new_outputs:
+            return {} if own.classes == description.classes else description.with_classes(own.classes)
         try:
             editor = MetadataEditor(self.entries, self.subgraph, dropped)
         except FileError:
