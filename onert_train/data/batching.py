@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from onert_train.data import buckets
 from onert_train.data.naming import ClassIndex, column_key, listed
 from onert_train.ir import Array, DType, Shape, TensorType
 from onert_train.ir.errors import DataError
@@ -239,6 +240,12 @@ class Samples:
         samples.data = [x.for_epoch(seed, epoch) if hasattr(x, "for_epoch") else x for x in self.data]
         return samples
 
+    def cut(self, longest: int) -> Samples:
+        """Returns the samples with their sequences cut to the bucket that holds this length."""
+        samples = copy(self)
+        samples.data = buckets.cut(self.data, longest)
+        return samples
+
     def take(self, indices: Array | slice = slice(None)) -> list[Array]:
         return [each.conform(_read(data, indices)) for each, data in self._columns]
 
@@ -250,12 +257,8 @@ class Samples:
         ]
 
     def batches(self, size: int) -> Iterator[tuple[list[LazyBatch], int]]:
-        return ((self.columns(each), len(each)) for each in self.batch_indices(size))
-
-    def batch_indices(self, size: int, order: Array | None = None, first: int = 0) -> Iterator[Array | range]:
-        """Yields the indices of each batch, the short last one included."""
-        indices = range(self.count) if order is None else order
-        return (indices[start : start + size] for start in range(first, self.count, size))
+        spans = (range(start, min(start + size, self.count)) for start in range(0, self.count, size))
+        return ((self.columns(each), len(each)) for each in spans)
 
     def check_targets(self, chunk: int = 4096) -> None:
         """Reads all bounded targets once, so that a bad label stops a run before it starts."""

@@ -67,7 +67,27 @@ class FileRows:
             buffer, position = buffer[count:], position + count
 
 
-Rows: TypeAlias = "Array | FileRows"
+class RaggedRows:
+    """Sequences that lie end to end in a flat array, and are padded to one width as they are read."""
+
+    def __init__(self, values: Array, lengths: Array, width: int, fill: int, pads_left: bool = False) -> None:
+        self.dtype, self.shape, self.lengths = values.dtype, (len(lengths), width), lengths
+        self._values, self._fill, self._pads_left = values, fill, pads_left
+        self._starts = np.cumsum(lengths, dtype=np.int64) - lengths
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: Array | slice) -> Array:
+        lengths, width = self.lengths[index][:, None], self.shape[1]
+        places = np.arange(width) - (width - lengths) * self._pads_left
+        is_real = (places >= 0) & (places < lengths)
+        batch = np.full(is_real.shape, self._fill, self.dtype)
+        batch[is_real] = take(self._values, (self._starts[index][:, None] + places)[is_real], self.dtype)
+        return batch
+
+
+Rows: TypeAlias = "Array | FileRows | RaggedRows"
 
 
 class Spool:
@@ -87,7 +107,7 @@ def take(stored: Rows, index: Array | slice, dtype: DType) -> Array:
     """Returns a C-ordered copy of some rows."""
     # What does not fit the type becomes infinite, and is reported by whoever uses it.
     with np.errstate(over="ignore", invalid="ignore"):
-        if isinstance(stored, FileRows):
+        if isinstance(stored, FileRows | RaggedRows):
             return stored[index].astype(dtype, copy=False)
         batch = stored[index].astype(dtype, order="C")
     if stored.nbytes > SMALL_BYTES:

@@ -21,6 +21,7 @@ from onert_train.data.preprocessing import Preprocessing
 from onert_train.data.tables.folders import open_tables
 from onert_train.data.tables.formats import holds_table
 from onert_train.data.tables.source import TableOptions, TablePreprocessing, Tables
+from onert_train.data.text import source as texts
 from onert_train.ir.errors import Error, FileError, OptionError
 from onert_train.model.model import Model
 
@@ -32,11 +33,17 @@ SOUNDS = Kind(
 )
 TABLES = Kind("tables", open_tables, TableOptions.__annotations__, TablePreprocessing)
 BOXES = Kind("images with boxes", open_boxes, IMAGES.options, images.ImagePreprocessing)
+TEXTS = Kind(
+    "texts",
+    texts.open_texts,
+    (*texts.TextOptions.__annotations__, *texts.SHARED_OPTIONS),
+    texts.TextPreprocessing,
+)
 ARRAYS = Kind("arrays", arrays.open_known)
-KINDS = (BOXES, ARRAYS, SOUNDS, IMAGES, TABLES)  # The first that knows the data reads it.
+KINDS = (BOXES, ARRAYS, SOUNDS, IMAGES, TEXTS, TABLES)  # The first that knows the data reads it.
 
 
-class Reading(BoxOptions, images.ImageOptions, sounds.SoundOptions, TableOptions, total=False):
+class Reading(BoxOptions, images.ImageOptions, sounds.SoundOptions, TableOptions, texts.TextOptions, total=False):
     """The keywords that say how to read files."""
 
     scale: float | None
@@ -111,9 +118,10 @@ def _open(request: Request) -> Splits:
     else:  # Arrays may have any name, and their reader tells what is missing.
         kind, splits = ARRAYS, arrays.open_arrays(request)
     # Held-out data may be of another kind than the training data, whose options it is given.
-    for other in () if request.prefers_held_out else KINDS:
-        for name in () if other is kind or (other is TABLES and request.label_table) else other.options:
-            if name not in kind.options and request.reading.get(name) not in (None, (), []):
+    allowed = {*kind.options, *(TABLES.options if request.label_table else ())}
+    for other in () if request.prefers_held_out else sorted(KINDS, key=lambda each: each is TEXTS):
+        for name in other.options:
+            if name not in allowed and request.reading.get(name) not in (None, (), []):
                 origin = data if isinstance(data, Path) else "the data"
                 raise OptionError(
                     f"`{name}` applies to {other.name}, but {origin} holds {kind.name}. Leave it out."

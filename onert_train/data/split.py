@@ -166,7 +166,7 @@ def clusters(x: Sequence[SampleView], classes: Sequence[Array], originals: Array
         for rows in classes:
             if len(distinct := rows[originals[rows] == rows]) > 2:
                 sketches = np.concatenate([_sketches(view.subset(distinct)) for view in measured], axis=1)
-                first[distinct] = distinct[_components(len(distinct), _links(sketches))]
+                first[distinct] = distinct[components(len(distinct), _links(sketches))]
     return first[originals]
 
 
@@ -224,7 +224,7 @@ def _squares(vectors: Array) -> Array:
     return np.asarray(np.einsum("ij,ij->i", vectors, vectors))
 
 
-def _components(count: int, links: Array) -> Array:
+def components(count: int, links: Array) -> Array:
     """Returns the lowest point that each point is connected to."""
     roots = np.arange(count)
     while (apart := (ends := roots[links])[0] != ends[1]).any():

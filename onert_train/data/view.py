@@ -68,6 +68,8 @@ class SampleView:
     key: tuple[int, int] | None = None  # The seed and the epoch.
     # Makes the samples of a stored batch, as features are made of waveforms. It follows augmentation.
     transform: Callable[[Array], Array] | None = None
+    # Of each stored sequence without the padding at its end, if the model allows that to be cut off. See `buckets`.
+    lengths: Array | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.stored if self.rows is None else self.rows)
@@ -104,6 +106,8 @@ class SampleView:
                 for change in self.augment:
                     change(batch[at, ...], random)
         batch = (self.transform(batch) if self.transform else batch).astype(self.dtype, copy=False)
+        if self.lengths is not None:
+            batch = batch[:, : self.sample_shape[0]]
         batch = batch.reshape(len(batch), *self.sample_shape)
         if self.scale != 1:
             batch *= self.scale

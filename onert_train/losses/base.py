@@ -84,6 +84,7 @@ class Loss(ABC):
     # True runs each batch as one micro-batch. False vouches that no sample's values depend on another sample,
     # and None has that proved.
     relates_samples: bool | None = None
+    samples_per_class = 1  # So many of a class share a batch. The class is the first target.
     reads_logits = True  # False saves the analysis of what the outputs hold.
     # It decides which metrics apply by name. Only a loss with one output and one target has a kind.
     kind: Kind | None = None

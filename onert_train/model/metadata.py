@@ -50,6 +50,15 @@ class Metadata(NamedTuple):
         raise FileError("it is damaged. Give the class names and the preprocessing again")
 
 
+class Vocabulary(NamedTuple):
+    """The tokenizer that a file's metadata describes."""
+
+    kind: str  # "wordpiece", "regex" or "sentencepiece".
+    content: bytes
+    pattern: str  # Of what lies between words.
+    inputs: tuple[str, ...]  # What the metadata calls the model's inputs.
+
+
 def class_names(given: object) -> tuple[str, ...]:
     # A set has no order, and a mapping's keys may not stand in that of its values.
     if isinstance(given, str | bytes | Set | Mapping) or not isinstance(given, Iterable):
@@ -124,6 +133,10 @@ class Convention(ABC):
     @abstractmethod
     def rewritten(self, own: Metadata, suffix: str, dropped: list[str]) -> Mapping[str, bytes]:
         """Returns the entries that must change to state `own`, and lists what cannot be made true."""
+
+    def vocabulary(self) -> Vocabulary | None:
+        """Returns the tokenizer that applications use, if the entries have one. Raises `FileError`."""
+        return None
 
     def stated(self) -> Metadata:
         with suppress(FileError):

@@ -28,7 +28,8 @@ from onert_train.tasks.recipe import class_weights as weighing
 from onert_train.tasks.recipe.probe import fit_head
 from onert_train.tasks.recipe.scaling import require_scaling
 from onert_train.tasks.regress import has_real_labels
-from onert_train.tasks.task import DecidingScore, Task, plain_losses
+from onert_train.tasks.task import DecidingScore, Recipe, Task, plain_losses
+from onert_train.tasks.text import reads_text, text_recipe, with_new_head
 from onert_train.training.answers import class_order
 from onert_train.training.trainer import Trainer
 
@@ -37,7 +38,7 @@ _SUM_SLACK = 1e-3  # A row of probabilities misses a sum of one by less.
 
 class Classify(Task):
     name = "classify"
-    data = "a folder of images or sounds for each class, or a table or arrays with a class for each sample"
+    data = "a folder of images or sounds for each class, or texts, a table or arrays with a class for each sample"
     is_general = True
 
     def fits(self, job: Job, model: Model) -> str:
@@ -46,6 +47,9 @@ class Classify(Task):
         changes_head = job.options.new_head or job.options.add_classes
         return "the labels are classes" if changes_head or not has_real_labels(job, model) else ""
 
+    def recipe(self, job: Job, model: Model) -> Recipe:
+        return text_recipe(job, model, 5e-5, 60) if reads_text(job, model) else Recipe()
+
     def change_head(self, job: Job, model: Model) -> Model:
         if not (classes := job.once(reading.Files, model).source.classes):
             option = "new_head" if job.options.new_head else "add_classes"
@@ -53,6 +57,8 @@ class Classify(Task):
                 f"`{option}=True` needs labels that are class names or numbers, and these are real values."
             )
         if job.options.new_head:
+            if reads_text(job, model):
+                return with_new_head(job, model, classes)
             return replace_head(model, classes, seed=job.options.seed)
         return _with_more_classes(job, model, classes)
 

@@ -8,10 +8,13 @@ from math import prod
 from typing import Any, NamedTuple, cast
 from warnings import warn
 
+import numpy as np
+
 from onert_train.compiler.target import Target
 from onert_train.data import SampleView
+from onert_train.data.buckets import batch_of
 from onert_train.data.matching import lost_levels, sized_for, tensor_specs
-from onert_train.ir import Array
+from onert_train.ir import Array, Shape
 from onert_train.ir.errors import DataError
 from onert_train.ir.progress import showing, tracked
 from onert_train.metrics.streaming import applies
@@ -95,6 +98,10 @@ def predict(
     return Predictions(total, inputs.name_of, model.classes, batches, rows)
 
 
+def _padded(y: Array, shape: Shape) -> Array:
+    return np.pad(y, [(0, 0), *((0, full - size) for full, size in zip(shape, y.shape[1:], strict=True))])
+
+
 def _outputs(session: Session, model: Model, x: Sequence[SampleView]) -> Iterator[list[Array]]:
     """Yields the outputs for a few samples at a time, each with samples along axis 0."""
     total, graph = len(x[0]), model.graph
@@ -111,9 +118,11 @@ def _outputs(session: Session, model: Model, x: Sequence[SampleView]) -> Iterato
     shapes_of_first = None
     step = invocations * model_batch
     for start in tracked(range(0, total, step), "predicting", total, lambda at: min(step, total - at)):
-        batch = [each[start : start + step] for each in x]
+        batch = [each[:] for each in batch_of(x, slice(start, start + step))]
         size = len(batch[0])
         results = [y if y.shape[:1] == (size,) else y.reshape(size, -1) for y in session.run(batch)]
+        if batch[0].shape[1:] != x[0].sample_shape:  # An output for each token gets its padding back.
+            results = [_padded(y, spec.sample_shape) for y, spec in zip(results, outputs, strict=True)]
         found = [y.shape[1:] for y in results]
         if found != (shapes_of_first := shapes_of_first or found):
             raise DataError(

@@ -8,7 +8,9 @@ import numpy as np
 
 from onert_train.data import Dataset
 from onert_train.data.audio.front_ends import FrontEnd, spectrogram
+from onert_train.data.buckets import batch_of
 from onert_train.data.rows import stretches
+from onert_train.data.text.source import text_of
 from onert_train.ir import Array
 from onert_train.ir.text import shortened
 from onert_train.model.model import Model
@@ -36,6 +38,10 @@ def _image(job: Job, data: Dataset, row: int) -> str:
     return samples.image(pixels(data, row)) if layout and (is_image or layout.channels == 3) else ""
 
 
+def _text(job: Job, data: Dataset, row: int) -> str:
+    return (text := text_of(data.x[0], row)) and samples.text(text)
+
+
 def _spectrogram(job: Job, data: Dataset, row: int) -> str:
     x = data.x[0]
     if not isinstance(x.transform, FrontEnd):
@@ -45,7 +51,7 @@ def _spectrogram(job: Job, data: Dataset, row: int) -> str:
 
 
 # Each draws one sample with `report.samples`, or returns "" for data of another kind. The first drawing counts.
-DRAWINGS: Sequence[Callable[[Job, Dataset, int], str]] = (_spectrogram, _image)
+DRAWINGS: Sequence[Callable[[Job, Dataset, int], str]] = (_text, _spectrogram, _image)
 
 
 def outputs(trainer: Trainer, data: Dataset, original: Model | None = None) -> Iterator[list[Array]]:
@@ -54,7 +60,8 @@ def outputs(trainer: Trainer, data: Dataset, original: Model | None = None) -> I
     runner = engine.evaluator
     if original:
         runner = Evaluator.of(original, engine.losses, engine.factory, engine.batch_size)
-    return (runner.predict([x[rows] for x in data.x]) for rows in stretches(data.x[0].shape))
+    step = min(next(stretches(data.x[0].shape)).stop, engine.batch_size)
+    return (runner.predict(batch_of(data.x, slice(at, at + step))) for at in range(0, data.size, step))
 
 
 def mistakes(

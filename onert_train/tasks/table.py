@@ -6,6 +6,7 @@ from onert_train.ir.errors import OptionError
 from onert_train.model.model import Model
 from onert_train.tasks.classify import Classify
 from onert_train.tasks.detect.task import Detect
+from onert_train.tasks.embed.task import Embed
 from onert_train.tasks.job.job import Job
 from onert_train.tasks.regress import Regress
 from onert_train.tasks.task import Task
@@ -17,6 +18,7 @@ TASKS: dict[str, Task] = {
         Detect(),
         Classify(),
         Regress(),
+        Embed(),
     )
 }
 

@@ -12,6 +12,7 @@ from onert_train.compiler import output_activation
 from onert_train.compiler.target import Target
 from onert_train.data import Dataset
 from onert_train.data.batching import Samples
+from onert_train.data.buckets import batch_of
 from onert_train.data.classes import class_count
 from onert_train.data.matching import tensor_specs
 from onert_train.ir import Array, Graph
@@ -119,7 +120,7 @@ def outputs(
         )
     starts = range(0, data.size, _BATCH)
     for start in tracked(starts, "running the model", data.size, lambda at: min(_BATCH, data.size - at)):
-        x = [view.subset(np.arange(start, min(start + _BATCH, data.size))) for view in data.x]
+        x = batch_of(data.x, slice(start, start + _BATCH))
         chosen = predictors.for_inputs(x)
         y = chosen.run(Samples((chosen.inputs, x)), _BATCH)[0]
         yield y.reshape(len(x[0]), -1, y.shape[-1])

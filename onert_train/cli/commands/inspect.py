@@ -117,7 +117,7 @@ def _show_metadata(job: Job, model: ot.Model) -> None:
 def _shown(value: object) -> str:
     if isinstance(value, list | tuple):
         return shortened(",".join(map(_shown, value)))
-    return f"{value:g}" if isinstance(value, float) else str(value)
+    return f"{value:g}" if isinstance(value, float) else shortened(str(value))
 
 
 def _show_reference(job: Job, model: ot.Model, backends: Mapping[int, Collection[str]]) -> None:

@@ -26,7 +26,7 @@ def open_tables(request: Request) -> Splits | None:
     """Opens a table, or a folder that holds any."""
     data, labels, tables = request.data, request.labels, Tables.of(request)
     if not holds_table(data):
-        if not (data.is_dir() and (paths := _find(folder := innermost(data)))):
+        if not (data.is_dir() and (paths := find_tables(folder := innermost(data)))):
             return None
         if labels is None:
             return _open_folder(folder, paths, tables, request.has_labels)
@@ -48,7 +48,7 @@ def open_tables(request: Request) -> Splits | None:
     return split._replace(labels=lambda: found), None
 
 
-def _find(folder: Path) -> list[Path]:
+def find_tables(folder: Path) -> list[Path]:
     """Lists the tables in a folder and below it. Beside other kinds, a .txt is a note."""
     found = sorted(_tables(folder, _MAX_DEPTH), key=lambda path: natural_order(str(path)))
     kinds = {path.parent for path in found if path.suffix.lower() != ".txt"}
@@ -70,7 +70,7 @@ def _tables(folder: Path, depth: int) -> list[Path]:
 
 
 def _open_folder(root: Path, paths: list[Path], tables: Tables, has_labels: bool) -> Splits:
-    main, *others = _by_split(root, paths)
+    main, *others = by_split(root, paths)
     pair = _pair(main)
     if not has_labels:
         return _split(root, [tables.sheet(path, False) for path in (pair[:1] if pair else main)]), None
@@ -119,7 +119,7 @@ def _split_in(name: str) -> SplitName:
     return next((SPLITS[word] for word in words_in(name) if word in SPLITS), "")
 
 
-def _by_split(root: Path, paths: list[Path]) -> list[list[Path]]:
+def by_split(root: Path, paths: list[Path]) -> list[list[Path]]:
     found = defaultdict[SplitName, list[Path]](list)
     for path in paths:
         found[_split_in(_names(root, path)[0])].append(path)

@@ -92,7 +92,13 @@ class Options:
     duration: float | None = _inputs(p.positive, "SECONDS", "a sound's length, for a model with dynamic dimensions")
     silence_db: float | None = _inputs(p.number, "DB", "leave out a recording's windows that are this much quieter "
         "than its loudest; 0 keeps all (default: 20)")
+    tokenizer: Path | None = _inputs(p.path, "FILE", "the tokenizer.json for a table of texts (default: as saved "
+        "with the model, or the vocabulary in its metadata)")
+    max_length: int | None = _inputs(p.at_least(1), "N", "cut texts to so many tokens (default: the model's or the "
+        "tokenizer's limit, or else 512)")
 
+    text_column: Sequence[str | int] | None = _tables(p.columns, "WHICH,...", "the column of texts, or the two of "
+        "pairs (default: found from the table)")
     label_column: str | int | None = _tables(p.column, "WHICH", "the name of a table's column of labels, or its "
         "position from 0", is_common=True)
     ignore_columns: Sequence[str | int] | None = _tables(p.columns, "WHICH,...", "names or positions to leave out")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any, cast
@@ -11,6 +11,7 @@ import numpy as np
 
 from onert_train.data import Dataset, SampleView
 from onert_train.data.dataset import assemble, assemble_like
+from onert_train.data.kinds import Split
 from onert_train.data.source import Reading, open_source
 from onert_train.data.split import digests
 from onert_train.ir.errors import DataError, OptionError
@@ -61,7 +62,9 @@ def read(job: Job, model: Model) -> Dataset:
     return data
 
 
-def read_held_out(job: Job, model: Model, train: Dataset) -> Dataset | None:
+def read_held_out(
+    job: Job, model: Model, train: Dataset, adapt: Callable[[Split], Split] = lambda part: part
+) -> Dataset | None:
     """Reads `validation`, or else the held-out part that came with the data, as the training data was read."""
     part, reason = job.once(Files, model).source.held_out, "found with the data; `validation` changes it"
     if job.options.validation is not None:
@@ -71,7 +74,7 @@ def read_held_out(job: Job, model: Model, train: Dataset) -> Dataset | None:
         part, reason = open_source(job.options.validation, like, reading, prefers_held_out=True).main, ""
     if part is None:
         return None
-    validation, inputs = assemble_like(train, part, model)
+    validation, inputs = assemble_like(train, adapt(part), model)
     job.fact("Validation", f"{validation.x[0].origin}: {count(validation.size, 'sample')}", reason)
     state_cautions(job, inputs)
     _state_mixed_types(job, train, validation)

@@ -22,7 +22,7 @@ class FeatureCache:
     """Features in memory or on disk. Without room they are computed every time, which gives the same numbers."""
 
     def __init__(self, steps: CachedSteps, samples: int, memory: int) -> None:
-        self._steps = steps
+        self.steps = steps
         tensor_specs = steps.rest.spec.inputs
         self._record = np.dtype(
             [
@@ -54,13 +54,15 @@ class FeatureCache:
     def holds(self, indices: Array | range) -> bool:
         return self._store is not None and bool(self._known[indices].all())
 
-    def features(self, indices: Array | range, inputs: Sequence[LazyBatch]) -> list[Array]:
-        """Returns the features of these samples. `inputs` is read only on a miss."""
+    def features(
+        self, indices: Array | range, inputs: Sequence[LazyBatch], steps: CachedSteps
+    ) -> list[Array]:
+        """Returns the features of these samples. Only a miss reads `inputs`, with the `steps` for their shapes."""
         size, store = self._record.itemsize, self._store
         if store is not None and self.holds(indices):
             records = np.frombuffer(store.gather(np.asarray(indices).tolist(), size), self._record)
             return [np.array(records[name], order="C") for name in self._record.names or ()]
-        outputs = self._steps.run_frozen(inputs, len(indices))
+        outputs = steps.run_frozen(inputs, len(indices))
         if store is not None:
             try:
                 for index, *parts in zip(np.asarray(indices).tolist(), *outputs, strict=True):

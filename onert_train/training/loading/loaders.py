@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from itertools import product
 from numbers import Number
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 from zlib import crc32
 
 import numpy as np
@@ -16,7 +16,8 @@ import numpy as np
 from onert_train.compiler.memory.allowance import Allowance
 from onert_train.compiler.training.updates import Update
 from onert_train.data.batching import Samples, prefetched
-from onert_train.ir import Array
+from onert_train.data.buckets import lengths_of
+from onert_train.ir import Array, Shape
 from onert_train.ir.errors import DataError
 from onert_train.ir.progress import tracked
 from onert_train.ir.types import LazyBatch
@@ -24,7 +25,8 @@ from onert_train.runtime.executors.trainable import StepResult
 from onert_train.runtime.specializations import Specializations, with_batch
 from onert_train.training.checkpoints.provenance import Digests, combined, sample_digests
 from onert_train.training.loading.feature_cache import FeatureCache
-from onert_train.training.steps import CompiledSteps
+from onert_train.training.loading.samplers import Epoch, Sampler
+from onert_train.training.steps import CachedSteps, CompiledSteps
 
 _SAMPLES_IN_FINGERPRINT = 8
 
@@ -61,27 +63,6 @@ class Batch(NamedTuple):
     def train(self, update: Update | None, dropout_key: tuple[int, int]) -> StepResult:
         """Runs the training step, which returns the gradients if there is no update."""
         return self.steps.train(update, self.columns, self.size, dropout_key, self.sample_weights)
-
-
-class Epoch(NamedTuple):
-    """All that the order and the augmentation depend on, so that a resumed run sees what an unbroken one would."""
-
-    seed: int
-    number: int
-    shuffles: bool
-    start: int = 0  # The samples that it has been through already.
-
-
-# Gives the indices of each batch that is left of an epoch, or without one of a pass for evaluation.
-Sampler: TypeAlias = Callable[[Samples, int, Epoch | None], Iterable[Array | range]]
-
-
-def uniform_sampler(samples: Samples, batch_size: int, epoch: Epoch | None) -> Iterator[Array | range]:
-    """Takes each sample once: in order, or shuffled if the epoch says so."""
-    order = None
-    if epoch and epoch.shuffles:
-        order = np.random.default_rng([epoch.seed, epoch.number]).permutation(samples.count)
-    return samples.batch_indices(batch_size, order, epoch.start if epoch else 0)
 
 
 class DataLoader(ABC):
@@ -125,7 +106,6 @@ def make_loader(
     x: Any,
     y: Any = None,
     sample_weights: Any = None,
-    sampler: Sampler = uniform_sampler,
 ) -> DataLoader:
     """Opens the data. Without `y`, `x` is a tuple of inputs, labels and perhaps weights, or batches of those."""
     dataset = x if y is None and _is_one_set(x) else None
@@ -133,7 +113,7 @@ def make_loader(
         x, y, *own = dataset
         sample_weights = own[0] if own and sample_weights is None else sample_weights
     if y is not None:
-        loader = _ArrayLoader(specializations, batch_size, allowance, sampler, x, y, sample_weights)
+        loader = _ArrayLoader(specializations, batch_size, allowance, x, y, sample_weights)
         loader.dataset = dataset
         return loader
     if (
@@ -153,6 +133,10 @@ def _is_repeatable(data: Any, is_training: bool) -> bool:
     # Any other lazy array might be augmenting its samples.
     is_plain = not is_training and hasattr(data, "for_epoch")
     return isinstance(data, np.ndarray) or is_plain or getattr(data, "is_repeatable", False)
+
+
+def _shapes_of(cached: CachedSteps) -> list[Shape]:
+    return [each.sample_shape for each in cached.rest.spec.inputs]
 
 
 def _fingerprint(columns: Sequence[LazyBatch], count: int) -> str:
@@ -183,13 +167,12 @@ class _ArrayLoader(DataLoader):
         specializations: Specializations[CompiledSteps],
         batch_size: int,
         allowance: Allowance,
-        sampler: Sampler,
         x: Any,
         y: Any,
         sample_weights: Any,
     ) -> None:
         self._specializations, self._batch_size = specializations, batch_size
-        self._sampler, self._reads_ahead = sampler, allowance.is_unlimited
+        self._reads_ahead = allowance.is_unlimited
         self._shapes = shapes = specializations.shapes_of(x)
         self._is_dynamic = specializations.has_dynamic_batch(shapes)
         self._steps = specializations.for_shapes(
@@ -202,6 +185,10 @@ class _ArrayLoader(DataLoader):
         self._inputs = len(self._steps.spec.inputs)
         self.size = self._samples.count
         self._lock: AbstractContextManager[object] = nullcontext()
+        self._lengths = lengths_of(self._samples.data)
+        per_class = self._steps.spec.objective.losses[0].samples_per_class
+        classes = self._samples.columns()[self._inputs][:].reshape(-1) if per_class > 1 else None
+        self._sampler = Sampler(self.size, batch_size, self._lengths, classes, per_class)
 
     def prepare(self, passes: int, is_training: bool) -> None:
         self._samples.check_targets()
@@ -226,35 +213,49 @@ class _ArrayLoader(DataLoader):
 
     def cache_features(self, memory: int, is_training: bool, lock: AbstractContextManager[object]) -> int:
         inputs = self._samples.data[: self._inputs]
-        if all(_is_repeatable(data, is_training) for data in inputs) and (
-            cached := self._steps.from_features
-        ):
+        if all(_is_repeatable(data, is_training) for data in inputs) and (cached := self._cached_steps()):
             self._lock = lock
             self.cache = FeatureCache(cached, self._samples.count, memory - cached.reserved_bytes)
         return self.cache.nbytes if self.cache and self.cache.is_in_memory else 0
+
+    def _cached_steps(self) -> CachedSteps | None:
+        """Returns None if features do not pay, or have the length of their batch's bucket."""
+        cached = self._steps.from_features
+        if cached is None or self._lengths is None:
+            return cached
+        shortest = self._steps_for(self._samples.cut(self._lengths.min()), self._batch_size).from_features
+        return cached if shortest and _shapes_of(shortest) == _shapes_of(cached) else None
 
     def read(self, epoch: Epoch | None = None) -> Iterator[Batch]:
         if self.cache is not None:
             self.cache.notice_changes(self._samples.data[: self._inputs])
         samples = self._samples.for_epoch(epoch.seed, epoch.number) if epoch else self._samples
-        batches = ((x, self._columns(samples, x)) for x in self._sampler(samples, self._batch_size, epoch))
-        for indices, columns in prefetched(batches) if self._reads_ahead else batches:
-            steps = self._steps_for(len(indices)) if self._is_dynamic else self._steps
+        batches = ((x, *self._columns(samples, x)) for x in self._sampler.batches(epoch))
+        for indices, cut, columns in prefetched(batches) if self._reads_ahead else batches:
+            steps = self._steps_for(cut, len(indices))
             batch = Batch.of(steps, columns, len(indices), indices)
-            if self.cache is not None and steps is self._steps and steps.from_features is not None:
+            is_usual = steps is self._steps or self._lengths is not None
+            if self.cache is not None and is_usual and (cached := steps.from_features) is not None:
                 with self._lock:  # The frozen layers may have to run.
-                    outputs = self.cache.features(indices, columns[: self._inputs])
+                    outputs = self.cache.features(indices, columns[: self._inputs], cached)
                 columns = [*outputs, *batch.columns[self._inputs :]]
-                batch = batch._replace(steps=steps.from_features.rest, columns=columns, uncached=batch)
+                batch = batch._replace(steps=self.cache.steps.rest, columns=columns, uncached=batch)
             yield batch
 
-    def _columns(self, samples: Samples, indices: Array | range) -> list[LazyBatch]:
+    def _columns(self, samples: Samples, indices: Array | range) -> tuple[Samples, list[LazyBatch]]:
+        if self._lengths is not None:
+            samples = samples.cut(self._lengths[indices].max())
         columns = samples.columns(indices)
         if not self._reads_ahead or (self.cache is not None and self.cache.holds(indices)):
-            return columns
-        return [column[:] for column in columns]
+            return samples, columns
+        return samples, [column[:] for column in columns]
 
-    def _steps_for(self, count: int) -> CompiledSteps:
+    def _steps_for(self, samples: Samples, count: int) -> CompiledSteps:
+        if self._lengths is not None:
+            shapes = tuple(x.shape for x in samples.data[: self._inputs])
+            return self._specializations.for_shapes(with_batch(shapes, count))
+        if not self._is_dynamic:
+            return self._steps
         steps = self._specializations.for_shapes(with_batch(self._shapes, count))
         ours, usual = steps.spec, self._steps.spec
         if steps is not self._steps and (ours.inputs, ours.targets) != (usual.inputs, usual.targets):

@@ -17,7 +17,7 @@ from onert_train.formats.tflite.metadata.ultralytics import Description
 from onert_train.formats.wire.flatbuffer import Record
 from onert_train.ir import Array, TensorType
 from onert_train.ir.errors import FileError, ShapeError
-from onert_train.model.metadata import Convention, Metadata, as_preprocessing, is_same, normalization, warn
+from onert_train.model.metadata import Convention, Metadata, Vocabulary, as_preprocessing, is_same, normalization, warn
 from onert_train.ops.detection import post_process
 
 
@@ -42,6 +42,19 @@ class TFLiteMetadata(Convention):
         if (audio := _audio(editor.main)) and audio["sample_rate"] and audio["channels"] <= 1:
             preprocessing["sample_rate"] = audio["sample_rate"]
         return Metadata(named[0] if len(named) == 1 else (), preprocessing)
+
+    def vocabulary(self) -> Vocabulary | None:
+        editor = MetadataEditor(self.entries, self.subgraph)
+        inputs = editor.main["inputs"]
+        for unit in (
+            *editor.main["input_process_units"],
+            *(x for each in inputs for x in each["process_units"]),
+        ):
+            if (kind := schema.TOKENIZERS.get(unit["options_type"])) and (options := unit["options"]):
+                content = b"".join(map(editor.content, options["vocab_file"][:1]))
+                pattern = options["delim_regex_pattern"] if kind == "regex" else ""
+                return Vocabulary(kind, content, pattern or "", tuple(each["name"] or "" for each in inputs))
+        return None
 
     def rewritten(self, own: Metadata, suffix: str, dropped: list[str]) -> Mapping[str, bytes]:
         if (description := Description.of(self.entries)) and own.classes and not self.has_new_outputs:

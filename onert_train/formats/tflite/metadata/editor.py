@@ -29,8 +29,11 @@ class MetadataEditor:
         self._old_files = dict(self._files)
         self.main: Record = next(iter(self.model["subgraphs"][subgraph:]), Record(schema.SUBGRAPH))
 
+    def content(self, file: Record) -> bytes:
+        return self._old_files.get(file["name"], b"")
+
     def lines(self, file: Record) -> list[str]:
-        text = self._old_files.get(file["name"], b"").decode("utf-8-sig", "replace").removesuffix("\n")
+        text = self.content(file).decode("utf-8-sig", "replace").removesuffix("\n")
         return [line.strip() for line in text.split("\n")] if text else []
 
     def describe_classifier(self, channels: int) -> None:

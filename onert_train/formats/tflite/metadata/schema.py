@@ -11,6 +11,7 @@ RGB, GRAYSCALE = 1, 2
 FEATURES, IMAGE, AUDIO = 1, 2, 4  # Tags of content.
 BOXES, BOUNDARIES = 3, 1  # The tag of boxes, and their type if they are given by their sides.
 NORMALIZATION, CALIBRATION, THRESHOLD = 1, 2, 3  # Tags of process units.
+TOKENIZERS = {4: "wordpiece", 5: "sentencepiece", 6: "regex"}
 
 FILE = TableLayout(
     "AssociatedFile", name="string", description="string", type="b", locale="string", version="string"

@@ -1,0 +1,1 @@
+"""Tables of texts, as a model's tokens."""

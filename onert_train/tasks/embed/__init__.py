@@ -1,0 +1,1 @@
+"""Embedding: samples that belong together get vectors that are near each other."""
