@@ -102,7 +102,7 @@ def _first(items: Sequence[str]) -> str:
 
 def state_inputs(job: Job, inputs: Inputs, model: Model) -> None:
     used = ImagePreprocessing.of(inputs.preprocessing)
-    for x in inputs.x:
+    for x in inputs.x[: 1 if inputs.description else None]:  # A description covers all the inputs.
         stored = inputs.description or shown_type(x.stored.dtype, x.stored.shape)
         job.fact("Inputs", f"{x.origin}: {stored}{_reshaping(x)}")
     state_cautions(job, inputs)
