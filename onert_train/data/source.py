@@ -43,7 +43,9 @@ ARRAYS = Kind("arrays", arrays.open_known)
 KINDS = (BOXES, ARRAYS, SOUNDS, IMAGES, TEXTS, TABLES)  # The first that knows the data reads it.
 
 
-class Reading(BoxOptions, images.ImageOptions, sounds.SoundOptions, TableOptions, texts.TextOptions, total=False):
+class Reading(
+    BoxOptions, images.ImageOptions, sounds.SoundOptions, TableOptions, texts.TextOptions, total=False
+):
     """The keywords that say how to read files."""
 
     scale: float | None

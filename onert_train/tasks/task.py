@@ -35,6 +35,7 @@ class Recipe:
     most_epochs_unvalidated: int = 20
     # If set, the run is planned for about so many updates, within those bounds, and the rate falls to 0 on a cosine.
     updates: int = 0
+    fewest_epochs: int = 5  # Of such a run.
 
 
 class DecidingScore(NamedTuple):

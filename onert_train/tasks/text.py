@@ -63,4 +63,5 @@ def text_recipe(job: Job, model: Model, rate: float, updates: int) -> Recipe:
         {"freeze": [w.name for w in tables]} if freezes else {},
         rates=[_ADAPTER_RATE if has_adapters else rate],
         updates=updates,
+        fewest_epochs=2,
     )

@@ -26,8 +26,6 @@ from onert_train.training.evaluation.scores import Scorer
 from onert_train.training.fit.loop import History
 from onert_train.training.trainer import Callback, Trainer
 
-_FEWEST_PLANNED_EPOCHS = 5
-
 
 class Training:
     """A trainer, with the choices for its `fit`. Making it runs the trials of the learning rate."""
@@ -118,7 +116,7 @@ class Training:
         most = self._recipe.most_epochs if is_validated else self._recipe.most_epochs_unvalidated
         if planned := self._recipe.updates:
             samples = planned * options.batch_size * options.accumulate
-            most = min(max(ceil_div(samples, self._train.size), _FEWEST_PLANNED_EPOCHS), most)
+            most = min(max(ceil_div(samples, self._train.size), self._recipe.fewest_epochs), most)
         self._epochs = options.epochs or (1 if self._is_manual else most)
         self._patience = options.patience or (None if self._is_manual else self._epochs + 1)
         if options.monitor and not self._patience:

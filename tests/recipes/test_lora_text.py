@@ -20,9 +20,9 @@ def test_two_epochs_teach_minilm_the_example(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(sys, "argv", ["lora_text.py", "--epochs", "2", "--output", str(tmp_path)])
     RECIPE["main"]()
     printed = capsys.readouterr().out
-    before, after = map(int, re.findall(r"^(?:Before|After): +accuracy (\d+)", printed, re.M))
+    before, after = map(float, re.search(r"^accuracy +([\d.]+)% +([\d.]+)%", printed, re.M).groups())
     assert after > max(before, 60)
     adapter = tmp_path / "adapter.safetensors"
-    assert adapter.stat().st_size < 2**19
+    assert adapter.stat().st_size < 2**20  # Half of it is the tokenizer.
     for model in (ot.load_adapter(ot.load(original), adapter), ot.load(tmp_path / "model.onnx")):
         assert model.classes == ("account", "billing", "delivery")

@@ -22,6 +22,8 @@ from onert_train.ir.errors import DataError, Error, OptionError
 from onert_train.model.metadata import Vocabulary
 from onert_train.tasks.embed.objective import Contrastive, nearest
 from onert_train.training.loading.samplers import Epoch, Sampler
+from tests.formats.tflite_files import Sketch, ints, normal
+from tests.formats.tflite_files import options as table_of
 
 TOPICS = ("ant", "bee", "cow")
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *(f"{x}{n}" for x in (*TOPICS, "um") for n in range(4))]
@@ -114,7 +116,9 @@ def test_an_encoder_becomes_a_classifier_that_needs_no_flags(files, tmp_path, tr
     result = tune(files, export, new_head=True, report=page, **options)
     logits, _ = in_onnxruntime(files, export)
     assert np.mean(logits.argmax(1) == np.arange(30) % 3) > 0.9
-    np.testing.assert_allclose(next(ot.predict(export, files / "test.csv", progress=False).batches())[0], logits, atol=1e-3)
+    np.testing.assert_allclose(
+        next(ot.predict(export, files / "test.csv", progress=False).batches())[0], logits, atol=1e-3
+    )
     scores = ot.evaluate(export, wrong, **QUIET).scores
     assert scores["loss"] == pytest.approx(result.history["val_loss"][-1], rel=1e-3)
     assert "ant1 ant2 ant3 &lt;b&gt;" in page.read_text()
@@ -127,7 +131,7 @@ def test_embedding_brings_neighbours_together(files, tmp_path, data):
     options = {"data": table(tmp_path / "pairs.csv", pairs, ("query", "answer"))}
     options = options if data == "pairs" else {"task": "embed"}
     page = tmp_path / "report.html"
-    tune(files, export, learning_rate=0.03, epochs=6, batch_size=24, report=page, force=True, **options)
+    tune(files, export, learning_rate=0.1, epochs=10, batch_size=24, report=page, force=True, **options)
     before, after = (vectors_in_onnxruntime(files, each) for each in (files / "encoder.onnx", export))
     assert neighbour_accuracy(after) > max(neighbour_accuracy(before) + 0.2, 0.85)
     scores = ot.evaluate(export, files / "test.csv", **QUIET).scores
@@ -149,7 +153,9 @@ def test_images_are_embedded_and_keep_the_models_output(tmp_path):
     model = builder.finish(builder.dense(builder.flatten(builder.input((1, 4, 4, 3))), 8))
     options = {"task": "embed", "scale": 2 / 255, "offset": -1, "learning_rate": 0.03, "epochs": 15}
     result = ot.finetune(model, tmp_path / "images", export=export, **options, **QUIET)
-    assert result.comparison.after["neighbour_accuracy"] > 0.9 > result.comparison.before["neighbour_accuracy"]
+    assert (
+        result.comparison.after["neighbour_accuracy"] > 0.9 > result.comparison.before["neighbour_accuracy"]
+    )
     assert Interpreter(str(export)).get_output_details()[0]["shape"].tolist() == [1, 8]
     assert not ot.load(export).classes
 
@@ -229,18 +235,21 @@ def test_missing_choices_are_asked_for_and_cut_texts_reported(files):
 
 
 def test_a_tflite_files_own_vocabulary_is_used_and_kept(files, tmp_path):
-    builder, words = ot.Builder(), ["<PAD>", "<START>", "<UNKNOWN>", *WORDS[4:]]
-    rows = builder.weight(np.random.default_rng(0).normal(size=(len(words), 16)).astype("f"))
-    scores = builder.softmax(builder.dense(rows[builder.input((1, 16), "int32")].mean(1), 2))
+    s, words = Sketch(), ["<PAD>", "<START>", "<UNKNOWN>", *WORDS[4:]]
+    x = s.operator("GATHER", [normal(len(words), 16), s.input(1, 16, dtype="int32")], table_of("Gather"))
+    x = s.operator("MEAN", [x, ints(1)], table_of("Reducer"))
+    x = s.operator("FULLY_CONNECTED", [x, normal(2, 16), normal(2)], table_of("FullyConnected"))
+    s.operator("SOFTMAX", [x], table_of("Softmax", beta=1.0))
     vocabulary = [Record(schema.FILE, name="vocab.txt", type=5)]
     unit = schema.tagged(schema.UNIT, "options", 6, delim_regex_pattern=r"[^\w\']+", vocab_file=vocabulary)
-    main = Record(schema.SUBGRAPH, inputs=[Record(schema.TENSOR, process_units=[unit])], outputs=[Record(schema.TENSOR)])
+    main = Record(
+        schema.SUBGRAPH, inputs=[Record(schema.TENSOR, process_units=[unit])], outputs=[Record(schema.TENSOR)]
+    )
     entries = {
         schema.ENTRY: serialize(Record(schema.MODEL, subgraphs=[main]), schema.IDENTIFIER),
         ARCHIVE: zipped({"vocab.txt": "".join(f"{x} {at}\n" for at, x in enumerate(words)).encode()}),
     }
-    builder.finish(scores).write(plain := tmp_path / "plain.tflite")
-    ot.load(plain).write(source := tmp_path / "words.tflite", metadata=entries)
+    ot.load(s.save(tmp_path / "plain.tflite")).write(source := tmp_path / "words.tflite", metadata=entries)
     export = tmp_path / "tuned.tflite"
     ot.finetune(source, files / "train.csv", new_head=True, export=export, learning_rate=1e-3, **QUIET)
     (interpreter := Interpreter(str(export))).allocate_tensors()
@@ -254,7 +263,7 @@ def test_a_tflite_files_own_vocabulary_is_used_and_kept(files, tmp_path):
 
 
 def test_wordpiece_follows_the_applications():
-    pieces = "[PAD] [UNK] [CLS] [SEP] play ##ing ! É é 中".split()
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "play", "##ing", "!", "É", "é", "中"]
     tokenizer = from_vocabulary(Vocabulary("wordpiece", "\r\n".join(pieces).encode(), "", ()))
     assert tokenizer.encode(["PLAYing! É zz中"], 16)[0].ids == [2, 4, 5, 6, 7, 1, 9, 3]
     assert tokenizer.encode(["play play play"], 4)[0] == ([2, 4, 4, 3], [0] * 4, True)

@@ -17,7 +17,15 @@ from onert_train.formats.tflite.metadata.ultralytics import Description
 from onert_train.formats.wire.flatbuffer import Record
 from onert_train.ir import Array, TensorType
 from onert_train.ir.errors import FileError, ShapeError
-from onert_train.model.metadata import Convention, Metadata, Vocabulary, as_preprocessing, is_same, normalization, warn
+from onert_train.model.metadata import (
+    Convention,
+    Metadata,
+    Vocabulary,
+    as_preprocessing,
+    is_same,
+    normalization,
+    warn,
+)
 from onert_train.ops.detection import post_process
 
 
