@@ -45,6 +45,7 @@ from onert_train.compiler.passes.modes import inference_mode, with_batch_statist
 from onert_train.compiler.passes.outputs import separate_outputs
 from onert_train.compiler.passes.quantization import (
     with_master_weights,
+    with_rounded_biases,
     with_variable_ranges,
     without_rounding,
 )
@@ -93,7 +94,9 @@ def make_trainable(
     """Turns the weights, statistics and activation ranges into variables. Without `ranges`, nothing is rounded."""
     graph = with_master_weights(tied, weights, ranges is not None)
     graph = make_variables(graph, [*weights, *statistics])
-    return without_rounding(graph) if ranges is None else with_variable_ranges(graph, ranges)
+    if ranges is None:
+        return without_rounding(graph)
+    return with_rounded_biases(with_variable_ranges(graph, ranges), tied)
 
 
 def split_frozen(

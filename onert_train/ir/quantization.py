@@ -62,6 +62,15 @@ class Quantization:
         steps = np.rint(wide / _divisor(self.scale))
         return np.asarray(np.clip(steps + self.zero_point, *self.levels), self.dtype)
 
+    def dithered(self, real: Array) -> Array:
+        """Spreads values that lie on the grid over their rounding cells, as they were before they were quantized.
+
+        From the cells' centres, small updates would change nothing for many steps, and then move every weight at once.
+        """
+        golden = np.arange(real.size, dtype=np.uint32) * np.uint32(2654435769)
+        offsets = golden.view(np.int32).astype(FLOAT32).reshape(real.shape) * np.float32(0.98 * 2**-32)
+        return np.asarray(real + offsets * self.scale, FLOAT32)
+
     def spanning(self, low: Array, high: Array) -> Quantization:
         """Returns the same scheme over another range, which is stretched to hold zero."""
         (first, last), low, high = self.levels, np.minimum(low, 0), np.maximum(high, 0)
@@ -75,9 +84,9 @@ class Quantization:
         return replace(self, scale=scale, zero_point=np.asarray(np.rint(first - low / scale), FLOAT32))
 
     def covering(self, real: Array, *, may_clip: bool = True) -> Quantization:
-        """Rescales the channels that `real` has outgrown or left half empty, where that stores it more exactly.
+        """Rescales the channels that `real` has outgrown or left half empty, where that halves the squared error.
 
-        Weights start on their scale's grid, so a new scale for one outlier would add noise to all the others.
+        A new scale for one outlier would round all the other weights anew, and so add noise to them.
         """
         own = replace(self, scale=_divisor(self.scale))
         if self.is_fixed or not real.size:
@@ -92,7 +101,7 @@ class Quantization:
         new = own.spanning(np.minimum(least, low / MOST_SHRINKING), np.maximum(most, high / MOST_SHRINKING))
         with np.errstate(over="ignore", invalid="ignore"):
             before, after = (np.square(x.real(x.stored(real)) - real).sum(axes) for x in (own, new))
-        changes = (changes & ~np.reshape(before <= after, own.scale.shape)) | (outgrown & (not may_clip))
+        changes = (changes & ~np.reshape(before <= 2 * after, own.scale.shape)) | (outgrown & (not may_clip))
         changes |= outgrown & np.isinf(before).reshape(own.scale.shape)
         return replace(
             self,

@@ -87,6 +87,8 @@ class TrainingSpec:
         self.rounded_weights = {x.name: x.quantization for x in rounded if x.quantization}
         self.ranges = movable_ranges(tied, weights, model.added) if rounds else {}
         self.initial_scales = weight_parameters(self.rounded_weights, self.initial_weights)
+        for name, quantization in self.rounded_weights.items():
+            self.initial_weights[name] = quantization.dithered(self.initial_weights[name])
         for key, quantization in self.ranges.items():
             self.initial_scales |= quantization.named(key)
         self.specialize(Specialization.of(graph), weights)

@@ -66,7 +66,24 @@ def test_a_range_shrinks_with_its_layer(tmp_path):
     trainer.fit(ROWS, ROWS, epochs=16, progress=False)
     trainer.export(out)
     assert scales(out)["a0"][0][0] < 0.7 * scales(path)["a0"][0][0]
-    assert scales(out)["w0"][0][0] == pytest.approx(scales(path)["w0"][0][0] / 8)
+    assert scales(out)["w0"][0][0] == pytest.approx(scales(path)["w0"][0][0] / 8, rel=1 / 254)
+
+
+def test_updates_far_smaller_than_a_step_act_as_they_would_in_float(tmp_path):
+    path = chain(tmp_path / "m.tflite", (-5, 6.13))
+    (step,), trainer = scales(path)["w0"][0][:1], regressor(ot.load(path))
+    before = trainer.weights["w0"]
+    trainer.set_weights({"w0": before + step / 4})
+    trainer.export(path := tmp_path / "out.tflite")
+    (after,) = (x.real for x in ot.load(path).graph.operands if x.name == "w0" and x.data is not None)
+    assert (after - before).mean() == pytest.approx(step / 4, rel=0.4)
+
+
+def test_the_export_rounds_its_biases_as_training_did(tmp_path):
+    trainer = train(network("int8").save(tmp_path / "m.tflite"))
+    trainer.export(out := tmp_path / "out.tflite")
+    x = np.clip(normal(400, *X.shape[1:]), -2, 2)
+    assert (ot.Session(ot.load(out)).run([x])[0] == trainer.predict(x)).all(1).mean() > 0.99
 
 
 def test_unrelated_tensors_with_equal_scales_move_apart(tmp_path):

@@ -5,20 +5,24 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from math import prod
+
+import numpy as np
 
 from onert_train.ir import FLOAT32, Array, Graph, Op, Operand, Operation, Storage, TensorType
 from onert_train.ir.errors import UnsupportedError
 from onert_train.ir.quantization import Quantization
 from onert_train.ops.comparison import Equal, Select
-from onert_train.ops.elementwise import Cast, Div, Log, Sqrt
+from onert_train.ops.elementwise import Add, BiasAdd, Cast, Div, Log, Sqrt
 from onert_train.ops.movement import Reshape
-from onert_train.ops.quantization import FLOAT16, Dequantize, FakeHalf, FakeQuantize, Quantize
+from onert_train.ops.quantization import FLOAT16, Dequantize, FakeHalf, FakeQuantize, Quantize, Scaled
 from onert_train.ops.reduction import Max
 from onert_train.ops.rewriting import (
     Match,
     Rewriter,
     Rule,
     rewrite,
+    walk_back,
 )
 from onert_train.ops.value import Tracer, Value
 
@@ -110,6 +114,39 @@ def with_variable_ranges(graph: Graph, keys: Collection[str]) -> Graph:
         return operation._replace(inputs=(operation.inputs[0], *_variables(rewriter, own, own.key)))
 
     return rewrite(graph, [Rule((Div, Sqrt, Log), _around_zero), Rule(FakeQuantize, vary)])
+
+
+def with_rounded_biases(graph: Graph, stored: Graph) -> Graph:
+    """Rounds each integer bias of the `stored` graph as an export does: to its input's scale times its kernel's.
+
+    The error is tiny, but it flips some roundings, and those flip more in every later layer.
+    """
+
+    def scale_of(rewriter: Rewriter, operand: int) -> Value | None:
+        source = walk_back(graph, operand, lambda x: x.op.preserves_values and not isinstance(x.op, Scaled))[
+            0
+        ]
+        rounding = graph.definition(source)
+        return rewriter.value(rounding.inputs[1]) if rounding and isinstance(rounding.op, Scaled) else None
+
+    def round_bias(rewriter: Rewriter, match: Match) -> Operation | None:
+        total, bias = match.operation.inputs
+        layer, source = graph.definition(total), walk_back(graph, bias)[0]
+        own = stored.operands[source].quantization if source < len(stored.operands) else None
+        if own is None or own.dtype.itemsize < 4 or layer is None or len(layer.inputs) != 2:
+            return None
+        x, kernel = (scale_of(rewriter, each) for each in layer.inputs)
+        shape = rewriter.shape(bias)
+        if x is None or kernel is None or x.type.size != 1 or kernel.type.size not in (1, prod(shape)):
+            return None
+        if all(graph.operands[each].data is not None for each in (source, x.index, kernel.index)):
+            return None
+        scale = x.reshape(()) * kernel.reshape(shape if kernel.type.size > 1 else ())
+        op = FakeQuantize(*own.levels, is_elastic=True)
+        rounded = rewriter.value(bias).apply(op, scale, np.zeros(scale.shape, FLOAT32))
+        return match.operation._replace(inputs=(total, rounded.index))
+
+    return rewrite(graph, [Rule((Add, BiasAdd), round_bias)])
 
 
 def _around_zero(rewriter: Rewriter, match: Match) -> Value | None:
