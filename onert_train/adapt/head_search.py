@@ -15,9 +15,9 @@ from onert_train.ir import FLOAT32, Array, Graph, Operation, TensorType
 from onert_train.ir.errors import UnsupportedError
 from onert_train.ir.quantization import Quantization
 from onert_train.ops.base import Differentiable
-from onert_train.ops.convolution import Conv2D
+from onert_train.ops.convolution import Conv2D, Conv2DInputGradient
 from onert_train.ops.elementwise import Add, Div, Elementwise, Exp, FloatFunction, Mul, Sub
-from onert_train.ops.indexing import ArgMax
+from onert_train.ops.indexing import ArgMax, Gather
 from onert_train.ops.matmul import MatMul
 from onert_train.ops.movement import BroadcastTo, Copy, Reshape, Transpose
 from onert_train.ops.pooling import Pool2D
@@ -56,13 +56,14 @@ def find_head(editor: FileEditor[Any], output: int) -> Head:
     activations = graph.downstream(graph.inputs)
     layer_op = _last_layer_op(replace(graph, outputs=(output,)).pruned(), activations)
     layer, op = editor.nodes[layer_op.origin.position], layer_op.op
-    if not isinstance(op, MatMul | Conv2D) or layer.role not in (Role.LAYER, Role.MATMUL):
-        raise NoHeadError(f"its last layer, {layer_op.origin}, is no dense layer or 1x1 convolution")
+    roles = (Role.LAYER, Role.SIZED_LAYER, Role.MATMUL)
+    if not isinstance(op, MatMul | Conv2D | Conv2DInputGradient) or layer.role not in roles:
+        raise NoHeadError(f"its last layer, {layer_op.origin}, is no dense layer or convolution")
     if layer.inputs[1] is None or not layer.is_constant[1]:
         raise NoHeadError(f"the second factor of {layer_op.origin} is no weight")
     kernel, result = graph.types((layer.inputs[1], layer_op.outputs[0]))
-    if isinstance(op, Conv2D) and (op.groups != 1 or prod(op.window.size) != 1):
-        raise NoHeadError(f"its last layer, {layer_op.origin}, is a convolution in groups or larger than 1x1")
+    if not isinstance(op, MatMul) and op.groups != 1:
+        raise NoHeadError(f"its last layer, {layer_op.origin}, is a convolution in groups")
     if isinstance(op, MatMul) and (kernel.rank < 2 or prod(kernel.shape[:-2]) != 1):
         raise NoHeadError(f"the kernel of {layer_op.origin} is {kernel}, and no single matrix")
     if not kernel.size:
@@ -100,7 +101,8 @@ def kernel_axis(graph: Graph, layer_op: Operation) -> int:
     if isinstance(op, MatMul):
         return graph.operands[kernel].type.rank - (2 if op.transpose_b else 1)
     _, moves = walk_back(graph, kernel, lambda each: each.origin == layer_op.origin)
-    return next((each.op.order[0] for each in moves if isinstance(each.op, Transpose)), 0)
+    axis = 3 if isinstance(op, Conv2DInputGradient) else 0
+    return next((each.op.order[axis] for each in moves if isinstance(each.op, Transpose)), axis)
 
 
 def _last_layer_op(graph: Graph, activations: set[int]) -> Operation:
@@ -146,6 +148,14 @@ def _axis_after(graph: Graph, operation: Operation, axes: dict[int, int | None])
         return None
     if (isinstance(op, Softmax | LogSoftmax) and op.axis == axis) or (isinstance(op, Pool2D) and axis == 3):
         return axis
+    # A resize gathers rows and columns.
+    if (
+        isinstance(op, Gather)
+        and operation.inputs[0] in axes
+        and op.axis != axis
+        and len(before) == len(after)
+    ):
+        return axis
     if isinstance(op, Reshape):
         if axis is None:
             return None
@@ -168,6 +178,8 @@ def find_biases(editor: FileEditor[Any], head: Head) -> list[tuple[FileOperator,
         for slot, bias in enumerate(node.inputs)
         if bias is not None and node.is_constant[slot] and editor.graph.operands[bias].type.size == head.units
     ]
+    if head.layer.role is Role.SIZED_LAYER:  # Its first versions take no bias, so it is given none.
+        return [(head.layer, 3) for x in head.layer.inputs[3:] if x is not None] + found
     has_own = any(x is not None for x in head.layer.inputs[2:])
     return [(head.layer, 2), *found] if head.layer.role is Role.LAYER and (has_own or not found) else found
 
@@ -180,7 +192,7 @@ def _is_activation(operation: Operation) -> bool:
 
 
 def _has_constant_per_class(graph: Graph, operation: Operation, head: Head, activations: set[int]) -> bool:
-    if (axis := head.axes[operation.outputs[0]]) is None:
+    if (axis := head.axes[operation.outputs[0]]) is None or isinstance(operation.op, Gather):
         return False
     from_end = graph.operands[operation.outputs[0]].type.rank - axis
     constants = graph.types(x for x in operation.inputs if x not in activations)
@@ -248,7 +260,7 @@ def set_weights(
     kernel = np.moveaxis(rows.reshape(len(rows), *others), 0, axis).astype(old.type.dtype)
     scheme = old.quantization and _kernel_scheme(old.quantization, kernel, axis, kept)
     names = [editor.set_input(layer.position, 1, kernel, scheme, KERNEL)]
-    input = graph.operands[layer.inputs[0] or 0].quantization
+    input = graph.operands[layer.inputs[2 if layer.role is Role.SIZED_LAYER else 0] or 0].quantization
     for (node, slot), bias in zip(head.biases, biases, strict=True):
         stored = node.inputs[slot] if slot < len(node.inputs) else None
         own = None if stored is None else _Constant(editor, stored).quantization

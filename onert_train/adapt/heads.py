@@ -38,6 +38,7 @@ from onert_train.model.model import Changes, FileInfo, Model, require_model
 from onert_train.ops.detection import post_process
 
 _EDITORS: dict[type, Callable[..., FileEditor[Any]]] = {TfliteSource: TfliteEditor, OnnxSource: OnnxEditor}
+_SHAPE_SLOTS = {Role.SIZED_LAYER: 0, Role.RESHAPE: 1, Role.RESIZE: 3}
 # Wide enough for a sure softmax, since the range of an integer output cannot follow the training.
 _LOGITS = np.array(-16, FLOAT32), np.array(16, FLOAT32)
 # How far a new class's logit starts below the old ones' mean, so that rounding cannot make it win.
@@ -223,13 +224,15 @@ def _resized(model: Model, editor: FileEditor[Any], head: Head, count: int, adde
         if node.output is None or (axis := head.axes.get(node.output)) is None:
             continue
         editor.resize(node.position, axis, count)
-        if node.role is Role.RESHAPE and len(node.inputs) > 1:
-            set_size(editor, node, 1, axis, count)
+        if (slot := _SHAPE_SLOTS.get(node.role, len(node.inputs))) < len(node.inputs):
+            set_size(editor, node, slot, axis, count)
         # Classes that exclude each other would get a sigmoid each, which is right only for tags.
         if needs_softmax and node.role is Role.SIGMOID and axis == graph.operands[node.output].type.rank - 1:
             editor.use_softmax(node.position)
             swaps += 1
-    if needs_softmax and swaps != 1:
+    # Maps with their channels first keep a sigmoid for each class.
+    is_map = any(head.axes.get(x) == 1 and graph.operands[x].type.rank == 4 for x in graph.outputs)
+    if needs_softmax and swaps != 1 and not is_map:
         raise NoHeadError("its sigmoid of one unit cannot become a softmax along the last axis")
     new = finished(model, editor, added, [at for at, each in enumerate(graph.outputs) if each in head.axes])
     for before, after in zip(graph.outputs, new.graph.types(new.graph.outputs), strict=True):

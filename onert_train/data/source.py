@@ -17,6 +17,7 @@ from onert_train.data.classes import Labels
 from onert_train.data.files import Unpacked, contents, innermost
 from onert_train.data.images import source as images
 from onert_train.data.kinds import Data, Inputs, Kind, Request, Split, Splits
+from onert_train.data.masks.source import MaskPreprocessing, open_masks
 from onert_train.data.preprocessing import Preprocessing
 from onert_train.data.tables.folders import open_tables
 from onert_train.data.tables.formats import holds_table
@@ -39,8 +40,9 @@ TEXTS = Kind(
     (*texts.TextOptions.__annotations__, *texts.SHARED_OPTIONS),
     texts.TextPreprocessing,
 )
+MASKS = Kind("images with masks", open_masks, IMAGES.options, MaskPreprocessing)
 ARRAYS = Kind("arrays", arrays.open_known)
-KINDS = (BOXES, ARRAYS, SOUNDS, IMAGES, TEXTS, TABLES)  # The first that knows the data reads it.
+KINDS = (BOXES, MASKS, ARRAYS, SOUNDS, IMAGES, TEXTS, TABLES)  # The first that knows the data reads it.
 
 
 class Reading(

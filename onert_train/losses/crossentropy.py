@@ -103,6 +103,10 @@ class CategoricalCrossentropy(_Crossentropy):
         fits = (_SUM_SLACK - misfit).sign().clip(0)
         return fits * scores.clip(_EPSILON).log() + (1 - fits) * scores
 
+    def ranked(self, output: Output) -> Value:
+        """Returns scores with the classes last, of which the highest is the answer."""
+        return output.classes_last(output.value if output.logits is None else output.logits)
+
     def log_probabilities(self, output: Output, logits: Value | None) -> Value:
         if output.spec.classes == 1:
             raise OptionError(f"{self.name} of a single class is always zero; use binary_crossentropy")

@@ -15,7 +15,7 @@ from onert_train.metrics.base import Metric, MetricList
 
 Kind = Literal["categorical", "binary", "regression"]
 
-_OF_DECISIONS = ("accuracy", "balanced_accuracy", "precision", "recall", "f1")
+_OF_DECISIONS = ("accuracy", "balanced_accuracy", "precision", "recall", "f1", "mean_iou")
 _NAMES: dict[Kind, tuple[str, ...]] = {
     "categorical": (*_OF_DECISIONS, "top_K_accuracy", "auc", "confusion"),
     "binary": (*_OF_DECISIONS, "auc", "confusion"),
@@ -193,6 +193,9 @@ class _Decisions:
 
     def scores(self, rows: int) -> dict[str, float]:
         hits, true, chosen = self.counts
+        both, either = hits, true + chosen - hits
+        if self._kind == "binary":  # The absence is a class too.
+            both, either = np.append(both, rows - either), np.append(either, rows - both)
         if self._kind == "categorical":
             accuracy = hits.sum() / rows
             balanced = np.mean(hits[true > 0] / true[true > 0])
@@ -207,6 +210,7 @@ class _Decisions:
             "balanced_accuracy": float(balanced),
             "precision": float(_ratio(hits, chosen).sum()) / occurring,
             "recall": float(_ratio(hits, true).sum()) / occurring,
+            "mean_iou": float(np.mean(both[either > 0] / either[either > 0])),
             "f1": float(_ratio(2 * hits, true + chosen).sum()) / occurring,
         }
 

@@ -9,7 +9,14 @@ from onert_train.metrics.streaming import higher_is_better, is_share
 from onert_train.report.markup import Html, section, tag
 from onert_train.report.run import Run
 
-_SPELLINGS = {"auc": "AUC", "mae": "MAE", "mse": "MSE", "rmse": "RMSE", "r2": "R\N{SUPERSCRIPT TWO}"}
+_SPELLINGS = {
+    "auc": "AUC",
+    "iou": "IoU",
+    "mae": "MAE",
+    "mse": "MSE",
+    "rmse": "RMSE",
+    "r2": "R\N{SUPERSCRIPT TWO}",
+}
 
 
 def score_label(name: str) -> str:

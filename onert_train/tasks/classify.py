@@ -60,7 +60,8 @@ class Classify(Task):
             if reads_text(job, model):
                 return with_new_head(job, model, classes)
             return replace_head(model, classes, seed=job.options.seed)
-        return _with_more_classes(job, model, classes)
+        width = model.graph.operands[model.graph.outputs[0]].type.shape[-1]
+        return with_more_classes(job, model, classes, width)
 
     def read(self, job: Job, model: Model) -> Dataset:
         data, source = job.once(reading.Files, model).assembled(model)[0], ""
@@ -142,8 +143,8 @@ class Classify(Task):
         return ranking.rows(batches)
 
 
-def _with_more_classes(job: Job, model: Model, classes: Sequence[str]) -> Model:
-    width = model.graph.operands[model.graph.outputs[0]].type.shape[-1]
+def with_more_classes(job: Job, model: Model, classes: Sequence[str], width: int) -> Model:
+    """Adds those of the data's classes that are not among the model's `width`."""
     numbers = list(map(str, range(width)))
     if not model.classes and set(numbers).isdisjoint(classes) and not all(map(str.isdecimal, classes)):
         raise OptionError(

@@ -9,6 +9,7 @@ from onert_train.tasks.detect.task import Detect
 from onert_train.tasks.embed.task import Embed
 from onert_train.tasks.job.job import Job
 from onert_train.tasks.regress import Regress
+from onert_train.tasks.segment.task import Segment
 from onert_train.tasks.task import Task
 
 # The general ones are asked in this order, and the last of them takes whatever is left.
@@ -16,6 +17,7 @@ TASKS: dict[str, Task] = {
     task.name: task
     for task in (
         Detect(),
+        Segment(),
         Classify(),
         Regress(),
         Embed(),

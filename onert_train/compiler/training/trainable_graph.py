@@ -142,9 +142,10 @@ def _right_answers(loss: Loss, output: Output, target: Value) -> tuple[Value, Pe
         logits = loss.logits(output)
         scores, threshold = (output.value, 0.5) if logits is None else (logits, 0)
         return row_mean(binary_accuracy(scores, threshold, target)), "sample"
-    scores = output.classes_last(output.value if output.logits is None else output.logits)
     if isinstance(loss, SparseCategoricalCrossentropy) and loss.ignore_label is not None:
-        return categorical_accuracy(scores, loss.labels(target, output.spec.classes)), loss.count_labels
+        scores = loss.ranked(output)
+        return categorical_accuracy(scores, loss.labels(target, scores.shape[-1])), loss.count_labels
+    scores = output.classes_last(output.value if output.logits is None else output.logits)
     target = output.classes_last(target) if target.type.is_float else target
     return row_mean(categorical_accuracy(scores, target)), "sample"
 

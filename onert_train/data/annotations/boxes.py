@@ -95,6 +95,8 @@ def padded(boxes: SampleView, most: int) -> SampleView:
 def move_boxes(layout: ImageLayout, kinds: Sequence[str], rows: Array, random: np.random.Generator) -> None:
     """Moves boxes in place, as `augment` moves their image with the same random numbers."""
     move, sides = Move.of(layout.height, layout.width, drawn(kinds, random)), np.array(layout[:2])
+    for _ in range(move.turns):
+        rows[:, 1:] = rows[:, [4, 1, 2, 3]] * (-1, 1, -1, 1) + (1, 0, 1, 0)
     centres = (rows[:, 1:3] + rows[:, 3:]) / 2
     if move.is_flipped:
         centres[:, 1] = 1 - centres[:, 1]

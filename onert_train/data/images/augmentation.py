@@ -11,8 +11,8 @@ import numpy as np
 from onert_train.data.view import ImageLayout
 from onert_train.ir import FLOAT32, Array
 
-MOVES = ("flip", "shift", "crop", "rotate")
-KINDS = (*MOVES, "brightness", "colour")
+MOVES = ("flip", "shift", "crop", "rotate", "turn")
+KINDS = (*MOVES[:4], "brightness", "colour", "turn")  # A kind's position picks its random numbers.
 
 _SHIFT = 0.1  # Of each side.
 _CROP = 0.25  # The most of each side that is cut away.
@@ -28,8 +28,9 @@ def drawn(kinds: Sequence[str], random: np.random.Generator) -> dict[str, list[f
 
 
 class Move(NamedTuple):
-    """The window that a moved image shows of the original, once that is flipped."""
+    """The window that a moved image shows of the original, once that is turned and flipped."""
 
+    turns: int  # Quarter turns to the left. Only a square can take an odd number.
     is_flipped: bool
     scale: float
     centre_y: float  # In pixels, from the middle of the first.
@@ -38,11 +39,12 @@ class Move(NamedTuple):
 
     @staticmethod
     def of(height: int, width: int, chosen: dict[str, list[float]]) -> Move:
-        flip, (down, across, _), (cut, top, left), rotate = (chosen.get(kind, (0, 0, 0)) for kind in MOVES)
+        flip, (down, across, _), (cut, top, left), rotate, turn = (chosen.get(x, (0, 0, 0)) for x in MOVES)
+        turns = math.floor(2 * turn[0]) % 4 & (3 if height == width else 2)
         cut = abs(cut) * _CROP
         centre_y = (height - 1) / 2 * (1 + top * cut) + round(down * _SHIFT * height)
         centre_x = (width - 1) / 2 * (1 + left * cut) + round(across * _SHIFT * width)
-        return Move(flip[0] < 0, 1 - cut, centre_y, centre_x, rotate[0] * _ANGLE)
+        return Move(turns, flip[0] < 0, 1 - cut, centre_y, centre_x, rotate[0] * _ANGLE)
 
 
 def augment(layout: ImageLayout, kinds: Sequence[str], sample: Array, random: np.random.Generator) -> None:
@@ -56,8 +58,23 @@ def augment(layout: ImageLayout, kinds: Sequence[str], sample: Array, random: np
     image[...] = changed
 
 
+def move_mask(layout: ImageLayout, kinds: Sequence[str], mask: Array, random: np.random.Generator) -> None:
+    """Moves class numbers in place, as `augment` moves their image. They may be at another scale."""
+    move, (height, width) = Move.of(layout.height, layout.width, drawn(kinds, random)), mask.shape
+    y, x = (
+        (np.arange(new, dtype=FLOAT32) + 0.5) * (old / new) - old / 2
+        for new, old in zip(mask.shape, layout[:2], strict=True)
+    )
+    cos, sin, y = move.scale * math.cos(move.angle), move.scale * math.sin(move.angle), y[:, None]
+    rows = (cos * y + sin * x + move.centre_y + 0.5) * (height / layout.height)
+    columns = (cos * x - sin * y + move.centre_x + 0.5) * (width / layout.width)
+    turned = np.rot90(mask, move.turns)[:, :: -1 if move.is_flipped else 1]
+    mask[...] = turned[rows.astype(np.intp).clip(0, height - 1), columns.astype(np.intp).clip(0, width - 1)]
+
+
 def _moved(image: Array, move: Move) -> Array:
     height, width = image.shape[:2]
+    image = np.rot90(image, move.turns)
     if move.is_flipped:
         image = image[:, ::-1]
     y, x = (move.scale * (np.arange(side, dtype=FLOAT32) - (side - 1) / 2) for side in (height, width))
@@ -65,7 +82,7 @@ def _moved(image: Array, move: Move) -> Array:
     if move.angle:
         cos, sin, y = math.cos(move.angle), math.sin(move.angle), y[:, None]
         return _bilinear(image, cos * y + sin * x + centre_y, cos * x - sin * y + centre_x)
-    if move[1:] == Move.of(height, width, {})[1:]:
+    if move[2:] == Move.of(height, width, {})[2:]:
         return image
     # Without a rotation, rows and columns are resampled apart, which takes a fraction of the time.
     channels = image.shape[2]

@@ -43,7 +43,7 @@ _TOO_LARGE = (
 _MOST_THREADS = 4  # Each holds a whole photograph.
 _FILES_PER_TASK = 8
 _FULL_16_BITS = 0xFFFF
-_ORIENTATION, _BITS_PER_SAMPLE, _PHOTOMETRIC = 0x112, 0x102, 0x106  # TIFF and EXIF tags.
+ORIENTATION, _BITS_PER_SAMPLE, _PHOTOMETRIC = 0x112, 0x102, 0x106  # TIFF and EXIF tags.
 # EXIF orientations as members of PIL.Image.Transpose.
 _TRANSPOSES = {
     2: "FLIP_LEFT_RIGHT",
@@ -109,7 +109,7 @@ def read_images(paths: Sequence[str], decoding: Decoding, origin: str) -> tuple[
 def read_frame(path: str) -> Frame:
     with warnings.catch_warnings(), reading(path), Path(path).open("rb") as stream:
         warnings.filterwarnings("ignore", module=r"PIL\.")
-        file = _opened(stream, path)
+        file = opened(stream, path)
         orientation, (width, height) = _orientation(file), file.size
     return Frame(width, height, orientation) if orientation > 4 else Frame(height, width, orientation)
 
@@ -168,18 +168,18 @@ class _Decoder:
         return b""
 
     def _decode(self, stream: BinaryIO, path: str) -> Array:
-        layout, file = self.decoding.layout, _opened(stream, path)
+        layout, file = self.decoding.layout, opened(stream, path)
         most = _MAX_JPEG_PIXELS if file.format in ("JPEG", "MPO") else _MAX_PIXELS
         if prod(file.size) > most or max(file.size) > _MAX_SIDE:
             raise ValueError(_TOO_LARGE)
         if file.format == "PNG":
             file.verify()  # Decoding skips the checksums of the pixels.
-            file = _opened(stream, path)
+            file = opened(stream, path)
         # JPEG can decode at a fraction of its size. Twice what is needed leaves the result much the same.
         side = 2 * max(layout.height, layout.width)
         file.draft(None, (side, side))
         image = self._deep_grey(file) if file.mode.startswith(("I", "F")) else self._in_8_bits(file)
-        image = _resized(_upright(image, file), layout.width, layout.height, self.decoding.resize)
+        image = _resized(upright(image, file), layout.width, layout.height, self.decoding.resize)
         pixels = np.atleast_3d(np.asarray(image))
         if image.mode == "F":
             pixels = (pixels if self.dtype == FLOAT32 else np.rint(pixels)).repeat(layout.channels, axis=2)
@@ -230,7 +230,7 @@ class _Decoder:
         return fromarray(values.astype(FLOAT32) / (1 if decoding.keeps_values else white / 255))
 
 
-def _opened(stream: BinaryIO, path: str) -> ImageFile:
+def opened(stream: BinaryIO, path: str) -> ImageFile:
     from PIL import Image, JpegImagePlugin, UnidentifiedImageError
 
     try:
@@ -257,7 +257,7 @@ def _opened(stream: BinaryIO, path: str) -> ImageFile:
     return heif_file(stream)
 
 
-def _upright(image: Image, file: ImageFile) -> Image:
+def upright(image: Image, file: ImageFile) -> Image:
     """Applies the EXIF orientation. `ImageOps.exif_transpose` writes the other tags again, and fails on odd ones."""
     from PIL.Image import Transpose
 
@@ -268,7 +268,7 @@ def _upright(image: Image, file: ImageFile) -> Image:
 def _orientation(file: ImageFile) -> int:
     with suppress(Exception):  # Viewers show an image whose EXIF block is beyond reading as it is stored.
         # Pillow turns a TIFF itself.
-        if file.format != "TIFF" and (orientation := file.getexif().get(_ORIENTATION, 1)) in _TRANSPOSES:
+        if file.format != "TIFF" and (orientation := file.getexif().get(ORIENTATION, 1)) in _TRANSPOSES:
             return int(orientation)
     return 1
 

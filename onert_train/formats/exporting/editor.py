@@ -28,10 +28,12 @@ _COUNT_GUARD = np.array(1e-9, np.float32)
 
 class Role(Enum):
     LAYER = auto()  # Takes an input, a kernel and maybe a bias.
+    SIZED_LAYER = auto()  # Takes the shape of its result, a kernel, an input and maybe a bias.
     MATMUL = auto()  # Takes an input and a kernel.
     ADD = auto()
     SIGMOID = auto()
     RESHAPE = auto()  # Its second input is the shape.
+    RESIZE = auto()  # Its fourth input, if any, is the shape.
     JOIN = auto()  # Puts its inputs end to end.
     RELAY = auto()  # Hands on its first input's elements.
     OTHER = auto()

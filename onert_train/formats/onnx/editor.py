@@ -38,12 +38,13 @@ from onert_train.model.metadata import ENTRY
 from onert_train.model.model import Model
 
 _ROLES = {
-    **dict.fromkeys(("Gemm", "Conv"), Role.LAYER),
+    **dict.fromkeys(("Gemm", "Conv", "ConvTranspose"), Role.LAYER),
     **dict.fromkeys(("Cast", "Identity", "Unsqueeze"), Role.RELAY),
     "MatMul": Role.MATMUL,
     "Add": Role.ADD,
     "Concat": Role.JOIN,
     "Reshape": Role.RESHAPE,
+    "Resize": Role.RESIZE,
     "Sigmoid": Role.SIGMOID,
 }
 # From these opsets on, the axes are an input and no attribute.

@@ -25,9 +25,10 @@ from onert_train.ir.types import UNKNOWN
 from onert_train.model.model import Model
 
 _ROLES = {
-    **dict.fromkeys(("FULLY_CONNECTED", "CONV_2D", "CONV_3D"), Role.LAYER),
+    **dict.fromkeys(("FULLY_CONNECTED", "CONV_2D", "CONV_3D", "CUSTOM:Convolution2DTransposeBias"), Role.LAYER),
     **dict.fromkeys(("PACK", "CONCATENATION"), Role.JOIN),
     **dict.fromkeys(("CAST", "EXPAND_DIMS"), Role.RELAY),
+    "TRANSPOSE_CONV": Role.SIZED_LAYER,
     "BATCH_MATMUL": Role.MATMUL,
     "ADD": Role.ADD,
     "LOGISTIC": Role.SIGMOID,

@@ -17,8 +17,8 @@ from onert_train.data import Dataset
 from onert_train.formats.exporting.editor import BIAS, KERNEL
 from onert_train.ir import FLOAT32, Array, Graph, Operation
 from onert_train.model.model import Model
-from onert_train.ops.convolution import Conv2D
 from onert_train.ops.matmul import MatMul
+from onert_train.ops.window import Sliding
 from onert_train.tasks.recipe.logistic import fit_logistic
 from onert_train.training.answers import few_of_each, outputs
 
@@ -40,7 +40,10 @@ def fit_head(
     kernel = next((weight for weight in added if weight.kind == "kernel"), None)
     if labels is None or kernel is None:
         return None
-    axis = kernel_axis(model.graph, _layer(model.graph, kernel.name))
+    layer = _layer(model.graph, kernel.name)
+    if isinstance(layer.op, Sliding) and layer.op.window.size != (1, 1):
+        return None
+    axis = kernel_axis(model.graph, layer)
     start = {weight.name: np.asarray(operands[weight.operand].real, FLOAT32) for weight in added}
     transposed = np.moveaxis(start.pop(kernel.name), axis, 0)
     rows, biases = transposed.reshape(len(transposed), -1), list(start)
@@ -75,4 +78,4 @@ def _features(model: Model, kernel: str, data: Dataset, runtime: Mapping[str, An
 
 def _layer(graph: Graph, kernel: str) -> Operation:
     reached = graph.downstream(at for at, operand in enumerate(graph.operands) if operand.name == kernel)
-    return next(x for x in graph.operations if isinstance(x.op, MatMul | Conv2D) and x.inputs[1] in reached)
+    return next(x for x in graph.operations if isinstance(x.op, MatMul | Sliding) and x.inputs[1] in reached)

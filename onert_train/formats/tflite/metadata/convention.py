@@ -73,7 +73,9 @@ class TFLiteMetadata(Convention):
             dropped += [schema.ENTRY] if self.new_heads else []
             return dict.fromkeys(self.entries if self.new_heads else (), b"")
         if not editor.model and suffix == ".tflite" and (channels := self._classified_channels(own)):
-            editor.describe_classifier(channels)
+            editor.describe_image_model(
+                channels, "segmenter" if "mask_values" in own.preprocessing else "classifier"
+            )
         elif not editor.model and suffix == ".tflite" and self._classifies_waveforms(own):
             editor.describe_sound_classifier()
         elif not editor.model and suffix == ".tflite" and (order := self._detection_order(own)):
@@ -154,11 +156,16 @@ class TFLiteMetadata(Convention):
         editor.set_normalization(tensor, own if own.shape[1] in sizes else None)
 
     def _classified_channels(self, own: Metadata) -> int:
-        """Returns the image's channels if the model is an image classifier of which all is known, or else 0."""
+        """Returns the image's channels for an image classifier or segmenter of which all is known, or else 0."""
         if self.subgraph or len(self.graph.inputs) != 1 or len(self.graph.outputs) != 1:
             return 0
         x, y = self.graph.types((*self.graph.inputs, *self.graph.outputs))
-        if x.rank != 4 or not y.is_float or y.rank < 2 or set(y.shape[1:-1]) - {1}:
+        if (
+            x.rank != 4
+            or not y.is_float
+            or y.rank < 2
+            or (set(y.shape[1:-1]) - {1} and "mask_values" not in own.preprocessing)
+        ):
             return 0
         # A spectrogram has one channel too.
         is_colored = x.shape[3] == 3 and 1 not in x.shape[1:]

@@ -36,19 +36,19 @@ class MetadataEditor:
         text = self.content(file).decode("utf-8-sig", "replace").removesuffix("\n")
         return [line.strip() for line in text.split("\n")] if text else []
 
-    def describe_classifier(self, channels: int) -> None:
+    def describe_image_model(self, channels: int, kind: str) -> None:
         colors = schema.RGB if channels == 3 else schema.GRAYSCALE
         content = schema.tagged(schema.CONTENT, "content_properties", schema.IMAGE, color_space=colors)
-        self._describe("image", content, "1.0.0")
+        self._describe("image", content, "1.0.0", kind)
 
     def describe_sound_classifier(self) -> None:
         content = schema.tagged(schema.CONTENT, "content_properties", schema.AUDIO, channels=1)
         self._describe("audio", content, "1.3.0")
 
-    def _describe(self, name: str, content: Record, version: str) -> None:
+    def _describe(self, name: str, content: Record, version: str, kind: str = "classifier") -> None:
         self.main["inputs"] = [Record(schema.TENSOR, name=name, content=content)]
         self.model.update(
-            name=f"{name.title()} classifier", subgraphs=[self.main], min_parser_version=version
+            name=f"{name.title()} {kind}", subgraphs=[self.main], min_parser_version=version
         )
         self.replace_outputs()
 

@@ -1,0 +1,1 @@
+"""Images with masks, which give each pixel a class."""
