@@ -21,7 +21,8 @@ from onert_train.ops.movement import Transpose
 from onert_train.runtime.session import Session
 from onert_train.tasks.recipe.logistic import fit_logistic
 
-_MOST_IMAGES, _MOST_PIXELS, _MOST_VALUES = 64, 1 << 14, 1 << 21
+_MOST_IMAGES, _MOST_PIXELS, _MOST_VALUES = 64, 1 << 13, 1 << 21
+_NEIGHBOURS = 8  # So many adjacent pixels tell little more than one.
 _ENOUGH = 0.8  # Of what is known of upright images must hold for changed ones.
 # Of [height, width, ...]. A quarter turn needs a square.
 _CHANGES: dict[str, Callable[[Array], Array]] = {
@@ -57,6 +58,7 @@ class Probe:
         [x], [y], random, parts = data.x, data.y, np.random.default_rng(self._seed), []
         rows = np.arange(0, data.size, ceil_div(data.size, _MOST_IMAGES))
         each = max(min(_MOST_PIXELS, _MOST_VALUES // self._width) // len(rows), 1)
+        each = min(each, ceil_div(prod(y.sample_shape), _NEIGHBOURS))
         for row in rows:
             [features] = self._session.run([_changed(x, row, change)])[0]
             mask = change(y[row : row + 1][0])

@@ -47,9 +47,7 @@ class MetadataEditor:
 
     def _describe(self, name: str, content: Record, version: str, kind: str = "classifier") -> None:
         self.main["inputs"] = [Record(schema.TENSOR, name=name, content=content)]
-        self.model.update(
-            name=f"{name.title()} {kind}", subgraphs=[self.main], min_parser_version=version
-        )
+        self.model.update(name=f"{name.title()} {kind}", subgraphs=[self.main], min_parser_version=version)
         self.replace_outputs()
 
     def describe_detector(self, order: Sequence[int]) -> None:
