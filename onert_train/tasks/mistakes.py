@@ -27,7 +27,7 @@ def pixels(data: Dataset, row: int) -> Array:
     """Returns a sample's image as it was decoded: [height, width, channels], in RGB."""
     x = data.x[0]
     assert x.layout
-    [image] = x.layout.images(x.stored[np.array([row if x.rows is None else x.rows[row]])])
+    image: Array = x.layout.images(x.stored[np.array([row if x.rows is None else x.rows[row]])])[0]
     return image[..., ::-1] if data.preprocessing.get("channel_order") == "bgr" else image
 
 

@@ -45,8 +45,9 @@ def value_names(coding: Coding, path: Path | None) -> dict[int, str]:
     for chosen, given in ((values, names), (coding.found, names), (values, ["background", *names])):
         if len(chosen) == len(given) and (given is names or (chosen[0] == 0 and "background" not in names)):
             return dict(zip(chosen, given, strict=True))
+    shown = listed([str(spelled(x)) for x in values])
     raise DataError(
-        f"{path} names {len(names)} classes, but the masks have the values {listed([str(spelled(x)) for x in values])}. "
+        f"{path} names {len(names)} classes, but the masks have the values {shown}. "
         f"Give a name on each line, from the lowest value to the highest, and none for {IGNORED}."
     )
 

@@ -66,7 +66,7 @@ def find_pairs(root: Path, mask_folder: Path | None) -> tuple[dict[str, list[Pai
             images = [x for x in files if not _MASK_FILE.search(x.stem)]
     images = [x for x in images if x.role == "image"] or images
 
-    by_name, namesakes = defaultdict(list), defaultdict(list)
+    by_name, namesakes = defaultdict[str, list[_File]](list), defaultdict[str, list[_File]](list)
     for index, side in ((by_name, masks), (namesakes, images)):
         for file in side:
             index[file.name].append(file)

@@ -54,7 +54,7 @@ def overlays(
 
 
 def _right(mask: Array, truth: Array) -> float:
-    return np.count_nonzero(mask == truth) / max(np.count_nonzero(truth != IGNORED), 1)
+    return float(np.sum(mask == truth) / (np.sum(truth != IGNORED) or 1))
 
 
 def _overlay(image: Array, mask: Array) -> str:

@@ -56,7 +56,7 @@ class Probe:
     def _pixels(self, data: Dataset, change: Callable[[Array], Array] = lambda x: x) -> _Pixels:
         """Draws labelled pixels from images that are spread over the data."""
         [x], [y], random, parts = data.x, data.y, np.random.default_rng(self._seed), []
-        rows = np.arange(0, data.size, ceil_div(data.size, _MOST_IMAGES))
+        rows = range(0, data.size, ceil_div(data.size, _MOST_IMAGES))
         each = max(min(_MOST_PIXELS, _MOST_VALUES // self._width) // len(rows), 1)
         each = min(each, ceil_div(prod(y.sample_shape), _NEIGHBOURS))
         for row in rows:

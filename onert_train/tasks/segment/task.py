@@ -76,7 +76,10 @@ class Segment(Task):
             data.classes = files.source.classes
         counts, names = _counts(data), _names(replace(model, classes=data.classes))
         shares = counts / max(total := data.size * int(np.prod(data.y[0].sample_shape)), 1)
-        shown = (f"{values[at]} = {shortened(names[at])} ({shares[at]:.1%})" for at in np.flatnonzero(counts))
+        shown = (
+            f"{values[at]} = {shortened(names[at])} ({shares[at]:.1%})"
+            for at in np.flatnonzero(counts).tolist()
+        )
         ignored = f"{1 - shares.sum():.1%} of the pixels are ignored" * bool(counts.sum() < total)
         job.fact("Classes", shortened(", ".join(shown), 500), ignored)
         if _follows_recipe(job) and "augment" not in job.options.given:
@@ -90,7 +93,7 @@ class Segment(Task):
 
     def check(self, job: Job, model: Model, train: Dataset) -> None:
         names = _names(model)
-        absent = [names[at] for at in np.flatnonzero(_counts(train) == 0)]
+        absent = [names[at] for at in np.flatnonzero(_counts(train) == 0).tolist()]
         if absent and job.options.pick("export", "save_adapter") and not job.options.new_head:
             raise DataError(
                 f"the masks have no pixels of {len(absent)} of the model's {len(names)} classes ({listed(absent, 5)}), "
