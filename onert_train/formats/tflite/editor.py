@@ -25,7 +25,9 @@ from onert_train.ir.types import UNKNOWN
 from onert_train.model.model import Model
 
 _ROLES = {
-    **dict.fromkeys(("FULLY_CONNECTED", "CONV_2D", "CONV_3D", "CUSTOM:Convolution2DTransposeBias"), Role.LAYER),
+    **dict.fromkeys(
+        ("FULLY_CONNECTED", "CONV_2D", "CONV_3D", "CUSTOM:Convolution2DTransposeBias"), Role.LAYER
+    ),
     **dict.fromkeys(("PACK", "CONCATENATION"), Role.JOIN),
     **dict.fromkeys(("CAST", "EXPAND_DIMS"), Role.RELAY),
     "TRANSPOSE_CONV": Role.SIZED_LAYER,
