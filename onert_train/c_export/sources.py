@@ -165,8 +165,9 @@ _LINK_THREADS = "find_package(Threads REQUIRED)\ntarget_link_libraries({}_train 
 def _plan(program: Linked, words: str) -> str:
     strides = ", ".join(map(str, program.strides))
     return (
-        f"{{\n    .program = {words},\n    .micro_batches = {program.micro_batches},\n    .replica_offset = {program.replica_offset},\n"
-        f"    .replica_bytes = {program.replica_bytes},\n    .strides = {{{strides}}},\n}}"
+        f"{{\n    .program = {words},\n    .micro_batches = {program.micro_batches},\n"
+        f"    .replica_offset = {program.replica_offset},\n    .replica_bytes = {program.replica_bytes},\n"
+        f"    .strides = {{{strides}}},\n}}"
     )
 
 

@@ -39,13 +39,13 @@ def find_lives(steps: Iterable[tuple[Iterable[int], Iterable[int]]]) -> list[tup
 
 def find_uses(graph: Graph, owners: Mapping[int, int], with_views: bool = True) -> dict[int, list[int]]:
     """Returns the positions that touch each owner's memory. `owners` maps the operands of interest to theirs."""
-    touched = (
-        [owners[x] for x in (*each.inputs, *each.outputs, each.scratch) if x is not None and x in owners]
-        if with_views or not each.op.is_view
-        else ()
-        for each in graph.operations
-    )
-    return dict(find_lives((used, ()) for used in touched))
+    uses: dict[int, list[int]] = {}
+    for at, each in enumerate(graph.operations):
+        if with_views or not each.op.is_view:
+            for x in (*each.inputs, *each.outputs, each.scratch):
+                if x is not None and x in owners:
+                    uses.setdefault(owners[x], []).append(at)
+    return uses
 
 
 def viewed_operands(graph: Graph) -> dict[int, int]:

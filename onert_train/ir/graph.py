@@ -106,6 +106,10 @@ class Graph:
                 users[operand].append(at)
         return users
 
+    @cached_property
+    def _types(self) -> list[TensorType]:
+        return [operand.type for operand in self.operands]
+
     def definition(self, operand: int) -> Operation | None:
         at = self.producer.get(operand)
         return None if at is None else self.operations[at]
@@ -124,7 +128,7 @@ class Graph:
         return operation.op.multiply_adds(self.types(operation.inputs), output) or abs(output.size)
 
     def types(self, operands: Iterable[int]) -> tuple[TensorType, ...]:
-        return tuple([self.operands[operand].type for operand in operands])
+        return tuple(map(self._types.__getitem__, operands))
 
     def downstream(self, sources: Iterable[int]) -> set[int]:
         """Returns `sources` and every operand that depends on one of them."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -75,11 +76,15 @@ def bordered_size(graph: Graph, operation: Operation) -> int:
         inputs, output, op = op.inputs, op.natural, op.head
     else:
         inputs, (output,) = graph.types(operation.inputs), graph.types(operation.outputs)
-    shapes = [x.shape for x in inputs]
-    if plan := Winograd.of(op, shapes, output.shape):
-        return plan.scratch_size
-    shape = Bordered.of(op, shapes, output.shape).shape
-    return 0 if shape == inputs[0].shape else prod(shape)
+    shapes = tuple([x.shape for x in inputs])
+    plan = Winograd.of(op, shapes, output.shape)
+    return plan.scratch_size if plan else _padded_size(op, shapes, output.shape)
+
+
+@lru_cache(256)
+def _padded_size(op: Op, inputs: tuple[Shape, ...], output: Shape) -> int:
+    shape = Bordered.of(op, inputs, output).shape
+    return 0 if shape == inputs[0] else prod(shape)
 
 
 @lowers(Conv2D)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import TypeAlias
 
 import numpy as np
 
@@ -31,18 +31,16 @@ SHARED_WORK = 8192
 MAX_PENDING = 48
 
 
-class Access(NamedTuple):
-    region: int
-    start: int
-    end: int
-    writes: bool
+# A region, the start and the end in it, and whether they are written.
+Access: TypeAlias = tuple[int, int, int, bool]
 
 
 class Scheduler:
     """Tracks what the threads may still be doing since the last barrier."""
 
     def __init__(self, threads: int) -> None:
-        self._pending: list[tuple[int, Access]] = []
+        self._pending: dict[int, list[tuple[int, Access]]] = {}  # By region, each with its thread.
+        self._count = 0
         self._loads = [0] * threads
 
     def place(self, accesses: list[Access], work: int) -> tuple[int, bool]:
@@ -50,21 +48,22 @@ class Scheduler:
         rivals = {
             thread
             for region, start, end, writes in accesses
-            for thread, other in self._pending
-            if other.region == region and (writes or other.writes) and start < other.end and other.start < end
+            for thread, (_, other_start, other_end, other_writes) in self._pending.get(region, ())
+            if start < other_end and other_start < end and (writes or other_writes)
         }
         shared = work >= SHARED_WORK
         # A small command needs no barrier if it can follow, on the same thread, all that it depends on.
         follows = not shared and len(rivals) == 1 and ALL_THREADS not in rivals
-        barrier = (bool(rivals) and not follows) or len(self._pending) > MAX_PENDING
+        barrier = (bool(rivals) and not follows) or self._count > MAX_PENDING
         if barrier:
-            self._pending.clear()
-            self._loads = [0] * len(self._loads)
+            self._pending, self._count, self._loads = {}, 0, [0] * len(self._loads)
         thread = ALL_THREADS
         if not shared:
             thread = rivals.pop() if follows else self._loads.index(min(self._loads))
             self._loads[thread] += work
-        self._pending += [(thread, access) for access in accesses]
+        for access in accesses:
+            self._pending.setdefault(access[0], []).append((thread, access))
+        self._count += len(accesses)
         return thread, barrier
 
 
@@ -74,7 +73,7 @@ def _accesses(command: Command, graph: Graph, memory: Memory) -> list[Access]:
         if tensor is not None:
             region, start = memory.places[tensor[0]]
             end = start + graph.operands[tensor[0]].type.nbytes
-            accesses.append(Access(region, start, end, position < command.writes))
+            accesses.append((region, start, end, position < command.writes))
     return accesses
 
 

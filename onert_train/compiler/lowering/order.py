@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
+from operator import attrgetter
 
 import numpy as np
 
@@ -23,12 +24,14 @@ def linearize(graph: Graph) -> Graph:
     available = [_AVAILABLE_FROM[operand.storage] for operand in graph.operands]
     operations = []
     for operation in graph.operations:
-        earliest = Stage.UPDATE if operation.phase is Phase.UPDATE else operation.op.earliest_stage
-        stage = max([earliest, *[available[operand] for operand in operation.inputs]])
+        stage = Stage.UPDATE if operation.phase is Phase.UPDATE else operation.op.earliest_stage
+        for operand in operation.inputs:
+            if available[operand] > stage:
+                stage = available[operand]
         for output in operation.outputs:
             available[output] = stage
         operations.append(operation if operation.stage is stage else operation._replace(stage=stage))
-    return graph.with_operations(sorted(operations, key=lambda operation: operation.stage))
+    return graph.with_operations(sorted(operations, key=attrgetter("stage")))
 
 
 def prepare_in_body(graph: Graph, is_one_micro_batch: bool) -> Graph:

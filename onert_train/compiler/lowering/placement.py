@@ -31,11 +31,12 @@ def place(graph: Graph, target: Target) -> Graph:
                 # A copy must not be overwritten in the original's stead.
                 space = target.space_of(earlier)
                 candidates = [earlier, *(name for name in candidates if target.space_of(name) == space)]
-            if (backend := able.get(key := (op, graph.types(operation.inputs), *candidates), "")) == "":
+            key = op, graph.types(operation.inputs), *candidates
+            if not (backend := able.get(key, "")):
                 backend = able[key] = _first_able(graph, operation, candidates, target) or ""
         for output in operation.outputs:
             backend_of[output] = backend
-        operations.append(operation._replace(backend=backend))
+        operations.append(operation if operation.backend == backend else operation._replace(backend=backend))
     if not all(operation.backend for operation in operations):
         refuse(unrunnable(graph, target), target.purpose)
     return graph.with_operations(operations)
@@ -123,11 +124,14 @@ def unrunnable(graph: Graph, target: Target) -> list[tuple[Origin, str]]:
     """Lists each layer that no selected backend can run, and why."""
     unsupported_reasons, graph = [], inference_mode(graph)
     selected = {name: backend for name, backend in target.backends.items() if name != "builtin"}
+    can_run: dict[object, bool] = {}
     for operation in graph.operations:
-        op, types = operation.op, graph.types(operation.inputs)
+        key = op, types = operation.op, graph.types(operation.inputs)
+        if key not in can_run:
+            can_run[key] = op.is_view or _first_able(graph, operation, target.backends, target) is not None
         if isinstance(op, Unsupported):
             unsupported_reasons.append((operation.origin, op.reason))
-        elif not op.is_view and _first_able(graph, operation, target.backends, target) is None:
+        elif not can_run[key]:
             refusals = "; ".join(f"{name} {b.refusal(op, types)}" for name, b in selected.items())
             has_fallback = target.purpose == "run" and "reference" not in target.backends
             hint = " (add 'reference' to the backends as a fallback)" if has_fallback else ""

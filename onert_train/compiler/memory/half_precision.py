@@ -87,7 +87,7 @@ def _bears_rounding(graph: Graph, reader: Operation) -> bool:
 
 
 def save_in_16_bits(graph: Graph, casts: Mapping[int, To16Bits], target: Target) -> Graph:
-    """Casts those of `casts` that wait for the backward pass where the most memory is in use."""
+    """Applies the `casts` of the values that wait for the backward pass where the most memory is in use."""
     uses = find_uses(graph, viewed_operands(graph), with_views=False)
 
     def is_possible(value: int) -> bool:

@@ -83,10 +83,7 @@ class _Arena:
         if operation.op.is_join:
             self._join(operation)
             return
-        written = (
-            *operation.outputs[borrowed:],
-            *(() if operation.scratch is None else (operation.scratch,)),
-        )
+        written = operation.outputs[borrowed:] + (() if operation.scratch is None else (operation.scratch,))
         if operation.reuses is not None:
             self.read(operation.reuses, operation)
             if self._places[operation.reuses] != self._places[operation.outputs[0]]:
@@ -96,7 +93,7 @@ class _Arena:
                 raise PlanError(f"{operation} writes to memory that the replicas share")
             self.write(operand)
         # Reading after writing also catches an output that lies over an input or over the scratch.
-        for operand in (*operation.inputs, *written):
+        for operand in operation.inputs + written:
             if operand != operation.reuses:
                 self.read(operand, operation)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from copy import copy
-from functools import cached_property, partial
+from functools import cache, cached_property, lru_cache, partial
 from itertools import islice, starmap, tee
 from math import prod
 from operator import sub
@@ -135,8 +135,8 @@ class Sample:
 
     def _is_sparse_mapping(self) -> bool:
         """Tells whether each filter covers one stretch of its input, or entries repeat as in an adjacency matrix."""
-        values, entries = self.values, self.values[self.values != 0]
-        if values.min() < 0 or not 3 <= entries.size <= 0.75 * values.size:
+        values = self.values
+        if values.min() < 0 or not 3 <= (entries := values[values != 0]).size <= 0.75 * values.size:
             return False
         if (
             values.ndim == 2
@@ -162,7 +162,7 @@ class Sample:
     def _is_pattern_of_signs(self) -> bool:
         """Haar's and Hadamard's filters are orthogonal, and differences and running sums are shifts of one."""
         sizes = np.abs(self.values[self.values != 0])
-        return np.ptp(sizes) == 0 and any(
+        return sizes.min() == sizes.max() and any(
             np.array_equal(signs[1:, 1:], signs[:-1, :-1]) or np.count_nonzero(signs @ signs.T) == len(signs)
             for signs in map(np.sign, self._matrices())
             if 3 < len(signs) <= signs.shape[1]
@@ -191,11 +191,11 @@ class Sample:
         squares = self.values**2
         if squares.ndim < 2 or squares.size < 16:
             return False
-        peak, slack = squares.max(), _NOISE + self._steps.max() / np.abs(self.values).max()
+        slack = _NOISE + self._steps.max() / (peak := squares.max()) ** 0.5
         for axis in (0, -1):
-            means = squares.mean(axis)
-            means = means[means > 0]
-            if means.size > 3 and np.ptp(means) <= slack * peak and abs(means.mean() / peak - 0.5) < 0.02:
+            means = [x for x in (squares.sum(axis) / squares.shape[axis]).ravel().tolist() if x > 0]
+            is_level = len(means) > 3 and max(means) - min(means) <= slack * peak
+            if is_level and abs(sum(means) / len(means) / peak - 0.5) < 0.02:
                 return len(np.unique(squares)) > 4
         return False
 
@@ -224,15 +224,20 @@ class Sample:
 def _some_lines(values: Array, steps: Array, axis: int) -> Iterator[tuple[Line, float]]:
     """Yields some lines along `axis`, each with the step of the numbers that it is stored in."""
     shape = prod(values.shape[:axis]), values.shape[axis], prod(values.shape[axis + 1 :])
-    values, steps, last = values.reshape(shape), steps.reshape(shape), shape[0] * shape[2] - 1
-    numbers = list(dict.fromkeys([*(int(at * (last / (_LINES - 1))) for at in range(_LINES - 1)), last]))
-    outer, inner = np.divmod(numbers, shape[2])
-    values, steps = values[outer, :, inner], steps[outer, :, inner]
+    outer, inner = _line_indices(shape[0], shape[2])
+    values, steps = values.reshape(shape)[outer, :, inner], steps.reshape(shape)[outer, :, inner]
     kept = values > _MASKED
     for row, mask, step in zip(values, kept, steps.max(1, where=kept, initial=0).tolist(), strict=True):
         if any(line := row[mask].tolist()):
             # Long stretches of zeros at the ends are padding.
             yield inside if len(inside := _trimmed(line)) < len(line) - 2 else line, step
+
+
+@lru_cache(256)
+def _line_indices(outer: int, inner: int) -> tuple[Array, Array]:
+    last = outer * inner - 1
+    numbers = list(dict.fromkeys([*(int(at * (last / (_LINES - 1))) for at in range(_LINES - 1)), last]))
+    return np.divmod(numbers, inner)
 
 
 def _trimmed(line: Line) -> Line:
@@ -260,11 +265,16 @@ def _obey_recurrences(lines: list[tuple[Line, float]]) -> list[int | None]:
     for length, group in by_length.items():
         order = min(max(2, (length - 2) // 3), _HIGHEST_ORDER)
         rows, spare = length - order, length - 2 * order - 1
-        windows = np.array([part for _, part, _ in group])[:, np.arange(rows)[:, None] + np.arange(order + 1)]
+        windows = np.array([part for _, part, _ in group])[:, _window_indices(rows, order + 1)]
         least = np.linalg.svd(windows - windows.sum(1, keepdims=True) / rows, compute_uv=False)[:, -1]
         for (number, _, noise), residual in zip(group, least.tolist(), strict=True):
             verdicts[number] = max(verdicts[number] or 0, spare if residual <= noise * spare**0.5 else 0)
     return verdicts
+
+
+@cache
+def _window_indices(count: int, width: int) -> Array:
+    return np.arange(count)[:, None] + np.arange(width)
 
 
 def _formula_parts(line: Line) -> list[Line]:

@@ -11,7 +11,7 @@ import pytest
 import onert_train as ot
 from onert_train.backends.contract import Team
 from onert_train.backends.native import NativeBackend, available_isas, library
-from onert_train.backends.native.program import ALL_THREADS, SHARED_WORK, Access, Scheduler
+from onert_train.backends.native.program import ALL_THREADS, SHARED_WORK, Scheduler
 from onert_train.ir import FLOAT32, FLOAT64, TensorType
 from onert_train.ops.elementwise import Neg
 from tests.support import assert_close, assert_identical
@@ -88,12 +88,12 @@ def test_denormals_are_flushed_only_while_kernels_run():
 
 def test_barriers_stand_only_where_threads_meet_in_memory():
     scheduler = Scheduler(2)
-    assert scheduler.place([Access(0, 0, 64, True)], 1) == (0, False)
-    assert scheduler.place([Access(0, 64, 128, True)], 1) == (1, False)
-    assert scheduler.place([Access(0, 96, 128, False)], 1) == (1, False)
-    assert scheduler.place([Access(0, 0, 128, False)], 1) == (0, True)
-    assert scheduler.place([Access(0, 0, 128, False)], SHARED_WORK) == (ALL_THREADS, False)
-    assert scheduler.place([Access(0, 60, 64, True)], 1)[1]
+    assert scheduler.place([(0, 0, 64, True)], 1) == (0, False)
+    assert scheduler.place([(0, 64, 128, True)], 1) == (1, False)
+    assert scheduler.place([(0, 96, 128, False)], 1) == (1, False)
+    assert scheduler.place([(0, 0, 128, False)], 1) == (0, True)
+    assert scheduler.place([(0, 0, 128, False)], SHARED_WORK) == (ALL_THREADS, False)
+    assert scheduler.place([(0, 60, 64, True)], 1)[1]
 
 
 def test_refusals_say_why():
