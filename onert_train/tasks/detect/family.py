@@ -20,6 +20,7 @@ class Detector(ABC):
     name: ClassVar[str]
     # Defaults for `finetune`'s keywords that say how the family takes images, such as resize and scale.
     options: Mapping[str, Any] = {}
+    rates: Sequence[float] = (3e-4,)  # As in `Recipe`.
     classes: int  # Without any background.
     outputs: Sequence[str | int]  # Where the loss attaches, as `Model.with_outputs` takes them.
 

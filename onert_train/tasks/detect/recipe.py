@@ -19,7 +19,8 @@ from onert_train.optimizers import Adam, cosine_decay
 from onert_train.tasks.job.job import Job
 from onert_train.training.trainer import Trainer
 
-_UPPER_SHARE = 0.5  # Of the arithmetic.
+_UPPER_SHARE = 0.5  # Of the arithmetic...
+_CHEAP_WORK = 2e8  # ...or this many multiplications, so that a small model trains whole.
 _FIT_RATE, _FIT_UPDATES, _FIT_SAMPLES = 3e-3, 300, 400
 
 
@@ -27,7 +28,8 @@ def upper_weights(model: Model) -> tuple[str, ...]:
     """Names the weights of the last layers, and of all in the later part of the model's arithmetic."""
     graph = model.graph.pruned()
     work = np.cumsum([graph.work(each) for each in graph.operations])
-    first = graph.operations[int(np.searchsorted(work, (1 - _UPPER_SHARE) * work[-1]))].origin.position
+    frozen = work[-1] - max(_UPPER_SHARE * work[-1], _CHEAP_WORK)
+    first = graph.operations[int(np.searchsorted(work, frozen))].origin.position
     last = _last_weights(model)
     return tuple(
         weight.name

@@ -51,10 +51,11 @@ class Detect(Task):
         return f"the model is a detector of the {_recognised(job, model).name} family" * is_on_files
 
     def recipe(self, job: Job, model: Model) -> Recipe:
-        options = {"annotations": "auto", "batch_size": 8, **job.once(_recognised, model).options}
+        detector = job.once(_recognised, model)
+        options = {"annotations": "auto", "batch_size": 8, **detector.options}
         if job.purpose == "train":
             options["augment"] = ("flip", "shift", "crop", "brightness")
-        return Recipe(options, rates=(3e-4,), most_epochs=40, updates=300)
+        return Recipe(options, rates=detector.rates, most_epochs=40, updates=300)
 
     def change_head(self, job: Job, model: Model) -> Model:
         detector, names = job.once(_recognised, model), job.once(reading.Files, model).source.classes

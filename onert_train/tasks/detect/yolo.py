@@ -31,6 +31,7 @@ _TINY = 1e-7
 
 class Yolo(Detector):
     name = "YOLOv8"
+    rates = (1e-4, 3e-4, 1e-3, 3e-3)
 
     def __init__(self, model: Model, head: GridHead) -> None:
         self.classes, self._head = head.classes, head
