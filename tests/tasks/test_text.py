@@ -1,5 +1,6 @@
 import csv
 import json
+from itertools import product
 
 import numpy as np
 import onnx
@@ -20,7 +21,7 @@ from onert_train.formats.tflite.metadata.archive import ARCHIVE, zipped
 from onert_train.formats.wire.flatbuffer import Record, serialize
 from onert_train.ir.errors import DataError, Error, OptionError
 from onert_train.model.metadata import Vocabulary
-from onert_train.tasks.embed.objective import Contrastive, nearest
+from onert_train.tasks.embed.objective import Contrastive
 from onert_train.training.loading.samplers import Epoch, Sampler
 from tests.formats.tflite_files import Sketch, ints, normal
 from tests.formats.tflite_files import options as table_of
@@ -105,7 +106,12 @@ def vectors_in_onnxruntime(files, model):
 
 
 def neighbour_accuracy(vectors):
-    return np.mean((vectors @ vectors.T - 9 * np.eye(30)).argmax(1) % 3 == np.arange(30) % 3)
+    """Searches every index that holds one other sample of each class."""
+    cosines, found = vectors @ vectors.T, []
+    for at, row in enumerate(cosines):
+        indexes = np.array([x for x in product(*(range(c, 30, 3) for c in range(3))) if at not in x])
+        found.append(np.mean(row[indexes].argmax(1) == at % 3))
+    return np.mean(found)
 
 
 @pytest.mark.parametrize("trainable", ["all", "new"])
@@ -173,11 +179,6 @@ def test_the_contrastive_loss_is_the_papers():
     assert trainer.evaluate(x, classes)["loss"] == pytest.approx(wanted, rel=1e-4)
 
 
-def test_neighbours_are_found_across_blocks():
-    vectors = np.random.default_rng(0).normal(size=(1100, 8)).astype("f")
-    assert (nearest(vectors)[0] == (vectors @ vectors.T - 99 * np.eye(1100)).argmax(1)).all()
-
-
 def test_batches_hold_like_lengths_and_mates_and_resume():
     assert [bucket(n) for n in (1, 8, 9, 13, 17, 32, 33, 400)] == [8, 8, 12, 16, 24, 32, 48, 512]
     lengths, classes = np.random.default_rng(0).integers(1, 100, 403), np.arange(403) % 50
@@ -196,6 +197,7 @@ def test_tables_as_people_save_them_give_the_same_samples(files, tmp_path):
     model = ot.add_head(ot.load(files / "encoder.onnx"), TOPICS, mask=INPUTS[0])
     for path in (
         lines,
+        table(tmp_path / "titled.csv", [(), ("Text", "Class"), *rows], ("Tickets of May",), delimiter=";"),
         table(tmp_path / "b.tsv", [row[::-1] for row in rows], None, delimiter="\t"),
         table(tmp_path / "c.csv", numbered, ("\ufeffid", "Art", "Satz"), delimiter=";"),
     ):

@@ -21,11 +21,12 @@ from onert_train.data.tables.cells import LABEL_NAMES, is_number
 from onert_train.data.tables.labels import SKIP_ADVICE, LabelColumn, check_label, column_labels
 from onert_train.data.tables.text import Row, TextFile
 from onert_train.files.scratch import ScratchFile
+from onert_train.ir import Array
 from onert_train.ir.errors import DataError
 
 _TEXT_NAMES = {"text", "sentence", "utterance", "message", "review", "content", "body", "tweet", "query"}
 _LABEL_NAMES = {*LABEL_NAMES, "intent", "category", "sentiment", "topic"}
-_HEAD_ROWS, _PIECE_ROWS, _LISTED_FAULTS = 200, 256, 5
+_HEAD_ROWS, _MOST_TITLES, _PIECE_ROWS, _LISTED_FAULTS = 200, 10, 256, 5
 _PROSE_WORDS = 2.5  # On average. Names of classes have fewer.
 
 
@@ -35,6 +36,7 @@ class Texts:
     def __init__(self) -> None:
         self._file, self._ends = ScratchFile("the texts"), Spool(np.int64)
         self._ends.append([0])
+        self._bounds: Array | None = None
 
     def extend(self, texts: Sequence[str]) -> None:
         encoded = [text.encode(errors="replace") for text in texts]
@@ -49,7 +51,7 @@ class Texts:
         start, end = self._offsets()[row : row + 2].tolist()
         return self._file.read(start, end - start).decode()
 
-    def _offsets(self) -> Any:
+    def _offsets(self) -> Array:
         if self._bounds is None:
             self._bounds = self._ends.array()
         return self._bounds
@@ -67,6 +69,8 @@ class Columns:
         head = list(islice(self._all_rows(), _HEAD_ROWS))
         if not head:
             raise DataError(f"{file.path} is empty. It needs a row for each text.")
+        self._titles = 0 if given.get("header") is False else _title_rows(head)
+        head = head[self._titles :]
         self.has_header = self._is_header(head, saved) if given.get("header") is None else given["header"]
         self.names, self._head = head[0].cells if self.has_header else [], head[self.has_header :]
         self._width = len(self.names) or Counter(len(row.cells) for row in head).most_common(1)[0][0]
@@ -93,7 +97,7 @@ class Columns:
         return self.names[at] if self.names else f"column {at}"
 
     def rows(self) -> Iterator[Row]:
-        return islice(self._all_rows(), self.has_header, None)
+        return islice(self._all_rows(), self._titles + self.has_header, None)
 
     def fault(self, row: Row) -> str:
         """Says what is wrong with a row, if anything."""
@@ -171,6 +175,12 @@ class Columns:
         return found[0]
 
 
+def _title_rows(head: Sequence[Row]) -> int:
+    """Counts the rows above a header that names both the texts and the labels."""
+    keys = ({column_key(cell) for cell in row.cells} for row in head[:_MOST_TITLES])
+    return next((at for at, each in enumerate(keys) if each & _TEXT_NAMES and each & _LABEL_NAMES), 0)
+
+
 def _delimiter(file: TextFile, given: str | None, has_labels: bool) -> tuple[str, int]:
     """Returns the delimiter, which is empty if each line is one text, and the first line of the table."""
     if file.form:
@@ -181,10 +191,11 @@ def _delimiter(file: TextFile, given: str | None, has_labels: bool) -> tuple[str
         return chosen, 2 if declared else 1
 
     def regular_rows(delimiter: str) -> int:
-        widths = []
+        widths: list[int] = []
         with suppress(csv.Error):
             widths = [len(row) for row in csv.reader(head, delimiter=delimiter) if row]
-        return widths.count(widths[0]) if widths and widths[0] > 1 else 0
+        width, rows = Counter(widths or [0]).most_common(1)[0]
+        return rows if width > 1 else 0
 
     best = max("\t;|,", key=regular_rows)
     if not has_labels and ".csv" not in file.name.lower() and not regular_rows("\t"):
@@ -233,11 +244,11 @@ class TextTable:
             return []
         return [column_labels(columns.file.name, self._labels.finish(None), self.place)]
 
-    def pair_keys(self) -> Any:
+    def pair_keys(self) -> Array:
         """Gives each text a number that all texts have which pairs link to it."""
         hashes = [_hash(self.texts[row]) for row in range(len(self.texts))]
         distinct, codes = np.unique(hashes, return_inverse=True)
-        return distinct[components(len(distinct), codes.reshape(-1, 2).T)[codes]]
+        return np.asarray(distinct[components(len(distinct), codes.reshape(-1, 2).T)[codes]])
 
     def _good_rows(self, skips_bad: bool) -> Iterator[Row]:
         for row in self.columns.rows():

@@ -12,7 +12,7 @@ from onert_train.ir import Array
 from onert_train.model.model import Model
 from onert_train.report import samples
 from onert_train.report.markup import figure, section
-from onert_train.tasks.embed.objective import has_mate, nearest
+from onert_train.tasks.embed.objective import has_mate
 from onert_train.tasks.job.job import Job
 from onert_train.tasks.mistakes import DRAWINGS, outputs
 from onert_train.training.trainer import Trainer
@@ -37,8 +37,10 @@ def neighbours(
         parts, start = [], 0
         for [y] in outputs(trainer, data, model):
             parts.append(vectors(batch_of(data.x, slice(start, start := start + len(y))), y))
-        found, cosines = nearest(np.concatenate(parts))
-        return found, cosines, classes[found] == classes
+        units = np.concatenate(parts)
+        cosines = np.where(np.eye(len(units), dtype=bool), -1, units @ units.T)
+        found = cosines.argmax(1)
+        return found, cosines.max(1), classes[found] == classes
 
     stages = {"Before": search(original), "After": search(None)}
 

@@ -7,15 +7,16 @@ from math import nan
 
 import numpy as np
 
-from onert_train.data.rows import Spool, take
+from onert_train.data.rows import Spool, stretches, take
 from onert_train.ir import FLOAT32, INT32, Array
+from onert_train.ir.types import ceil_div
 from onert_train.losses.base import Loss, Output, OutputSpec, Target, Term
 from onert_train.metrics.base import Metric
 from onert_train.ops.value import Value
 
 ACCURACY = "neighbour_accuracy"
 _TEMPERATURE = 0.05
-_BLOCK = 1024
+_MOST_QUERIES, _BLOCK = 2048, 64
 
 
 class Contrastive(Loss):
@@ -51,17 +52,18 @@ class Contrastive(Loss):
 
 
 class NeighbourAccuracy(Metric):
-    """The share of samples whose nearest other sample is of their class. One alone in its class is not asked."""
+    """How often a sample's nearest neighbour is of its class, in an index that holds one other sample of each class.
+
+    It is the exact mean over all such indexes, which is far steadier on few samples than a single search.
+    """
 
     names, higher_is_better = (ACCURACY,), True
 
-    def start(self) -> NeighbourAccuracy:
-        fresh = NeighbourAccuracy()
-        fresh._vectors, fresh._classes = Spool(FLOAT32), Spool(INT32)
-        return fresh
+    def __init__(self) -> None:
+        self._vectors, self._classes = Spool(FLOAT32), Spool(INT32)
 
-    _vectors: Spool
-    _classes: Spool
+    def start(self) -> NeighbourAccuracy:
+        return NeighbourAccuracy()
 
     def add(self, predictions: Array, targets: Array) -> None:
         self._vectors.append(predictions)
@@ -69,28 +71,26 @@ class NeighbourAccuracy(Metric):
 
     def result(self) -> Mapping[str, float]:
         classes = self._classes.array()
-        found, cosines = nearest(self._vectors.array().reshape(len(classes), -1))
-        is_asked = has_mate(classes)
-        is_sound = is_asked.any() and np.isfinite(cosines).all()
-        return {ACCURACY: float((classes[found] == classes)[is_asked].mean()) if is_sound else nan}
+        vectors, asked = self._vectors.array().reshape(len(classes), -1), np.flatnonzero(has_mate(classes))
+        asked, found = asked[:: ceil_div(len(asked), _MOST_QUERIES) or 1], []
+        for start in range(0, len(asked), _BLOCK):
+            queries = take(vectors, rows := asked[start : start + _BLOCK], FLOAT32)
+            cosines = np.hstack([queries @ take(vectors, x, FLOAT32).T for x in stretches(vectors.shape)])
+            for row, own in zip(rows, cosines, strict=True):
+                found.append(_chance(np.delete(own, row), np.delete(classes, row), classes[row]))
+        return {ACCURACY: float(np.mean(found)) if found else nan}
+
+
+def _chance(cosines: Array, classes: Array, wanted: int) -> float:
+    """Returns the chance that a random sample of the wanted class is nearer than a random one of each other."""
+    ranked = classes[np.lexsort((classes == wanted, -cosines))]  # A tie is a miss.
+    by_class, left = np.argsort(ranked, kind="stable"), np.empty(len(ranked))
+    # How many of each sample's class are no nearer than it.
+    left[by_class] = ranked[by_class].searchsorted(ranked[by_class], "right") - np.arange(len(ranked))
+    unbeaten = np.cumprod(np.where(ranked == wanted, 1, 1 - 1 / left))
+    return float(unbeaten[ranked == wanted].mean()) if np.isfinite(cosines).all() else nan
 
 
 def has_mate(classes: Array) -> Array:
     _, inverse, counts = np.unique(classes, return_inverse=True, return_counts=True)
     return np.asarray(counts[inverse] > 1)
-
-
-def nearest(vectors: Array) -> tuple[Array, Array]:
-    """Returns each unit vector's nearest other one, and their cosine. Works a block at a time."""
-    found, best = np.zeros(len(vectors), np.int64), np.full(len(vectors), -np.inf, FLOAT32)
-    blocks = [slice(start, start + _BLOCK) for start in range(0, len(vectors), _BLOCK)]
-    for ours in blocks:
-        queries = take(vectors, ours, FLOAT32)
-        for theirs in blocks:
-            cosines = queries @ take(vectors, theirs, FLOAT32).T
-            if ours == theirs:
-                np.fill_diagonal(cosines, -np.inf)
-            is_nearer = cosines.max(1) > best[ours]
-            found[ours] = np.where(is_nearer, cosines.argmax(1) + theirs.start, found[ours])
-            best[ours] = np.maximum(best[ours], cosines.max(1))
-    return found, best
