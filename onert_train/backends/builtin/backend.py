@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from onert_train.backends.builtin import control
-from onert_train.backends.builtin.services import Function, Services, Site
+from onert_train.backends.builtin.services import Function, RunSite, Services
 from onert_train.backends.contract import Backend, BackendContext, Kernel, Team
 from onert_train.backends.memory import Memory
 from onert_train.ir import Graph, Op, Operation, TensorType
@@ -18,7 +18,7 @@ from onert_train.ops.external import JaxCall
 from onert_train.ops.layout import Permute
 
 
-def _permute(op: Permute, site: Site) -> Function:
+def _permute(op: Permute, site: RunSite) -> Function:
     source, destination = map(site.services.spaces.get, (op.source, op.destination))
 
     def permute(tensor: Any) -> list[Any]:
@@ -28,13 +28,13 @@ def _permute(op: Permute, site: Site) -> Function:
     return permute
 
 
-def _jax_call(op: JaxCall, site: Site) -> Function:
+def _jax_call(op: JaxCall, site: RunSite) -> Function:
     # JAX may read its inputs in place, so all results are awaited before one of them is overwritten.
     return lambda *arrays: [np.array(result) for result in op.function(*arrays)]
 
 
 # Each makes the function that computes one operation.
-FUNCTIONS: dict[type[Op], Callable[[Any, Site], Function]] = {
+FUNCTIONS: dict[type[Op], Callable[[Any, RunSite], Function]] = {
     Permute: _permute,
     JaxCall: _jax_call,
     If: control.branch,
@@ -69,7 +69,9 @@ class BuiltinContext(BackendContext):
 
     def _function(self, graph: Graph, operation: Operation) -> Function:
         constants = [graph.operands[operand].data for operand in operation.inputs]
-        return FUNCTIONS[type(operation.op)](operation.op, Site(self._services, operation.origin, constants))
+        return FUNCTIONS[type(operation.op)](
+            operation.op, RunSite(self._services, operation.origin, constants)
+        )
 
 
 def _last_uses(graph: Graph, sequence: Sequence[Operation]) -> list[list[int]]:

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from onert_train.backends.builtin.services import Function, Site
+from onert_train.backends.builtin.services import Function, RunSite
 from onert_train.backends.memory import require_memory
 from onert_train.ir import INT64, Array, Graph, Storage
 from onert_train.ir.errors import DataError, FileError, GraphError, UnsupportedError
@@ -27,7 +27,7 @@ class _Trips:
         self.has_compiled = False
         self._all = self._compiling = 0
 
-    def begin(self, site: Site) -> None:
+    def begin(self, site: RunSite) -> None:
         self._all += 1
         self._compiling += self.has_compiled
         self.has_compiled = False
@@ -46,12 +46,14 @@ class _Trips:
 _trips: ContextVar[_Trips | None] = ContextVar("trips", default=None)
 
 
-def branch(op: If, site: Site) -> Function:
+def branch(op: If, site: RunSite) -> Function:
     then, otherwise = (_compile(graph, site.constants[1:], site) for graph in (op.then, op.otherwise))
     return lambda condition, *arguments: (then if _holds(condition, site) else otherwise)(*arguments)
 
 
-def _runner(op: While, site: Site) -> Callable[[Sequence[Array], Callable[[list[Array]], None]], list[Array]]:
+def _runner(
+    op: While, site: RunSite
+) -> Callable[[Sequence[Array], Callable[[list[Array]], None]], list[Array]]:
     """Makes a function that runs the loop, and shows the carried values to a visitor before each trip."""
     carried = len(op.body.outputs)
     constants = [*[None] * carried, *site.constants[carried : len(op.body.inputs)]]
@@ -74,12 +76,12 @@ def _runner(op: While, site: Site) -> Callable[[Sequence[Array], Callable[[list[
     return run
 
 
-def loop(op: While, site: Site) -> Function:
+def loop(op: While, site: RunSite) -> Function:
     run = _runner(op, site)
     return lambda *inputs: run(inputs, lambda state: None)
 
 
-def loop_gradient(op: WhileGradient, site: Site) -> Function:
+def loop_gradient(op: WhileGradient, site: RunSite) -> Function:
     carried, taken, run = len(op.loop.body.outputs), len(op.loop.body.inputs), _runner(op.loop, site)
     constants = [data if carried <= at < taken else None for at, data in enumerate(site.constants)]
     backward = _compile(op.backward, constants, site)
@@ -105,11 +107,11 @@ def loop_gradient(op: WhileGradient, site: Site) -> Function:
     return differentiate
 
 
-def non_zero(op: NonZero, site: Site) -> Function:
+def non_zero(op: NonZero, site: RunSite) -> Function:
     return lambda x: [np.argwhere(x).astype(INT64)]
 
 
-def deferred(op: Deferred, site: Site) -> Function:
+def deferred(op: Deferred, site: RunSite) -> Function:
     compiled: OrderedDict[Hashable, Function] = OrderedDict()
     read: set[int] = set()
 
@@ -138,7 +140,7 @@ def deferred(op: Deferred, site: Site) -> Function:
     return run
 
 
-def _holds(condition: Array, site: Site) -> bool:
+def _holds(condition: Array, site: RunSite) -> bool:
     if condition.size != 1:
         raise DataError(
             f"the condition of {site.origin} must have one element, but has {condition.size}. Check the inputs"
@@ -146,7 +148,7 @@ def _holds(condition: Array, site: Site) -> bool:
     return bool(condition.item())
 
 
-def _compile(graph: Graph, constants: Sequence[Array | None], site: Site) -> Callable[..., list[Array]]:
+def _compile(graph: Graph, constants: Sequence[Array | None], site: RunSite) -> Callable[..., list[Array]]:
     """Compiles a subgraph. Constant inputs become constants inside, so that they are packed only once."""
     operands, varying = list(graph.operands), []
     for position, (operand, data) in enumerate(zip(graph.inputs, constants, strict=True)):

@@ -19,7 +19,7 @@ class Services(NamedTuple):
     compile: Callable[[Graph], Callable[..., list[Array]]]
 
 
-class Site(NamedTuple):
+class RunSite(NamedTuple):
     services: Services
     origin: Origin
     constants: Sequence[Array | None]  # For each input, its content if that is constant.

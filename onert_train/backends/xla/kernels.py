@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from onert_train.backends.reference import registry as reference
 from onert_train.backends.reference.movement import as_slices
-from onert_train.backends.xla.windows import WINDOW_KERNELS, Layout
+from onert_train.backends.xla.windows import WINDOW_KERNELS, ImageAxes
 from onert_train.ir import Op, TensorType
 from onert_train.ops import indexing, movement
 from onert_train.ops.external import JaxCall
@@ -39,9 +39,9 @@ def compute(op: Op, inputs: Sequence[Any], types: Sequence[TensorType]) -> list[
     if isinstance(op, JaxCall):
         results = tuple(op.function(*inputs))
     elif isinstance(op, ChannelsFirst):
-        results = WINDOW_KERNELS[type(op.op)](op.op, Layout("NCHW"), types[0], *inputs)
+        results = WINDOW_KERNELS[type(op.op)](op.op, ImageAxes("NCHW"), types[0], *inputs)
     elif type(op) in WINDOW_KERNELS:
-        results = WINDOW_KERNELS[type(op)](op, Layout("NHWC"), types[0], *inputs)
+        results = WINDOW_KERNELS[type(op)](op, ImageAxes("NHWC"), types[0], *inputs)
     elif type(op) in KERNELS:
         results = KERNELS[type(op)](op, *inputs)
     else:

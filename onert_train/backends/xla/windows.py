@@ -19,7 +19,7 @@ from onert_train.ops import convolution, pooling
 from onert_train.ops.window import Window
 
 
-class Layout(NamedTuple):
+class ImageAxes(NamedTuple):
     axes: str  # "NHWC" or "NCHW".
 
     def spread(self, spatial: tuple[Any, Any], others: Any) -> tuple[Any, ...]:
@@ -27,7 +27,7 @@ class Layout(NamedTuple):
         return tuple({"H": spatial[0], "W": spatial[1]}.get(axis, others) for axis in self.axes)
 
 
-def _convolve(op: Any, layout: Layout, x: Any, w: Any) -> Any:
+def _convolve(op: Any, layout: ImageAxes, x: Any, w: Any) -> Any:
     is_depthwise = not hasattr(op, "groups")
     return lax.conv_general_dilated(
         x,
@@ -48,21 +48,21 @@ def _zeros(type: TensorType) -> Any:
     return jnp.zeros(type.shape, type.dtype)
 
 
-def _input_gradient(op: Op, layout: Layout, dx: TensorType, dy: Any, w: Any) -> Any:
+def _input_gradient(op: Op, layout: ImageAxes, dx: TensorType, dy: Any, w: Any) -> Any:
     return _pull_back(lambda x: _convolve(op, layout, x, w), _zeros(dx), dy)
 
 
-def _filter_gradient(op: Op, layout: Layout, dw: TensorType, x: Any, dy: Any) -> Any:
+def _filter_gradient(op: Op, layout: ImageAxes, dw: TensorType, x: Any, dy: Any) -> Any:
     return _pull_back(lambda w: _convolve(op, layout, x, w), _zeros(dw), dy)
 
 
-def _pool(window: Window, layout: Layout, x: Any, start: float, combine: Any) -> Any:
+def _pool(window: Window, layout: ImageAxes, x: Any, start: float, combine: Any) -> Any:
     size, stride, dilation = (layout.spread(pair, 1) for pair in window[:3])
     padding = layout.spread(window.padding, (0, 0))
     return lax.reduce_window(x, start, combine, size, stride, padding, window_dilation=dilation)
 
 
-def _max_pool(window: Window, layout: Layout, x: Any) -> Any:
+def _max_pool(window: Window, layout: ImageAxes, x: Any) -> Any:
     if window.dilation == (1, 1):
         return _pool(window, layout, x, -jnp.inf, lax.max)
     # JAX cannot differentiate a dilated reduction, so the taps are compared one by one.
@@ -77,7 +77,7 @@ def _max_pool(window: Window, layout: Layout, x: Any) -> Any:
     return reduce(lambda best, tap: jnp.where((tap > best) | jnp.isnan(tap), tap, best), taps)
 
 
-def _average_pool(window: Window, layout: Layout, x: Any) -> Any:
+def _average_pool(window: Window, layout: ImageAxes, x: Any) -> Any:
     ones = jnp.ones(
         [size if axis in "HW" else 1 for axis, size in zip(layout.axes, x.shape, strict=True)], x.dtype
     )

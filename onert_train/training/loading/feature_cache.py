@@ -10,7 +10,7 @@ from zlib import crc32
 import numpy as np
 
 from onert_train.files.scratch import ScratchFile
-from onert_train.ir import Array
+from onert_train.ir import Array, text
 from onert_train.ir.errors import FileError
 from onert_train.ir.types import LazyBatch, ceil_div
 from onert_train.training.steps import CachedSteps
@@ -39,7 +39,7 @@ class FeatureCache:
         self._seen: list[int] = []
 
     def __str__(self) -> str:
-        amount = f"{self.nbytes / 2**20:,.1f} MiB of outputs"
+        amount = f"{text.size(self.nbytes)} of outputs"
         if self._store is None:
             return f"frozen layers run every epoch: the temporary folder has no room for their {amount}; set TMPDIR"
         return f"frozen layers run once: {amount} are kept {'in memory' if self.is_in_memory else 'on disk'}"
