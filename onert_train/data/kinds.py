@@ -48,6 +48,7 @@ class Split(NamedTuple):
     kind: str  # What identifies a sample: "file", "line" or "sample".
     inputs: Callable[[Model, Preprocessing], Inputs]
     labels: Callable[[], list[Labels]]
+    medium: str = ""  # Of files: "image" or "sound".
 
 
 Splits: TypeAlias = tuple[Split, Split | None]  # The main one, and any held-out one that comes with it.

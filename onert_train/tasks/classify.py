@@ -11,7 +11,7 @@ import numpy as np
 
 from onert_train.adapt.heads import add_classes, replace_head
 from onert_train.adapt.selectors import select_weights
-from onert_train.compiler.training.logits import output_info
+from onert_train.compiler.training.logits import find_logits, output_info
 from onert_train.data import Dataset
 from onert_train.data.classes import class_count
 from onert_train.data.matching import tensor_specs
@@ -25,8 +25,10 @@ from onert_train.tasks.job import optimizer, reading
 from onert_train.tasks.job.facts import state_classes
 from onert_train.tasks.job.job import Job
 from onert_train.tasks.recipe import class_weights as weighing
+from onert_train.tasks.recipe.one_vs_rest import OneVsRest
 from onert_train.tasks.recipe.probe import fit_head
 from onert_train.tasks.recipe.scaling import require_scaling
+from onert_train.tasks.recipe.sound import sound_recipe
 from onert_train.tasks.regress import has_real_labels
 from onert_train.tasks.task import DecidingScore, Recipe, Task, plain_losses
 from onert_train.tasks.text import reads_text, text_recipe, with_new_head
@@ -48,7 +50,10 @@ class Classify(Task):
         return "the labels are classes" if changes_head or not has_real_labels(job, model) else ""
 
     def recipe(self, job: Job, model: Model) -> Recipe:
-        return text_recipe(job, model, 5e-5, 60) if reads_text(job, model) else Recipe()
+        if reads_text(job, model):
+            return text_recipe(job, model, 5e-5, 60)
+        is_sound = job.purpose == "train" and job.once(reading.Files, model).source.main.medium == "sound"
+        return sound_recipe(job, model) if is_sound else Recipe()
 
     def change_head(self, job: Job, model: Model) -> Model:
         if not (classes := job.once(reading.Files, model).source.classes):
@@ -104,6 +109,13 @@ class Classify(Task):
             )
         if options.label_smoothing:
             job.fact("", f"labels smoothed by {options.label_smoothing:g}")
+        if (
+            is_recipe
+            and _has_new_sigmoids(job, model)
+            and weighing.has_one_class_each(model, data, losses[0])
+        ):
+            job.fact("", "each class against the rest, since each has a sigmoid of its own")
+            return [OneVsRest(class_weights=weights, label_smoothing=options.label_smoothing)]
         return plain_losses(job, model, data, class_weights=weights, label_smoothing=options.label_smoothing)
 
     def deciding_score(self, job: Job, model: Model, held_out: Dataset, loss: Loss) -> DecidingScore:
@@ -182,6 +194,16 @@ def _require_every_class(model: Model, train: Dataset, loss: Loss) -> None:
             "so training would make it forget them, and no score would show that. Add samples of every class, or use "
             "`new_head=True` for the data's classes alone; `force=True` goes on as it is."
         )
+
+
+def _has_new_sigmoids(job: Job, model: Model) -> bool:
+    """Tells whether a new head has a sigmoid for each class, and the loss is ours to choose."""
+    graph, options = model.graph, job.options
+    is_ours = (
+        options.new_head and not options.loss and options.from_logits is None and len(graph.outputs) == 1
+    )
+    logits = find_logits(graph, graph.outputs[0]) if is_ours else None
+    return bool(logits and logits.activation == "sigmoid" and graph.types(graph.outputs)[0].shape[-1] > 1)
 
 
 class _Ranking(NamedTuple):

@@ -207,7 +207,7 @@ class Files(ABC):
         self.kept = np.arange(len(self.paths))
 
     def split(self) -> Split:
-        return Split("file", self.inputs, self._labels)
+        return Split("file", self.inputs, self._labels, self.medium.noun)
 
     def _labels(self) -> list[Labels]:
         if self.labelled is None:

@@ -13,6 +13,7 @@ import numpy as np
 
 from onert_train.adapt.head_search import kernel_axis
 from onert_train.adapt.selectors import list_weights
+from onert_train.compiler import output_activation
 from onert_train.data import Dataset
 from onert_train.formats.exporting.editor import BIAS, KERNEL
 from onert_train.ir import FLOAT32, Array, Graph, Operation
@@ -20,6 +21,7 @@ from onert_train.model.model import Model
 from onert_train.ops.matmul import MatMul
 from onert_train.ops.window import Sliding
 from onert_train.tasks.recipe.logistic import fit_logistic
+from onert_train.tasks.recipe.one_vs_rest import sigmoid_offset
 from onert_train.training.answers import few_of_each, outputs
 
 _MOST_VALUES = 1 << 21  # Of features and logits. Later epochs see any samples that this leaves out.
@@ -63,6 +65,8 @@ def fit_head(
     shares = counts / np.maximum(taken, 1) * (1 if class_weights is None else class_weights)
     bias = np.sum([start[name].ravel() for name in biases], axis=0) if biases else None
     fit = fit_logistic(features, labels[chosen], shares, rows, bias)
+    if biases and not rows.any() and output_activation(model.graph, model.graph.outputs[0]) == "sigmoid":
+        fit = fit._replace(bias=fit.bias + sigmoid_offset(features @ fit.kernel.T + fit.bias))
     weights = {kernel.name: np.moveaxis(fit.kernel.reshape(transposed.shape), 0, axis)}
     weights |= {name: (fit.bias / len(biases)).reshape(start[name].shape) for name in biases}
     return FittedHead(weights, fit.correct)

@@ -45,6 +45,8 @@ def choose_rate(
     first = int(np.abs(np.log(np.divide(rates, _FIRST_RATE))).argmin())
     rows = np.random.default_rng(seed).permutation(data.size)[: _TRIAL_BATCHES * batch_size]
     sample = data.subset(np.sort(rows))
+    # The trials are judged on augmented samples too, or those that learn them best would seem to do harm.
+    judged = sample.with_views(*([view.for_epoch(seed, 0) for view in side] for side in sample))
     batches = ceil_div(sample.size, batch_size)
     epochs = _TRIAL_EPOCHS * _TRIAL_BATCHES // batches
     steps, losses, start = epochs * batches, dict[int, float](), list[float]()
@@ -55,10 +57,10 @@ def choose_rate(
         trainer = make_trainer(
             lambda done: rates[at] * min((done + 1) / rise, abs(steps - done) / (steps - rise))
         )
-        start[:] = start or [trainer.evaluate(sample)["loss"]]
+        start[:] = start or [trainer.evaluate(judged)["loss"]]
         try:
             trainer.fit(sample, epochs=epochs, callbacks=[counter], progress=False)
-            loss = trainer.evaluate(sample)["loss"]
+            loss = trainer.evaluate(judged)["loss"]
         except NonFiniteError:
             loss = inf
         losses[at] = loss if isfinite(loss) else inf
