@@ -5,7 +5,7 @@ import pytest
 
 from onert_train.formats.tflite.operators import OPERATORS
 from onert_train.ir.errors import FileError
-from tests.formats import test_circle, test_composite_operators, test_state
+from tests.formats import test_circle, test_composite_operators, test_fourier, test_state
 from tests.formats.tflite_files import (
     Sketch,
     assert_litert_agrees,
@@ -170,7 +170,14 @@ def test_exact_operator_agrees_with_litert(tmp_path, kind, arrays, dtype):
 
 def test_every_operator_is_tested():
     elsewhere = {"SHAPE", "IF", "WHILE", "WHERE", "QUANTIZE", "DEQUANTIZE", "STABLEHLO_COMPOSITE"}
-    elsewhere |= {"VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE", "CALL_ONCE"}
+    elsewhere |= {
+        "VAR_HANDLE",
+        "READ_VARIABLE",
+        "ASSIGN_VARIABLE",
+        "CALL_ONCE",
+        "RFFT2D",
+        *test_fourier.READERS,
+    }
     elsewhere |= {
         row[0] for row in (*test_composite_operators.ROWS, *test_state.RECURRENT, *test_circle.ROWS)
     }

@@ -9,7 +9,7 @@ from tests.properties.onnx_layers import flag, lengths, since
 
 WITHOUT_BUILDER = dict.fromkeys(
     ("Expm1", "GeGLU", "Log1p", "SwiGLU"), "ONNX Runtime does not load its opset yet"
-)
+) | dict.fromkeys(("DFT", "STFT"), "random graphs have no complex tensors")
 BUILDERS = Builders(LAYERS)
 builds = BUILDERS.register
 

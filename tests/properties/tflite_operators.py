@@ -9,7 +9,7 @@ from tests.properties.tflite_layers import camel, fused
 
 WITHOUT_BUILDER = dict.fromkeys(
     ("GRU", "INSTANCE_NORM", "RMS_NORM", "ROPE"), "only Circle has it, not LiteRT"
-)
+) | dict.fromkeys(("RFFT2D", "COMPLEX_ABS", "REAL", "IMAG"), "random graphs have no complex tensors")
 BUILDERS = Builders(LAYERS)
 builds = BUILDERS.register
 _BOOL, _INT = {"types": ["bool"]}, {"types": ["int32"]}

@@ -32,6 +32,14 @@ def dft(x: Value, axis: int, length: int, is_onesided: bool = False, is_inverse:
     return move_axis(y.reshape((*others, bins, 2)), x.rank - 2, axis)
 
 
+def real_inverse(x: Value, axis: int, length: int) -> Value:
+    """Returns the real signal, with a last axis of 1, of a one-sided spectrum."""
+    x = take_range(x, axis, range(min(length // 2 + 1, x.shape[axis])))
+    bins = x.tracer.counting(x.shape[axis]).reshape(-1, *[1] * (x.rank - 1 - axis))
+    # Each bin but the first and a middle one stands for its mirror image too.
+    return dft(x * np.where((bins == 0) | (2 * bins == length), 1, 2), axis, length, is_inverse=True)[..., :1]
+
+
 def magnitude(x: Value) -> Value:
     # Limited before the root, whose slope at zero is infinite.
     real, imaginary = x[..., 0], x[..., 1]

@@ -52,6 +52,11 @@ EXCLUSIONS = [
         cases="sce_small_loss_|logsoftmax_small_log_probability_(?!.*_ver29)",
         epsilons=2,
     ),
+    Exclusion(
+        "Inverse Fourier transforms that expect NumPy's rounding errors in place of zeros",
+        cases="dft_inverse",
+        epsilons=16,
+    ),
 ]
 
 

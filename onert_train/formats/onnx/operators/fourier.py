@@ -5,9 +5,9 @@ from __future__ import annotations
 from onert_train.formats.importing.tracing import integers
 from onert_train.formats.onnx.operators.node import Node
 from onert_train.formats.onnx.operators.registry import operator
-from onert_train.ir.errors import ShapeError, UnsupportedError
+from onert_train.ir.errors import ShapeError
 from onert_train.ops.base import require_rank
-from onert_train.ops.composites.fourier import dft
+from onert_train.ops.composites.fourier import dft, real_inverse
 from onert_train.ops.composites.shapes import take
 from onert_train.ops.value import Value
 
@@ -15,9 +15,9 @@ from onert_train.ops.value import Value
 @operator("DFT")
 def transform(node: Node, x: Value, length: Value | None = None, axis: Value | None = None) -> Value:
     is_onesided, is_inverse = bool(node.int("onesided", 0)), bool(node.int("inverse", 0))
-    if is_onesided and is_inverse:
-        raise UnsupportedError("the inverse of a one-sided transform is not supported")
     at = x.axis(node.int("axis", 1) if node.opset < 20 else _integer(axis, "axis", -2))
+    if is_onesided and is_inverse:
+        return real_inverse(x, at, _integer(length, "length", 2 * (x.shape[at] - 1)))
     return dft(x, at, _integer(length, "length", x.shape[at]), is_onesided, is_inverse)
 
 
