@@ -122,11 +122,14 @@ class _Walk:
         tracer, tensor = self.tracer, self.subgraph.tensor
         present = [index for index in layer.inputs if index != ABSENT]
         declared = tuple([tensor(index).type for index in layer.outputs])
-        takes_complex = layer.origin.kind in TAKE_COMPLEX and set(layer.outputs).isdisjoint(
-            self.subgraph.outputs
+        # A complex result must not leave the subgraph, where it would pass for floats.
+        inner = (
+            {*present, *layer.outputs} - {*self.subgraph.outputs} if layer.origin.kind in TAKE_COMPLEX else ()
         )
-        odd = (each for each in map(tensor, (*present, *layer.outputs)) if each.unsupported_reason)
-        unreadable = next((each for each in odd if not (takes_complex and each.is_computed_complex)), None)
+        plain = (
+            at for at in (*present, *layer.outputs) if not (at in inner and tensor(at).is_computed_complex)
+        )
+        unreadable = next((each for each in map(tensor, plain) if each.unsupported_reason), None)
         # The operator's own placeholder speaks for the constants and variables that cannot be read.
         known = [self._value(at) for at in present if at in self.values or not tensor(at).unsupported_reason]
         first_new = len(tracer.operands)
