@@ -82,4 +82,8 @@ def _features(model: Model, kernel: str, data: Dataset, runtime: Mapping[str, An
 
 def _layer(graph: Graph, kernel: str) -> Operation:
     reached = graph.downstream(at for at, operand in enumerate(graph.operands) if operand.name == kernel)
-    return next(x for x in graph.operations if isinstance(x.op, MatMul | Sliding) and x.inputs[1] in reached)
+    return next(
+        x
+        for x in graph.operations
+        if isinstance(x.op, MatMul | Sliding) and reached.intersection(x.inputs[1:2])
+    )
