@@ -47,11 +47,17 @@ _MIX_CONCENTRATION = 100.0  # A new class starts within about a tenth of the mea
 
 
 def replace_head(
-    model: Model, classes: int | Sequence[str], *, output: str | int | None = None, seed: int = 0
+    model: Model,
+    classes: int | Sequence[str],
+    *,
+    output: str | int | None = None,
+    seed: int = 0,
+    multi_label: bool = False,
 ) -> Model:
     """Returns the model with fresh weights in its last layer, for a number of classes or for these names.
 
     An SSD or YOLO detector gets them in every branch, and keeps what it knows of a class whose name stays.
+    With `multi_label`, a softmax becomes a sigmoid for each class.
     """
     (count, names), random = _classes(classes), np.random.default_rng(whole_number("seed", seed, 0))
     graph = require_model(model).graph
@@ -60,6 +66,13 @@ def replace_head(
         return _with_call(model, new, replace_head, classes=count, output=output)
     editor, operand = _open(model, output)
     head = find_head(editor, operand)
+    if multi_label and "softmax" in (head.activation or ""):
+        if not (found := [x for x in editor.nodes if x.role is Role.SOFTMAX and x.output in head.axes]):
+            raise NoHeadError("its softmax is no single operator, so it cannot become a sigmoid")
+        for node in found:
+            editor.use_sigmoid(node.position)
+    if multi_label:
+        head = head._replace(activation=None)  # Nor does one sigmoid become a softmax.
     if count == 1 and head.activation == "softmax":
         raise OptionError("a softmax over one class is always 1. Give at least two classes")
     rows = _glorot(random, count, head.features)
@@ -68,7 +81,8 @@ def replace_head(
             editor.set_range(node.position, *_LOGITS)
     added = set_weights(editor, head, rows, [np.zeros(count, FLOAT32) for _ in head.biases], kept=0)
     new = _resized(model, editor, head, count, added).with_classes(names)
-    return _with_call(model, new, replace_head, classes=count, output=output)
+    more = {"multi_label": True} if multi_label else {}
+    return _with_call(model, new, replace_head, classes=count, output=output, **more)
 
 
 def add_classes(

@@ -13,7 +13,7 @@ import numpy as np
 from onert_train.data.batching import TensorSpec, distinct_texts
 from onert_train.data.matching import NEW_CLASSES, as_labels, counting_from_one
 from onert_train.data.naming import ClassIndex, folded, listed, natural_order
-from onert_train.data.rows import Rows, stretches, take
+from onert_train.data.rows import Rows, Spool, stretches, take
 from onert_train.data.view import SampleView
 from onert_train.ir import FLOAT32, FLOAT64, INT32, Array
 from onert_train.ir.errors import DataError
@@ -32,6 +32,10 @@ class Labels:
     names: tuple[str, ...] | None = None
     values: Rows | None = None  # Names such as 1.5 as numbers, for an output that takes values.
     cautions: Sequence[str] = ()
+    headings: tuple[
+        str, ...
+    ] = ()  # The class of each column of 0 and 1. A sample may have any number of them.
+    are_file_names: bool = False  # The names are only those of one folder's tables.
 
     @staticmethod
     def of(origin: str, stored: Rows) -> Labels:
@@ -46,8 +50,8 @@ class Labels:
     @cached_property
     def classes(self) -> tuple[str, ...]:
         """Returns the names, or whole numbers or one-hot columns as text. It is empty for other values."""
-        if self.names is not None:
-            return self.names
+        if self.names is not None or self.headings:
+            return self.names or self.headings
         width = prod(self.stored.shape[1:])
         numbers: set[float] = set()
         for each in stretches(self.stored.shape):
@@ -58,6 +62,12 @@ class Labels:
                 return ()
             numbers.update(np.unique(chunk).tolist() if width == 1 else range(width))
         return tuple(str(int(number)) for number in sorted(numbers))
+
+    @cached_property
+    def is_multi_label(self) -> bool:
+        """Tells whether some sample has several classes, or none."""
+        chunks = (take(self.stored, each, FLOAT32) for each in stretches(self.stored.shape))
+        return bool(self.headings) and any((chunk.sum(axis=1) != 1).any() for chunk in chunks)
 
     def codes(self) -> Array:
         """Returns each sample's position in `classes`."""
@@ -91,6 +101,8 @@ def match_labels(
     labels: Labels, output: TensorSpec, known: Sequence[str], advice: str = NEW_CLASSES
 ) -> tuple[SampleView, tuple[str, ...]]:
     """Returns the labels for this output, and the names of its classes if they have any. `known` are the model's."""
+    if labels.headings:
+        return _match_marks(labels, output, tuple(known), advice)
     count = class_count(output)
     known = tuple(known) if len(known) == count else ()
     takes_values = prod(output.sample_shape) == 1 or not count
@@ -121,6 +133,25 @@ def match_labels(
     return SampleView(
         numbers, labels.origin, INT32, without_axis(output.sample_shape, output.class_axis)
     ), known
+
+
+def _match_marks(
+    labels: Labels, output: TensorSpec, known: tuple[str, ...], advice: str
+) -> tuple[SampleView, tuple[str, ...]]:
+    """Puts columns of 0 and 1 in the order of the model's classes."""
+    units, names = prod(output.sample_shape), labels.headings
+    known = known if len(known) == units else names
+    positions = [ClassIndex(known).find(name, labels.origin) for name in names]
+    if len(known) != units or min(positions) < 0:
+        has = listed(known) if len(known) == units else f"{units:,} and no names for them"
+        raise DataError(f"{labels.origin} has the classes {listed(names)}, but the model has {has}. {advice}")
+    marks = Spool(np.uint8)
+    for each in stretches((len(labels.stored), units)):
+        chunk = take(labels.stored, each, labels.stored.dtype)
+        ordered = np.zeros((len(chunk), units), np.uint8)
+        ordered[:, positions] = chunk
+        marks.append(ordered)
+    return SampleView(marks.array().reshape(-1, units), labels.origin, FLOAT32, output.sample_shape), known
 
 
 def class_numbers(labels: Labels, known: tuple[str, ...], count: int, advice: str) -> list[int]:

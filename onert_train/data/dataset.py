@@ -18,6 +18,7 @@ from onert_train.data.images import augmentation as images
 from onert_train.data.kinds import Data, Inputs, Split
 from onert_train.data.matching import NEW_CLASSES, lost_levels, sized_for, tensor_specs
 from onert_train.data.preprocessing import Preprocessing
+from onert_train.data.rows import Windows
 from onert_train.data.source import Reading, open_source
 from onert_train.data.split import choose_held_out
 from onert_train.data.view import SampleView
@@ -72,7 +73,17 @@ class Dataset(_Pair):
         if not is_held.any():
             raise DataError(f"{self.x[0].origin} holds NaN or infinity, as in sample {held[0]}. Correct it.")
         plain = self.with_views(*([replace(view, augment=()) for view in side] for side in self))
-        return self.subset(np.flatnonzero(~is_held)), plain.subset(np.flatnonzero(is_held))
+        return self.apart_from(is_held), plain.subset(np.flatnonzero(is_held))
+
+    def apart_from(self, is_held: Array) -> Dataset:
+        """Returns the other samples, without windows that share time steps with the held-out ones."""
+        rest, x = np.flatnonzero(~is_held), self.x[0]
+        if isinstance(x.stored, Windows):
+            rows = np.arange(self.size) if x.rows is None else x.rows
+            rest = rest[~x.stored.overlap(rows[rest], rows[is_held])]
+            if not len(rest):
+                raise OptionError("every window overlaps the held-out ones. Give longer recordings, or more.")
+        return self.subset(rest)
 
     def subset(self, rows: Array) -> Dataset:
         other = self.with_views([x.subset(rows) for x in self.x], [y.subset(rows) for y in self.y])
@@ -167,7 +178,7 @@ def _labelled(x: list[SampleView], labels: list[Labels], model: Model, advice: s
     if len(labels) != len(outputs):
         raise DataError(
             f"{labels[0].origin} has labels for one output, but the model has {len(outputs)}. "
-            "Choose one with `outputs` (Model.with_outputs)."
+            "Choose one with `outputs` (Model.with_outputs), or give a table's `label_column` a column for each."
         )
     known = model.classes if len(outputs) == 1 else ()
     if len(outputs) == 1 and not known and _is_one_sigmoid(model):

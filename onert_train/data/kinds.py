@@ -15,6 +15,10 @@ from onert_train.model.model import Model
 Data: TypeAlias = Any  # A path, a DataFrame or arrays (x, y); for labels also a Series, an array or a list.
 
 
+class NoLabelError(DataError):
+    """The data has no labels."""
+
+
 class Request(NamedTuple):
     data: Data
     labels: Data | None

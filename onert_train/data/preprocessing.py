@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from onert_train.data.rows import Windows
 from onert_train.data.view import SampleView
 from onert_train.ir import Array
 from onert_train.ir.errors import OptionError
@@ -128,7 +129,10 @@ def _per_channel(name: str, values: tuple[float, ...] | None, x: SampleView) -> 
     if len(values) == 1:
         return array.reshape(())
     shapes = [x.sample_shape, x.stored.shape[1:]]
-    if (layout := x.layout) and layout.channels == len(values):
+    if isinstance(x.stored, Windows):
+        shapes = [x.stored.shape[1:]] if len(values) == x.stored.channels else []
+        array = array.reshape(-1, 1) if x.stored.is_channels_first else array
+    elif (layout := x.layout) and layout.channels == len(values):
         shapes = [layout.shape]
         array = array.reshape(-1, 1, 1) if layout.is_channels_first else array
     else:

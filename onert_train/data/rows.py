@@ -87,7 +87,38 @@ class RaggedRows:
         return batch
 
 
-Rows: TypeAlias = "Array | FileRows | RaggedRows"
+class Windows:
+    """Runs of consecutive rows, as [windows, steps, channels] or with the channels first. No row is stored twice."""
+
+    def __init__(self, steps: Rows, starts: Array, length: int, is_channels_first: bool) -> None:
+        self._steps, self._starts, self._length = steps, starts, length
+        self.is_channels_first, self.channels, self.dtype = is_channels_first, steps.shape[1], steps.dtype
+        self.shape: Shape = (len(starts), *(length, self.channels)[:: -1 if is_channels_first else 1])
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: Array | slice) -> Array:
+        starts = self._starts[index].tolist()
+        batch = np.empty((len(starts), *self.shape[1:]), self.dtype)
+        for at, start in enumerate(starts):
+            rows = self._steps[start : start + self._length]
+            batch[at] = rows.T if self.is_channels_first else rows
+        return batch
+
+    def steps_first(self, window: Array) -> Array:
+        """Returns one window, in any shape that a model takes, as [steps, channels]."""
+        window = window.reshape(self.shape[1:])
+        return window.T if self.is_channels_first else window
+
+    def overlap(self, these: Array, others: Array) -> Array:
+        """Tells which of these windows share a row with any of the others."""
+        ours, theirs = self._starts[these], np.sort(self._starts[others])
+        before = np.searchsorted(theirs, ours - self._length, "right")
+        return np.asarray(before < np.searchsorted(theirs, ours + self._length))
+
+
+Rows: TypeAlias = "Array | FileRows | RaggedRows | Windows"
 
 
 class Spool:
@@ -107,7 +138,7 @@ def take(stored: Rows, index: Array | slice, dtype: DType) -> Array:
     """Returns a C-ordered copy of some rows."""
     # What does not fit the type becomes infinite, and is reported by whoever uses it.
     with np.errstate(over="ignore", invalid="ignore"):
-        if isinstance(stored, FileRows | RaggedRows):
+        if not isinstance(stored, np.ndarray):
             return stored[index].astype(dtype, copy=False)
         batch = stored[index].astype(dtype, order="C")
     if stored.nbytes > SMALL_BYTES:

@@ -39,7 +39,7 @@ def applies(name: str, kind: Kind | None) -> bool:
 
 def is_share(name: str) -> bool:
     """Tells whether the score is shown as a percentage."""
-    return _bare(name) in _OF_DECISIONS or _bare(name).endswith("_accuracy")
+    return _bare(name) in (*_OF_DECISIONS, "false_alarms") or _bare(name).endswith("_accuracy")
 
 
 def higher_is_better(name: str, metrics: MetricList = ()) -> bool:

@@ -67,8 +67,8 @@ def _box(box: Box) -> Html:
 
 
 def signal(values: Array) -> Html:
-    """Plots [steps] or [steps, channels], with all channels on one scale."""
-    lines = as_bytes(values.reshape(len(values), -1)[:, :_MOST_LINES].astype(np.float32))
+    """Plots [steps] or [steps, channels], with all channels on one scale. Bytes are heights as they stand."""
+    lines = as_bytes(values.reshape(len(values), -1)[:, :_MOST_LINES])
     if (stride := ceil_div(len(lines), _MOST_POINTS)) > 1:  # The extremes of each stretch keep the envelope.
         starts = np.arange(0, len(lines), stride)
         lines = np.stack([each.reduceat(lines, starts) for each in (np.minimum, np.maximum)], 1)

@@ -21,6 +21,7 @@ from onert_train.ir.errors import BudgetError, DataError, OptionError, Unsupport
 from onert_train.ir.text import shortened
 from onert_train.losses import Loss
 from onert_train.model.model import Model
+from onert_train.tasks import multi_label
 from onert_train.tasks.job import optimizer, reading
 from onert_train.tasks.job.facts import state_classes
 from onert_train.tasks.job.job import Job
@@ -64,12 +65,17 @@ class Classify(Task):
         if job.options.new_head:
             if reads_text(job, model):
                 return with_new_head(job, model, classes)
-            return replace_head(model, classes, seed=job.options.seed)
+            return replace_head(
+                model, classes, seed=job.options.seed, multi_label=multi_label.is_multi_label(job, model)
+            )
         width = model.graph.operands[model.graph.outputs[0]].type.shape[-1]
         return with_more_classes(job, model, classes, width)
 
     def read(self, job: Job, model: Model) -> Dataset:
         data, source = job.once(reading.Files, model).assembled(model)[0], ""
+        if multi_label.is_multi_label(job, model):
+            multi_label.adopt(job, model, data := super().read(job, model))
+            return data
         if data.classes and data.classes != model.classes and data.class_numbers() is not None:
             order = class_order(model, data, job.resources)
             model, source = (
@@ -80,7 +86,9 @@ class Classify(Task):
         return data
 
     def check(self, job: Job, model: Model, train: Dataset) -> None:
-        if job.options.export or job.options.save_adapter:
+        if train.preprocessing.get("multi_label"):
+            multi_label.require_every_class(train)
+        elif job.options.export or job.options.save_adapter:
             _require_every_class(model, train, plain_losses(job, model, train)[0])
         require_scaling(model, train, job.resources)
 
@@ -150,6 +158,8 @@ class Classify(Task):
         return mistakes(job, original, trainer, data, ranking.probabilities)
 
     def rows(self, job: Job, model: Model, batches: Iterable[list[Array]]) -> Iterator[list[object]]:
+        if model.preprocessing.get("multi_label") and model.classes:
+            return multi_label.rows(model, batches, job.options.top)
         ranking = _Ranking.of(model, job.options.top or 1)
         assert ranking
         return ranking.rows(batches)

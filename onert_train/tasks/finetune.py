@@ -53,7 +53,8 @@ def finetune(
             if recorded := task.record(job, trainer, judge.data):
                 tuned = trainer.engine.model
                 trainer.engine.model = tuned.with_preprocessing({**tuned.preprocessing, **recorded})
-            comparison, written, not_written = saving.deliver(job, trainer, judge)
+            faults = task.faults(job, model, trainer, judge.data)
+            comparison, written, not_written = saving.deliver(job, trainer, judge, faults)
             result = Result(
                 task.name, trainer, *known, history, comparison, judge.is_held_out, written, not_written
             )

@@ -9,7 +9,7 @@ import numpy as np
 from onert_train.data import Dataset
 from onert_train.data.audio.front_ends import FrontEnd, spectrogram
 from onert_train.data.buckets import batch_of
-from onert_train.data.rows import stretches
+from onert_train.data.rows import Windows, stretches
 from onert_train.data.text.source import text_of
 from onert_train.ir import Array
 from onert_train.ir.text import shortened
@@ -50,8 +50,13 @@ def _spectrogram(job: Job, data: Dataset, row: int) -> str:
     return samples.image(spectrogram(waveform, x.transform.rate))
 
 
+def _window(job: Job, data: Dataset, row: int) -> str:
+    x = data.x[0]
+    return samples.signal(x.stored.steps_first(x[row : row + 1])) if isinstance(x.stored, Windows) else ""
+
+
 # Each draws one sample with `report.samples`, or returns "" for data of another kind. The first drawing counts.
-DRAWINGS: Sequence[Callable[[Job, Dataset, int], str]] = (_text, _spectrogram, _image)
+DRAWINGS: Sequence[Callable[[Job, Dataset, int], str]] = (_text, _window, _spectrogram, _image)
 
 
 def outputs(trainer: Trainer, data: Dataset, original: Model | None = None) -> Iterator[list[Array]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from onert_train.ir.errors import OptionError
 from onert_train.model.model import Model
+from onert_train.tasks.anomaly.task import Anomaly
 from onert_train.tasks.classify import Classify
 from onert_train.tasks.detect.task import Detect
 from onert_train.tasks.embed.task import Embed
@@ -21,6 +22,7 @@ TASKS: dict[str, Task] = {
         Classify(),
         Regress(),
         Embed(),
+        Anomaly(),
     )
 }
 

@@ -62,6 +62,7 @@ class Task:
         initial_weights        a better start for a new head than random numbers
         deciding_score         what picks the best epoch, and guards the export
         record                 what else the export must tell the application
+        faults                 what makes the model unfit to export, whatever its scores
         illustrate             real samples for the report
         read_inputs, rows   P  files without labels, and the outputs as a table
 
@@ -142,6 +143,10 @@ class Task:
         It is called after training, with the held-out data if there is any.
         """
         return {}
+
+    def faults(self, job: Job, original: Model, trainer: Trainer, data: Dataset) -> list[str]:
+        """Lists clauses such as "it merely copies its input". Any of them stops the export, unless it is forced."""
+        return []
 
     def illustrate(self, job: Job, original: Model, trainer: Trainer, data: Dataset) -> str:
         """Returns a section for the report, made with `report.markup`. A plain string is shown as text."""

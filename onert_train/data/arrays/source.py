@@ -12,7 +12,7 @@ from onert_train.data.arrays.files import StoredArray, is_array_file, list_array
 from onert_train.data.batching import one_array_each
 from onert_train.data.classes import Labels
 from onert_train.data.files import innermost, visible
-from onert_train.data.kinds import Data, Inputs, Request, Split, Splits
+from onert_train.data.kinds import Data, Inputs, NoLabelError, Request, Split, Splits
 from onert_train.data.matching import as_input, sized_for, tensor_specs
 from onert_train.data.naming import Catalogue, Role, SplitName, listed
 from onert_train.data.preprocessing import Preprocessing
@@ -159,7 +159,7 @@ class _Arrays:
         count = len(self._tensors[role])
         keys = role if count == 1 else ", ".join(f"{role}{position}" for position in range(count))
         holds = "one array" if self._chosen else listed(self._catalogue.names) or "nothing"
-        return DataError(
+        return (NoLabelError if role == "y" else DataError)(
             f"cannot find the {'inputs' if role == 'x' else 'labels'} in {self._path}, which holds {holds}. "
             f"In an .npz or a folder, name them {keys}, or as the model does: "
             f"{', '.join(map(repr, self._tensors[role]))}. {advice}".rstrip()

@@ -14,7 +14,7 @@ import numpy as np
 from onert_train.data.classes import Labels
 from onert_train.data.images.folders import Folder, Medium, are_classes, class_folders, splits
 from onert_train.data.images.labels import Index, Labelled, LabelTable, find_tables, is_telling, labels_found
-from onert_train.data.kinds import Inputs, Request, Split, Splits
+from onert_train.data.kinds import Inputs, NoLabelError, Request, Split, Splits
 from onert_train.data.naming import folded, listed, require_few_bad
 from onert_train.data.preprocessing import Preprocessing
 from onert_train.data.tables import is_table
@@ -34,7 +34,7 @@ def open_files(request: Request, reader: type[Files]) -> Splits | None:
         return None
     if path.is_file() and reader.medium.is_sample(path.name):
         if request.has_labels:
-            raise DataError(
+            raise NoLabelError(
                 f"{path} is one {noun}. Give a folder that has a folder of {noun}s for each class."
             )
         return reader(path.name, [str(path)], skips).split(), None
@@ -53,7 +53,7 @@ def open_files(request: Request, reader: type[Files]) -> Splits | None:
         found = found or (_by_folder(files, folders) if has_classes else {})
     if not found:
         example = first.path / "cat" / Path(first.all_images()[0]).name
-        raise DataError(
+        raise NoLabelError(
             f"the {noun}s in {first.path} have no classes. Put each class in a folder of its name, as in {example}, "
             "or give a table of file names and labels with `labels`."
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onert_train.data.kinds import NoLabelError
 from onert_train.data.naming import ClassIndex, column_key, words_in
 from onert_train.data.tables.cells import (
     BOOLEANS,
@@ -59,10 +61,6 @@ class NoColumnError(DataError):
     """A column that was asked for is absent."""
 
 
-class NoLabelError(DataError):
-    """No column looks like one of labels."""
-
-
 class Choice(NamedTuple):
     """Which columns are not inputs."""
 
@@ -72,6 +70,7 @@ class Choice(NamedTuple):
     has_labels: bool = True
     finds_label: bool = False  # Though it is only to be left out.
     drops_counters: bool = False
+    lists_classes: bool = False  # A label is a list of names, which may be empty.
 
 
 class Known(NamedTuple):
@@ -90,19 +89,25 @@ class Columns:
     blank: set[int]  # Nameless, and empty so far.
     counters: list[int]  # Features that seem to count the rows or the time.
     notes: list[str]
+    more_labels: Sequence[int] = ()
+
+    @property
+    def labels(self) -> list[int]:
+        return [] if self.label is None else [self.label, *self.more_labels]
 
 
 def choose_columns(path: Path | str, layout: TableLayout, choice: Choice, known: Known) -> Columns:
     ignored = {_position(path, layout, each, "`ignore_columns`") for each in choice.ignore_columns}
-    label, group = (
-        None if wanted is None else _position(path, layout, wanted, flag)
-        for wanted, flag in ((choice.label_column, "`label_column`"), (choice.group_column, "`group_column`"))
-    )
-    if choice.has_labels and label is not None and label in {*ignored, group}:
-        flag = "`group_column`" if label == group else "`ignore_columns`"
-        raise DataError(f"{path}: {layout.shown(label)} holds the labels, so take it out of {flag}.")
+    labels = _label_positions(path, layout, choice.label_column)
+    label, more = next(iter(labels), None), labels[1:]
+    group = None
+    if choice.group_column is not None:
+        group = _position(path, layout, choice.group_column, "`group_column`")
+    for taken in {*ignored, group}.intersection(labels) if choice.has_labels else ():
+        flag = "`group_column`" if taken == group else "`ignore_columns`"
+        raise DataError(f"{path}: {layout.shown(taken or 0)} holds the labels, so take it out of {flag}.")
     notes = [] if group is None else [f"groups in {layout.shown(group)}"]
-    free = set(range(layout.width)) - {label, group}
+    free = set(range(layout.width)) - {*labels, group}
     blank = {at for at in free - ignored if not layout.name(at) and not layout.values(at)}
     free -= blank
     keys = set(map(column_key, known.inputs)) - {""}
@@ -124,9 +129,9 @@ def choose_columns(path: Path | str, layout: TableLayout, choice: Choice, known:
         label, reason = _find_label(path, layout, sorted(free), known)
         free.remove(label)
     if label is not None and choice.has_labels:
-        notes.insert(0, f"labels in {layout.shown(label)}{reason}")
+        notes.insert(0, f"labels in {', '.join(map(layout.shown, [label, *more]))}{reason}")
     elif label is not None:
-        leave_out([label], "")
+        leave_out([label, *more], "")
     has_inputs = bool(keys) and len(inputs & free) >= len(keys)
     if has_inputs:
         # With labels, columns of numbers stay, to show whether a remembered position has taken the right one.
@@ -152,7 +157,31 @@ def choose_columns(path: Path | str, layout: TableLayout, choice: Choice, known:
         )
     counters = [at for at in sorted(free - inputs) if _is_counter(layout, at)]
     ignored |= set() if group is None else {group}
-    return Columns(sorted(free), label if choice.has_labels else None, group, ignored, blank, counters, notes)
+    label = label if choice.has_labels else None
+    return Columns(sorted(free), label, group, ignored, blank, counters, notes, more)
+
+
+def listed_columns(wanted: str) -> list[str]:
+    """Splits a list of columns at its commas. A name that holds one is in double quotes."""
+    return next(csv.reader([" ".join(wanted.splitlines())], skipinitialspace=True)) or [wanted]
+
+
+def as_one_text(columns: Iterable[object]) -> str:
+    """Undoes `listed_columns`."""
+    return ",".join('"' + x.replace('"', '""') + '"' if {*x} & {*',"'} else x for x in map(str, columns))
+
+
+def _label_positions(path: Path | str, layout: TableLayout, wanted: str | int | None) -> list[int]:
+    if wanted is None:
+        return []
+    names = [casefolded(layout.name(at)) for at in range(layout.width)]
+    several = (
+        listed_columns(wanted) if isinstance(wanted, str) and casefolded(wanted) not in names else [wanted]
+    )
+    found = [_position(path, layout, each, "`label_column`") for each in several]
+    if len(set(found)) < len(found):
+        raise DataError(f"`label_column` names a column of {path} twice. Name each once.")
+    return found
 
 
 def _position(path: Path | str, layout: TableLayout, wanted: str | int, flag: str) -> int:
@@ -234,7 +263,7 @@ def _find_label(path: Path | str, layout: TableLayout, free: list[int], known: K
     if len(familiar) == 1 and not named:
         return familiar[0], ", which has the model's classes"
     texts = [at for at in texts if _is_named(layout, at, _CLASS_WORDS)] or texts
-    ys = [column for column in free if names[column] == "y"]
+    ys = [column for column in free if names[column] == "y" and "y" not in map(column_key, known.inputs)]
     # Beside x or z, y is a coordinate.
     if len(free) > 2 and {"x", "z"} & set(names.values()):
         ys = []

@@ -11,11 +11,11 @@ import numpy as np
 from onert_train.data.arrays.source import labels_in
 from onert_train.data.classes import Labels
 from onert_train.data.files import contents, innermost, stem
-from onert_train.data.kinds import Request, Split, Splits
+from onert_train.data.kinds import NoLabelError, Request, Split, Splits
 from onert_train.data.naming import SPLITS, Catalogue, ClassIndex, SplitName, listed, natural_order, words_in
-from onert_train.data.tables.columns import NoColumnError, NoLabelError
+from onert_train.data.tables.columns import NoColumnError
 from onert_train.data.tables.formats import holds_table, is_table
-from onert_train.data.tables.source import Sheet, Tables, table_split
+from onert_train.data.tables.source import Sheet, Tables
 from onert_train.ir.errors import DataError, OptionError
 
 _MAX_DEPTH = 4
@@ -40,12 +40,11 @@ def open_tables(request: Request) -> Splits | None:
     if holds_table(labels):
         return tables.with_labels(data, labels), None
     sheet = tables.sheet(data, request.has_labels and labels is None)
-    split = table_split([sheet], sheet.file.name)
     if labels is None:
-        return split, None
+        return tables.split([sheet], sheet.file.name), None
     is_file = isinstance(labels, Path)
     found = labels_in(labels, request.model) if is_file else [Labels.of("the labels", np.atleast_1d(labels))]
-    return split._replace(labels=lambda: found), None
+    return tables.split([sheet], sheet.file.name, labels=lambda: found), None
 
 
 def find_tables(folder: Path) -> list[Path]:
@@ -73,7 +72,9 @@ def _open_folder(root: Path, paths: list[Path], tables: Tables, has_labels: bool
     main, *others = by_split(root, paths)
     pair = _pair(main)
     if not has_labels:
-        return _split(root, [tables.sheet(path, False) for path in (pair[:1] if pair else main)]), None
+        return _split(
+            tables, root, [tables.sheet(path, False) for path in (pair[:1] if pair else main)]
+        ), None
     if pair:
         held = next(filter(None, map(_pair, others)), None)
         return tables.with_labels(*pair), tables.with_labels(*held) if held else None
@@ -82,21 +83,24 @@ def _open_folder(root: Path, paths: list[Path], tables: Tables, has_labels: bool
     if first is None:
         train, *held_out = (
             _split(
-                root, [tables.sheet(path, False) for path in each], _classes(root, each, tables, checks=True)
+                tables,
+                root,
+                [tables.sheet(path, False) for path in each],
+                _classes(root, each, tables, checks=True),
             )
             for each in [main, *others[:1]]
         )
         return train, held_out[0] if held_out else None
-    train = _split(root, [first, *(tables.sheet(path, True) for path in main[1:])])
+    train = _split(tables, root, [first, *(tables.sheet(path, True) for path in main[1:])])
     for each in others:
         # A competition's test table has no labels.
         if first := _labelled(tables, each[0], must_fit=False):
-            return train, _split(root, [first, *(tables.sheet(path, True) for path in each[1:])])
+            return train, _split(tables, root, [first, *(tables.sheet(path, True) for path in each[1:])])
     return train, None
 
 
-def _split(root: Path, sheets: list[Sheet], classes: list[str] | None = None) -> Split:
-    return table_split(sheets, root.resolve().name if sheets[1:] else sheets[0].file.name, classes or ())
+def _split(tables: Tables, root: Path, sheets: list[Sheet], classes: list[str] | None = None) -> Split:
+    return tables.split(sheets, root.resolve().name if sheets[1:] else sheets[0].file.name, classes or ())
 
 
 def _labelled(tables: Tables, path: Path, must_fit: bool = True) -> Sheet | None:

@@ -52,11 +52,13 @@ class ColumnLabels(NamedTuple):
 
 
 class LabelColumn:
-    def __init__(self, file: TextFile, shown: str, decimal: str, classes: Sequence[str] = ()) -> None:
+    def __init__(
+        self, file: TextFile, shown: str, decimal: str, classes: Sequence[str] = (), is_text: bool = False
+    ) -> None:
         """Keeps apart spellings that are different `classes` of the model, such as CO and Co."""
         counts = Counter(map(folded, set(classes)))
         self._distinct = {name for name in classes if counts[folded(name)] > 1}
-        self._file, self._shown, self._decimal = file, shown, decimal
+        self._file, self._shown, self._decimal, self._is_text = file, shown, decimal, is_text
         self._spellings: dict[str, _Spelling] = {}
         self._distinct_numbers = 0
         self._codes, self._numbers = Spool(np.int32), Spool(np.float64)
@@ -99,6 +101,8 @@ class LabelColumn:
         return self._file.error(line, f"the label in {self._shown} {problem}")
 
     def _number(self, cell: str, line: int) -> float:
+        if self._is_text:
+            return math.nan
         if problem := check_label(cell, self._decimal):
             raise self._error(line, problem)
         return float(plain_number(cell, self._decimal) or "nan")

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from onert_train.data.naming import folded, require_few_bad
 from onert_train.data.rows import Spool
 from onert_train.data.tables import dialect
-from onert_train.data.tables.columns import Choice, Known, choose_columns
+from onert_train.data.tables.columns import Choice, Known, choose_columns, listed_columns
 from onert_train.data.tables.formats import open_table
 from onert_train.data.tables.labels import ColumnLabels, LabelColumn, StrayWordError
 from onert_train.data.tables.layout import TableLayout, find_layout, is_comment
@@ -43,6 +43,8 @@ class Table:
     faults: Sequence[str] = ()  # What is wrong with the first few of those.
     merges: Sequence[str] = ()  # The spellings of labels that were read as others.
     counters: Sequence[str] = ()  # The features that seem to count rows or time.
+    label_columns: Sequence[ColumnLabels] = field(default=(), repr=False)  # `labels` are the first one's.
+    label_headings: Sequence[str] = ()
 
     def line_of(self, row: int) -> int:
         """Returns the line of the file, counted from 1, on which a row starts."""
@@ -87,30 +89,31 @@ def read(file: TextFile, given: Dialect, choice: Choice, known: Known, only_numb
     decimal = None if given.decimal is None else dialect.chosen_decimal(given.decimal)
     delimiter, first_line = _delimiter(file, given.delimiter, decimal)
     asked = (choice.label_column, choice.group_column, *choice.ignore_columns)
-    names = [each for each in asked if isinstance(each, str)]
+    names = [name for each in asked if isinstance(each, str) for name in (each, *listed_columns(each))]
     layout = find_layout(file, _first_rows(file, delimiter, first_line), given.header, names)
     columns = choose_columns(file.path, layout, choice, known)
-    numeric = columns.features + [column for column in layout.numeric if column == columns.label]
+    numeric = columns.features + [column for column in layout.numeric if column in columns.labels]
     decimal = decimal or file.decimal or dialect.find_decimal(file, delimiter, layout.first_line, numeric)
 
     features, lines, groups = Spool("f4"), Spool("i8"), Spool("i8")
-    column = LabelColumn(file, layout.shown(columns.label or 0), decimal, known.classes)
-    converter = Converter(file, layout, columns, delimiter, decimal, bool(given.skip_bad), only_numbers)
+    lists, skips = choice.lists_classes, bool(given.skip_bad)
+    collectors = [LabelColumn(file, layout.shown(at), decimal, known.classes, lists) for at in columns.labels]
+    converter = Converter(file, layout, columns, delimiter, decimal, skips, only_numbers, lists)
     doubtful_line = layout.first_line if given.header is None and not layout.header else None
     try:
         for samples in converter.samples():
             features.append(samples.features)
             lines.append(samples.lines)
             groups.append(_group_numbers(samples.groups))
-            if columns.label is not None:
-                column.add(samples.labels, samples.lines)
-        labels = ColumnLabels() if columns.label is None else column.finish(doubtful_line)
+            for collector, cells in zip(collectors, samples.labels, strict=True):
+                collector.add(cells, samples.lines)
+        found = [collector.finish(doubtful_line) for collector in collectors]
     except StrayWordError:
         if not given.skip_bad:
             raise
         # Only the whole column shows that its words are no classes.
         return read(file, given, choice, known, only_numbers=True)
-    line_numbers, bad = lines.array(), converter.bad_lines
+    line_numbers, bad, labels = lines.array(), converter.bad_lines, next(iter(found), ColumnLabels())
     if bad:
         require_few_bad(len(bad), len(bad) + len(line_numbers), f"rows of {file.path}", converter.faults[0])
     if not len(line_numbers):
@@ -129,6 +132,8 @@ def read(file: TextFile, given: Dialect, choice: Choice, known: Known, only_numb
         converter.faults,
         labels.notes,
         tuple(map(layout.shown, columns.counters)),
+        found,
+        [layout.name(at) or str(at) for at in columns.labels],
     )
 
 

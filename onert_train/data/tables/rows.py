@@ -34,7 +34,7 @@ _LISTED_LINES = 5
 
 class Chunk(NamedTuple):
     features: Array
-    labels: Sequence[str]
+    labels: Sequence[Sequence[str]]  # The cells of each label column.
     lines: Sequence[int]
     groups: Sequence[str]
 
@@ -49,10 +49,11 @@ class Converter:
         decimal: str,
         skip_bad: bool,
         only_numbers: bool,
+        lists_classes: bool,
     ) -> None:
         self._file, self._layout, self._columns = file, layout, columns
         self._delimiter, self._decimal = delimiter, decimal
-        self._skip_bad, self._only_numbers = skip_bad, only_numbers
+        self._skip_bad, self._only_numbers, self._lists_classes = skip_bad, only_numbers, lists_classes
         self.bad_lines: list[int] = []
         self.faults: list[str] = []  # Of the first few.
         self._sums, self._count = np.zeros(len(columns.features)), 0
@@ -66,7 +67,7 @@ class Converter:
     def samples(self) -> Iterator[Chunk]:
         for block in self._file.blocks(self._delimiter, self._layout.first_line):
             samples = self._at_once(block) or self._one_by_one(block)
-            self._classes.update(filter(is_summary, set(samples.labels)))
+            self._classes.update(filter(is_summary, set().union(*samples.labels)))
             self._sums += samples.features.sum(axis=0)
             self._count += len(samples.features)
             yield samples
@@ -102,11 +103,11 @@ class Converter:
         features, texts = parsed
         if len(features) != len(lines) or not (abs(features) < _TOO_LARGE).all():
             return None
-        labels: list[str] = []
+        labels = {column: list[str]() for column in self._columns.labels}
         for column, cells in texts.items():
-            if column == self._columns.label:
-                labels = [cell.translate(_SWAP_MARKS) for cell in cells] if swaps else cells
-                if not self._are_plain(labels):
+            if column in labels:
+                labels[column] = [cell.translate(_SWAP_MARKS) for cell in cells] if swaps else cells
+                if not self._are_plain(labels[column], column):
                     return None
             elif column not in self._columns.ignored and any(cells):
                 return None
@@ -114,9 +115,8 @@ class Converter:
                 return None
         if not self._hashes_are_data and any(cell.startswith("#") for cell in texts.get(0, ())):
             return None
-        return Chunk(
-            features, labels, numbers, [] if self._columns.group is None else texts[self._columns.group]
-        )
+        groups = [] if self._columns.group is None else texts[self._columns.group]
+        return Chunk(features, list(labels.values()), numbers, groups)
 
     def _parse(self, lines: list[str]) -> tuple[Array, dict[int, list[str]]] | None:
         """Returns the features, and the cells of every other column."""
@@ -144,10 +144,10 @@ class Converter:
         }
         return np.hstack([table[str(run[0])] for is_feature, run in runs if is_feature]), texts
 
-    def _are_plain(self, labels: list[str]) -> bool:
+    def _are_plain(self, labels: list[str], column: int) -> bool:
         distinct = set(labels)
         text = "".join(distinct)
-        name = self._layout.name(self._columns.label or 0)
+        name = self._layout.name(column)
         may_be_header = name in distinct and not is_number(name)
         is_good = not (any(map(is_missing, distinct)) or self._only_numbers)
         return is_good and not may_be_header and '"' not in text and text.isprintable()
@@ -179,9 +179,9 @@ class Converter:
                     raise DataError(f"{error} {SKIP_ADVICE}") from None
                 self.bad_lines.append(row.line)
                 self.faults += [str(error)] * (len(self.faults) < _LISTED_LINES)
-        labels, groups = (
+        *labels, groups = (
             [] if at is None else [row.cell(at) for row in good]
-            for at in (self._columns.label, self._columns.group)
+            for at in (*self._columns.labels, self._columns.group)
         )
         features = np.array(numbers).reshape(len(good), len(self._features))
         return Chunk(features, labels, [row.line for row in good], groups)
@@ -244,9 +244,9 @@ class Converter:
                     f"Fill it in, or add `ignore_columns=[{column}]`.",
                 )
         numbers = [self._number(row, column) for column in self._columns.features]
-        label = self._columns.label
-        if label is not None and (problem := check_label(row.cell(label), self._decimal, self._only_numbers)):
-            raise self._file.error(row.line, f"the label in {self._layout.shown(label)} {problem}")
+        for label in () if self._lists_classes else self._columns.labels:
+            if problem := check_label(row.cell(label), self._decimal, self._only_numbers):
+                raise self._file.error(row.line, f"the label in {self._layout.shown(label)} {problem}")
         return numbers
 
     def _number(self, row: Row, column: int) -> float:

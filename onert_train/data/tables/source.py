@@ -10,26 +10,28 @@ from functools import cache, partial
 from itertools import accumulate
 from math import prod
 from numbers import Integral
+from pathlib import Path
 from typing import Any, NamedTuple, TypedDict, TypeVar
 
 import numpy as np
 
 from onert_train.data.classes import Labels, named_labels
-from onert_train.data.kinds import Inputs, Request, Split, require_one_input
+from onert_train.data.kinds import Inputs, NoLabelError, Request, Split, require_one_input
 from onert_train.data.matching import sized_for, tensor_specs
 from onert_train.data.naming import column_key, listed
-from onert_train.data.preprocessing import Preprocessing, setting, several, text
+from onert_train.data.preprocessing import Preprocessing, setting, several, text, whole
 from onert_train.data.rows import SMALL_BYTES, FileRows, Rows, stretches, take
-from onert_train.data.tables.columns import Choice, Known, NoColumnError, window_order
+from onert_train.data.tables import windows
+from onert_train.data.tables.columns import Choice, Known, NoColumnError, as_one_text, window_order
 from onert_train.data.tables.formats import open_table
+from onert_train.data.tables.label_columns import table_labels
 from onert_train.data.tables.label_files import read_labels
-from onert_train.data.tables.labels import ColumnLabels, column_labels
 from onert_train.data.tables.reader import Dialect, Table, read
 from onert_train.data.tables.text import EncodingError, TextFile
 from onert_train.data.view import SampleView
 from onert_train.files.scratch import ScratchFile
 from onert_train.ir import FLOAT32, DType, Shape
-from onert_train.ir.errors import DataError
+from onert_train.ir.errors import DataError, OptionError
 from onert_train.ir.types import UNKNOWN, shown
 from onert_train.model.model import Model
 
@@ -38,9 +40,13 @@ _LISTED_FAULTS = 5
 
 
 class TableOptions(TypedDict, total=False):
-    label_column: str | int | None
+    label_column: str | int | Sequence[str | int] | None
     ignore_columns: Sequence[str | int] | None
     group_column: str | int | None
+    label_separator: str | None
+    window: int | None
+    hop: int | None
+    window_layout: str | None
     header: bool | None
     decimal: str | None
     delimiter: str | None
@@ -52,17 +58,25 @@ def _column(value: Any) -> str | int:
     return int(value) if isinstance(value, Integral) else text(value)
 
 
+def _columns(value: Any) -> str | int:
+    return as_one_text(map(_column, value)) if isinstance(value, list | tuple) else _column(value)
+
+
 @dataclass(frozen=True)
 class TablePreprocessing(Preprocessing):
     columns: tuple[str, ...] | None = setting(
         partial(several, text), "a list of names"
     )  # In the model's order.
-    label_column: str | int | None = setting(_column, "a column's name or position")
+    label_column: str | int | None = setting(_columns, "a column's name or position, or several")
+    label_separator: str | None = setting(text, "what is between the classes in a cell")
     ignore_columns: tuple[str | int, ...] | None = setting(
         partial(several, _column), "a list of names or positions"
     )
     group_column: str | int | None = setting(_column, "a column's name or position")
     encoding: str | None = setting(text, "the name of a text encoding")  # Of tables that are not Unicode.
+    window: int | None = setting(partial(whole, 1, 1 << 31), "a whole number above 0")
+    hop: int | None = setting(partial(whole, 1, 1 << 31), "a whole number above 0")
+    window_layout: str | None = setting(partial(text, choices=windows.LAYOUTS), " or ".join(windows.LAYOUTS))
 
 
 class Sheet(NamedTuple):
@@ -86,6 +100,8 @@ class Tables:
     @staticmethod
     def of(request: Request) -> Tables:
         given, asked = map(TablePreprocessing.of, (request.given, request.asked))
+        if not asked.window and (given.hop or given.window_layout):
+            raise OptionError("`hop` and `window_layout` need `window`, the number of rows in a sample.")
         return Tables(request.model, given, asked, request.reading)
 
     @property
@@ -100,9 +116,48 @@ class Tables:
         """Reads a table of inputs, and a table of their labels, which is where any label column is."""
         given, asked = (replace(each, label_column=None) for each in (self.given, self.asked))
         sheet = replace(self, given=given, asked=asked).sheet(source, has_labels=False)
-        return table_split([sheet], sheet.file.name)._replace(
-            labels=cache(lambda: [self.labels(labels, sheet)])
-        )
+        return self.split([sheet], sheet.file.name, labels=lambda: [self.labels(labels, sheet)])
+
+    def split(
+        self,
+        sheets: Sequence[Sheet],
+        origin: str,
+        classes: Sequence[str] = (),
+        labels: Callable[[], list[Labels]] | None = None,
+    ) -> Split:
+        """Joins the tables' rows. Their labels may be elsewhere: a class for each table, or `labels` for each row."""
+        tables, window = [sheet.table for sheet in sheets], self.asked.window
+        starts = [0, *accumulate(len(table.lines) for table in tables)]
+
+        def place(row: int) -> str:
+            at = bisect_right(starts, row) - 1
+            return sheets[at].file.place(tables[at].line_of(row - starts[at]))
+
+        def own_labels() -> list[Labels]:
+            if classes:
+                codes = np.repeat(np.arange(len(sheets)), np.diff(starts))
+                is_flat = len({Path(sheet.file.path).parent for sheet in sheets}) == 1
+                return [replace(named_labels(origin, classes, codes, place), are_file_names=is_flat)]
+            separator = self.asked.label_separator
+            return (
+                table_labels(tables, origin, place, self.model, separator) if tables[0].label_columns else []
+            )
+
+        of_rows = cache(labels or own_labels)
+        name_of = place if len(sheets) > 1 else lambda row: str(tables[0].line_of(row))
+        rows = partial(_inputs, sheets, origin, name_of)
+        if not window:
+            return Split("line", rows, of_rows)
+        hop = self.asked.hop or max(1, window // 2)
+        cuts = cache(lambda: windows.cut(tables, of_rows(), self.model, window, hop, origin))
+        of_windows = cache(lambda: list(map(cuts().labels, of_rows())))
+
+        def inputs(model: Model, asked: Preprocessing) -> Inputs:
+            steps = rows(model, replace(TablePreprocessing.of(asked), window=window, hop=hop))
+            files = [str(Path(*Path(sheet.file.path).parts[-2:])) for sheet in sheets]
+            return windows.windowed(steps, cuts(), of_windows(), dict(zip(starts, files, strict=False)))
+
+        return Split("line", inputs, of_windows)
 
     def labels(self, source: Any, samples: int | Sheet) -> Labels:
         rows = samples if isinstance(samples, int) else samples[:2]
@@ -122,6 +177,15 @@ class Tables:
                 return use(opened())
         return use(opened(self.asked.encoding))
 
+    def _takes_y(self, misfits: Sequence[Sheet]) -> bool:
+        """Tells whether a column y was taken for the labels, though it is the input that the model lacks."""
+        widths = [
+            x.table.features.shape[1] + 1
+            for x in misfits
+            if [*map(str.lower, x.table.label_headings)] == ["y"]
+        ]
+        return any(_takes(self.model, width, self.asked.window) for width in widths)
+
     def _choose(self, has_labels: bool, file: TextFile) -> Sheet:
         given, columns, model = self.given, self.asked.columns or (), self.model
         if model and given.group_column == model.preprocessing.get("group_column"):
@@ -137,7 +201,7 @@ class Tables:
                     raise
                 failures.append(error)
                 continue
-            if _fits(table, choice, given, columns, model):
+            if _fits(table, choice, given, columns, model, self.asked.window):
                 return Sheet(file, table, choice, True)
             misfits.append(Sheet(file, table, choice, False))
             further = [choice._replace(drops_counters=True)] if table.counters else []
@@ -147,6 +211,10 @@ class Tables:
                 # An input has taken the labels' position, and the one column that is left over has them.
                 further.append(choice._replace(label_column=others.pop()))
             choices += [each for each in further if each not in choices]
+        if has_labels and self.asked.label_column is None and self._takes_y(misfits):
+            raise NoLabelError(
+                f"{file.path} has only the model's inputs, and no labels. Add a column of them."
+            )
         if not misfits:
             raise min(failures, key=_lacks_column)  # That a remembered column is absent explains the least.
         if _is_doubtful(misfits[0].table, misfits[0].choice, given, columns):
@@ -155,45 +223,6 @@ class Tables:
                 "Give `label_column` and `ignore_columns` by name."
             )
         return misfits[0]
-
-
-def table_split(sheets: Sequence[Sheet], origin: str, classes: Sequence[str] = ()) -> Split:
-    """Joins the tables' rows. `classes`, if any, are one for each table."""
-    starts = [0, *accumulate(len(sheet.table.lines) for sheet in sheets)]
-
-    def place(row: int) -> str:
-        at = bisect_right(starts, row) - 1
-        return sheets[at].file.place(sheets[at].table.line_of(row - starts[at]))
-
-    def labels() -> list[Labels]:
-        if classes:
-            return [named_labels(origin, classes, np.repeat(np.arange(len(sheets)), np.diff(starts)), place)]
-        tables = [sheet.table for sheet in sheets]
-        return [_labels(tables, origin, place)] if sheets[0].choice.has_labels else []
-
-    name_of = place if len(sheets) > 1 else lambda row: str(sheets[0].table.line_of(row))
-    return Split("line", partial(_inputs, sheets, origin, name_of), cache(labels))
-
-
-def _labels(tables: Sequence[Table], origin: str, place: Callable[[int], str]) -> Labels:
-    if len(tables) == 1:
-        [one] = tables
-        found = ColumnLabels(one.labels, one.label_names, one.numeric_labels, tuple(one.merges))
-        return column_labels(origin, found, place)
-    numbers = [table.numeric_labels for table in tables if table.numeric_labels is not None]
-    if len(numbers) == len(tables):
-        return Labels(origin, np.concatenate(numbers), place)
-    starts = accumulate((len(table.label_names) for table in tables), initial=0)
-    codes = [
-        table.labels + start for table, start in zip(tables, starts, strict=False) if table.labels is not None
-    ]
-    if len(codes) < len(tables):
-        raise DataError(
-            f"some tables in {origin} have words as labels, and others measurements. Label all alike."
-        )
-    return named_labels(
-        origin, [name for each in tables for name in each.label_names], np.concatenate(codes), place
-    )
 
 
 def _respelt(table: Table, columns: Sequence[str]) -> Table:
@@ -216,6 +245,7 @@ def _choices(given: TablePreprocessing, asked: TablePreprocessing, has_labels: b
     """Lists choices of columns, the likeliest first. This file may lack some of the training table's."""
     label, ignored = asked.label_column, asked.ignore_columns or ()
     own = Choice(given.label_column, given.ignore_columns or (), has_labels=has_labels)
+    own = own._replace(lists_classes=asked.label_separator not in (None, "none"))
     choices = [own._replace(label_column=label, ignore_columns=ignored), own._replace(label_column=label)]
     if not _has_positions(ignored):  # Positions would shift without the labels.
         choices.append(own._replace(ignore_columns=ignored))
@@ -232,10 +262,17 @@ def _fits(
     given: TablePreprocessing,
     columns: Sequence[str] | None,
     model: Model | None,
+    window: int | None,
 ) -> bool:
     if columns and set(columns) & set(table.feature_names):
         return set(columns) <= set(table.feature_names) and not _is_doubtful(table, choice, given, columns)
-    return model is None or _sample_shape(model, table.features.shape[1]) is not None
+    return _takes(model, table.features.shape[1], window)
+
+
+def _takes(model: Model | None, width: int, window: int | None) -> bool:
+    if model and window:
+        return bool(windows.window_shapes(model, window, width))
+    return model is None or _sample_shape(model, width) is not None
 
 
 def _is_doubtful(
@@ -259,16 +296,21 @@ def _inputs(
     width = len(order or table.features[0])
     # Its labels' merged spellings get lines of their own.
     found = table.description.removesuffix("".join(f"; {note}" for note in table.merges))
-    if (shape := _sample_shape(model, width)) is None:
+    layout = None
+    if asked.window and (shapes := windows.window_shapes(model, asked.window, width)):
+        layout = windows.choose_layout(model, asked.window, width, asked.window_layout)
+        shape = shapes[layout]
+    elif not asked.window and (whole_row := _sample_shape(model, width)) is not None:
+        shape = whole_row
+    else:
         counters = f" {' and '.join(table.counters)} may only count the rows." if table.counters else ""
         raise DataError(
             f"{file.path} has {width:,} column(s) of inputs ({found}), but the model takes samples of "
-            f"shape {shown(model.input_types[0].shape[1:])}. Each row must hold one sample's values: "
-            f"check `label_column` and `ignore_columns`.{counters}"
+            f"shape {shown(model.input_types[0].shape[1:])}. {_misfit(model, width, asked.window)}{counters}"
         )
     columns = asked.columns
     if order is None and table.feature_names and table.feature_names != columns:
-        order, notes = window_order(table.feature_names, shape)
+        order, notes = window_order(table.feature_names, () if layout else shape)
         columns = tuple(table.feature_names[at] for at in order or range(width))
         cautions += notes
     cautions += [
@@ -288,6 +330,7 @@ def _inputs(
         label_column=choice.label_column,
         ignore_columns=tuple(choice.ignore_columns) or None,
         group_column=choice.group_column,
+        window_layout=layout,
         others={},
     )
     x = SampleView(stored, origin, tensor.dtype, tensor.sample_shape)
@@ -296,6 +339,18 @@ def _inputs(
     groups = [each.table.groups for each in sheets if each.table.groups is not None]
     grouping = np.concatenate(groups) if len(groups) == len(sheets) else None
     return Inputs([x], used, name_of, description, cautions, _skipped(sheets), grouping)
+
+
+def _misfit(model: Model, width: int, window: int | None) -> str:
+    """Says how a table of this width could fill the model's input."""
+    sizes = [size for size in model.input_types[0].shape[1:] if size > 1]
+    lengths = [size for size in (*sizes, prod(sizes) // width) if windows.window_shapes(model, size, width)]
+    hint = f" If the rows are time steps, give `window={lengths[0]}`." if lengths and lengths[0] > 1 else ""
+    if window:
+        return (
+            f"Windows of {window:,} rows do not fill that: check `group_column` and `ignore_columns`.{hint}"
+        )
+    return f"Each row must hold one sample's values: check `label_column` and `ignore_columns`.{hint}"
 
 
 def _skipped(sheets: Sequence[Sheet]) -> list[str]:

@@ -32,6 +32,7 @@ class Role(Enum):
     MATMUL = auto()  # Takes an input and a kernel.
     ADD = auto()
     SIGMOID = auto()
+    SOFTMAX = auto()
     RESHAPE = auto()  # Its second input is the shape.
     RESIZE = auto()  # Its fourth input, if any, is the shape.
     JOIN = auto()  # Puts its inputs end to end.
@@ -119,6 +120,10 @@ class FileEditor(ABC, Generic[Key]):
     @abstractmethod
     def use_softmax(self, node: int) -> None:
         """Makes a sigmoid a softmax along the last axis."""
+
+    @abstractmethod
+    def use_sigmoid(self, node: int) -> None:
+        """Makes a softmax a sigmoid."""
 
     def append_head(self, features: int, pooling: Pooling, kernel: Array, bias: Array) -> list[str]:
         """Makes a dense layer on the pooled operand the only output. Returns the names of its weights."""

@@ -46,6 +46,7 @@ _ROLES = {
     "Reshape": Role.RESHAPE,
     "Resize": Role.RESIZE,
     "Sigmoid": Role.SIGMOID,
+    "Softmax": Role.SOFTMAX,
 }
 # From these opsets on, the axes are an input and no attribute.
 _AXES_AS_INPUT = {"mean": ("ReduceMean", 18), "sum": ("ReduceSum", 13), "expand": ("Unsqueeze", 13)}
@@ -67,7 +68,6 @@ class _EditedNode:
         inputs, kind = text_fields(NodeProto.INPUT, *self.inputs), text_fields(NodeProto.OP_TYPE, self.kind)
         if self.old:
             changes = {NodeProto.INPUT: inputs} if tuple(self.inputs) != self.old.inputs else {}
-            changes |= {NodeProto.OP_TYPE: kind} if self.kind != self.old.origin.kind else {}
             if self.attributes:
                 kept = [
                     x
@@ -75,6 +75,8 @@ class _EditedNode:
                     if x.text(AttributeProto.NAME) not in self.attributes
                 ]
                 changes[NodeProto.ATTRIBUTE] = repeated(NodeProto.ATTRIBUTE, (edited(x, {}) for x in kept))
+            if self.kind != self.old.origin.kind:
+                changes |= {NodeProto.OP_TYPE: kind, NodeProto.ATTRIBUTE: []}
             chunks = edited(self.old.message, changes)
         else:
             chunks = inputs + text_fields(NodeProto.OUTPUT, *self.outputs)
@@ -165,6 +167,9 @@ class OnnxEditor(FileEditor[str]):
         # Old opsets take no negative axis.
         self._old[node].kind = "Softmax"
         self._old[node].attributes = {"axis": self.graph.operands[operand].type.rank - 1}
+
+    def use_sigmoid(self, node: int) -> None:
+        self._old[node].kind = "Sigmoid"
 
     def _cut_at(self, operand: int) -> str:
         old, self._outputs = self._outputs, [self._key(operand)]

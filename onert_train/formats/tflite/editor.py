@@ -34,6 +34,7 @@ _ROLES = {
     "BATCH_MATMUL": Role.MATMUL,
     "ADD": Role.ADD,
     "LOGISTIC": Role.SIGMOID,
+    "SOFTMAX": Role.SOFTMAX,
     "RESHAPE": Role.RESHAPE,
 }
 # The first versions that take 8-bit and 16-bit integers.
@@ -131,6 +132,10 @@ class TfliteEditor(FileEditor[int]):
         _change(
             self._operators, node, custom_options=bytes(flexbuffers.Dumps(flex_options(options) | changes))
         )
+
+    def use_sigmoid(self, node: int) -> None:
+        code = self._code("LOGISTIC", self._main.layers[node].inputs[0])
+        _change(self._operators, node, opcode_index=code, builtin_options_type=0, builtin_options=None)
 
     def _cut_at(self, operand: int) -> int:
         needed, kept = {self._key(operand)}, []

@@ -16,6 +16,7 @@ from onert_train.data.audio.front_ends import CHOICES
 from onert_train.data.dataset import parse_kinds
 from onert_train.data.images.augmentation import KINDS
 from onert_train.data.images.source import CHANNEL_ORDERS, RESIZES
+from onert_train.data.tables.windows import LAYOUTS
 from onert_train.ir import Shape
 from onert_train.ir.errors import OptionError
 from onert_train.tasks.job import parsers as p
@@ -65,6 +66,8 @@ class Options:
         "has boxes in several formats (default: auto, the first of those)")
     task: Any = _data(lambda task: task, "NAME", "the kind of job; `onert-train inspect` lists those that a model "
         "allows (default: from the model and the data)", is_common=True)
+    normal_label: Sequence[Any] | None = _data(p.several, "NAME,...", "the labels of normal samples, for anomaly "
+        "(default: as saved, or a name such as normal, good or ok)")
     skip_bad: bool = _data(p.switch, "", "leave out files and rows that cannot be read, and list them", False)
 
     validation: Any = _held_out(p.path_or_object, "PATH", "data to measure on (default: the data's own validation "
@@ -99,11 +102,17 @@ class Options:
 
     text_column: Sequence[str | int] | None = _tables(p.columns, "WHICH,...", "the column of texts, or the two of "
         "pairs (default: found from the table)")
-    label_column: str | int | None = _tables(p.column, "WHICH", "the name of a table's column of labels, or its "
-        "position from 0", is_common=True)
+    label_column: str | int | None = _tables(p.label_column, "WHICH", "the name of a table's column of labels, or its "
+        "position from 0; or several, with commas", is_common=True)
+    label_separator: str | None = _tables(p.text, "CHAR", "what is between several classes in a label, or none "
+        "(default: found from the labels)")
     ignore_columns: Sequence[str | int] | None = _tables(p.columns, "WHICH,...", "names or positions to leave out")
     group_column: str | int | None = _tables(p.column, "WHICH", "a person, device or session whose rows are held "
         "out together; it is no input")
+    window: int | None = _tables(p.at_least(1), "N", "rows are time steps, and so many of them make a sample")
+    hop: int | None = _tables(p.at_least(1), "N", "rows from one window's start to the next (default: half a window)")
+    window_layout: str | None = _tables(p.one_of(*LAYOUTS), "HOW", "steps-first or channels-first, as the model takes "
+        "a window (default: as its shape shows)")
     header: bool | None = _tables(p.switch, "", "whether a row names the columns (default: found from the file)")
     delimiter: str | None = _tables(p.delimiter, "CHAR", "what is between cells, such as ';' or tab")
     decimal: str | None = _tables(p.one_of(".", ","), "CHAR", "the decimal mark, '.' or ','")
@@ -177,6 +186,8 @@ class Options:
     log: Path | None = _results(p.path, "FILE", "add a line of JSON for each epoch")
     metrics: Sequence[Any] = _results(p.several, "NAME,...", "also measure precision, recall, f1, balanced_accuracy, "
         "top_5_accuracy, auc, mae, mse, rmse or r2", ())
+    false_alarms: float = _results(p.fraction, "F", "the share of normal samples that an anomaly threshold may let "
+        "count as abnormal (default: 0.01)", 0.01)
     force: bool = _results(p.switch, "", "write the model even if it is worse than the original, or may be wrong",
         False)
     overwrite_source: bool = _results(p.switch, "", "let `export` replace the model's own file", False)

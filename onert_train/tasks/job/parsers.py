@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from onert_train.data.tables.columns import as_one_text
 from onert_train.ir import Shape
 from onert_train.ir.arguments import parse_size
 from onert_train.ir.errors import OptionError
@@ -113,6 +114,10 @@ def selectors(value: Any) -> tuple[Any, ...]:
 
 def column(value: Any) -> Any:
     return int(value) if isinstance(value, str) and value.removeprefix("-").isdecimal() else value
+
+
+def label_column(value: Any) -> Any:
+    return as_one_text(value) if isinstance(value, list | tuple) else column(value)
 
 
 def columns(value: Any) -> tuple[Any, ...]:

@@ -57,6 +57,9 @@ def read(job: Job, model: Model) -> Dataset:
             job.fact("Labels", f"{labels.origin}: {shown_type(labels.stored.dtype, labels.stored.shape)}")
         elif main.kind == "file" and labels.origin == data.x[0].origin:
             job.fact("Labels", "the folders' names")
+        elif labels.stored.shape[1:]:
+            kind = "classes, each 0 or 1" if labels.headings else "numbers"
+            job.fact("Labels", f"{labels.origin}: {labels.stored.shape[1]:,} {kind}")
         else:
             job.fact("Labels", f"{labels.origin}: a column of {'names' if labels.names else 'numbers'}")
     return data
@@ -120,7 +123,7 @@ def split(job: Job, data: Dataset) -> tuple[Dataset, Dataset | None]:
         # The ends of recordings shift as data is added. More than that is another split, which `fit` refuses.
         rows = np.arange(len(data.x[0].stored)) if data.x[0].rows is None else data.x[0].rows
         is_held = np.isin(rows, np.asarray(held.x[0].rows)[~seen])
-        train, held = data.subset(np.flatnonzero(~is_held)), held.subset(np.flatnonzero(~seen))
+        train, held = data.apart_from(is_held), held.subset(np.flatnonzero(~seen))
     how = "from the end" if in_order else "at random"
     kept = (
         "in whole groups"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -89,8 +90,8 @@ class Delivery(NamedTuple):
     not_written: str
 
 
-def deliver(job: Job, trainer: Trainer, judge: Judge) -> Delivery:
-    """Writes the tuned model and its adapter, unless they are worse than the original on held-out data."""
+def deliver(job: Job, trainer: Trainer, judge: Judge, faults: Sequence[str] = ()) -> Delivery:
+    """Writes the tuned model and its adapter, unless they have `faults` or are worse on held-out data."""
     options, engine = job.options, trainer.engine
     written: list[Path] = []
     refused: list[tuple[Path, Comparison]] = []
@@ -102,11 +103,14 @@ def deliver(job: Job, trainer: Trainer, judge: Judge) -> Delivery:
     def as_trained() -> Comparison:
         deciding = deciding_scores(engine.losses, judge.metrics, judge.monitor)
         after = trainer.evaluate(judge.data, metrics=judge.metrics)
-        return Comparison(judge.before, after, deciding, engine.model.classes)
+        return Comparison(judge.before, after, deciding, engine.model.classes, faults)
 
     if options.checkpoint:
         hint = "`resume` with more `epochs` goes on from it" if options.epochs else ""
         job.fact("Checkpoint", str(options.checkpoint), hint)
+    if faults and not options.force and (paths := options.pick("export", "save_adapter").values()):
+        comparison = as_trained()
+        return Delivery(comparison, [], _why_not([(path, comparison) for path in paths]))
     of_file = of_trainer = None
     if path := options.export:
         guard: dict[str, Any] = {"validation": judge.data, "metrics": judge.metrics, "monitor": judge.monitor}
@@ -117,6 +121,7 @@ def deliver(job: Job, trainer: Trainer, judge: Judge) -> Delivery:
             note("Exported", path, "opened again for the scores below" if of_file else "")
         except WorseModelError as error:
             refused.append((path, of_file := error.comparison))
+    of_file = of_file and replace(of_file, other_faults=faults)
     if path := options.save_adapter:
         of_trainer = as_trained()
         if judge.is_held_out and of_trainer.is_worse and not options.force:

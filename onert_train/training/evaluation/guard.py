@@ -29,6 +29,7 @@ class Comparison:
     after: Scores
     deciding: Sequence[str]  # The scores of which none may be worse.
     classes: Sequence[str] = ()
+    other_faults: Sequence[str] = ()  # What a task has found by its own tests.
 
     def __post_init__(self) -> None:
         if any(isnan(self.before[name]) for name in self.deciding):
@@ -49,7 +50,7 @@ class Comparison:
     @property
     def faults(self) -> list[str]:
         """Lists what is wrong with the tuned model, whatever the deciding scores say."""
-        found, is_testable = [], self.after.samples >= _ENOUGH_TO_TEST
+        found, is_testable = list(self.other_faults), self.after.samples >= _ENOUGH_TO_TEST
         for output, totals in self.after.totals.items():
             it = "it" if len(self.after.totals) == 1 else f"output {output}"
             if (counts := totals.by_class) is None:

@@ -1,0 +1,1 @@
+"""Anomaly detection: an autoencoder learns normal data, and rebuilds anything else badly."""
