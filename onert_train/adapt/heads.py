@@ -60,8 +60,7 @@ def replace_head(
     With `multi_label`, a softmax becomes a sigmoid for each class.
     """
     (count, names), random = _classes(classes), np.random.default_rng(whole_number("seed", seed, 0))
-    graph = require_model(model).graph
-    if output is None and (post_process(graph.pruned()) or stated_decoding(model) or find_grid_head(graph)):
+    if output is None and _is_detector(model):
         new = _with_detector_classes(model, names, count, random)
         return _with_call(model, new, replace_head, classes=count, output=output)
     editor, operand = _open(model, output)
@@ -90,6 +89,10 @@ def add_classes(
 ) -> Model:
     """Returns the model with more classes, after its own. It predicts what it did until it is trained."""
     (count, names), random = _classes(classes), np.random.default_rng(whole_number("seed", seed, 0))
+    if output is None and _is_detector(model):
+        if not (model.classes and names) or set(names) & set(model.classes):
+            raise OptionError("name the detector's classes with `with_classes`, and give only new names here")
+        return replace_head(model, [*model.classes, *names], seed=seed)
     editor, operand = _open(model, output)
     head = find_head(editor, operand)
     rows, biases = old_weights(editor, head)
@@ -203,6 +206,11 @@ def _view(model: Model, editor: FileEditor[Any]) -> Model:
     for outputs in model.changes.redirections:
         view = view.with_outputs(outputs)
     return view
+
+
+def _is_detector(model: Model) -> bool:
+    graph = require_model(model).graph
+    return bool(post_process(graph.pruned()) or stated_decoding(model) or find_grid_head(graph))
 
 
 def _with_detector_classes(

@@ -40,6 +40,7 @@ def test_a_class_that_stays_keeps_its_detections(tmp_path):
     np.testing.assert_allclose(new[2][new[1] == 1], scores[classes == 2], atol=1e-6)
     assert (classes == 2).sum() == 3
     assert new[2][new[1] == 0].max() < 0.02
+    assert ot.add_classes(model, ["elk"]).classes == ("owl", "Fox", "elk")
 
 
 def litert_ap50(path, truth, scheme, order):

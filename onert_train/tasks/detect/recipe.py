@@ -9,6 +9,7 @@ import numpy as np
 
 from onert_train.adapt.selectors import list_weights, select_weights
 from onert_train.data import Dataset
+from onert_train.formats.exporting.editor import BIAS, KERNEL
 from onert_train.ir import Array
 from onert_train.ir.types import ceil_div
 from onert_train.losses import Loss
@@ -52,14 +53,14 @@ def _last_weights(model: Model) -> set[str]:
         elif position in layers and isinstance(operation.op, MatMul | Sliding):
             feeding.add(operation.inputs[0])
     last = (x for x in weights if not any(layer.position in inner for layer in x.layers))
-    return {*model.added, *(weight.name for weight in last)}
+    return {*(name for name in model.added if name.startswith((KERNEL, BIAS))), *(x.name for x in last)}
 
 
 def fit_last_layers(job: Job, model: Model, train: Dataset, loss: Loss) -> Mapping[str, Array]:
     """Trains the class and box layers on frozen features, so that their first gradients do no harm below."""
     names = _last_weights(model) & {weight.name for weight in select_weights(model, job.trainable)}
     options = job.options
-    if not names or options.resume or model.is_adapted:
+    if not names or options.resume:
         return {}
     rows = np.sort(np.random.default_rng(options.seed).permutation(train.size)[:_FIT_SAMPLES])
     plain = train.with_views(*([replace(view, augment=()) for view in side] for side in train)).subset(rows)
