@@ -27,6 +27,7 @@ from onert_train.metrics.base import MetricList
 from onert_train.model.model import Model
 from onert_train.ops.outputs import describe_output
 from onert_train.tasks.classify import with_more_classes
+from onert_train.tasks.detect.task import Detect
 from onert_train.tasks.job import optimizer, reading
 from onert_train.tasks.job.facts import state_inputs
 from onert_train.tasks.job.job import Job
@@ -46,7 +47,8 @@ class Segment(Task):
     data = "images/ and masks/, with a PNG of the same name for each image"
 
     def allows(self, model: Model) -> bool:
-        return ScoreMap.of(model) is not None
+        # A detector's branches end in maps too.
+        return ScoreMap.of(model) is not None and not Detect().allows(model)
 
     def fits(self, job: Job, model: Model) -> str:
         if job.purpose == "predict":
