@@ -12,6 +12,7 @@ import numpy as np
 from onert_train.ir import FLOAT32, Array, Graph, Op, Operand, Operation, Storage, TensorType
 from onert_train.ir.errors import UnsupportedError
 from onert_train.ir.quantization import Quantization
+from onert_train.ops.base import Differentiable
 from onert_train.ops.comparison import Equal, Select
 from onert_train.ops.elementwise import Add, BiasAdd, Cast, Div, Log, Sqrt
 from onert_train.ops.movement import Reshape
@@ -122,11 +123,12 @@ def with_rounded_biases(graph: Graph, stored: Graph) -> Graph:
     The error is tiny, but it flips some roundings, and those flip more in every later layer.
     """
 
+    def keeps_scale(operation: Operation) -> bool:
+        op = operation.op
+        return isinstance(op, Differentiable) and op.preserves_values and not isinstance(op, Scaled)
+
     def scale_of(rewriter: Rewriter, operand: int) -> Value | None:
-        source = walk_back(graph, operand, lambda x: x.op.preserves_values and not isinstance(x.op, Scaled))[
-            0
-        ]
-        rounding = graph.definition(source)
+        rounding = graph.definition(walk_back(graph, operand, keeps_scale)[0])
         return rewriter.value(rounding.inputs[1]) if rounding and isinstance(rounding.op, Scaled) else None
 
     def round_bias(rewriter: Rewriter, match: Match) -> Operation | None:
