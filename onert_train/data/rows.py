@@ -92,7 +92,8 @@ class Windows:
 
     def __init__(self, steps: Rows, starts: Array, length: int, is_channels_first: bool) -> None:
         self._steps, self._starts, self._length = steps, starts, length
-        self.is_channels_first, self.channels, self.dtype = is_channels_first, steps.shape[1], steps.dtype
+        self.is_channels_first, self.channels = is_channels_first, steps.shape[1]
+        self.dtype: DType = steps.dtype
         self.shape: Shape = (len(starts), *(length, self.channels)[:: -1 if is_channels_first else 1])
 
     def __len__(self) -> int:

@@ -45,15 +45,17 @@ def finetune(
         model = setup.with_adapters(job, model)
 
         training = Training(job, task, model, train, held_out, watchers.all)  # Compiles the step.
-        trainer, known = training.trainer, (tuple(job.facts), tuple(job.cautions))
+        trainer, planned = training.trainer, tuple(job.facts)
         judge = training.start()
         with saving.rescuing(job, trainer):
             history = training.fit(progress)
 
+            told = len(job.facts)
             if recorded := task.record(job, trainer, judge.data):
                 tuned = trainer.engine.model
                 trainer.engine.model = tuned.with_preprocessing({**tuned.preprocessing, **recorded})
             faults = task.faults(job, model, trainer, judge.data)
+            known = (*planned, *job.facts[told:]), tuple(job.cautions)
             comparison, written, not_written = saving.deliver(job, trainer, judge, faults)
             result = Result(
                 task.name, trainer, *known, history, comparison, judge.is_held_out, written, not_written

@@ -163,6 +163,19 @@ def test_images_with_a_test_part(tmp_path):
     model, report = autoencoder([10, 10, 1], 2), tmp_path / "run.html"
     result = ot.finetune(model, tmp_path / "parts", scale=1 / 255, batch_size=4, report=report, **QUICK)
     assert result.comparison.after["auc"] > 0.9 and report.read_text().count("<img") == 24
+    assert "Threshold" in [fact.label for fact in result.facts]
+
+
+def test_images_are_for_an_autoencoder_unless_they_have_masks(tmp_path):
+    for folder in ("images", "masks"):
+        (tmp_path / folder).mkdir()
+        for at in range(6):
+            shape, top = ((10, 10, 3), 255) if folder == "images" else ((10, 10), 3)
+            Image.fromarray(RANDOM.integers(0, top, shape, np.uint8)).save(tmp_path / folder / f"{at}.png")
+    net, options = ot.Builder(), {**QUICK, "epochs": 1, "scale": 1 / 255}
+    model = net.finish(net.conv2d(net.input([1, 10, 10, 3]), 3, 1))
+    assert ot.finetune(model, tmp_path / "images", **options).task == "anomaly"
+    assert ot.finetune(model, tmp_path, **options).task == "segment"
 
 
 def test_a_model_that_copies_is_not_exported(tmp_path):

@@ -185,6 +185,6 @@ def _held_out_units(
         size = max(1, min(len(rows) // _BLOCKS, _BLOCK_LENGTH * cuts.window // cuts.hop))
         heads, blocks = np.unique(rows - (rows - firsts[rows]) % size, return_inverse=True)
         # By content, as groups are, so that added recordings move no block to the other side.
-        hashes = [crc32(take(windows, slice(head, head + 1), FLOAT32)) for head in heads.tolist()]
+        hashes = [crc32(take(windows, slice(head, head + 1), FLOAT32).data) for head in heads.tolist()]
         units[rows] = np.array(hashes)[blocks]
     return units

@@ -34,6 +34,7 @@ def opened(job: Job, model: Model) -> Source:
         is_named = job.options.normal_label or any(map(is_normal_name, source.classes))
         if is_named or not any(each.are_file_names for each in source.main.labels()):
             return source
+        del job.memo[Files]
     except NoLabelError:
         if job.options.labels is not None:
             raise

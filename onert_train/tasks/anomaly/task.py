@@ -55,11 +55,12 @@ class Anomaly(Task):
             return "the model has a threshold"
         if job.purpose == "predict" or job.options.new_head or job.options.add_classes:
             return ""
+        probe = replace(job, memo={})  # Another task may read the data with other options.
         try:
-            source = opened(replace(job, memo={}), model)  # Another task may read it with other options.
+            source = opened(probe, model)
         except Error:
             return ""  # The task that is chosen instead explains it.
-        if not source.main.labels():
+        if reading.Files not in probe.memo:
             return "the output has the input's shape, and the data has no labels"
         is_wide = len(source.classes) < model.graph.types(model.graph.outputs)[0].size
         if job.options.normal_label or (is_wide and any(map(is_normal_name, source.classes))):
@@ -110,7 +111,7 @@ class Anomaly(Task):
         return metrics
 
     def deciding_score(self, job: Job, model: Model, held_out: Dataset, loss: Loss) -> DecidingScore:
-        return DecidingScore("loss", [np.count_nonzero(~abnormal(held_out))])
+        return DecidingScore("loss", [int((~abnormal(held_out)).sum())])
 
     def record(self, job: Job, trainer: Trainer, data: Dataset) -> Mapping[str, Any]:
         scores, share = scores_of(trainer, data)[~abnormal(data)], job.options.false_alarms
@@ -118,9 +119,7 @@ class Anomaly(Task):
         rank = int(np.ceil((len(scores) + 1) * (1 - share)))
         threshold = float(np.sort(scores)[min(rank, len(scores)) - 1])
         rate = max(share, 1 / (len(scores) + 1))
-        basis = (
-            f"by {count(len(scores), 'normal sample')}, about {rate:.1%} of new ones like them exceed it"
-        )
+        basis = f"by {count(len(scores), 'normal sample')}, about {rate:.1%} of new ones like them exceed it"
         job.fact(
             "Threshold", f"a mean squared error of {threshold:.4g}", f"{basis}; `false_alarms` changes it"
         )

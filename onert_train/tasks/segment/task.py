@@ -14,6 +14,7 @@ import numpy as np
 from onert_train.adapt.heads import replace_head
 from onert_train.adapt.selectors import select_weights
 from onert_train.data import Dataset
+from onert_train.data.kinds import NoLabelError
 from onert_train.data.masks.decoding import IGNORED
 from onert_train.data.masks.maps import ScoreMap
 from onert_train.data.masks.source import MaskLabels
@@ -54,7 +55,10 @@ class Segment(Task):
         if job.purpose == "predict":
             is_named = len(model.classes) == _scores(model).classes and isinstance(job.options.data, Path)
             return "the output scores the classes of each pixel" * is_named
-        return "the images have masks" * _has_masks(job.once(reading.Files, model))
+        try:
+            return "the images have masks" * _has_masks(job.once(reading.Files, model))
+        except NoLabelError:
+            return ""  # An autoencoder needs none.
 
     def recipe(self, job: Job, model: Model) -> Recipe:
         return Recipe({"batch_size": 4}, _RATES, _MOST_EPOCHS, _MOST_EPOCHS, _UPDATES)
