@@ -1,8 +1,11 @@
 import os
+import signal
 import sys
 
 import pytest
 
+# A shell starts its background jobs with Ctrl-C ignored, which the package respects.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # The tests compile thousands of tiny functions and run each once.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 # Libraries read these when they are imported.

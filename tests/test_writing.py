@@ -20,8 +20,8 @@ ALLOWED = {
     "files/atomic.py",
     "files/snapshots.py:_snapshot",
     "observers/trace.py:_write_ending",  # A log grows in place, and is synced after each addition.
-    "formats/nnpackage/export.py:_pack",  # Into a member of a zip that `replacing` holds.
-    "formats/tflite/archive.py:zipped",  # In memory.
+    "formats/nnpackage/members.py:_pack",  # Into a member of a zip that `replacing` holds.
+    "formats/tflite/metadata/archive.py:zipped",  # In memory.
 }
 WRITERS = re.compile(
     r".*\.(write_text|write_bytes|tofile)|(np|numpy|onnx)\.save\w*|shutil\.(copy\w*|move|make_archive)"
