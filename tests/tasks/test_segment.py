@@ -2,13 +2,14 @@
 
 import numpy as np
 import pytest
-from ai_edge_litert.interpreter import Interpreter
 from PIL import Image
 
 import onert_train as ot
 from onert_train.data.images.augmentation import MOVES
 from onert_train.ir.errors import DataError, FileError
 from tests.formats.onnx.files import graph, node, normal, save, stock
+from tests.formats.test_quantized_tflite import Quantizer
+from tests.formats.tflite_files import ints, options, run_litert
 
 COLOURS = np.array([[30, 40, 200], [220, 40, 30], [40, 210, 60]], np.uint8)
 QUICK = {"scale": 1 / 255, "learning_rate": 0.02, "epochs": 4, "threads": 1, "progress": False}
@@ -63,8 +64,8 @@ def onnx_outputs(path, masks):
     )
 
 
-def read(root, model=None, **options):
-    data = ot.data.load_data(root, model or plain(), **options)[0]
+def read(root, model=None, **given):
+    data = ot.data.load_data(root, model or plain(), **given)[0]
     return data.y[0][:], data.preprocessing["mask_values"]
 
 
@@ -82,6 +83,39 @@ def test_an_onnx_segmenter_learns_new_classes(tmp_path, ending):
     header, first, *_ = ot.predict(out, folder / "images", progress=False).rows()
     assert header == ["file", "3", "10", "17"]
     assert first[1:] == pytest.approx(np.bincount(chosen[0].ravel()) / 256, abs=0.01)
+
+
+def test_a_quantized_tflite_segmenter_learns_new_classes(tmp_path):
+    s, strides = Quantizer("int8"), {"strideH": 2, "strideW": 2}
+    x = s.operator("QUANTIZE", [s.input(1, 16, 16, 3)], shape=(1, 16, 16, 3), **s.range(0, 1))
+    weights = s.weights("low", x, normal(8, 4, 4, 3) / 8, axis=0)
+    window = options("Conv2D", strideH=4, strideW=4)
+    x = s.operator("CONV_2D", [x, *weights], window, shape=(1, 4, 4, 8), **s.range(-3, 3))
+    kernel, bias = s.weights("up", x, normal(5, 2, 2, 8), axis=0)
+    inputs = [ints(1, 8, 8, 5), kernel, x, bias]
+    x = s.operator(
+        "TRANSPOSE_CONV", inputs, options("TransposeConv", **strides), shape=(1, 8, 8, 5), **s.range(-4, 4)
+    )
+    x = s.operator("RESIZE_NEAREST_NEIGHBOR", [x, ints(16, 16)], shape=(1, 16, 16, 5), **s.range(-4, 4))
+    s.operator("DEQUANTIZE", [x], shape=(1, 16, 16, 5))
+    data, out, test = write(tmp_path / "data", blocks(16)), tmp_path / "b.tflite", blocks(1, seed=1)
+    ot.finetune(
+        s.save(tmp_path / "a.tflite"), data, new_head=True, export=out, **QUICK | {"learning_rate": 1e-4}
+    )
+    [scores] = run_litert(out, [COLOURS[test] / np.float32(255)])
+    assert scores.shape == (1, 16, 16, 3) and mean_iou(scores.argmax(-1), test) > 0.9
+
+
+def test_classes_are_added_by_name(tmp_path):
+    (write(tmp_path, blocks(16)) / "labels.txt").write_text("sea\nroof\nlawn\n")
+    model = plain(2).with_classes(["lawn", "sea"])
+    with pytest.raises(DataError, match="lacks: 'roof'"):
+        ot.finetune(plain().with_classes(["lawn", "sea", "sand"]), tmp_path, **QUICK)
+    trainer = ot.finetune(
+        model, tmp_path, add_classes=True, **QUICK | {"epochs": 12, "batch_size": 2}
+    ).trainer
+    chosen = trainer.predict(COLOURS[blocks(2)] / np.float32(255)).argmax(-1)
+    assert np.array_equal(chosen, (blocks(2) + 1) % 3)
 
 
 def test_one_sigmoid_stays_and_ignores_255(tmp_path):
@@ -103,18 +137,14 @@ def test_the_data_decides_on_mirrors_and_turns(tmp_path, layout, moves):
         part = masks[:, :8] if layout == "sky above" else masks[:, :, :8]
         part[part == 0] = 3
     plain(5, stride=2).write(tmp_path / "a.tflite")
-    options = {"new_head": True, "scale": 1 / 255, "epochs": 2, "threads": 1, "progress": False}
+    given = {"new_head": True, "scale": 1 / 255, "epochs": 2, "threads": 1, "progress": False}
     result = ot.finetune(
-        tmp_path / "a.tflite", write(tmp_path / "data", masks), export=tmp_path / "b.tflite", **options
+        tmp_path / "a.tflite", write(tmp_path / "data", masks), export=tmp_path / "b.tflite", **given
     )
     kinds = next(fact.value for fact in result.facts if fact.label == "Augment").split(", ")
     assert [kind for kind in kinds if kind in ("flip", "turn")] == ["flip", "turn"][:moves]
 
-    runtime = Interpreter(str(tmp_path / "b.tflite"))
-    runtime.allocate_tensors()
-    runtime.set_tensor(runtime.get_input_details()[0]["index"], COLOURS[masks[:1] % 3] / np.float32(255))
-    runtime.invoke()
-    chosen = runtime.get_tensor(runtime.get_output_details()[0]["index"]).argmax(-1)
+    chosen = run_litert(tmp_path / "b.tflite", [COLOURS[masks[:1] % 3] / np.float32(255)])[0].argmax(-1)
     assert np.array_equal(chosen == 1, masks[:1, ::2, ::2] == 1)
 
 

@@ -17,7 +17,10 @@ from onert_train.ir.errors import DataError
 _FILE = re.compile(r"_?(labels?|class(es)?)[_-]?(names|map|dict|colou?rs)?\.(txt|csv|json)", re.IGNORECASE)
 # As CVAT writes it, "road:128,64,128::"; or a row of name,r,g,b; or "128 64 128 road".
 _RGB = r"(?P<rgb>\d+(?:[\s,;]+\d+){2})"
-_COLOURED = [re.compile(x) for x in (rf"(?P<name>.+?)[\s:,;]+{_RGB}(?::.*)?", rf"{_RGB}[\s,;]+(?P<name>.+)")]
+_COLOURED = [
+    re.compile(rf"(?P<name>.+?)[\s:,;]+{_RGB}(?:[\t:,;]\D*)?"),
+    re.compile(rf"{_RGB}[\s,;]+(?P<name>.+?)[,;]*"),
+]
 
 
 def find_names_file(folders: Sequence[Path]) -> Path | None:
@@ -48,17 +51,19 @@ def value_names(coding: Coding, path: Path | None) -> dict[int, str]:
     shown = listed([str(spelled(x)) for x in values])
     raise DataError(
         f"{path} names {len(names)} classes, but the masks have the values {shown}. "
-        f"Give a name on each line, from the lowest value to the highest, and none for {IGNORED}."
+        f"Give a name on each line, from the lowest value to the highest, and none for {IGNORED}. "
+        "Colours may be named in any order, as in road,128,64,128."
     )
 
 
 def _by_colour(path: Path) -> dict[int, str]:
+    names: dict[int, str] = {}
     with TextFile.at(path, None).lines() as stream:
-        found = [x for line in stream for form in _COLOURED if (x := form.fullmatch(line.strip()))]
-    return {
-        int(colour_values(np.array(re.findall(r"\d+", x["rgb"]), float).clip(0, 255))): x["name"].strip('" ')
-        for x in found
-    }
+        lines = [line.replace('"', "").strip() for line in stream]
+    for found in filter(None, (form.fullmatch(line) for line in lines for form in _COLOURED)):
+        colour = np.array(re.findall(r"\d+", found["rgb"]), float).clip(0, 255)
+        names.setdefault(int(colour_values(colour)), found["name"])
+    return names
 
 
 def channel_values(

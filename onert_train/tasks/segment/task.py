@@ -40,7 +40,7 @@ from onert_train.training.trainer import Trainer
 
 _ALWAYS = ("crop", "brightness", "colour")
 _RATES, _UPDATES, _MOST_EPOCHS = (1e-4, 3e-4, 1e-3, 3e-3), 400, 100
-_REGIONS = 16  # An image's score is about as steady as that of so many independent samples.
+_REGIONS = 4  # An image's score is about as steady as that of so many independent samples.
 
 
 class Segment(Task):

@@ -72,6 +72,8 @@ class Comparison:
         """Returns the accuracy's 95% confidence interval: Wilson (1927)."""
         if isnan(share := self.after.get("accuracy", float("nan"))) or not self.after.samples:
             return None
+        if "mean_iou" in self.deciding:  # An image's pixels are neither one trial nor independent ones.
+            return None
         slack = _TWO_SIDED**2 / self.after.samples
         half = sqrt(slack * share * (1 - share) + slack**2 / 4)
         return (share + slack / 2 - half) / (1 + slack), (share + slack / 2 + half) / (1 + slack)
