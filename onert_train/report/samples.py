@@ -43,7 +43,7 @@ def as_bytes(values: Array) -> Array:
     if values.dtype == np.uint8:
         return values
     values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
-    return np.rint((values - values.min()) * (255 / (np.ptp(values) or 1))).astype(np.uint8)
+    return np.asarray(np.rint((values - values.min()) * (255 / (np.ptp(values) or 1))), np.uint8)
 
 
 def image(pixels: Array, boxes: Iterable[Box] = ()) -> Html:
