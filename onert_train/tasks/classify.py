@@ -29,8 +29,8 @@ from onert_train.tasks.recipe import class_weights as weighing
 from onert_train.tasks.recipe.one_vs_rest import OneVsRest
 from onert_train.tasks.recipe.probe import fit_head
 from onert_train.tasks.recipe.scaling import require_scaling
-from onert_train.tasks.recipe.sound import sound_recipe
 from onert_train.tasks.regress import has_real_labels
+from onert_train.tasks.sound import sound_recipe
 from onert_train.tasks.task import DecidingScore, Recipe, Task, plain_losses
 from onert_train.tasks.text import reads_text, text_recipe, with_new_head
 from onert_train.training.answers import class_order

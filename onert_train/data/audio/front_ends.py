@@ -119,7 +119,7 @@ class Features:
         )
         if self.filters != "tf":  # The others' transform is orthonormal.
             cosines[:, 0] /= np.sqrt(2)
-        return cosines * (2 / self.bands) ** 0.5
+        return np.asarray(cosines * np.sqrt(2 / self.bands))
 
     def frames_in(self, length: int) -> int:
         return 1 + (length - self._overhang) // self.hop

@@ -124,7 +124,7 @@ def _classified(root: Folder, classes: Mapping[str, list[Folder]], origin: str) 
         )
     faults = []
     for folder in root.folders.values():
-        files = (
+        strays = (
             [] if folder.has_images else [each.path / name for each in folder.walk() for name in each.strays]
         )
         if unread := [
