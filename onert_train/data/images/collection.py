@@ -129,7 +129,7 @@ def _classified(root: Folder, classes: Mapping[str, list[Folder]], origin: str) 
         )
         if unread := [
             path.name
-            for path in files
+            for path in strays
             if re.fullmatch(root.medium.unread, path.suffix.lower()) and path.name[0] != "."
         ]:
             faults.append(
