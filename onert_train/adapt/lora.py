@@ -24,6 +24,7 @@ from onert_train.ir.errors import Error, FileError, NonFiniteError, OptionError,
 from onert_train.ir.quantization import without_parameters
 from onert_train.model.metadata import class_counts
 from onert_train.model.model import Model, as_path, require_model
+from onert_train.ops.stored import stored_weights
 
 
 def add_lora(
@@ -118,9 +119,12 @@ class _Adapted:
 
     def export(self, weights: Mapping[str, Array], path: Path, metadata: Mapping[str, bytes] = {}) -> None:
         (factors, values), constants = self.updated(weights), named_constants(self.base.graph)
+        stored = {self.base.graph.operands[at].name: x for at, x in stored_weights(self.base.graph).items()}
         for name, layout in self.layouts.items():
             a, b = (factors[factor] for factor in factor_names(name))
-            kernel = np.asarray(values[name] if name in values else constants[name].real)
+            kernel = (
+                stored[name].rows() if name in stored else np.asarray(values.get(name, constants[name].real))
+            )
             with np.errstate(over="ignore", invalid="ignore"):
                 values[name] = layout.added(kernel, (self.alpha / self.rank * b) @ a)
             if not np.isfinite(values[name]).all():
@@ -174,7 +178,7 @@ def _require_plain(model: Model) -> None:
 
 def _selected_kernels(model: Model, layers: Trainable) -> dict[str, Layout]:
     """Returns the selected kernels that can take an adapter. Only one that is asked for by name must."""
-    chosen = select_weights(model, layers)
+    chosen = select_weights(model, layers, for_adapters=True)
     kernels, layouts, reasons = _kernels(model, {weight.name for weight in chosen}), {}, []
     named = layers if isinstance(layers, list | tuple | set) else [layers]
     for weight in sorted(chosen, key=lambda weight: weight.kind != "kernel"):

@@ -47,9 +47,23 @@ def list_weights(model: Model) -> list[Weight]:
     return find_weights(graph if len(_pruned[graph].operations) == len(graph.operations) else _pruned[graph])
 
 
-def select_weights(model: Model, trainable: Trainable) -> list[Weight]:
+def select_weights(model: Model, trainable: Trainable, for_adapters: bool = False) -> list[Weight]:
     """Returns what any of the selectors picks, in the model's order. May be empty."""
-    return _selected(model, trainable, list_weights(model))
+    weights = list_weights(model)
+    chosen = _selected(model, trainable, _thawed(weights, "stored") if for_adapters else weights)
+    if not for_adapters and (stored := next((w for w in chosen if w.role == "stored"), None)):
+        raise _needs_adapter(stored)
+    return chosen
+
+
+def _thawed(weights: Sequence[Weight], role: str) -> list[Weight]:
+    return [replace(w, frozen_because=None) if w.role == role else w for w in weights]
+
+
+def _needs_adapter(weight: Weight) -> OptionError:
+    return OptionError(
+        f"{weight.name!r} is {weight.frozen_because}. Give the model adapters, with `lora` or ot.add_lora"
+    )
 
 
 def _selected(model: Model, trainable: Trainable, weights: Sequence[Weight]) -> list[Weight]:
@@ -91,8 +105,10 @@ def refuse_empty(model: Model, trainable: Trainable) -> OptionError:
     """Says why no weight that `trainable` selects can learn."""
     weights = list_weights(model)
     positions = [layer.position for w in weights if not w.frozen_because for layer in w.layers]
-    thawed = [replace(w, frozen_because=None) if w.role == "unreached" else w for w in weights]
-    meant = {weight.name for weight in _selected(model, trainable, thawed)}
+    meant = {weight.name for weight in _selected(model, trainable, _thawed(weights, "stored"))}
+    if stored := next((w for w in weights if w.name in meant and w.role == "stored"), None):
+        return _needs_adapter(stored)
+    meant = {weight.name for weight in _selected(model, trainable, _thawed(weights, "unreached"))}
     if cut_off := next((w for w in weights if w.name in meant and w.role == "unreached"), None):
         return OptionError(
             f"nothing that is selected can learn, such as {cut_off.name!r}: {cut_off.frozen_because}, whose slope "

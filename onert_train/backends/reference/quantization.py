@@ -16,6 +16,7 @@ from onert_train.ops.quantization import (
     FakeQuantizeGradient,
     Quantize,
 )
+from onert_train.ops.stored import Decode
 
 
 @kernel(Quantize)
@@ -27,6 +28,11 @@ def quantize(xp: ArrayLibrary, op: Quantize, x: Array, scale: Array, zero_point:
 @kernel(Dequantize)
 def dequantize(xp: ArrayLibrary, op: Dequantize, stored: Array, scale: Array, zero_point: Array) -> Any:
     return (stored.astype(scale.dtype) - zero_point) * scale
+
+
+@kernel(Decode, numpy_only=True)
+def decode(xp: ArrayLibrary, op: Decode, *inputs: Array) -> Any:
+    return op.rows(*inputs)
 
 
 @kernel(FakeQuantize)

@@ -17,6 +17,7 @@ from onert_train.ops.rewriting import (
     Rule,
     rewrite,
 )
+from onert_train.ops.stored import Decode
 
 # Larger results are left to the set-up stage, where the plan counts them and frees what is only packed.
 _LARGEST_FOLDED = 2**10
@@ -55,7 +56,7 @@ def fold_constants(graph: Graph) -> Graph:
 
 def _dequantize_for_each_use(graph: Graph) -> Graph:
     """Makes a frozen weight's floats just before each reader, so that they do not wait for the backward pass."""
-    if not any(isinstance(operation.op, Dequantize) for operation in graph.operations):
+    if not any(isinstance(operation.op, Dequantize | Decode) for operation in graph.operations):
         return graph
     recipes: dict[int, Operation] = {}
 
@@ -70,7 +71,7 @@ def _dequantize_for_each_use(graph: Graph) -> Graph:
         op, inputs, outputs, *_ = match.operation
         varying = [x for x in inputs if graph.operands[x].data is None]
         moves = isinstance(op, Differentiable) and op.preserves_values and len(varying) == 1
-        if (isinstance(op, Dequantize) and not varying) or (moves and varying[0] in recipes):
+        if (isinstance(op, Dequantize | Decode) and not varying) or (moves and varying[0] in recipes):
             recipes[outputs[0]] = match.operation
         elif not recipes.keys().isdisjoint(varying):
             return match.operation._replace(inputs=tuple([remade(rewriter, x) for x in inputs]))

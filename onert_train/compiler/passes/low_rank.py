@@ -11,6 +11,7 @@ import numpy as np
 
 from onert_train.ir import Array, Graph, Operation, Shape
 from onert_train.ir.errors import UnsupportedError
+from onert_train.ops.base import inverse
 from onert_train.ops.composite import decompose
 from onert_train.ops.convolution import Conv2D
 from onert_train.ops.elementwise import Cast
@@ -25,6 +26,7 @@ from onert_train.ops.rewriting import (
     walk_back,
     walk_forward,
 )
+from onert_train.ops.stored import Decode, stored_weights
 from onert_train.ops.value import Tracer, Value
 from onert_train.ops.window import Window
 
@@ -57,9 +59,16 @@ class Layout(NamedTuple):
         return self == other or np.array_equal(self.positions(), other.positions())
 
     def added(self, kernel: Array, matrix: Array) -> Array:
-        total = kernel.flatten()
-        total[self.positions()] += matrix
-        return total.reshape(self.stored)
+        return np.add(kernel, self.as_stored(matrix), dtype=kernel.dtype)
+
+    def as_stored(self, matrix: Array) -> Array:
+        """Undoes the moves."""
+        for count, move in reversed(list(enumerate(self.moves))):
+            before = self._replace(moves=self.moves[:count]).shape
+            matrix = (
+                matrix.reshape(before) if isinstance(move, Reshape) else matrix.transpose(inverse(move.order))
+            )
+        return matrix
 
     def _moved(self, array: Array) -> Array:
         for move in self.moves:
@@ -80,6 +89,7 @@ class Kernels:
     def __init__(self, graph: Graph) -> None:
         graph = decompose(graph)
         self._graph, self._activations = graph, graph.downstream(graph.inputs)
+        self._stored = stored_weights(graph)
         self._constants = {
             x.name: at for at, x in enumerate(graph.operands) if x.data is not None and graph.users[at]
         }
@@ -106,6 +116,7 @@ class Kernels:
             return []
         # Merging changes the kernel for all of its readers, so each of them must take the adapter.
         graph, sites = self._graph, []
+        shape = (self._stored.get(constant) or graph.operands[constant].type).shape
         if any(walk_back(graph, y, self._keeps_values)[0] == constant for y in graph.outputs):
             raise UnsupportedError(f"{name!r} is an output of the model")
         for at, x, passed in walk_forward(graph, constant, self._keeps_values):
@@ -116,19 +127,12 @@ class Kernels:
                     "product or a 1x1 convolution without groups"
                 )
             moves = (each.op for each in passed if isinstance(each.op, Reshape | Transpose))
-            sites.append(
-                _Site(
-                    at,
-                    operation.outputs[0],
-                    side,
-                    Layout(graph.operands[constant].type.shape, (*moves, *last)),
-                )
-            )
+            sites.append(_Site(at, operation.outputs[0], side, Layout(shape, (*moves, *last))))
         return sorted(sites, key=lambda site: site.at)
 
     def _keeps_values(self, operation: Operation) -> bool:
         return isinstance(operation.op, Reshape | Transpose) or (
-            isinstance(operation.op, Dequantize | FakeQuantize | Cast)
+            isinstance(operation.op, Decode | Dequantize | FakeQuantize | Cast)
             and self._graph.operands[operation.outputs[0]].type.is_float
             and self._activations.isdisjoint(operation.inputs)
         )

@@ -13,6 +13,7 @@ from onert_train.ops.elementwise import Sqrt
 from onert_train.ops.maths import Cos, Pow, Sin
 from onert_train.ops.movement import Concat
 from onert_train.ops.normalization import BatchNorm
+from onert_train.ops.stored import Decode
 
 
 class Route(IntEnum):
@@ -58,6 +59,12 @@ def find_uses(graph: Graph, activations: set[int]) -> Iterator[tuple[int, Use]]:
     for operation in graph.operations:
         op = operation.op
         if not isinstance(op, Differentiable):
+            continue
+        if isinstance(op, Decode):
+            # The bytes are the weight, and any scales are part of how it is stored.
+            data = graph.operands[operation.inputs[0]]
+            if data.storage is Storage.CONSTANT and data.name:
+                made_of[operation.outputs[0]] = {operation.inputs[0]: Route.MOVED}
             continue
         if activations.isdisjoint(operation.inputs):
             routes = made_of[operation.outputs[0]] = {}

@@ -32,6 +32,7 @@ from onert_train.ops.rewriting import (
     walk_back,
     walk_forward,
 )
+from onert_train.ops.stored import stored_weights
 from onert_train.ops.subgraphs import flattened
 from onert_train.ops.window import Sliding
 
@@ -44,7 +45,7 @@ class Weight:
     layers: tuple[Origin, ...]  # With those of its copies.
     frozen_because: str | None  # Why it trains only when asked for by its exact name.
     operand: int = field(repr=False)
-    role: str = "learned"  # Or "computed", "doubtful", "unreached" or "copy".
+    role: str = "learned"  # Or "computed", "doubtful", "unreached", "stored" or "copy".
     tie: Tie | None = field(default=None, repr=False)  # Of a copy.
     is_direct: bool = field(default=True, repr=False)  # It reaches a layer with no arithmetic on the way.
 
@@ -87,6 +88,7 @@ def with_copies(graph: Graph, values: Mapping[str, Array]) -> dict[str, Array]:
 def _weights(graph: Graph) -> list[Weight]:
     judge, stops = _Judge(flattened(graph)), unreached(decompose(graph))
     operands, uses = judge.graph.operands, judge.uses
+    stored = judge.stored
     verdicts = {constant: judge.verdict(constant) for constant in uses}
     learned = [x for x in uses if verdicts[x] == _LEARNED]
     ties = find_ties(graph, (x for x in learned if x < len(graph.operands) and judge.is_distinctive(x)))
@@ -102,7 +104,7 @@ def _weights(graph: Graph) -> list[Weight]:
         Weight(
             name=operands[x].name,
             kind=min(uses[x], key=lambda use: (use.kind == "joined", use.route)).kind,
-            shape=operands[x].type.shape,
+            shape=stored[x].shape if x in stored else operands[x].type.shape,
             layers=tuple(dict.fromkeys(layers[operands[x].name])),
             frozen_because=verdicts[x].reason,
             operand=x,
@@ -119,6 +121,7 @@ class _Judge:
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self._activations = graph, graph.downstream(graph.inputs)
+        self.stored = stored_weights(graph)
         small, large = (lru_cache(most)(lambda x: Sample(graph.operands[x])) for most in (None, 8))
         self._sample: Callable[[int], Sample] = lambda x: (
             small(x) if graph.operands[x].type.size <= _LARGEST_KEPT else large(x)
@@ -155,6 +158,8 @@ class _Judge:
 
     def verdict(self, constant: int) -> _Verdict:
         uses = self.uses[constant]
+        if weight := self.stored.get(constant):
+            return _Verdict("stored", f"stored as {weight.op.storage}, which only a LoRA adapter can tune")
         if constant in self._kernels:
             is_decoded = all(
                 use.kind == "embedding"
@@ -181,6 +186,8 @@ class _Judge:
         return values.size >= 4 and len(set(np.abs(values.ravel()[-256:]).tolist())) > (2 if is_layer else 3)
 
     def _kernel_verdict(self, constant: int, uses: list[Use]) -> _Verdict:
+        if constant in self.stored:
+            return _LEARNED
         sample, use = self._sample(constant), min(uses, key=lambda use: use.route)
         if verdict := self._route_verdict(constant, use):
             return verdict
@@ -228,7 +235,7 @@ class _Judge:
 
     def _holds_zeros(self, operand: int) -> bool:
         operand, _ = walk_back(self.graph, operand)
-        return operand in self.uses and self._sample(operand).is_zero
+        return operand in self.uses and operand not in self.stored and self._sample(operand).is_zero
 
     def _route_verdict(self, constant: int, use: Use) -> _Verdict | None:
         is_scalar = self.graph.operands[constant].type.size == 1
