@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from onert_train.data.naming import listed, words_in
+from onert_train.ir import Graph
 from onert_train.ir.errors import DataError, FileError
 from onert_train.model.metadata import Vocabulary
 from onert_train.model.model import Model
 from onert_train.ops.indexing import Gather
 
+_FEWEST_POSITIONS = 16
 # The first that has a word of an input's name: "token_type_ids" holds types.
 _ROLES = {
     "mask": {"mask", "masks"},
@@ -59,11 +61,24 @@ def mask_name(model: Model) -> str | None:
 
 def table_rows(model: Model, inputs: Sequence[int]) -> int:
     """Returns the rows of the largest table that is looked up by these operands, or 0."""
-    graph = model.graph
-    reached, varying = graph.downstream(inputs), graph.downstream(graph.inputs)
-    sizes = (
-        graph.operands[each.inputs[0]].type.shape[each.op.axis]
-        for each in graph.operations
-        if isinstance(each.op, Gather) and each.inputs[1] in reached and each.inputs[0] not in varying
-    )
-    return max(sizes, default=0)
+    reached = model.graph.downstream(inputs)
+    return max((rows for indices, rows in _lookups(model.graph) if indices in reached), default=0)
+
+
+def position_count(graph: Graph, length: int) -> int:
+    """Returns the graph's `length`, or less if it looks up each position in a shorter table."""
+    varying = graph.downstream(graph.inputs)
+    shapes = ((graph.operands[x].type.shape, rows) for x, rows in _lookups(graph) if x not in varying)
+    # A table of a few rows holds types of token, or the sizes of a shape.
+    found = [
+        rows for shape, rows in shapes if shape in ((length,), (1, length)) and rows >= _FEWEST_POSITIONS
+    ]
+    return min([length, *found])
+
+
+def _lookups(graph: Graph) -> Iterator[tuple[int, int]]:
+    """Yields the indices, and the number of rows, of each lookup in a constant table."""
+    varying = graph.downstream(graph.inputs)
+    for each in graph.operations:
+        if isinstance(each.op, Gather) and each.inputs[0] not in varying:
+            yield each.inputs[1], graph.operands[each.inputs[0]].type.shape[each.op.axis]

@@ -21,7 +21,7 @@ from onert_train.data.tables.folders import by_split, find_tables
 from onert_train.data.tables.formats import holds_table, open_table
 from onert_train.data.tables.text import EncodingError
 from onert_train.data.text import tokenizer as tokenizers
-from onert_train.data.text.inputs import input_roles, table_rows, takes_tokens, vocabulary_of
+from onert_train.data.text.inputs import input_roles, position_count, table_rows, takes_tokens, vocabulary_of
 from onert_train.data.text.table import Columns, Texts, TextTable
 from onert_train.data.text.tokenizer import Tokenizer, Tokens
 from onert_train.data.view import SampleView
@@ -197,13 +197,11 @@ def _inputs(table: TextTable, model: Model, asked: TextPreprocessing, tokenizer:
 
 
 def _limit(model: Model, tokenizer: Tokenizer) -> int:
-    """Finds a usual length that the model has positions for, unless the tokenizer names one."""
-    if tokenizer.max_length:
-        return tokenizer.max_length
-    for limit in _USUAL_LIMITS:
+    """Returns the tokenizer's limit or a usual one, as far as the model has positions for it."""
+    first = tokenizer.max_length or _USUAL_LIMITS[0]
+    for limit in (first, *(each for each in _USUAL_LIMITS if each < first)):
         with suppress(DataError):
-            model.graph_at([(shape[0], limit) for shape in model.traced_shapes])
-            return limit
+            return position_count(model.graph_at([(shape[0], limit) for shape in model.traced_shapes]), limit)
     raise OptionError("cannot tell how many tokens the model takes. Give `max_length`.")
 
 
