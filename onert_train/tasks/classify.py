@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -52,7 +53,7 @@ class Classify(Task):
 
     def recipe(self, job: Job, model: Model) -> Recipe:
         if reads_text(job, model):
-            return text_recipe(job, model, 5e-5, 60)
+            return _text_recipe(job, model)
         is_sound = job.purpose == "train" and job.once(reading.Files, model).source.main.medium == "sound"
         return sound_recipe(job, model) if is_sound else Recipe()
 
