@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import io
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -25,27 +26,28 @@ import onert_train as ot
 
 NAMES = ("disc", "square", "triangle")
 SIDE, BINS, STRIDES = 96, 16, (8, 16, 32)
+Scene = tuple[Image.Image, Any]  # With rows of class, left, top, right and bottom.
 
 
-def conv(inputs, outputs, size=1, stride=1):
+def conv(inputs: int, outputs: int, size: int = 1, stride: int = 1) -> nn.Module:
     layer = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
     return nn.Sequential(layer, nn.BatchNorm2d(outputs), nn.SiLU())
 
 
 class C2f(nn.Module):
-    def __init__(self, inputs, outputs):
+    def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         half = outputs // 2
         self.first, self.last = conv(inputs, outputs), conv(3 * half, outputs)
         self.inner = nn.Sequential(conv(half, half, 3), conv(half, half, 3))
 
-    def forward(self, x):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
         a, b = self.first(x).chunk(2, 1)
         return self.last(torch.cat([a, b, b + self.inner(b)], 1))
 
 
 class Detector(nn.Module):
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__()
         self.stem = nn.Sequential(conv(3, 8, 3, 2), conv(8, 16, 3, 2))
         self.stages = nn.ModuleList(nn.Sequential(conv(n, 32, 3, 2), C2f(32, 32)) for n in (16, 32, 32))
@@ -63,7 +65,7 @@ class Detector(nn.Module):
         cells = [(x + 0.5, y + 0.5, s) for s in STRIDES for y in range(SIDE // s) for x in range(SIDE // s)]
         self.centres, self.strides = torch.tensor(cells).T.split([2, 1])
 
-    def logits(self, x):
+    def logits(self, x: torch.Tensor) -> Any:
         x = self.stem(x)
         maps = [x := stage(x) for stage in self.stages]
         maps[2] = self.pooled(torch.cat([x, nn.functional.max_pool2d(x, 5, 1, 2)], 1))
@@ -76,7 +78,7 @@ class Detector(nn.Module):
         flat = torch.cat([y.view(x.shape[0], 4 * BINS + len(NAMES), -1) for y in joined], 2)
         return flat.split([4 * BINS, len(NAMES)], 1)
 
-    def forward(self, x):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
         sides, scores = self.logits(x)
         shares = sides.view(x.shape[0], 4, BINS, -1).transpose(1, 2).softmax(1)
         before, after = self.mean(shares).view(x.shape[0], 4, -1).chunk(2, 1)
@@ -84,8 +86,7 @@ class Detector(nn.Module):
         return torch.cat([torch.cat([(low + high) / 2, high - low], 1) * self.strides, scores.sigmoid()], 1)
 
 
-def scene(random, is_sketch):
-    """Returns an image, and rows of class, left, top, right and bottom."""
+def scene(random: np.random.Generator, is_sketch: bool) -> Scene:
     width, height = (160, 120) if is_sketch else (SIDE, SIDE)
     stains = random.integers(*((140, 256) if is_sketch else (0, 90)), (6, 8, 3), np.uint8)
     image, objects = Image.fromarray(stains).resize((width, height)), []
@@ -107,7 +108,7 @@ def scene(random, is_sketch):
     return image, np.array(objects)
 
 
-def pretrain(path, steps):
+def pretrain(path: Path, steps: int) -> None:
     """Trains with a plain rule of its own: the cells near a box's centre stand for it."""
     torch.manual_seed(0)
     net, random = Detector(), np.random.default_rng(0)
@@ -137,7 +138,7 @@ def pretrain(path, steps):
     onnx.save(file, path)
 
 
-def write_data(folder, scenes):
+def write_data(folder: Path, scenes: list[Scene]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "classes.txt").write_text("\n".join(NAMES))
     for at, (image, rows) in enumerate(scenes):
@@ -146,13 +147,16 @@ def write_data(folder, scenes):
         np.savetxt(folder / f"{at}.txt", np.column_stack([rows[:, 0], (low + high) / 2, high - low]), "%g")
 
 
-def average_precision(path, scenes):
+def average_precision(path: Path, scenes: list[Scene]) -> Any:
     """Returns AP and AP50, with the letterbox and the suppression that an application has."""
-    session, found, wanted = onnxruntime.InferenceSession(path), [], []
+    session, found, wanted = onnxruntime.InferenceSession(path), [], list[Any]()
     for at, (image, rows) in enumerate(scenes):
-        pixels = np.asarray(ImageOps.pad(image, (SIDE, SIDE), Image.BILINEAR, (114,) * 3), np.float32) / 255
+        pixels = (
+            np.asarray(ImageOps.pad(image, (SIDE, SIDE), Image.Resampling.BILINEAR, (114,) * 3), np.float32)
+            / 255
+        )
         [y] = session.run(None, {session.get_inputs()[0].name: pixels.transpose(2, 0, 1)[None]})[0]
-        scale, kept = max(image.size) / SIDE, []
+        scale, kept = max(image.size) / SIDE, list[Any]()
         for cell in y.T[np.argsort(-y[4:].max(0))[:60]]:
             size, kind = cell[2:4] * scale, int(cell[4:].argmax())
             low = (cell[:2] - SIDE / 2) * scale + np.divide(image.size, 2) - size / 2
@@ -177,7 +181,7 @@ def average_precision(path, scenes):
     return scores.stats[:2]
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

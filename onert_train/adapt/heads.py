@@ -264,10 +264,10 @@ def _resized(model: Model, editor: FileEditor[Any], head: Head, count: int, adde
             raise NoHeadError(f"with {count} classes, its output of shape {list(shape)} would be {after}")
     if not model.changes.redirections:
         return new
-    return new.with_outputs([_reference(graph, each) for each in _view(model, editor).graph.outputs])
+    return new.with_outputs([output_reference(graph, each) for each in _view(model, editor).graph.outputs])
 
 
-def _reference(graph: Graph, operand: int) -> str | int:
+def output_reference(graph: Graph, operand: int) -> str | int:
     """Returns how `with_outputs` finds the operand again. ONNX nodes may have moved, but their names are unique."""
     if operand in graph.outputs:
         return graph.outputs.index(operand)

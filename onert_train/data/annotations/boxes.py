@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -44,8 +45,8 @@ def in_fractions(annotation: Annotation, frame: Frame, is_normalised: bool) -> A
         )
     boxes: Array = annotation.boxes / (1 if is_normalised else np.tile(size, 2))
     slack = np.tile(np.maximum(_ROUNDING_PIXELS / size, _ROUNDING_SHARE), 2)
-    is_inverted = (boxes[:, 2:] < boxes[:, :2]).any(axis=1)
-    for at in np.flatnonzero(is_inverted | ((boxes < -slack) | (boxes > 1 + slack)).any(axis=1)):
+    is_inverted: Any = (boxes[:, 2:] < boxes[:, :2]).any(axis=1)
+    for at in np.flatnonzero(is_inverted | ((boxes < -slack) | (boxes > 1 + slack)).any(axis=1)).tolist():
         top, left, bottom, right = annotation.boxes[at]
         extent = "from 0 to 1" if is_normalised else f"{size[1]:g} wide and {size[0]:g} high"
         raise DataError(

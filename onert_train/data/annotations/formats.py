@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -32,14 +31,8 @@ class Annotation(NamedTuple):
 
 
 def read_text(path: Path) -> str:
-    with reading(path):
-        data = path.read_bytes()
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+    with reading(path, "not UTF-8 text"):
+        return path.read_text("utf-8-sig")
 
 
 def read_lines(path: Path) -> list[str]:
@@ -75,10 +68,7 @@ def read_xml(path: Path) -> list[Annotation]:
     from xml.etree import ElementTree
 
     with reading(path, "not well-formed XML"):
-        try:
-            root = ElementTree.fromstring(path.read_bytes())
-        except (ElementTree.ParseError, ValueError):  # Editors change the encoding, and not its declaration.
-            root = ElementTree.fromstring(read_text(path).lstrip())
+        root = ElementTree.fromstring(path.read_bytes().lstrip())
     if root.tag == "annotations":
         found = []
         for image in root.findall("image"):
@@ -109,7 +99,10 @@ def read_coco(path: Path) -> list[Annotation]:
         return []
     with reading(path, "not COCO JSON, or cut short"):
         document = json.loads(text)
-        names = {str(each["id"]): str(each["name"]) for each in document["categories"]}
+        names = {
+            str(each["id"]): "" if each["name"] is None else str(each["name"])
+            for each in document["categories"]
+        }
         objects: dict[str, list[Any]] = {str(each["id"]): [] for each in document["images"]}
         if len(objects) < len(document["images"]):
             raise DataError(f"{path} gives several images one id. Number them apart.")
@@ -126,12 +119,10 @@ def read_coco(path: Path) -> list[Annotation]:
             name, every = str(image["file_name"]), objects[str(image["id"])]
             single = [each for each in every if not each.get("iscrowd")]
             rows = (each["bbox"] if len(each.get("bbox") or ()) == 4 else [None] for each in single)
-            boxes = _boxes(rows, f"{path} (image {name!r})")[:, [1, 0, 3, 2]]
+            boxes = _boxes(rows, place := f"{path} (image {name!r})")[:, [1, 0, 3, 2]]
             boxes[:, 2:] += boxes[:, :2]
-            size, classes = (
-                _size(image.get("height"), image.get("width")),
-                [names[str(x["category_id"])] for x in single],
-            )
+            size = _size(image.get("height"), image.get("width"))
+            classes = _names((names[str(each["category_id"])] for each in single), place)
             found.append(Annotation(path, name, size, classes, boxes, True, len(every) - len(single)))
     return found
 

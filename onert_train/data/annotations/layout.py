@@ -16,11 +16,13 @@ from onert_train.data.annotations.formats import Annotation
 from onert_train.data.images.decoding import is_image
 from onert_train.data.images.folders import Folder, split_of
 from onert_train.data.naming import listed
+from onert_train.files.failures import reading
 from onert_train.ir.errors import DataError
 
 FORMATS = ("voc", "coco", "yolo")
 _NAME_FILES = ("classes.txt", "*.names", "_darknet.labels", "labels.txt", "predefined_classes.txt")
 _YAML = (".yaml", ".yml")
+_LONGEST_LINE = 256
 _LEVELS_UP = 2  # From images/train to the data set's own folder.
 
 
@@ -176,13 +178,14 @@ def _is_yolo(path: Path, images: _Images) -> bool:
         return False
     if _key(path.stem) in images.named:
         return True
-    words = " ".join(formats.read_lines(path)[:1]).split()
-    return len(words) == 5 and all(word.replace(".", "", 1).isdecimal() for word in words)
+    with reading(path), path.open("rb") as file:
+        words = file.readline(_LONGEST_LINE).split()
+    return len(words) == 5 and all(word.replace(b".", b"", 1).isdigit() for word in words)
 
 
 def _above(root: Path) -> list[Path]:
     """Returns the folders in which a data set's own files are, if `root` is only a split of it."""
-    root, found = root.absolute(), []
+    root, found = root.absolute(), list[Path]()
     while len(found) < _LEVELS_UP and (split_of(root.name) or root.name == "images"):
         found.append(root := root.parent)
     return found

@@ -159,7 +159,8 @@ def _recognised(job: Job, model: Model) -> Detector:
     raise UnsupportedError(
         f"{model.name} is no detector of a known family: {' or '.join(each.name for each in FAMILIES)}. "
         "An SSD model must end in TFLite_Detection_PostProcess, or have its anchors in MediaPipe's metadata. "
-        " `onert-train inspect` lists the tasks that it allows."
+        "A YOLO model must give [1, 4 + classes, cells], without NMS. "
+        "`onert-train inspect` lists the tasks that it allows."
     )
 
 

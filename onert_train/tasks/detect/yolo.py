@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from onert_train.adapt.grid_heads import GridHead, cell_centres, decode, find_grid_head
-from onert_train.adapt.heads import replace_head
+from onert_train.adapt.heads import output_reference, replace_head
 from onert_train.data.preprocessing import Preprocessing
 from onert_train.ir import FLOAT32, Array
 from onert_train.losses import Loss, Output, OutputSpec, Target, Term
@@ -35,8 +35,7 @@ class Yolo(Detector):
 
     def __init__(self, model: Model, head: GridHead) -> None:
         self.classes, self._head = head.classes, head
-        makers = (model.graph.definition(branch.result) for pair in head.grids for branch in pair)
-        self.outputs = [f"op:{maker.origin.position}" for maker in makers if maker]
+        self.outputs = [output_reference(model.graph, each.result) for pair in head.grids for each in pair]
         self.options = {} if "resize" in model.preprocessing else {"resize": "letterbox"}
         x = model.graph.operands[model.graph.inputs[0]]
         if (
