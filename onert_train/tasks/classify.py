@@ -193,6 +193,14 @@ def with_more_classes(job: Job, model: Model, classes: Sequence[str], width: int
     return add_classes(model, new, seed=job.options.seed)
 
 
+def _text_recipe(job: Job, model: Model) -> Recipe:
+    recipe, options = text_recipe(job, model, 5e-5, 60), job.options
+    if not recipe.updates or job.purpose != "train" or options.loss or optimizer.is_given(options):
+        return recipe
+    # A fitted head leaves almost no loss on few texts, and Adam would then follow noise.
+    return replace(recipe, options={**recipe.options, "label_smoothing": 0.1})
+
+
 def _require_every_class(model: Model, train: Dataset, loss: Loss) -> None:
     """Refuses to export a model that has forgotten classes, which held-out data without them cannot show."""
     if not weighing.has_one_class_each(model, train, loss):
