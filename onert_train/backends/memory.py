@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from onert_train.backends.machine import memory_bytes
+from onert_train.files.resident import give_back
 from onert_train.ir import Array, DType, Graph, Shape
 from onert_train.ir.errors import OptionError
 
@@ -160,18 +161,26 @@ class Memory:
 class Workspace:
     """The arena. Programs that take turns share one, and each sets up its part again when its turn comes."""
 
-    def __init__(self) -> None:
-        self._bytes = aligned_bytes(0)
+    def __init__(self, is_limited: bool = False) -> None:
+        """With `is_limited`, nothing that one program made resident stays for the next one's turn."""
+        self._bytes, self._is_limited = aligned_bytes(0), is_limited
         self._borrower: Memory | None = None
+
+    def vacate(self) -> None:
+        """Ends the present turn."""
+        if self._borrower is not None:
+            self._borrower.release(SHARED)
+            self._borrower.release(REPLICA)
+            self._borrower = None
+        if self._is_limited:
+            self._bytes = aligned_bytes(0)
+            give_back(collects=False)
 
     def lend(self, memory: Memory, shared_bytes: int, replica_bytes: int, replicas: int) -> bool:
         """Returns whether the arena still holds what this memory's last run left there."""
         if memory is self._borrower:
             return True
-        if self._borrower is not None:
-            self._borrower.release(SHARED)
-            self._borrower.release(REPLICA)
-            self._borrower = None
+        self.vacate()
         if self._bytes.size < (needed := shared_bytes + replica_bytes * replicas):
             self._bytes = aligned_bytes(0)  # The old one goes first.
             self._bytes = aligned_bytes(needed)

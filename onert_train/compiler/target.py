@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from onert_train.backends.contract import Backend
 from onert_train.backends.machine import control_groups
@@ -24,6 +24,20 @@ EXECUTORS = ("linear", "dataflow", "parallel")
 _PLANNERS = ("wic", "firstfit", "bump")
 
 
+class MemoryLimit(NamedTuple):
+    """A bound on the whole process's resident memory, and its shares. `memory/limit.py` fills those in."""
+
+    nbytes: int
+    held: int | None = None  # By the process, apart from mapped files, before any step.
+    peak: int = 0  # The most that the run has taken up to then.
+    reserved: int = 0
+
+    @property
+    def left(self) -> int:
+        """Returns what remains for a step."""
+        return self.nbytes - (self.held or 0) - self.reserved
+
+
 class RuntimeArguments(TypedDict, total=False):
     """The keywords that sessions and trainers share."""
 
@@ -35,6 +49,7 @@ class RuntimeArguments(TypedDict, total=False):
     sequence_limit: int | None
     observers: Sequence[Observer]
     memory_budget: str | int | None
+    memory_limit: str | int | None
 
 
 @dataclass(frozen=True)
@@ -49,6 +64,7 @@ class Target:
     sequence_limit: int | None
     observers: tuple[Observer, ...]
     memory_budget: int | None  # In bytes.
+    memory_limit: MemoryLimit | None = None
     pads: bool = True  # False if the batch is read where the caller has it, with no room for padding.
     constants_in_rom: bool = False  # They take no memory, and what set-up would make of them lies there too.
     weight_bytes: int = 0  # What the trainable weights take, whether or not a step reads them.
@@ -66,6 +82,7 @@ class Target:
         sequence_limit: int | None = None,
         observers: Sequence[Observer] = (),
         memory_budget: str | int | None = None,
+        memory_limit: str | int | MemoryLimit | None = None,
         **unknown: object,
     ) -> Target:
         if unknown:
@@ -86,6 +103,9 @@ class Target:
             else whole_number("sequence_limit", sequence_limit, 1),
             observers=tuple(observers),
             memory_budget=None if memory_budget is None else parse_size(memory_budget),
+            memory_limit=memory_limit
+            if isinstance(memory_limit, MemoryLimit | None)
+            else MemoryLimit(parse_size(memory_limit, "memory_limit")),
         )
 
     @property

@@ -5,10 +5,23 @@ from __future__ import annotations
 import mmap
 from collections.abc import Iterable
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
 from onert_train.ir import Array
+
+_mappings = WeakSet[mmap.mmap]()
+
+
+def map_for_reading(descriptor: int) -> mmap.mmap:
+    """Maps a whole file, and notes it for `evict_all_pages`."""
+    _mappings.add(mapping := mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
+    return mapping
+
+
+def evict_all_pages() -> None:
+    evict_pages([memoryview(each) for each in list(_mappings) if not each.closed])
 
 
 def mapping_of(array: Array | bytes | memoryview) -> mmap.mmap | None:

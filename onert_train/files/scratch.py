@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -11,7 +10,7 @@ from typing import IO, Self
 
 import numpy as np
 
-from onert_train.files.pages import evict_pages
+from onert_train.files.pages import evict_pages, map_for_reading
 from onert_train.ir import Array
 from onert_train.ir.errors import FileError
 
@@ -105,7 +104,7 @@ class ScratchFile:
         if self.nbytes <= self._in_memory:
             return np.frombuffer(self.read(0, self.nbytes), np.uint8)
         with self._explained():
-            return np.frombuffer(mmap.mmap(self.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+            return np.frombuffer(map_for_reading(self.fileno()), np.uint8)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -25,7 +25,7 @@ from typing import BinaryIO
 import numpy as np
 
 from onert_train.files.failures import cause
-from onert_train.files.pages import mapping_of
+from onert_train.files.pages import map_for_reading, mapping_of
 from onert_train.files.scratch import ScratchFile
 from onert_train.ir import Array, Graph
 from onert_train.ir.errors import FileError
@@ -133,8 +133,8 @@ def _snapshot(file: BinaryIO) -> mmap.mmap:
         with suppress(OSError), os.fdopen(os.memfd_create("snapshot"), "wb") as copy:
             copy.writelines(_chunks(file.fileno()))
             copy.flush()
-            return mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ)
-    mapping, original = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), Original(file)
+            return map_for_reading(copy.fileno())
+    mapping, original = map_for_reading(file.fileno()), Original(file)
     weakref.finalize(mapping, original.close)
     watcher = _watcher(os.getpid())
     with watcher.lock:

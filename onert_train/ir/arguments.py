@@ -16,7 +16,7 @@ def whole_number(name: str, value: object, low: int, high: int | None = None) ->
     raise OptionError(f"{name} must be a whole number {bounds}, but is {value!r}")
 
 
-def parse_size(given: object) -> int:
+def parse_size(given: object, name: str = "memory_budget") -> int:
     """Reads a number of bytes, or a text such as "64MiB" or "1.5 GB"."""
     found = (
         re.fullmatch(r"(\d{1,18}(?:\.\d{1,9})?) ?(?:([kmg])(i?))?b", given.strip().lower())
@@ -28,4 +28,4 @@ def parse_size(given: object) -> int:
         return ceil(float(found[1]) * float(base ** " kmg".index(found[2] or " ")))
     if isinstance(given, Integral) and not isinstance(given, bool) and int(given) > 0:
         return int(given)
-    raise OptionError(f"memory_budget must be a number of bytes or a size such as '64MiB', but is {given!r}")
+    raise OptionError(f"{name} must be a number of bytes or a size such as '64MiB', but is {given!r}")

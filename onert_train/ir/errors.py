@@ -45,7 +45,7 @@ class WorseModelError(Error):
 
 
 class BudgetError(Error):
-    """No plan fits the memory budget. `smallest_bytes` is the least that would do."""
+    """No plan fits the memory budget, or the memory limit. `smallest_bytes` is the least that would do."""
 
     def __init__(self, message: str, smallest_bytes: int = 0) -> None:
         super().__init__(message)

@@ -38,7 +38,8 @@ class ExecutorFactory:
     def __init__(
         self, target: Target, variables: Variables | None = None, workspace: Workspace | None = None
     ) -> None:
-        self._variables, self._workspace = variables or Variables({}), workspace or Workspace()
+        self._variables = variables or Variables({})
+        self._workspace = workspace or Workspace(is_limited=target.memory_limit is not None)
         sizes = {name: array.nbytes for name, array in self._variables.host.items()}
         state = sum(nbytes for name, nbytes in sizes.items() if name.startswith("\0"))
         self.target = with_builtin(
@@ -51,12 +52,21 @@ class ExecutorFactory:
 
     def inference(self, graph: Graph, invocations: int = 1) -> Executor:
         """Makes an executor that is fastest when given so many invocations of `graph` at a time."""
-        return self.create(compile(graph, None, self.target, Batch(invocations)))
+        return self.create(self._compile(graph, None, Batch(invocations)))
 
     def trainable(self, graph: Graph, objective: Objective, batch: Batch) -> tuple[TrainableExecutor, Plan]:
-        artifact = compile(graph, objective, self.target, batch)
+        artifact = self._compile(graph, objective, batch)
         assert artifact.interface is not None
         return TrainableExecutor(self.create(artifact), artifact.interface), artifact.plan
+
+    def make_room(self) -> None:
+        """Under a limit, lends the arena's memory to other work until the next step."""
+        if self.target.memory_limit is not None:
+            self._workspace.vacate()
+
+    def _compile(self, graph: Graph, objective: Objective | None, batch: Batch) -> Artifact:
+        self.make_room()
+        return compile(graph, objective, self.target, batch)
 
     def create(self, artifact: Artifact) -> Executor:
         program = bind(artifact, self._variables, self._workspace)

@@ -10,6 +10,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from onert_train.compiler.lowering.placement import check_placement, refuse, unrunnable
+from onert_train.compiler.memory.limit import within_limit
 from onert_train.compiler.target import RuntimeArguments, Target
 from onert_train.data.batching import Samples, with_names
 from onert_train.ir import Array
@@ -105,7 +106,7 @@ class Session:
 
     def __init__(self, model: Model, *, keep_state: bool = True, **runtime: Unpack[RuntimeArguments]) -> None:
         graph = flattened(threaded(require_model(model).graph))
-        factory = ExecutorFactory(Target.parse(**runtime))
+        factory = ExecutorFactory(within_limit(Target.parse(**runtime), graph))
         refuse(unrunnable(graph, factory.target), "run")
         check_placement(graph, model.layers, factory.target)
         self._predictors = Specializations(model, partial(_predictor, model, factory, keep_state))

@@ -10,6 +10,7 @@ from warnings import warn
 
 import numpy as np
 
+from onert_train.compiler.memory.limit import within_limit
 from onert_train.compiler.target import Target
 from onert_train.data import SampleView
 from onert_train.data.buckets import batch_of
@@ -54,7 +55,7 @@ def evaluate(
     losses = task.losses(job, model, samples)
     metrics = [*job.options.metrics, *task.metrics(job, model)]
     metrics += ["confusion"] * applies("confusion", losses[0].kind)
-    factory = ExecutorFactory(Target.parse(**job.resources))
+    factory = ExecutorFactory(within_limit(Target.parse(**job.resources), model.graph))
     evaluator = Evaluator.of(model, one_or_each(losses), factory, job.options.batch_size)
     with showing(progress):
         return Evaluation(evaluator.evaluate(samples, metrics=metrics), samples.classes)
@@ -88,7 +89,7 @@ def predict(
     sized, total = sized_for(model, [x.shape for x in inputs.x]), len(inputs.x[0])
 
     def batches() -> Iterator[list[Array]]:
-        return _outputs(Session(model, keep_state=given.stream, backends=given.backends), sized, inputs.x)
+        return _outputs(Session(model, keep_state=given.stream, **job.resources), sized, inputs.x)
 
     def rows() -> Iterator[list[object]]:
         found = task.rows(job, sized, batches())

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from onert_train.compiler import output_activation
+from onert_train.compiler.memory.limit import within_limit
 from onert_train.compiler.target import Target
 from onert_train.data import Dataset
 from onert_train.data.batching import Samples
@@ -114,7 +115,7 @@ def outputs(
 ) -> Iterator[Array]:
     """Yields batches of the first output of the model, or of the part of it that `cut` leaves."""
     if isinstance(predictors := runtime, Mapping):
-        factory = ExecutorFactory(Target.parse(**predictors))
+        factory = ExecutorFactory(within_limit(Target.parse(**predictors), model.graph))
         predictors = Specializations(
             model, lambda each: Predictor(each._replace(graph=cut(each.graph)), factory)
         )

@@ -13,6 +13,7 @@ from onert_train.adapt import selectors
 from onert_train.compiler.artifact import Plan
 from onert_train.compiler.memory.allowance import Allowance
 from onert_train.compiler.memory.budget import OPTIMIZER_IN_BACKWARD
+from onert_train.compiler.memory.limit import within_limit
 from onert_train.compiler.pipeline import collector_paused
 from onert_train.compiler.target import Target
 from onert_train.files.snapshots import originals, require_unchanged
@@ -72,8 +73,10 @@ class Engine:
 
     @collector_paused()
     def __init__(self, settings: TrainerSettings, lock: RLock | None = None) -> None:
-        model, target = settings.model, settings.target
-        self._originals = originals(require_model(model).graph)
+        model = require_model(settings.model)
+        target = within_limit(settings.target, model.graph)
+        settings = replace(settings, target=target)  # A rebuilt engine takes this one's place in memory.
+        self._originals = originals(model.graph)
         self.require_source_unchanged()
         self.settings, self.lock, self.allowance = settings, lock or RLock(), Allowance(target.memory_budget)
         self.model = model  # It gains the classes and preprocessing of the data.

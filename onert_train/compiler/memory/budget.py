@@ -11,6 +11,7 @@ from onert_train.compiler.artifact import Artifact, Candidate
 from onert_train.compiler.costs import cost, stage_weights
 from onert_train.compiler.lowering.micro_batches import Choices
 from onert_train.compiler.memory.footprint import ACTIVATIONS, BATCH, GRADIENTS, PACKED
+from onert_train.compiler.memory.limit import MIB, over_limit
 from onert_train.compiler.memory.recompute import Recomputation
 from onert_train.compiler.target import Target
 from onert_train.ir import Stage
@@ -21,7 +22,6 @@ from onert_train.ir.types import ceil_div
 Lower: TypeAlias = Callable[[Choices], Candidate | None]
 PlanMemory: TypeAlias = Callable[[Candidate, Sequence[int]], Artifact]
 
-MIB = 2**20
 OPTIMIZER_IN_BACKWARD = "each weight is updated as soon as its gradient is complete"
 # Writing in place can take the real plan this far below the peak of live bytes.
 _WORTH_PLANNING = 0.9
@@ -132,14 +132,14 @@ def _savings(chosen: Artifact, fastest: Artifact, repeats: int) -> Iterator[str]
 
 
 def _require_bounds(candidate: Candidate, target: Target) -> None:
-    graph = candidate.graph
+    graph, bound = candidate.graph, "limit" if target.memory_limit else "budget"
     # `builtin` last, since it is usually there on another backend's account.
     for operation in sorted(graph.operations, key=lambda each: each.backend == "builtin"):
         backend = target.backends[operation.backend]
         if operation.op.has_kernel and backend.allocated_bytes(graph, operation) is None:
             raise OptionError(
-                f"a memory budget cannot be kept: {operation} runs on the backend {backend.name!r}, which does not "
-                "say how much it allocates. Leave out the budget, or use only native and our own optimizers"
+                f"a memory {bound} cannot be kept: {operation} runs on the backend {backend.name!r}, which does not "
+                f"say how much it allocates. Leave out the {bound}, or use only native and our own optimizers"
             )
 
 
@@ -148,6 +148,9 @@ def _over_budget(smallest: Artifact, budget: int) -> BudgetError:
     parts = ", ".join(
         f"{kind} {shown_size(nbytes)}" for kind, nbytes in kinds if nbytes * 100 >= smallest.peak_bytes
     )
+    limit = smallest.target.memory_limit
+    if limit is not None and (limit.left < smallest.peak_bytes or limit.peak > limit.nbytes):
+        return over_limit(limit, smallest.peak_bytes, parts)
     return BudgetError(
         f"no plan fits a memory budget of {shown_size(budget)}. The smallest budget that would do is "
         f"{shown_size(smallest.peak_bytes)}: {parts}. "

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from onert_train.adapt.selectors import Trainable, with_frozen
+from onert_train.compiler.target import MemoryLimit
 from onert_train.ir.text import aligned, printable
 from onert_train.model.model import Model
 from onert_train.tasks.job.options import TABLE, Options
@@ -80,6 +81,7 @@ class Job:
     facts: list[Fact] = field(default_factory=list)
     cautions: list[str] = field(default_factory=list)
     memo: dict[object, Any] = field(default_factory=dict)
+    limit: MemoryLimit | None = None  # Once the data is read: what all the job's trainers and sessions share.
 
     def once(self, make: Callable[[Job, Model], Made], model: Model) -> Made:
         """Calls `make` the first time only, so that several hooks can share what it reads."""
@@ -102,7 +104,8 @@ class Job:
     @property
     def resources(self) -> dict[str, Any]:
         """Returns the keywords of a session that runs beside the training."""
-        return self.options.pick("backends", "threads", "memory_budget")
+        given = self.options.pick("backends", "threads", "memory_budget", "memory_limit")
+        return given | ({"memory_limit": self.limit} if self.limit else {})
 
     def paths(self, *but: str) -> list[Path]:
         """Lists the run's files, apart from those of the named options."""

@@ -201,8 +201,10 @@ class Options:
     non_finite: str = _checkpoints(p.one_of("stop", "skip"), "WHAT", "stop at, or skip, a batch with a NaN loss or "
         "gradient; it never reaches the weights (default: stop)", "stop")
 
+    memory_limit: int | None = _runtime(p.memory_size, "SIZE", "the most memory for the whole process, from start to "
+        "exit, such as 192MiB (default: no limit)", is_common=True)
     memory_budget: int | None = _runtime(p.memory_size, "SIZE", "the most memory for weights, optimizer state and a "
-        "step, such as 64MiB (default: no limit)", is_common=True)
+        "step alone, such as 64MiB (default: what `memory_limit` leaves)")
     threads: int | None = _runtime(p.at_least(1), "N", "threads for the kernels (default: one for each core)")
     backends: Sequence[Any] | None = _runtime(p.several, "NAME,...", "native, reference, xla or xla:nchw, in order "
         "of preference (default: native,reference)")
@@ -300,4 +302,4 @@ def _checked(name: str, value: object) -> Any:
 _READING = names_in("model", "data", "preprocessing", "tables")
 FINETUNE = tuple(name for name, option in TABLE.items() if option.group != "this command")
 EVALUATE = (*_READING, *names_in("loss", "runtime"), "adapter", "class_names", "metrics", "batch_size")
-PREDICT = (*(name for name in _READING if name != "labels"), "outputs", "top", "stream", "backends")
+PREDICT = (*(name for name in _READING if name != "labels"), "outputs", "top", "stream", "backends", "memory_limit")

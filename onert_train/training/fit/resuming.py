@@ -57,5 +57,7 @@ def _settings(engine: Engine) -> dict[str, str]:
         "optimizer's settings": ", ".join(f"{name} {x}" for name, x in numbers if isinstance(x, int | float)),
         "threads": str(target.threads),
         "backends": ", ".join(target.backends),
-        "memory budget": str(target.memory_budget),
+        "memory budget": str(target.memory_budget)
+        if target.memory_limit is None
+        else f"what a limit of {target.memory_limit.nbytes} leaves",
     }

@@ -1,0 +1,68 @@
+"""The process's resident memory as the kernel counts it, and how what was freed goes back to the system."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from math import inf
+from pathlib import Path
+
+from onert_train.files.pages import evict_all_pages
+from onert_train.ir.errors import OptionError
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # From glibc's malloc.h.
+_limit = ContextVar[float]("memory limit", default=inf)
+
+
+def resident_bytes() -> int:
+    return _status("VmRSS")
+
+
+def peak_resident_bytes() -> int:
+    return _status("VmHWM")
+
+
+def _status(key: str) -> int:
+    with suppress(OSError):
+        if found := re.search(rf"{key}:\s+(\d+) kB", Path("/proc/self/status").read_text(errors="replace")):
+            return 1024 * int(found[1])
+    raise OptionError(
+        "`memory_limit` needs Linux's count of resident memory, in /proc. Bound the step with `memory_budget`"
+    )
+
+
+def give_back(collects: bool = True) -> None:
+    """Returns to the system the pages of mapped files, and the heap's free ones. Collecting cycles takes longest."""
+    if collects:
+        gc.collect()
+    evict_all_pages()
+    with suppress(AttributeError):  # Only glibc has it, and only glibc keeps so much.
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def keep_heap_small() -> None:
+    """Has glibc map large blocks apart, so that freeing one gives it back, and keep one heap for all threads."""
+    with suppress(AttributeError):
+        for setting in ((_M_MMAP_THRESHOLD, 2**18), (_M_TRIM_THRESHOLD, 2**19), (_M_ARENA_MAX, 1)):
+            ctypes.CDLL(None).mallopt(*setting)
+
+
+@contextmanager
+def limiting(nbytes: int | None) -> Iterator[None]:
+    """Tells the readers of data within the block, which know no plan, of the process's limit."""
+    if nbytes is not None:
+        keep_heap_small()
+    token = _limit.set(inf if nbytes is None else nbytes)
+    try:
+        yield
+    finally:
+        _limit.reset(token)
+
+
+def present_limit() -> float:
+    """Returns what `limiting` was given. Infinite if there is no limit."""
+    return _limit.get()
