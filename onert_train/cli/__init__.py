@@ -70,7 +70,7 @@ def _run(words: list[str], output: Stream) -> int:
         return 1
     except MemoryError:
         complain(
-            "out of memory. Try --memory-budget, a smaller --batch-size, or fewer layers with --trainable."
+            "out of memory. Try --memory-limit, a smaller --batch-size, or fewer layers with --trainable."
         )
         return 1
     except KeyboardInterrupt:

@@ -23,6 +23,7 @@ from onert_train.model.model import Model
 from onert_train.ops.batching import model_batch_size
 from onert_train.runtime.executor_factory import ExecutorFactory
 from onert_train.runtime.session import Session
+from onert_train.tasks.job import limit
 from onert_train.tasks.job.facts import state_model
 from onert_train.tasks.job.job import Job, Listener, listener_for
 from onert_train.tasks.job.options import EVALUATE, PREDICT, Options
@@ -46,6 +47,11 @@ def evaluate(
     """Scores a model on labelled data. The keywords are the flags of `onert-train evaluate`."""
     given = Options.parse({"model": model, "data": data, **options}, EVALUATE)
     job = Job(given, listener_for(listener, progress), "evaluate")
+    with limit.limited(job):
+        return _evaluate(job, progress)
+
+
+def _evaluate(job: Job, progress: bool) -> Evaluation:
     state_model(job, model := open_model(job))
     task = choose_task(job, model)
     model = task.attach(job, model)
@@ -55,6 +61,7 @@ def evaluate(
     losses = task.losses(job, model, samples)
     metrics = [*job.options.metrics, *task.metrics(job, model)]
     metrics += ["confusion"] * applies("confusion", losses[0].kind)
+    limit.settle(job)
     factory = ExecutorFactory(within_limit(Target.parse(**job.resources), model.graph))
     evaluator = Evaluator.of(model, one_or_each(losses), factory, job.options.batch_size)
     with showing(progress):
@@ -79,6 +86,12 @@ def predict(
     """Runs a model on data that needs no labels. The keywords are the flags of `onert-train predict`."""
     given = Options.parse({"model": model, "data": data, **options}, PREDICT)
     job = Job(given, listener_for(listener, progress), "predict")
+    with limit.limited(job):
+        return _predict(job, progress)
+
+
+def _predict(job: Job, progress: bool) -> Predictions:
+    given = job.options
     task = choose_task(job, model := open_model(job))
     with showing(progress):
         kind, inputs = task.read_inputs(job, model)
@@ -87,6 +100,7 @@ def predict(
     if model.graph.state and not given.stream:
         job.fact("State", "reset for each sample", "`stream=True` carries it from one to the next")
     sized, total = sized_for(model, [x.shape for x in inputs.x]), len(inputs.x[0])
+    limit.settle(job)
 
     def batches() -> Iterator[list[Array]]:
         return _outputs(Session(model, keep_state=given.stream, **job.resources), sized, inputs.x)

@@ -10,7 +10,7 @@ from onert_train.data.matching import sized_for
 from onert_train.ir.errors import WorseModelError
 from onert_train.ir.progress import showing
 from onert_train.model.model import Model
-from onert_train.tasks.job import facts, reading, saving, setup
+from onert_train.tasks.job import facts, limit, reading, saving, setup
 from onert_train.tasks.job.job import Job, Listener, listener_for
 from onert_train.tasks.job.options import FINETUNE, Options
 from onert_train.tasks.job.reporting import write_report
@@ -31,7 +31,11 @@ def finetune(
     """
     given = Options.parse({"model": model, "data": data, **options}, FINETUNE)
     job = Job(given, listener_for(listener, progress))
+    with limit.limited(job):
+        return _run(job, progress)
 
+
+def _run(job: Job, progress: bool) -> Result:
     model = setup.open_model(job)
     saving.check_destinations(job, model)
     with showing(progress), setup.watching(job) as watchers:
@@ -43,6 +47,7 @@ def finetune(
             model = task.change_head(job, model)
         model, train, held_out = _read(job, task, task.attach(job, model))
         model = setup.with_adapters(job, model)
+        limit.settle(job)
 
         training = Training(job, task, model, train, held_out, watchers.all)  # Compiles the step.
         trainer, planned = training.trainer, tuple(job.facts)
@@ -64,6 +69,7 @@ def finetune(
                 write_report(
                     job, result, training.curve, task.illustrate(job, model, trainer, judge.data), path
                 )
+            limit.state_peak(job)
             job.listener.on_result(result)
             if not_written:
                 raise WorseModelError(not_written, comparison, result)

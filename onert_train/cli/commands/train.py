@@ -18,7 +18,7 @@ FLAGS = Flags(
     onert-train model.onnx --data rows.csv --export tuned.onnx --report run.html
   Only the last layers, in little memory:
     onert-train model.tflite --data data.npz --trainable last:10 \\
-        --memory-budget 64MiB --export tuned.tflite""",
+        --memory-limit 128MiB --export tuned.tflite""",
     see_also="Before a long run, `onert-train inspect MODEL` shows what would train and in how much memory, and "
     "`onert-train profile MODEL --exec-time FILE` measures the times for --schedule.",
 )

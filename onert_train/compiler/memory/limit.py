@@ -23,6 +23,14 @@ _SPREAD = MIB
 _LEAST_RESIDENT_WEIGHTS = 8 * MIB
 
 
+def refuse_jax() -> None:
+    if "jax" in sys.modules:
+        raise OptionError(
+            "`memory_limit` cannot be kept with JAX loaded, since its memory is not ours to plan. Leave out "
+            "the limit, or else optax, the xla backend and any import of jax"
+        )
+
+
 def measured(limit: MemoryLimit) -> MemoryLimit:
     """Notes what the process holds, unless that is known. All who share the result take turns in what is left."""
     if limit.held is not None:
@@ -36,11 +44,7 @@ def within_limit(target: Target, graph: Graph) -> Target:
     """Gives a target the budget that its limit leaves to the steps of this model."""
     if target.memory_limit is None or target.memory_limit.reserved:
         return target
-    if "jax" in sys.modules:
-        raise OptionError(
-            "`memory_limit` cannot be kept with JAX loaded, since its memory is not ours to plan. Leave out "
-            "the limit, or else optax, the xla backend and any import of jax"
-        )
+    refuse_jax()
     reserved = (
         _WORKING_BYTES + _BYTES_PER_THREAD * target.threads + _BYTES_PER_OPERATION * len(graph.operations)
     )

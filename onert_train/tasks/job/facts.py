@@ -66,6 +66,8 @@ def state_trained(job: Job, trainer: Trainer, weights: Sequence[Weight]) -> None
 def state_memory(job: Job, plan: Plan) -> None:
     backends = sorted({name for names in plan.backends_by_layer.values() for name in names})
     job.fact("Memory", f"{size(plan.peak_bytes)} planned, on {' and '.join(backends)}")
+    if (limit := job.options.memory_limit) is not None:
+        job.fact("Limit", f"{size(limit)} for the whole process")
     if (budget := job.options.memory_budget) is not None:
         job.fact("Budget", size(budget), "" if plan.choices else "the fastest plan fits")
     state_choices(job, plan.choices)

@@ -82,6 +82,7 @@ class Job:
     cautions: list[str] = field(default_factory=list)
     memo: dict[object, Any] = field(default_factory=dict)
     limit: MemoryLimit | None = None  # Once the data is read: what all the job's trainers and sessions share.
+    earlier_peak: int = 0  # The process's, which a caller may have reached before the job.
 
     def once(self, make: Callable[[Job, Model], Made], model: Model) -> Made:
         """Calls `make` the first time only, so that several hooks can share what it reads."""
