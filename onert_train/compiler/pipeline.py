@@ -42,6 +42,7 @@ from onert_train.compiler.memory.verifier import verify_no_races, verify_plan
 from onert_train.compiler.passes.constants import make_variables
 from onert_train.compiler.passes.frozen import Halves, cut_off_frozen
 from onert_train.compiler.passes.modes import inference_mode, with_batch_statistics, with_dropout
+from onert_train.compiler.passes.output_layer import fuse_output_layer
 from onert_train.compiler.passes.outputs import separate_outputs
 from onert_train.compiler.passes.quantization import (
     with_master_weights,
@@ -67,7 +68,7 @@ Arguments = ParamSpec("Arguments")
 # The passes that only save time or memory, and so may be named in `Target.skipped`.
 OPTIONAL_PASSES = frozenset(
     {"simplify", "update_early", "fuse", "prepare_in_body", "recompute", "save_in_16_bits"}
-    | {"join_in_place", "write_in_place"}
+    | {"fuse_output_layer", "join_in_place", "write_in_place"}
 )
 
 # Training, evaluation and prediction compile the same graph, and share its simple form while it lives.
@@ -200,9 +201,11 @@ class _Stages:
             return place(separate_outputs(graph), target), None
         objective = replace(objective, optimizer_in_backward=optimizer_in_backward)
         samples, weights = invocations * self._batch.model_batch_size, objective.weights
-        step = build_trainable_graph(
-            graph, objective, samples, lambda x: decompose_unfused(x, target, weights)
-        )
+
+        def with_fused_losses(forward: Graph) -> Graph:
+            return decompose_unfused(self._optional(fuse_output_layer, forward, weights), target, weights)
+
+        step = build_trainable_graph(graph, objective, samples, with_fused_losses)
         # Gradient rules may emit composites too.
         return place(target.show("trainable", decompose_unfused(step.graph, target)), target), step.interface
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 from weakref import WeakKeyDictionary
 
 from onert_train.ir import BatchAxes, Graph, Op, Operation, Storage, TensorType
@@ -27,6 +27,9 @@ class Composite(Differentiable):
     Subclasses are frozen dataclasses. Batches lie along axis 0, and no attribute depends on their size. To run
     one whole, give a backend a kernel for it and, for training, give it a `gradient` rule.
     """
+
+    # The rule covers the first so many inputs, or all. Where a later one trains, the parts run.
+    differentiated: ClassVar[int | None] = None
 
     def decompose(self, *inputs: Any, **unused: Any) -> Value | Sequence[Value]:
         """Emits the outputs as simpler operations, given one `Value` per input. Raises `ShapeError`."""

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
+from onert_train.ir import Op, TensorType
+from onert_train.ops.base import require_float, require_type
 from onert_train.ops.elementwise import Binary, ClipGradient, FloatFunction
 
 if TYPE_CHECKING:
@@ -67,6 +69,23 @@ class GeluGradient(FloatBinary):
     """(dy, x) to dx."""
 
     approximate: bool = False
+
+
+class SwiGLU(FloatBinary):
+    """(gate, x): gate sigmoid(gate) x, of Shazeer (2020)."""
+
+    def gradient(self, dy: Value, y: Value, gate: Value, x: Value) -> tuple[Value, ...]:
+        return dy.tracer.emit(SwiGLUGradient(), dy, gate.broadcast_to(dy.shape), x.broadcast_to(dy.shape))
+
+
+class SwiGLUGradient(Op):
+    """(dy, gate, x) to the gradients of the gate and of x."""
+
+    def infer(self, dy: TensorType, gate: TensorType, x: TensorType) -> tuple[TensorType, TensorType]:
+        require_float(dy)
+        require_type(gate, dy, "gate")
+        require_type(x, dy, "gated input")
+        return gate, x
 
 
 class PRelu(FloatBinary):

@@ -23,7 +23,7 @@ def lstm(op, sequence, kernel, h, c):
 
 def rope(op, x, cos, sin):
     a, b = np.split(x, 2, 3)
-    turned = (a + 1j * b) * (cos + 1j * sin)
+    turned = (a + 1j * b) * (cos + (-1j if op.transposed else 1j) * sin)
     return [np.concatenate([turned.real, turned.imag], 3)]
 
 
@@ -95,13 +95,10 @@ def test_without_a_gradient_rule_only_a_frozen_one_stays_whole(tmp_path, trainab
     assert bool(fusing.ran) == is_whole
 
 
-def test_a_gradient_rule_and_a_kernel_train_it_whole(tmp_path, monkeypatch):
+def test_a_gradient_rule_and_a_kernel_train_it_whole(tmp_path):
     path, x, y, fusing = attention_file(tmp_path / "model.onnx"), normal(4, 6, 5), normal(4, 6, 8), Fusing()
     assert_same(ot.Session(ot.load(path)).run([x[:1]]), stock(path, [x[:1]]))
-    by_parts = trainer(path, 4).gradients(x, y)
-    monkeypatch.setattr(
-        RoPE, "gradient", lambda op, dy, y, x, cos, sin: (dy.apply(op, cos, -sin), None, None)
-    )
+    by_parts = trainer(path, 4, backends=["reference"]).gradients(x, y)
     fused = trainer(path, 4, backends=[fusing, "native", "reference"]).gradients(x, y)
     assert by_parts.keys() == {"wq", "wk"}
     assert_close(fused, by_parts)

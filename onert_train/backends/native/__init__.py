@@ -1,6 +1,7 @@
 """The `native` backend: vectorised, threaded C kernels, with a whole sequence in one call."""
 
 from onert_train.backends.native import (  # noqa: F401 (they register)
+    attention,
     convolution,
     gemm,
     indexing,

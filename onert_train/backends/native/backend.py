@@ -7,7 +7,7 @@ from typing import Any
 
 from onert_train.backends.contract import Backend, BackendContext, PartialGraph, Team
 from onert_train.backends.memory import Memory
-from onert_train.backends.native.commands import ELEMENT_BYTES, LOWERINGS, Command, Site, reals
+from onert_train.backends.native.commands import ELEMENT_BYTES, LOWERINGS, SCRATCH, Command, Site, reals
 from onert_train.backends.native.convolution import bordered_size
 from onert_train.backends.native.fused import UNFUSED, Fused
 from onert_train.backends.native.fusion import fusion_rules
@@ -16,6 +16,7 @@ from onert_train.backends.native.program import SECTIONS, Program
 from onert_train.backends.native.support import unsupported_reason
 from onert_train.ir import Graph, Op, Operation, Stage, TensorType
 from onert_train.ops.comparison import Select
+from onert_train.ops.composites.attention import RoPE
 from onert_train.ops.elementwise import Elementwise
 
 
@@ -28,9 +29,14 @@ class NativeContext(BackendContext):
         part.rewrite(fusion_rules(self.isa))
 
     def scratch_bytes(self, graph: Graph, operation: Operation) -> int:
+        if size := SCRATCH.get(type(operation.op)):
+            threads = self.team.threads_for(operation.stage)
+            return size(operation.op, graph.types(operation.inputs), threads) * ELEMENT_BYTES
         return bordered_size(graph, operation) * ELEMENT_BYTES
 
     def overwritable(self, graph: Graph, operation: Operation) -> Sequence[int]:
+        if isinstance(operation.op, RoPE):
+            return operation.inputs[:1]
         # Select takes two passes, and the first would overwrite what the second reads.
         return (
             operation.inputs
@@ -71,7 +77,16 @@ class NativeContext(BackendContext):
         dtypes, threads = [x.dtype for x in graph.types(inputs)], self.team.threads_for(operation.stage)
         out_dtype = graph.operands[out].type.dtype if operation.outputs else dtypes[0]
         return op, Site(
-            inputs, shapes, out, out_shape, dtypes, out_dtype, operation.scratch, self.isa, threads, *fused
+            inputs,
+            shapes,
+            operation.outputs,
+            out_shape,
+            dtypes,
+            out_dtype,
+            operation.scratch,
+            self.isa,
+            threads,
+            *fused,
         )
 
 

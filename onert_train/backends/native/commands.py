@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from onert_train.backends.native.library import Isa
-from onert_train.ir import DType, Op, Shape
+from onert_train.ir import DType, Op, Shape, TensorType
 
 # An operand, and an offset into it in elements.
 Tensor: TypeAlias = tuple[int, int]
@@ -71,7 +71,7 @@ class Site(NamedTuple):
 
     inputs: Sequence[int]
     shapes: Sequence[Shape]
-    out: int  # -1 if there is none.
+    outputs: Sequence[int]
     out_shape: Shape
     dtypes: Sequence[DType]
     out_dtype: DType
@@ -84,6 +84,10 @@ class Site(NamedTuple):
     mask: int | None
     keep: int | None
     post_ops: bytes  # A `struct post_op_parameters`.
+
+    @property
+    def out(self) -> int:
+        return self.outputs[0]
 
     @property
     def dtype(self) -> DType:
@@ -101,6 +105,8 @@ class Site(NamedTuple):
 Lowering = TypeVar("Lowering", bound=Callable[..., Iterable[Command]])
 
 LOWERINGS: dict[type[Op], Callable[[Any, Site], Iterable[Command]]] = {}
+# Counts the elements of scratch that an operation needs, given its inputs' types and the threads.
+SCRATCH: dict[type[Op], Callable[[Any, Sequence[TensorType], int], int]] = {}
 
 
 def lowers(*kinds: type[Op]) -> Callable[[Lowering], Lowering]:

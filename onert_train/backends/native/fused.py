@@ -11,7 +11,7 @@ from onert_train.ir import Op, Stage, TensorType
 from onert_train.ir.types import ceil_div
 from onert_train.ops.matmul import MatMul
 from onert_train.ops.movement import Transpose
-from onert_train.ops.normalization import Normalize
+from onert_train.ops.normalization import Normalize, NormalizeGradient
 from onert_train.ops.step import SumReplicas
 
 Bounds: TypeAlias = tuple[float, float]
@@ -102,13 +102,24 @@ class OnRows(Op):
 
 @dataclass(frozen=True)
 class Affine(OnRows):
-    """(x, scale, offset): `first`, if any, then a scale and an offset for each channel."""
+    """(x, scale, [offset]): `first`, if any, then a scale and an offset for each channel."""
 
     first: Normalize | None
 
     @property
     def name(self) -> str:
         return self.first.name if self.first else "Affine"
+
+
+@dataclass(frozen=True)
+class ScaledNormalizeGradient(OnRows):
+    """(dy, x, scale, [addend]): `gradient` of dy times a scale for each channel, plus the addend."""
+
+    gradient: NormalizeGradient
+
+    @property
+    def name(self) -> str:
+        return self.gradient.name
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,7 @@ FUNCTIONS: dict[type[Op], str] = {
     maths.Remainder: "modulo",
     maths.Gelu: "gelu",
     maths.GeluGradient: "gelu_gradient",
+    maths.SwiGLU: "swiglu",
 }
 VARIANTS: dict[Op, str] = {
     maths.Remainder(truncates=True): "remainder",
@@ -234,6 +235,12 @@ def softmax(op: reduction.AlongAxis, site: Site) -> Iterator[Command]:
     shape, log = site.out_shape, isinstance(op, reduction.LogSoftmax)
     parameters = integers(prod(shape[: op.axis]), shape[op.axis], prod(shape[op.axis + 1 :]), log)
     yield Command("softmax", [(site.out, 0), *site.whole_inputs()], parameters, 4 * prod(shape))
+
+
+@lowers(maths.SwiGLUGradient)
+def swiglu_gradient(op: maths.SwiGLUGradient, site: Site) -> Iterator[Command]:
+    tensors, size = [(x, 0) for x in (*site.outputs, *site.inputs)], prod(site.out_shape)
+    yield Command("swiglu_gradient", tensors, integers(size), 2 * size, writes=2)
 
 
 _LABEL_KERNELS = {

@@ -8,6 +8,7 @@ from onert_train.backends.native.fused import (
     Affine,
     MaskedSoftmax,
     Order,
+    ScaledNormalizeGradient,
     Scaling,
     SoftmaxGradient,
     StridedMatMul,
@@ -16,7 +17,7 @@ from onert_train.ir import FLOAT32, Op, Operation
 from onert_train.ops.elementwise import Add, BiasAdd, Div, Mul, Sub
 from onert_train.ops.matmul import MatMul
 from onert_train.ops.movement import Transpose
-from onert_train.ops.normalization import Normalize
+from onert_train.ops.normalization import Normalize, NormalizeGradient
 from onert_train.ops.reduction import Softmax, Sum
 from onert_train.ops.rewriting import Match, Pattern, Rewriter, Rule
 
@@ -72,14 +73,29 @@ def _softmax_gradient(rewriter: Rewriter, match: Match) -> Operation | None:
     return _fused(rewriter, match, SoftmaxGradient(_scaling(rewriter, match)), "dy", "y", "scalar")
 
 
-def _affine(rewriter: Rewriter, match: Match) -> Operation | None:
+def _has_channel_vectors(rewriter: Rewriter, match: Match) -> bool:
     channels = rewriter.shape(match.operands["x"])[-1:]
-    for vector in rewriter.graph.types((match.operands["scale"], match.operands["offset"])):
-        if vector.size < MIN_CHANNELS or not vector.shape[-1:] == channels == (vector.size,):
-            return None
+    vectors = rewriter.graph.types(match.operands[x] for x in ("scale", "offset") if x in match.operands)
+    return all(x.size >= MIN_CHANNELS and x.shape[-1:] == channels == (x.size,) for x in vectors)
+
+
+def _normalize_gradient(rewriter: Rewriter, match: Match) -> Operation | None:
+    x, gradient = match.operands["x"], _op(rewriter, match, "gradient")
+    assert isinstance(gradient, NormalizeGradient)
+    is_dense = rewriter.shape(match.operands.get("addend", x)) == rewriter.shape(x)
+    if not (is_dense and _has_channel_vectors(rewriter, match)):
+        return None
+    return _fused(rewriter, match, ScaledNormalizeGradient(gradient), "dy", "x", "scale", "addend")
+
+
+def _affine(rewriter: Rewriter, match: Match) -> Operation | None:
+    if not _has_channel_vectors(rewriter, match):
+        return None
     # In a sum of two single rows, as in a recurrent cell, the first is the activation.
     augend = match.operation.inputs[0]
-    if augend == match.operands["offset"] and rewriter.shape(augend) == rewriter.shape(match.operands["x"]):
+    if augend == match.operands.get("offset") and rewriter.shape(augend) == rewriter.shape(
+        match.operands["x"]
+    ):
         return None
     first = _op(rewriter, match, "normalized")
     assert first is None or isinstance(first, Normalize)
@@ -136,6 +152,7 @@ def _untransposed(rewriter: Rewriter, matmul: Operation, operand: int) -> tuple[
 
 _SOFTMAX_GRADIENT = Pattern(Mul, "y", Pattern(Sub, "dy", Pattern(Sum, Pattern(Mul, "dy", "y"), name="sum")))
 _NORMALIZED = Pattern(Normalize, "x", name="normalized")
+_NORM_GRADIENT = Pattern(NormalizeGradient, Pattern(Mul, "dy", "scale"), "x", name="gradient")
 
 PATTERNS = [
     Rule(Pattern(Softmax, Pattern(Add, _scaled("x"), "mask")), _softmax),
@@ -145,5 +162,8 @@ PATTERNS = [
     Rule(_SOFTMAX_GRADIENT, _softmax_gradient),
     Rule(Pattern((Add, BiasAdd), Pattern(Mul, _NORMALIZED, "scale"), "offset"), _affine),
     Rule(Pattern((Add, BiasAdd), Pattern(Mul, "x", "scale"), "offset"), _affine),
+    Rule(Pattern(Mul, _NORMALIZED, "scale"), _affine),
+    Rule(Pattern(Add, _NORM_GRADIENT, "addend"), _normalize_gradient),
+    Rule(_NORM_GRADIENT, _normalize_gradient),
     Rule(MatMul, _strided_matmul),
 ]

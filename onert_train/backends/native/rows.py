@@ -7,7 +7,7 @@ from itertools import repeat
 from math import prod
 
 from onert_train.backends.native.commands import Command, Site, integers, loop, lowers, reals, strides
-from onert_train.backends.native.fused import Affine, MaskedSoftmax, SoftmaxGradient
+from onert_train.backends.native.fused import Affine, MaskedSoftmax, ScaledNormalizeGradient, SoftmaxGradient
 from onert_train.ops.normalization import DropoutMask, Normalize, NormalizeGradient
 
 
@@ -33,6 +33,11 @@ def normalize(op: Normalize, site: Site) -> list[Command]:
 @lowers(NormalizeGradient)
 def normalize_gradient(op: NormalizeGradient, site: Site) -> list[Command]:
     return _on_rows("normalize_gradient", site, site.inputs, op.centers, op.epsilon)
+
+
+@lowers(ScaledNormalizeGradient)
+def scaled_normalize_gradient(op: ScaledNormalizeGradient, site: Site) -> list[Command]:
+    return normalize_gradient(op.gradient, site)
 
 
 @lowers(Affine)

@@ -6,12 +6,14 @@ from collections.abc import Callable, Collection
 from functools import cache
 from typing import Any, TypeAlias
 
+from onert_train.backends.native.attention import unfused_attention, unfused_rope
 from onert_train.backends.native.commands import LOWERINGS
 from onert_train.backends.native.loops import SCALAR_FUNCTIONS
 from onert_train.backends.native.quantization import STORED_TYPES
 from onert_train.backends.native.scalars import ELEMENTS, MOVED_SIZES
 from onert_train.ir import FLOAT32, INT32, DType, Op, TensorType
 from onert_train.ops.comparison import Select
+from onert_train.ops.composites.attention import Attention, AttentionGradient, RoPE
 from onert_train.ops.indexing import Gather, ScatterAdd
 from onert_train.ops.labels import AgainstLabels, OneHot
 from onert_train.ops.low_precision import From16Bits
@@ -72,6 +74,8 @@ REQUIREMENTS: dict[type[Op], tuple[Requirement, ...]] = {
     Dequantize: (_takes(0, STORED_TYPES, "cannot dequantize {}"), _takes(1, [FLOAT32], _NOT_FLOAT32)),
     DropoutMask: (_gives_elements, _gives_float32(_NOT_FLOAT32)),
     From16Bits: (),
+    **dict.fromkeys((Attention, AttentionGradient), (unfused_attention,)),
+    RoPE: (_FLOAT32, unfused_rope),
 }
 
 

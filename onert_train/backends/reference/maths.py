@@ -22,6 +22,7 @@ kernels(
         maths.Floor: lambda xp, op, x: xp.floor(x),
         maths.Round: lambda xp, op, x: xp.rint(x),
         maths.Gelu: lambda xp, op, x: x * _gelu_gate(xp, op.approximate, x),
+        maths.SwiGLU: lambda xp, op, gate, x: gate * _sigmoid(xp, gate) * x,
         maths.PRelu: lambda xp, op, x, slope: xp.where(x > 0, x, slope * x),
         maths.Maximum: lambda xp, op, a, b: xp.maximum(a, b),
         maths.Minimum: lambda xp, op, a, b: xp.minimum(a, b),
@@ -38,6 +39,16 @@ def _erf(xp: ArrayLibrary, x: Array) -> Any:
         return erf(x)
     # NumPy has none.
     return np.fromiter(map(math.erf, x.ravel().tolist()), x.dtype, x.size).reshape(x.shape)
+
+
+def _sigmoid(xp: ArrayLibrary, x: Array) -> Any:
+    return 1 / (1 + xp.exp(-x))
+
+
+@kernel(maths.SwiGLUGradient)
+def swiglu_gradient(xp: ArrayLibrary, op: maths.SwiGLUGradient, dy: Array, gate: Array, x: Array) -> Any:
+    share = _sigmoid(xp, gate)
+    return dy * share * x * (1 + gate * (1 - share)), dy * share * gate
 
 
 def _gelu_gate(xp: ArrayLibrary, approximate: bool, x: Array) -> Any:

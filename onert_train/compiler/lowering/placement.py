@@ -45,14 +45,15 @@ def place(graph: Graph, target: Target) -> Graph:
 def decompose_unfused(graph: Graph, target: Target, trained: Collection[int] = ()) -> Graph:
     """Replaces each composite by its parts, unless the first backend that can run it takes it whole.
 
-    One that depends on a `trained` operand stays whole only if it has a gradient rule.
+    One that depends on a `trained` operand stays whole only if it has a gradient rule for that input.
     """
     chosen, active = _chosen_backends(graph, target), graph.downstream(trained) if trained else set()
 
     def is_fused(graph: Graph, operation: Operation) -> bool:
         op, types = operation.op, graph.types(operation.inputs)
         assert isinstance(op, Composite)
-        if not op.has_gradient and trained and not is_frozen(operation):
+        covered = op.differentiated if op.has_gradient else 0
+        if trained and covered is not None and not all(map(is_frozen, operation.inputs[covered:])):
             return False
         wanted = chosen.get(operation.origin)
         for name in [wanted, *target.backends] if wanted else target.backends:
@@ -63,9 +64,9 @@ def decompose_unfused(graph: Graph, target: Target, trained: Collection[int] = (
                 break
         return False
 
-    def is_frozen(operation: Operation) -> bool:
+    def is_frozen(x: int) -> bool:
         # Nothing is known of the operands inside another composite's parts.
-        return all(x < len(graph.operands) and x not in active for x in operation.inputs)
+        return x < len(graph.operands) and x not in active
 
     return decompose(graph, is_fused)
 

@@ -17,9 +17,10 @@ from onert_train.compiler.liveness import find_uses, live_bytes, viewed_operands
 from onert_train.compiler.target import Target
 from onert_train.ir import FLOAT32, Array, Graph, Op, Operand, Operation, Phase, Stage
 from onert_train.ops import convolution
+from onert_train.ops.composites.attention import AttentionGradient
 from onert_train.ops.elementwise import ClipGradient, Div, Mul, Sigmoid, Sub
 from onert_train.ops.low_precision import From16Bits, To16Bits, can_keep_apart
-from onert_train.ops.maths import GeluGradient
+from onert_train.ops.maths import GeluGradient, SwiGLUGradient
 from onert_train.ops.matmul import MatMul
 from onert_train.ops.movement import Reshape, Transpose
 from onert_train.ops.normalization import NormalizeGradient
@@ -38,6 +39,8 @@ _BEAR_ROUNDING = (
     Div,
     ClipGradient,
     GeluGradient,
+    SwiGLUGradient,
+    AttentionGradient,
     NormalizeGradient,
     MaxPool2DGradient,
 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from onert_train.compiler.passes.constants import fold_constants
 from onert_train.compiler.passes.modes import inference_mode
 from onert_train.compiler.passes.recognition import recognise
+from onert_train.compiler.passes.transformers import fuse_blocks
 from onert_train.compiler.passes.transposes import sink_transposes
 from onert_train.ir import Graph
 from onert_train.ops.layout import TO_CHANNELS_FIRST
@@ -23,4 +24,4 @@ def simplify(graph: Graph) -> Graph:
         origins = {x.origin for x in graph.operations if type(x.op) is Transpose and x.op.order == order}
         if origins if order == TO_CHANNELS_FIRST else origins & windows:
             graph = sink_transposes(graph, order)
-    return recognise(fold_constants(graph))
+    return fuse_blocks(recognise(fold_constants(graph)))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from math import inf
 
-from onert_train.ir import DType
+from onert_train.ir import DType, TensorType
 from onert_train.ir.errors import ShapeError
 from onert_train.ops.base import require_rank
-from onert_train.ops.comparison import Equal, LessEqual
+from onert_train.ops.comparison import And, Equal, LessEqual
 from onert_train.ops.composite import Composite
 from onert_train.ops.composites import lookups, statistics
 from onert_train.ops.composites.activations import select
@@ -17,6 +18,8 @@ from onert_train.ops.matmul import MatMul
 from onert_train.ops.reduction import Softmax
 from onert_train.ops.value import Value
 
+SWAP_HEADS_AND_TIME = (0, 2, 1, 3)
+
 
 @dataclass(frozen=True)
 class Attention(Composite):
@@ -24,6 +27,10 @@ class Attention(Composite):
 
     Keys and values may have fewer heads than queries, each serving a group of them. A query that may see no
     key gives zeros.
+
+    With `has_ends`, the inputs are (queries, keys, values, ends, [positions]), with an integer for each key of each
+    sample. Key j is hidden from the query at ends[j] on, counted among the keys, and from any query whose position
+    is `window` or more past its own.
     """
 
     scale: float
@@ -31,9 +38,34 @@ class Attention(Composite):
     past: int = 0  # The cached keys that precede the first query.
     softcap: float = 0.0  # If positive, tanh bounds the scores by it.
     softmax_dtype: DType | None = None  # If it is not the inputs'.
+    has_ends: bool = False
+    window: int = 0
+    time_first: bool = False  # Queries, keys, values and the result are [batch, time, heads, features].
+    differentiated = 3
 
-    def decompose(self, q: Value, k: Value, v: Value, bias: Value | None = None) -> Value:
-        return self.mix(self.stages(q, k, bias)[-1], v)
+    def decompose(self, q: Value, k: Value, v: Value, *masks: Value) -> Value:
+        q, k, v = map(self.swapped, (q, k, v))
+        return self.swapped(self.mix(self.stages(q, k, self.bias(q, masks))[-1], v))
+
+    def gradient(self, dy: Value, y: Value, *inputs: Value) -> list[Value | None]:
+        return [*dy.tracer.emit(AttentionGradient(self), dy, *inputs), *[None] * len(inputs[3:])]
+
+    def swapped(self, x: Value) -> Value:
+        return x.transpose(SWAP_HEADS_AND_TIME) if self.time_first else x
+
+    def bias(self, q: Value, masks: Sequence[Value]) -> Value | None:
+        """Returns what the inputs after the values add to the scores."""
+        if not self.has_ends:
+            return masks[0] if masks else None
+        if len(masks) != 1 + (self.window > 0):
+            raise ShapeError("needs the keys' ends, and their positions too if it has a window")
+        ends, *places = (x.reshape((x.shape[0], 1, 1, -1)) for x in masks)
+        query = lookups.positions(q, q.shape, 2) + self.past
+        sees = query.astype(ends.dtype) < ends
+        for of_keys in places:
+            of_queries = take_range(of_keys, 3, range(self.past, self.past + q.shape[2]))
+            sees = sees.apply(And(), of_queries.reshape((-1, 1, q.shape[2], 1)) - of_keys < self.window)
+        return select(sees, q.lift(0), -inf)
 
     @staticmethod
     def mix(weights: Value, v: Value) -> Value:
@@ -64,6 +96,33 @@ class Attention(Composite):
         return [scores, capped, capped + bias, select(is_blind, q.lift(0), weights.astype(q.dtype))]
 
 
+@dataclass(frozen=True)
+class AttentionGradient(Composite):
+    """(dy, *the inputs of `forward`) to the gradients of the queries, keys and values. It needs no saved scores."""
+
+    forward: Attention
+
+    def infer(self, dy: TensorType, *inputs: TensorType) -> tuple[TensorType, ...]:
+        return inputs[:3]
+
+    def multiply_adds(self, inputs: tuple[TensorType, ...], output: TensorType) -> int:
+        return self.forward.multiply_adds(inputs[1:], inputs[0]) * 5 // 2
+
+    def decompose(self, dy: Value, q: Value, k: Value, v: Value, *masks: Value) -> list[Value]:
+        op = self.forward
+        dy, q, k, v = map(op.swapped, (dy, q, k, v))
+        _, capped, _, weights = op.stages(q, k, op.bias(q, masks))
+        slopes = dy.apply(MatMul(transpose_b=True), _grouped(v, q))
+        slopes = weights * (slopes - (slopes * weights).sum(3, keepdims=True)) * op.scale
+        if op.softcap > 0:
+            slopes *= 1 - capped * capped / op.softcap**2
+        dk, dv = (
+            a.apply(MatMul(transpose_a=True), b).reshape((*x.shape[:2], -1, *x.shape[2:])).sum(2)
+            for a, b, x in ((slopes, q, k), (weights, dy, v))
+        )
+        return [op.swapped(x) for x in (slopes @ _grouped(k, q), dk, dv)]
+
+
 def _grouped(x: Value, queries: Value) -> Value:
     """Repeats each head for the group of query heads that it serves."""
     batch, heads, *rest = x.shape
@@ -88,11 +147,18 @@ class RoPE(Composite):
 
     width: int
     interleaved: bool = False  # A pair is two neighbours, and not features i and i + width / 2.
+    transposed: bool = False  # Applies the transpose of each pair's matrix, which turns it back.
+    differentiated = 1
+
+    def gradient(self, dy: Value, y: Value, x: Value, cos: Value, sin: Value) -> tuple[Value, None, None]:
+        return dy.apply(replace(self, transposed=not self.transposed), cos, sin), None, None
 
     def decompose(self, x: Value, cos: Value, sin: Value) -> Value:
         require_rank(x.type, 4, "input")
         turning, still = split(x, 3, [self.width, x.shape[3] - self.width])
         (a, b), (cos_a, cos_b), (sin_a, sin_b) = map(self._pairs, (turning, cos, sin))
+        if self.transposed:
+            sin_a, sin_b = -sin_b, -sin_a
         pair = [cos_a * a - sin_a * b, sin_b * a + cos_b * b]
         turned = stack(pair, 4).reshape(turning.shape) if self.interleaved else concat(pair, 3)
         return concat([turned, still], 3) if still.shape[3] else turned

@@ -35,6 +35,10 @@ def gelu_gradient(op, dy, x):
     return jax.vjp(lambda x: jax.nn.gelu(x, op.approximate), x)[1](dy)[0]
 
 
+def swiglu(op, gate, x):
+    return jax.nn.silu(gate) * x
+
+
 HALVES = given([-2.5, -1.5, -0.5, -0.0, 0.5, 1, 1.5, 2.5, 2**23 - 0.5, 2**23 + 1, -1e30, np.inf])
 
 ROWS = [
@@ -53,6 +57,20 @@ ROWS = [
         maths.GeluGradient,
         gelu_gradient,
         [Sample(maths.GeluGradient(each), normal(37), normal(37, scale=30)) for each in (False, True)],
+    ),
+    OpCase(
+        maths.SwiGLU,
+        swiglu,
+        [
+            Sample(maths.SwiGLU(), normal(301, 37, scale=3), normal(301, 37)),
+            Sample(maths.SwiGLU(), normal(3, 19, scale=100), normal(19)),
+        ],
+    ),
+    OpCase(
+        maths.SwiGLUGradient,
+        lambda op, dy, *inputs: jax.vjp(lambda *each: swiglu(op, *each), *inputs)[1](dy),
+        [Sample(maths.SwiGLUGradient(), normal(37), normal(37, scale=30), normal(37))],
+        rejects=[(Sample(maths.SwiGLUGradient(), normal(2), normal(1), normal(2)), "the gate must be")],
     ),
     OpCase(
         maths.PRelu,

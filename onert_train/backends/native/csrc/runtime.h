@@ -6,7 +6,7 @@
 
 #define OT_EXPORT __attribute__((visibility("default")))
 
-enum { OT_MAX_TENSORS = 8, OT_ALL_THREADS = -1, OT_NO_REGION = -1 };
+enum { OT_MAX_TENSORS = 12, OT_ALL_THREADS = -1, OT_NO_REGION = -1 };
 enum ot_status { OT_OK, OT_NOT_FINITE, OT_NO_THREADS, OT_OUT_OF_RANGE };
 enum ot_section { OT_PROLOGUE, OT_BODY, OT_EPILOGUE, OT_UPDATE, OT_SECTIONS };
 

@@ -18,15 +18,18 @@ PRAGMA(GCC target(TARGET))
 #ifdef OT_KERNEL_FILES
 #include OT_KERNEL_FILES
 #else
+#include "attention.h"
 #include "depthwise.h"
 #include "elementwise.h"
 #include "indexing.h"
 #include "labels.h"
 #include "low_precision.h"
+#include "output_layer.h"
 #include "pooling.h"
 #include "gemm.h"
 #include "quantization.h"
 #include "reduction.h"
+#include "rope.h"
 #include "rows.h"
 #include "scalar.h"
 #include "step.h"

@@ -90,3 +90,16 @@ ELEMENTWISE(gelu, 1, (a * normal_gate(a).value))
 ELEMENTWISE(gelu_gradient, 2, (a * gated_slope(normal_gate(b), b)))
 ELEMENTWISE(tanh_gelu, 1, (a * tanh_gate(a).value))
 ELEMENTWISE(tanh_gelu_gradient, 2, (a * gated_slope(tanh_gate(b), b)))
+ELEMENTWISE(swiglu, 2, (a * b / (1 + vector_exp(-a))))
+
+/* (the gate's gradient, the other input's, dy, gate, the other input) */
+static void swiglu_gradient_kernel(const struct call *call) {
+  float *const *t = call->tensors;
+  struct range own = share(call, *(const int64_t *)call->parameters, CACHE_LINE);
+  FOR_VECTORS(i, n, own.first, own.end, {
+    vf32 gate = load_first(t[3] + i, n), open = 1 / (1 + vector_exp(-gate));
+    vf32 passed = load_first(t[2] + i, n) * open;
+    store_first(t[0] + i, passed * load_first(t[4] + i, n) * (1 + gate * (1 - open)), n);
+    store_first(t[1] + i, passed * gate, n);
+  });
+}

@@ -41,7 +41,7 @@ INLINE vf32 standardized(const f32 *x, isize n, struct moments m) {
   return (load_first(x, n) - m.mean) * m.reciprocal_deviation;
 }
 
-/* (out, x, [scale, offset]) */
+/* (out, x, [scale, [offset]]) */
 INLINE void scale_rows(const struct call *call, const bool normalizes) {
   const struct row_parameters *p = call->parameters;
   const f32 *scale = call->tensors[B], *offset = call->tensors[C];
@@ -52,7 +52,8 @@ INLINE void scale_rows(const struct call *call, const bool normalizes) {
     struct moments m = normalizes ? moments_of(x, p) : (struct moments){0, 1};
     FOR_VECTORS(i, n, 0, p->length, {
       vf32 y = standardized(x + i, n, m);
-      store_first(out + i, scale ? y * load_first(scale + i, n) + load_first(offset + i, n) : y, n);
+      if (scale) y = y * load_first(scale + i, n) + (offset ? load_first(offset + i, n) : splat(-0.f));
+      store_first(out + i, y, n);
     });
   }
 }
@@ -60,20 +61,26 @@ INLINE void scale_rows(const struct call *call, const bool normalizes) {
 static void normalize_kernel(const struct call *call) { scale_rows(call, true); }
 static void affine_kernel(const struct call *call) { scale_rows(call, false); }
 
-/* (dx, dy, x) */
+INLINE vf32 scaled_by(const f32 *x, const f32 *scale, isize i, isize n) {
+  return scale ? load_first(x + i, n) * load_first(scale + i, n) : load_first(x + i, n);
+}
+
+/* (dx, dy, x, [a scale for dy, [an addend]]) */
 static void normalize_gradient_kernel(const struct call *call) {
   const struct row_parameters *p = call->parameters;
+  const f32 *scale = call->tensors[C], *addend = call->tensors[C + 1];
   struct range own = share(call, p->rows, 1);
   for (isize row = own.first; row < own.end; row++) {
     float *dx = call->tensors[OUT] + row * p->length, along_y, along_ones = 0;
     const f32 *dy = call->tensors[A] + row * p->length, *x = call->tensors[B] + row * p->length;
     struct moments m = moments_of(x, p);
-    ROW_SUM(along_y, p->length, load_first(dy + i, n) * standardized(x + i, n, m));
-    if (p->option) ROW_SUM(along_ones, p->length, load_first(dy + i, n));
+    ROW_SUM(along_y, p->length, scaled_by(dy, scale, i, n) * standardized(x + i, n, m));
+    if (p->option) ROW_SUM(along_ones, p->length, scaled_by(dy, scale, i, n));
     along_y /= (float)p->length, along_ones /= (float)p->length;
     FOR_VECTORS(i, n, 0, p->length, {
-      vf32 rest = load_first(dy + i, n) - standardized(x + i, n, m) * along_y - along_ones;
-      store_first(dx + i, rest * m.reciprocal_deviation, n);
+      vf32 rest = scaled_by(dy, scale, i, n) - standardized(x + i, n, m) * along_y - along_ones;
+      rest *= m.reciprocal_deviation;
+      store_first(dx + i, addend ? rest + load_first(addend + row * p->length + i, n) : rest, n);
     });
   }
 }
