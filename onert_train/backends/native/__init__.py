@@ -10,6 +10,7 @@ from onert_train.backends.native import (  # noqa: F401 (they register)
     quantization,
     rows,
     step,
+    stored,
     windows,
 )
 from onert_train.backends.native.backend import NativeBackend

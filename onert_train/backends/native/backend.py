@@ -56,10 +56,9 @@ class NativeContext(BackendContext):
                 op, site = self._site(graph, operation)
                 found = known[key] = operands, list(LOWERINGS[type(op)](op, site))
             own: dict[Any, Any] = dict(zip(found[0], operands, strict=True))
-            for kernel, tensors, parameters, work, writes in found[1]:
-                sections[stage].append(
-                    Command(kernel, [x and (own[x[0]], x[1]) for x in tensors], parameters, work, writes)
-                )
+            for command in found[1]:
+                tensors = [x and (own[x[0]], x[1]) for x in command.tensors]
+                sections[stage].append(Command(command.kernel, tensors, *command[2:]))
         return Program(sections, graph, memory, self.team, self.isa)
 
     def _site(self, graph: Graph, operation: Operation) -> tuple[Op, Site]:

@@ -23,6 +23,7 @@ class Command(NamedTuple):
     parameters: bytes  # The kernel's parameter struct.
     work: int  # Roughly, in elements moved. It decides whether threads share the command.
     writes: int = 1  # The first so many tensors are written.
+    span: tuple[float, float] | None = None  # The part of a stored weight's rows that it reads, from 0 to 1.
 
 
 def integers(*values: int) -> bytes:

@@ -16,11 +16,12 @@ from onert_train.backends.native.fused import (
 from onert_train.backends.native.gemm import CACHED_SIZE, ROWS_FOR_LATE_PACKING, packing, panel_width
 from onert_train.backends.native.library import Isa
 from onert_train.backends.native.patterns import PATTERNS
+from onert_train.backends.native.stored import fuse_decoding, with_decoding
 from onert_train.backends.native.winograd import Winograd
 from onert_train.ir import Graph, Op, Operation, TensorType
 from onert_train.ops import convolution, pooling
 from onert_train.ops.elementwise import Add, BiasAdd, Clip, ClipGradient
-from onert_train.ops.indexing import ScatterAdd
+from onert_train.ops.indexing import Gather, ScatterAdd
 from onert_train.ops.matmul import MatMul
 from onert_train.ops.reduction import Mean, Sum
 from onert_train.ops.rewriting import (
@@ -56,6 +57,7 @@ def fusion_rules(isa: Isa) -> list[Rule]:
         *PATTERNS,
         Rule(convolution.DepthwiseConv2DInputGradient, _sum_multiples),
         Rule(tuple(POST_OPS), partial(_fuse_post_ops, isa)),
+        Rule((MatMul, Gather), fuse_decoding),
         Rule(SumReplicas, _fuse_check),
     ]
 
@@ -73,8 +75,10 @@ def _fuse_post_ops(isa: Isa, rewriter: Rewriter, match: Match) -> Operation | No
     head, graph = match.operation, rewriter.graph
     if type(head.op) not in POST_OPS:
         return None
-    types, (natural,), inputs = graph.types(head.inputs), graph.types(head.outputs), list(head.inputs)
+    (natural,) = graph.types(head.outputs)
     members, features, extras = _post_ops(rewriter, head, natural)
+    head = with_decoding(graph, head)
+    types, inputs = graph.types(head.inputs), list(head.inputs)
     if pack := _packing(head.op, types, natural, isa):
         if isinstance(pack, Pack) and _should_pack_lazily(graph, head, isa):
             pack = LatePack(pack.groups, pack.width)

@@ -11,6 +11,7 @@ from onert_train.backends.native.commands import LOWERINGS
 from onert_train.backends.native.loops import SCALAR_FUNCTIONS
 from onert_train.backends.native.quantization import STORED_TYPES
 from onert_train.backends.native.scalars import ELEMENTS, MOVED_SIZES
+from onert_train.backends.native.stored import PARAMETER_TYPES
 from onert_train.ir import FLOAT32, INT32, DType, Op, TensorType
 from onert_train.ops.comparison import Select
 from onert_train.ops.composites.attention import Attention, AttentionGradient, RoPE
@@ -21,6 +22,7 @@ from onert_train.ops.movement import BroadcastTo, Movement, Slice
 from onert_train.ops.normalization import DropoutMask
 from onert_train.ops.quantization import Dequantize
 from onert_train.ops.step import Assign
+from onert_train.ops.stored import Decode
 
 Types: TypeAlias = tuple[TensorType, ...]
 # Returns why an operation falls short of it on these inputs, or None.
@@ -55,6 +57,11 @@ def _has_scalar_kernel(op: Op, inputs: Types) -> str | None:
     return f"computes only in {', '.join(map(str, ELEMENTS))}, not {others[0]}" if others else None
 
 
+def _has_known_scales(op: Op, inputs: Types) -> str | None:
+    others = [x.dtype for x in inputs[1:] if x.dtype not in PARAMETER_TYPES]
+    return f"takes no scales or zero points of {others[0]}" if others else None
+
+
 _NOT_FLOAT32 = "computes only in float32, not {}"
 _NOT_ONE_HOT = "needs int32 indices and a float32 result"
 _FLOAT32 = _takes(0, [FLOAT32], _NOT_FLOAT32)
@@ -72,6 +79,7 @@ REQUIREMENTS: dict[type[Op], tuple[Requirement, ...]] = {
     OneHot: (_gives_elements, _takes(0, [INT32], _NOT_ONE_HOT), _gives_float32(_NOT_ONE_HOT)),
     AgainstLabels: (_takes(1, [INT32], "needs int32 labels"), _FLOAT32),
     Dequantize: (_takes(0, STORED_TYPES, "cannot dequantize {}"), _takes(1, [FLOAT32], _NOT_FLOAT32)),
+    Decode: (_has_known_scales,),
     DropoutMask: (_gives_elements, _gives_float32(_NOT_FLOAT32)),
     From16Bits: (),
     **dict.fromkeys((Attention, AttentionGradient), (unfused_attention,)),

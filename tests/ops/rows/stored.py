@@ -1,6 +1,7 @@
 """Rows for `onert_train.ops.stored`. The `gguf` package is the oracle for its types."""
 
 import gguf
+import jax
 import numpy as np
 
 from onert_train.ir import TensorType
@@ -59,7 +60,7 @@ def of_each_type(rows):
     ]
 
 
-def decode(op, data, scales=None, zero_points=None):
+def decoded(op, data, scales=None, zero_points=None):
     data = np.asarray(data)
     if scales is None:
         return gguf_values(op.storage, data)
@@ -75,6 +76,11 @@ def decode(op, data, scales=None, zero_points=None):
 
     zero = op.zero_point if zero_points is None else spread(zero_points)
     return ((levels[:, : op.columns] - zero) * spread(scales)).astype(np.float32)
+
+
+def decode(op, data, *parameters):
+    result = jax.ShapeDtypeStruct((len(data), op.columns), np.float32)
+    return jax.pure_callback(lambda *arrays: decoded(op, *arrays), result, data, *parameters)
 
 
 ROWS = [

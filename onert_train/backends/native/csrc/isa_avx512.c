@@ -12,5 +12,10 @@
 #define VECTOR_SQRT _mm512_sqrt_ps
 #define LOAD_FIRST(p, n) _mm512_maskz_loadu_ps((__mmask16)((1u << (n)) - 1), p)
 #define STORE_FIRST(p, v, n) _mm512_mask_storeu_ps(p, (__mmask16)((1u << (n)) - 1), v)
+#define WIDEN_BYTES(p) _mm512_cvtepu8_epi32(_mm_loadu_si128(p))
+#define WIDEN_SHORTS(p) _mm512_cvtepu16_epi32(_mm256_loadu_si256(p))
+#define LOAD_HALVES(p) _mm512_cvtph_ps(_mm256_loadu_si256(p))
+#define SPLAT_HALF(bits) _mm512_cvtph_ps(_mm256_set1_epi16(bits))
+#define LOOK_UP(table, v) _mm512_permutexvar_epi32((__m512i)(v), WIDEN_BYTES(table))
 #include "kernels/all.h"
 #endif

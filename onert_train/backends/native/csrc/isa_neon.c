@@ -9,5 +9,10 @@
 #define VECTOR_MAX vmaxq_f32
 #define VECTOR_MIN vminq_f32
 #define VECTOR_SQRT vsqrtq_f32
+#define WIDEN_BYTES(p) vmovl_u16(vget_low_u16(vmovl_u8(vreinterpret_u8_s32(vdup_n_s32(word_at(p))))))
+#define WIDEN_SHORTS(p) vmovl_u16(vreinterpret_u16_u8(vld1_u8(p)))
+#define LOAD_HALVES(p) vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(p)))
+#define SPLAT_HALF(bits) vcvt_f32_f16(vreinterpret_f16_s16(vdup_n_s16(bits)))
+#define LOOK_UP(table, v) vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)(v))
 #include "kernels/all.h"
 #endif

@@ -25,6 +25,7 @@ PRAGMA(GCC target(TARGET))
 #include "labels.h"
 #include "low_precision.h"
 #include "output_layer.h"
+#include "paging.h"
 #include "pooling.h"
 #include "gemm.h"
 #include "quantization.h"
@@ -33,6 +34,7 @@ PRAGMA(GCC target(TARGET))
 #include "rows.h"
 #include "scalar.h"
 #include "step.h"
+#include "stored.h"
 #include "transpose.h"
 #include "winograd.h"
 #endif

@@ -8,19 +8,22 @@ struct index_parameters {
   int64_t outer, size, count, row_bytes, index_element;
 };
 
-/* The row that index number `at` names, or -1. */
-INLINE isize row_named(const struct call *call, isize at) {
-  const struct index_parameters *p = call->parameters;
-  int64_t index = read_number(call->tensors[B], at, p->index_element).whole;
-  if (-p->size <= index && index < p->size) return index < 0 ? index + p->size : index;
+/* The row that an index names in a table of this size, or -1. */
+INLINE isize checked_row(const struct call *call, int64_t index, int64_t size) {
+  if (-size <= index && index < size) return index < 0 ? index + size : index;
 #if defined(OT_THREADS) && OT_THREADS == 1 /* A Cortex-M0 has no atomic exchange. */
   bool is_first = !atomic_load(call->out_of_range);
   atomic_store(call->out_of_range, true);
 #else
   bool is_first = !atomic_exchange(call->out_of_range, true);
 #endif
-  if (is_first) *call->lookup = (struct ot_lookup){index, p->size};
+  if (is_first) *call->lookup = (struct ot_lookup){index, size};
   return -1;
+}
+
+INLINE isize row_named(const struct call *call, isize at) {
+  const struct index_parameters *p = call->parameters;
+  return checked_row(call, read_number(call->tensors[B], at, p->index_element).whole, p->size);
 }
 
 static void gather_kernel(const struct call *call) {
