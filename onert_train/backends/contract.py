@@ -113,6 +113,8 @@ class Backend(ABC):
     # True if a sequence may hold the whole body and the stages around it. Its kernel then runs the operations
     # before the body once, the body for every micro-batch in all the replicas, and the rest once.
     runs_micro_batches: ClassVar[bool] = False
+    # True if its kernels keep within `Memory.resident_weights` as they read their `Op.streamed` inputs.
+    evicts_pages: ClassVar[bool] = False
 
     def __init__(self, option: str = "") -> None:
         """Takes as `option` what follows a colon in the name that the user gave."""

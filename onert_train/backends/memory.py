@@ -17,6 +17,9 @@ from onert_train.ir.errors import OptionError
 # A cache line, and the widest vector.
 ALIGNMENT = 64
 
+# What each replica holds of the stored weights that it reads and then evicts.
+STREAMED_BYTES = 8 * 2**20
+
 # The two regions of the arena.
 SHARED = 0
 REPLICA = 1
@@ -121,6 +124,7 @@ class Memory:
     ) -> None:
         self.places = places
         self.variables = variables
+        self.resident_weights: int | None = None  # As in `Target`.
         # The tensors without a place: those in other spaces, and those whose shape is found as they are made.
         self.loose: dict[int, Any] = {}
         self.table = np.zeros((region_count, 3), np.int64)

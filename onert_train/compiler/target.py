@@ -65,6 +65,8 @@ class Target:
     observers: tuple[Observer, ...]
     memory_budget: int | None  # In bytes.
     memory_limit: MemoryLimit | None = None
+    # The bytes of mapped stored weights that a step may hold. It evicts the others as it goes. None keeps all.
+    resident_weights: int | None = None
     pads: bool = True  # False if the batch is read where the caller has it, with no room for padding.
     constants_in_rom: bool = False  # They take no memory, and what set-up would make of them lies there too.
     weight_bytes: int = 0  # What the trainable weights take, whether or not a step reads them.

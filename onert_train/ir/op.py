@@ -73,6 +73,10 @@ class Op:
         """Counts the arithmetic in one invocation, for cost models."""
         return 0
 
+    def streamed(self, inputs: Sequence[int]) -> Sequence[int]:
+        """Picks the inputs that hold a stored weight, which a kernel can read some rows at a time."""
+        return ()
+
     def classes_of(self, output: int) -> int | None:
         """Counts the classes that the output at this position stands for. None leaves that to its shape."""
         return None

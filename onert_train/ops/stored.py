@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -48,6 +49,9 @@ class Decode(Differentiable):
             if x.shape != groups:
                 raise ShapeError(f"the scales and zero points must have the shape {list(groups)}, not {x}")
         return TensorType(FLOAT32, shape)
+
+    def streamed(self, inputs: Sequence[int]) -> Sequence[int]:
+        return inputs
 
     def rows(self, data: Array, *parameters: Array, start: int = 0, stop: int | None = None) -> Array:
         """Decodes a range of the rows."""

@@ -29,6 +29,7 @@ def bind(artifact: Artifact, variables: Variables, workspace: Workspace) -> Prog
     graph, plan, target = artifact.lowered.graph, artifact.memory, artifact.target
     _show_compiled(artifact)
     memory = Memory(graph, plan.places, plan.region_count, variables)
+    memory.resident_weights = target.resident_weights
     for index, region in plan.regions.items():
         operand = graph.operands[index]
         if operand.data is not None:

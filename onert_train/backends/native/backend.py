@@ -12,6 +12,7 @@ from onert_train.backends.native.convolution import bordered_size
 from onert_train.backends.native.fused import UNFUSED, Fused
 from onert_train.backends.native.fusion import fusion_rules
 from onert_train.backends.native.library import Isa, chosen_isa
+from onert_train.backends.native.paging import with_evictions
 from onert_train.backends.native.program import SECTIONS, Program
 from onert_train.backends.native.support import unsupported_reason
 from onert_train.ir import Graph, Op, Operation, Stage, TensorType
@@ -59,6 +60,10 @@ class NativeContext(BackendContext):
             for command in found[1]:
                 tensors = [x and (own[x[0]], x[1]) for x in command.tensors]
                 sections[stage].append(Command(command.kernel, tensors, *command[2:]))
+        if (resident := memory.resident_weights) is not None:
+            sections = {
+                stage: list(with_evictions(each, graph, resident)) for stage, each in sections.items()
+            }
         return Program(sections, graph, memory, self.team, self.isa)
 
     def _site(self, graph: Graph, operation: Operation) -> tuple[Op, Site]:
@@ -92,6 +97,7 @@ class NativeContext(BackendContext):
 class NativeBackend(Backend):
     name = "native"
     runs_micro_batches = True
+    evicts_pages = True
 
     def refusal(self, op: Op, inputs: tuple[TensorType, ...]) -> str | None:
         return None if op.is_view else unsupported_reason(op, inputs)

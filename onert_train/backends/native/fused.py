@@ -44,6 +44,9 @@ class Fused(Op):
     def multiply_adds(self, inputs: tuple[TensorType, ...], output: TensorType) -> int:
         return self.head.multiply_adds(self.inputs, self.natural)
 
+    def streamed(self, inputs: Sequence[int]) -> Sequence[int]:
+        return self.head.streamed(self.split(inputs)[0])
+
     def split(
         self, operands: Sequence[int]
     ) -> tuple[Sequence[int], int | None, int | None, int | None, int | None]:

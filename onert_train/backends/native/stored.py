@@ -46,6 +46,9 @@ class OnStored(Op):
     def name(self) -> str:
         return self.reader.name
 
+    def streamed(self, inputs: Sequence[int]) -> Sequence[int]:
+        return inputs[1:]
+
 
 class StoredMatMul(OnStored):
     def infer(self, x: TensorType, *stored: TensorType) -> TensorType:

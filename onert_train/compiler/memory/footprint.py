@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 
+from onert_train.backends.memory import STREAMED_BYTES
 from onert_train.compiler.artifact import MemoryPlan
 from onert_train.compiler.liveness import viewed_operands
 from onert_train.compiler.target import Target
@@ -28,6 +29,7 @@ def fixed_bytes(graph: Graph, target: Target, replicas: int, micro_batches: int)
         is_held = index in read_later or operand.data is None or mapping_of(operand.data) is None
         if operand.storage is not Storage.COMPUTED and operand.is_planned and is_held:
             by_storage[operand.storage] += operand.type.nbytes
+    by_storage[Storage.CONSTANT] -= _evicted_bytes(graph, target, replicas)
     packed = {
         x for each in operations if each.stage < Stage.BODY and each.op.has_kernel for x in each.outputs
     }
@@ -48,6 +50,20 @@ def fixed_bytes(graph: Graph, target: Target, replicas: int, micro_batches: int)
         "outside the arena": max(filter(None, allocated), default=0),
         BATCH: by_storage[Storage.INPUT] * staged if target.pads else 0,
     }
+
+
+def _evicted_bytes(graph: Graph, target: Target, replicas: int) -> int:
+    """Counts how much of the mapped stored weights is out of memory at any time."""
+    if target.resident_weights is None:
+        return 0
+    streamed, whole = set[int](), set[int]()
+    for each in graph.operations:
+        own = each.op.streamed(each.inputs) if target.backends[each.backend].evicts_pages else ()
+        streamed.update(own)
+        whole.update(x for x in each.inputs if x not in own)
+    arrays = (graph.operands[x].data for x in streamed - whole)
+    mapped = sum(data.nbytes for data in arrays if data is not None and mapping_of(data) is not None)
+    return max(mapped - max(target.resident_weights, STREAMED_BYTES) - (replicas - 1) * STREAMED_BYTES, 0)
 
 
 def with_arena(fixed: Mapping[str, int], memory: MemoryPlan, replicas: int) -> dict[str, int]:
