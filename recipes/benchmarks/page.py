@@ -1,4 +1,4 @@
-"""Measures and prints every table of docs/benchmarks.md: python -m recipes.benchmarks.page --models FOLDER"""
+"""Measures and prints every table of docs/benchmarks.md: python -m recipes.benchmarks.page --models FOLDER --gguf FILE"""
 
 from __future__ import annotations
 
@@ -7,12 +7,14 @@ import re
 import subprocess
 import sys
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
 from ..pages import DOCS, filled
 
 PAGE = DOCS / "benchmarks.md"
+_PATHS = ("models", "gguf")  # The options that a section's command may need.
 
 
 class Section(NamedTuple):
@@ -32,6 +34,7 @@ SECTIONS = {
     ),
     "tradeoffs": Section("memory_tradeoffs"),
     "lora": Section("benchmarks.lora"),
+    "language": Section("benchmarks.language {gguf}"),
     "c": Section("benchmarks.c_export --models={models}"),
 }
 
@@ -45,7 +48,8 @@ def block(section: Section, output: str) -> str:
 
 def command(name: str, options: argparse.Namespace) -> list[str]:
     section = SECTIONS[name]
-    module, *words = (word.format(models=options.models.absolute()) for word in section.command.split())
+    paths = {key: path.absolute() for key in _PATHS if (path := getattr(options, key))}
+    module, *words = (word.format(**paths) for word in section.command.split())
     if options.write and section.chart:
         words += ["--chart", str(DOCS / section.chart)]
     if options.ort_python and name == "workloads":
@@ -56,11 +60,15 @@ def command(name: str, options: argparse.Namespace) -> list[str]:
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m recipes.benchmarks.page", description=__doc__)
     add = parser.add_argument
-    add("--models", type=Path, required=True, metavar="FOLDER", help="holds mlp.tflite and the rest")
+    add("--models", type=Path, metavar="FOLDER", help="holds mlp.tflite and the rest")
+    add("--gguf", type=Path, metavar="FILE", help="SmolLM2-135M-Instruct at Q4_K_M")
     add("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS), help="default: all")
     add("--ort-python", type=Path, metavar="PATH", help="a Python with onnxruntime-training-cpu")
     add("--write", action="store_true", help="also put the tables and charts into the page")
     options = parser.parse_args(arguments)
+    for name, key in product(options.only, _PATHS):
+        if f"{{{key}}}" in SECTIONS[name].command and getattr(options, key) is None:
+            parser.error(f"the section {name} needs --{key}; --only chooses sections")
     failed = []
     for name in options.only:
         run = subprocess.run(command(name, options), cwd=DOCS.parent, stdout=subprocess.PIPE, text=True)

@@ -10,6 +10,7 @@ BETA1, BETA2 = 0.9, 0.999
 EPSILON = 1e-7
 LORA_RANK, LORA_ALPHA, LORA_LEARNING_RATE = 8, 16, 1e-3
 LORA_STARTS = "lora_A.npz"  # In the job's folder.
+LANGUAGE_LIMIT_MIB = 192
 
 
 class Workload(NamedTuple):

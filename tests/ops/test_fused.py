@@ -12,6 +12,7 @@ from onert_train.ops.composite import decompose, parts
 from onert_train.ops.composites.attention import Attention, RoPE
 from onert_train.ops.composites.cross_entropy import LinearCrossEntropy
 from onert_train.ops.value import Tracer
+from tests.backends.native import fenced
 from tests.ops.case import Input, Sample, given, integers, normal
 from tests.ops.harness import assert_close, interpret, widened
 from tests.support import run_graph
@@ -59,6 +60,9 @@ FUSED = [
     rope((2, 70, 3, 40), (1, 70, 1, 20), 40, interleaved=True),
     rope((1, 2, 5, 9), (5, 6), 6),
     rope((1, 2, 5, 9), (6,), 6, interleaved=True, transposed=True),
+    output_layer(70, 19, 2500),
+    output_layer(5, 8, 1030, scale=30),  # Overflows an unshifted exp.
+    output_layer(3, 4, 5, given([-1, 5, -1], INT32)),
 ]
 IN_PARTS = [
     attention(1, 2, 1, 5, 4, softcap=2.0, causal=True, time_first=True),
@@ -103,6 +107,13 @@ def test_the_kernels_agree_with_the_parts(sample, isa, monkeypatch):
         results = run_graph(by_rule(sample.op, sample.types), arrays, ("native",), threads)
         for result, reference in zip(results, expected, strict=True):
             assert_close(result, reference, 1e-4)
+
+
+@each([sample for sample in FUSED if not isinstance(sample.op, LinearCrossEntropy)])
+def test_the_kernels_keep_within_their_tensors(sample):
+    graph, (arrays, expected, _) = by_rule(sample.op, sample.types), by_parts(sample)
+    results, _ = fenced.run(graph, dict(zip(graph.inputs, arrays, strict=True)), 2)
+    assert_close(results[-1], expected[-1], 1e-4)
 
 
 @each(IN_PARTS)

@@ -7,6 +7,7 @@ from onert_train.backends.native import (  # noqa: F401 (they register)
     indexing,
     loops,
     low_precision,
+    output_layer,
     quantization,
     rows,
     step,

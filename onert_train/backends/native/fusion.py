@@ -15,11 +15,13 @@ from onert_train.backends.native.fused import (
 )
 from onert_train.backends.native.gemm import CACHED_SIZE, ROWS_FOR_LATE_PACKING, packing, panel_width
 from onert_train.backends.native.library import Isa
+from onert_train.backends.native.output_layer import fuse_loss_decoding
 from onert_train.backends.native.patterns import PATTERNS
 from onert_train.backends.native.stored import fuse_decoding, with_decoding
 from onert_train.backends.native.winograd import Winograd
 from onert_train.ir import Graph, Op, Operation, TensorType
 from onert_train.ops import convolution, pooling
+from onert_train.ops.composites.cross_entropy import LinearCrossEntropy
 from onert_train.ops.elementwise import Add, BiasAdd, Clip, ClipGradient
 from onert_train.ops.indexing import Gather, ScatterAdd
 from onert_train.ops.matmul import MatMul
@@ -58,6 +60,7 @@ def fusion_rules(isa: Isa) -> list[Rule]:
         Rule(convolution.DepthwiseConv2DInputGradient, _sum_multiples),
         Rule(tuple(POST_OPS), partial(_fuse_post_ops, isa)),
         Rule((MatMul, Gather), fuse_decoding),
+        Rule(LinearCrossEntropy, fuse_loss_decoding),
         Rule(SumReplicas, _fuse_check),
     ]
 

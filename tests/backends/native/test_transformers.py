@@ -12,7 +12,7 @@ from onert_train.ir.errors import DataError
 from onert_train.ops import comparison, elementwise, maths, movement, reduction, step
 from onert_train.ops.indexing import Gather, ScatterAdd
 from onert_train.ops.matmul import MatMul
-from onert_train.ops.normalization import Normalize
+from onert_train.ops.normalization import Normalize, NormalizeGradient
 from onert_train.ops.value import Tracer
 from tests.backends.native.fenced import Case, run
 from tests.support import run_graph
@@ -152,6 +152,16 @@ def test_a_chain_is_not_fused_across_an_overwrite_of_its_input():
     y = case.normal(5, 9) * scale
     updated = scale.apply(step.Assign(), case.normal(9))
     case.check(y + case.normal(9), updated)
+
+
+@pytest.mark.parametrize("centers", [False, True])
+@pytest.mark.parametrize("adds", [False, True])
+def test_a_norm_with_a_scale_is_one_kernel_each_way(centers, adds):
+    case = Case(0)
+    x, scale = case.normal(5, 37), case.normal(37)
+    y = x.apply(Normalize(1e-5, centers)) * scale
+    dx = (case.normal(5, 37) * scale).apply(NormalizeGradient(1e-5, centers), x)
+    assert len(case.check(y, case.normal(5, 37) + dx if adds else dx)) == 2
 
 
 @pytest.mark.parametrize("keep", [0, 1])
