@@ -1,4 +1,4 @@
-"""Measures and prints every table of docs/benchmarks.md: python -m recipes.benchmarks.page --models FOLDER --gguf FILE"""
+"""Measures and prints every table of docs/benchmarks.md: python -m recipes.benchmarks.page"""
 
 from __future__ import annotations
 

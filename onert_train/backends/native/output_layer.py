@@ -34,6 +34,9 @@ class StoredCrossEntropy(Op):
     def infer(self, x: TensorType, labels: TensorType, *stored: TensorType) -> tuple[TensorType, ...]:
         return self.loss.output_types(x, self.decode.infer(*stored), labels)
 
+    def streamed(self, inputs: Sequence[int]) -> Sequence[int]:
+        return inputs[2:]
+
     def multiply_adds(self, inputs: tuple[TensorType, ...], output: TensorType) -> int:
         return inputs[0].size * inputs[2].shape[0] * (1 + self.loss.trains)
 

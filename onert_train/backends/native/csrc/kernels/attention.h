@@ -157,7 +157,7 @@ static void score_keys(const struct strip *s, float *out, const f32 *x) {
 }
 
 /* Writes for each query the keys' rows of `x`, summed by `weights`, times its factor. */
-static void mix_keys(struct strip *s, float *out, const f32 *x, const float *weights, float scale,
+static void mix_keys(struct strip *s, f32 *out, const f32 *x, const float *weights, float scale,
                      const float *factors) {
   multiply_panels((struct block){.a = x, .a_rows = s->features, .a_depth = s->key_at, .b = weights,
                                  .b_depth = s->key_rows, .out_rows = s->turned_rows, .rows = s->p->size,
