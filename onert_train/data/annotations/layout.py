@@ -13,8 +13,8 @@ import numpy as np
 
 from onert_train.data.annotations import formats
 from onert_train.data.annotations.formats import Annotation
-from onert_train.data.images.decoding import is_image
-from onert_train.data.images.folders import Folder, split_of
+from onert_train.data.folders.listing import Folder, split_of
+from onert_train.data.images.decoding import IMAGE, is_image
 from onert_train.data.naming import listed
 from onert_train.files.failures import reading
 from onert_train.ir.errors import DataError
@@ -37,16 +37,18 @@ class Found(NamedTuple):
 def find_annotations(data: Path, labels: Path | None, format: str) -> Found:
     """Reads a folder, a data.yaml or one file of annotations. `labels` says where else the annotations are."""
     root = _root(data)
-    folder = Folder.read(root)
-    images = _Images(root, list(map(Path, folder.all_images())))
+    folder = Folder.read(root, IMAGE)
+    images = _Images(root, list(map(Path, folder.all_samples())))
     if not images.paths:
         raise DataError(f"{root} holds no images. Give the folder that has both images and annotations.")
     given = labels or (data if data.is_file() and data.suffix.lower() not in _YAML else None)
-    files = _files(folder) if given is None else _files(Folder.read(given)) if given.is_dir() else [given]
+    files = (
+        _files(folder) if given is None else _files(Folder.read(given, IMAGE)) if given.is_dir() else [given]
+    )
     # Ultralytics keeps labels/train apart from images/train.
     if given is None and "images" in root.absolute().parts[-_LEVELS_UP:]:
         twin = Path("labels".join(str(root.absolute()).rsplit("images", 1)))
-        files += _files(Folder.read(twin)) if twin.is_dir() else []
+        files += _files(Folder.read(twin, IMAGE)) if twin.is_dir() else []
     config: dict[str, Any] = {}
     names: Sequence[str] = ()
     for name in FORMATS if format == "auto" else (format,):
@@ -90,7 +92,9 @@ def _root(data: Path) -> Path:
         raise DataError(f"{data} is one image. Give the folder that has both images and annotations.")
     stated = formats.read_yaml(data).get("path") if data.suffix.lower() in _YAML else None
     root = data.parent / stated if stated and (data.parent / stated).is_dir() else data.parent
-    return root if Folder.read(root).has_images else root.resolve().parent  # From annotations/ to beside it.
+    return (
+        root if Folder.read(root, IMAGE).has_samples else root.resolve().parent
+    )  # From annotations/ to beside it.
 
 
 def _files(folder: Folder) -> list[Path]:

@@ -14,8 +14,9 @@ import numpy as np
 from onert_train.data.audio import front_ends
 from onert_train.data.audio.decoding import BadSoundError, Recording, is_sound
 from onert_train.data.audio.front_ends import CHOICES, OPEN_LENGTH, PRESETS, FrontEnd
-from onert_train.data.images.collection import Files, open_files
-from onert_train.data.images.folders import IMAGE, Folder, Medium
+from onert_train.data.folders.listing import Folder, Medium
+from onert_train.data.folders.source import Files, open_files
+from onert_train.data.images.decoding import IMAGE
 from onert_train.data.kinds import Inputs, Request, Splits, require_one_input
 from onert_train.data.matching import tensor_specs
 from onert_train.data.naming import folded
@@ -75,7 +76,7 @@ def open_sounds(request: Request) -> Splits | None:
     ):
         root = Folder.read(path, SOUND)
         images = sum(IMAGE.is_sample(name) for folder in root.walk() for name in folder.strays)
-        if len(root.all_images()) <= images:
+        if len(root.all_samples()) <= images:
             return None
     return open_files(request, _Sounds)
 

@@ -1,1 +1,1 @@
-"""Reads image files and their labels."""
+"""Decodes, resizes and augments image files."""

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 import numpy as np
 
+from onert_train.data.folders.listing import Medium
 from onert_train.data.rows import FileRows
 from onert_train.data.view import ImageLayout
 from onert_train.files.failures import reading
@@ -93,6 +94,14 @@ class _NeedsFloatsError(Exception):
 
 def is_image(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES)
+
+
+IMAGE = Medium(
+    "image",
+    is_image,
+    r"|\.(dng|cr2|cr3|nef|arw|raf|orf|rw2|raw|jxl|jp2|j2k|svg|psd|tga|ico|pcx|exr|hdr|dcm|fits|mov|mp4|avi|mkv)",
+    "JPEG or PNG",
+)
 
 
 def read_images(paths: Sequence[str], decoding: Decoding, origin: str) -> tuple[FileRows, Findings]:

@@ -10,9 +10,8 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from onert_train.data.images.collection import Files, open_files
-from onert_train.data.images.decoding import Decoding, read_images
-from onert_train.data.images.folders import IMAGE
+from onert_train.data.folders.source import Files, open_files
+from onert_train.data.images.decoding import IMAGE, Decoding, read_images
 from onert_train.data.kinds import Inputs, Request, Splits, require_one_input
 from onert_train.data.matching import sized_for, tensor_specs
 from onert_train.data.preprocessing import Preprocessing, setting, several, text, whole

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from onert_train.data.images.folders import Folder, split_of
+from onert_train.data.folders.listing import Folder, split_of
+from onert_train.data.images.decoding import IMAGE
 from onert_train.data.naming import folded
 from onert_train.data.tables.label_files import read_class_names
 from onert_train.ir.errors import DataError
@@ -98,7 +99,7 @@ def _mask_of(image: _File, masks: Sequence[_File], namesakes: Sequence[_File]) -
 
 def _files(root: Path) -> list[_File]:
     found = []
-    for folder in Folder.read(root).walk():
+    for folder in Folder.read(root, IMAGE).walk():
         parts = folder.path.relative_to(root).parts
         words = [
             " ".join(re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", x).lower()))
@@ -106,7 +107,7 @@ def _files(root: Path) -> list[_File]:
         ]
         split = next((meaning.split for part in parts if (meaning := split_of(part))), "train")
         if not any(map(_UNUSED_FOLDER.search, words)):
-            found += [_File(str(folder.path / x), words, folded(Path(x).stem), split) for x in folder.images]
+            found += [_File(str(folder.path / x), words, folded(Path(x).stem), split) for x in folder.samples]
     return found
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from onert_train.data.classes import Labels
+from onert_train.data.folders.labels import Labelled
 from onert_train.data.images.augmentation import move_mask
-from onert_train.data.images.labels import Labelled
 from onert_train.data.images.source import ImagePreprocessing, Images
 from onert_train.data.kinds import Inputs, Request, Split, Splits
 from onert_train.data.masks.decoding import COLOUR, Coding, Mask, Survey, require_same_shape, spelled

@@ -12,8 +12,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from onert_train.data.classes import Labels
-from onert_train.data.images.folders import Folder, Medium, are_classes, class_folders, splits
-from onert_train.data.images.labels import Index, Labelled, LabelTable, find_tables, is_telling, labels_found
+from onert_train.data.folders.labels import Index, Labelled, LabelTable, find_tables, is_telling, labels_found
+from onert_train.data.folders.listing import Folder, Medium, are_classes, class_folders, splits
 from onert_train.data.kinds import Inputs, NoLabelError, Request, Split, Splits
 from onert_train.data.naming import folded, listed, require_few_bad
 from onert_train.data.preprocessing import Preprocessing
@@ -38,10 +38,10 @@ def open_files(request: Request, reader: type[Files]) -> Splits | None:
                 f"{path} is one {noun}. Give a folder that has a folder of {noun}s for each class."
             )
         return reader(path.name, [str(path)], skips).split(), None
-    if not (path.is_dir() and (files := Folder.read(path, reader.medium)).has_images):
+    if not (path.is_dir() and (files := Folder.read(path, reader.medium)).has_samples):
         return None
     if not request.has_labels:
-        return reader(_origin(files, files), files.all_images(), skips, _strays(files)).split(), None
+        return reader(_origin(files, files), files.all_samples(), skips, _strays(files)).split(), None
     folders = splits(files)
     first = next((folders[split][0] for split in _ORDER if split in folders), files).unwrapped()
     has_classes = labels is None and are_classes(first.filled)
@@ -52,7 +52,7 @@ def open_files(request: Request, reader: type[Files]) -> Splits | None:
         found = _by_table(files, folders, labels, reading)
         found = found or (_by_folder(files, folders) if has_classes else {})
     if not found:
-        example = first.path / "cat" / Path(first.all_images()[0]).name
+        example = first.path / "cat" / Path(first.all_samples()[0]).name
         raise NoLabelError(
             f"the {noun}s in {first.path} have no classes. Put each class in a folder of its name, as in {example}, "
             "or give a table of file names and labels with `labels`."
@@ -79,7 +79,7 @@ def _by_folder(given: Folder, folders: Mapping[str, list[Folder]]) -> dict[str, 
         for folder in folders.get(split, ()):
             folder = folder.unwrapped({*map(folded, known)})
             classes = class_folders(folder, known)
-            # Test images without labels lie in no folder, or in one such as `unknown`.
+            # Test files without labels lie in no folder, or in one such as `unknown`.
             if split not in found and (not known or len(classes) > 1 or classes.keys() & known):
                 found[split] = _origin(given, folder), _classified(folder, classes, _origin(given, folder))
                 known = known or tuple(classes)
@@ -108,7 +108,7 @@ def _refuse_other_labels(
 
 
 def _classified(root: Folder, classes: Mapping[str, list[Folder]], origin: str) -> Labelled:
-    files = [[path for folder in each for path in folder.all_images()] for each in classes.values()]
+    files = [[path for folder in each for path in folder.all_samples()] for each in classes.values()]
     paths = [path for each in files for path in each]
     codes = np.repeat(np.arange(len(files), dtype=INT32), list(map(len, files)))
     names = {id(folder): name for name, folder in root.folders.items()}
@@ -125,7 +125,7 @@ def _classified(root: Folder, classes: Mapping[str, list[Folder]], origin: str) 
     faults = []
     for folder in root.folders.values():
         strays = (
-            [] if folder.has_images else [each.path / name for each in folder.walk() for name in each.strays]
+            [] if folder.has_samples else [each.path / name for each in folder.walk() for name in each.strays]
         )
         if unread := [
             path.name
@@ -167,23 +167,23 @@ def _strays(root: Folder, tables: Collection[str] = ()) -> list[str]:
     # Hidden files come last: a photograph in an unknown format matters more.
     examples = sorted(dict.fromkeys(strays), key=lambda name: name.startswith("."))
     lines = [f"Skipped {len(strays):,} other file(s): {listed(examples, 4)}"] if strays else []
-    empty = [name for each in root.walk() for name, below in each.folders.items() if not below.has_images]
+    empty = [name for each in root.walk() for name, below in each.folders.items() if not below.has_samples]
     return lines + (
         [f"Skipped {len(empty):,} folder(s) without {root.medium.noun}s: {listed(empty)}"] if empty else []
     )
 
 
 def _unused(root: Folder, used: Collection[str]) -> list[str]:
-    """Names the images that are in neither split: a whole folder at a time, where it is all left out."""
+    """Names the files that are in neither split: a whole folder at a time, where it is all left out."""
 
     def left_out(folder: Folder) -> list[str]:
-        if not any(path in used for path in folder.all_images()):
+        if not any(path in used for path in folder.all_samples()):
             return [f"{folder.path.relative_to(root.path)}/"]
-        own = [folder.path / name for name in folder.images if f"{folder.path}/{name}" not in used]
+        own = [folder.path / name for name in folder.samples if f"{folder.path}/{name}" not in used]
         names = [str(path.relative_to(root.path)) for path in own]
         return [*(name for below in folder.filled.values() for name in left_out(below)), *names]
 
-    count = len(root.all_images()) - len(used)
+    count = len(root.all_samples()) - len(used)
     reason = "that have no label or are in a further split"
     return (
         [f"Left out {count:,} {root.medium.noun}(s) {reason}: {listed(left_out(root), 4)}"] if count else []

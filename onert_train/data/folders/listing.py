@@ -12,7 +12,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from onert_train.data.images.decoding import is_image
 from onert_train.data.naming import SPLITS, folded, listed, natural_order
 from onert_train.files.failures import reading
 from onert_train.ir.errors import DataError, FileError
@@ -41,26 +40,18 @@ class Medium(NamedTuple):
     formats: str  # To save those in.
 
 
-IMAGE = Medium(
-    "image",
-    is_image,
-    r"|\.(dng|cr2|cr3|nef|arw|raf|orf|rw2|raw|jxl|jp2|j2k|svg|psd|tga|ico|pcx|exr|hdr|dcm|fits|mov|mp4|avi|mkv)",
-    "JPEG or PNG",
-)
-
-
 @dataclass
 class Folder:
     """The files of one medium in a folder and below it, in natural order."""
 
     path: Path
-    images: list[str] = field(default_factory=list)
+    medium: Medium
+    samples: list[str] = field(default_factory=list)
     folders: dict[str, Folder] = field(default_factory=dict)
     strays: list[str] = field(default_factory=list)
-    medium: Medium = IMAGE
 
     @staticmethod
-    def read(path: Path, medium: Medium = IMAGE) -> Folder:
+    def read(path: Path, medium: Medium) -> Folder:
         return Folder._read(path, (path.resolve(),), Counter(), medium)
 
     @staticmethod
@@ -71,7 +62,7 @@ class Folder:
             raise FileError(f"links lead to {trail[-1]} in more than {_MAX_VISITS} ways. Remove those links.")
         if len(trail) > _MAX_DEPTH:
             raise FileError(f"{path} lies more than {_MAX_DEPTH} folders deep. Move its files further up.")
-        folder = Folder(path, medium=medium)
+        folder = Folder(path, medium)
         with reading(path), os.scandir(path) as listing:
             entries = [(entry.name, *_kind(entry)) for entry in listing]
         for name, is_folder, is_file in sorted(entries, key=lambda entry: natural_order(entry[0])):
@@ -80,24 +71,24 @@ class Folder:
             if real and not any(above.is_relative_to(real) for above in trail):
                 folder.folders[name] = Folder._read(path / name, (*trail, real), visits, medium)
             elif is_wanted and medium.is_sample(name) and (is_file or not os.path.exists(path / name)):  # noqa: PTH110
-                folder.images.append(name)
+                folder.samples.append(name)
             else:
                 folder.strays.append(name)
         return folder
 
     @property
-    def has_images(self) -> bool:
-        return bool(self.images or self.filled)
+    def has_samples(self) -> bool:
+        return bool(self.samples or self.filled)
 
     @cached_property
     def filled(self) -> dict[str, Folder]:
-        return {name: folder for name, folder in self.folders.items() if folder.has_images}
+        return {name: folder for name, folder in self.folders.items() if folder.has_samples}
 
     def walk(self) -> list[Folder]:
         return [self, *(below for folder in self.folders.values() for below in folder.walk())]
 
-    def all_images(self) -> list[str]:
-        return [f"{folder.path}{os.sep}{name}" for folder in self.walk() for name in folder.images]
+    def all_samples(self) -> list[str]:
+        return [f"{folder.path}{os.sep}{name}" for folder in self.walk() for name in folder.samples]
 
     def unwrapped(self, classes: Collection[str] = ()) -> Folder:
         """Steps into lone folders, such as unzipping adds, down to one with several. A known class is not lone."""
@@ -175,13 +166,13 @@ def _splits_first(root: Folder) -> Folder | None:
     for name, folder in root.filled.items():
         meanings = [split_of(below) for below in folder.filled]
         kinds = [meaning.split for meaning in meanings if meaning]
-        if folder.images or len(set(kinds)) < len(meanings) or "train" not in kinds:
+        if folder.samples or len(set(kinds)) < len(meanings) or "train" not in kinds:
             return None
         for kind, below in zip(kinds, folder.filled.values(), strict=True):
             turned.setdefault(kind, {})[name] = below
     if len(turned) < 2 or len(root.filled) < 2:
         return None
-    turned["train"] |= {name: folder for name, folder in root.folders.items() if not folder.has_images}
+    turned["train"] |= {name: folder for name, folder in root.folders.items() if not folder.has_samples}
     parts = {
         kind: Folder(root.path / "*" / kind, folders=classes, medium=root.medium)
         for kind, classes in turned.items()
@@ -201,7 +192,7 @@ def _refuse_twin(root: Folder, train: str, others: Iterable[str]) -> None:
 
 
 def _with_nested_split(root: Folder) -> dict[str, list[Folder]]:
-    """Sets apart a folder that holds its siblings' classes again: held-out images, or an archive's second copy."""
+    """Sets apart a folder that holds its siblings' classes again: held-out files, or an archive's second copy."""
     keys = set(map(folded, root.filled))
     nested = {
         name: folder
@@ -211,7 +202,7 @@ def _with_nested_split(root: Folder) -> dict[str, list[Folder]]:
     if not nested or len(root.filled) - len(nested) < 2:
         return {"train": [root]}
     rest = {name: folder for name, folder in root.folders.items() if name not in nested}
-    found = {"train": [Folder(root.path, root.images, rest, root.strays, root.medium)]}
+    found = {"train": [Folder(root.path, root.medium, root.samples, rest, root.strays)]}
     for name, folder in nested.items():
         found.setdefault(meaning.split if (meaning := split_of(name)) else "unlabelled", []).append(folder)
     return found
@@ -225,10 +216,10 @@ def are_classes(names: Collection[str]) -> bool:
 
 
 def class_folders(root: Folder, known: Iterable[str] = ()) -> dict[str, list[Folder]]:
-    """Groups the subfolders by class, under the `known` spelling or else the one that has the most images."""
+    """Groups the subfolders by class, under the `known` spelling or else the one that has the most files."""
     spellings = {folded(name): name for name in known}
     groups: dict[str, list[Folder]] = {}
-    for name, folder in sorted(root.filled.items(), key=lambda item: -len(item[1].all_images())):
+    for name, folder in sorted(root.filled.items(), key=lambda item: -len(item[1].all_samples())):
         # macOS spells é as two characters, and a class must keep its name from machine to machine.
         spelling = spellings.setdefault(folded(name), unicodedata.normalize("NFC", name))
         groups.setdefault(spelling, []).append(folder)

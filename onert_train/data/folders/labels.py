@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onert_train.data.classes import Labels
-from onert_train.data.images.folders import Folder, Medium, split_of
+from onert_train.data.folders.listing import Folder, Medium, split_of
 from onert_train.data.naming import folded
 from onert_train.data.tables import dialect, is_table
 from onert_train.data.tables.formats import open_table
@@ -31,7 +31,7 @@ _FOLDERS_COMPARED = 3
 
 
 class Labelled(NamedTuple):
-    """Images, each with its label."""
+    """Files, each with its label."""
 
     paths: list[str]
     labels: Labels
@@ -40,12 +40,12 @@ class Labelled(NamedTuple):
 
 
 class Index:
-    """Finds an image by the end of its path: in any case, with or without its suffix and leading zeros."""
+    """Finds a file by the end of its path: in any case, with or without its suffix and leading zeros."""
 
     def __init__(self, folders: Mapping[str, Sequence[Folder]]) -> None:
         self.medium = next(folder.medium for each in folders.values() for folder in each)
         self.splits = {
-            path: split for split, each in folders.items() for folder in each for path in folder.all_images()
+            path: split for split, each in folders.items() for folder in each for path in folder.all_samples()
         }
         self._paths: dict[tuple[str, ...], list[str]] = defaultdict(list)
         for path in self.splits:
@@ -53,7 +53,7 @@ class Index:
                 self._paths[key].append(path)
 
     def find(self, cell: str, split: str) -> tuple[int, list[str]]:
-        """Returns how closely the best images match, and those. The ones in `split` go first."""
+        """Returns how closely the best files match, and those. The ones in `split` go first."""
         key = next((key for key in _keys(cell, self.medium) if key in self._paths), ())
         paths = self._paths.get(key, [])
         paths = [path for path in paths if self.splits[path] == split] or paths
@@ -77,11 +77,11 @@ def is_telling(path: Path) -> bool:
 def find_tables(given: Folder, folders: Sequence[Folder]) -> list[Path]:
     """Lists the tables that may label these folders: any in `given`, and those beside it with a telling name."""
     inner = {folder.path for folder in folders}
-    # A table among the images or above them counts, and so does one in a folder such as `annotations`.
+    # A table among the files or above them counts, and so does one in a folder such as `annotations`.
     inside = [
         each.path / name
         for each in given.walk()
-        if not each.images or each.path in inner or any(path.is_relative_to(each.path) for path in inner)
+        if not each.samples or each.path in inner or any(path.is_relative_to(each.path) for path in inner)
         for name in each.strays
         # Detection sets have a .txt for each image.
         if not name.lower().endswith(".txt") or is_telling(Path(name))
@@ -106,7 +106,7 @@ def find_tables(given: Folder, folders: Sequence[Folder]) -> list[Path]:
 
 
 class LabelTable(LabelFile):
-    """A table in which one column names image files."""
+    """A table in which one column names files."""
 
     def __init__(self, path: Path, index: Index, reading: Mapping[str, Any]) -> None:
         self.path, self._index, self._reading = path, index, reading
@@ -120,7 +120,7 @@ class LabelTable(LabelFile):
         self._scores = [self._score([row.cell(at) for row in tried]) for at in range(self.width)]
 
     @property
-    def names_images(self) -> bool:
+    def names_samples(self) -> bool:
         return len(self._scores) > 1 and max(self._scores)[0] > 0
 
     def _find(self, cell: str) -> tuple[int, list[str]]:
@@ -143,8 +143,8 @@ class LabelTable(LabelFile):
         return len(found) + sum(map(self._is_sample, cells)) * bool(found), len(found)
 
     def read(self) -> dict[str, Labelled]:
-        """Returns the images of each split."""
-        if not self.names_images:
+        """Returns the files of each split."""
+        if not self.names_samples:
             example = Path(next(iter(self._index.splits))).name
             raise DataError(
                 f"{self.path} has no column that names the {self._noun}s, with their labels in another. "
@@ -183,7 +183,7 @@ class LabelTable(LabelFile):
         }
 
     def _take_header(self, file: int) -> None:
-        """Drops titles and comments. A header is above the first image, and its words do not come again below."""
+        """Drops titles and comments. A header is above the first file, and its words do not come again below."""
         rows = self.rows
         start = next(
             at
@@ -258,7 +258,7 @@ class LabelTable(LabelFile):
     def _match(
         self, file: int, split: int | None, columns: list[int]
     ) -> tuple[dict[str, tuple[Row, str]], list[Row]]:
-        """Returns each image's row and label, and the rows that have no image."""
+        """Returns each file's row and label, and the rows that have no file."""
         found = [
             (row, *self._index.find(row.cell(file), self._split(row, split) or self.split))
             for row in self.rows
@@ -275,7 +275,7 @@ class LabelTable(LabelFile):
         matched: dict[str, tuple[Row, str]] = {}
         missing = []
         for row, closeness, paths in found:
-            # `test/1.jpg` is not the image that another row calls `train/1.jpg`.
+            # `test/1.jpg` is not the file that another row calls `train/1.jpg`.
             if not paths or closeness < closest[paths[0]]:
                 missing.append(row)
                 continue
@@ -298,7 +298,7 @@ class LabelTable(LabelFile):
 
 
 def labels_found(tables: Sequence[Path], index: Index, reading: Mapping[str, Any]) -> dict[str, Labelled]:
-    """Reads those of the tables that name the images. Each split must have its labels in just one."""
+    """Reads those of the tables that name the files. Each split must have its labels in just one."""
     found: dict[str, Labelled] = {}
     failures = []
     for path in tables:
@@ -306,11 +306,11 @@ def labels_found(tables: Sequence[Path], index: Index, reading: Mapping[str, Any
         try:
             table = LabelTable(path, index, reading)
             split = table.split
-            # `test.csv` counts from 0 as well, and its numbers are not those of the training images.
+            # `test.csv` counts from 0 as well, and its numbers are not those of the training files.
             is_relevant = (
                 split == "train" or split in index.splits.values() or len(set(index.splits.values())) == 1
             )
-            parts = table.read() if table.names_images and is_relevant else {}
+            parts = table.read() if table.names_samples and is_relevant else {}
         except Error as error:
             failures += [error] if split == "train" else []  # A test table often has no labels.
             continue
