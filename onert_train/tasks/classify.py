@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -32,7 +33,7 @@ from onert_train.tasks.recipe.scaling import require_scaling
 from onert_train.tasks.regress import has_real_labels
 from onert_train.tasks.sound import sound_recipe
 from onert_train.tasks.task import DecidingScore, Recipe, Task, plain_losses
-from onert_train.tasks.text import reads_text, with_new_head
+from onert_train.tasks.text import reads_text, text_recipe, with_new_head
 from onert_train.training.answers import class_order
 from onert_train.training.trainer import Trainer
 
