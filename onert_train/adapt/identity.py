@@ -12,6 +12,7 @@ from onert_train.ir import Graph, Operand
 from onert_train.model.model import Model
 
 _DIGITS = 16
+_ROWS = 2
 
 
 def named_constants(graph: Graph) -> dict[str, Operand]:
@@ -30,7 +31,11 @@ def weight_digests(model: Model) -> dict[str, str]:
 def digest_of(weight: Operand) -> str:
     assert weight.data is not None
     digest, own = sha256(f"{weight.data.dtype.name}{weight.data.shape}".encode()), weight.quantization
-    for array in (weight.data, *((own.scale, own.zero_point) if own else ())):
+    # A format that states roles has files of gigabytes. Training changes a tensor throughout, so rows will do.
+    data = (
+        weight.data[:: -(-len(weight.data) // _ROWS)] if weight.role and weight.data.ndim > 1 else weight.data
+    )
+    for array in (data, *((own.scale, own.zero_point) if own else ())):
         digest.update(np.ascontiguousarray(array).data)
     evict_pages([weight.data])
     return digest.hexdigest()[:_DIGITS]

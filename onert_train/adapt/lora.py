@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import sqrt
 from numbers import Real
@@ -11,20 +11,25 @@ from pathlib import Path
 
 import numpy as np
 
+from onert_train.adapt.adapter_files import read_any, write_any
 from onert_train.adapt.identity import digest_of, named_constants, weight_digests
 from onert_train.adapt.selectors import Trainable, select_weights
 from onert_train.compiler.passes.low_rank import Kernels, Layout, factor_names, with_adapters
 from onert_train.compiler.passes.values import combined, with_values
 from onert_train.compiler.training.ties import with_ties
 from onert_train.compiler.training.weights import find_weights, ties_of, with_copies
-from onert_train.formats.state.adapter import LARGEST_FLOAT, MAX_RANK, Adapter, read_adapter, write_adapter
+from onert_train.files.pages import evict_pages
+from onert_train.formats.state.adapter import LARGEST_FLOAT, MAX_RANK, Adapter
 from onert_train.ir import FLOAT32, Array, Graph, Shape
 from onert_train.ir.arguments import whole_number
 from onert_train.ir.errors import Error, FileError, NonFiniteError, OptionError, UnsupportedError
 from onert_train.ir.quantization import without_parameters
+from onert_train.ir.types import ceil_div
 from onert_train.model.metadata import class_counts
 from onert_train.model.model import Model, as_path, require_model
 from onert_train.ops.stored import stored_weights
+
+_PIECE = 2**17  # Elements of a stored weight that are decoded at once.
 
 
 def add_lora(
@@ -65,13 +70,13 @@ def save_adapter(model: Model, weights: Mapping[str, Array], path: Path) -> None
         classes=model.classes,
         preprocessing=dict(model.preprocessing),
     )
-    write_adapter(adapter, path)
+    write_any(adapter, model, path)
 
 
 def load_adapter(model: Model, path: str | os.PathLike[str]) -> Model:
     """Applies a file that `Trainer.save_adapter` wrote, any new head included, to the original model."""
     _require_plain(model)
-    adapter = read_adapter(as_path(path))
+    adapter = read_any(model, as_path(path))
     if adapter.head and not model.changes.head_calls:
         from onert_train.adapt.heads import repeat_calls
 
@@ -118,21 +123,7 @@ class _Adapted:
         return self._adapt(self.base.source.trace(shapes))
 
     def export(self, weights: Mapping[str, Array], path: Path, metadata: Mapping[str, bytes] = {}) -> None:
-        (factors, values), constants = self.updated(weights), named_constants(self.base.graph)
-        stored = {self.base.graph.operands[at].name: x for at, x in stored_weights(self.base.graph).items()}
-        for name, layout in self.layouts.items():
-            a, b = (factors[factor] for factor in factor_names(name))
-            kernel = (
-                stored[name].rows() if name in stored else np.asarray(values.get(name, constants[name].real))
-            )
-            with np.errstate(over="ignore", invalid="ignore"):
-                values[name] = layout.added(kernel, (self.alpha / self.rank * b) @ a)
-            if not np.isfinite(values[name]).all():
-                raise NonFiniteError(
-                    f"nothing was exported: merging its adapter makes {name!r} infinite or NaN. "
-                    "Train it again with a lower alpha or learning rate"
-                )
-        self.base.source.export(with_copies(self.base.graph, values), path, metadata)
+        self.base.source.export(with_copies(self.base.graph, _Merged(self.trained(weights))), path, metadata)
 
     def metadata(self, name: str) -> bytes:
         return self.base.source.metadata(name)
@@ -143,10 +134,62 @@ class _Adapted:
         factors = {name: weights.get(name, array) for name, array in self.factors.items()}
         return factors, combined(self.base.graph, self.values, others)
 
+    def trained(self, weights: Mapping[str, Array]) -> _Adapted:
+        factors, values = self.updated(weights)
+        return replace(self, factors=factors, values=values)
+
     def _adapt(self, graph: Graph) -> Graph:
         graph = with_values(graph, with_copies(self.base.graph, self.values))
         tied = with_ties(graph, ties_of(self.base.graph, self.layouts))
         return with_adapters(tied, self.layouts, self.factors, self.alpha / self.rank)
+
+
+class _Merged(Mapping[str, Array]):
+    """The base's changed weights. Each kernel is merged when it is read, so that an export need hold only one."""
+
+    def __init__(self, source: _Adapted) -> None:
+        self._source, graph = source, source.base.graph
+        self._names, self._constants = (
+            dict.fromkeys((*source.values, *source.layouts)),
+            named_constants(graph),
+        )
+        self._stored = {graph.operands[at].name: x for at, x in stored_weights(graph).items()}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __getitem__(self, name: str) -> Array:
+        source = self._source
+        if (layout := source.layouts.get(name)) is None:
+            return source.values[name]
+        a, b = (source.factors[factor] for factor in factor_names(name))
+        with np.errstate(over="ignore", invalid="ignore"):
+            change = (source.alpha / source.rank * b) @ a
+            if stored := self._stored.get(name):
+                merged, step = layout.as_stored(change), ceil_div(_PIECE, stored.shape[1])
+                for start in range(0, len(merged), step):
+                    merged[start : start + step] += stored.rows(start, start + step)
+                    evict_pages(stored.arrays)
+            else:
+                merged = layout.added(np.asarray(source.values.get(name, self._constants[name].real)), change)
+        if not np.isfinite([merged.min(initial=0), merged.max(initial=0)]).all():
+            raise NonFiniteError(
+                f"nothing was exported: merging its adapter makes {name!r} infinite or NaN. "
+                "Train it again with a lower alpha or learning rate"
+            )
+        return merged
+
+
+def with_trained(model: Model, weights: Mapping[str, Array]) -> Model:
+    """Returns a model with adapters, given a trainer's weights."""
+    trained = _adapted_source(model).trained(weights).model()
+    return replace(trained, classes=model.classes, preprocessing=model.preprocessing)
 
 
 def _kernels(model: Model, names: Collection[str]) -> Kernels:
@@ -181,13 +224,19 @@ def _selected_kernels(model: Model, layers: Trainable) -> dict[str, Layout]:
     chosen = select_weights(model, layers, for_adapters=True)
     kernels, layouts, reasons = _kernels(model, {weight.name for weight in chosen}), {}, []
     named = layers if isinstance(layers, list | tuple | set) else [layers]
+    vocabulary = {x.name for x in model.graph.operands if x.role == "vocabulary"}
     for weight in sorted(chosen, key=lambda weight: weight.kind != "kernel"):
+        is_named = any(isinstance(name, str) and name == weight.name for name in named)
         try:
+            if weight.name in vocabulary and not is_named:
+                raise UnsupportedError(
+                    f"{weight.name!r} has a row for each token, and is adapted only by name"
+                )
             if weight.name in model.added:
                 raise UnsupportedError(f"{weight.name!r} is new, and trains whole")
             layouts[weight.name] = kernels.layout(weight.name)
         except UnsupportedError as error:
-            if any(isinstance(name, str) and name == weight.name for name in named):
+            if is_named:
                 raise OptionError(
                     f"{weight.name!r} can take no adapter: {error}. Leave it out of `layers`"
                 ) from None

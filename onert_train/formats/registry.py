@@ -26,6 +26,7 @@ FORMATS = (
     Format(".circle", "tflite", rb"....CIR0", has_signatures=True),
     # The IR version, and then a known field.
     Format(".onnx", "onnx", rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]", has_magic=False),
+    Format(".gguf", "gguf", rb"GGUF"),
 )
 SUFFIXES = tuple(each.suffix for each in FORMATS)
 _UNSUPPORTED = {".h5": "Keras", ".keras": "Keras", ".pt": "PyTorch"}
@@ -56,7 +57,7 @@ def format_of(data: Array, path: Path) -> Format:
         )
     raise FileError(
         f"{path} is not a {', '.join(SUFFIXES[:-1])} or {SUFFIXES[-1]} model: bytes 4 to 7 are {start[4:8]!r}, "
-        "not TFL3 or CIR0. Check the path, or copy the model again."
+        "not TFL3 or CIR0, and it does not start with GGUF. Check the path, or copy the model again."
     )
 
 
@@ -64,7 +65,7 @@ def read_file(data: Array, path: Path, evaluate: HostEvaluator, signature: str |
     found = format_of(data, path)
     if signature is not None and not found.has_signatures:
         raise OptionError(
-            f"{path} is an {found.folder.upper()} file, and those have no signatures. Leave the name out."
+            f"{path} is in the {found.folder.upper()} format, whose files have no signatures. Leave the name out."
         )
     reader = import_module(f"onert_train.formats.{found.folder}.reader")
     model: Model = reader.read(data, path, evaluate, *[signature] * found.has_signatures)

@@ -31,6 +31,8 @@ class Operand(NamedTuple):
     space: str = ""  # The memory that lowering put it in, unless that is the host's.
     # How the file stores it. A constant's `data` is the stored integers; an activation holds real values.
     quantization: Quantization | None = None
+    # What the format says of a constant: "learned", or "vocabulary" for a learned row for each token.
+    role: str = ""
 
     @property
     def real(self) -> Array | None:

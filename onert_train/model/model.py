@@ -42,6 +42,7 @@ class FileInfo(NamedTuple):
     # Writes the enclosing package to a path, given a function that writes the model's own file.
     package: Callable[[Path, Callable[[Path], None]], None] | None = None
     inference_only: str = ""  # Why it cannot be trained, if the graph does not show that.
+    parsed: object = None  # The format's own record of the file, for tasks that read more than the graph.
 
 
 class Changes(NamedTuple):

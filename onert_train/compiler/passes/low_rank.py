@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import chain
 from math import prod
 from typing import NamedTuple, TypeAlias
 
@@ -159,6 +160,8 @@ def with_adapters(
     adapted -= graph.downstream(graph.inputs)
     tracer = Tracer(decompose(graph, lambda _, operation: adapted.isdisjoint(operation.inputs)))
     pairs = {name: [tracer.constant(factors[x], x).index for x in factor_names(name)] for name in layouts}
+    for factor in chain(*pairs.values()):
+        tracer.operands[factor] = tracer.operands[factor]._replace(role="learned")
     graph = replace(graph, operands=tuple(tracer.operands), operations=tuple(tracer.operations))
     kernels = Kernels(graph)
     uses = {

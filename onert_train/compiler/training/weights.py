@@ -1,16 +1,17 @@
 """Gives each constant of a graph a role: what the author learned trains, and what the author computed stays.
 
 The evidence is a constant's place in the graph and the regularity of its values, never its name.
+Where the format states every constant's role, none is judged.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -79,14 +80,20 @@ def ties_of(graph: Graph, changed: Collection[str]) -> dict[str, Tie]:
     return {x.name: x.tie for x in copies if x.tie and x.tie.original in changed}
 
 
-def with_copies(graph: Graph, values: Mapping[str, Array]) -> dict[str, Array]:
+def with_copies(graph: Graph, values: Mapping[str, Array]) -> Mapping[str, Array]:
     """Adds to the values for an export those of the copies that follow them."""
     copies = {name: tie.copy_of(values[tie.original]) for name, tie in ties_of(graph, values).items()}
-    return {**values, **copies}
+    # A view, since a value may be made only when it is read.
+    return ChainMap(copies, cast("dict[str, Array]", values))
 
 
 def _weights(graph: Graph) -> list[Weight]:
-    judge, stops = _Judge(flattened(graph)), unreached(decompose(graph))
+    named = [x for x in graph.operands if x.name and x.data is not None]
+    if named and all(x.role for x in named):
+        judge: _Stated = _Stated(graph)
+        stops: Mapping[int, Origin] = {}
+    else:
+        judge, stops = _Judge(flattened(graph)), unreached(decompose(graph))
     operands, uses = judge.graph.operands, judge.uses
     stored = judge.stored
     verdicts = {constant: judge.verdict(constant) for constant in uses}
@@ -116,22 +123,39 @@ def _weights(graph: Graph) -> list[Weight]:
     ]
 
 
-class _Judge:
-    """Judges kernels and embeddings first, and the other constants by where they stand among those."""
+class _Stated:
+    """Takes the format's word that the named constants are learned, and reads none of them."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self._activations = graph, graph.downstream(graph.inputs)
         self.stored = stored_weights(graph)
+        self.uses: dict[int, list[Use]] = defaultdict(list)
+        for constant, use in find_uses(graph, self._activations):
+            self.uses[constant].append(use)
+
+    def verdict(self, constant: int) -> _Verdict:
+        if weight := self.stored.get(constant):
+            return _Verdict("stored", f"stored as {weight.op.storage}, which only a LoRA adapter can tune")
+        return _LEARNED
+
+    def is_distinctive(self, constant: int) -> bool:
+        return False
+
+
+class _Judge(_Stated):
+    """Judges kernels and embeddings first, and the other constants by where they stand among those."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
         small, large = (lru_cache(most)(lambda x: Sample(graph.operands[x])) for most in (None, 8))
         self._sample: Callable[[int], Sample] = lambda x: (
             small(x) if graph.operands[x].type.size <= _LARGEST_KEPT else large(x)
         )
-        self.uses: dict[int, list[Use]] = defaultdict(list)
         self._kernels_at: dict[Origin, set[int]] = defaultdict(set)
-        for constant, use in find_uses(graph, self._activations):
-            self.uses[constant].append(use)
-            if use.kind in ("kernel", "embedding"):
-                self._kernels_at[use.operation.origin].add(constant)
+        for constant, uses in self.uses.items():
+            for use in uses:
+                if use.kind in ("kernel", "embedding"):
+                    self._kernels_at[use.operation.origin].add(constant)
         self._kernels = {
             x: self._kernel_verdict(x, its_uses)
             for x, uses in self.uses.items()
@@ -158,8 +182,8 @@ class _Judge:
 
     def verdict(self, constant: int) -> _Verdict:
         uses = self.uses[constant]
-        if weight := self.stored.get(constant):
-            return _Verdict("stored", f"stored as {weight.op.storage}, which only a LoRA adapter can tune")
+        if constant in self.stored:
+            return super().verdict(constant)
         if constant in self._kernels:
             is_decoded = all(
                 use.kind == "embedding"

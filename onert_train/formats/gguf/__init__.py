@@ -1,0 +1,1 @@
+"""GGUF: the language models that llama.cpp runs, and their adapters."""
