@@ -25,6 +25,9 @@ def convert(job: Job) -> None:
     """Dequantizes in a process of its own, so that this does not count in PEFT's peak."""
     path = Path(job.model)
     model = AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name, dtype=torch.float32)
+    # It holds plain floats now, but would refuse to be saved while it is marked as quantized.
+    model.hf_quantizer = None
+    vars(model.config).pop("quantization_config", None)
     model.save_pretrained(job.folder / _DEQUANTIZED)
 
 
