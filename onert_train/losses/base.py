@@ -108,6 +108,10 @@ class Loss(ABC):
         """Emits what metrics are given, with the samples along axis 0."""
         return [output.value for output in outputs]
 
+    def derived(self, loss: float) -> dict[str, float]:
+        """Returns further scores that follow from the loss over all the data, such as the perplexity."""
+        return {}
+
     def checked(self, term: object, samples: int) -> Value:
         """Returns what was emitted for a term, if that has the samples along axis 0."""
         if not isinstance(term, Value):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from math import prod
 from typing import Any, NamedTuple, cast
@@ -27,6 +27,7 @@ from onert_train.tasks.job import limit
 from onert_train.tasks.job.facts import state_model
 from onert_train.tasks.job.job import Job, Listener, listener_for
 from onert_train.tasks.job.options import EVALUATE, PREDICT, Options
+from onert_train.tasks.job.result import Predictions
 from onert_train.tasks.job.setup import one_or_each, open_model
 from onert_train.tasks.table import choose_task
 from onert_train.training.evaluation.evaluator import Evaluator
@@ -65,19 +66,9 @@ def _evaluate(job: Job, progress: bool) -> Evaluation:
     factory = ExecutorFactory(within_limit(Target.parse(**job.resources), model.graph))
     evaluator = Evaluator.of(model, one_or_each(losses), factory, job.options.batch_size)
     with showing(progress):
-        return Evaluation(evaluator.evaluate(samples, metrics=metrics), samples.classes)
-
-
-class Predictions(NamedTuple):
-    """A model's answers, which are computed as `rows` or `batches` is read."""
-
-    size: int
-    name_of: Callable[[int], str]  # A sample's file, line or number.
-    classes: Sequence[str]
-    batches: Callable[[], Iterator[list[Array]]]  # The raw outputs, a few samples at a time.
-    rows: Callable[
-        [], Iterator[list[object]]
-    ]  # A header, and then the task's rows. Each starts with its sample.
+        scores = evaluator.evaluate(samples, metrics=metrics)
+    scores.unit = task.unit
+    return Evaluation(scores, samples.classes)
 
 
 def predict(
@@ -93,6 +84,9 @@ def predict(
 def _predict(job: Job, progress: bool) -> Predictions:
     given = job.options
     task = choose_task(job, model := open_model(job))
+    if own := task.predictions(job, model):
+        limit.settle(job)
+        return own
     with showing(progress):
         kind, inputs = task.read_inputs(job, model)
     if fault := lost_levels(inputs.x, inputs.preprocessing, model):

@@ -63,7 +63,15 @@ def _run(job: Job, progress: bool) -> Result:
             known = (*planned, *job.facts[told:]), tuple(job.cautions)
             comparison, written, not_written = saving.deliver(job, trainer, judge, faults)
             result = Result(
-                task.name, trainer, *known, history, comparison, judge.is_held_out, written, not_written
+                task.name,
+                trainer,
+                *known,
+                history,
+                comparison,
+                judge.is_held_out,
+                written,
+                not_written,
+                task.unit,
             )
             if path := job.options.report:
                 write_report(
@@ -86,7 +94,7 @@ def _read(job: Job, task: Task, model: Model) -> tuple[Model, Dataset, Dataset |
     if not is_split and (given := task.read_held_out(job, model, train)) is not None:
         held_out: Dataset | None = reading.without_copies(job, given, train)
     else:
-        train, held_out = reading.split(job, train)
+        train, held_out = task.split(job, train)
     model = sized_for(model, [x.shape for x in train.x])
     if not job.options.force:
         task.check(job, model, train)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from onert_train.ir.errors import OptionError
 from onert_train.model.model import Model
 from onert_train.tasks.anomaly.task import Anomaly
+from onert_train.tasks.chat.task import Chat
 from onert_train.tasks.classify import Classify
 from onert_train.tasks.detect.task import Detect
 from onert_train.tasks.embed.task import Embed
@@ -17,6 +18,7 @@ from onert_train.tasks.task import Task
 TASKS: dict[str, Task] = {
     task.name: task
     for task in (
+        Chat(),
         Detect(),
         Segment(),
         Classify(),

@@ -19,6 +19,7 @@ from onert_train.model.model import Model
 from onert_train.tasks.job import reading
 from onert_train.tasks.job.facts import state_inputs, state_losses
 from onert_train.tasks.job.job import Job, Listener
+from onert_train.tasks.job.result import Predictions
 from onert_train.tasks.recipe.rates import RATES
 from onert_train.training.default_losses import Choice, infer_losses
 from onert_train.training.trainer import Trainer
@@ -36,6 +37,7 @@ class Recipe:
     # If set, the run is planned for about so many updates, within those bounds, and the rate falls to 0 on a cosine.
     updates: int = 0
     fewest_epochs: int = 5  # Of such a run.
+    warmup: float = 0  # The share of its updates over which the rate rises.
 
 
 class DecidingScore(NamedTuple):
@@ -43,6 +45,7 @@ class DecidingScore(NamedTuple):
 
     name: str  # "loss", "accuracy", a built-in metric, or one of the task's `metrics`.
     samples: Sequence[float]  # Those of each class that it averages over, or of all. They give its noise.
+    slack: float = 0  # A later epoch's loss may exceed the best by this much more, and still be kept.
 
 
 class Task:
@@ -57,13 +60,14 @@ class Task:
         change_head            the model for the data's classes, with `new_head` or `add_classes`
         attach            E    the outputs that the loss attaches to
         read              E    raw files to a Dataset, whose classes and preprocessing the export records
-        augment, read_held_out, check
+        augment, read_held_out, split, check
         losses, metrics   E    what is minimised, and what else is measured
         initial_weights        a better start for a new head than random numbers
         deciding_score         what picks the best epoch, and guards the export
         record                 what else the export must tell the application
         faults                 what makes the model unfit to export, whatever its scores
         illustrate             real samples for the report
+        predictions         P  answers that take more than one run of the model; or else
         read_inputs, rows   P  files without labels, and the outputs as a table
 
     An instance serves many jobs, so it keeps no state: hooks share what they read through `job.once`.
@@ -71,6 +75,7 @@ class Task:
 
     name = "custom"
     data = "arrays, a table or images, with labels"  # What `onert-train inspect` says that it wants.
+    unit = "sample"  # What its Dataset counts.
     is_general = False  # Whether it is inferred only when no more specific task fits.
 
     def allows(self, model: Model) -> bool:
@@ -113,6 +118,10 @@ class Task:
         job.fact("Validation", f"{held_out.size:,} samples")
         return held_out
 
+    def split(self, job: Job, data: Dataset) -> tuple[Dataset, Dataset | None]:
+        """Returns what to train on, and what is held out of the data."""
+        return reading.split(job, data)
+
     def check(self, job: Job, model: Model, train: Dataset) -> None:
         """Raises an error if training would give a wrong model. `force` skips it."""
 
@@ -151,6 +160,9 @@ class Task:
     def illustrate(self, job: Job, original: Model, trainer: Trainer, data: Dataset) -> str:
         """Returns a section for the report, made with `report.markup`. A plain string is shown as text."""
         return ""
+
+    def predictions(self, job: Job, model: Model) -> Predictions | None:
+        return None
 
     def read_inputs(self, job: Job, model: Model) -> tuple[str, Inputs]:
         """Reads data without labels. Returns what identifies a sample, such as "file", and the inputs."""

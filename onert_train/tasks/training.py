@@ -60,7 +60,9 @@ class Training:
         self.trainer = (self._manual_trainer if self._is_manual else self._recipe_trainer)(observers)
         for group, factor in (options.lr_factor or {}).items():
             job.fact("", f"times {factor:g} for {group}")
-        if not (options.epochs or self._is_manual):
+        if not (options.epochs or self._is_manual) and self._recipe.fewest_epochs == self._recipe.most_epochs:
+            job.fact("Epochs", f"{self._epochs}, by the size of the data", "`epochs` sets them")
+        elif not (options.epochs or self._is_manual):
             kind = "held-out" if self._watched.startswith("val_") else "training"
             job.fact(
                 "Epochs", f"until the {kind} scores stop improving, keeping the best", "`epochs` sets them"
@@ -82,7 +84,9 @@ class Training:
             untuned = self._initialized(self.trainer).evaluate(data, metrics=metrics)
         if deciding := self._deciding:
             rises = higher_is_better(deciding.name, metrics)
-            self._keep = keeps_within_noise(rises, np.array(deciding.samples), before[deciding.name])
+            self._keep = keeps_within_noise(
+                rises, np.array(deciding.samples), before[deciding.name], deciding.slack
+            )
         facts.state_scores(self._job, "Start" if self._initial else "Before", untuned)
         self.curve.start = untuned if is_held_out else {}
         # The guard judges by the score that chose the epoch. One on the training data cannot judge.
@@ -141,6 +145,8 @@ class Training:
         updates = ceil_div(self._train.size, samples)
         plateaus = Plateaus(rate, [self._watched, self._monitor], self._metrics, updates, ends_run)
         plateaus.horizon = updates * self._epochs if self._recipe.updates else inf
+        if self._recipe.warmup:
+            plateaus.warmup = max(self._recipe.warmup * updates * self._epochs, 1)
         description = optimizer.description(options, f"learning rate {rate:g}, lower when progress stalls")
         source = "chosen in short trials" if len(rates) > 1 else "the task's own"
         self._job.fact("Optimizer", description, f"{source}; `learning_rate` sets it")

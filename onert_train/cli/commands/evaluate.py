@@ -28,7 +28,7 @@ def run(job: Job) -> int:
         _show_classes(scores.confusion, classes)
     say()
     rows = [(name, shown_score(name, value)) for name, value in scores.items()]
-    table((f"On {count(scores.samples, 'sample')}", "score"), rows, right=(1,))
+    table((f"On {count(scores.samples, scores.unit)}", "score"), rows, right=(1,))
     return 0
 
 

@@ -18,9 +18,10 @@ from onert_train.ir import Array
 from onert_train.ir.errors import OptionError
 from onert_train.ir.progress import showing
 from onert_train.ir.text import count, printable
-from onert_train.tasks.evaluate import Predictions, predict
+from onert_train.tasks.evaluate import predict
 from onert_train.tasks.job.job import Job
 from onert_train.tasks.job.options import PREDICT
+from onert_train.tasks.job.result import Predictions
 from onert_train.tasks.job.saving import check_destination
 
 _VALUES_SHOWN = 16  # On a terminal.

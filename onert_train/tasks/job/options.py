@@ -60,7 +60,7 @@ class Options:
     signature: str | None = _model(p.text, "NAME", "the file's entry point (default: its first)")
 
     data: Any = _data(p.path_or_object, "PATH", "a folder with a folder of images or sounds for each class; a "
-        "table or workbook; an .npz, .npy or IDX file; or a folder or zip of those", is_common=True)
+        "table or workbook; an .npz, .npy or IDX file; a folder or zip of those; or chats as .jsonl", is_common=True)
     labels: Any = _data(p.path_or_object, "FILE", "the labels (default: found in the data, or beside it)")
     annotations: str | None = _data(p.one_of(*ANNOTATIONS), "FORMAT", "voc, coco or yolo, where a detector's data "
         "has boxes in several formats (default: auto, the first of those)")
@@ -98,7 +98,7 @@ class Options:
     tokenizer: Path | None = _inputs(p.path, "FILE", "the tokenizer.json for a table of texts (default: as saved "
         "with the model, or the vocabulary in its metadata)")
     max_length: int | None = _inputs(p.at_least(1), "N", "cut texts to so many tokens (default: the model's or the "
-        "tokenizer's limit, or else 512)")
+        "tokenizer's limit, or else 512); for chats, the longest allowed (default: 2048)")
 
     text_column: Sequence[str | int] | None = _tables(p.columns, "WHICH,...", "the column of texts, or the two of "
         "pairs (default: found from the table)")
@@ -302,4 +302,5 @@ def _checked(name: str, value: object) -> Any:
 _READING = names_in("model", "data", "preprocessing", "tables")
 FINETUNE = tuple(name for name, option in TABLE.items() if option.group != "this command")
 EVALUATE = (*_READING, *names_in("loss", "runtime"), "adapter", "class_names", "metrics", "batch_size")
-PREDICT = (*(name for name in _READING if name != "labels"), "outputs", "top", "stream", "backends", "memory_limit")
+PREDICT = (*(name for name in _READING if name != "labels"), "outputs", "adapter", "top", "stream",
+    "backends", "memory_limit")

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from onert_train.ir import Array
 from onert_train.ir.text import count
 from onert_train.training.evaluation.guard import Comparison
 from onert_train.training.fit.loop import History
@@ -38,12 +39,13 @@ class Result:
     is_held_out: bool  # Whether the comparison is on data that was not trained on.
     written: Sequence[Path]  # The export and the adapter.
     not_written: str = ""  # Why one that was asked for is missing.
+    unit: str = "sample"  # What the comparison counts.
 
     @property
     def subject(self) -> str:
         """Says what the comparison was measured on."""
         kind = "held-out" if self.is_held_out else "training"
-        return f"On {count(self.comparison.after.samples, f'{kind} sample')}"
+        return f"On {count(self.comparison.after.samples, f'{kind} {self.unit}')}"
 
     @property
     def doubts(self) -> list[str]:
@@ -51,9 +53,21 @@ class Result:
         if not self.is_held_out:
             return ["No data was held out, so these scores do not show how the model does on new samples."]
         interval, samples = self.comparison.interval, self.comparison.after.samples
-        few = f"With only {count(samples, 'held-out sample')}"
+        few = f"With only {count(samples, f'held-out {self.unit}')}"
         if interval is None:
             return [f"{few}, these scores are rough."] if samples < _FEW else []
         low, high = interval
         doubt = f"{few}, the true accuracy may be anywhere from {low:.0%} to {high:.0%}."
         return [doubt] if high - low > _WIDE else []
+
+
+class Predictions(NamedTuple):
+    """A model's answers, which are computed as `rows` or `batches` is read."""
+
+    size: int
+    name_of: Callable[[int], str]  # A sample's file, line or number.
+    classes: Sequence[str]
+    batches: Callable[[], Iterator[list[Array]]]  # The raw outputs, a few samples at a time.
+    rows: Callable[
+        [], Iterator[list[object]]
+    ]  # A header, and then the task's rows. Each starts with its sample.

@@ -89,19 +89,21 @@ class _StepCounter(Callback):
         self.meter.advance(1)
 
 
-def keeps_within_noise(is_share: bool, counts: Array, floor: float) -> Callable[[float, float], bool]:
+def keeps_within_noise(
+    is_share: bool, counts: Array, floor: float, slack: float = 0
+) -> Callable[[float, float], bool]:
     """Prefers a later epoch unless it is worse than the best by a standard error, or worse than `floor` at all.
 
     On a few held-out samples the best score is mostly luck, and falls to an epoch that has not finished learning.
     `counts` are the held-out samples of each class that the score averages over.
-    It is a share of them, or else a loss.
+    It is a share of them, or else a loss, which may be worse by `slack` too.
     """
     counts = counts[counts > 0]
     scale = float(np.sqrt((1 / counts).sum()) / len(counts))
 
     def keeps(score: float, best: float) -> bool:
         if not is_share:
-            return score <= min(best * (1 + scale / 2), floor)
+            return score <= min(best * (1 + scale / 2) + slack, floor)
         # Even a perfect score may be a sample too high.
         error = max(scale * np.sqrt(max(best * (1 - best), 0)), 1.01 / (len(counts) * counts.min()))
         return bool(score >= max(best - error, floor))
@@ -120,13 +122,14 @@ class Plateaus(Callback):
     ) -> None:
         self.history: Callable[[], Sequence[Mapping[str, float]]] = list
         self.horizon = inf  # The update by which the rate has fallen to 0, on a cosine.
+        self.warmup: float = _WARMUP
         self._rate, self._scores, self._ends_run = rate, scores, ends_run
         self._signs = np.array([-1 if higher_is_better(name, metrics) else 1 for name in scores])
         self._patience = int(np.clip(ceil_div(_PLATEAU_STEPS, steps_per_epoch), *_PLATEAU_EPOCHS))
         self._counted = 0, 0  # The epochs that were looked at, and their plateaus.
 
     def __call__(self, updates: int) -> float:
-        share = min((updates + 1) / _WARMUP, 1) * (1 + cos(pi * min(updates / self.horizon, 1))) / 2
+        share = min((updates + 1) / self.warmup, 1) * (1 + cos(pi * min(updates / self.horizon, 1))) / 2
         return self._rate * share * _DECAY ** min(self._plateaus(), _PLATEAUS)
 
     def on_epoch(self, trainer: Trainer, record: Mapping[str, float]) -> bool:

@@ -23,7 +23,7 @@ from onert_train.training.loading.loaders import Batch
 
 class Scores(dict[str, float]):
     confusion: Array | None = None  # [true, predicted], of the first output that has one, if asked for.
-    samples = 0
+    samples, unit = 0, "sample"
     totals: Mapping[int, Metrics] = MappingProxyType({})  # By output, for those that had a metric by name.
     metrics: Sequence[Metric] = ()  # What `start` made of each metric object, once it has seen the data.
 
@@ -76,6 +76,8 @@ class Tally:
         scores = Scores(loss=sum(means))
         for at, loss in enumerate(losses):
             scores.update(zip(term_names(losses, at), means[self._firsts[at] :], strict=False))
+            derived = loss.derived(sum(means[self._firsts[at] : self._firsts[at + 1]]))
+            scores.update({score_name(name, at, losses): x for name, x in derived.items()})
             if loss.kind in ("categorical", "binary"):
                 count = sums.counts[self._firsts[-1] + at]
                 scores[score_name("accuracy", at, losses)] = sums.hits[at] / (count or nan)

@@ -1,0 +1,1 @@
+"""The `chat` task: LoRA on a language model."""
