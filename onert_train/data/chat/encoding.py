@@ -136,7 +136,7 @@ def _run(request: ScratchFile, results: ScratchFile) -> None:
     )
     last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
     if done.returncode == -signal.SIGPROF:
-        raise unusable("it runs for seconds on one chat")
+        raise unusable("it runs too long on one chat")
     if done.returncode == 3:
         name, message = json.loads(last)
         raise getattr(errors, name)(message)

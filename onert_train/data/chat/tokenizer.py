@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import heapq
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
-from functools import cache
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, lru_cache
+from typing import NamedTuple, Protocol, TypeVar
 
 from onert_train.ir.errors import FileError, OptionError, UnsupportedError
+
+Item = TypeVar("Item", covariant=True)
 
 LISTS = ("tokens", "types", "scores", "merges")  # The long fields of a `Vocabulary`.
 UNKNOWN, CONTROL, USER_DEFINED, BYTE = 2, 3, 4, 6  # GGUF's types of token.
@@ -17,6 +19,7 @@ _ENDINGS = frozenset({
     "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>",
     "</s>", "<eos>",
 })  # fmt: skip
+_CACHED_WORDS = 4096
 _SPACE = "\u2581"
 _BREAK = "\ufdd0"  # No character. It keeps a control token's spelling from being recognised.
 
@@ -48,6 +51,12 @@ _PRE_TOKENIZERS = {
 }
 
 
+class Listed(Protocol[Item]):
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[Item]: ...
+
+
 class Vocabulary(NamedTuple):
     """What a file says of its tokens. The strings may be decoded only as they are read."""
 
@@ -57,10 +66,10 @@ class Vocabulary(NamedTuple):
     ends: Sequence[int]  # EOS first.
     adds_bos: bool | None
     adds_space: bool
-    tokens: Collection[str]
-    types: Collection[int]
-    scores: Collection[float]
-    merges: Collection[str]
+    tokens: Listed[str]
+    types: Listed[int]
+    scores: Listed[float]
+    merges: Listed[str]
 
     def check(self) -> None:
         if self.kind not in ("gpt2", "llama"):
@@ -107,7 +116,9 @@ def _bytes() -> dict[str, bytes]:
 class Tokenizer:
     def __init__(self, vocabulary: Vocabulary) -> None:
         tokens, is_bpe = list(vocabulary.tokens), vocabulary.kind == "gpt2"
-        types = dict(enumerate(vocabulary.types))
+        types = {
+            at: type for at, type in enumerate(vocabulary.types) if type in (UNKNOWN, CONTROL, USER_DEFINED)
+        }
         self.eos, self.endings = vocabulary.ends[0], vocabulary.endings()
         self.bos_token = "" if vocabulary.bos is None else tokens[vocabulary.bos]
         self.eos_token, self._ending_tokens = tokens[self.eos], [tokens[at] for at in self.endings]
@@ -115,9 +126,8 @@ class Tokenizer:
         if adds_bos is None:
             adds_bos = not is_bpe or _PRE_TOKENIZERS[vocabulary.pre_tokenizer].is_llama3
         self.start = [vocabulary.bos] if adds_bos and vocabulary.bos is not None else []
-        control = {at for at, type in types.items() if type in (UNKNOWN, CONTROL)} | self.endings
-        special = control | {at for at, type in types.items() if type == USER_DEFINED}
-        self._special = {tokens[at]: at for at in special if tokens[at]}
+        control = {at for at, type in types.items() if type != USER_DEFINED} | self.endings
+        self._special = {tokens[at]: at for at in (*control, *types) if tokens[at]}
         self._specials, self._controls = _any_of(self._special), _any_of(tokens[at] for at in control)
         self._space = " " if vocabulary.adds_space and not is_bpe else ""
         self._plain = (_byte_pairs if is_bpe else _sentence_pieces)(
@@ -152,48 +162,61 @@ def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
 
 def _byte_pairs(vocabulary: Vocabulary, ids: dict[str, int]) -> Callable[[str], list[int]]:
     try:
-        from tokenizers import Regex, models, pre_tokenizers
-        from tokenizers import Tokenizer as Library
+        from tokenizers import Regex, pre_tokenizers
     except ImportError:
         raise OptionError("language models need tokenizers: pip install 'onert-train[chat]'") from None
 
     words = _PRE_TOKENIZERS[vocabulary.pre_tokenizer]
-    pairs = (merge.partition(" ")[::2] for merge in vocabulary.merges)
-    merges = [(a, b) for a, b in pairs if a in ids and b in ids and a + b in ids]
-    inner = Library(models.BPE(ids, merges, ignore_merges=words.is_llama3))
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in words.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    inner.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
-    return lambda text: list(inner.encode(text).ids)
+    cut = pre_tokenizers.Sequence([*splits, to_bytes]).pre_tokenize_str
+    ranks: dict[str, int] = {}
+    for rank, merge in enumerate(vocabulary.merges):
+        ranks.setdefault(merge, rank)
+
+    @lru_cache(_CACHED_WORDS)
+    def encode(word: str) -> list[int]:
+        is_token = words.is_llama3 and word in ids
+        pieces = [word] if is_token else _merged(word, lambda a, b: ranks.get(f"{a} {b}"))
+        return [ids[x] for piece in pieces for x in ([piece] if piece in ids else piece) if x in ids]
+
+    return lambda text: [token for word, _ in cut(text) for token in encode(word)]
 
 
 def _sentence_pieces(vocabulary: Vocabulary, ids: dict[str, int]) -> Callable[[str], list[int]]:
-    """Joins the neighbours that make the best-scored token, leftmost first, until none make any.
-
-    The library's BPE ranks pairs, so it cannot give tokens of equal score the same rank.
-    """
     scores = list(vocabulary.scores) or [0.0] * len(vocabulary.tokens)
 
     def encode(text: str) -> list[int]:
-        text = text.replace(" ", _SPACE)
-        # Where the piece that starts at each character ends (0 for none), and where the one before it starts.
-        ends, before = [*range(1, len(text) + 1), 0], list(range(-1, len(text)))
-        queue: list[tuple[float, int, int]] = []
-
-        def offer(start: int) -> None:
-            if start >= 0 and (end := ends[ends[start]]) and (token := ids.get(text[start:end])) is not None:
-                heapq.heappush(queue, (-scores[token], start, end))
-
-        for start in range(len(text)):
-            offer(start)
-        while queue:
-            _, start, end = heapq.heappop(queue)
-            if (middle := ends[start]) and ends[middle] == end:
-                ends[start], ends[middle], before[end] = end, 0, start
-                offer(before[start])
-                offer(start)
-        pieces = (text[start:end] for start, end in enumerate(ends) if end)
+        pieces = _merged(
+            text.replace(" ", _SPACE), lambda a, b: -scores[ids[a + b]] if a + b in ids else None
+        )
         spelt = ([x] if x in ids else [f"<0x{byte:02X}>" for byte in x.encode()] for x in pieces)
         return [ids[token] for tokens in spelt for token in tokens if token in ids]
 
     return encode
+
+
+def _merged(text: str, rank: Callable[[str, str], float | None]) -> list[str]:
+    """Starts from characters, and joins the neighbours of lowest rank, leftmost first, until none have one.
+
+    The library's BPE cannot give pairs the same rank, as SentencePiece's scores do, and takes twice the memory.
+    """
+    # Where the piece that starts at each character ends (0 for none), and where the one before it starts.
+    ends, before = [*range(1, len(text) + 1), 0], list(range(-1, len(text)))
+    queue: list[tuple[float, int, int]] = []
+
+    def offer(start: int) -> None:
+        if start >= 0 and (end := ends[middle := ends[start]]):
+            found = rank(text[start:middle], text[middle:end])
+            if found is not None:
+                heapq.heappush(queue, (found, start, end))
+
+    for start in range(len(text)):
+        offer(start)
+    while queue:
+        _, start, end = heapq.heappop(queue)
+        if (middle := ends[start]) and ends[middle] == end:
+            ends[start], ends[middle], before[end] = end, 0, start
+            offer(before[start])
+            offer(start)
+    return [text[start:end] for start, end in enumerate(ends) if end]

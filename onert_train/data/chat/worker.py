@@ -21,7 +21,7 @@ from onert_train.data.chat.template import Template
 from onert_train.data.chat.tokenizer import LISTS, Tokenizer, Vocabulary
 from onert_train.ir.errors import DataError, Error
 
-_TEMPLATE_SECONDS = 2  # Of processor time, for one rendering.
+_TEMPLATE_SECONDS = 1  # Of processor time, for one rendering.
 _TEMPLATE_BYTES = 1 << 26
 
 
