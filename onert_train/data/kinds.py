@@ -44,6 +44,7 @@ class Inputs(NamedTuple):
     # Fields, such as boxes and their classes, that are targets as they stand, in place of a label for each output.
     targets: Mapping[str, SampleView] | None = None
     steps: Sequence[str] = ()  # What the reader did to the files, before any scaling.
+    path_of: Callable[[int], str] | None = None  # Where an image can be read, which in a zip is not its name.
 
 
 class Split(NamedTuple):

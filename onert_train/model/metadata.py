@@ -6,7 +6,7 @@ import json
 import re
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ import numpy as np
 from onert_train.ir.errors import FileError, OptionError
 from onert_train.ir.graph import Graph
 from onert_train.ir.types import Array
+from onert_train.ops.detection import post_process
 
 ENTRY = "onert_train.notes"  # Its name among the file's metadata.
 _VERSION = 1
@@ -81,6 +82,18 @@ def json_object(given: object) -> dict[str, Any]:
             f"preprocessing cannot be saved: {error}. Use strings, finite numbers, lists and dicts"
         ) from None
     return copy
+
+
+def is_background(name: str) -> bool:
+    """Tells whether a label file's line stands for no object."""
+    return name.strip("_ ").casefold() in ("background", "???", "unlabeled", "bg")
+
+
+def without_background(names: Sequence[str], graph: Graph) -> Sequence[str]:
+    """Drops a first line for the background, which an SSD's post-processing does not count among its classes."""
+    last = post_process(graph)
+    is_extra = last is not None and last.op.classes_of(1) == len(names) - 1 and is_background(names[0])
+    return names[1:] if is_extra and len(names) not in class_counts(graph) else names
 
 
 def class_counts(graph: Graph) -> set[int]:

@@ -12,7 +12,15 @@ from typing import Any, NamedTuple, Protocol
 from onert_train.ir.errors import DataError, FileError, OptionError, ShapeError
 from onert_train.ir.graph import Graph, Origin
 from onert_train.ir.types import Array, Shape, TensorType, shown
-from onert_train.model.metadata import ENTRY, Convention, Metadata, class_counts, class_names, json_object
+from onert_train.model.metadata import (
+    ENTRY,
+    Convention,
+    Metadata,
+    class_counts,
+    class_names,
+    json_object,
+    without_background,
+)
 
 
 class ModelSource(Protocol):
@@ -122,7 +130,7 @@ class Model:
 
     def with_classes(self, names: Sequence[str]) -> Model:
         """Returns the model with names for its classes, in the order of its output. An export saves them."""
-        classes, counts = class_names(names), class_counts(self.graph)
+        classes, counts = tuple(without_background(class_names(names), self.graph)), class_counts(self.graph)
         if classes and len(classes) not in counts:
             outputs = " and ".join(map(str, self.graph.types(self.graph.outputs)))
             raise OptionError(

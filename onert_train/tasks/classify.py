@@ -5,18 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import count
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from onert_train.adapt.heads import add_classes, replace_head
 from onert_train.adapt.selectors import select_weights
+from onert_train.compiler import output_activation
 from onert_train.compiler.training.logits import find_logits, output_info
 from onert_train.data import Dataset
 from onert_train.data.classes import class_count
 from onert_train.data.matching import tensor_specs
-from onert_train.data.naming import ClassIndex, listed
+from onert_train.data.naming import ClassIndex
+from onert_train.data.text.inputs import takes_tokens
 from onert_train.ir import Array
 from onert_train.ir.errors import BudgetError, DataError, OptionError, UnsupportedError
 from onert_train.ir.text import shortened
@@ -44,6 +47,13 @@ class Classify(Task):
     name = "classify"
     data = "a folder of images or sounds for each class, or texts, a table or arrays with a class for each sample"
     is_general = True
+
+    def allows(self, model: Model) -> bool:
+        graph = model.graph
+        return takes_tokens(model) or any(
+            sum(size > 1 for size in type.shape[1:]) < 2 or (type.rank < 4 and output_activation(graph, y))
+            for y, type in zip(graph.outputs, graph.types(graph.outputs), strict=True)
+        )
 
     def fits(self, job: Job, model: Model) -> str:
         if job.purpose == "predict":
@@ -95,34 +105,18 @@ class Classify(Task):
 
     def losses(self, job: Job, model: Model, data: Dataset) -> Sequence[Loss]:
         losses, options = super().losses(job, model, data), job.options
-        weights: Any = None if options.class_weights == "none" else options.class_weights
         if all(loss.kind == "regression" for loss in losses):
             if not options.loss:
                 raise DataError("`task='classify'` needs labels that are classes, and these are real values.")
             return losses
-        if weights is not None and len(data.y) > 1:
+        if options.class_weights not in (None, "none") and len(data.y) > 1:
             raise OptionError("`class_weights` needs a model with one output. Choose one with `outputs`.")
-        reason, is_recipe = "", job.purpose == "train" and not optimizer.is_given(options)
-        if weights == "balanced":
-            weights = weighing.balanced_weights(weighing.class_counts(model, data, losses[0]))
-        elif (
-            options.class_weights is None
-            and is_recipe
-            and weighing.has_one_class_each(model, data, losses[0])
-        ):
-            weights = weighing.rare_class_weights(weighing.class_counts(model, data, losses[0]))
-            reason = "`class_weights` changes them"
-        if weights is not None:
-            job.fact(
-                "", f"class weights {shortened(', '.join(f'{weight:.3g}' for weight in weights))}", reason
-            )
+        is_recipe = optimizer.follows_recipe(job) and weighing.has_one_class_each(model, data, losses[0])
+        counted = partial(weighing.class_counts, model, data, losses[0])
+        weights = weighing.choose_weights(job, counted, weighing.rare_class_weights if is_recipe else None)
         if options.label_smoothing:
             job.fact("", f"labels smoothed by {options.label_smoothing:g}")
-        if (
-            is_recipe
-            and _has_new_sigmoids(job, model)
-            and weighing.has_one_class_each(model, data, losses[0])
-        ):
+        if is_recipe and _has_new_sigmoids(job, model):
             job.fact("", "each class against the rest, since each has a sigmoid of its own")
             return [OneVsRest(class_weights=weights, label_smoothing=options.label_smoothing)]
         return plain_losses(job, model, data, class_weights=weights, label_smoothing=options.label_smoothing)
@@ -195,24 +189,19 @@ def with_more_classes(job: Job, model: Model, classes: Sequence[str], width: int
 
 def _text_recipe(job: Job, model: Model) -> Recipe:
     recipe, options = text_recipe(job, model, 5e-5, 60), job.options
-    if not recipe.updates or job.purpose != "train" or options.loss or optimizer.is_given(options):
+    if not recipe.updates or options.loss or not optimizer.follows_recipe(job):
         return recipe
     # A fitted head leaves almost no loss on few texts, and Adam would then follow noise.
     return replace(recipe, options={**recipe.options, "label_smoothing": 0.1})
 
 
 def _require_every_class(model: Model, train: Dataset, loss: Loss) -> None:
-    """Refuses to export a model that has forgotten classes, which held-out data without them cannot show."""
     if not weighing.has_one_class_each(model, train, loss):
         return
     counts = weighing.class_counts(model, train, loss)
     names = train.classes or model.classes
-    if absent := [names[at] if names else str(at) for at in np.flatnonzero(counts == 0)]:
-        raise DataError(
-            f"the data has no samples of {len(absent):,} of the model's {len(counts):,} classes ({listed(absent, 5)}), "
-            "so training would make it forget them, and no score would show that. Add samples of every class, or use "
-            "`new_head=True` for the data's classes alone; `force=True` goes on as it is."
-        )
+    absent = [names[at] if names else str(at) for at in np.flatnonzero(counts == 0)]
+    weighing.refuse_absent(absent, len(counts), "samples")
 
 
 def _has_new_sigmoids(job: Job, model: Model) -> bool:

@@ -104,7 +104,10 @@ def _predict(job: Job, progress: bool) -> Predictions:
         header = [kind, *next(found)[1:]]
         return chain([header], ([inputs.name_of(cast(int, row[0])), *row[1:]] for row in found))
 
-    return Predictions(total, inputs.name_of, model.classes, batches, rows)
+    def masks() -> Iterator[bytes]:
+        return task.masks(job, sized, inputs, batches())
+
+    return Predictions(total, inputs.name_of, model.classes, batches, rows, masks)
 
 
 def _padded(y: Array, shape: Shape) -> Array:

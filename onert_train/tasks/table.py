@@ -29,6 +29,13 @@ TASKS: dict[str, Task] = {
 }
 
 
+def allowed_tasks(model: Model) -> list[Task]:
+    """Lists the tasks that the model's inputs and outputs could serve."""
+    found = [task for task in TASKS.values() if task.allows(model)]
+    # A detector's outputs only look like rows of scores or values.
+    return [task for task in found if isinstance(task, Detect)] or found
+
+
 def choose_task(job: Job, model: Model) -> Task:
     """Returns the task that was named, or the one that fits, and gives the job its recipe's defaults."""
     task, reason = job.options.task, ""

@@ -69,6 +69,7 @@ class Task:
         illustrate             real samples for the report
         predictions         P  answers that take more than one run of the model; or else
         read_inputs, rows   P  files without labels, and the outputs as a table
+        masks               P  the outputs as images
 
     An instance serves many jobs, so it keeps no state: hooks share what they read through `job.once`.
     """
@@ -184,6 +185,12 @@ class Task:
                 yield ["sample", *names]
             for parts in zip(*flat, strict=True):
                 yield [next(samples), *chain(*parts)]
+
+    def masks(
+        self, job: Job, model: Model, inputs: Inputs, batches: Iterable[list[Array]]
+    ) -> Iterator[bytes]:
+        """Yields a PNG file's content for each sample."""
+        raise OptionError(f"the task {self.name} makes no masks to fill a folder. End `out` in .csv or .npy.")
 
 
 def loss_choices(job: Job, model: Model, data: Dataset | None = None) -> list[Choice]:

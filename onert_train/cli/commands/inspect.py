@@ -23,7 +23,7 @@ from onert_train.ops.quantization import FLOAT16
 from onert_train.tasks.job import facts, setup
 from onert_train.tasks.job.job import Job
 from onert_train.tasks.job.options import names_in
-from onert_train.tasks.table import TASKS
+from onert_train.tasks.table import allowed_tasks
 from onert_train.tasks.task import loss_choices
 
 _CLASSES_SHOWN = 10
@@ -51,7 +51,7 @@ def _inspect(model: ot.Model, job: Job, watchers: setup.Watchers) -> None:
         job.fact(
             "State", f"{count(len(state), 'variable')}, {total}", "each sample trains from the initial values"
         )
-    for number, task in enumerate(each for each in TASKS.values() if each.allows(model)):
+    for number, task in enumerate(allowed_tasks(model)):
         job.fact("" if number else "Tasks", task.name, task.data)
 
     weights = ot.list_weights(model)

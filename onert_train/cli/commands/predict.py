@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import io
+import os
 import sys
 from collections.abc import Iterable
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from itertools import chain
-from typing import BinaryIO
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from onert_train.cli.flags.parser import Flags
 from onert_train.cli.output.display import say
+from onert_train.data.masks.maps import ScoreMap
 from onert_train.files.atomic import replacing
+from onert_train.files.failures import reading
 from onert_train.ir import Array
 from onert_train.ir.errors import OptionError
 from onert_train.ir.progress import showing
@@ -23,16 +27,17 @@ from onert_train.tasks.job.job import Job
 from onert_train.tasks.job.options import PREDICT
 from onert_train.tasks.job.result import Predictions
 from onert_train.tasks.job.saving import check_destination
+from onert_train.tasks.job.setup import open_model
 
 _VALUES_SHOWN = 16  # On a terminal.
 
 
 FLAGS = Flags(
-    "onert-train predict MODEL --data PATH [--top K] [--out FILE] [options]",
+    "onert-train predict MODEL --data PATH [--top K] [--out PATH] [options]",
     [*PREDICT, "out"],
     required=["data"],
     help={
-        "data": "an image or a folder of images; a table or workbook; an .npz, .npy or IDX file; or a zip of those"
+        "data": "an image or sound, or a folder of them; a table or workbook; an .npz, .npy or IDX file; or a zip of those"
     },
 )
 
@@ -40,8 +45,10 @@ FLAGS = Flags(
 def run(job: Job) -> int:
     given, out = dict(job.options.given), job.options.out
     is_raw = out is not None and out.suffix.lower() == ".npy"
-    if given.pop("out", None) and not str(out).lower().endswith((".csv", ".npy")):
-        raise OptionError(f"--out {out} must end in .csv or .npy.")
+    if given.pop("out", None) and out and (out.is_dir() or not out.suffix):
+        return _write_masks(job, out, given)
+    if out and not str(out).lower().endswith((".csv", ".npy")):
+        raise OptionError(f"--out {out} must end in .csv or .npy, or name a folder for a segmenter's masks.")
     if is_raw and job.options.top:
         raise OptionError("an .npy holds the whole output, so --top does not apply. Write a .csv instead.")
     check_destination(job, "out")
@@ -56,6 +63,33 @@ def run(job: Job) -> int:
         else:
             _write_csv(file, predictions.rows())
     job.fact("Wrote", f"{out}, {count(predictions.size, 'row')}")
+    return 0
+
+
+def _write_masks(job: Job, folder: Path, given: dict[str, Any]) -> int:
+    """Gives each mask the name of its image, in the same subfolder."""
+    with reading(folder):
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise OptionError(
+                f"--out {folder} exists, and masks could replace what it holds. Name a new folder."
+            )
+    if not ScoreMap.of(open_model(job)):
+        raise OptionError(
+            f"--out {folder} must end in .csv or .npy. Only a segmenter's masks go in a folder."
+        )
+    predictions = predict(**{"task": "segment", **given}, listener=job.listener)
+    paths = [Path(predictions.name_of(row)).absolute() for row in range(predictions.size)]
+    root = os.path.commonpath([path.parent for path in paths])
+    with showing(True):
+        for path, content in zip(paths, predictions.masks(), strict=True):
+            target = folder / path.relative_to(root).with_suffix(".png")
+            while target.exists():  # As for 1.jpg beside 1.png.
+                target = target.with_name(f"{target.name}.png")
+            with suppress(OSError):  # Writing the file then tells why.
+                target.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(target) as file:
+                file.write(content)
+    job.fact("Wrote", f"{folder}, {count(predictions.size, 'mask')}")
     return 0
 
 

@@ -18,6 +18,7 @@ from onert_train.data.images.decoding import IMAGE, is_image
 from onert_train.data.naming import listed
 from onert_train.files.failures import reading
 from onert_train.ir.errors import DataError
+from onert_train.ir.progress import tracked
 
 FORMATS = ("voc", "coco", "yolo")
 _NAME_FILES = ("classes.txt", "*.names", "_darknet.labels", "labels.txt", "predefined_classes.txt")
@@ -56,13 +57,13 @@ def find_annotations(data: Path, labels: Path | None, format: str) -> Found:
             texts = [each for each in files if _is_yolo(each, images)]
             config = _config(data, [*files, *_files(folder)], root) if texts else {}
             names = config.get("names") or (_names(texts, files, root) if texts else ())
-            annotations = [formats.read_yolo(each, names) for each in texts]
+            annotations = [formats.read_yolo(each, names) for each in _tracked(texts)]
         else:
             suffix, read = (".xml", formats.read_xml) if name == "voc" else (".json", formats.read_coco)
             chosen = [each for each in files if each.suffix.lower() == suffix]
             # COCO's own folder repeats the people's boxes in person_keypoints_*.json.
             chosen = [each for each in chosen if each.name.startswith("instances_")] or chosen
-            annotations = [found for each in chosen for found in read(each)]
+            annotations = [found for each in _tracked(chosen) for found in read(each)]
         if annotations:
             break
     else:
@@ -83,6 +84,10 @@ def find_annotations(data: Path, labels: Path | None, format: str) -> Found:
     if unlisted := splits.pop("", None):
         remarks.append(f"Left out {len(unlisted):,} image(s) that are in no split's list: {_some(unlisted)}")
     return Found(dict(splits), name, names, missing, remarks)
+
+
+def _tracked(files: Sequence[Path]) -> Iterable[Path]:
+    return tracked(files, "reading annotations", len(files))
 
 
 def _root(data: Path) -> Path:

@@ -25,6 +25,7 @@ from onert_train.data.view import SampleView
 from onert_train.files.scratch import ScratchFile
 from onert_train.ir import FLOAT32, INT32
 from onert_train.ir.errors import DataError, OptionError
+from onert_train.ir.progress import tracked
 from onert_train.ir.text import count
 from onert_train.model.model import Model
 
@@ -129,7 +130,7 @@ class _Annotated:
         settings, flat = ImagePreprocessing.of(inputs.preprocessing), list[str]()
 
         def rows() -> Iterator[bytes]:
-            for path in paths:
+            for path in tracked(paths, "placing boxes", len(paths)):
                 annotation, frame = self.images[path], read_frame(str(path))
                 boxes = in_fractions(annotation, frame, self.found.format == "yolo")
                 flat.extend([annotation.place] * np.count_nonzero((boxes[:, 2:] <= boxes[:, :2]).any(axis=1)))

@@ -103,6 +103,7 @@ class Images(Files):
             [on_black] if found.on_black else [],
             skipped,
             groups=None if labelled is None or labelled.groups is None else labelled.groups[kept],
+            path_of=lambda row: self.paths[kept[row]],
         )
 
 

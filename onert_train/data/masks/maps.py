@@ -66,4 +66,11 @@ def _scores_behind(model: Model, operand: int) -> tuple[int | None, bool]:
         if isinstance(maker.op, Sliding) and "kernel" in maker.op.weight_kinds.values():
             return found, is_decided
         operand = next((x for x in maker.inputs if x in varying), -1)
+        if (
+            found is None
+            and type.is_float
+            and operand in varying
+            and graph.operands[operand].type.size != type.size
+        ):
+            break  # A classifier pools its last map, and a detector joins several.
     return None, False

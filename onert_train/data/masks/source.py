@@ -27,6 +27,7 @@ from onert_train.data.view import SampleView
 from onert_train.files.scratch import ScratchFile
 from onert_train.ir import INT32
 from onert_train.ir.errors import DataError, UnsupportedError
+from onert_train.ir.progress import tracked
 from onert_train.model.model import Model
 
 _ORDER = ("train", "validation", "test")
@@ -90,7 +91,7 @@ class _Masks:
     def _surveyed(self) -> tuple[Survey, list[str], Labelled]:
         """Reads every mask once. Returns the good ones too, and their images."""
         survey, images, masks, faults = Survey(), [], [], []
-        for image, path in self.pairs:
+        for image, path in tracked(self.pairs, "checking masks", len(self.pairs)):
             if path is None:
                 faults.append(f"{image}: it has no mask of the same name")
                 continue
@@ -139,7 +140,8 @@ class _Masks:
             table = channel_values(names, self.names_file, model.classes, scores.classes, self.origin)
 
         shape = (len(images.kept), *scores.layout[:2])
-        fitted = (coding.labels(masks[at], table, scores.layout, used.resize or "") for at in images.kept)
+        kept = tracked(images.kept, "decoding masks", shape[0])
+        fitted = (coding.labels(masks[at], table, scores.layout, used.resize or "") for at in kept)
         file = ScratchFile(self.origin, int(np.prod(shape))).extend(each.tobytes() for each in fitted)
         view = SampleView(
             FileRows(file, 0, np.dtype(np.uint8), shape, self.origin),

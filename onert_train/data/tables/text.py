@@ -16,6 +16,7 @@ from typing import IO, NamedTuple, TextIO
 from onert_train.data.files import gunzipped, limit_inflation
 from onert_train.files.failures import reading
 from onert_train.ir.errors import DataError, FileError, OptionError
+from onert_train.ir.progress import tracked
 
 _BLOCK_CHARACTERS = 1 << 17
 # Where one line fills a block, the head needs some more to reach the data.
@@ -99,7 +100,8 @@ class TextFile:
                         stream.check(characters := characters + len(line), start)
                         yield line
 
-            while lines := stream.block(_BLOCK_CHARACTERS):
+            pieces = iter(lambda: stream.block(_BLOCK_CHARACTERS), list[str]())
+            for lines in tracked(pieces, "reading the table", None, len):
                 first_line = stream.count - len(lines) + 1
                 rows = self.rows(chain(lines, overrun()), delimiter, first_line, stream.count + 1)
                 yield Block(first_line, lines, rows)

@@ -27,6 +27,7 @@ from onert_train.data.text.tokenizer import Tokenizer, Tokens
 from onert_train.data.view import SampleView
 from onert_train.ir import INT32, Array
 from onert_train.ir.errors import DataError, OptionError
+from onert_train.ir.progress import tracked
 from onert_train.ir.text import count
 from onert_train.ir.types import UNKNOWN
 from onert_train.model.model import Model
@@ -211,7 +212,7 @@ def _encoded(
     """Returns each input's rows, and the numbers of the texts that were cut. The model has `known` tokens."""
     spools = {role: Spool(INT32) for role in roles}
     lengths, cut, size = Spool(INT32), Spool(np.int64), len(table.texts)
-    for start in range(0, size, _PIECE):
+    for start in tracked(range(0, size, _PIECE), "tokenizing", size, lambda at: min(_PIECE, size - at)):
         rows = range(start, min(start + _PIECE, size))
         piece = tokenizer.encode([table.texts[row] for row in rows], limit)
         for row, tokens in zip(rows, piece, strict=True):

@@ -13,7 +13,7 @@ from onert_train.data.annotations.boxes import padded, placement
 from onert_train.data.images.decoding import Frame, read_frame
 from onert_train.data.images.source import ImagePreprocessing
 from onert_train.data.kinds import Inputs
-from onert_train.data.naming import ClassIndex, listed
+from onert_train.data.naming import ClassIndex
 from onert_train.data.preprocessing import Preprocessing
 from onert_train.data.rows import stretches
 from onert_train.ir import Array
@@ -22,6 +22,7 @@ from onert_train.ir.text import shortened
 from onert_train.losses import Loss
 from onert_train.metrics.base import MetricList
 from onert_train.metrics.detection import AveragePrecision
+from onert_train.model.metadata import is_background
 from onert_train.model.model import Model
 from onert_train.tasks.detect.family import Detector
 from onert_train.tasks.detect.recipe import fit_last_layers, upper_weights
@@ -29,14 +30,13 @@ from onert_train.tasks.detect.ssd import Ssd
 from onert_train.tasks.detect.yolo import Yolo
 from onert_train.tasks.job import reading
 from onert_train.tasks.job.job import Job
+from onert_train.tasks.recipe.class_weights import choose_weights, refuse_absent, softened_weights
 from onert_train.tasks.task import DecidingScore, Recipe, Task
 from onert_train.training.trainer import Trainer
 
 FAMILIES: Sequence[type[Detector]] = (Ssd, Yolo)
 
 _LEAST_LISTED = 0.25  # The score from which `predict` lists a box.
-_MOST_CLASS_WEIGHT = 10
-_NO_CLASS = ("background", "???")  # What label files call the scores that stand for no object.
 
 
 class Detect(Task):
@@ -100,20 +100,20 @@ class Detect(Task):
             )
         counts = _box_counts(job, model, train)
         absent = [_name(model, at) for at in np.flatnonzero(counts == 0).tolist()]
-        absent = [name for name in absent if name.casefold() not in _NO_CLASS]
-        if absent and (job.options.export or job.options.save_adapter) and not job.options.new_head:
-            raise DataError(
-                f"the data has no boxes of {len(absent):,} of the model's {len(counts):,} classes "
-                f"({listed(absent, 5)}), so training would make it forget them, and no score would show that. "
-                "`new_head=True` keeps only the data's classes, with what the model knows of them; "
-                "`force=True` goes on as it is."
-            )
+        absent = [name for name in absent if not is_background(name)]
+        if job.options.pick("export", "save_adapter") and not job.options.new_head:
+            refuse_absent(absent, len(counts), "boxes")
 
     def losses(self, job: Job, model: Model, data: Dataset) -> Sequence[Loss]:
         if unused := job.options.pick("loss", "label_smoothing", "from_logits").keys() & job.options.given:
             raise OptionError(f"a detector has a loss of its own. Leave out `{min(unused)}`.")
-        weights = _class_weights(job, _box_counts(job, model, data))
-        return [job.once(_recognised, model).loss(weights, data.y[0].sample_shape[0])]
+        detector, default = job.once(_recognised, model), softened_weights if job.purpose == "train" else None
+        job.fact("Loss", f"{detector.name}'s, on boxes and classes")
+        weights = choose_weights(job, partial(_box_counts, job, model, data), default)
+        weights = np.ones(detector.classes) if weights is None else weights
+        if len(weights) != detector.classes:
+            raise OptionError(f"`class_weights` needs {detector.classes} numbers, one for each class.")
+        return [detector.loss(weights, data.y[0].sample_shape[0])]
 
     def metrics(self, job: Job, model: Model) -> MetricList:
         return [AveragePrecision(partial(_detections, job.once(_recognised, model)))]
@@ -136,12 +136,12 @@ class Detect(Task):
     def rows(self, job: Job, model: Model, batches: Iterable[list[Array]]) -> Iterator[list[object]]:
         yield ["sample", "class", "score", "left", "top", "right", "bottom"]
         # Recognised anew, since a dynamic size is settled by now.
-        detector, (kind, inputs) = _recognised(job, model), self.read_inputs(job, model)
+        detector, (_, inputs) = _recognised(job, model), self.read_inputs(job, model)
         settings, layout = ImagePreprocessing.of(inputs.preprocessing), inputs.x[0].layout
         assert layout
         images = (outputs for batch in batches for outputs in zip(*batch, strict=True))
         for sample, found in enumerate(map(detector.listed, images)):
-            frame = read_frame(inputs.name_of(sample)) if kind == "file" else Frame(*layout[:2], 1)
+            frame = read_frame(inputs.path_of(sample)) if inputs.path_of else Frame(*layout[:2], 1)
             scale, offset = placement(frame, layout[:2], settings.resize or "stretch")
             kept = found[: job.options.top] if job.options.top else found[found[:, 5] >= _LEAST_LISTED]
             corners = ((kept[:, 1:5] - offset) / scale).clip(0, 1) * np.tile(frame[:2], 2)
@@ -191,17 +191,3 @@ def _box_counts(job: Job, model: Model, data: Dataset) -> Array:
             )
         counts += np.bincount(numbers[numbers >= 0], minlength=classes)
     return counts
-
-
-def _class_weights(job: Job, counts: Array) -> Array:
-    """Favours rare classes, since AP is a mean over the classes."""
-    given = job.options.class_weights
-    if isinstance(given, tuple):
-        if len(given) != len(counts):
-            raise OptionError(f"`class_weights` needs {len(counts)} numbers, one for each class.")
-        return np.array(given)
-    if given == "none" or not counts.any() or (given is None and job.purpose != "train"):
-        return np.ones(len(counts))
-    ratios = counts.max() / np.maximum(counts, 1)
-    weights = ratios if given == "balanced" else np.minimum(np.sqrt(ratios), _MOST_CLASS_WEIGHT)
-    return np.asarray(weights * counts.sum() / (weights @ counts))

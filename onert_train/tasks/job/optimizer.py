@@ -9,6 +9,7 @@ from onert_train import optimizers
 from onert_train.ir.errors import OptionError
 from onert_train.ir.text import count
 from onert_train.ir.types import ceil_div
+from onert_train.tasks.job.job import Job
 from onert_train.tasks.job.options import Options
 from onert_train.tasks.job.parsers import OPTAX, OPTIMIZERS
 
@@ -22,6 +23,10 @@ def peak_rate(options: Options) -> float:
 def is_given(options: Options) -> bool:
     """Tells whether the user has taken the learning rate out of the recipe's hands."""
     return bool(options.learning_rate or options.lr_schedule or options.optimizer != "adam")
+
+
+def follows_recipe(job: Job) -> bool:
+    return job.purpose == "train" and not is_given(job.options)
 
 
 def check(options: Options, samples: int, epochs: int) -> None:

@@ -230,7 +230,7 @@ class Options:
     top: int | None = _other(p.at_least(1), "K", "give the K likeliest classes (default: 1)")
     stream: bool = _other(p.switch, "", "carry a streaming model's state from each sample to the next (default: "
         "start each afresh)", False)
-    out: Path | None = _other(p.path, "FILE", "write the rows to a .csv, or the raw output to an .npy")
+    out: Path | None = _other(p.path, "PATH", "write rows to a .csv, raw output to an .npy, or masks to a folder")
     picture: Path | None = _other(p.path, "FILE.svg", "draw the arena here, tensor by tensor")
     inference: bool = _other(p.switch, "", "time inference instead of a training step", False)
     runs: int = _other(p.at_least(1), "N", "timed invocations, after the warm-up (default: 10)", 10)

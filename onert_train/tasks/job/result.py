@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -62,12 +62,12 @@ class Result:
 
 
 class Predictions(NamedTuple):
-    """A model's answers, which are computed as `rows` or `batches` is read."""
+    """A model's answers, which are computed as `rows`, `batches` or `masks` is read."""
 
     size: int
     name_of: Callable[[int], str]  # A sample's file, line or number.
     classes: Sequence[str]
     batches: Callable[[], Iterator[list[Array]]]  # The raw outputs, a few samples at a time.
-    rows: Callable[
-        [], Iterator[list[object]]
-    ]  # A header, and then the task's rows. Each starts with its sample.
+    # A header, and then the task's rows. Each starts with its sample.
+    rows: Callable[[], Iterator[list[object]]]
+    masks: Callable[[], Iterable[bytes]] = tuple  # A segmenter's answers, as PNG files of the images' sizes.

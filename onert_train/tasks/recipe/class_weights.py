@@ -2,18 +2,40 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from math import prod
 
 import numpy as np
 
 from onert_train.data import Dataset
+from onert_train.data.naming import listed
 from onert_train.ir import Array
+from onert_train.ir.errors import DataError
+from onert_train.ir.text import shortened
 from onert_train.losses import Loss
 from onert_train.model.model import Model
 from onert_train.ops.outputs import describe_output
+from onert_train.tasks.job.job import Job
 
 _RARE = 2  # Classes are weighed once one has so many times the samples of another.
 _HEAVIEST = 50  # Against the commonest class. A stray label must not outweigh a whole batch.
+_HEAVIEST_SOFTENED = 10
+
+Weighing = Callable[[Array], Array | None]  # From the count of each class.
+
+
+def choose_weights(job: Job, counted: Callable[[], Array], default: Weighing | None) -> Array | None:
+    """Follows `class_weights`, or else the task's `default`, and states the result. None weighs all alike."""
+    given = job.options.class_weights
+    if isinstance(given, tuple):
+        weights: Array | None = np.array(given)
+    else:
+        weigh = balanced_weights if given == "balanced" else default if given is None else None
+        weights = weigh(counted()) if weigh else None
+    if weights is not None:
+        shown = shortened(", ".join(f"{weight:.3g}" for weight in weights))
+        job.fact("", f"class weights {shown}", "`class_weights` changes them" * (given is None))
+    return weights
 
 
 def balanced_weights(counts: Array) -> Array:
@@ -24,10 +46,29 @@ def balanced_weights(counts: Array) -> Array:
 
 def rare_class_weights(counts: Array) -> Array | None:
     """Weighs the rare classes up, or returns None if there are none."""
-    if counts.max() < _RARE * counts[counts > 0].min():
-        return None
-    weights = np.where(counts > 0, np.minimum(counts.max() / np.maximum(counts, 1e-30), _HEAVIEST), 1)
+    return None if counts.max() < _RARE * counts[counts > 0].min() else _weights(counts, 1, _HEAVIEST)
+
+
+def softened_weights(counts: Array) -> Array | None:
+    """Goes half of the way. Mean IoU and AP count every class alike, but full balance would swell the small ones."""
+    return _weights(counts, 0.5, _HEAVIEST_SOFTENED) if counts.any() else None
+
+
+def _weights(counts: Array, power: float, heaviest: float) -> Array:
+    weights = np.where(
+        counts > 0, np.minimum((counts.max() / np.maximum(counts, 1e-30)) ** power, heaviest), 1
+    )
     return np.asarray(weights * counts.sum() / (weights @ counts))
+
+
+def refuse_absent(absent: Sequence[str], classes: int, noun: str) -> None:
+    """Refuses to export a model that has forgotten classes, which held-out data without them cannot show."""
+    if absent:
+        raise DataError(
+            f"the data has no {noun} of {len(absent):,} of the model's {classes:,} classes ({listed(absent, 5)}), "
+            f"so training would make it forget them, and no score would show that. Add {noun} of every class, or use "
+            "`new_head=True` for the data's classes alone; `force=True` goes on as it is."
+        )
 
 
 def has_one_class_each(model: Model, data: Dataset, loss: Loss) -> bool:

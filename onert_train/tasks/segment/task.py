@@ -7,19 +7,20 @@ from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from onert_train.adapt.heads import replace_head
 from onert_train.adapt.selectors import select_weights
 from onert_train.data import Dataset
-from onert_train.data.kinds import NoLabelError
+from onert_train.data.images.decoding import Frame, read_frame
+from onert_train.data.kinds import Inputs, NoLabelError
 from onert_train.data.masks.decoding import IGNORED
+from onert_train.data.masks.encoding import as_png
 from onert_train.data.masks.maps import ScoreMap
-from onert_train.data.masks.source import MaskLabels
+from onert_train.data.masks.source import MaskLabels, MaskPreprocessing
 from onert_train.data.matching import sized_for
-from onert_train.data.naming import listed
+from onert_train.data.preprocessing import Preprocessing
 from onert_train.ir import Array
 from onert_train.ir.errors import DataError, OptionError
 from onert_train.ir.text import shortened
@@ -29,10 +30,11 @@ from onert_train.model.model import Model
 from onert_train.ops.outputs import describe_output
 from onert_train.tasks.classify import with_more_classes
 from onert_train.tasks.detect.task import Detect
-from onert_train.tasks.job import optimizer, reading
+from onert_train.tasks.job import reading
 from onert_train.tasks.job.facts import state_inputs
 from onert_train.tasks.job.job import Job
-from onert_train.tasks.recipe.class_weights import balanced_weights
+from onert_train.tasks.job.optimizer import follows_recipe
+from onert_train.tasks.recipe.class_weights import choose_weights, refuse_absent, softened_weights
 from onert_train.tasks.segment.loss import PixelCrossentropy
 from onert_train.tasks.segment.probe import Probe
 from onert_train.tasks.task import DecidingScore, Recipe, Task
@@ -53,8 +55,9 @@ class Segment(Task):
 
     def fits(self, job: Job, model: Model) -> str:
         if job.purpose == "predict":
-            is_named = len(model.classes) == _scores(model).classes and isinstance(job.options.data, Path)
-            return "the output scores the classes of each pixel" * is_named
+            is_known = len(model.classes) == _scores(model).classes or "mask_values" in model.preprocessing
+            is_on_files = isinstance(job.options.data, Path)
+            return "the output scores the classes of each pixel" * (is_known and is_on_files)
         try:
             return "the images have masks" * _has_masks(job.once(reading.Files, model))
         except NoLabelError:
@@ -88,7 +91,7 @@ class Segment(Task):
         )
         ignored = f"{1 - shares.sum():.1%} of the pixels are ignored" * bool(counts.sum() < total)
         job.fact("Classes", shortened(", ".join(shown), 500), ignored)
-        if _follows_recipe(job) and "augment" not in job.options.given:
+        if follows_recipe(job) and "augment" not in job.options.given:
             found = _probe(job, model, data).symmetries(data)
             job.options = replace(job.options, augment=(*found, *_ALWAYS))
             how = ("neither mirrored nor turned", "mirrored, but not turned", "mirrored and turned")[
@@ -100,31 +103,16 @@ class Segment(Task):
     def check(self, job: Job, model: Model, train: Dataset) -> None:
         names = _names(model)
         absent = [names[at] for at in np.flatnonzero(_counts(train) == 0).tolist()]
-        if absent and job.options.pick("export", "save_adapter") and not job.options.new_head:
-            raise DataError(
-                f"the masks have no pixels of {len(absent)} of the model's {len(names)} classes ({listed(absent, 5)}), "
-                "so training would make it forget them, and no score would show that. Add masks with every class, or "
-                "use `new_head=True` for the data's classes alone; `force=True` goes on as it is."
-            )
+        if job.options.pick("export", "save_adapter") and not job.options.new_head:
+            refuse_absent(absent, len(names), "pixels")
 
     def losses(self, job: Job, model: Model, data: Dataset) -> Sequence[Loss]:
         options = job.options
         if options.loss:
             return super().losses(job, model, data)
-        weights: Any = None if options.class_weights == "none" else options.class_weights
-        if weights == "balanced":
-            weights = balanced_weights(_counts(data))
-        elif options.class_weights is None and _follows_recipe(job):
-            # Mean IoU counts every class alike, but full balance would swell the small ones.
-            weights = np.sqrt(balanced_weights(counts := _counts(data)))
-            weights *= counts.sum() / (weights @ counts)
         job.fact("Loss", "cross-entropy of each pixel")
-        if weights is not None:
-            job.fact(
-                "",
-                f"class weights {shortened(', '.join(f'{x:.3g}' for x in weights))}",
-                "`class_weights` sets them",
-            )
+        default = softened_weights if follows_recipe(job) else None
+        weights = choose_weights(job, partial(_counts, data), default)
         settings = options.pick("from_logits", "label_smoothing")
         return [PixelCrossentropy(class_weights=weights, ignore_label=IGNORED, **settings)]
 
@@ -157,6 +145,24 @@ class Segment(Task):
                 covered = np.bincount(mask.ravel(), minlength=len(names))
                 yield [next(samples), *(covered / mask.size).astype(np.float32)]
 
+    def masks(
+        self, job: Job, model: Model, inputs: Inputs, batches: Iterable[list[Array]]
+    ) -> Iterator[bytes]:
+        from onert_train.report.samples import colour
+
+        scores, layout = _scores(model), inputs.x[0].layout
+        assert layout
+        values = MaskPreprocessing.of(Preprocessing.parse(model.preprocessing)).mask_values or ()
+        values = values if len(values) == scores.classes else tuple(range(scores.classes))
+        resize = MaskPreprocessing.of(inputs.preprocessing).resize or "stretch"
+        palette = np.array(
+            [colour(values.index(x)) if x in values else (0, 0, 0) for x in range(IGNORED + 1)]
+        )
+        found = (mask for outputs in batches for mask in _masks(model, outputs[scores.output]))
+        for sample, mask in enumerate(found):
+            frame = read_frame(inputs.path_of(sample)) if inputs.path_of else Frame(*layout[:2], 1)
+            yield as_png(mask, values, frame, resize, palette)
+
 
 def _scores(model: Model) -> ScoreMap:
     if not (scores := ScoreMap.of(model)):
@@ -179,10 +185,6 @@ def _files(job: Job, model: Model) -> reading.Files:
             "images/1.jpg and masks/1.png, or give the masks' folder as `labels`."
         )
     return files
-
-
-def _follows_recipe(job: Job) -> bool:
-    return job.purpose == "train" and not optimizer.is_given(job.options)
 
 
 def _probe(job: Job, model: Model, data: Dataset) -> Probe:

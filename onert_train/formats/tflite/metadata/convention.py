@@ -25,6 +25,7 @@ from onert_train.model.metadata import (
     is_same,
     normalization,
     warn,
+    without_background,
 )
 from onert_train.ops.detection import post_process
 
@@ -113,6 +114,7 @@ class TFLiteMetadata(Convention):
             names = [name for file in label_files(tensor)[:1] for name in editor.lines(file)]
             while names and not names[-1] and not self.fits(len(names), at):
                 names.pop()
+            names = list(without_background(names, self.graph))
             if self.fits(len(names), at) and at not in self.new_heads:
                 found[at] = tuple(name or str(number) for number, name in enumerate(names))
         return found
