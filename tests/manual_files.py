@@ -1,5 +1,7 @@
 """Tiny models and data, under the names that the manual's examples use."""
 
+import json
+
 import numpy as np
 import onnx
 import onnx.parser
@@ -52,6 +54,18 @@ def write(folder):
     (folder / "readings.csv").write_text("\n".join(["subject,ax,ay,az,activity", *rows]))
     b = ot.Builder(seed=0)
     _train(b, b.input([1, 3]), readings, y, names, folder / "gestures.tflite")
+
+    (folder / "spots").mkdir()
+    for name, count in {"train": 200, "test": 30}.items():
+        lines = []
+        for at, (left, top) in enumerate(random.integers(2, 6, (count, 2)).tolist()):
+            image = random.integers(0, 16, (8, 8, 3), np.uint8)
+            image[top, left] = 255
+            Image.fromarray(image).save(folder / f"spots/{name}{at}.png")
+            lines.append(json.dumps({"file": f"{name}{at}.png", "point": [left, top]}))
+        (folder / f"spots/{name}.jsonl").write_text("\n".join(lines))
+    b = ot.Builder(seed=0)
+    b.finish(b.dense(b.flatten(b.input([1, 8, 8, 3])), 2)).write(folder / "locator.tflite")
 
     encoder = onnx.parser.parse_model(ENCODER)
     for name, rows in {"embeddings": 20, "query_kernel": 8, "value_kernel": 8}.items():

@@ -9,6 +9,9 @@ from PIL import Image, ImageOps
 
 import onert_train as ot
 from onert_train.data import find_classes, load_data
+from onert_train.data.annotations.boxes import move_boxes
+from onert_train.data.images.augmentation import augment
+from onert_train.data.view import ImageLayout
 
 NAMES = ("red", "green")
 WIDTH, HEIGHT = 120, 80
@@ -182,12 +185,27 @@ def test_boxes_follow_resizing_and_exif(tmp_path, resize, orientation, is_drawn_
     assert_on_objects(data)
 
 
-@pytest.mark.parametrize(("kinds", "pixels"), [("flip,shift,crop,colour", 1.5), ("flip,crop,rotate", 4)])
+@pytest.mark.parametrize(
+    ("kinds", "pixels"), [("flip,shift,crop,colour", 1.5), ("flip,crop,rotate", 4), ("turn", 1)]
+)
 def test_boxes_follow_augmentation(tmp_path, kinds, pixels):
     data, _ = load(make(tmp_path, "labelimg"), augment=kinds)
     assert not np.allclose(data.y[0].for_epoch(0, 0)[:], data.y[0][:])
     for epoch in range(12):
         assert_on_objects(data, epoch, pixels)
+
+
+def test_boxes_follow_quarter_turns():
+    layout, seen = ImageLayout(16, 16, 1, False), set()
+    for seed in range(40):
+        image, boxes = np.zeros((16, 16, 1), "float32"), np.float32([[0, 1 / 16, 3 / 16, 4 / 16, 9 / 16]])
+        image[1:4, 3:9] = 1
+        augment(layout, ("flip", "turn"), image, np.random.default_rng(seed))
+        move_boxes(layout, ("flip", "turn"), boxes, np.random.default_rng(seed))
+        y, x, _ = np.nonzero(image)
+        seen.add(found := (y.min(), x.min(), y.max() + 1, x.max() + 1))
+        np.testing.assert_allclose(boxes[0, 1:] * 16, found, atol=1e-4)
+    assert len(seen) == 8
 
 
 @pytest.mark.parametrize(

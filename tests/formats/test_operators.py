@@ -31,11 +31,19 @@ def sliced(begin, end, strides, **masks):
     return "STRIDED_SLICE", [CUBE, ints(*begin), ints(*end), ints(*strides)], options("StridedSlice", **masks)
 
 
+def volume(kind, *inputs, **fields):
+    return kind, list(inputs), options("Conv3D", strideD=2, strideH=1, strideW=2, **fields)
+
+
 def conv(w, bias, **fields):
     return "CONV_2D", [IMAGE, w, bias], options("Conv2D", **{"strideH": 1, "strideW": 1, **fields})
 
 
 ROWS = [
+    volume("CONV_3D", (1, 5, 4, 6, 2), normal(2, 3, 3, 2, 4), normal(4), fusedActivationFunction=1),
+    volume(
+        "CONV_3D_TRANSPOSE", ints(1, 6, 4, 7, 4), normal(2, 3, 3, 4, 2), (1, 3, 2, 3, 2), normal(4), padding=1
+    ),
     *[conv(normal(5, 3, 2, 4), normal(5), **window) for window in DILATED],
     conv(normal(6, 3, 3, 2), normal(6)),
     *[

@@ -1,12 +1,19 @@
 """Segmenters of several shapes, tuned on generated masks and judged by their stock runtimes."""
 
+import runpy
+import shutil
+import sys
+
 import numpy as np
 import pytest
 from PIL import Image
 
 import onert_train as ot
+from onert_train import cli
 from onert_train.data.images.augmentation import MOVES
+from onert_train.data.masks.decoding import COLOUR, Mask
 from onert_train.ir.errors import DataError, FileError
+from onert_train.tasks.table import allowed_tasks
 from tests.formats.onnx.files import graph, node, normal, save, stock
 from tests.formats.test_quantized_tflite import Quantizer
 from tests.formats.tflite_files import ints, options, run_litert
@@ -212,6 +219,53 @@ def test_masks_move_with_their_images(tmp_path):
     x, y = (side[0].for_epoch(0, 1)[:] for side in data)
     shown = np.abs(x.reshape(24, 8, 2, 8, 2, 1, 3).mean((2, 4)) - COLOURS).sum(-1).argmin(-1)
     assert (shown == y).mean() > 0.93 and (y == data.y[0][:]).mean() < 0.6
+
+
+@pytest.mark.parametrize(
+    ("values", "resize"),
+    [([0, 1, 2], "pad"), ([0, 300, 9], "stretch"), (["#1e28c8", 0, "#dc281e"], "pad"), ([4, 5, 6], "crop")],
+)
+def test_predict_writes_masks_that_lie_over_their_images(tmp_path, values, resize):
+    # Each pixel's class is its brightest channel.
+    nodes, kernel = [node("Conv", "x w", "y")], np.eye(3, dtype="float32")[[2, 0, 1], :, None, None]
+    path = save(tmp_path / "a.onnx", graph(nodes, {"x": (1, 3, 16, 16)}, {"y": (1, 3, 16, 16)}, w=kernel))
+    ot.load(path).with_preprocessing({"mask_values": values, "resize": resize}).write(tmp_path / "b.onnx")
+    truth = blocks(2)[:, :8].repeat(4, 1).repeat(4, 2)
+    data = shutil.make_archive(
+        tmp_path / "data", "zip", write(tmp_path / "data", truth, image="{}/a.png", mask="../{}.png")
+    )
+    words = ["predict", str(tmp_path / "b.onnx"), "--data", data, "--out", str(tmp_path / "found")]
+    assert cli.main(words) == 0
+
+    for at, classes in enumerate(truth):
+        wanted = np.array([COLOUR + int(x[1:], 16) if isinstance(x, str) else x for x in values])[classes]
+        if resize == "crop":
+            wanted[:, :16] = wanted[:, -16:] = 255
+        assert (Mask.read(tmp_path / f"found/{at}/a.png").values == wanted).mean() > 0.98
+    assert cli.main(words) != 0  # It could be the folder of the true masks.
+
+
+def test_a_classifiers_last_map_is_no_segmentation():
+    net = ot.Builder()
+    model = net.finish(
+        net.dense(net.flatten(net.conv2d(net.input([1, 16, 16, 3]), 8, 1)), 4, activation="softmax")
+    )
+    assert [[task.name for task in allowed_tasks(x)] for x in (model, plain(5))] == [
+        ["classify"],
+        ["segment", "regress"],
+    ]
+
+
+def test_the_recipe_runs(tmp_path, monkeypatch, capsys):
+    plain(5).with_preprocessing({"scale": 1 / 255}).write(tmp_path / "a.tflite")
+    paths = [
+        tmp_path / "a.tflite",
+        write(tmp_path / "train", blocks(12)),
+        write(tmp_path / "test", blocks(2, seed=1)),
+    ]
+    monkeypatch.setattr(sys, "argv", ["segment.py", *map(str, paths), str(tmp_path / "b.tflite")])
+    runpy.run_module("recipes.segment")
+    assert float(capsys.readouterr().out.split("Mean IoU: ")[-1].strip("%\n")) > 95
 
 
 def test_padding_is_ignored(tmp_path):

@@ -1,14 +1,18 @@
 """SSD detectors, judged by LiteRT's own post-processing."""
 
+import shutil
 import zipfile
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from PIL import Image
 
 import onert_train as ot
+from onert_train.formats.tflite.metadata.archive import ARCHIVE, zipped
 from onert_train.ir.errors import DataError, UnsupportedError
 from onert_train.metrics.detection import AveragePrecision
+from onert_train.tasks.table import allowed_tasks
 from tests.formats.tflite_files import assert_runs_like_litert, normal, run_litert, small_network
 from tests.tasks.ssd_files import SIDE, mediapipe_ssd, squares, ssd
 
@@ -41,6 +45,26 @@ def test_a_class_that_stays_keeps_its_detections(tmp_path):
     assert (classes == 2).sum() == 3
     assert new[2][new[1] == 0].max() < 0.02
     assert ot.add_classes(model, ["elk"]).classes == ("owl", "Fox", "elk")
+
+
+def test_a_label_files_background_line_is_no_class(tmp_path):
+    model = ot.load(ssd(tmp_path / "ssd.tflite")).with_classes(["???", "cat", "dog", "fox"])
+    assert model.classes == ("cat", "dog", "fox")
+    assert [task.name for task in allowed_tasks(model)] == ["detect"]
+
+    model.with_preprocessing({"scale": 1 / 255}).write(tmp_path / "named.tflite")
+    named = ot.load(tmp_path / "named.tflite").file.convention
+    entries = {**named.entries, ARCHIVE: zipped({"labels.txt": b"background\ncat\ndog\nfox\n"})}
+    assert replace(named, entries=entries).read().classes == ("cat", "dog", "fox")
+
+
+def test_boxes_are_in_the_pixels_of_zipped_images(tmp_path):
+    source, _ = ssd(tmp_path / "ssd.tflite"), squares(tmp_path / "images", 2)
+    archive = shutil.make_archive(tmp_path / "images", "zip", tmp_path / "images")
+    ours, theirs = (
+        ot.predict(source, x, top=1, scale=1 / 255, **QUICK).rows() for x in (archive, tmp_path / "images")
+    )
+    assert [row[1:] for row in ours] == [row[1:] for row in theirs]
 
 
 def litert_ap50(path, truth, scheme, order):

@@ -1,5 +1,7 @@
 import csv
 import json
+import runpy
+import sys
 from itertools import product
 
 import numpy as np
@@ -269,3 +271,12 @@ def test_wordpiece_follows_the_applications():
     tokenizer = from_vocabulary(Vocabulary("wordpiece", "\r\n".join(pieces).encode(), "", ()))
     assert tokenizer.encode(["PLAYing! É zz中"], 16)[0].ids == [2, 4, 5, 6, 7, 1, 9, 3]
     assert tokenizer.encode(["play play play"], 4)[0] == ([2, 4, 4, 3], [0] * 4, True)
+
+
+def test_the_search_recipe_runs(files, tmp_path, monkeypatch):
+    names = ("encoder.onnx", "tokenizer.json", "train.csv")
+    monkeypatch.setattr(sys, "argv", ["search.py", *(str(files / name) for name in names)])
+    monkeypatch.chdir(tmp_path)
+    runpy.run_module("recipes.search", run_name="__main__")
+    before, after = (vectors_in_onnxruntime(files, x) for x in (files / "encoder.onnx", "tuned.onnx"))
+    assert neighbour_accuracy(after) > neighbour_accuracy(before) + 0.2

@@ -36,9 +36,7 @@ FLAGS = Flags(
     "onert-train predict MODEL --data PATH [--top K] [--out PATH] [options]",
     [*PREDICT, "out"],
     required=["data"],
-    help={
-        "data": "an image or sound, or a folder of them; a table or workbook; an .npz, .npy or IDX file; or a zip of those"
-    },
+    help={"data": "images or sounds; a table or workbook; an .npz, .npy or IDX file; or a zip of those"},
 )
 
 

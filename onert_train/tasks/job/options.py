@@ -302,5 +302,5 @@ def _checked(name: str, value: object) -> Any:
 _READING = names_in("model", "data", "preprocessing", "tables")
 FINETUNE = tuple(name for name, option in TABLE.items() if option.group != "this command")
 EVALUATE = (*_READING, *names_in("loss", "runtime"), "adapter", "class_names", "metrics", "batch_size")
-PREDICT = (*(name for name in _READING if name != "labels"), "outputs", "adapter", "top", "stream",
-    "backends", "memory_limit")
+PREDICT = (*(name for name in _READING if name != "labels"), "adapter", "outputs", "top", "stream",
+           "backends", "threads", "memory_limit")
