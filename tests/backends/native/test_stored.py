@@ -69,9 +69,9 @@ def test_every_storage_type():
 def test_a_weight_of_several_spans_with_post_ops(monkeypatch, threads):
     monkeypatch.setattr(stored, "SPAN_BYTES", 1)
     case = Case(blocks("Q5_0", 263, 96))
-    for count in (1, 8, 13):
-        case.multiply(count, True, post_ops=True)
-        case.multiply(count, False, post_ops=True)
+    for count in (1, 8, 11, 13):
+        for transposed in (True, False):
+            case.multiply(count, transposed, post_ops=count < 13)
     case.gather(np.array([262, 0, 128, 127], np.int64))
     case.check(threads)
 

@@ -7,10 +7,12 @@
 #include "indexing.h"
 
 enum { STORED_SCALES = KEEP + 1, STORED_ZERO_POINTS, STORED_LIVE };
-/* A panel is as wide as a tile of six rows. A strip holds whole panels and whole units. */
+/* A panel is as wide as a tile of DENSE_ROWS. A strip holds whole panels and whole units. */
 enum { STORED_WIDTH = (REGISTERS == 32 ? 4 : 2) * LANES, STORED_STRIP = STORED_WIDTH > UNIT ? STORED_WIDTH : UNIT };
 enum { STORED_DEPTH = SMALL_STACK ? UNIT : STORED_STRIP > UNIT ? 128 : 256, STORED_ROWS = SMALL_STACK ? 48 : 384 };
-enum { FEW_ROWS = 8, QUAD = 4 };
+/* An odd number of cache lines, so that the rows of one panel in a strip use all the sets of the cache. */
+enum { STRIP_STRIDE = STORED_STRIP + (STORED_WIDTH < UNIT ? CACHE_LINE : 0) };
+enum { DENSE_ROWS = 6, FEW_ROWS = 8, QUAD = 4 };
 
 struct stored_parameters {
   struct post_op_parameters post_ops;
@@ -73,10 +75,45 @@ static void start_block(struct dense_block *d, isize row, isize rows, isize a_st
                             .b_depth = d->b_depth, .rows = rows, .next = &d->nothing};
 }
 
-INLINE void multiply_panel(struct block *block, const float *panel, isize column, isize columns) {
+/* gemm.h's tile for the usual case, which needs no tables of depths. */
+INLINE void dense_tile(const struct block *block, isize row, const int rows, const int stride) {
+  const int vectors = STORED_WIDTH / LANES;
+  const struct post_ops *f = &block->post_ops;
+  const f32 *a[MAX_TILE_ROWS], *panel = block->b;
+  vf32 sums[MAX_TILE_ROWS][TILE_VECTORS];
+  UNROLL for (int i = 0; i < rows; i++) {
+    a[i] = block->a + block->a_rows[row + i] + block->depth;
+    __asm__("" : "+r"(a[i]));
+    UNROLL for (int j = 0; j < STORED_WIDTH; j += CACHE_LINE) {
+      prefetch(f->addend ? f->addend : f->out, block->origin + block->out_rows[row + i] + j);
+    }
+  }
+  EACH_ACCUMULATOR sums[i][j] = splat(0);
+  /* The rows of a are too short for the hardware to see streams in them. After its own, a tile asks for the next's. */
+  const isize distance = 2 * CACHE_LINE, to_next = DENSE_ROWS * (block->a_rows[1] - block->a_rows[0]) - block->depth;
+  for (isize k = -block->depth; k != 0;) {
+    isize ahead = k + distance + (k + distance < 0 ? 0 : to_next), stop = k + CACHE_LINE;
+    UNROLL for (int i = 0; i < rows; i++) prefetch(a[i], ahead);
+    /* Unrolled, it spills accumulators. */
+    PRAGMA(GCC unroll 1) for (; k != stop; k++, panel += stride) multiply_add(sums, a, k, panel, rows, vectors);
+  }
+  isize at[MAX_TILE_ROWS];
+  UNROLL for (int i = 0; i < rows; i++) at[i] = block->origin + block->out_rows[row + i];
+  if (f->addend) EACH_ACCUMULATOR sums[i][j] += load(f->addend + at[i] + j * LANES);
+  float *out = f->out;
+  EACH_ACCUMULATOR store(out + at[i] + j * LANES, sums[i][j]);
+}
+
+INLINE void multiply_panel(struct block *block, const float *panel, const int stride, isize column,
+                           isize columns) {
+  const struct post_ops *f = &block->post_ops;
   block->b = panel;
   block->origin = block->channel = column;
-  if (columns % LANES) {
+  if (columns == STORED_WIDTH && block->depth % CACHE_LINE == 0 && !f->bias && !f->clips && !f->mask) {
+    isize row = 0;
+    for (; block->rows - row > 4; row += DENSE_ROWS) dense_tile(block, row, DENSE_ROWS, stride);
+    if (block->rows > row) dense_tile(block, row, 4, stride);
+  } else if (columns % LANES) {
     multiply_through_spill(block, columns, 0);
   } else {
     multiply_block(block, columns);
@@ -163,7 +200,7 @@ static void stored_matmul_transposed_kernel(const struct call *call) {
       for (isize j = own.first; j < own.end; j += STORED_WIDTH) {
         isize columns = lesser(STORED_WIDTH, own.end - j);
         decode_transposed(&m, panel, j, columns, k, d.block.depth);
-        multiply_panel(&d.block, panel, j - p->first, columns);
+        multiply_panel(&d.block, panel, STORED_WIDTH, j - p->first, columns);
       }
     }
   }
@@ -177,19 +214,22 @@ static void stored_matmul_kernel(const struct call *call) {
   isize rows = live_rows(call), block_depth = even_depth(p->span_end - p->span_first);
   if (rows <= 0) return;
   struct dense_block d;
-  _Alignas(64) float strip[STORED_DEPTH * STORED_STRIP];
+  _Alignas(64) float strip[STORED_DEPTH * STRIP_STRIDE];
   isize block_rows = divide_up(rows, divide_up(rows, STORED_ROWS));
   for (isize row = 0; row < rows; row += block_rows) {
-    start_block(&d, row, lesser(block_rows, rows - row), p->end - p->first, m.layout.columns, STORED_STRIP);
+    start_block(&d, row, lesser(block_rows, rows - row), p->end - p->first, m.layout.columns, STRIP_STRIDE);
     for (isize k = p->span_first; k < p->span_end; k += block_depth) {
       isize depth = d.block.depth = lesser(block_depth, p->span_end - k);
       d.block.a = call->tensors[A] + k - p->first;
       d.block.post_ops = post_ops_for_part(post_ops_of(call), k == p->first, k + depth == p->end);
       for (isize column = own.first; column < own.end; column += STORED_STRIP) {
         isize columns = lesser(STORED_STRIP, own.end - column);
-        decode_piece(&m, (struct piece){strip, STORED_STRIP, k, depth, column, columns});
+        /* Each strip asks for its share of the next block's rows. */
+        isize breadth = own.end - own.first, ahead = divide_up(depth * STORED_STRIP, breadth);
+        prefetch_piece(&m, k + depth + (column - own.first) / STORED_STRIP * ahead, ahead, own.first, breadth);
+        decode_piece(&m, (struct piece){strip, STRIP_STRIDE, k, depth, column, columns});
         for (isize j = 0; j < columns; j += STORED_WIDTH) {
-          multiply_panel(&d.block, strip + j, column + j, lesser(STORED_WIDTH, columns - j));
+          multiply_panel(&d.block, strip + j, STRIP_STRIDE, column + j, lesser(STORED_WIDTH, columns - j));
         }
       }
     }
