@@ -17,7 +17,7 @@ from onert_train.ops.storage_types import STORAGE_TYPES
 
 @dataclass(frozen=True)
 class Decode(Differentiable):
-    """(bytes, [scales, [zero points]]): the float32 [rows, columns] that uint8 [rows, row bytes] stands for.
+    """(bytes, [scales, [zero points]]): the float32 [rows, columns] that a matrix of stored rows stands for.
 
     Only an affine type has the other inputs, and gives (integer - zero point) * scale. Each of their elements
     serves a `group` of so many rows and columns. `zero_point` applies if there is no tensor of them.
@@ -35,7 +35,7 @@ class Decode(Differentiable):
         if (storage := STORAGE_TYPES.get(self.storage)) is None:
             raise ShapeError(f"there is no storage type {self.storage}; there are {', '.join(STORAGE_TYPES)}")
         row_bytes = storage.row_bytes(self.columns)
-        if data.dtype != np.uint8 or data.rank != 2 or not 0 < row_bytes <= data.shape[1]:
+        if data.rank != 2 or not 0 < row_bytes <= data.shape[1] * data.dtype.itemsize:
             raise ShapeError(f"{data} does not hold rows of {self.columns} numbers in {self.storage}")
         if len(parameters) not in ((1, 2) if storage.is_affine else (0,)):
             raise ShapeError(
@@ -46,7 +46,7 @@ class Decode(Differentiable):
         shape = (data.shape[0], self.columns)
         groups = tuple(map(ceil_div, shape, self.group))
         for x in parameters:
-            if x.shape != groups:
+            if (x.shape or (1, 1)) != groups:
                 raise ShapeError(f"the scales and zero points must have the shape {list(groups)}, not {x}")
         return TensorType(FLOAT32, shape)
 
@@ -56,11 +56,12 @@ class Decode(Differentiable):
     def rows(self, data: Array, *parameters: Array, start: int = 0, stop: int | None = None) -> Array:
         """Decodes a range of the rows."""
         storage, (height, width) = STORAGE_TYPES[self.storage], self.group
-        values = storage.decode(data[start:stop, : storage.row_bytes(self.columns)])[:, : self.columns]
+        blocks = data[start:stop].view(np.uint8)[:, : storage.row_bytes(self.columns)]
+        values = storage.decode(blocks)[:, : self.columns]
         if not parameters:
             return values
         rows, columns = np.arange(start, start + len(values)) // height, np.arange(self.columns) // width
-        scales, *zero_points = (x[rows].astype(FLOAT32)[:, columns] for x in parameters)
+        scales, *zero_points = (np.atleast_2d(x)[rows].astype(FLOAT32)[:, columns] for x in parameters)
         return np.asarray((values - (zero_points[0] if zero_points else self.zero_point)) * scales)
 
 

@@ -11,12 +11,13 @@ import numpy as np
 
 from onert_train.backends.native.commands import Command, Site, Tensor, integers, lowers, reals
 from onert_train.backends.native.fused import UNFUSED
-from onert_train.backends.native.gemm import MULTIPLY_ADDS_PER_MOVE
+from onert_train.backends.native.gemm import CACHED_SIZE, MULTIPLY_ADDS_PER_MOVE
 from onert_train.backends.native.scalars import ELEMENTS
 from onert_train.ir import FLOAT32, DType, Graph, Op, Operation, TensorType
 from onert_train.ir.types import ceil_div
 from onert_train.ops.indexing import Gather
 from onert_train.ops.matmul import MatMul
+from onert_train.ops.quantization import Dequantize
 from onert_train.ops.rewriting import Match, Rewriter
 from onert_train.ops.storage_types import STORAGE_TYPES
 from onert_train.ops.stored import Decode
@@ -68,8 +69,24 @@ def stored_inputs(graph: Graph, weight: int) -> tuple[Decode, tuple[int, ...]] |
     maker = graph.definition(weight)
     while maker and maker.op.is_view and graph.types(maker.inputs[:1]) == graph.types(maker.outputs):
         maker = graph.definition(maker.inputs[0])
-    if maker and isinstance(maker.op, Decode) and maker.backend == "native":
-        return maker.op, maker.inputs
+    if maker is None or maker.backend != "native":
+        return None
+    if isinstance(maker.op, Dequantize):
+        return _as_decode(graph, maker.inputs)
+    return (maker.op, maker.inputs) if isinstance(maker.op, Decode) else None
+
+
+def _as_decode(graph: Graph, inputs: tuple[int, ...]) -> tuple[Decode, tuple[int, ...]] | None:
+    """Restates the Dequantize of a frozen 8-bit or float16 matrix whose floats would not stay in the cache."""
+    data, scale, zero_point = (graph.operands[x].data for x in inputs)
+    if data is None or scale is None or zero_point is None or data.ndim != 2 or data.size < CACHED_SIZE:
+        return None
+    storage, (rows, columns) = PARAMETER_TYPES.get(data.dtype), data.shape
+    if storage == "F16" and (scale == 1).all() and not zero_point.any():
+        return Decode(storage, columns), inputs[:1]
+    if storage in ("I8", "U8") and scale.ndim in (0, 2):
+        height, width = scale.shape or (1, 1)
+        return Decode(storage, columns, (rows // height, columns // width)), inputs
     return None
 
 
@@ -99,10 +116,10 @@ class Matrix(NamedTuple):
 
     @staticmethod
     def of(
-        decode: Decode, operands: Sequence[int], dtypes: Sequence[DType], rows: int, row_bytes: int = 0
+        decode: Decode, operands: Sequence[int], dtypes: Sequence[DType], rows: int, length: int = 0
     ) -> Matrix:
-        """Describes a weight. `row_bytes` is needed only if padding follows a row's last block."""
-        row_bytes = row_bytes or STORAGE_TYPES[decode.storage].row_bytes(decode.columns)
+        """Describes a weight. `length`, the elements in a stored row, is needed only if they include padding."""
+        row_bytes = length * dtypes[0].itemsize or STORAGE_TYPES[decode.storage].row_bytes(decode.columns)
         return Matrix(decode, operands, dtypes, rows, row_bytes)
 
     def commands(

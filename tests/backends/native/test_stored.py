@@ -10,7 +10,9 @@ from onert_train.ir.errors import DataError
 from onert_train.ops.elementwise import BiasAdd, Clip
 from onert_train.ops.indexing import Gather
 from onert_train.ops.matmul import MatMul
+from onert_train.ops.quantization import Dequantize
 from onert_train.ops.value import Tracer
+from tests.ops.case import Sample, given, integers, normal
 from tests.ops.rows.stored import blocks, decoded, of_each_type
 from tests.support import run_graph
 
@@ -23,7 +25,9 @@ class Case:
     def __init__(self, sample):
         self.tracer, self.random, arrays = Tracer(), np.random.default_rng(0), sample.arrays()
         (self.weight,) = self.tracer.emit(sample.op, *map(self.tracer.constant, arrays))
-        self.real = decoded(sample.op, *arrays).astype(np.float64)
+        is_affine = isinstance(sample.op, Dequantize)
+        real = (arrays[0] - arrays[2]) * arrays[1] if is_affine else decoded(sample.op, *arrays)
+        self.real = real.astype(np.float64)
         self.inputs, self.outputs, self.expected = [], [], []
 
     def input(self, array):
@@ -54,6 +58,7 @@ class Case:
 @pytest.fixture(autouse=True)
 def never_decode_whole(monkeypatch):
     monkeypatch.setitem(LOWERINGS, stored.Decode, None)
+    monkeypatch.setitem(LOWERINGS, Dequantize, None)
 
 
 def test_every_storage_type():
@@ -81,6 +86,18 @@ def test_several_blocks_of_rows_and_of_depth():
         case = Case(blocks("F16", rows, columns))
         case.multiply(count, True, post_ops=True)
         case.multiply(count, False, post_ops=True)
+        case.check(threads=1)
+
+
+def test_frozen_int8_and_float16_kernels_are_read_in_the_same_way(monkeypatch):
+    monkeypatch.setattr(stored, "CACHED_SIZE", 1)
+    samples = [Sample(Dequantize(), normal(9, 37, dtype="float16"), given(1), given(0))]
+    for dtype, shape in (("int8", ()), ("uint8", (9, 1)), ("int8", (1, 37))):
+        data = integers(9, 37, low=np.iinfo(dtype).min, high=np.iinfo(dtype).max, dtype=dtype)
+        samples.append(Sample(Dequantize(), data, normal(*shape), integers(*shape, dtype="float32")))
+    for case in map(Case, samples):
+        case.multiply(10, True)
+        case.multiply(10, False)
         case.check(threads=1)
 
 

@@ -139,31 +139,31 @@ INLINE void decode_unit(const enum storage storage, float *to, const uint8_t *p,
       break;
     case AS_Q5_1:
       DECODED(splat_half(p) * to_floats(split_nibbles(p + 8, i) | (~is_clear(p + 4, i) & 16)) +
-                  splat_half(p + 2));
+              splat_half(p + 2));
       break;
     case AS_IQ4_NL: DECODED(splat_half(p) * nonlinear_levels(split_nibbles(p + 2, i))); break;
     case AS_Q2_K:
       DECODED(splat_half(p + 80) * (float)(p[2 * u + i / 16] & 15) *
-                      to_floats(bit_field(p + 16 + u / 4 * 32 + i, u % 4 * 2, 2)) -
-                  splat_half(p + 82) * (float)(p[2 * u + i / 16] >> 4));
+                  to_floats(bit_field(p + 16 + u / 4 * 32 + i, u % 4 * 2, 2)) -
+              splat_half(p + 82) * (float)(p[2 * u + i / 16] >> 4));
       break;
     case AS_Q3_K:
       DECODED(splat_half(p + 108) * q3_k_scale(p, 2 * u + i / 16) *
-                  to_floats(bit_field(p + 32 + u / 4 * 32 + i, u % 4 * 2, 2) + 4 * bit_field(p + i, u, 1) - 4));
+              to_floats(bit_field(p + 32 + u / 4 * 32 + i, u % 4 * 2, 2) + 4 * bit_field(p + i, u, 1) - 4));
       break;
     case AS_Q4_K:
     case AS_Q5_K: {
       vf32 scale = splat_half(p) * six_bits(p, u, 0), minimum = splat_half(p + 2) * six_bits(p, u, 1);
       const uint8_t *low = p + (storage == AS_Q5_K ? 48 : 16) + u / 2 * 32;
       DECODED(scale * to_floats(bit_field(low + i, u % 2 * 4, 4) +
-                                    (storage == AS_Q5_K ? 16 : 0) * bit_field(p + 16 + i, u, 1)) -
-                  minimum);
+                                (storage == AS_Q5_K ? 16 : 0) * bit_field(p + 16 + i, u, 1)) -
+              minimum);
       break;
     }
     case AS_Q6_K:
       DECODED(splat_half(p + 208) * (float)(int8_t)p[192 + 2 * u + i / 16] *
-                  to_floats(bit_field(p + u / 4 * 64 + u % 2 * 32 + i, u / 2 % 2 * 4, 4) +
-                            16 * bit_field(p + 128 + u / 4 * 32 + i, u % 4 * 2, 2) - 32));
+              to_floats(bit_field(p + u / 4 * 64 + u % 2 * 32 + i, u / 2 % 2 * 4, 4) +
+                        16 * bit_field(p + 128 + u / 4 * 32 + i, u % 4 * 2, 2) - 32));
       break;
     default: {
       int scale = (p[4 + u / 2] >> u % 2 * 4 & 15) + 16 * (p[2 + u / 4] >> u % 4 * 2 & 3) - 32;
@@ -233,7 +233,11 @@ INLINE vf32 splat_parameter(int64_t storage, const uint8_t *p, isize at) {
 
 INLINE vf32 load_parameters(int64_t storage, const uint8_t *p, isize at, isize n) {
   if (storage == AS_F32) return load_first((const f32 *)p + at, n);
-  return load_stored(p, storage == AS_F16 ? STORED_FLOAT16 : storage == AS_I8 ? STORED_INT8 : STORED_UINT8, at, n);
+  return load_stored(p,
+                     storage == AS_F16  ? STORED_FLOAT16
+                     : storage == AS_I8 ? STORED_INT8
+                                        : STORED_UINT8,
+                     at, n);
 }
 
 NOINLINE void apply_scales(const struct matrix *matrix, const struct piece *piece) {
@@ -244,7 +248,8 @@ NOINLINE void apply_scales(const struct matrix *matrix, const struct piece *piec
   vf32 zero = splat((float)l.zero_point);
   for (isize row = 0; row < piece->rows; row++) {
     float *to = piece->to + row * piece->to_stride;
-    isize group = (l.group_rows == 1 ? piece->row + row : (piece->row + row) / l.group_rows) * l.groups_in_row;
+    isize group =
+        (l.group_rows == 1 ? piece->row + row : (piece->row + row) / l.group_rows) * l.groups_in_row;
     group += first_group;
     if (l.group_columns == 1) {
       FOR_VECTORS(i, n, 0, columns, {
@@ -256,7 +261,8 @@ NOINLINE void apply_scales(const struct matrix *matrix, const struct piece *piec
     for (isize first = 0, end = first_end; first < columns; first = end, end += l.group_columns, group++) {
       vf32 scale = splat_parameter(l.scale_storage, m.scales, group);
       if (m.zero_points) zero = splat_parameter(l.zero_point_storage, m.zero_points, group);
-      FOR_VECTORS(i, n, first, lesser(end, columns), store_first(to + i, (load_first(to + i, n) - zero) * scale, n));
+      FOR_VECTORS(i, n, first, lesser(end, columns),
+                  store_first(to + i, (load_first(to + i, n) - zero) * scale, n));
     }
   }
 }

@@ -1,6 +1,7 @@
 /* Matmuls and lookups on a stored weight, which is decoded a panel at a time and never held as floats.
  *
- * A command covers a span of the weight's rows, so that their pages can be evicted before the next is read. */
+ * A command covers a span of the weight's rows, so that their pages can be evicted before the next is read.
+ */
 #pragma once
 #include "decoders.h"
 #include "gemm.h"
@@ -8,8 +9,16 @@
 
 enum { STORED_SCALES = KEEP + 1, STORED_ZERO_POINTS, STORED_LIVE };
 /* A panel is as wide as a tile of DENSE_ROWS. A strip holds whole panels and whole units. */
-enum { STORED_WIDTH = (REGISTERS == 32 ? 4 : 2) * LANES, STORED_STRIP = STORED_WIDTH > UNIT ? STORED_WIDTH : UNIT };
-enum { STORED_DEPTH = SMALL_STACK ? UNIT : STORED_STRIP > UNIT ? 128 : 256, STORED_ROWS = SMALL_STACK ? 48 : 384 };
+enum {
+  STORED_WIDTH = (REGISTERS == 32 ? 4 : 2) * LANES,
+  STORED_STRIP = STORED_WIDTH > UNIT ? STORED_WIDTH : UNIT
+};
+enum {
+  STORED_DEPTH = SMALL_STACK ? UNIT
+  : STORED_STRIP > UNIT      ? 128
+                             : 256,
+  STORED_ROWS = SMALL_STACK ? 48 : 384
+};
 /* An odd number of cache lines, so that the rows of one panel in a strip use all the sets of the cache. */
 enum { STRIP_STRIDE = STORED_STRIP + (STORED_WIDTH < UNIT ? CACHE_LINE : 0) };
 enum { DENSE_ROWS = 6, FEW_ROWS = 8, QUAD = 4 };
@@ -25,7 +34,8 @@ struct stored_parameters {
 
 INLINE struct matrix matrix_of(const struct call *call) {
   const struct stored_parameters *p = call->parameters;
-  return (struct matrix){p->layout, (const void *)call->tensors[B], (const void *)call->tensors[STORED_SCALES],
+  return (struct matrix){p->layout, (const void *)call->tensors[B],
+                         (const void *)call->tensors[STORED_SCALES],
                          (const void *)call->tensors[STORED_ZERO_POINTS]};
 }
 
@@ -71,8 +81,12 @@ static void start_block(struct dense_block *d, isize row, isize rows, isize a_st
   }
   for (isize k = 0; k < STORED_DEPTH; k++) d->a_depth[k] = k, d->b_depth[k] = k * panel_stride;
   d->nothing.left = 0;
-  d->block = (struct block){.a_rows = d->a_rows, .out_rows = d->out_rows, .a_depth = d->a_depth,
-                            .b_depth = d->b_depth, .rows = rows, .next = &d->nothing};
+  d->block = (struct block){.a_rows = d->a_rows,
+                            .out_rows = d->out_rows,
+                            .a_depth = d->a_depth,
+                            .b_depth = d->b_depth,
+                            .rows = rows,
+                            .next = &d->nothing};
 }
 
 /* gemm.h's tile for the usual case, which needs no tables of depths. */
@@ -89,13 +103,16 @@ INLINE void dense_tile(const struct block *block, isize row, const int rows, con
     }
   }
   EACH_ACCUMULATOR sums[i][j] = splat(0);
-  /* The rows of a are too short for the hardware to see streams in them. After its own, a tile asks for the next's. */
-  const isize distance = 2 * CACHE_LINE, to_next = DENSE_ROWS * (block->a_rows[1] - block->a_rows[0]) - block->depth;
+  /* The rows of a are too short for the hardware to see streams in them. After its own, a tile asks for the
+   * next's. */
+  const isize distance = 2 * CACHE_LINE,
+              to_next = DENSE_ROWS * (block->a_rows[1] - block->a_rows[0]) - block->depth;
   for (isize k = -block->depth; k != 0;) {
     isize ahead = k + distance + (k + distance < 0 ? 0 : to_next), stop = k + CACHE_LINE;
     UNROLL for (int i = 0; i < rows; i++) prefetch(a[i], ahead);
     /* Unrolled, it spills accumulators. */
-    PRAGMA(GCC unroll 1) for (; k != stop; k++, panel += stride) multiply_add(sums, a, k, panel, rows, vectors);
+    PRAGMA(GCC unroll 1)
+    for (; k != stop; k++, panel += stride) multiply_add(sums, a, k, panel, rows, vectors);
   }
   isize at[MAX_TILE_ROWS];
   UNROLL for (int i = 0; i < rows; i++) at[i] = block->origin + block->out_rows[row + i];
@@ -128,7 +145,8 @@ INLINE void decode_quad(const struct matrix *m, float *to, isize row, isize rows
 }
 
 /* Decodes rows of the weight into the columns of a panel. */
-NOINLINE void decode_transposed(const struct matrix *m, float *panel, isize row, isize rows, isize k, isize depth) {
+NOINLINE void decode_transposed(const struct matrix *m, float *panel, isize row, isize rows, isize k,
+                                isize depth) {
   _Alignas(64) float quad_rows[QUAD * STORED_DEPTH];
   const isize starts[QUAD] = {0, STORED_DEPTH, 2 * STORED_DEPTH, 3 * STORED_DEPTH};
   for (isize j = 0; j < divide_up(rows, LANES) * LANES; j += QUAD) {
@@ -146,7 +164,8 @@ INLINE void add_dot_products(vf32 (*totals)[QUAD], const f32 *a, isize a_stride,
   vf32 sums[2][QUAD];
   EACH_ACCUMULATOR sums[i][j] = totals[i][j];
   FOR_VECTORS(k, n, 0, depth, {
-    EACH_ACCUMULATOR sums[i][j] += load_first(a + i * a_stride + k, n) * load_first(quad_rows + j * STORED_DEPTH + k, n);
+    EACH_ACCUMULATOR sums[i][j] +=
+        load_first(a + i * a_stride + k, n) * load_first(quad_rows + j * STORED_DEPTH + k, n);
   });
   EACH_ACCUMULATOR totals[i][j] = sums[i][j];
 }
@@ -226,7 +245,8 @@ static void stored_matmul_kernel(const struct call *call) {
         isize columns = lesser(STORED_STRIP, own.end - column);
         /* Each strip asks for its share of the next block's rows. */
         isize breadth = own.end - own.first, ahead = divide_up(depth * STORED_STRIP, breadth);
-        prefetch_piece(&m, k + depth + (column - own.first) / STORED_STRIP * ahead, ahead, own.first, breadth);
+        prefetch_piece(&m, k + depth + (column - own.first) / STORED_STRIP * ahead, ahead, own.first,
+                       breadth);
         decode_piece(&m, (struct piece){strip, STRIP_STRIDE, k, depth, column, columns});
         for (isize j = 0; j < columns; j += STORED_WIDTH) {
           multiply_panel(&d.block, strip + j, STRIP_STRIDE, column + j, lesser(STORED_WIDTH, columns - j));
