@@ -25,13 +25,15 @@ def load(
     *,
     signature: str | None = None,
     shapes: Sequence[Sequence[int]] | None = None,
+    cache: bool = True,
 ) -> Model:
     """Reads a .tflite, .circle or .onnx file, or an nnpackage. Its weights are mapped, not copied.
 
     `signature` names the entry point of a file that has several; the default is the first.
     `shapes`, one for each input, are those at which a model with dynamic dimensions is described and its weights found.
+    Without `cache`, an ONNX decoder starts from an empty KV cache, which is none of its inputs and outputs.
     """
-    model = _read(as_path(path), signature)
+    model = _read(as_path(path), signature, cache)
     paths = tuple(Path(os.path.realpath(each)) for each in (path, *model.file.paths))
     model = replace(model, file=model.file._replace(paths=paths, signature=signature))
     if shapes is not None:
@@ -41,16 +43,16 @@ def load(
 
 def load_export(path: Path, like: Model) -> Model:
     """Opens an export of `like`, with the same entry point, input shapes and outputs."""
-    model = load(path, signature=like.file.signature, shapes=like.traced_shapes)
+    model = load(path, signature=like.file.signature, shapes=like.traced_shapes, cache=like.file.cache)
     for outputs in like.changes.redirections:
         model = model.with_outputs(outputs)
     return model
 
 
-def _read(path: Path, signature: str | None) -> Model:
+def _read(path: Path, signature: str | None, cache: bool) -> Model:
     # `Path.is_dir` raises for some bad paths, which `map_file` explains.
     if not os.path.isdir(path) and not is_zipped_package(data := map_file(path), path):  # noqa: PTH112
-        return read_file(data, path, evaluate, signature)
+        return read_file(data, path, evaluate, signature, cache)
     from onert_train.formats.nnpackage.reader import read_package
 
     return read_package(path, evaluate, signature)

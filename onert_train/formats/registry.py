@@ -19,13 +19,14 @@ class Format(NamedTuple):
     start: bytes  # A pattern for the file's first bytes.
     has_magic: bool = True  # If not, `start` only describes most files, and the suffix counts too.
     has_signatures: bool = False  # `read` also takes the name of one.
+    has_cache: bool = False  # `read` also takes `cache`.
 
 
 FORMATS = (
     Format(".tflite", "tflite", rb"....TFL3", has_signatures=True),
     Format(".circle", "tflite", rb"....CIR0", has_signatures=True),
     # The IR version, and then a known field.
-    Format(".onnx", "onnx", rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]", has_magic=False),
+    Format(".onnx", "onnx", rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]", has_magic=False, has_cache=True),
     Format(".gguf", "gguf", rb"GGUF"),
 )
 SUFFIXES = tuple(each.suffix for each in FORMATS)
@@ -61,12 +62,15 @@ def format_of(data: Array, path: Path) -> Format:
     )
 
 
-def read_file(data: Array, path: Path, evaluate: HostEvaluator, signature: str | None = None) -> Model:
+def read_file(
+    data: Array, path: Path, evaluate: HostEvaluator, signature: str | None = None, cache: bool = True
+) -> Model:
     found = format_of(data, path)
     if signature is not None and not found.has_signatures:
         raise OptionError(
             f"{path} is in the {found.folder.upper()} format, whose files have no signatures. Leave the name out."
         )
     reader = import_module(f"onert_train.formats.{found.folder}.reader")
-    model: Model = reader.read(data, path, evaluate, *[signature] * found.has_signatures)
+    options = {"cache": cache} if found.has_cache else {}
+    model: Model = reader.read(data, path, evaluate, *[signature] * found.has_signatures, **options)
     return model

@@ -51,6 +51,7 @@ class FileInfo(NamedTuple):
     package: Callable[[Path, Callable[[Path], None]], None] | None = None
     inference_only: str = ""  # Why it cannot be trained, if the graph does not show that.
     parsed: object = None  # The format's own record of the file, for tasks that read more than the graph.
+    cache: bool = True  # Whether a decoder's cache is among its inputs and outputs.
 
 
 class Changes(NamedTuple):

@@ -21,7 +21,7 @@ from onert_train.formats.onnx.parsing.schema import (
     ValueInfo,
 )
 from onert_train.formats.onnx.parsing.tensors import CODES, tensor_content
-from onert_train.formats.onnx.reader import OnnxSource, read, trace_main
+from onert_train.formats.onnx.reader import OnnxSource, given_inputs, read, trace_main
 from onert_train.formats.wire.protobuf import (
     Chunks,
     Message,
@@ -39,6 +39,8 @@ from onert_train.model.model import Model
 
 _ROLES = {
     **dict.fromkeys(("Gemm", "Conv", "ConvTranspose"), Role.LAYER),
+    **dict.fromkeys(("com.microsoft:FusedGemm", "com.microsoft:FusedConv"), Role.LAYER),
+    "com.microsoft:FusedMatMul": Role.MATMUL,
     **dict.fromkeys(("Cast", "Identity", "Unsqueeze"), Role.RELAY),
     "MatMul": Role.MATMUL,
     "Add": Role.ADD,
@@ -99,8 +101,8 @@ class OnnxEditor(FileEditor[str]):
             (_ROLES.get(x.origin.kind, Role.OTHER), (*x.inputs, *x.captured), x.outputs) for x in main.layers
         ]
         # With the dead operations too: a QuantizeLinear is one, and must follow its DequantizeLinear.
-        graph = trace_main(source.file, shapes, tracer).with_operations(tracer.operations)
-        super().__init__(tracer, graph, main.inputs, layers)
+        graph = trace_main(source.file, shapes, tracer, source.cache).with_operations(tracer.operations)
+        super().__init__(tracer, graph, [x.name for x in given_inputs(source.file, source.cache)], layers)
         self._old = [_EditedNode(x.origin.kind, list(x.inputs), x.outputs, old=x) for x in main.layers]
         self._nodes, self._outputs = list(self._old), list(main.outputs)
         self._arrays: dict[str, Array] = {}  # The new initializers.
@@ -221,7 +223,7 @@ class OnnxEditor(FileEditor[str]):
         stale = [(x, Chunks()) for key, x in file.properties() if key == ENTRY]
         chunks = spliced(file.root, [(graph, bytes_field(ModelProto.GRAPH, edited(graph, fields))), *stale])
         data = mapped_copy(chunks, "the changed model")
-        return read(data, file.path, self._source.evaluate, file.data_files)
+        return read(data, file.path, self._source.evaluate, file.data_files, self._source.cache)
 
     def _declared(self, value_info: Message) -> Chunks:
         shape = tensor_type(value_info).child(ValueInfo.SHAPE)

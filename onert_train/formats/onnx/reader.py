@@ -13,6 +13,7 @@ import numpy as np
 
 from onert_train.formats.importing.dynamic_shapes import trace_at_any_size
 from onert_train.formats.importing.tracing import FileTracer, blaming, tracer_of
+from onert_train.formats.onnx.cache import BRANCH, cached_inputs, empty_cache, empty_shape, is_present
 from onert_train.formats.onnx.metadata import Properties
 from onert_train.formats.onnx.operators import OPERATORS
 from onert_train.formats.onnx.operators.node import Node
@@ -53,10 +54,11 @@ class OnnxSource(NamedTuple):
     file: File
     evaluate: HostEvaluator
     graph: Graph  # At any shapes. It tells export what is quantized.
+    cache: bool = True  # If not, a decoder's cache is empty, and none of its inputs and outputs.
 
     def trace(self, shapes: Sequence[Shape]) -> Graph:
         with blaming(self.file.path, faults=(FileError,)):
-            return trace_main(self.file, shapes, FileTracer(self.evaluate))
+            return trace_main(self.file, shapes, FileTracer(self.evaluate), self.cache)
 
     def export(self, weights: Mapping[str, Array], path: Path, metadata: Mapping[str, bytes] = {}) -> None:
         from onert_train.formats.onnx.export import export
@@ -68,28 +70,36 @@ class OnnxSource(NamedTuple):
             return _entries(self.file).get(name, b"")
 
 
-def read(data: Array, path: Path, evaluate: HostEvaluator, data_files: DataFiles | None = None) -> Model:
+def read(
+    data: Array, path: Path, evaluate: HostEvaluator, data_files: DataFiles | None = None, cache: bool = True
+) -> Model:
     """Reads a model. `data_files` are those of an earlier version of the file, which may be gone from the disk."""
     with blaming(path):
         file = File(data, path, data_files)
-        signatures = tuple(_input_type(file, each).shape for each in _inputs(file))
+        signatures = tuple(_input_type(file, each).shape for each in given_inputs(file, cache))
         smallest = [tuple(1 if size == UNKNOWN else size for size in shape) for shape in signatures]
         graph = trace_at_any_size(
-            lambda shapes: trace_main(file, _tied(file, shapes), FileTracer(evaluate)), smallest, signatures
+            lambda shapes: trace_main(file, _tied(file, shapes, cache), FileTracer(evaluate), cache),
+            smallest,
+            signatures,
         )
         entries = _entries(file)
     layers = tuple(layer.origin for layer in file.main.layers)
     dynamic_shapes = () if list(signatures) == smallest else signatures
-    info = FileInfo(tuple(file.data_files.paths), convention=Properties(graph, entries))
-    return Model(path.stem, graph, layers, OnnxSource(file, evaluate, graph), dynamic_shapes, file=info)
+    info = FileInfo(tuple(file.data_files.paths), convention=Properties(graph, entries), cache=cache)
+    return Model(
+        path.stem, graph, layers, OnnxSource(file, evaluate, graph, cache), dynamic_shapes, file=info
+    )
 
 
 def _entries(file: File) -> dict[str, bytes]:
     return {key: bytes(entry.blob(Entry.VALUE)) for key, entry in file.properties()}
 
 
-def _inputs(file: File) -> list[Declaration]:
-    return [file.main.declarations[name] for name in file.main.inputs]
+def given_inputs(file: File, cache: bool) -> list[Declaration]:
+    """Lists the inputs that the caller fills."""
+    hidden = () if cache else empty_cache(file.main, 1)
+    return [file.main.declarations[name] for name in file.main.inputs if name not in hidden]
 
 
 def _input_type(file: File, declared: Declaration) -> TensorType:
@@ -105,36 +115,53 @@ def _input_type(file: File, declared: Declaration) -> TensorType:
     return TensorType(dtype, tuple(UNKNOWN if isinstance(size, str) else size for size in declared.sizes))
 
 
-def _symbols(file: File, shapes: Sequence[Shape]) -> dict[str, set[int]]:
+def _symbols(file: File, shapes: Sequence[Shape], cache: bool) -> dict[str, set[int]]:
     """Returns the sizes that these input shapes give to each named dimension."""
-    sizes = defaultdict(set)
-    for declared, shape in zip(_inputs(file), shapes, strict=True):
+    sizes, cached = defaultdict(set), cached_inputs(file.main)
+    for declared, shape in zip(given_inputs(file, cache), shapes, strict=True):
         for symbol, size in zip(declared.sizes or (), shape, strict=False):
-            if isinstance(symbol, str) and symbol not in _ANONYMOUS:
+            if isinstance(symbol, str) and symbol not in _ANONYMOUS and declared not in cached:
                 sizes[symbol].add(size)
     return sizes
 
 
-def _tied(file: File, shapes: Sequence[Shape]) -> list[Shape]:
-    """Makes trial shapes agree wherever one name stands for several sizes."""
-    smallest: dict[int | str, int] = {symbol: min(sizes) for symbol, sizes in _symbols(file, shapes).items()}
+def _tied(file: File, shapes: Sequence[Shape], cache: bool) -> list[Shape]:
+    """Makes trial shapes agree wherever one name stands for several sizes, and a cache empty."""
+    cached = cached_inputs(file.main)
+    smallest: dict[int | str, int] = {
+        symbol: min(sizes) for symbol, sizes in _symbols(file, shapes, cache).items()
+    }
     return [
-        tuple(map(smallest.get, declared.sizes or (), shape))
-        for declared, shape in zip(_inputs(file), shapes, strict=True)
+        empty_shape(declared, _batch(shapes))
+        if declared in cached
+        else tuple(map(smallest.get, declared.sizes or (), shape))
+        for declared, shape in zip(given_inputs(file, cache), shapes, strict=True)
     ]
 
 
-def trace_main(file: File, shapes: Sequence[Shape], tracer: FileTracer) -> Graph:
+def _batch(shapes: Sequence[Shape]) -> int:
+    return next((shape[0] for shape in shapes if len(shape) in (2, 3)), 1)
+
+
+def trace_main(file: File, shapes: Sequence[Shape], tracer: FileTracer, cache: bool = True) -> Graph:
     symbols = {}
-    for symbol, sizes in _symbols(file, shapes).items():
+    for symbol, sizes in _symbols(file, shapes, cache).items():
         if len(sizes) > 1:
             raise ShapeError(f"its size {symbol!r} cannot be both {min(sizes)} and {max(sizes)}")
         (symbols[symbol],) = sizes
-    inputs = [
-        tracer.input(TensorType(declared.dtype, tuple(shape)), declared.name)
-        for declared, shape in zip(_inputs(file), shapes, strict=True)
-    ]
-    outputs = trace(Context(file, file.opsets, symbols, {}), tracer, {}, file.main, inputs)
+    main, empty = file.main, empty_cache(file.main, _batch(shapes))
+    inputs = {
+        declared.name: tracer.input(TensorType(declared.dtype, tuple(shape)), declared.name)
+        for declared, shape in zip(given_inputs(file, cache), shapes, strict=True)
+    }
+    inputs |= {name: tracer.constant(array) for name, array in empty.items() if name not in inputs}
+    if BRANCH in empty and not any(inputs[x.name].type.size for x in cached_inputs(main)):
+        inputs[BRANCH] = tracer.constant(empty[BRANCH])  # Only this branch fits an empty cache.
+    outputs = trace(
+        Context(file, file.opsets, symbols, {}), tracer, {}, main, [inputs[x] for x in main.inputs]
+    )
+    if empty and not cache:
+        outputs = [y for y, name in zip(outputs, main.outputs, strict=True) if not is_present(name)]
     if not outputs:
         raise FileError("it has no outputs")
     return tracer.finish([output.index for output in outputs])

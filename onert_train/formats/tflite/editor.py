@@ -13,7 +13,7 @@ from onert_train.formats.tflite.export import TfliteEdit
 from onert_train.formats.tflite.operators.custom import flex_options
 from onert_train.formats.tflite.operators.variables import VariableTracer
 from onert_train.formats.tflite.parsing import schema
-from onert_train.formats.tflite.parsing.quantization import parsed, quantization_record
+from onert_train.formats.tflite.parsing.quantization import affine_record, parsed, quantization_record
 from onert_train.formats.tflite.reader import TfliteSource, read, trace_entry
 from onert_train.formats.tflite.signatures import own_entry_name, signature_of
 from onert_train.formats.tflite.subgraph import Subgraphs
@@ -212,7 +212,15 @@ class TfliteEditor(FileEditor[int]):
         self._operators = kept[::-1]
         for index in was_read - needed - {schema.ABSENT}:
             if self._tensors[index]["buffer"]:
-                _change(self._tensors, index, buffer=0, shape=(), shape_signature=None, quantization=None)
+                _change(
+                    self._tensors,
+                    index,
+                    buffer=0,
+                    shape=(),
+                    shape_signature=None,
+                    quantization=None,
+                    sparsity=None,
+                )
 
     def _name(self, stem: str) -> str:
         others = [each for each in self._file.tensors if each is not self._main.tensors]
@@ -226,13 +234,7 @@ class TfliteEditor(FileEditor[int]):
     def _constant(self, array: Array, quantization: Quantization | None, name: str) -> Record:
         fields = {}
         if quantization:
-            array, shape = quantization.stored(array), quantization.scale.shape
-            fields["quantization"] = Record(
-                schema.QUANTIZATION,
-                scale=quantization.scale.ravel().tolist(),
-                zero_point=list(map(int, quantization.zero_point.ravel())),
-                quantized_dimension=int(np.argmax(shape)) if shape else 0,
-            )
+            array, fields["quantization"] = quantization.stored(array), affine_record(quantization)
         buffer = self._edit.add_buffer(array.tobytes())
         return self._tensor(name, array.dtype, shape=array.shape, buffer=buffer, **fields)
 

@@ -17,13 +17,23 @@ from onert_train.formats.tflite.metadata.archive import ARCHIVE, archive_start, 
 from onert_train.formats.tflite.operators import OPERATORS
 from onert_train.formats.tflite.operators.layers import FULLY_CONNECTED
 from onert_train.formats.tflite.parsing.file import File, is_extended, item
-from onert_train.formats.tflite.parsing.quantization import biased_layers, parsed, quantization_record
+from onert_train.formats.tflite.parsing.quantization import (
+    affine_record,
+    biased_layers,
+    parsed,
+    quantization_record,
+)
 from onert_train.formats.tflite.parsing.schema import (
+    BLOCKWISE,
+    BLOCKWISE_TAG,
     BUFFER,
     CIRCLE,
+    DIMENSION,
+    INDEX_VECTORS,
     METADATA,
     OPERATOR_CODE,
     SHARED_TYPES,
+    TYPE_CODES,
     Dialect,
     builtin_code,
     code_fields,
@@ -42,7 +52,7 @@ from onert_train.formats.wire.flatbuffer import (
     serialize,
     unpacked,
 )
-from onert_train.ir import Array
+from onert_train.ir import FLOAT32, Array
 from onert_train.ir.errors import UnsupportedError
 from onert_train.ir.quantization import Quantization
 
@@ -68,6 +78,8 @@ def export(
         types = {name: edit.file.tensors[at][index].type for name, (at, index) in edit.file.constants.items()}
         same = twins(edit.file)
         weights = {twin: weights[name] for name in weights for twin in same.get(name, ())} | dict(weights)
+        # A 4-bit weight is known as a matrix, whatever its tensor's shape.
+        weights |= {x: np.reshape(weights[x], types[x].shape) for x in edit.int4 if x in weights}
         checked = checked_weights(weights, types)
         pending = checked | edit.requantize({**weights, **checked})
         while pending:
@@ -98,6 +110,7 @@ class TfliteEdit:
         self._buffers: list[Table | Record] = [*file.buffers]
         self._end = max([archive_start(file.data), *(span.stop for span in file.spans)])
         self._archive = file.data[self._end :].tobytes()
+        self.int4 = {x.name: x for tensors in file.tensors for x in tensors if x.is_int4}
         self._tensor_fields: dict[tuple[int, int], dict[str, Any]] = {}
         self._uses = Counter(_buffers_in(file.model))
         used = [span for at in self._uses.elements() if (span := item(file.spans, at, "buffer"))]
@@ -106,8 +119,10 @@ class TfliteEdit:
 
     def replace_constant(self, name: str, array: Array, sharers: Sequence[str] = ()) -> None:
         subgraph, index = self.file.constants[name]
-        span = self.file.tensors[subgraph][index].span
-        region = self._region[span]
+        tensor = self.file.tensors[subgraph][index]
+        span, region = tensor.span, self._region[tensor.span]
+        if tensor.is_sparse:
+            array = array.reshape(-1)[self.file.positions(tensor)]
         if self._users[region] == 1 + len(sharers) and array.nbytes == len(span):
             self._contents[span] = array.reshape(-1).view(np.uint8).data
             return
@@ -136,17 +151,36 @@ class TfliteEdit:
 
     def requantize(self, changes: Mapping[str, Array]) -> dict[str, Array]:
         """Rewrites the parameters that `changes` affect, and returns the integers to store."""
-        file, stored = self.file, {}
+        file, stored, layers = self.file, {}, list(biased_layers(self.file))
+        kernels = {layer.kernel for layer in layers}
         for subgraph, tensors in enumerate(file.tensors):
             for index, tensor in enumerate(tensors):
-                if tensor.quantization and tensor.span:
+                if tensor.is_int4 and tensor.name not in changes and tensor.name not in kernels:
+                    continue
+                if tensor.is_int4 and not tensor.quantization and tensor.name in changes:
+                    stored[tensor.name] = _by_rows(changes[tensor.name])
+                elif tensor.quantization and tensor.span:
                     stored[tensor.name] = Stored(tensor.quantization, file.array(tensor))
                 elif tensor.quantization:
                     self._change_quantization(subgraph, index, tensor.quantization.updated(changes))
-        new = requantized(stored, biased_layers(file), changes) if stored else {}
+        new = requantized(stored, layers, changes) if stored else {}
         for name, (quantization, _) in new.items():
-            self._change_quantization(*file.constants[name], quantization)
+            if name in self.int4:
+                self._widen(name, quantization)
+            else:
+                self._change_quantization(*file.constants[name], quantization)
         return {name: np.asarray(each.data, order="C") for name, each in new.items()}
+
+    def _widen(self, name: str, new: Quantization) -> None:
+        """Declares a changed 4-bit weight as int8, which does not round the change away."""
+        if new.is_fixed:
+            raise UnsupportedError(
+                f"the 4-bit weight {name!r} cannot be changed, since its operator fixes its scale. "
+                "Leave it out of the adapter's `layers`"
+            )
+        self.change_tensor(
+            *self.file.constants[name], type=TYPE_CODES[new.dtype], quantization=affine_record(new)
+        )
 
     def _change_quantization(self, subgraph: int, index: int, new: Quantization) -> None:
         tensor = self.file.tensors[subgraph][index]
@@ -198,6 +232,16 @@ class TfliteEdit:
         if dialect is not file.dialect:
             changes.update(version=dialect.version, operator_codes=_converted_codes(file))
         return changes
+
+
+def _by_rows(real: Array) -> Stored:
+    """Quantizes a weight to int8, with a scale for each row."""
+    ones = np.ones((len(real), *[1] * (real.ndim - 1)), FLOAT32)
+    others = tuple(range(1, real.ndim))
+    scheme = Quantization(np.dtype(np.int8), ones, np.zeros_like(ones), narrow_range=True)
+    with np.errstate(all="ignore"):  # What is not finite is refused later.
+        scheme = scheme.spanning(real.min(others, keepdims=True), real.max(others, keepdims=True))
+        return Stored(scheme, scheme.stored(real))
 
 
 def _buffers_in(model: Table | Record) -> list[int]:
@@ -318,6 +362,10 @@ def _compacted(
 
 
 def _union(table: Table, name: str) -> Table:
+    if name == "details" and table["details_type"] == BLOCKWISE_TAG:
+        return table.union(name, BLOCKWISE)
+    if table.layout is DIMENSION and (vector := INDEX_VECTORS.get(table[f"{name}_type"])):
+        return table.union(name, vector)
     if not name.startswith("builtin_options"):
         raise UnknownFieldError(table.layout.name)
     tag = table[f"{name}_type"]

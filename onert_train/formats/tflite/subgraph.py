@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onert_train.formats.importing.tracing import FileTracer, tracer_of
+from onert_train.formats.tflite.constants import constant
 from onert_train.formats.tflite.operators import OPERATORS
 from onert_train.formats.tflite.operators.custom import is_supported
 from onert_train.formats.tflite.operators.fourier import TAKE_COMPLEX, for_complex
@@ -19,7 +20,7 @@ from onert_train.formats.tflite.parsing.schema import ABSENT, builtin_code
 from onert_train.formats.wire.flatbuffer import Table
 from onert_train.ir import FLOAT32, Origin, Storage
 from onert_train.ir.errors import FileError, UnsupportedError
-from onert_train.ops.quantization import dequantize, fake_quantize, mark
+from onert_train.ops.quantization import fake_quantize, mark
 from onert_train.ops.value import Value
 
 
@@ -171,10 +172,7 @@ class _Walk:
             elif tensor.table["is_variable"]:
                 return variables_of(tracer).read_or_zeros((self.subgraph.index, index), tensor.type)
             elif tensor.span:
-                stored = tracer.named_constant(tensor.name, lambda: self.subgraphs.file.array(tensor))
-                self.values[index] = (
-                    dequantize(stored, tensor.quantization) if tensor.quantization else stored
-                )
+                self.values[index] = constant(tracer, self.subgraphs.file, self.subgraph.tensors, tensor)
             elif tensor.type.size == 0:
                 tensor.type.check()
                 self.values[index] = tracer.constant(np.zeros(tensor.type.shape, tensor.type.dtype))

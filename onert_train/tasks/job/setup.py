@@ -27,7 +27,7 @@ def open_model(job: Job) -> Model:
     """Opens the model with the signature, shapes, adapter, outputs and class names that were given."""
     options = job.options
     if isinstance(options.model, Path):
-        model = load(options.model, signature=options.signature)
+        model = load(options.model, signature=options.signature, cache=False)
     elif options.signature is not None:
         raise OptionError("`signature` is for a path, and this model is open already. Give it to ot.load.")
     else:

@@ -47,7 +47,10 @@ def graph(nodes, inputs, outputs, **constants):
 
 
 def save(path, main, opset=18, ir_version=9, functions=(), **storage):
-    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("local", 1)]
+    opsets = [
+        helper.make_opsetid("", opset),
+        *(helper.make_opsetid(x, 1) for x in ("local", "com.microsoft")),
+    ]
     model = helper.make_model(main, opset_imports=opsets, ir_version=ir_version, functions=functions)
     onnx.save(model, path, **storage)
     return path

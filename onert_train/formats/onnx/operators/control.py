@@ -8,7 +8,8 @@ from functools import partial
 import numpy as np
 
 from onert_train.formats.importing.control_flow import as_initial_state, set_aside, trace_if, trace_while
-from onert_train.formats.importing.tracing import tracer_of
+from onert_train.formats.importing.tracing import static, tracer_of
+from onert_train.formats.onnx.cache import BRANCH
 from onert_train.formats.onnx.operators.node import Node
 from onert_train.formats.onnx.operators.registry import operator
 from onert_train.ir import INT64, TensorType
@@ -21,6 +22,8 @@ from onert_train.ops.value import Value
 
 @operator("If", allows_dynamic=True)
 def branch(node: Node, condition: Value) -> Sequence[Value]:
+    if node.tracer.operands[condition.index].name == BRANCH:
+        static(condition)  # Waits for it, since the inputs' shapes fit only one of the branches.
     return trace_if(condition, partial(node.graph("then_branch"), ()), partial(node.graph("else_branch"), ()))
 
 

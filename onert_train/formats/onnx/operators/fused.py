@@ -87,7 +87,7 @@ def _parameter_names(node: Node) -> tuple[str, ...]:
 def _activated(node: Node, y: Value, parameters: Mapping[str, float]) -> Value:
     if not (kind := node.string("activation", "")):
         return y
-    attributes = {name: Attribute(Kind.FLOAT, number) for name, number in parameters.items()}
+    attributes = {name: Attribute(Kind.FLOAT, number, "") for name, number in parameters.items()}
     result = OPERATORS[kind].importer(replace(node, kind=kind, attributes=attributes), y)
     assert isinstance(result, Value)
     return result

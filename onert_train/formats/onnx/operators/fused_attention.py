@@ -98,7 +98,9 @@ def multi_head_attention(
         raise UnsupportedError("packed queries, keys and values, and the output of scores, are not supported")
     require_rank(queries.type, 3, "queries")
     width, count = queries.shape[2], node.int("num_heads")
-    biases = [None] * 3 if bias is None else split(bias.reshape(-1), 0, [width, width, bias.type.size - 2 * width])
+    biases = (
+        [None] * 3 if bias is None else split(bias.reshape(-1), 0, [width, width, bias.type.size - 2 * width])
+    )
     # Keys and values that come in heads were cached, with their bias.
     q, new_keys, v = (
         x if x.rank == 4 else _heads(biased(x, its_bias), count)
@@ -125,7 +127,9 @@ def _unmasked(mask: Value, q: Value, k: Value) -> Value:
         return mask.reshape((mask.shape[0], 1, -1, mask.shape[-1])) > 0
     if mask.shape in ((batch,), (2 * batch,)):
         key = lookups.positions(q, (*q.shape[:3], keys), 3)
-        ends, *starts = split(mask.astype(INT64).reshape((-1, 1, 1, 1)), 0, [batch] * (mask.shape[0] // batch))
+        ends, *starts = split(
+            mask.astype(INT64).reshape((-1, 1, 1, 1)), 0, [batch] * (mask.shape[0] // batch)
+        )
         return (key < ends).apply(And(), key >= starts[0]) if starts else key < ends
     if mask.rank == 4 or mask.shape == (3 * batch + 2,):
         raise UnsupportedError(f"a mask of {mask.type}, which is meant for a GPU, is not supported")

@@ -61,7 +61,9 @@ def transpose(node: Node, x: Value) -> Value:
 def concat(node: Node, first: Value, *rest: Value) -> Value:
     # PyTorch joins an empty vector to a tensor of any rank.
     parts = [part for part in (first, *rest) if part.shape != (0,)] or [first]
-    return shapes.concat(parts, parts[0].axis(node.int("axis")))
+    axis = parts[0].axis(node.int("axis"))
+    # An empty cache has no batch axis that could be followed.
+    return shapes.concat([x for x in parts if x.shape[axis : axis + 1] != (0,)] or parts, axis)
 
 
 @operator("Split")

@@ -22,3 +22,10 @@ def convert(options: Table, x: Value) -> Value:
 def to_floats(options: Table, x: Value) -> Value:
     # An operand of its own, or a float output would pass for the integers that it came from.
     return x.apply(Reshape(x.shape)) if x.tracer.operands[x.index].quantization else convert(options, x)
+
+
+@operator("DENSIFY")
+def densify(options: Table, x: Value) -> Value:
+    if x.dtype != FLOAT32:
+        raise UnsupportedError(f"its input is {x.type}, and no sparse weight")
+    return x  # A sparse constant is read as a dense one.

@@ -14,10 +14,12 @@ from onert_train.ops.base import require_rank
 from onert_train.ops.composites import recurrent as layers
 from onert_train.ops.composites.activations import sigmoid
 from onert_train.ops.composites.recurrent import gates, limit, lstm_step, project, run_layer, unroll
-from onert_train.ops.composites.shapes import concat, never_trained
+from onert_train.ops.composites.shapes import concat, never_trained, take_range
 from onert_train.ops.composites.statistics import normalize
+from onert_train.ops.convolution import DepthwiseConv2D
 from onert_train.ops.elementwise import BiasAdd
 from onert_train.ops.value import Value
+from onert_train.ops.window import Window
 
 Optionals: TypeAlias = Sequence[Value | None]
 
@@ -39,6 +41,7 @@ SEQUENCE_RNN = Options("SequenceRNNOptions", 31, time_major="?", fused_activatio
 BIDIRECTIONAL_RNN = Options(
     "BidirectionalSequenceRNNOptions", 70, time_major="?", fused_activation_function="b", merge_outputs="?"
 )
+SVDF = Options("SVDFOptions", 6, rank="i", fused_activation_function="b", asymmetric_quantize_inputs="?")
 _LAYER_NORM_EPSILON = 1e-8
 
 
@@ -87,6 +90,26 @@ def bidirectional_rnn(options: Table, x: Value, *rest: Value | None) -> Sequence
     first, second = _inputs_by_direction(options, x, given[8], given[9:])
     forward, backward = _rnn(options, first, given[:4]), _rnn(options, second, given[4:8], backwards=True)
     return *_merged(options, forward[0], backward[0]), forward[1], backward[1]
+
+
+@operator("SVDF", SVDF, states=(4,), optional=(3,))
+def svdf(
+    options: Table, x: Value, features: Value, taps: Value, bias: Value | None, state: Value
+) -> Sequence[Value]:
+    """Filters the recent values of each feature in time, and sums `rank` of them for each unit."""
+    require_rank(x.type, 2, "input")
+    require_rank(taps.type, 2, "time weights")
+    (filters, length), rank, batch = taps.shape, options["rank"], x.shape[0]
+    if rank < 1 or filters % rank or not taps.type.size:
+        raise ShapeError(f"its time weights {taps.type} do not make units of rank {rank}")
+    old = _initial(x, [state])[0].reshape((batch, filters, length))
+    new = concat([take_range(old, 2, range(1, length)), project(x, features).reshape((batch, filters, 1))], 2)
+    image = new.transpose((0, 2, 1)).reshape((batch, 1, length, filters))
+    y = image.apply(
+        DepthwiseConv2D(Window((1, length))), taps.transpose((1, 0)).reshape((1, 1, length, filters))
+    )
+    y = y.reshape((batch, -1, rank)).sum(2)
+    return activate(options, y if bias is None else y.apply(BiasAdd(), bias)), new.reshape(state.shape)
 
 
 def _lstm(

@@ -8,14 +8,25 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from onert_train.formats.importing.tracing import unique_names
-from onert_train.formats.tflite.parsing.schema import CIRCLE, COMPLEX64, DTYPES, RESOURCE, TFLITE
+from onert_train.formats.tflite.parsing.schema import (
+    BLOCKWISE_TAG,
+    CIRCLE,
+    COMPLEX64,
+    DTYPES,
+    INT4,
+    RESOURCE,
+    TFLITE,
+)
+from onert_train.formats.tflite.parsing.sparsity import stored_positions
 from onert_train.formats.wire.flatbuffer import Document, Table
 from onert_train.ir import FLOAT32, Array, TensorType
 from onert_train.ir.errors import FileError, GraphError, UnsupportedError
 from onert_train.ir.quantization import Quantization
-from onert_train.ir.types import MAX_RANK
+from onert_train.ir.types import MAX_RANK, ceil_div
+from onert_train.ops.storage_types import STORAGE_TYPES
 
 Item = TypeVar("Item")
+_INT8 = np.dtype(np.int8)
 
 
 class Tensor(NamedTuple):
@@ -29,6 +40,15 @@ class Tensor(NamedTuple):
     @property
     def is_computed_complex(self) -> bool:
         return self.table["type"] == COMPLEX64 and not self.span
+
+    @property
+    def is_int4(self) -> bool:
+        """Tells whether it is a constant of 4-bit integers. Its quantization describes them as int8."""
+        return self.table["type"] == INT4 and bool(self.span)
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.table["sparsity"] is not None and bool(self.span)
 
 
 class File:
@@ -58,13 +78,23 @@ class File:
             self.tensors[subgraph][index] = self.tensors[subgraph][index]._replace(name=name)
 
     def array(self, tensor: Tensor) -> Array:
-        """Returns a constant's content: a read-only view of the file, or a copy if that would be misaligned."""
+        """Returns a constant's content: a read-only view of the file, or a copy if that is misaligned or packed."""
         dtype = (tensor.quantization or tensor.type).dtype
-        array = self.data[tensor.span.start : tensor.span.stop].view(dtype)
-        if not array.flags.aligned:
+        array = self.data[tensor.span.start : tensor.span.stop]
+        if tensor.is_int4:
+            array = STORAGE_TYPES["I4"].decode(array)[: tensor.type.size].astype(_INT8)
+        elif tensor.is_sparse:
+            values, array = array.view(dtype), np.zeros(tensor.type.size, dtype)
+            array[self.positions(tensor)] = values
+        elif not (array := array.view(dtype)).flags.aligned:
             array = array.copy()
-            array.flags.writeable = False
+        array.flags.writeable = False
         return array.reshape(tensor.type.shape)
+
+    def positions(self, tensor: Tensor) -> Array:
+        """Returns where in a flattened sparse constant each of its stored values lies."""
+        itemsize = (tensor.quantization or tensor.type).dtype.itemsize
+        return stored_positions(tensor.table["sparsity"], tensor.type.shape, len(tensor.span) / itemsize)
 
     def _tensor(self, table: Table, index: int) -> Tensor:
         name, shape, buffer, code = table["name"], table["shape"], table["buffer"], table["type"]
@@ -74,29 +104,33 @@ class File:
             span = item(self.spans, buffer, "buffer") if buffer else range(0)
             if min(shape, default=0) < (0 if span else -1):
                 raise FileError(f"its shape {list(shape)} has a negative size")
-            declared = TensorType(DTYPES.get(code, np.dtype(np.uint8)), tuple(map(abs, shape)))
-            unsupported_reason = self._packing(table)
-            if span and not unsupported_reason and len(span) != declared.nbytes:
-                raise FileError(
-                    f"{declared} takes {declared.nbytes:,} bytes, but its buffer has {len(span):,}"
-                )
+            dtype = _INT8 if code == INT4 else DTYPES.get(code, np.dtype(np.uint8))
+            declared = TensorType(dtype, tuple(map(abs, shape)))
+            unsupported_reason = self._packing(table, bool(span))
+            nbytes = ceil_div(declared.size, 2) if code == INT4 else declared.nbytes
+            if span and not unsupported_reason and table["sparsity"] is None and len(span) != nbytes:
+                raise FileError(f"{declared} takes {nbytes:,} bytes, but its buffer has {len(span):,}")
             if span:
                 declared.check()
             try:
                 quantization = None if unsupported_reason else _quantization(table, declared, bool(span))
             except UnsupportedError as error:
                 quantization, unsupported_reason = None, str(error)
-            real = TensorType(FLOAT32, declared.shape) if quantization else declared
+            is_real = quantization or (code == INT4 and not unsupported_reason)
+            real = TensorType(FLOAT32, declared.shape) if is_real else declared
             return Tensor(table, name, real, span, unsupported_reason, quantization)
         except (FileError, GraphError) as error:
             raise FileError(f"tensor {index} ({name!r}): {error}") from None
 
-    def _packing(self, table: Table) -> str:
-        """Says how the tensor is stored, if not as a plain array."""
-        if (code := table["type"]) not in DTYPES and code != RESOURCE:
+    def _packing(self, table: Table, is_constant: bool) -> str:
+        """Says how the tensor is stored, if in no way that can be read."""
+        own, is_sparse = table["quantization"], table["sparsity"] is not None
+        has_scales = own is not None and (own["details_type"] or any(own["scale"]))
+        is_weight = is_constant and table["type"] == INT4 and has_scales and not is_sparse
+        if (code := table["type"]) not in DTYPES and code != RESOURCE and not is_weight:
             return f"of type {self.dialect.types.get(code, f'{code}, which is unknown')}"
-        if table["sparsity"] is not None:
-            return "sparse"
+        if is_sparse and not is_constant:
+            return "sparse, and has no values"
         if self.dialect is CIRCLE:
             return "compressed" if table["compression_type"] else ""
         return "stored in another file" if table["external_buffer"] else ""
@@ -107,7 +141,9 @@ def _quantization(tensor: Table, declared: TensorType, is_constant: bool) -> Qua
     # Converters leave ranges on float tensors too, where they mean nothing.
     table = tensor["quantization"] if declared.dtype.kind in "iu" else None
     if table is not None and table["details_type"]:
-        raise UnsupportedError("quantized in blocks, or by a custom scheme")
+        if table["details_type"] == BLOCKWISE_TAG and tensor["type"] == INT4:
+            return None  # Its scales are another tensor.
+        raise UnsupportedError("quantized by a custom scheme, or in blocks of other than 4 bits")
     if table is None or not any(table["scale"]):
         return None
     scale, zero_point = np.array(table["scale"], FLOAT32), np.array(table["zero_point"] or (0,), FLOAT32)

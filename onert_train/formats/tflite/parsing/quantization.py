@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from onert_train.formats.exporting.weights import BiasedLayer
-from onert_train.formats.tflite.parsing.file import File, Tensor
+from onert_train.formats.tflite.parsing.file import File, Tensor, item
 from onert_train.formats.tflite.parsing.schema import QUANTIZATION, builtin_code
 from onert_train.formats.wire.flatbuffer import Record, Table
-from onert_train.ir import Array
+from onert_train.ir import FLOAT32, Array, TensorType
 from onert_train.ir.quantization import Quantization
 
 _INT8, _UINT8 = np.dtype(np.int8), np.dtype(np.uint8)
@@ -36,6 +36,15 @@ _RESCALING, _PASS_THROUGH = {*_BIASED, *_RESCALING_KINDS.split()}, set(_PASS_THR
 _FIXED_OUTPUT = {"SOFTMAX", "LOG_SOFTMAX", "LOGISTIC", "TANH", "L2_NORMALIZATION"}
 
 
+def affine_record(new: Quantization) -> Record:
+    return Record(
+        QUANTIZATION,
+        scale=new.scale.ravel().tolist(),
+        zero_point=list(map(int, new.zero_point.ravel())),
+        quantized_dimension=int(np.argmax(new.scale.shape)) if new.scale.shape else 0,
+    )
+
+
 def quantization_record(tensor: Table, new: Quantization) -> Record:
     old = tensor["quantization"]
     fields = {"scale": new.scale.ravel().tolist(), "zero_point": list(map(int, new.zero_point.ravel()))}
@@ -56,8 +65,12 @@ def _uses(file: File) -> Iterator[_Use]:
     kinds = dict(enumerate(file.dialect.operators.get(builtin_code(x)) for x in file.model["operator_codes"]))
     for at, subgraph in enumerate(file.subgraphs):
         yield _Use("the caller", at, subgraph["inputs"], ())
+        sparse: dict[int, int] = {}  # A layer that reads what DENSIFY gives counts as reading the constant.
         for operator in subgraph["operators"]:
-            yield _Use(kinds.get(operator["opcode_index"]) or "", at, operator["inputs"], operator["outputs"])
+            inputs = [sparse.get(index, index) for index in operator["inputs"]]
+            yield (use := _Use(kinds.get(operator["opcode_index"]) or "", at, inputs, operator["outputs"]))
+            if use.kind == "DENSIFY":
+                sparse.update(zip(use.outputs, inputs, strict=False))
 
 
 def _quantized(file: File, use: _Use, indices: Sequence[int]) -> list[int]:
@@ -88,9 +101,22 @@ def _is_plain(x: Tensor, kernel: Tensor, bias: Tensor) -> bool:
 def parsed(data: Array) -> File:
     """Parses a file, with its quantization as LiteRT's kernels take it."""
     file = File(data)
+    if any(tensor.is_sparse for tensors in file.tensors for tensor in tensors):
+        _make_densified_real(file)
     if any(tensor.quantization for tensors in file.tensors for tensor in tensors):
         _apply_kernel_rules(file)
     return file
+
+
+def _make_densified_real(file: File) -> None:
+    """Declares the results of DENSIFY as the real values that it is given, and so no activations to round."""
+    for use in (use for use in _uses(file) if use.kind == "DENSIFY"):
+        tensors = file.tensors[use.subgraph]
+        for index in use.outputs:
+            old = item(tensors, index, "tensor")
+            if not old.span:
+                real = TensorType(FLOAT32, old.type.shape)
+                tensors[index] = old._replace(type=real, quantization=None, unsupported_reason="")
 
 
 def _apply_kernel_rules(file: File) -> None:
@@ -101,7 +127,7 @@ def _apply_kernel_rules(file: File) -> None:
         tensors = file.tensors[use.subgraph]
         inputs, outputs = _quantized(file, use, use.inputs), _quantized(file, use, use.outputs)
         constants = [index for index in inputs if tensors[index].span]
-        if inputs == constants and not outputs and use.kind != "DEQUANTIZE":
+        if inputs == constants and not outputs and use.kind not in ("DEQUANTIZE", "DENSIFY"):
             for index in constants:
                 tensors[index] = _as_hybrid_weight(tensors[index])
         elif use.kind in _FIXED_OUTPUT:

@@ -26,6 +26,7 @@ DTYPES: dict[int, DType] = {
 TYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 COMPLEX64 = 8
+INT4 = 17
 RESOURCE = 13  # The type of a variable's handle.
 ABSENT = -1  # In place of an optional input.
 SAME, VALID = 0, 1
@@ -57,6 +58,23 @@ QUANTIZATION = TableLayout(
     details="opaque",
     quantized_dimension="i",
 )
+BLOCKWISE_TAG = 2  # Of `details`.
+BLOCKWISE = TableLayout(
+    "BlockwiseQuantization", scales="i", zero_points="i", block_size="i", block_shape="[i]"
+)
+DIMENSION = TableLayout(
+    "DimensionMetadata",
+    format="b",
+    dense_size="i",
+    array_segments_type="B",
+    array_segments="opaque",
+    array_indices_type="B",
+    array_indices="opaque",
+)
+INDEX_VECTORS = {
+    tag: TableLayout("SparseIndexVector", values=f"[{code}]") for tag, code in enumerate("iHB", 1)
+}
+SPARSITY = TableLayout("SparsityParameters", traversal_order="[i]", block_map="[i]", dim_metadata=[DIMENSION])
 OPERATOR = TableLayout(
     "Operator",
     opcode_index="I",
@@ -118,7 +136,7 @@ def _layouts(
         name="string",
         quantization=QUANTIZATION,
         is_variable="?",
-        sparsity="opaque",
+        sparsity=SPARSITY,
         shape_signature="[i]",
         has_rank="?",
         variant_tensors="opaque",
