@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from itertools import count
 from pathlib import Path
 from typing import Any
+from warnings import warn
 
 import numpy as np
 
@@ -82,6 +83,7 @@ def export(
         weights |= {x: np.reshape(weights[x], types[x].shape) for x in edit.int4 if x in weights}
         checked = checked_weights(weights, types)
         pending = checked | edit.requantize({**weights, **checked})
+        widened = len(edit.int4.keys() & pending.keys())
         while pending:
             name = next(iter(pending))
             array = pending.pop(name)
@@ -97,6 +99,11 @@ def export(
         for position, content in patches:
             file.seek(position)
             file.write(content)
+    if widened:
+        warn(
+            f"the export has 8 bits in {widened} adapted 4-bit weight(s), since 4 would round the adapter away",
+            stacklevel=2,
+        )
 
 
 class TfliteEdit:

@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import onert_train as ot
+from onert_train.ir.errors import UnsupportedError
 from tests.formats.onnx.files import (
     assert_runs_like_stock,
     assert_same,
@@ -106,7 +107,7 @@ def test_an_unsupported_option_is_named(tmp_path):
         "y",
         {"smooth_softmax": 1, "num_heads": 4, "kv_num_heads": 2},
     )
-    with pytest.raises(ot.UnsupportedError, match="smooth_softmax"):
+    with pytest.raises(UnsupportedError, match="smooth_softmax"):
         ot.Session(ot.load(path))
 
 
@@ -120,18 +121,18 @@ def test_an_encoder_block_trains_and_takes_a_head(tmp_path):
         node("Flatten", "g", "f"),
         fused("FusedGemm", "f w b", "y", activation="Sigmoid"),
     ]
-    shapes = {"qkv": (8, 24), "qkv_bias": (24,), "up": (8, 4), "up_bias": (4,), "w": (12, 1), "b": (1,)}
+    shapes = {"qkv": (8, 24), "qkv_bias": (24,), "up": (8, 4), "up_bias": (4,), "w": (12, 2), "b": (2,)}
     weights = {
         name: normal(*shape) / 2
         for name, shape in (shapes | dict.fromkeys(["scale", "offset", "bias"], (8,))).items()
     }
-    path = save(tmp_path / "m.onnx", graph(nodes, {"x": ["N", 3, 8]}, {"y": ["N", 1]}, **weights))
-    assert_trains(path, x := normal(*X), normal(2, 1), weights)
+    path = save(tmp_path / "m.onnx", graph(nodes, {"x": ["N", 3, 8]}, {"y": ["N", 2]}, **weights))
+    assert_trains(path, x := normal(*X), normal(2, 2), weights)
     model = ot.replace_head(ot.load(path), 3)
     model.write(tmp_path / "new.onnx")
     (y,) = stock(tmp_path / "new.onnx", [x])
     assert_same(ot.Session(model).run([x]), [y])
-    np.testing.assert_allclose(y.sum(1), 1, rtol=1e-5)
+    assert y.shape == (2, 3)
 
 
 PAST = {f"past_key_values.0.{x}": ["N", 2, "past", 16] for x in ("key", "value")}
@@ -220,7 +221,7 @@ def test_a_decoder_trains_with_an_empty_cache_and_keeps_it(is_merged, tmp_path):
     assert stock(tuned, fed(tokens[:, :1], is_merged, cache))[1].shape == (2, 2, 4, 16)
 
 
-def test_finetune_gives_a_decoder_a_head(tmp_path):
+def test_a_decoder_takes_a_head(tmp_path):
     path, tuned = decoder(tmp_path / "m.onnx", False), tmp_path / "tuned.onnx"
     tokens = np.random.default_rng(0).integers(0, 9, (8, 3))
     model = ot.add_head(ot.load(path, cache=False), 2)

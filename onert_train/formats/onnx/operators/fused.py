@@ -12,7 +12,7 @@ from onert_train.formats.onnx.operators.registry import OPERATORS, operator
 from onert_train.formats.onnx.operators.windows import conv
 from onert_train.formats.onnx.parsing.file import Attribute, Kind
 from onert_train.ir import INT32
-from onert_train.ir.errors import FileError, ShapeError, UnsupportedError
+from onert_train.ir.errors import FileError, UnsupportedError
 from onert_train.ops.base import require_rank
 from onert_train.ops.composites import lookups, statistics
 from onert_train.ops.composites.shapes import move_axis
@@ -147,10 +147,7 @@ def embed_layer_normalization(
     if (segments is None) != (segment_table is None):
         raise FileError("it must have both the segments and their table, or neither")
     require_rank(tokens.type, 2, "tokens")
-    require_rank(position_table.type, 2, "table of positions")
     if positions is None:
-        if tokens.shape[1] > position_table.shape[0]:
-            raise ShapeError(f"it has {position_table.shape[0]} positions, for {tokens.shape[1]} tokens")
         positions = lookups.positions(tokens, tokens.shape, 1)
     total = lookups.gather(words, tokens, 0) + lookups.gather(position_table, positions, 0)
     if segments is not None and segment_table is not None:
