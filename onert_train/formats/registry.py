@@ -26,7 +26,9 @@ FORMATS = (
     Format(".tflite", "tflite", rb"....TFL3", has_signatures=True),
     Format(".circle", "tflite", rb"....CIR0", has_signatures=True),
     # The IR version, and then a known field.
-    Format(".onnx", "onnx", rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]", has_magic=False, has_cache=True),
+    Format(
+        ".onnx", "onnx", rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]", has_magic=False, has_cache=True
+    ),
     Format(".gguf", "gguf", rb"GGUF"),
 )
 SUFFIXES = tuple(each.suffix for each in FORMATS)
