@@ -77,7 +77,12 @@ class Winograd(NamedTuple):
         width = panel_width(outputs, site.isa)
         factors, results = (site.scratch, 0), (site.scratch, PLANES * plane)
         plain = site._replace(
-            out=site.scratch, bias=None, addend=None, mask=None, keep=None, post_ops=reals(*UNFUSED, *UNFUSED)
+            outputs=[site.scratch],
+            bias=None,
+            addend=None,
+            mask=None,
+            keep=None,
+            post_ops=reals(*UNFUSED, *UNFUSED),
         )
         for first in range(0, self.patches, self.band):
             count = min(self.band, self.patches - first)
