@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from onert_train.compiler.passes.low_rank import factor_names
@@ -21,18 +22,25 @@ def is_folder(model: Model, path: Path) -> bool:
     return gguf_of(model) is not None and path.suffix.lower() not in (".gguf", ".safetensors")
 
 
-def write_any(adapter: Adapter, model: Model, path: Path) -> None:
+def require_writable(model: Model, path: Path, trained: Iterable[str]) -> None:
+    """Refuses a name whose format could not hold these weights."""
     if path.suffix.lower() != ".gguf" and not is_folder(model, path):
-        write_adapter(adapter, path)
         return
-    if (file := gguf_of(model)) is None:
+    if gguf_of(model) is None:
         raise OptionError(f"only a GGUF model's adapter can be {path}. End the name in .safetensors")
-    names = {target: factor_names(target) for target in adapter.targets}
-    if others := sorted(adapter.tensors.keys() - {name for pair in names.values() for name in pair}):
+    if others := [name for name in trained if name not in model.added]:
         raise OptionError(
-            f"{path} can hold only adapters, and {others[0]!r} trains too. Leave `trainable` out, end the name "
+            f"{path} can hold only adapters, and {others[0]!r} is tuned too. Leave `trainable` out, end the name "
             "in .safetensors, or export the whole model"
         )
+
+
+def write_any(adapter: Adapter, model: Model, path: Path) -> None:
+    require_writable(model, path, adapter.tensors)
+    if (file := gguf_of(model)) is None or path.suffix.lower() == ".safetensors":
+        write_adapter(adapter, path)
+        return
+    names = {target: factor_names(target) for target in adapter.targets}
     factors = {target: (adapter.tensors[a], adapter.tensors[b]) for target, (a, b) in names.items()}
     write = write_peft_adapter if is_folder(model, path) else write_gguf_adapter
     write(Lora(factors, adapter.alpha, adapter.base), file, path)

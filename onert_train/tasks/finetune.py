@@ -51,6 +51,7 @@ def _run(job: Job, progress: bool) -> Result:
 
         training = Training(job, task, model, train, held_out, watchers.all)  # Compiles the step.
         trainer, planned = training.trainer, tuple(job.facts)
+        saving.check_adapter(job, trainer)
         judge = training.start()
         with saving.rescuing(job, trainer):
             history = training.fit(progress)

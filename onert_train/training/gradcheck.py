@@ -14,6 +14,7 @@ from onert_train.compiler.passes.precision import widen
 from onert_train.compiler.pipeline import Batch
 from onert_train.compiler.target import Target
 from onert_train.data.batching import Samples, TensorSpec
+from onert_train.formats.gguf.reader import gguf_of, random_inputs
 from onert_train.ir import FLOAT64, Array, Shape
 from onert_train.ir.arguments import whole_number
 from onert_train.ir.text import aligned
@@ -86,9 +87,11 @@ def gradcheck(
     """
     target = Target.parse(backends)
     spec = TrainingSpec(model, loss, trainable, target, rounds=False)
+    random = np.random.default_rng(whole_number("seed", seed, 0))
+    if x is None and (file := gguf_of(model)):
+        x = random_inputs(file, (_RANDOM_SAMPLES, model.traced_shapes[0][1]), random)
     if x is not None:
         spec = Specializations(model, spec.at).for_inputs(x)
-    random = np.random.default_rng(whole_number("seed", seed, 0))
     count = _RANDOM_SAMPLES if x is None else Samples((spec.inputs, x)).count
     x = [_random_data(tensor_spec, count, random) for tensor_spec in spec.inputs] if x is None else x
     y = [_random_data(tensor_spec, count, random) for tensor_spec in spec.targets] if y is None else y

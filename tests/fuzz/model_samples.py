@@ -125,3 +125,18 @@ def packages(folder):
         for method in test_package_zips.METHODS
     ]
     return [single, joined, *zips]
+
+
+def language_models(folder):
+    from onert_train.adapt.lora import save_adapter
+    from tests.formats import gguf_oracle
+    from tests.formats.gguf_files import write_model
+
+    paths = [gguf_oracle.write_case(name, folder) for name in gguf_oracle.CASES]
+    words = {"tokenizer.ggml.tokens": ["a", "bc", ""], "tokenizer.ggml.token_type": [1, 1, 3]}
+    for name in ("adapter.gguf", "peft"):
+        paths.append(root := folder / f"with-{name.removesuffix('.gguf')}")
+        root.mkdir()
+        model = ot.load(write_model(root / "model.gguf", blocks=1, metadata=words))
+        save_adapter(gguf_oracle.with_random_adapters(model), {}, root / name)
+    return paths

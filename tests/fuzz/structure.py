@@ -1,5 +1,6 @@
 """Damage that leaves a model well formed, so that it gets past the parser: shapes, indices, codes, attributes."""
 
+import re
 import struct
 from contextlib import suppress
 from importlib import import_module
@@ -115,6 +116,18 @@ def _change_table(model, random):
     else:
         new = None if hasattr(old, "Pack") else number(old, random)
     setattr(table, name, new)
+
+
+def gguf(content, random):
+    """Changes a number that follows one of the header's names: a value or its type, a size or an offset."""
+    name = random.choice(list(re.finditer(rb"[a-z_][a-z_0-9]+(?:\.[a-z_0-9]+)+", content)))
+    is_tensor = name[0].endswith((b".weight", b".bias", b".lora_a", b".lora_b"))
+    at = name.end() + (4 * random.randrange(8) if is_tensor else random.choice((0, 4, 4, 4, 4, 8)))
+    if content[name.end() : at] == struct.pack("<I", 6):
+        new = struct.pack("<f", number(1.0, random))
+    else:
+        new = (number(int.from_bytes(content[at : at + 4], "little"), random) % 2**32).to_bytes(4, "little")
+    return content[:at] + new + content[at + 4 :]
 
 
 def protobuf(content, random):

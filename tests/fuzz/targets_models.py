@@ -7,6 +7,8 @@ from importlib import import_module
 import numpy as np
 
 import onert_train as ot
+from onert_train.formats.gguf.file import Strings
+from onert_train.formats.gguf.reader import gguf_of
 from onert_train.ir.types import UNKNOWN
 from tests.fuzz import structure
 from tests.fuzz.mutations import any_file, damaged
@@ -42,7 +44,12 @@ def _manifest(content, random):
     return json.dumps(manifest | {key: random.choice((changed, changed, random.choice(odd)))}).encode()
 
 
-_STRUCTURES = {".tflite": structure.flatbuffer, ".circle": structure.flatbuffer, ".onnx": structure.protobuf}
+_STRUCTURES = {
+    ".tflite": structure.flatbuffer,
+    ".circle": structure.flatbuffer,
+    ".onnx": structure.protobuf,
+    ".gguf": structure.gguf,
+}
 
 
 def damage(path, random):
@@ -91,10 +98,28 @@ def exercise(path):
     return "ran"
 
 
+def exercise_language_model(path):
+    if path.is_dir():
+        base = ot.load(path / "model.gguf")
+        model = ot.load_adapter(base, path / "peft" if (path / "peft").exists() else path / "adapter.gguf")
+    else:
+        model = ot.add_lora(ot.load(path), rank=2)
+    for value in gguf_of(model).metadata.values():
+        list(value if isinstance(value, Strings) else ())
+    x = [np.array([row], np.int32) for row in ((0, 1, 0), (0, 1, 2), (3, 3, 3))]
+    loss = "sparse_categorical_crossentropy"
+    trainer = ot.Trainer(model, loss=loss, optimizer=ot.optimizers.SGD(0.1), batch_size=1, threads=1)
+    trainer.step(x, x[0])
+    trainer.save_adapter(path.with_name("tuned-adapter"))
+    trainer.export(path.with_name("tuned.gguf"))
+    return "trained and exported"
+
+
 TARGETS = [
     Target("tflite-operators", _samples("tflite_operators"), exercise, damage, share=6),
     Target("tflite", _samples("tflite_networks"), exercise, damage, (".tflite", ".circle"), share=3),
     Target("onnx-operators", _samples("onnx_operators"), exercise, damage, share=5),
     Target("onnx", _samples("onnx_networks"), exercise, damage, (".onnx",), share=2),
+    Target("gguf", _samples("language_models"), exercise_language_model, damage, (".gguf",)),
     Target("nnpackage", _samples("packages"), exercise, damage),
 ]

@@ -18,6 +18,7 @@ def campaign(tmp_path_factory):
 
 def test_the_sound_networks_run(campaign):
     cases = [f"{name}/{x}/sound" for name in ("tflite", "onnx", "nnpackage") for x in campaign.samples[name]]
+    cases.append("gguf/with-adapter/sound")
     tally = campaign.run(cases)
     assert tally.total["clean"] == len(cases), str(tally)
 

@@ -9,7 +9,7 @@ import onert_train as ot
 from onert_train.cli.commands.trial import (
     TRIAL_FLAGS,
     Trial,
-    open_without_data,
+    open_for_training,
     show_kinds,
     state_step,
 )
@@ -20,6 +20,7 @@ from onert_train.ir import Graph, Shape
 from onert_train.ir.text import count, shortened, size
 from onert_train.ops.composite import decompose
 from onert_train.ops.quantization import FLOAT16
+from onert_train.ops.stored import stored_weights
 from onert_train.tasks.job import facts, setup
 from onert_train.tasks.job.job import Job
 from onert_train.tasks.job.options import names_in
@@ -33,7 +34,7 @@ FLAGS = Flags("onert-train inspect MODEL [options]", [*TRIAL_FLAGS, *names_in("o
 
 
 def run(job: Job) -> int:
-    model = open_without_data(job)
+    model = open_for_training(job)
     with setup.watching(job) as watchers:
         _inspect(model, job, watchers)
     return 0
@@ -99,6 +100,9 @@ def _show_quantization(job: Job, graph: Graph) -> None:
             weights.add(f"{own.dtype.name}{bits} per {'channel' if own.scale.ndim else 'tensor'}")
         elif x.name and x.data is not None and x.type.dtype == FLOAT16:
             weights.add("float16")
+    if stored := Counter(weight.op.storage for weight in stored_weights(graph).values()):
+        listed_types = ", ".join(f"{number} {storage}" for storage, number in stored.most_common())
+        job.fact("Stored", listed_types, "these matrices stay in the file, and only adapters tune them")
     if weights or activations:
         listed = (" and ".join(sorted(each)) or "float" for each in (weights, activations))
         job.fact("Quantized", "weights: {}; activations: {}".format(*listed), "an export keeps this scheme")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from onert_train.cli.commands.trial import (
     TRIAL_FLAGS,
     Trial,
-    open_without_data,
+    open_for_training,
     show_kinds,
     state_step,
 )
@@ -33,7 +33,7 @@ def run(job: Job) -> int:
                 f"--picture {job.options.picture}: the drawing is SVG, so name a file ending in .svg"
             )
         check_destination(job, "picture")
-    model = open_without_data(job)
+    model = open_for_training(job)
     losses = loss_choices(job, model)
     facts.state_losses(job, losses)
     observer = Arena()

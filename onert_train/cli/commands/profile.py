@@ -10,6 +10,7 @@ import onert_train as ot
 from onert_train.cli.commands.trial import (
     TRIAL_FLAGS,
     Trial,
+    open_for_training,
     open_without_data,
 )
 from onert_train.cli.flags.parser import Flags
@@ -37,7 +38,7 @@ FLAGS = Flags(
 def run(job: Job) -> int:
     if job.options.inference:
         job.options = job.options.with_defaults({"batch_size": 1})
-    model = open_without_data(job)
+    model = open_without_data(job) if job.options.inference else open_for_training(job)
     with setup.watching(job) as watchers:
         losses = [] if job.options.inference else loss_choices(job, model)
         facts.state_losses(job, losses)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onert_train.files.snapshots import map_file
+from onert_train.formats.gguf.reader import gguf_of
 from onert_train.formats.nnpackage.reader import is_package
 from onert_train.formats.tflite.parsing.file import File
 from onert_train.formats.tflite.parsing.schema import CIRCLE, TFLITE
@@ -30,6 +31,8 @@ class Runtime(NamedTuple):
 
 def open_runtime(path: Path, model: Model, signature: str | None, folder: Path) -> Runtime:
     """Opens the file in its own runtime. `folder` takes a converted copy of the file, if one is needed."""
+    if gguf_of(model):
+        raise UnsupportedError("its runtime is llama.cpp, which this command cannot call.")
     identifier = CIRCLE.identifier if is_package(path) else map_file(path)[4:8].tobytes()
     if identifier == TFLITE.identifier:
         return _litert(_required(_LITERT, "ai-edge-litert"), path, signature)

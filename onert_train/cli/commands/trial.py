@@ -11,12 +11,15 @@ import onert_train as ot
 from onert_train.cli.output.display import table
 from onert_train.compiler.artifact import Plan
 from onert_train.data.batching import TensorSpec
+from onert_train.formats.gguf.reader import gguf_of, random_inputs
 from onert_train.ir import Array
 from onert_train.ir.errors import OptionError
 from onert_train.ir.text import size
 from onert_train.ir.types import UNKNOWN
 from onert_train.observers import Observer
 from onert_train.runtime.specializations import Specialization
+from onert_train.tasks.chat.reading import ROW
+from onert_train.tasks.chat.task import RANK
 from onert_train.tasks.job import optimizer, setup
 from onert_train.tasks.job.facts import state_model
 from onert_train.tasks.job.job import Job
@@ -51,11 +54,17 @@ class Trial:
         if not self._losses:
             session = ot.Session(self._model, observers=observers, **self._runtime)
             return partial(
-                session.run, self._batch(Specialization.of(graph).tensor_specs("input", graph.inputs))
+                session.run, self._inputs(Specialization.of(graph).tensor_specs("input", graph.inputs))
             )
         trainer = self.trainer(observers)
         spec = trainer.engine.spec
-        return partial(trainer.step, self._batch(spec.inputs), self._batch(spec.targets))
+        return partial(trainer.step, self._inputs(spec.inputs), self._batch(spec.targets))
+
+    def _inputs(self, wanted: Sequence[TensorSpec]) -> list[Array]:
+        if file := gguf_of(self._model):
+            shape = (self._job.options.batch_size, *wanted[0].sample_shape)
+            return random_inputs(file, shape, np.random.default_rng(0))
+        return self._batch(wanted)
 
     def _batch(self, wanted: Sequence[TensorSpec]) -> list[Array]:
         """Draws numbers from 0 to 1. Integers become 0, which is valid as any index or class."""
@@ -70,13 +79,28 @@ def require_static(model: ot.Model) -> None:
 
 def open_without_data(job: Job) -> ot.Model:
     """Opens and describes the model, whose dynamic dimensions no data will settle."""
-    state_model(job, model := setup.open_model(job))
+    return _described(job, setup.open_model(job))
+
+
+def _described(job: Job, model: ot.Model) -> ot.Model:
+    state_model(job, model)
     is_dynamic = any(UNKNOWN in type.shape[1:] for type in model.input_types)
     if is_dynamic and not job.options.input_shape and job.options.data is None:
         job.caution(
             "The file has dynamic dimensions, and these are only some sizes that fit. --input-shape sets them."
         )
     return model
+
+
+def open_for_training(job: Job) -> ot.Model:
+    """Opens the model without data. A language model gets the step that the task `chat` would usually run."""
+    model = setup.open_model(job)
+    if not gguf_of(model):
+        return _described(job, model)
+    usual = {"loss": "sparse_categorical_crossentropy", "batch_size": 1, "input_shape": f"1x{ROW}"}
+    has_choice = model.is_adapted or "trainable" in job.options.given
+    job.options = job.options.with_defaults(usual | ({} if has_choice else {"lora": RANK}))
+    return setup.with_adapters(job, open_without_data(job))
 
 
 def state_step(job: Job, plan: Plan) -> None:

@@ -7,11 +7,20 @@ from dataclasses import fields, replace
 import numpy as np
 
 from onert_train.ir import FLOAT32, FLOAT64, Graph, Op, Operand, TensorType
+from onert_train.ops.elementwise import Cast
+from onert_train.ops.stored import Decode
 
 
 def widen(graph: Graph) -> Graph:
-    operations = (operation._replace(op=_widen_op(operation.op)) for operation in graph.operations)
-    return replace(graph, operands=tuple(map(_widen_operand, graph.operands)), operations=tuple(operations))
+    operands, operations = list(map(_widen_operand, graph.operands)), []
+    for operation in graph.operations:
+        if isinstance(operation.op, Decode):  # It gives float32 only.
+            decoded = (len(operands),)
+            operands.append(graph.operands[operation.outputs[0]])
+            operations.append(operation._replace(outputs=decoded))
+            operation = operation._replace(op=Cast(FLOAT64), inputs=decoded)
+        operations.append(operation._replace(op=_widen_op(operation.op)))
+    return replace(graph, operands=tuple(operands), operations=tuple(operations))
 
 
 def _widen_operand(operand: Operand) -> Operand:

@@ -6,11 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from onert_train.formats.gguf.architectures import Settings, settings_of
+import numpy as np
+
+from onert_train.formats.gguf.architectures import EMBEDDING, Settings, settings_of
 from onert_train.formats.gguf.decoder import INPUTS, Decoder, cache_shapes
 from onert_train.formats.gguf.file import GgufFile, parse
 from onert_train.formats.importing.tracing import blaming
-from onert_train.ir import Array, Graph, Shape
+from onert_train.ir import INT32, Array, Graph, Shape
 from onert_train.ir.errors import FileError, GraphError, OptionError, UnsupportedError
 from onert_train.ir.op import HostEvaluator
 from onert_train.ir.types import UNKNOWN
@@ -57,6 +59,12 @@ def read(data: Array, path: Path, evaluate: HostEvaluator) -> Model:
 def gguf_of(model: Model) -> GgufFile | None:
     """Returns the file behind a model, unless that is of another format."""
     return model.file.parsed if isinstance(model.file.parsed, GgufFile) else None
+
+
+def random_inputs(file: GgufFile, shape: Shape, random: np.random.Generator) -> list[Array]:
+    """Draws whole sequences of tokens. Positions and ends that were random too would leave attention out."""
+    tokens = random.integers(0, file.tensors[EMBEDDING].shape[0], shape, INT32)
+    return [tokens, np.indices(shape, INT32)[1], np.full_like(tokens, shape[1])]
 
 
 def generation_form(model: Model) -> Model:

@@ -27,7 +27,7 @@ from onert_train.tasks.job.result import Predictions
 from onert_train.tasks.task import DecidingScore, Recipe, Task
 from onert_train.training.trainer import Trainer
 
-_RANK = 8
+RANK = 8
 _RATE, _AT_WIDTH = 2e-3, 576  # The rate falls as the model widens, to 3e-4 at 7B.
 _EPOCHS, _AT_TOKENS, _MOST_EPOCHS = 6, 16_000, 12  # Four times the data gets half the epochs.
 _UPDATES_IN_EPOCH, _LARGEST_BATCH = 500, 8  # Rows are batched only once updates are plenty.
@@ -80,7 +80,7 @@ class Chat(Task):
             return Recipe({"batch_size": 1})
         rows, length = job.once(prepare, model).main.rows.x[0].shape
         batch = min(ceil_div(rows, _UPDATES_IN_EPOCH), _LARGEST_BATCH)
-        adapters = {"lora": _RANK, "lora_alpha": 2 * (job.options.lora or _RANK)}
+        adapters = {"lora": RANK, "lora_alpha": 2 * (job.options.lora or RANK)}
         width = file.integer(f"{file.architecture}.embedding_length", _AT_WIDTH)
         epochs = min(max(round(_EPOCHS * sqrt(_AT_TOKENS / (rows * max(length, ROW)))), 1), _MOST_EPOCHS)
         return Recipe(

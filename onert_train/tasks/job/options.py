@@ -56,7 +56,7 @@ class Options:
 
     given: Mapping[str, Any] = field(default_factory=dict)
 
-    model: Any = _model(p.path_or_object, "MODEL", "a .tflite, .circle or .onnx file, or an nnpackage")
+    model: Any = _model(p.path_or_object, "MODEL", "a .tflite, .circle, .onnx or .gguf file, or an nnpackage")
     signature: str | None = _model(p.text, "NAME", "the file's entry point (default: its first)")
 
     data: Any = _data(p.path_or_object, "PATH", "a folder with a folder of images or sounds for each class; a "
@@ -180,8 +180,9 @@ class Options:
     lr_steps: int | None = _rate(p.at_least(1), "STEPS", "the updates in the whole schedule (default: this run's)")
 
     export: Path | None = _results(p.path, "FILE", "write the tuned model here: .tflite or .circle for either, .onnx "
-        "for .onnx", is_common=True)
-    save_adapter: Path | None = _results(p.path, "FILE", "write the adapters of `lora` on their own")
+        "for .onnx, .gguf for .gguf", is_common=True)
+    save_adapter: Path | None = _results(p.path, "FILE", "write the adapters of `lora` on their own: as .safetensors, "
+        "or for a language model as .gguf or PEFT's folder")
     report: Path | None = _results(p.path, "FILE", "write the run as one HTML page", is_common=True)
     log: Path | None = _results(p.path, "FILE", "add a line of JSON for each epoch")
     metrics: Sequence[Any] = _results(p.several, "NAME,...", "also measure precision, recall, f1, balanced_accuracy, "
@@ -226,7 +227,7 @@ class Options:
 
     adapter: Path | None = _other(p.path, "FILE", "apply what `save_adapter` wrote")
     input_shape: Mapping[str, Shape] | None = _other(p.input_shapes, "[NAME=]SHAPE", "the shape of an input with "
-        "dynamic dimensions, such as 1x100x40; give names or numbers for several", repeats=True)
+        "dynamic dimensions, such as 1x100x40; give names or numbers for several that differ", repeats=True)
     top: int | None = _other(p.at_least(1), "K", "give the K likeliest classes (default: 1)")
     stream: bool = _other(p.switch, "", "carry a streaming model's state from each sample to the next (default: "
         "start each afresh)", False)

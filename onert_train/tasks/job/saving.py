@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from warnings import warn
 
+from onert_train.adapt.adapter_files import is_folder, require_writable
 from onert_train.data import Dataset
 from onert_train.files.atomic import staged_file
 from onert_train.formats.nnpackage.members import MANIFEST
@@ -27,7 +28,11 @@ from onert_train.training.trainer import Trainer
 
 
 def check_destination(
-    job: Job, name: str, write: Callable[[Path], object] = Path.touch, may_replace: str = ""
+    job: Job,
+    name: str,
+    write: Callable[[Path], object] = Path.touch,
+    may_replace: str = "",
+    as_folder: bool = False,
 ) -> None:
     """Tries `write` beside the option's path, if it has one, to test the suffix, permissions and free space."""
     if (path := getattr(job.options, name)) is None:
@@ -37,7 +42,9 @@ def check_destination(
             raise OptionError(
                 f"`{name}` {path} would overwrite another file of this run. Choose another name."
             )
-        if path.is_dir() and not (name == "export" and (path / MANIFEST).is_file()):
+        if as_folder and path.is_file():
+            raise FileError(f"`{name}` {path} is a file, and would be a folder. Choose another name.")
+        if path.is_dir() and not as_folder and not (name == "export" and (path / MANIFEST).is_file()):
             raise FileError(f"`{name}` {path} is a folder. Name a file in it.")
         if not path.parent.is_dir():
             raise FileError(f"`{name}` {path}: the folder {path.parent} does not exist. Make it first.")
@@ -54,13 +61,21 @@ def check_destinations(job: Job, model: Model) -> None:
         destination(options.export, model, ", or add `overwrite_source=True`.")
     check_destination(job, "export", model.write, may_replace="model")
     for name in ("checkpoint", "save_adapter", "report", "log"):
-        check_destination(job, name, may_replace="resume" if name == "checkpoint" else "")
         if path := getattr(options, name):
+            as_folder = name == "save_adapter" and is_folder(model, path)
+            check_destination(
+                job, name, may_replace="resume" if name == "checkpoint" else "", as_folder=as_folder
+            )
             destination(path, model)
     if not options.checkpoint and (options.checkpoint_every or options.resume is True):
         raise OptionError("`checkpoint_every`, and `resume` without a file, need `checkpoint`.")
     if isinstance(path := options.resume, Path) and not any(map(os.path.lexists, (path, previous(path)))):
         raise OptionError(f"`resume` {path} does not exist. Check the path.")
+
+
+def check_adapter(job: Job, trainer: Trainer) -> None:
+    if path := job.options.save_adapter:
+        require_writable(trainer.engine.model, path, trainer.engine.state.weights)
 
 
 def state_unsaved(job: Job, model: Model) -> None:

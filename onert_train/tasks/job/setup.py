@@ -43,6 +43,9 @@ def open_model(job: Job) -> Model:
 
 def _shapes(model: Model, given: Mapping[str, Shape]) -> list[Shape]:
     shapes = [type.shape for type in model.graph.types(model.graph.inputs)]
+    # A shape with no name serves all the inputs, if the file declares them alike.
+    if "" in given and len({type.shape for type in model.input_types}) == 1:
+        given = dict.fromkeys(map(str, range(len(shapes))), given[""]) | {k: x for k, x in given.items() if k}
     for name, shape in given.items():
         at = _position(model, name)
         allowed = model.input_types[at].shape
@@ -60,7 +63,7 @@ def _position(model: Model, name: str) -> int:
     names = [model.graph.operands[operand].name for operand in model.graph.inputs]
     for at, full in enumerate(names):
         short = full.removeprefix("serving_default_").removesuffix(":0")
-        if name in (full, short, str(at)) or (not name and len(names) == 1):
+        if name and name in (full, short, str(at)):
             return at
     raise OptionError(
         f"`input_shape` must name one of the inputs {names}, or give its number, as in 0=1x100x40"
