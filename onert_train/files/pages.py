@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import mmap
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 from weakref import WeakSet
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from onert_train.ir import Array
 
+PIECE = 2**20
 _mappings = WeakSet[mmap.mmap]()
 
 
@@ -37,3 +39,24 @@ def evict_pages(arrays: Iterable[Array | bytes | memoryview]) -> None:
     for mapping in {id(each): each for each in map(mapping_of, arrays) if each is not None}.values():
         if hasattr(mmap, "MADV_DONTNEED"):
             mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def in_pieces(chunks: Iterable[bytes | memoryview]) -> Iterator[bytes | memoryview]:
+    """Cuts chunks of bytes small, and evicts the mapped ones as they are used, or copying would make them resident."""
+    used, nbytes = list[bytes | memoryview](), 0
+    for chunk in chunks:
+        for start in range(0, len(chunk), PIECE):
+            yield (piece := chunk[start : start + PIECE])
+            used.append(piece)
+            # Reading a few bytes maps the pages around them too.
+            if (nbytes := nbytes + max(len(piece), PIECE // 16)) >= PIECE:
+                evict_pages(used)
+                used, nbytes = [], 0
+    evict_pages(used)
+
+
+def discard_content(array: Array) -> None:
+    """Frees the whole pages within a contiguous array that NumPy allocated. It stays at its address."""
+    start = -(-array.ctypes.data // mmap.PAGESIZE) * mmap.PAGESIZE
+    if (length := (array.ctypes.data + array.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)

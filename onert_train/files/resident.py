@@ -12,9 +12,12 @@ from math import inf
 from pathlib import Path
 
 from onert_train.files.pages import evict_all_pages
-from onert_train.ir.errors import OptionError
+from onert_train.ir.errors import BudgetError, OptionError
+from onert_train.ir.types import ceil_div
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # From glibc's malloc.h.
+_MIB = 2**20
+_SPREAD = _MIB  # What the process holds differs by this much between two runs.
 _limit = ContextVar[float]("memory limit", default=inf)
 
 
@@ -66,3 +69,12 @@ def limiting(nbytes: int | None) -> Iterator[None]:
 def present_limit() -> float:
     """Returns what `limiting` was given. Infinite if there is no limit."""
     return _limit.get()
+
+
+def limit_refused(limit: int, needed: int, cause: str) -> BudgetError:
+    least = ceil_div(needed + _SPREAD, _MIB)
+    return BudgetError(
+        f"a memory limit of {limit / _MIB:.4g}MiB cannot be kept. The least that would do is "
+        f"`memory_limit={least}MiB`: {cause}",
+        least * _MIB,
+    )

@@ -6,11 +6,12 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
+from math import prod
 from typing import IO, Self
 
 import numpy as np
 
-from onert_train.files.pages import evict_pages, map_for_reading
+from onert_train.files.pages import evict_pages, in_pieces, map_for_reading
 from onert_train.ir import Array
 from onert_train.ir.errors import FileError
 
@@ -72,13 +73,8 @@ class ScratchFile:
 
     def extend(self, chunks: Iterable[bytes | memoryview]) -> Self:
         """Appends chunks, and evicts those that are mapped, which copying would otherwise make resident."""
-        evicted = 0
-        for chunk in chunks:
-            for start in range(0, len(chunk), _PIECE):
-                self.write(chunk[start : start + _PIECE])
-                if self.nbytes >= evicted + _PIECE:
-                    evict_pages([chunk])
-                    evicted = self.nbytes
+        for piece in in_pieces(chunks):
+            self.write(piece)
         return self
 
     def read(self, position: int, nbytes: int) -> bytes:
@@ -131,17 +127,18 @@ def mapped_copy(
     file = ScratchFile(what).extend(chunks)
     for position, content in patches:
         file.write(content, position)
+        evict_pages([content])
     return file.mapped()
 
 
 def spilled(arrays: Mapping[str, Array]) -> dict[str, Array]:
-    """Returns read-only copies that take no memory."""
-    chunks, starts, end = list[bytes | memoryview](), {}, 0
-    for name, array in arrays.items():
-        chunks += array.reshape(-1).view(np.uint8).data, bytes(8 - array.nbytes % 8)
-        starts[name], end = end, end + array.nbytes + len(chunks[-1])
-    data = mapped_copy(chunks, "a copy of the weights").data
+    """Returns read-only copies that take no memory. It reads each array once, so a mapping may make them lazily."""
+    file, places = ScratchFile("a copy of the weights"), {}
+    for name, x in arrays.items():
+        places[name] = x.shape, x.dtype, file.nbytes
+        file.extend([x.reshape(-1).view(np.uint8).data, bytes(8 - x.nbytes % 8)])
+    data = file.mapped().data
     return {
-        name: np.frombuffer(data, x.dtype, x.size, starts[name]).reshape(x.shape)
-        for name, x in arrays.items()
+        name: np.frombuffer(data, dtype, prod(shape), start).reshape(shape)
+        for name, (shape, dtype, start) in places.items()
     }

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onert_train.files.atomic import replacing
+from onert_train.files.pages import in_pieces
 from onert_train.files.snapshots import map_file
 from onert_train.ir import Array
 from onert_train.ir.errors import FileError
@@ -59,7 +60,7 @@ class TensorFormat(NamedTuple):
         text += b" " * (-len(text) % _LENGTH_BYTES)
         text, digest = len(text).to_bytes(_LENGTH_BYTES, "little") + text, sha256()
         with replacing(path, keeps) as file:
-            for part in (memoryview(text), *(array.reshape(-1).view(np.uint8).data for _, array in ordered)):
+            for part in in_pieces([text, *(x.reshape(-1).view(np.uint8).data for _, x in ordered)]):
                 file.write(part)
                 digest.update(part)
             file.seek(text.index(_BLANK))

@@ -15,6 +15,7 @@ from onert_train.compiler.training.logits import output_activation
 from onert_train.compiler.training.objective import Objective, bind_losses, target_type
 from onert_train.data.batching import TensorSpec, one_array_each, tensor_spec
 from onert_train.ir import Graph, Shape
+from onert_train.ir.caching import cached_method
 from onert_train.ir.errors import DataError
 from onert_train.ir.types import MAX_ELEMENTS, UNKNOWN, fits, shown
 from onert_train.losses import Loss
@@ -92,10 +93,10 @@ class Specializations(Generic[Built]):
         self._patterns = model.dynamic_shapes
         self._names = [graph.operands[operand].name for operand in graph.inputs]
         self._own_shapes = tuple([type.shape for type in graph.types(graph.inputs)])
-        self._graph_at = lru_cache(3)(model.graph_at)
-        self._choice = lru_cache(_MAX_CHOICES)(self._choose)
+        self._graph_at = graph_at = lru_cache(3)(model.graph_at)
+        self._choice = cached_method(self._choose, _MAX_CHOICES)
         self._built = lru_cache(MAX_SPECIALIZATIONS)(
-            lambda shapes, is_whole: build(Specialization.of(self._graph_at(shapes), is_whole))
+            lambda shapes, is_whole: build(Specialization.of(graph_at(shapes), is_whole))
         )
 
     @cached_property

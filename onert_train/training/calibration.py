@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
 from typing import TypeAlias
 
 import numpy as np
@@ -18,6 +17,7 @@ from onert_train.compiler.memory.allowance import Allowance
 from onert_train.compiler.passes.quantization import HUGE, measuring_ranges, weight_parameters, weight_ranges
 from onert_train.data.batching import Samples
 from onert_train.ir import Array, Graph
+from onert_train.ir.caching import cached_method
 from onert_train.ir.errors import DataError
 from onert_train.ir.quantization import MOST_SHRINKING, Quantization
 from onert_train.ir.types import LazyBatch
@@ -30,6 +30,8 @@ from onert_train.training.state import TrainState
 
 # By key, how far the activations reach below zero and above it.
 Reaches: TypeAlias = dict[str, Array]
+# Columns that begin with the inputs, and how many samples they have.
+_Inputs: TypeAlias = tuple[TrainingSpec, Sequence[LazyBatch], int]
 
 # Measuring costs two forward passes, so it is done this seldom once the first, large changes are over.
 _UPDATES_BETWEEN = 16
@@ -60,27 +62,27 @@ class Calibration:
             .has_parameters_of(own)
         }
         self._ranges = {key: own for key, own in spec.ranges.items() if key not in self._float_weights}
-        self._recorder = lru_cache(MAX_SPECIALIZATIONS)(self._compile)
+        self._recorder = cached_method(self._compile, MAX_SPECIALIZATIONS)
 
-    def follow(self, spec: TrainingSpec, columns: Sequence[LazyBatch]) -> None:
+    def follow(self, spec: TrainingSpec, columns: Sequence[LazyBatch], count: int) -> None:
         """Updates the scales after a step on this batch."""
         if not self._state.pending:
             self._scale_weights()
             if (updates := self._state.updates) % _UPDATES_BETWEEN == 0 or updates.bit_count() == 1:
-                self._move(lambda: self._record([(spec, _inputs(spec, columns))]), _SHRINKING)
+                self._move(lambda: self._record([(spec, columns, count)]), _SHRINKING)
 
     def follow_weights(self) -> None:
         """Makes room for weights that were set at once. There is no data, so noise stands in until an update."""
         self._scale_weights()
-        self._move(lambda: self._record([(self._spec, _noise(self._spec))]), shrinking=0)
+        self._move(lambda: self._record(_noise(self._spec)), shrinking=0)
 
     def measure(self, data: DataLoader) -> None:
         """Takes the ranges from the first samples, for weights that training did not lead up to."""
 
-        def batches() -> Iterator[tuple[TrainingSpec, Samples]]:
+        def batches() -> Iterator[_Inputs]:
             samples = 0
             for batch in data.tracked("measuring ranges"):
-                yield batch.steps.spec, _inputs(batch.steps.spec, batch.columns)
+                yield batch.steps.spec, batch.columns, batch.size
                 if (samples := samples + batch.size) >= _SAMPLES_TO_MEASURE:
                     return
 
@@ -95,7 +97,9 @@ class Calibration:
             return {name: array for each in named for name, array in each.items()}
 
         def record() -> Reaches:
-            if np.isnan(list((found := self._record([(spec, samples)])).values())).any():
+            if np.isnan(
+                list((found := self._record([(spec, samples.columns(), samples.count)])).values())
+            ).any():
                 raise DataError("the calibration data makes an activation NaN. Clean the data")
             return found
 
@@ -151,11 +155,12 @@ class Calibration:
         graph, keys = measuring_ranges(spec.graph, self._ranges, spec.model_batch_size)
         return Predictor(spec.specialization._replace(graph=graph), self._factory), keys
 
-    def _record(self, batches: Iterable[tuple[TrainingSpec, Samples]]) -> Reaches:
+    def _record(self, batches: Iterable[_Inputs]) -> Reaches:
         found: Reaches = defaultdict(lambda: np.zeros(2))
-        for spec, samples in batches:
+        for spec, columns, count in batches:
             recorder, keys = self._recorder(spec)
-            outputs = [output.max() for output in recorder.run(samples, samples.count)] if keys else []
+            results = recorder.run_columns(columns[: len(spec.inputs)], count, count) if keys else []
+            outputs = [output.max() for output in results]
             for key, above, below in zip(keys, outputs[::2], outputs[1::2], strict=True):
                 found[key] = np.maximum(found[key], (below, above))
         return found
@@ -185,21 +190,20 @@ def _is_round(own: Quantization) -> bool:
     return bool(np.isclose(float(f"{width:.2g}"), width, rtol=1e-6, atol=0))
 
 
-def _inputs(spec: TrainingSpec, columns: Sequence[LazyBatch]) -> Samples:
-    return Samples((spec.inputs, [column[:] for column in columns[: len(spec.inputs)]]))
-
-
-def _noise(spec: TrainingSpec) -> Samples:
-    """Returns inputs that fill the first range that each of them meets."""
-    random, count, arrays = np.random.default_rng(0), _RUNS_OF_NOISE * spec.model_batch_size, []
-    for operand, tensor_spec in zip(spec.graph.inputs, spec.inputs, strict=True):
-        low, high = _first_bounds(spec.graph, operand) if tensor_spec.dtype.kind == "f" else (0, 0)
-        x = random.normal(size=(count, *tensor_spec.sample_shape))
-        # Half of the samples drift along their long axes, as images and signals do.
-        for axis in (axis for axis, size in enumerate(x.shape) if axis and size > _RUNS_OF_NOISE):
-            x[::2] = x[::2].cumsum(axis) / np.sqrt(x.shape[axis] / 4)
-        arrays.append((low + (high - low) * (0.5 + np.sin(x) / 2)).astype(tensor_spec.dtype))
-    return Samples((spec.inputs, arrays))
+def _noise(spec: TrainingSpec) -> Iterator[_Inputs]:
+    """Yields, a run at a time, inputs that fill the first range that each of them meets."""
+    random, count = np.random.default_rng(0), spec.model_batch_size
+    for first in range(0, _RUNS_OF_NOISE * count, count):
+        arrays = []
+        for operand, tensor_spec in zip(spec.graph.inputs, spec.inputs, strict=True):
+            low, high = _first_bounds(spec.graph, operand) if tensor_spec.dtype.kind == "f" else (0, 0)
+            x = random.normal(size=(count, *tensor_spec.sample_shape))
+            # Half of the samples drift along their long axes, as images and signals do.
+            drifting = x[first % 2 :: 2]
+            for axis in (axis for axis, size in enumerate(x.shape) if axis and size > _RUNS_OF_NOISE):
+                drifting[...] = drifting.cumsum(axis) / np.sqrt(x.shape[axis] / 4)
+            arrays.append((low + (high - low) * (0.5 + np.sin(x, out=x) / 2)).astype(tensor_spec.dtype))
+        yield spec, Samples((spec.inputs, arrays)).columns(), count
 
 
 def _first_bounds(graph: Graph, operand: int) -> tuple[float, float]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from threading import RLock
@@ -13,9 +14,10 @@ from onert_train.adapt import selectors
 from onert_train.compiler.artifact import Plan
 from onert_train.compiler.memory.allowance import Allowance
 from onert_train.compiler.memory.budget import OPTIMIZER_IN_BACKWARD
-from onert_train.compiler.memory.limit import within_limit
+from onert_train.compiler.memory.limit import with_rounding, within_limit
 from onert_train.compiler.pipeline import collector_paused
 from onert_train.compiler.target import Target
+from onert_train.files.pages import discard_content
 from onert_train.files.snapshots import originals, require_unchanged
 from onert_train.ir.errors import NonFiniteError, OptionError
 from onert_train.ir.types import UNKNOWN
@@ -29,6 +31,7 @@ from onert_train.runtime.specializations import Specializations
 from onert_train.training.calibration import Calibration
 from onert_train.training.diagnosis import non_finite_cause
 from onert_train.training.evaluation.evaluator import Evaluator
+from onert_train.training.fit.signals import uninterrupted
 from onert_train.training.loading.loaders import Batch, DataLoader
 from onert_train.training.spec import TrainingSpec
 from onert_train.training.state import TrainState
@@ -85,6 +88,9 @@ class Engine:
         self.spec = spec = TrainingSpec(
             model, settings.loss, trainable, target, updates_statistics=settings.batch_norm == "update"
         )
+        spec.initial_weights = self.allowance.set_aside(spec.initial_weights)
+        rounded = (spec.initial_weights[name].nbytes for name in spec.rounded_weights)
+        target = with_rounding(target, max(rounded, default=0))
         self.losses = spec.objective.losses
         self.state = TrainState(
             spec,
@@ -152,8 +158,26 @@ class Engine:
                 self.state.skip_step()
                 return None
             self.state.end_step()
-            self.calibration.follow(batch.steps.spec, batch.columns)
+            self.calibration.follow(batch.steps.spec, batch.columns, batch.size)
         return result
+
+    @contextmanager
+    def parked(self) -> Iterator[ExecutorFactory]:
+        """Yields a factory for other models. Under a limit, the state meanwhile waits on disk, and leaves it its room."""
+        if self.factory.target.memory_limit is None:
+            yield self.factory
+            return
+        self.factory.make_room()
+        host = self.state.variables.host
+        saved, other = self.allowance.copies(host), ExecutorFactory(self.factory.target)
+        try:
+            for array in host.values():
+                discard_content(array)
+            yield other
+        finally:
+            with uninterrupted():
+                other.make_room()
+                self.state.set_weights(saved)
 
     def calibrate(self, data: Any) -> None:
         """Measures the quantized ranges on `data`, for weights that were set and not trained."""

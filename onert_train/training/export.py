@@ -37,6 +37,7 @@ def export_model(
     with engine.lock:
         engine.state.require_finite("nothing was exported")
         constants = with_copies(engine.model.graph, _trained_constants(engine, calibration))
+        engine.factory.make_room()
         if validation is not None:
             with staged_file(target) as staged:
                 engine.model.write(staged, constants, metadata)
@@ -58,6 +59,7 @@ def export_adapter(engine: Engine, target: Path) -> None:
     engine.require_source_unchanged()
     with engine.lock:
         engine.state.require_finite("nothing was saved")
+        engine.factory.make_room()
         save_adapter(engine.model, _trained_constants(engine), target)
 
 
@@ -65,13 +67,14 @@ def compare_file(
     engine: Engine, path: Path, validation: Any, metrics: MetricList, monitor: str | None
 ) -> Comparison:
     """Opens an exported file, and scores it and the engine's original model on the same batches."""
-    factory = engine.factory.beside(observers=(), placement={})
     batches = engine.loader(validation).tracked("comparing with the original")
-    original, exported = (
-        Evaluator.of(model, engine.losses, factory, engine.batch_size)
-        for model in (engine.model, load_export(path, engine.model))
-    )
-    return compare(original, exported, batches, metrics, monitor)
+    with engine.parked() as shared:
+        factory = shared.beside(observers=(), placement={})
+        original, exported = (
+            Evaluator.of(model, engine.losses, factory, engine.batch_size)
+            for model in (engine.model, load_export(path, engine.model))
+        )
+        return compare(original, exported, batches, metrics, monitor)
 
 
 def _trained_constants(engine: Engine, calibration: Any = None) -> dict[str, Array]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import NamedTuple
 
 from onert_train.compiler.artifact import Plan
@@ -14,6 +14,7 @@ from onert_train.compiler.pipeline import Batch, split_frozen
 from onert_train.compiler.training.objective import Objective
 from onert_train.compiler.training.updates import Update
 from onert_train.ir import Array, Graph
+from onert_train.ir.caching import cached_method
 from onert_train.ir.errors import BudgetError
 from onert_train.ir.types import LazyBatch, ceil_div
 from onert_train.runtime.executor_factory import ExecutorFactory
@@ -51,8 +52,8 @@ class CompiledSteps:
         self.spec, self._factory, self._dropout, self._update = spec, factory, dropout, update
         self._objective = replace(spec.objective, saved_activations=saved_activations)
         self._batch_size = spec.model_batch_size if spec.specialization.is_whole else batch_size
-        self._trainer = lru_cache(_CACHED_STEPS)(self._compile_training)
-        self._evaluator = lru_cache(_CACHED_STEPS)(self._compile_evaluation)
+        self._trainer = cached_method(self._compile_training, _CACHED_STEPS)
+        self._evaluator = cached_method(self._compile_evaluation, _CACHED_STEPS)
 
     @property
     def plan(self) -> Plan:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from onert_train.files.pages import mapping_of
 from onert_train.files.scratch import spilled
 from onert_train.ir import Array
 
@@ -30,6 +31,11 @@ class Allowance:
         if self.is_unlimited or not arrays:
             return {name: array.copy() for name, array in arrays.items()}
         return spilled(arrays)
+
+    def set_aside(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        """Returns arrays that are seldom read: under a budget, those in memory move to a scratch file."""
+        held = {} if self.is_unlimited else {name: x for name, x in arrays.items() if mapping_of(x) is None}
+        return {**arrays, **self.copies(held)}
 
     def cache_bytes(self, step_bytes: Callable[[], int] | None) -> int:
         """Returns what cached features may take. `step_bytes` is None if the step's plan depends on the data."""

@@ -6,19 +6,22 @@ import sys
 from dataclasses import replace
 
 from onert_train.compiler.target import MemoryLimit, Target
-from onert_train.files.resident import give_back, keep_heap_small, resident_bytes
+from onert_train.files.resident import give_back, keep_heap_small, limit_refused, resident_bytes
 from onert_train.ir import Graph
 from onert_train.ir.errors import BudgetError, OptionError
-from onert_train.ir.types import ceil_div
+from onert_train.ops.batching import model_batch_size
 
 MIB = 2**20
 # Code that is loaded later, and the pieces in which data, checkpoints and exports are read and written.
-_WORKING_BYTES = 8 * MIB
+_WORKING_BYTES = 5 * MIB
+# A sample is read, augmented and hashed beside those that the plan counts.
+_SAMPLE_COPIES = 5
+_ROUNDING_COPIES = 3
+# Fitting a linear model holds so many bytes for each value of its features.
+_BYTES_PER_FITTED_VALUE = 16
 _BYTES_PER_THREAD = MIB // 4
 # For each operation of the model: the compiled steps that train, score and guard it.
 _BYTES_PER_OPERATION = 24 * 2**10
-# What the process holds differs by this much between two runs.
-_SPREAD = MIB
 # Of stored weights, which a step reads once in each direction and so gains little by keeping.
 _LEAST_RESIDENT_WEIGHTS = 8 * MIB
 
@@ -33,11 +36,9 @@ def refuse_jax() -> None:
 
 def measured(limit: MemoryLimit) -> MemoryLimit:
     """Notes what the process holds, unless that is known. All who share the result take turns in what is left."""
-    if limit.held is not None:
-        return limit
     keep_heap_small()
     give_back()
-    return limit._replace(held=resident_bytes())
+    return limit._replace(held=limit.held or resident_bytes())
 
 
 def within_limit(target: Target, graph: Graph) -> Target:
@@ -45,10 +46,28 @@ def within_limit(target: Target, graph: Graph) -> Target:
     if target.memory_limit is None or target.memory_limit.reserved:
         return target
     refuse_jax()
-    reserved = (
-        _WORKING_BYTES + _BYTES_PER_THREAD * target.threads + _BYTES_PER_OPERATION * len(graph.operations)
-    )
-    limit = measured(target.memory_limit)._replace(reserved=reserved)
+    sample = sum(x.nbytes for x in graph.types(graph.inputs) if not x.is_dynamic) // model_batch_size(graph)
+    reserved = _WORKING_BYTES + _BYTES_PER_THREAD * target.threads + _SAMPLE_COPIES * sample
+    reserved += _BYTES_PER_OPERATION * len(graph.operations)
+    return _reserving(target, measured(target.memory_limit), reserved)
+
+
+def with_rounding(target: Target, largest_weight: int) -> Target:
+    """Also reserves what it takes to find a quantized weight's scales between steps."""
+    limit = target.memory_limit
+    return target if limit is None else _reserving(target, limit, _ROUNDING_COPIES * largest_weight)
+
+
+def values_to_fit(limit: object, most: int) -> int:
+    """Halves a number of features' values until a linear model on them can be fitted within a job's limit."""
+    if isinstance(limit, MemoryLimit):
+        while _BYTES_PER_FITTED_VALUE * most > max(limit.left - _WORKING_BYTES, MIB):
+            most //= 2
+    return most
+
+
+def _reserving(target: Target, limit: MemoryLimit, nbytes: int) -> Target:
+    limit = limit._replace(reserved=limit.reserved + nbytes)
     budget = max(min(limit.left, target.memory_budget or limit.left), 1)
     if limit.peak > limit.nbytes:
         budget = 1  # The refusal then names a limit that also suits the step.
@@ -58,7 +77,6 @@ def within_limit(target: Target, graph: Graph) -> Target:
 def over_limit(limit: MemoryLimit, step_bytes: int, parts: str) -> BudgetError:
     """Names the least limit that has room for a step of that size."""
     beside = limit.nbytes - limit.left
-    least = ceil_div(max(beside + step_bytes, limit.peak) + _SPREAD, MIB)
     cause = (
         f"the process holds {(limit.held or 0) / MIB:.0f}MiB, {limit.reserved / MIB:.0f}MiB are reserved for "
         f"compiling, reading and writing, and the smallest step takes {step_bytes / MIB:.1f}MiB ({parts}). "
@@ -66,8 +84,4 @@ def over_limit(limit: MemoryLimit, step_bytes: int, parts: str) -> BudgetError:
         if beside + step_bytes >= limit.peak
         else "opening the model and reading the data took that much"
     )
-    return BudgetError(
-        f"a memory limit of {limit.nbytes / MIB:.4g}MiB cannot be kept. The least that would do is "
-        f"`memory_limit={least}MiB`: {cause}",
-        least * MIB,
-    )
+    return limit_refused(limit.nbytes, max(beside + step_bytes, limit.peak), cause)

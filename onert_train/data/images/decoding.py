@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from math import prod
+from math import inf, prod
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
@@ -18,10 +18,13 @@ from onert_train.data.folders.listing import Medium
 from onert_train.data.rows import FileRows
 from onert_train.data.view import ImageLayout
 from onert_train.files.failures import reading
+from onert_train.files.pages import PIECE
+from onert_train.files.resident import give_back, limit_refused, present_limit, resident_bytes
 from onert_train.files.scratch import ScratchFile
 from onert_train.ir import FLOAT32, Array, DType
 from onert_train.ir.errors import UnsupportedError
 from onert_train.ir.progress import tracked
+from onert_train.ir.text import size
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -43,6 +46,7 @@ _TOO_LARGE = (
 )
 _MOST_THREADS = 4  # Each holds a whole photograph.
 _FILES_PER_TASK = 8
+_LARGE_IMAGE = 8 << 20  # In bytes to decode.
 _FULL_16_BITS = 0xFFFF
 ORIENTATION, _BITS_PER_SAMPLE, _PHOTOMETRIC = 0x112, 0x102, 0x106  # TIFF and EXIF tags.
 # EXIF orientations as members of PIL.Image.Transpose.
@@ -147,6 +151,7 @@ class _Decoder:
         # Small images take less time to decode than threads lose in taking turns at the interpreter.
         is_large = prod(self.decoding.layout.shape) > 1 << 13
         threads = min(os.cpu_count() or 1, _MOST_THREADS) if is_large else 1
+        threads = _decoders_within_limit(paths, threads, self.decoding.layout)
         starts = range(0, len(paths), _FILES_PER_TASK)
         rounds = (starts[at : at + 2 * threads] for at in range(0, len(starts), 2 * threads))
         with ThreadPoolExecutor(threads, "onert_train decoder") as pool:
@@ -158,6 +163,7 @@ class _Decoder:
                     self.found.on_black += found.on_black
                     self._note_peak(found.peak)
                     yield pixels
+        give_back(collects=False)  # Each thread's heap would keep a photograph's worth.
 
     def _note_peak(self, peak: int | None) -> None:
         if peak is not None:
@@ -184,9 +190,7 @@ class _Decoder:
         if file.format == "PNG":
             file.verify()  # Decoding skips the checksums of the pixels.
             file = opened(stream, path)
-        # JPEG can decode at a fraction of its size. Twice what is needed leaves the result much the same.
-        side = 2 * max(layout.height, layout.width)
-        file.draft(None, (side, side))
+        _draft(file, layout)
         image = self._deep_grey(file) if file.mode.startswith(("I", "F")) else self._in_8_bits(file)
         image = _resized(upright(image, file), layout.width, layout.height, self.decoding.resize)
         pixels = np.atleast_3d(np.asarray(image))
@@ -237,6 +241,49 @@ class _Decoder:
                 )
             self._note_peak(peak)
         return fromarray(values.astype(FLOAT32) / (1 if decoding.keeps_values else white / 255))
+
+
+def _draft(file: ImageFile, layout: ImageLayout) -> None:
+    """Has a JPEG decode at a fraction of its size. Twice what is needed leaves the result much the same."""
+    side = 2 * max(layout.height, layout.width)
+    file.draft(None, (side, side))
+
+
+def _decoders_within_limit(paths: Sequence[str], most: int, layout: ImageLayout) -> int:
+    """Counts the threads that the memory limit has room for, if each meets the largest image. There must be one."""
+    if (limit := present_limit()) == inf or not paths:
+        return most
+    largest, path = max((_decoding_bytes(each, layout), each) for each in paths)
+    # Each thread also has two tasks' results waiting, once in parts.
+    need = largest + 3 * _FILES_PER_TASK * prod(layout.shape) + PIECE
+    give_back()
+    # Under a limit that is far too low, the step's refusal has the more useful figure.
+    if (held := resident_bytes()) + need > limit and largest > _LARGE_IMAGE:
+        raise limit_refused(
+            int(limit), held + need, f"{path} takes {size(largest)} to decode. Save it smaller"
+        )
+    return max(min(most, int(limit - held) // need), 1)
+
+
+def _decoding_bytes(path: str, layout: ImageLayout) -> int:
+    """Bounds, from its header, the memory that decoding an image takes. Pillow has 4 bytes for a colour pixel."""
+    with suppress(Exception), Path(path).open("rb") as stream:  # Decoding reports what is wrong with it.
+        file = opened(stream, path)
+        whole = prod(file.size)
+        if whole > (_MAX_JPEG_PIXELS if file.format in ("JPEG", "MPO") else _MAX_PIXELS):
+            return 0
+        _draft(file, layout)
+        is_plain = file.mode == ("RGB" if layout.channels == 3 else "L") and not file.has_transparency_data
+        copies = 1 if is_plain else 5 if file.has_transparency_data or file.mode[0] in "IF" else 2
+        # Asking a PNG for its orientation would decode it.
+        is_turned = "exif" in file.info and _orientation(file) != 1
+        copies += is_turned + 3 * (file.format not in ("JPEG", "MPO", "PNG", "BMP", "PPM", "GIF"))
+        nbytes = 4 * (copies * prod(file.size) + max(file.size) * max(layout.height, layout.width))
+        if file.info.get("progressive"):  # Every coefficient is held, in 2 bytes.
+            samples = [across * down for _, across, down, _ in getattr(file, "layer", ())]
+            nbytes += 2 * whole * sum(samples) // max(samples)
+        return nbytes
+    return 0
 
 
 def opened(stream: BinaryIO, path: str) -> ImageFile:

@@ -14,6 +14,7 @@ from pathlib import Path
 from zipfile import ZipFile, ZipInfo
 
 from onert_train.files.atomic import replacing, staged_file
+from onert_train.files.pages import in_pieces
 from onert_train.files.snapshots import map_file
 from onert_train.files.zips import ZipReader, unsupported_reason
 from onert_train.formats.registry import SUFFIXES
@@ -163,7 +164,7 @@ def write_package(
                     tuned.replace(stage / name)
                 else:
                     with replacing(stage / name) as file:
-                        file.write(files.read(name).data if files.size(name) != 0 else b"")
+                        file.writelines(in_pieces([files.read(name).data] if files.size(name) != 0 else []))
         except BadName as error:
             raise FileError(f"cannot write {path}: in the package, {error}. Export a model file.") from None
         if is_zip:

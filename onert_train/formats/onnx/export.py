@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onert_train.files.atomic import replacing
+from onert_train.files.pages import in_pieces
 from onert_train.files.snapshots import map_file
 from onert_train.formats.exporting.weights import BiasedLayer, Stored, checked_weights, requantized
 from onert_train.formats.importing.tracing import blaming
@@ -99,7 +100,7 @@ def _write(
         for target, chunks in ((path, model), (edit.data_path, edit.data)):
             if chunks:
                 written = stack.enter_context(replacing(target))
-                written.writelines(chunks)
+                written.writelines(in_pieces(chunks))
                 written.flush()
                 os.fsync(written.fileno())
 

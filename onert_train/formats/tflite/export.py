@@ -12,6 +12,7 @@ from warnings import warn
 import numpy as np
 
 from onert_train.files.atomic import replacing
+from onert_train.files.pages import in_pieces
 from onert_train.formats.exporting.weights import Stored, checked_weights, requantized
 from onert_train.formats.importing.tracing import blaming
 from onert_train.formats.tflite.metadata.archive import ARCHIVE, archive_start, placed
@@ -95,10 +96,10 @@ def export(
         edit.replace_metadata(metadata)
         chunks, patches = edit.finish(dialect)
     with replacing(path) as file:
-        file.writelines(chunks)
+        file.writelines(in_pieces(chunks))
         for position, content in patches:
             file.seek(position)
-            file.write(content)
+            file.writelines(in_pieces([content]))
     if widened:
         warn(
             f"the export has 8 bits in {widened} adapted 4-bit weight(s), since 4 would round the adapter away",

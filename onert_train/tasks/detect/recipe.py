@@ -76,4 +76,4 @@ def fit_last_layers(job: Job, model: Model, train: Dataset, loss: Loss) -> Mappi
         **job.resources,
     )
     trainer.fit(plain, epochs=epochs, progress=False, **options.pick("cache"))
-    return {name: np.array(trainer.weights[name]) for name in names}
+    return trainer.engine.allowance.copies(trainer.engine.state.current_weights())

@@ -47,7 +47,7 @@ def state_scores(job: Job, label: str, scores: Mapping[str, float]) -> None:
 
 
 def state_trained(job: Job, trainer: Trainer, weights: Sequence[Weight]) -> None:
-    chosen = set(trainer.weights)
+    chosen = set(trainer.engine.state.weights)
     trained = {w.name: prod(w.shape) for w in weights if w.name in chosen and w.role != "unreached"}
     following = {w.name for w in weights if w.tie and w.tie.original in trained and w.name not in trained}
     job.fact(

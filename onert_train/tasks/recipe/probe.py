@@ -14,7 +14,9 @@ import numpy as np
 from onert_train.adapt.head_search import kernel_axis
 from onert_train.adapt.selectors import list_weights
 from onert_train.compiler import output_activation
+from onert_train.compiler.memory.limit import values_to_fit
 from onert_train.data import Dataset
+from onert_train.data.rows import Spool
 from onert_train.formats.exporting.editor import BIAS, KERNEL
 from onert_train.ir import FLOAT32, Array, Graph, Operation
 from onert_train.model.model import Model
@@ -56,8 +58,12 @@ def fit_head(
     if len(rows) < 2:
         return None
 
-    chosen = few_of_each(labels, max(_MOST_VALUES // sum(rows.shape) // len(rows), _LEAST_PER_CLASS))
-    features = np.concatenate(list(_features(model, kernel.name, data.subset(chosen), runtime)))
+    most = values_to_fit(runtime.get("memory_limit"), _MOST_VALUES)
+    chosen = few_of_each(labels, max(most // sum(rows.shape) // len(rows), _LEAST_PER_CLASS))
+    spool = Spool(FLOAT32)  # The session's arena is gone before the features are all in memory.
+    for batch in _features(model, kernel.name, data.subset(chosen), runtime):
+        spool.append(batch)
+    features = spool.array().reshape(len(chosen), -1)
     if not np.isfinite(features).all():
         return None  # Training names the sample.
     # Each class counts as much as it does in the whole data.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from math import cos, inf, isfinite, pi
@@ -52,7 +51,6 @@ def choose_rate(
     steps, losses, start = epochs * batches, dict[int, float](), list[float]()
 
     def trial(at: int) -> float:
-        gc.collect()  # The last trainer's arena.
         rise = steps / 4
         trainer = make_trainer(
             lambda done: rates[at] * min((done + 1) / rise, abs(steps - done) / (steps - rise))
@@ -75,7 +73,6 @@ def choose_rate(
             if min(losses, key=lambda each: (losses[each], each)) > at + 1:
                 break
             trial(at)
-    gc.collect()
     best = min(losses.values())
     enough = best + (1 - _ENOUGH) * max(start[0] - best, 0)
     return rates[min((at for at, loss in losses.items() if loss <= enough), default=first)]

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from onert_train.adapt.selectors import list_weights
+from onert_train.compiler.memory.limit import values_to_fit
 from onert_train.data import Dataset, SampleView
 from onert_train.data.masks.decoding import IGNORED
 from onert_train.formats.exporting.editor import BIAS, KERNEL
@@ -50,22 +52,25 @@ class Probe:
         self._layer = _last_layer(model.graph)
         assert self._layer
         below = replace(model.graph, outputs=self._layer.inputs[:1], state=()).pruned()
-        self._session = Session(replace(model, graph=below, dynamic_shapes=(), classes=()), **runtime)
+        self._open = partial(Session, replace(model, graph=below, dynamic_shapes=(), classes=()), **runtime)
+        self._most_values = values_to_fit(runtime.get("memory_limit"), _MOST_VALUES)
         self._width = model.graph.operands[self._layer.inputs[0]].type.shape[-1]
 
     def _pixels(self, data: Dataset, change: Callable[[Array], Array] = lambda x: x) -> _Pixels:
         """Draws labelled pixels from images that are spread over the data."""
         [x], [y], random, parts = data.x, data.y, np.random.default_rng(self._seed), []
         rows = range(0, data.size, ceil_div(data.size, _MOST_IMAGES))
-        each = max(min(_MOST_PIXELS, _MOST_VALUES // self._width) // len(rows), 1)
+        each = max(min(_MOST_PIXELS, self._most_values // self._width) // len(rows), 1)
         each = min(each, ceil_div(prod(y.sample_shape), _NEIGHBOURS))
+        session = self._open()  # Its arena is gone before any fit.
         for row in rows:
-            [features] = self._session.run([_changed(x, row, change)])[0]
+            [features] = session.run([_changed(x, row, change)])[0]
             mask = change(y[row : row + 1][0])
             places = random.random((each, 2), np.float32)
             labels, features = (a[tuple((places * a.shape[:2]).astype(int).T)] for a in (mask, features))
             is_kept = (labels != IGNORED) & np.isfinite(features).all(1)
             parts.append((features[is_kept].astype(FLOAT32), 2 * places[is_kept] - 1, labels[is_kept]))
+        del session
         return _Pixels(*map(np.concatenate, zip(*parts, strict=True)))
 
     def symmetries(self, data: Dataset) -> list[str]:
