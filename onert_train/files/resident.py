@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import cache
 from math import inf
 from pathlib import Path
 
@@ -47,10 +48,31 @@ def give_back(collects: bool = True) -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+@cache
 def keep_heap_small() -> None:
-    """Has glibc map large blocks apart, so that freeing one gives it back, and keep one heap for all threads."""
+    """Has glibc keep one heap for all threads from now on, and only small blocks in it."""
+    _map_apart(2**18)
     with suppress(AttributeError):
-        for setting in ((_M_MMAP_THRESHOLD, 2**18), (_M_TRIM_THRESHOLD, 2**19), (_M_ARENA_MAX, 1)):
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+
+
+@contextmanager
+def large_blocks_apart() -> Iterator[None]:
+    """Keeps large blocks out of the heaps for a while. Nothing trims the heap of a thread that has ended."""
+    if keep_heap_small.cache_info().currsize:
+        yield
+        return
+    _map_apart(2**21)
+    try:
+        yield
+    finally:
+        _map_apart(2**25)  # Where glibc's own adjustment, which cannot be turned on again, would end.
+
+
+def _map_apart(nbytes: int) -> None:
+    """Gives each block from this size on its own mapping, so that freeing it gives it back."""
+    with suppress(AttributeError):
+        for setting in ((_M_MMAP_THRESHOLD, nbytes), (_M_TRIM_THRESHOLD, 2 * nbytes)):
             ctypes.CDLL(None).mallopt(*setting)
 
 

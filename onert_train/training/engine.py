@@ -31,8 +31,8 @@ from onert_train.runtime.specializations import Specializations
 from onert_train.training.calibration import Calibration
 from onert_train.training.diagnosis import non_finite_cause
 from onert_train.training.evaluation.evaluator import Evaluator
-from onert_train.training.fit.signals import uninterrupted
 from onert_train.training.loading.loaders import Batch, DataLoader
+from onert_train.training.signals import uninterrupted
 from onert_train.training.spec import TrainingSpec
 from onert_train.training.state import TrainState
 from onert_train.training.steps import CompiledSteps
@@ -163,7 +163,7 @@ class Engine:
 
     @contextmanager
     def parked(self) -> Iterator[ExecutorFactory]:
-        """Yields a factory for other models. Under a limit, the state meanwhile waits on disk, and leaves it its room."""
+        """Yields a factory for other models. Under a limit, they get the room of the state, which waits on disk."""
         if self.factory.target.memory_limit is None:
             yield self.factory
             return

@@ -29,8 +29,8 @@ from onert_train.training.checkpoints.autosave import previous
 from onert_train.training.engine import Engine, TrainerSettings
 from onert_train.training.evaluation.scores import Scores
 from onert_train.training.fit.loop import FitSettings, History, Loop
-from onert_train.training.fit.signals import uninterrupted
 from onert_train.training.loading.loaders import Batch
+from onert_train.training.signals import uninterrupted
 
 if TYPE_CHECKING:
     from onert_train.training.evaluation.guard import Comparison

@@ -13,7 +13,7 @@ from onert_train.compat.experimental.train.metrics import CategoricalAccuracy
 from onert_train.compat.training import Training
 from onert_train.compat.watching import Stopwatch
 from onert_train.ir.errors import DataError, NonFiniteError
-from onert_train.training.fit.signals import Signals
+from onert_train.training.signals import Signals
 
 _SECONDS_BETWEEN_SAVES = 1.0
 

@@ -19,7 +19,13 @@ from onert_train.data.rows import FileRows
 from onert_train.data.view import ImageLayout
 from onert_train.files.failures import reading
 from onert_train.files.pages import PIECE
-from onert_train.files.resident import give_back, limit_refused, present_limit, resident_bytes
+from onert_train.files.resident import (
+    give_back,
+    large_blocks_apart,
+    limit_refused,
+    present_limit,
+    resident_bytes,
+)
 from onert_train.files.scratch import ScratchFile
 from onert_train.ir import FLOAT32, Array, DType
 from onert_train.ir.errors import UnsupportedError
@@ -154,7 +160,7 @@ class _Decoder:
         threads = _decoders_within_limit(paths, threads, self.decoding.layout)
         starts = range(0, len(paths), _FILES_PER_TASK)
         rounds = (starts[at : at + 2 * threads] for at in range(0, len(starts), 2 * threads))
-        with ThreadPoolExecutor(threads, "onert_train decoder") as pool:
+        with large_blocks_apart(), ThreadPoolExecutor(threads, "onert_train decoder") as pool:
             for some in tracked(
                 rounds, "decoding images", len(paths), lambda x: len(paths[x.start : x.stop])
             ):
@@ -163,7 +169,6 @@ class _Decoder:
                     self.found.on_black += found.on_black
                     self._note_peak(found.peak)
                     yield pixels
-        give_back(collects=False)  # Each thread's heap would keep a photograph's worth.
 
     def _note_peak(self, peak: int | None) -> None:
         if peak is not None:

@@ -23,7 +23,7 @@ from onert_train.tasks.job.job import Job
 from onert_train.training.checkpoints.autosave import previous
 from onert_train.training.evaluation.guard import Comparison, deciding_scores
 from onert_train.training.evaluation.scores import Scores
-from onert_train.training.fit.signals import Signals
+from onert_train.training.signals import Signals
 from onert_train.training.trainer import Trainer
 
 

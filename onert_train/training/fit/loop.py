@@ -23,9 +23,9 @@ from onert_train.training.engine import Engine
 from onert_train.training.evaluation.scores import Scorer, Tally
 from onert_train.training.fit.progress import Log, describe, time_left
 from onert_train.training.fit.resuming import NOT_THE_SAME, begin_run
-from onert_train.training.fit.signals import Signals
 from onert_train.training.loading.loaders import DataLoader
 from onert_train.training.loading.samplers import Epoch
+from onert_train.training.signals import Signals
 
 # Takes a step's or an epoch's record, and returns True to stop the run.
 Hook: TypeAlias = Callable[[Mapping[str, float]], bool | None]
