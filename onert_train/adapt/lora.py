@@ -18,7 +18,8 @@ from onert_train.compiler.passes.low_rank import Kernels, Layout, factor_names, 
 from onert_train.compiler.passes.values import combined, with_values
 from onert_train.compiler.training.ties import with_ties
 from onert_train.compiler.training.weights import find_weights, ties_of, with_copies
-from onert_train.files.pages import evict_pages
+from onert_train.files.pages import PIECE, evict_pages
+from onert_train.files.scratch import spilled
 from onert_train.formats.state.adapter import LARGEST_FLOAT, MAX_RANK, Adapter
 from onert_train.ir import FLOAT32, Array, Graph, Shape
 from onert_train.ir.arguments import whole_number
@@ -123,7 +124,10 @@ class _Adapted:
         return self._adapt(self.base.source.trace(shapes))
 
     def export(self, weights: Mapping[str, Array], path: Path, metadata: Mapping[str, bytes] = {}) -> None:
-        self.base.source.export(with_copies(self.base.graph, _Merged(self.trained(weights))), path, metadata)
+        merged: Mapping[str, Array] = _Merged(self.trained(weights))
+        if not self.base.file.exports_in_turn:
+            merged = spilled(merged, in_memory=PIECE)
+        self.base.source.export(with_copies(self.base.graph, merged), path, metadata)
 
     def metadata(self, name: str) -> bytes:
         return self.base.source.metadata(name)
@@ -178,6 +182,7 @@ class _Merged(Mapping[str, Array]):
                     evict_pages(stored.arrays)
             else:
                 merged = layout.added(np.asarray(source.values.get(name, self._constants[name].real)), change)
+                evict_pages(x for x in [self._constants[name].data] if x is not None)
         if not np.isfinite([merged.min(initial=0), merged.max(initial=0)]).all():
             raise NonFiniteError(
                 f"nothing was exported: merging its adapter makes {name!r} infinite or NaN. "

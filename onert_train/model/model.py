@@ -50,6 +50,7 @@ class FileInfo(NamedTuple):
     # Writes the enclosing package to a path, given a function that writes the model's own file.
     package: Callable[[Path, Callable[[Path], None]], None] | None = None
     inference_only: str = ""  # Why it cannot be trained, if the graph does not show that.
+    exports_in_turn: bool = False  # An export reads the weights one by one, and keeps none.
     parsed: object = None  # The format's own record of the file, for tasks that read more than the graph.
     cache: bool = True  # Whether a decoder's cache is among its inputs and outputs.
 

@@ -15,6 +15,7 @@ from onert_train.compiler.lowering.sequences import OpSequence
 from onert_train.compiler.observer import Compiled, Event, Observer
 from onert_train.compiler.pipeline import collector_paused
 from onert_train.compiler.target import Target
+from onert_train.files.pages import evict_all_pages
 from onert_train.ir import Array, Graph, Phase, Stage, Storage, TensorType
 from onert_train.ops.layout import Permute
 from onert_train.runtime.executors.base import Job, Program
@@ -71,6 +72,8 @@ def _generate_jobs(lowered: LoweredGraph, memory: Memory, target: Target) -> tup
             kernel = _then(kernel, context.wait)
         if target.is_watched:
             kernel = _observed(kernel, graph, sequence, memory, target)
+        if target.memory_limit and sequence.stage is Stage.SETUP:
+            kernel = _then(kernel, lambda _: evict_all_pages())
         kernel = releaser.wrap(kernel, sequence)
         jobs.append(
             Job(sequence.stage, sequence.backend, kernel, sequence.runs_micro_batches, sequence.after, rank)

@@ -108,7 +108,14 @@ class Engine:
         self._has_skipped = False
         self._checked_data: set[str] = set()
         has_fixed_samples = all(UNKNOWN not in shape[1:] for shape in model.dynamic_shapes)
-        if not model.dynamic_shapes or (has_fixed_samples and not self.allowance.is_unlimited):
+        is_too_large = factory.target.memory_limit and (
+            factory.target.weight_bytes + factory.target.state_bytes > factory.target.memory_limit.left
+        )
+        if (
+            is_too_large
+            or not model.dynamic_shapes
+            or (has_fixed_samples and not self.allowance.is_unlimited)
+        ):
             _ = self.plan  # Where no data is needed to compile, faults show at once.
         self.state.fill()
 

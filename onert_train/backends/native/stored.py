@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onert_train.backends.memory import STREAMED_BYTES
 from onert_train.backends.native.commands import Command, Site, Tensor, integers, lowers, reals
 from onert_train.backends.native.fused import UNFUSED
 from onert_train.backends.native.gemm import CACHED_SIZE, MULTIPLY_ADDS_PER_MOVE
 from onert_train.backends.native.scalars import ELEMENTS
-from onert_train.ir import FLOAT32, DType, Graph, Op, Operation, TensorType
+from onert_train.ir import FLOAT32, Array, DType, Graph, Op, Operation, TensorType
 from onert_train.ir.types import ceil_div
 from onert_train.ops.indexing import Gather
 from onert_train.ops.matmul import MatMul
@@ -97,7 +98,15 @@ def with_decoding(graph: Graph, operation: Operation) -> Operation:
         return operation._replace(op=StoredMatMul(op, found[0]), inputs=(inputs[0], *found[1]))
     if type(op) is Gather and op.axis == 0 and (found := stored_inputs(graph, inputs[0])):
         return operation._replace(op=StoredGather(op, found[0]), inputs=(inputs[1], *found[1]))
+    if type(op) is Gather and op.axis == 0 and _is_large_table(table := graph.operands[inputs[0]].data):
+        assert table is not None
+        return operation._replace(op=StoredGather(op, Decode("F32", table.shape[1])), inputs=inputs[::-1])
     return operation
+
+
+def _is_large_table(data: Array | None) -> bool:
+    """Tells whether a frozen float32 table is worth reading as a stored weight, whose pages a step can evict."""
+    return data is not None and data.dtype == FLOAT32 and data.ndim == 2 and data.nbytes > STREAMED_BYTES
 
 
 def fuse_decoding(rewriter: Rewriter, match: Match) -> Operation | None:

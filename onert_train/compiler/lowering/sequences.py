@@ -34,6 +34,8 @@ def find_sequences(graph: Graph, target: Target) -> tuple[OpSequence, ...]:
         last, next = operations[run[-1]], operations[at]
         if (last.backend, last.stage) != (next.backend, next.stage) or len(run) == target.sequence_limit:
             return False
+        if target.memory_limit and next.stage is Stage.SETUP:
+            return False  # The file's pages are evicted after each, so that they never lie beside their packed copy.
         if target.is_watched and (last.origin, last.phase) != (next.origin, next.phase):
             return False
         if ties and next.stage is Stage.BODY:

@@ -29,6 +29,9 @@ def fixed_bytes(graph: Graph, target: Target, replicas: int, micro_batches: int)
         is_held = index in read_later or operand.data is None or mapping_of(operand.data) is None
         if operand.storage is not Storage.COMPUTED and operand.is_planned and is_held:
             by_storage[operand.storage] += operand.type.nbytes
+    if target.memory_limit:  # Set-up holds one weight at a time.
+        early = (operands[x] for x in read_early - read_later if operands[x].data is not None)
+        by_storage[Storage.CONSTANT] += max((x.type.nbytes for x in early), default=0)
     by_storage[Storage.CONSTANT] -= _evicted_bytes(graph, target, replicas)
     packed = {
         x for each in operations if each.stage < Stage.BODY and each.op.has_kernel for x in each.outputs

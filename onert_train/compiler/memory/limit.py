@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from dataclasses import replace
 
+from onert_train.backends.memory import STREAMED_BYTES
 from onert_train.compiler.target import MemoryLimit, Target
 from onert_train.files.resident import give_back, keep_heap_small, limit_refused, resident_bytes
 from onert_train.ir import Graph
@@ -22,8 +23,6 @@ _BYTES_PER_FITTED_VALUE = 16
 _BYTES_PER_THREAD = MIB // 4
 # For each operation of the model: the compiled steps that train, score and guard it.
 _BYTES_PER_OPERATION = 24 * 2**10
-# Of stored weights, which a step reads once in each direction and so gains little by keeping.
-_LEAST_RESIDENT_WEIGHTS = 8 * MIB
 
 
 def refuse_jax() -> None:
@@ -71,7 +70,8 @@ def _reserving(target: Target, limit: MemoryLimit, nbytes: int) -> Target:
     budget = max(min(limit.left, target.memory_budget or limit.left), 1)
     if limit.peak > limit.nbytes:
         budget = 1  # The refusal then names a limit that also suits the step.
-    return replace(target, memory_limit=limit, memory_budget=budget)
+    # Each pass reads all the stored weights in turn, so keeping a part of them would gain little.
+    return replace(target, memory_limit=limit, memory_budget=budget, resident_weights=STREAMED_BYTES)
 
 
 def over_limit(limit: MemoryLimit, step_bytes: int, parts: str) -> BudgetError:

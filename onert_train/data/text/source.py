@@ -101,7 +101,9 @@ def open_texts(request: Request) -> Splits | None:
     main = _columns(request, parts[0][0])
     if not main.text and not is_meant:
         return None
-    tokenizer = cache(partial(_tokenizer, reading.get("tokenizer")))
+    tokenizer = partial(
+        _tokenizer, reading.get("tokenizer")
+    )  # Not cached: it would stay through the training.
     splits = [_split(request, main, tokenizer)]
     for [path] in parts[1:] if request.has_labels else ():
         splits.append(_split(request, _columns(request, path), tokenizer))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onert_train.files.pages import evict_pages
 from onert_train.ir import FLOAT32, Array, DType, Graph, TensorType
 from onert_train.ir.errors import NonFiniteError, OptionError
 from onert_train.ir.quantization import Quantization, without_parameters
@@ -24,6 +25,7 @@ def checked_weights(weights: Mapping[str, Array], types: Mapping[str, TensorType
         if array.shape != expected.shape or not np.can_cast(array.dtype, expected.dtype, "same_kind"):
             raise OptionError(f"{name!r} is {expected} in the model, but was given as {TensorType.of(array)}")
         checked[name] = _as_dtype(array, expected.dtype)
+        evict_pages([array])
     return checked
 
 
@@ -55,6 +57,7 @@ def requantized(
         if not np.isfinite(real).all():
             raise NonFiniteError(f"{name!r} is infinite or NaN, which a quantized tensor cannot hold")
         new[name] = _store(constants[name].quantization.covering(real), real)
+        evict_pages([real])
     for layer in layers:
         input, bias = layer.input.updated(changes), constants[layer.bias]
         real = np.asarray(changes[layer.bias], FLOAT32) if layer.bias in changes else bias.real

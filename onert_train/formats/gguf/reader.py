@@ -53,7 +53,14 @@ def read(data: Array, path: Path, evaluate: HostEvaluator) -> Model:
     decoder = Decoder(file, source.settings, _FIRST_SHAPES)
     with blaming(path, faults=(GraphError,)):
         graph = decoder.graph()
-    return Model(path.stem, graph, tuple(decoder.layers), source, _DYNAMIC_SHAPES, file=FileInfo(parsed=file))
+    return Model(
+        path.stem,
+        graph,
+        tuple(decoder.layers),
+        source,
+        _DYNAMIC_SHAPES,
+        file=FileInfo(exports_in_turn=True, parsed=file),
+    )
 
 
 def gguf_of(model: Model) -> GgufFile | None:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onert_train.files.atomic import replacing
-from onert_train.files.pages import in_pieces
+from onert_train.files.pages import evict_pages, in_pieces
 from onert_train.files.snapshots import map_file
 from onert_train.formats.exporting.weights import BiasedLayer, Stored, checked_weights, requantized
 from onert_train.formats.importing.tracing import blaming
@@ -229,7 +229,11 @@ def _entry(number: int, key: str, value: bytes) -> Chunks:
 
 
 def _differs(a: Array, b: Array) -> bool:
-    return not np.array_equal(np.asarray(raw_bytes(a)), np.asarray(raw_bytes(b)))
+    ours, theirs = raw_bytes(a), raw_bytes(b)
+    pairs = zip(in_pieces([ours]), in_pieces([theirs]), strict=True)
+    differs = len(ours) != len(theirs) or any(bytes(x) != bytes(y) for x, y in pairs)
+    evict_pages([a, b])
+    return differs
 
 
 class _Requantized(NamedTuple):
