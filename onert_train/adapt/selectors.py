@@ -166,7 +166,10 @@ def _select(selector: object, weights: Sequence[Weight], model: Model) -> list[W
     if (positions := _positions(selector, layer_count)) is not None:
         return in_layers(positions)
     if selector.startswith("kind:"):
-        return _of_kind(selector.removeprefix("kind:"), usual)
+        known = [weight for weight in weights if not weight.frozen_because or weight.role == "stored"]
+        return [
+            weight for weight in _of_kind(selector.removeprefix("kind:"), known) if not weight.frozen_because
+        ]
     alike = [weight for weight in weights if _is_named_like(weight, selector)]
     meant = {weight.tie.original if weight.tie else weight.name for weight in alike}
     matches = [weight for weight in usual if weight.name in meant]

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 import onert_train as ot
+from onert_train.ir.errors import OptionError
+from tests.formats.gguf_files import decoded_tensors, write_model
 from tests.support import assert_close, classifier_data, classifier_trainer, small_classifier
 
 CONV, HIDDEN, HEAD = ([f"{layer}/kernel", f"{layer}/bias"] for layer in ("conv", "hidden", "head"))
@@ -133,3 +135,18 @@ def test_each_group_moves_at_its_own_rate(library):
     trainer.step(x, y)
     wanted = {name: before[name] - rates[name.split("/")[0]] * gradients[name] for name in before}
     assert_close(trainer.weights, wanted, 1e-6)
+
+
+def test_a_stored_weight_is_listed_with_its_real_shape_and_points_to_lora(tmp_path):
+    write_model(tmp_path / "model.gguf")
+    model, real = ot.load(tmp_path / "model.gguf"), decoded_tensors(tmp_path / "model.gguf")
+    stored = {weight.name: weight.shape for weight in ot.list_weights(model) if weight.role == "stored"}
+    assert stored == {name: array.shape for name, array in real.items() if array.ndim == 2}
+    for trainable in ("blk.0.attn_q.weight", "kind:kernel", "*attn_q*"):
+        with pytest.raises(OptionError, match="stored as Q8_0, which only a LoRA adapter can tune"):
+            ot.Trainer(
+                model,
+                loss="sparse_categorical_crossentropy",
+                optimizer=ot.optimizers.SGD(0.1),
+                trainable=trainable,
+            )
