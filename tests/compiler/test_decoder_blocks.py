@@ -5,6 +5,8 @@ import pytest
 
 import onert_train as ot
 from onert_train.compiler.passes.output_layer import MANY_CLASSES
+from onert_train.ir.errors import BudgetError
+from tests.formats.gguf_files import write_model
 from tests.formats.onnx.files import graph, node, normal, save
 from tests.support import assert_close
 
@@ -78,3 +80,25 @@ def test_a_step_is_that_of_the_parts(decoder, trainable, smoothing, present, abs
     scores = fused.evaluate(x, y, metrics=["accuracy"])
     assert scores == pytest.approx(plain.evaluate(x, y, metrics=["accuracy"]))
     assert scores["accuracy"] == pytest.approx(0.7)
+
+
+def test_the_smallest_plan_keeps_about_one_activation_for_each_adapted_block(tmp_path):
+    length, width = 64, 32
+    tokens = np.arange(length, dtype=np.int32)[None] % 7
+    x, sizes = [tokens, np.arange(length, dtype=np.int32)[None], np.full_like(tokens, length)], []
+    options = {
+        "loss": "sparse_categorical_crossentropy",
+        "optimizer": ot.optimizers.SGD(0.1),
+        "batch_size": 1,
+    }
+    for blocks in (2, 6):
+        write_model(path := tmp_path / f"{blocks}.gguf", blocks=blocks, width=width)
+        model = ot.add_lora(ot.load(path, shapes=[tokens.shape] * 3), rank=1)
+        with pytest.raises(BudgetError) as error:
+            ot.Trainer(model, **options, threads=1, memory_budget=1).step(x, tokens)
+        small = ot.Trainer(model, **options, threads=1, memory_budget=error.value.smallest_bytes)
+        losses = [small.step(x, tokens) for _ in range(2)]
+        sizes.append(small.plan.bytes_by_kind["activations and scratch"])
+    plain = ot.Trainer(model, **options)
+    assert losses == pytest.approx([plain.step(x, tokens) for _ in range(2)], rel=1e-5)
+    assert sizes[1] - sizes[0] < 4 * 1.5 * length * width * 4

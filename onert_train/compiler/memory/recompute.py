@@ -17,7 +17,8 @@ from onert_train.ops.movement import Reshape
 
 # Each round aims this far below the present peak.
 _STRIDE = 0.08
-_LONGEST_CHAIN = 12
+# Chains are this short while such remain. The longer ones reach across a transformer's block with its adapters.
+_LONGEST_CHAINS = (12, 48)
 # The search ends after this many rounds without a new best, or once the body costs this many times as much.
 _PATIENCE = 6
 _MOST_COST = 3.0
@@ -85,18 +86,18 @@ class Recomputation:
                 yield peak
             else:
                 misses += 1
-            if not self._relieve(lives, int(live.argmax()), _STRIDE * peak):
+            if not any(self._relieve(lives, int(live.argmax()), _STRIDE * peak, x) for x in _LONGEST_CHAINS):
                 return
             self.added_cost = sum(map(self._costs.__getitem__, self.schedule)) - original
 
-    def _relieve(self, lives: list[tuple[int, list[int]]], peak: int, wanted: float) -> bool:
+    def _relieve(self, lives: list[tuple[int, list[int]]], peak: int, wanted: float, longest: int) -> bool:
         """Drops the cheapest values that merely wait at position `peak`, until `wanted` bytes are saved there."""
         waiting = {value: uses for value, uses in lives if uses[0] <= peak <= uses[-1]}
         drops = [
             drop
             for value, uses in waiting.items()
             if value in self._repeatable and peak not in uses
-            if (drop := self._drop(value, next(use for use in uses if use > peak), waiting))
+            if (drop := self._drop(value, next(use for use in uses if use > peak), waiting, longest))
         ]
         # Nothing can be computed again from a weight that has been updated by then.
         position_of = {at: position for position, at in enumerate(self.schedule)}
@@ -118,12 +119,12 @@ class Recomputation:
         self._insert(chosen)
         return bool(chosen)
 
-    def _drop(self, value: int, before: int, waiting: dict[int, list[int]]) -> _Drop | None:
+    def _drop(self, value: int, before: int, waiting: dict[int, list[int]], longest: int) -> _Drop | None:
         """Recomputes from the values that are live at the peak anyway, through any that are not."""
         chain, kept, pending = set[int](), set[int](), [value]
         while pending:
             at = self._repeatable.get(pending.pop())
-            if at is None or len(chain) == _LONGEST_CHAIN:
+            if at is None or len(chain) == longest:
                 return None
             if at not in chain:
                 chain.add(at)
