@@ -7,7 +7,7 @@ import re
 import numpy as np
 
 from onert_train.formats.onnx.parsing.file import Body, Declaration
-from onert_train.ir import Array, Shape
+from onert_train.ir import Array, Shape, TensorType
 
 # The input with which a merged decoder chooses between its graph for the first tokens and that for later ones.
 BRANCH = "use_cache_branch"
@@ -30,7 +30,10 @@ def empty_shape(declared: Declaration, batch: int) -> Shape:
 
 def empty_cache(main: Body, batch: int) -> dict[str, Array]:
     """Returns what the first run is given, beside its tokens."""
-    arrays: dict[str, Array] = {x.name: np.zeros(empty_shape(x, batch), x.dtype) for x in cached_inputs(main)}
+    arrays: dict[str, Array] = {}
+    for declared in cached_inputs(main):
+        (type := TensorType(declared.dtype, empty_shape(declared, batch))).check()
+        arrays[declared.name] = np.zeros(type.shape, type.dtype)
     if arrays and BRANCH in main.inputs:
         arrays[BRANCH] = np.zeros(1, bool)
     return arrays

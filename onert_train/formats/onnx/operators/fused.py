@@ -54,7 +54,7 @@ def quick_gelu(node: Node, x: Value) -> Value:
 def fused_matmul(node: Node, a: Value, b: Value) -> Value:
     # With these attributes, the first axis holds the matrices' rows, and the batch axes follow it.
     a, b = (
-        move_axis(x, 0, x.rank - 2) if x.rank > 2 and node.int(name, 0) else x
+        move_axis(x, 0, x.rank - 2) if x.rank > 2 and node.int(name, 0) != 0 else x
         for x, name in ((a, "transBatchA"), (b, "transBatchB"))
     )
     y = matmul(a, b, a.rank > 1 and bool(node.int("transA", 0)), b.rank > 1 and bool(node.int("transB", 0)))

@@ -191,7 +191,7 @@ def group_query_attention(
     cached = past_keys.shape[2] if past_keys is not None and past_keys.rank == 4 else 0
     total = single(total_length, "total length") if cached else time
     ends = last_key.astype(INT64).reshape((batch, 1)) + 1
-    starts = ends - time if total != time else ends.lift([[0]])
+    starts = ends - time if total != time else ends.lift(0)
     places = starts + lookups.positions(q, (1, time), 1)
     if node.int("do_rotary", 0):
         if cos is None or sin is None:

@@ -84,8 +84,9 @@ class File:
         if tensor.is_int4:
             array = STORAGE_TYPES["I4"].decode(array)[: tensor.type.size].astype(_INT8)
         elif tensor.is_sparse:
-            values, array = array.view(dtype), np.zeros(tensor.type.size, dtype)
-            array[self.positions(tensor)] = values
+            positions, values = self.positions(tensor), array
+            array = np.zeros(tensor.type.size, dtype)
+            array[positions] = values.view(dtype)
         elif not (array := array.view(dtype)).flags.aligned:
             array = array.copy()
         array.flags.writeable = False
