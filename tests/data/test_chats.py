@@ -67,6 +67,11 @@ def test_every_layout_gives_the_same_chat(tmp_path, name, text, encoding):
     assert [x.messages for x in open_records(tmp_path / name, has_answers=False).items] == [CHAT[:2]]
 
 
+def test_a_text_with_a_label_is_a_question():
+    [record] = open_records([{"text": "q", "label": 0}]).items
+    assert [x["content"] for x in record.messages] == ["q", "0"]
+
+
 def test_a_bad_line_is_named_with_its_cause(tmp_path):
     lines = {
         '{"prompt": "q", "completion": "a"': "not JSON",

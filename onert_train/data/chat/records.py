@@ -16,7 +16,7 @@ _BLOCK_CHARACTERS = 1 << 16
 _TEXT, _TABLES, _JSON = (".txt", ".md"), (".csv", ".tsv"), (".jsonl", ".json", ".ndjson")
 _LISTS = ("messages", "conversations", "conversation")
 _QUESTIONS = ("prompt", "instruction", "question", "input", "user")
-_ANSWERS = ("completion", "output", "response", "answer", "assistant")
+_ANSWERS = ("completion", "output", "response", "answer", "assistant", "target", "label")
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
@@ -180,7 +180,8 @@ def _require_answer(messages: list[dict[str, Any]]) -> None:
 
 def _messages(fields: Mapping[str, Any]) -> list[dict[str, Any]]:
     system = next((fields[key] for key in ("system", "system_prompt") if fields.get(key)), None)
-    question = next((key for key in _QUESTIONS if key in fields), None)
+    questions = (*_QUESTIONS, "text") if fields.keys() & {*_ANSWERS} else _QUESTIONS
+    question = next((key for key in questions if key in fields), None)
     if listed := next((key for key in _LISTS if key in fields), None):
         if not isinstance(turns := _unquoted(fields[listed]), list):
             raise DataError(f"its {listed} are no list. A chat is {_EXAMPLE}")

@@ -22,14 +22,7 @@ class Template:
     """Runs in Jinja's sandbox, which bounds neither time nor memory: `worker` does."""
 
     def __init__(self, source: str, bos_token: str, eos_token: str) -> None:
-        try:
-            from jinja2.sandbox import SandboxedEnvironment
-        except ImportError:
-            raise OptionError("chats need Jinja2: pip install 'onert-train[chat]'") from None
-
-        jinja = SandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
+        jinja = sandbox()(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
         jinja.filters["tojson"] = _to_json
         now = datetime.now()
         names = {"bos_token": bos_token, "eos_token": eos_token, "enable_thinking": True}
@@ -78,11 +71,21 @@ class Template:
             # It gets a copy, since templates may change their messages.
             for part in self._template.generate(json.loads(given), add_generation_prompt=asks):
                 if (room := room - len(part)) < 0:
-                    raise ValueError("it writes far more text than the chat has")
+                    raise MemoryError("it writes far more text than the chat has")
                 parts.append(part)
             return "".join(parts).encode().decode()
+        except MemoryError as error:
+            raise unusable(_reason(error)) from error
         except Exception as error:
             raise DataError(f"the model's chat template fails: {_reason(error)}") from error
+
+
+def sandbox() -> Any:
+    try:
+        from jinja2.sandbox import SandboxedEnvironment
+    except ImportError:
+        raise OptionError("chats need Jinja2: pip install 'onert-train[chat]'") from None
+    return SandboxedEnvironment
 
 
 def unusable(reason: str) -> FileError:
@@ -93,7 +96,9 @@ def unusable(reason: str) -> FileError:
 
 
 def _reason(error: BaseException) -> str:
-    return "it takes too much memory" if isinstance(error, MemoryError) else f"{error!s:.200}"
+    return f"{error!s:.200}" or (
+        "it takes too much memory" if isinstance(error, MemoryError) else repr(error)
+    )
 
 
 def _refuse(message: object) -> NoReturn:

@@ -17,11 +17,11 @@ from pathlib import Path
 from typing import Any
 
 from onert_train.data.chat.records import Record
-from onert_train.data.chat.template import Template
+from onert_train.data.chat.template import Template, sandbox
 from onert_train.data.chat.tokenizer import LISTS, Tokenizer, Vocabulary
 from onert_train.ir.errors import DataError, Error
 
-_TEMPLATE_SECONDS = 1  # Of processor time, for one rendering.
+_TEMPLATE_SECONDS = 2  # Of processor time, for one rendering.
 _TEMPLATE_BYTES = 1 << 26
 
 
@@ -57,6 +57,7 @@ class Encoder:
             for x in record.messages
         ]
         messages, tools = self._as_text(given), self._as_text(record.tools)
+        sandbox()  # Importing it is not the template's time.
         with _bounded():
             template = self._template()
         try:
@@ -65,6 +66,8 @@ class Encoder:
             return {"problem": str(error)}
         if not turns:
             return {"problem": "each of its answers has the weight 0"}
+        if not all(prompt for prompt, _ in turns):
+            return {"problem": "the model has no token for its question"}
         return {"turns": turns, "spells_control": messages != given}
 
     def _as_text(self, value: Any) -> Any:

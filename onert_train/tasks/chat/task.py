@@ -29,7 +29,7 @@ from onert_train.training.trainer import Trainer
 
 RANK = 8
 _RATE, _AT_WIDTH = 2e-3, 576  # The rate falls as the model widens, to 3e-4 at 7B.
-_EPOCHS, _AT_TOKENS, _MOST_EPOCHS = 6, 16_000, 12  # Four times the data gets half the epochs.
+_EPOCHS, _AT_TOKENS, _MOST_EPOCHS = 6, 16_000, 20  # Four times the data gets half the epochs.
 _UPDATES_IN_EPOCH, _LARGEST_BATCH = 500, 8  # Rows are batched only once updates are plenty.
 # Answers go on improving after the held-out loss has turned, so a perplexity a tenth above the best is still kept.
 _SLACK = 0.1
