@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from onert_train.compiler.memory.limit import measured
 from onert_train.formats.gguf.reader import generation_form
 from onert_train.ir import FLOAT32, INT32, Array
 from onert_train.ir.types import round_up
@@ -35,11 +36,16 @@ class Generator:
         **runtime: Any,
     ) -> None:
         form = generation_form(model)
-        self._session, self._endings, self._most = Session(form, **runtime), endings, most
+        self._endings, self._most = endings, most
         self._slots = round_up(longest, _CHUNK) + most
         self._shapes = [(type.shape[1], self._slots, type.shape[3]) for type in form.input_types[3:]]
         nbytes = FLOAT32.itemsize * sum(int(np.prod(shape)) for shape in self._shapes)
         self._batch = max(1, min(room // nbytes, _MOST_AT_ONCE, count))
+        if limit := runtime.get("memory_limit"):
+            # A trainer may have been compiled since it was measured, and the caches lie outside the plan.
+            limit = measured(limit._replace(held=None))
+            runtime["memory_limit"] = limit._replace(held=(limit.held or 0) + self._batch * nbytes)
+        self._session = Session(form, **runtime)
 
     def answers(self, prompts: Iterable[Sequence[int]]) -> Iterator[list[list[int]]]:
         """Yields the answers of each batch. An answer that the model ended has its end token."""

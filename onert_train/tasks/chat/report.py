@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from itertools import chain
+
 from onert_train.adapt.lora import with_trained
+from onert_train.ir.errors import BudgetError
 from onert_train.model.model import Model
 from onert_train.report.markup import section, table
 from onert_train.tasks.chat.generation import Generator
@@ -28,9 +31,13 @@ def answers(job: Job, original: Model, trainer: Trainer, part: Part) -> str:
     sizes = max(map(len, prompts)), most, len(prompts), _CACHE_BYTES
     trainer.engine.factory.make_room()
     columns = [[answer[:most] for answer in expected]]
-    for model in (original, with_trained(trainer.engine.model, trainer.weights)):
-        batches = Generator(model, endings, *sizes, **job.resources).answers(prompts)
-        columns.append([answer for batch in batches for answer in batch])
+    try:
+        for model in (original, with_trained(trainer.engine.model, trainer.weights)):
+            columns.append([*chain(*Generator(model, endings, *sizes, **job.resources).answers(prompts))])
+    except BudgetError:
+        return section(
+            "Answers", "The memory that was allowed had no room to generate any beside the trainer."
+        )
     texts = [
         [
             text + ("" if x[-1] in endings else " …")
