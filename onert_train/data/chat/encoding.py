@@ -80,8 +80,8 @@ def encode(records: Records, vocabulary: Vocabulary, template: str, has_answers:
     for record in records.items:
         send(record)
         messages = record.messages or []
-        system = [x for x in messages[:1] if x["role"] == "system"]
-        facts.extend((record.place, bool(messages), _hash(messages[:-1]), _hash([system, record.tools])))
+        opening = [x for x in messages[:1] if x["role"] == "system"]
+        facts.extend((record.place, bool(messages), _hash(messages[:-1]), _hash([opening, record.tools])))
     if not facts:
         raise DataError(f"{records.origin} is empty. Give it a chat on each line.")
     _run(request, results)

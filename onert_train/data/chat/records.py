@@ -215,7 +215,7 @@ def _message(value: Any) -> dict[str, Any]:
         raise DataError(f'a message must have a "role" and a "content", unlike {quoted(str(value))}')
     if (role := _ROLES.get(name := str(value.get("role", value.get("from"))).strip().lower())) is None:
         raise DataError(f"the role {quoted(name)} is none of system, user, assistant and tool")
-    message = {"role": role, "content": _content(value.get("content", value.get("value")))}
+    message: dict[str, Any] = {"role": role, "content": _content(value.get("content", value.get("value")))}
     message |= {key: value[key] for key in _KEPT if value.get(key) is not None}
     if calls := value.get("tool_calls"):
         try:

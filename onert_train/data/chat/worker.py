@@ -116,7 +116,9 @@ def main() -> int:
     lines = map(json.loads, sys.stdin.buffer)
     request = next(lines)
     try:
-        lists = {name: [x for part in iter(lambda: next(lines), []) for x in part] for name in LISTS}
+        lists: dict[str, Any] = {
+            name: [x for part in iter(lambda: next(lines), []) for x in part] for name in LISTS
+        }
         encoder = Encoder(Tokenizer(Vocabulary(**request.pop("vocabulary"), **lists)), **request)
         del lists
         for fields in lines:

@@ -151,7 +151,7 @@ def _split(job: Job, items: Sequence[Chat]) -> tuple[list[Chat], list[Chat], str
         if options.validation_split:
             raise
         return list(items), [], "there is too little data to check the result"
-    rest, held = ([items[at] for at in np.flatnonzero(side)] for side in (~is_held, is_held))
+    rest, held = ([items[at] for at in np.flatnonzero(side).tolist()] for side in (~is_held, is_held))
     return rest, held, "" if options.validation_split else "`validation_split` changes it"
 
 

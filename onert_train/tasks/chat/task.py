@@ -115,7 +115,7 @@ class Chat(Task):
 
     def deciding_score(self, job: Job, model: Model, held_out: Dataset, loss: Loss) -> DecidingScore:
         scored = sum(np.count_nonzero(labels != IGNORED) for labels in held_out.y[0].chunks())
-        return DecidingScore("loss", [scored], _SLACK)
+        return DecidingScore("loss", [int(scored)], _SLACK)
 
     def illustrate(self, job: Job, original: Model, trainer: Trainer, data: Dataset) -> str:
         from onert_train.tasks.chat.report import answers
