@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from math import sqrt
+from math import inf, sqrt
 from numbers import Real
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from onert_train.compiler.passes.values import combined, with_values
 from onert_train.compiler.training.ties import with_ties
 from onert_train.compiler.training.weights import find_weights, ties_of, with_copies
 from onert_train.files.pages import PIECE, evict_pages
+from onert_train.files.resident import present_limit
 from onert_train.files.scratch import spilled
 from onert_train.formats.state.adapter import LARGEST_FLOAT, MAX_RANK, Adapter
 from onert_train.ir import FLOAT32, Array, Graph, Shape
@@ -52,6 +53,8 @@ def add_lora(
         # As in PEFT: the start of PyTorch's Linear, which is uniform within 1 / sqrt(inputs).
         factors[a] = (random.uniform(-1, 1, (rank, inputs)) / sqrt(inputs)).astype(FLOAT32)
         factors[b] = np.zeros((outputs, rank), FLOAT32)
+    if present_limit() < inf:  # A trainer reads them once, into weights of its own.
+        factors = spilled(factors)
     return _Adapted(model, rank, float(rank if alpha is None else alpha), layouts, factors, {}).model()
 
 

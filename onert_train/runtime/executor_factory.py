@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from math import inf
 from typing import Any
 
 from onert_train.backends.builtin.backend import BuiltinBackend
 from onert_train.backends.builtin.services import Services
 from onert_train.backends.memory import Variables, Workspace
 from onert_train.compiler.artifact import Artifact, Plan
+from onert_train.compiler.memory.limit import shapes_to_keep
 from onert_train.compiler.pipeline import Batch, compile
 from onert_train.compiler.target import Target
 from onert_train.compiler.training.objective import Objective
@@ -40,6 +42,7 @@ class ExecutorFactory:
     ) -> None:
         self._variables = variables or Variables({})
         self._workspace = workspace or Workspace(is_limited=target.memory_limit is not None)
+        self._largest_step = 0
         sizes = {name: array.nbytes for name, array in self._variables.host.items()}
         state = sum(nbytes for name, nbytes in sizes.items() if name.startswith("\0"))
         self.target = with_builtin(
@@ -66,7 +69,14 @@ class ExecutorFactory:
 
     def _compile(self, graph: Graph, objective: Objective | None, batch: Batch) -> Artifact:
         self.make_room()
-        return compile(graph, objective, self.target, batch)
+        artifact = compile(graph, objective, self.target, batch)
+        self._largest_step = max(self._largest_step, artifact.peak_bytes)
+        return artifact
+
+    def shapes_kept(self, graph: Graph) -> float:
+        """Counts the input shapes for which the compiled steps of such a graph may be kept."""
+        limit = self.target.memory_limit
+        return inf if limit is None else shapes_to_keep(limit, graph, self._largest_step)
 
     def create(self, artifact: Artifact) -> Executor:
         program = bind(artifact, self._variables, self._workspace)

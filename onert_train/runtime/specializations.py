@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache
+from threading import RLock
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 from warnings import warn
 
@@ -88,16 +89,31 @@ def _rows(graph: Graph) -> int:
 class Specializations(Generic[Built]):
     """What `build` makes of each specialization of a model. The least recently used ones are dropped."""
 
-    def __init__(self, model: Model, build: Callable[[Specialization], Built]) -> None:
+    def __init__(
+        self,
+        model: Model,
+        build: Callable[[Specialization], Built],
+        keeps: Callable[[Graph], float] = lambda graph: MAX_SPECIALIZATIONS,
+    ) -> None:
         graph = model.graph
         self._patterns = model.dynamic_shapes
         self._names = [graph.operands[operand].name for operand in graph.inputs]
         self._own_shapes = tuple([type.shape for type in graph.types(graph.inputs)])
-        self._graph_at = graph_at = lru_cache(3)(model.graph_at)
+        self._graph_at = lru_cache(3)(model.graph_at)
         self._choice = cached_method(self._choose, _MAX_CHOICES)
-        self._built = lru_cache(MAX_SPECIALIZATIONS)(
-            lambda shapes, is_whole: build(Specialization.of(graph_at(shapes), is_whole))
-        )
+        self._build, self._keeps = build, keeps
+        self._kept: dict[tuple[Shapes, bool], Built] = {}  # The most recently used comes last.
+        self._lock = RLock()
+
+    def _built(self, shapes: Shapes, is_whole: bool) -> Built:
+        with self._lock:
+            if (built := self._kept.pop((shapes, is_whole), None)) is None:
+                graph = self._graph_at(shapes)
+                while len(self._kept) >= min(self._keeps(graph), MAX_SPECIALIZATIONS):
+                    del self._kept[next(iter(self._kept))]
+                built = self._build(Specialization.of(graph, is_whole))
+            self._kept[shapes, is_whole] = built
+            return built
 
     @cached_property
     def _fixed(self) -> Built:

@@ -101,7 +101,9 @@ class Engine:
         )
         self.factory = factory = ExecutorFactory(target, self.state.variables)
         modes = self.batch_size, settings.dropout, settings.saved_activations, self.state.full_update
-        self.steps = Specializations(model, lambda each: CompiledSteps(spec.at(each), factory, *modes))
+        self.steps = Specializations(
+            model, lambda each: CompiledSteps(spec.at(each), factory, *modes), factory.shapes_kept
+        )
         self.evaluator = Evaluator(model, self.steps, self.losses, self.batch_size, self.allowance, self.lock)
         self.calibration = Calibration(spec, self.state, factory, self.allowance)
         self._latest: CompiledSteps | None = None

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from math import inf
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from onert_train.compiler.artifact import Artifact, Candidate
 from onert_train.compiler.costs import cost, stage_weights
@@ -29,17 +29,33 @@ _WORTH_PLANNING = 0.9
 _MOST_SAVED = 0.8
 
 
+class _Summary(NamedTuple):
+    """What a search remembers of a plan that it passes over. The whole would take megabytes."""
+
+    target: Target
+    choices: Choices
+    micro_batches: int
+    bytes_by_kind: Mapping[str, int]
+    peak_bytes: int
+
+    @staticmethod
+    def of(x: Artifact) -> _Summary:
+        return _Summary(x.target, x.choices, x.micro_batches, x.bytes_by_kind, x.peak_bytes)
+
+
 def fit_budget(first: Candidate, lower: Lower, plan: PlanMemory, target: Target) -> Artifact:
     """Returns the plan of `first` if that fits, and otherwise the cheapest one that does."""
-    fastest = plan(first, ())
+    artifact = plan(first, ())
     if (budget := target.memory_budget) is None:
-        return fastest
+        return artifact
     _require_bounds(first, target)
-    if fastest.peak_bytes <= budget:
-        return fastest
+    if artifact.peak_bytes <= budget:
+        return artifact
+    fastest, invocations = _Summary.of(artifact), first.invocations
+    del artifact, first
     search = _Search(fastest, plan, budget)
     # The optimizer moves into the backward pass only if nothing else fits.
-    for group in _choices_to_try(fastest, first.invocations, budget):
+    for group in _choices_to_try(fastest, invocations, budget):
         for start in filter(None, map(lower, group)):
             search.try_schedules(start)
             packs = any(x.stage is Stage.PROLOGUE and x.op.has_kernel for x in start.graph.operations)
@@ -50,7 +66,7 @@ def fit_budget(first: Candidate, lower: Lower, plan: PlanMemory, target: Target)
     raise _over_budget(search.smallest, budget)
 
 
-def _choices_to_try(fastest: Artifact, invocations: int, budget: int) -> list[list[Choices]]:
+def _choices_to_try(fastest: _Summary, invocations: int, budget: int) -> list[list[Choices]]:
     sizes, (largest, most_replicas, *_) = fastest.bytes_by_kind, fastest.choices
     gradients = sizes[GRADIENTS] // most_replicas
     per_invocation = max((sizes[ACTIVATIONS] + sizes[BATCH]) // (most_replicas * largest), 1)
@@ -73,7 +89,7 @@ def _choices_to_try(fastest: Artifact, invocations: int, budget: int) -> list[li
 class _Search:
     """Keeps the cheapest plan that fits, and the smallest one in case none does."""
 
-    def __init__(self, fastest: Artifact, plan: PlanMemory, budget: int) -> None:
+    def __init__(self, fastest: _Summary, plan: PlanMemory, budget: int) -> None:
         self._fastest, self._plan, self._budget = fastest, plan, budget
         self._least_cost = inf
         self.cheapest: Artifact | None = None
@@ -106,14 +122,14 @@ class _Search:
         repeats = len(schedule) - original_length
         artifact = self._plan(start, schedule if repeats else ())
         if artifact.peak_bytes > self._budget:
-            self.smallest = min(self.smallest, artifact, key=lambda each: each.peak_bytes)
+            self.smallest = min(self.smallest, _Summary.of(artifact), key=lambda each: each.peak_bytes)
             return False
         savings = (*artifact.savings, *_savings(artifact, self._fastest, repeats))
         self.cheapest, self._least_cost = replace(artifact, savings=savings), price
         return True
 
 
-def _savings(chosen: Artifact, fastest: Artifact, repeats: int) -> Iterator[str]:
+def _savings(chosen: Artifact, fastest: _Summary, repeats: int) -> Iterator[str]:
     own, best = chosen.choices, fastest.choices
     if own.optimizer_in_backward:
         yield OPTIMIZER_IN_BACKWARD
@@ -143,7 +159,7 @@ def _require_bounds(candidate: Candidate, target: Target) -> None:
             )
 
 
-def _over_budget(smallest: Artifact, budget: int) -> BudgetError:
+def _over_budget(smallest: _Summary, budget: int) -> BudgetError:
     kinds = sorted(smallest.bytes_by_kind.items(), key=lambda item: -item[1])
     parts = ", ".join(
         f"{kind} {shown_size(nbytes)}" for kind, nbytes in kinds if nbytes * 100 >= smallest.peak_bytes

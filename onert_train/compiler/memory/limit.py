@@ -21,8 +21,9 @@ _ROUNDING_COPIES = 3
 # Fitting a linear model holds so many bytes for each value of its features.
 _BYTES_PER_FITTED_VALUE = 16
 _BYTES_PER_THREAD = MIB // 4
-# For each operation of the model: the compiled steps that train, score and guard it.
-_BYTES_PER_OPERATION = 24 * 2**10
+# For each operation of the model: its compiled steps, and the holes that the search for them leaves in the heap.
+_BYTES_PER_OPERATION = 11 * 2**10
+_FOR_OTHER_SHAPES = 3 * MIB
 
 
 def refuse_jax() -> None:
@@ -47,8 +48,17 @@ def within_limit(target: Target, graph: Graph) -> Target:
     refuse_jax()
     sample = sum(x.nbytes for x in graph.types(graph.inputs) if not x.is_dynamic) // model_batch_size(graph)
     reserved = _WORKING_BYTES + _BYTES_PER_THREAD * target.threads + _SAMPLE_COPIES * sample
-    reserved += _BYTES_PER_OPERATION * len(graph.operations)
+    reserved += _compiled_bytes(graph) + min(_compiled_bytes(graph), _FOR_OTHER_SHAPES)
     return _reserving(target, measured(target.memory_limit), reserved)
+
+
+def _compiled_bytes(graph: Graph) -> int:
+    return _BYTES_PER_OPERATION * len(graph.operations)
+
+
+def shapes_to_keep(limit: MemoryLimit, graph: Graph, largest_step: int) -> int:
+    """Counts the input shapes whose compiled steps may stay, in what the largest step leaves unused."""
+    return 1 + max(limit.left - largest_step, 0) // max(_compiled_bytes(graph), 1)
 
 
 def with_rounding(target: Target, largest_weight: int) -> Target:

@@ -37,7 +37,9 @@ class Evaluator:
     def of(model: Model, loss: Losses, factory: ExecutorFactory, batch_size: int) -> Evaluator:
         """Makes one for a model as it is, which need not be trainable."""
         spec = TrainingSpec(model, loss, (), factory.target, trains=False)
-        steps = Specializations(model, lambda each: CompiledSteps(spec.at(each), factory, batch_size))
+        steps = Specializations(
+            model, lambda each: CompiledSteps(spec.at(each), factory, batch_size), factory.shapes_kept
+        )
         allowance = Allowance(factory.target.memory_budget)
         return Evaluator(model, steps, spec.objective.losses, batch_size, allowance)
 
