@@ -17,7 +17,6 @@ from onert_train.compiler.liveness import find_uses, live_bytes, viewed_operands
 from onert_train.compiler.target import Target
 from onert_train.ir import FLOAT32, Array, Graph, Op, Operand, Operation, Phase, Stage
 from onert_train.ops import convolution
-from onert_train.ops.composites.attention import AttentionGradient
 from onert_train.ops.elementwise import ClipGradient, Div, Mul, Sigmoid, Sub
 from onert_train.ops.low_precision import From16Bits, To16Bits, can_keep_apart
 from onert_train.ops.maths import GeluGradient, SwiGLUGradient
@@ -40,7 +39,6 @@ _BEAR_ROUNDING = (
     ClipGradient,
     GeluGradient,
     SwiGLUGradient,
-    AttentionGradient,
     NormalizeGradient,
     MaxPool2DGradient,
 )

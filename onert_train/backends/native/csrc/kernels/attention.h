@@ -1,8 +1,8 @@
 /* Attention and its gradient, on one strip of queries at a time against the keys that any of them sees.
  *
- * Only a strip's scores exist, so memory is linear in the length, and the gradient makes them again from the queries
- * and keys. Queries lie along the vectors, which makes the mask and the softmax plain loops over the keys. The query
- * heads that share a key head fill a strip together. */
+ * Only a strip's scores exist, so memory is linear in the length, and the gradient makes them again from the
+ * queries and keys. Queries lie along the vectors, which makes the mask and the softmax plain loops over the
+ * keys. The query heads that share a key head fill a strip together. */
 #pragma once
 #include "gemm.h"
 #include "transpose.h"
@@ -10,7 +10,18 @@
 enum { STRIP = 48 }; /* Queries. A multiple of the usual tile's width on every instruction set. */
 
 /* The tensors of both kernels. The forward one writes its result at OUT, and lacks the gradients. */
-enum { WORKSPACE = 1, KEY_GRADIENT, VALUE_GRADIENT, UPSTREAM, QUERIES, KEYS, VALUES, KEY_BIAS, ENDS, POSITIONS };
+enum {
+  WORKSPACE = 1,
+  KEY_GRADIENT,
+  VALUE_GRADIENT,
+  UPSTREAM,
+  QUERIES,
+  KEYS,
+  VALUES,
+  KEY_BIAS,
+  ENDS,
+  POSITIONS
+};
 
 struct head_strides {
   int64_t batch, head, time;
@@ -22,7 +33,8 @@ struct attention_parameters {
   int64_t causal, past, window, bias_stride;
   int64_t parts;       /* A key head's strips are dealt into so many tasks. */
   int64_t thread_size; /* Of each thread's workspace, in floats. */
-  int64_t partials;    /* Where, in the workspace, parts after the first sum their gradients of keys and values. */
+  int64_t
+      partials; /* Where, in the workspace, parts after the first sum their gradients of keys and values. */
   double scale;
 };
 
@@ -36,7 +48,7 @@ struct strip {
   float *q, *dy, *rows;                 /* [STRIP, pitch] */
   float *turned;                        /* [size, STRIP] */
   float *weights, *slopes;              /* [seen, STRIP] */
-  isize *key, *key_at, *key_rows;       /* For each seen key: its number, and its offsets in k and in `weights`. */
+  isize *key, *key_at, *key_rows; /* For each seen key: its number, and its offsets in k and in `weights`. */
   isize *counting, *features, *turned_rows, pitch_rows[STRIP];
 };
 
@@ -93,9 +105,11 @@ struct head {
 static struct head head_at(const struct call *call, isize index) {
   const struct attention_parameters *p = call->parameters;
   isize sample = index / p->key_heads, head = index % p->key_heads;
-  const f32 *bias = call->tensors[KEY_BIAS], *ends = call->tensors[ENDS], *positions = call->tensors[POSITIONS];
-  return (struct head){sample * p->q.batch + head * p->group * p->q.head, sample * p->k.batch + head * p->k.head,
-                       bias ? bias + sample * p->bias_stride : NULL, ends ? ends + sample * p->keys : NULL,
+  const f32 *bias = call->tensors[KEY_BIAS], *ends = call->tensors[ENDS],
+            *positions = call->tensors[POSITIONS];
+  return (struct head){sample * p->q.batch + head * p->group * p->q.head,
+                       sample * p->k.batch + head * p->k.head, bias ? bias + sample * p->bias_stride : NULL,
+                       ends ? ends + sample * p->keys : NULL,
                        positions ? positions + sample * p->keys : NULL};
 }
 
@@ -150,35 +164,55 @@ static void read_strip(struct strip *s, float *rows, const f32 *from, float scal
 
 /* out[key, query] = the dot product of that key's row of `x` with the query's column of `turned`. */
 static void score_keys(const struct strip *s, float *out, const f32 *x) {
-  multiply_panels((struct block){.a = x, .a_rows = s->key_at, .a_depth = s->features, .b = s->turned,
-                                 .b_depth = s->turned_rows, .out_rows = s->key_rows, .rows = s->seen,
-                                 .depth = s->p->size, .post_ops = {.out = out}},
+  multiply_panels((struct block){.a = x,
+                                 .a_rows = s->key_at,
+                                 .a_depth = s->features,
+                                 .b = s->turned,
+                                 .b_depth = s->turned_rows,
+                                 .out_rows = s->key_rows,
+                                 .rows = s->seen,
+                                 .depth = s->p->size,
+                                 .post_ops = {.out = out}},
                   s->columns);
 }
 
 /* Writes for each query the keys' rows of `x`, summed by `weights`, times its factor. */
 static void mix_keys(struct strip *s, f32 *out, const f32 *x, const float *weights, float scale,
                      const float *factors) {
-  multiply_panels((struct block){.a = x, .a_rows = s->features, .a_depth = s->key_at, .b = weights,
-                                 .b_depth = s->key_rows, .out_rows = s->turned_rows, .rows = s->p->size,
-                                 .depth = s->seen, .post_ops = {.out = s->turned}},
+  multiply_panels((struct block){.a = x,
+                                 .a_rows = s->features,
+                                 .a_depth = s->key_at,
+                                 .b = weights,
+                                 .b_depth = s->key_rows,
+                                 .out_rows = s->turned_rows,
+                                 .rows = s->p->size,
+                                 .depth = s->seen,
+                                 .post_ops = {.out = s->turned}},
                   s->columns);
   transpose_block(s->rows, s->pitch, s->turned, STRIP, s->count, s->p->size);
   for (isize i = 0; i < s->count; i++) {
     float *row = out + s->query_at[i], factor = factors ? factors[i] : scale;
-    FOR_VECTORS(j, n, 0, s->p->size, store_first(row + j, load_first(s->rows + i * s->pitch + j, n) * factor, n));
+    FOR_VECTORS(j, n, 0, s->p->size,
+                store_first(row + j, load_first(s->rows + i * s->pitch + j, n) * factor, n));
   }
 }
 
 /* Adds to each key's row of `out` the queries' `rows`, summed by `weights`. */
 static void mix_queries(const struct strip *s, float *out, const float *rows, const float *weights) {
-  multiply_panels((struct block){.a = weights, .a_rows = s->key_rows, .a_depth = s->counting, .b = rows,
-                                 .b_depth = s->pitch_rows, .out_rows = s->key_at, .rows = s->seen,
-                                 .depth = s->count, .post_ops = {.out = out, .addend = out}},
+  multiply_panels((struct block){.a = weights,
+                                 .a_rows = s->key_rows,
+                                 .a_depth = s->counting,
+                                 .b = rows,
+                                 .b_depth = s->pitch_rows,
+                                 .out_rows = s->key_at,
+                                 .rows = s->seen,
+                                 .depth = s->count,
+                                 .post_ops = {.out = out, .addend = out}},
                   s->p->size);
 }
 
-/* Leaves the softmax's numerators in `weights`. A query that sees no key gets zeros, and a reciprocal of zero. */
+/* Leaves the softmax's numerators in `weights`. A query that sees no key gets zeros, and a reciprocal of
+ * zero. */
 static void weigh_keys(struct strip *s, const struct call *call, const struct head *h) {
   const struct attention_parameters *p = s->p;
   read_strip(s, s->q, call->tensors[QUERIES], (float)p->scale, NULL);
@@ -227,7 +261,8 @@ static void attention_kernel(const struct call *call) {
   }
 }
 
-/* Turns the weights' gradient in `slopes` into the scores'. Both dy and it carry the softmax's denominator. */
+/* Turns the weights' gradient in `slopes` into the scores'. Both dy and it carry the softmax's denominator.
+ */
 static void through_softmax(const struct strip *s) {
   for (isize i = 0; i < s->columns; i += LANES) {
     const isize end = s->seen * STRIP;

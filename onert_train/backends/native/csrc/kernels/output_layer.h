@@ -1,5 +1,6 @@
-/* The steps between the GEMMs of an output layer that is fused with its cross-entropy. The scored rows are moved to
- * the front, and meet the classes a chunk at a time, with a running softmax (Milakov and Gimelshein, 2018). */
+/* The steps between the GEMMs of an output layer that is fused with its cross-entropy. The scored rows are
+ * moved to the front, and meet the classes a chunk at a time, with a running softmax (Milakov and Gimelshein,
+ * 2018). */
 #pragma once
 #include "labels.h"
 
@@ -39,7 +40,8 @@ static void take_scored_rows_kernel(const struct call *call) {
     int32_t label = class_at(p, call->tensors[B], row);
     if (label < 0) continue;
     states[at] = (struct running_softmax){.label = label, .top = -INFINITY};
-    memcpy(work + p->hidden + at * p->width, call->tensors[A] + row * p->width, (size_t)p->width * sizeof(float));
+    memcpy(work + p->hidden + at * p->width, call->tensors[A] + row * p->width,
+           (size_t)p->width * sizeof(float));
     if (p->mixed) memset(work + p->mixed + at * p->width, 0, (size_t)p->width * sizeof(float));
     at++;
   }
@@ -56,14 +58,16 @@ static void softmax_chunk_kernel(const struct call *call) {
     float *logits = work + p->logits + row * p->count, top = s->top;
     if (p->first <= s->label && s->label < p->first + p->count) s->at_label = logits[s->label - p->first];
     vf32 tops = splat(top), sum = {0};
-    FOR_VECTORS(i, n, 0, p->count, tops = at_least(tops, where(first_lanes(n), load_first(logits + i, n), tops)));
+    FOR_VECTORS(i, n, 0, p->count,
+                tops = at_least(tops, where(first_lanes(n), load_first(logits + i, n), tops)));
     for (int lane = 0; lane < LANES; lane++) top = tops[lane] > top ? tops[lane] : top;
     if (top > s->top) {
       isize best = 0;
       while (logits[best] != top) best++;
       float shrink = expf(s->top - top), *mixed = work + p->mixed + row * p->width;
       s->best = (int32_t)(p->first + best), s->top = top, s->sum *= shrink;
-      if (p->mixed) FOR_VECTORS(i, n, 0, p->width, store_first(mixed + i, load_first(mixed + i, n) * shrink, n));
+      if (p->mixed)
+        FOR_VECTORS(i, n, 0, p->width, store_first(mixed + i, load_first(mixed + i, n) * shrink, n));
     }
     FOR_VECTORS(i, n, 0, p->count, {
       vf32 power = only(first_lanes(n), vector_exp(load_first(logits + i, n) - top));
@@ -89,7 +93,8 @@ static void put_scored_rows_kernel(const struct call *call) {
     if (p->mixed) {
       const float *mixed = t[3] + p->mixed + at * p->width;
       float *out = t[2] + row * p->width;
-      FOR_VECTORS(i, n, 0, p->width, store_first(out + i, is_scored ? load_first(mixed + i, n) / s->sum : splat(0), n));
+      FOR_VECTORS(i, n, 0, p->width,
+                  store_first(out + i, is_scored ? load_first(mixed + i, n) / s->sum : splat(0), n));
     }
     at += is_scored;
   }
