@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onert_train.adapt.heads import add_classes, replace_head
+from onert_train.adapt.head_search import NoHeadError
+from onert_train.adapt.heads import add_classes, add_head, replace_head
 from onert_train.adapt.selectors import select_weights
 from onert_train.compiler import output_activation
 from onert_train.compiler.training.logits import find_logits, output_info
@@ -19,7 +20,7 @@ from onert_train.data import Dataset
 from onert_train.data.classes import class_count
 from onert_train.data.matching import tensor_specs
 from onert_train.data.naming import ClassIndex
-from onert_train.data.text.inputs import takes_tokens
+from onert_train.data.text.inputs import mask_name, takes_tokens
 from onert_train.ir import Array
 from onert_train.ir.errors import BudgetError, DataError, OptionError, UnsupportedError
 from onert_train.ir.text import shortened
@@ -36,7 +37,7 @@ from onert_train.tasks.recipe.scaling import require_scaling
 from onert_train.tasks.regress import has_real_labels
 from onert_train.tasks.sound import sound_recipe
 from onert_train.tasks.task import DecidingScore, Recipe, Task, plain_losses
-from onert_train.tasks.text import reads_text, text_recipe, with_new_head
+from onert_train.tasks.text import gives_sequence, reads_text, text_recipe
 from onert_train.training.answers import class_order
 from onert_train.training.trainer import Trainer
 
@@ -74,11 +75,7 @@ class Classify(Task):
                 f"`{option}=True` needs labels that are class names or numbers, and these are real values."
             )
         if job.options.new_head:
-            if reads_text(job, model):
-                return with_new_head(job, model, classes)
-            return replace_head(
-                model, classes, seed=job.options.seed, multi_label=multi_label.is_multi_label(job, model)
-            )
+            return _with_new_head(job, model, classes)
         width = model.graph.operands[model.graph.outputs[0]].type.shape[-1]
         return with_more_classes(job, model, classes, width)
 
@@ -158,6 +155,22 @@ class Classify(Task):
         ranking = _Ranking.of(model, job.options.top or 1)
         assert ranking
         return ranking.rows(batches)
+
+
+def _with_new_head(job: Job, model: Model, classes: Sequence[str]) -> Model:
+    """Replaces a classifier's head, and gives an encoder or a feature extractor its first."""
+    seed, graph = job.options.seed, model.graph
+    if reads_text(job, model) and gives_sequence(model):
+        job.fact("Pooling", "the mean of the tokens' vectors, under a head whose logits are the only output")
+        return add_head(model, classes, mask=mask_name(model), output=0, seed=seed)
+    try:
+        return replace_head(model, classes, seed=seed, multi_label=multi_label.is_multi_label(job, model))
+    except NoHeadError:
+        [features, *others] = graph.types(graph.outputs)
+        if others or not features.is_float or model.classes or output_activation(graph, graph.outputs[0]):
+            raise
+    job.fact("Adds", "a head on the model's features, whose float32 logits become the only output")
+    return add_head(model, classes, seed=seed)
 
 
 def with_more_classes(job: Job, model: Model, classes: Sequence[str], width: int) -> Model:

@@ -1,15 +1,11 @@
-"""What tasks share when their samples are texts: a head on an encoder, and a recipe for large ones."""
+"""What tasks share when their samples are texts: telling an encoder, and a recipe for large ones."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from math import prod
 
-from onert_train.adapt.head_search import NoHeadError
-from onert_train.adapt.heads import add_head, replace_head
 from onert_train.adapt.selectors import list_weights
-from onert_train.compiler import output_activation
-from onert_train.data.text.inputs import mask_name, takes_tokens
+from onert_train.data.text.inputs import takes_tokens
 from onert_train.data.text.source import has_tokenizer
 from onert_train.model.model import Model
 from onert_train.tasks.job.job import Job
@@ -27,20 +23,6 @@ def gives_sequence(model: Model) -> bool:
     """Tells whether the first output has a vector for each token."""
     shape = model.graph.operands[model.graph.outputs[0]].type.shape
     return len(shape) == 3 and shape[:2] == model.traced_shapes[0]
-
-
-def with_new_head(job: Job, model: Model, classes: Sequence[str]) -> Model:
-    """Replaces a classifier's head, and gives an encoder its first."""
-    seed, graph = job.options.seed, model.graph
-    if gives_sequence(model):
-        job.fact("Pooling", "the mean of the tokens' vectors, under a head whose logits are the only output")
-        return add_head(model, classes, mask=mask_name(model), output=0, seed=seed)
-    try:
-        return replace_head(model, classes, seed=seed)
-    except NoHeadError:
-        if model.classes or output_activation(graph, graph.outputs[0]):
-            raise
-        return add_head(model, classes, seed=seed)
 
 
 def text_recipe(job: Job, model: Model, rate: float, updates: int) -> Recipe:

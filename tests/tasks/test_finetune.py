@@ -7,6 +7,7 @@ from onert_train.cli import main
 from onert_train.ir.errors import OptionError
 from onert_train.metrics.base import Metric
 from onert_train.report.markup import section
+from tests.formats.tflite_files import run_litert
 
 RANDOM = np.random.default_rng(0)
 Y = RANDOM.integers(0, 3, 240)
@@ -167,3 +168,11 @@ def test_predict_ranks_the_classes():
     header, *rows = ot.predict(model, X).rows()
     assert header == ["sample", "class", "probability"]
     assert [row[1] for row in rows] == ["abc"[at] for at in ot.Session(model).run([X])[0].argmax(1)]
+
+
+def test_a_feature_extractor_gets_its_first_head(tmp_path):
+    net, labels, out = ot.Builder(), np.arange(90) % 3, tmp_path / "tuned.tflite"
+    model = net.finish(net.average_pool(net.conv2d(net.input([1, 4, 4, 3]), 8, 1, activation="relu"), 4))
+    images = np.float32(np.random.default_rng(0).random((90, 4, 4, 3)) + np.eye(3)[labels, None, None])
+    ot.finetune(model, (images, labels), new_head=True, epochs=1, export=out, threads=1, progress=False)
+    assert [run_litert(out, [image[None]])[0].argmax() for image in images[:6]] == [0, 1, 2] * 2
