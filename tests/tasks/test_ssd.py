@@ -132,6 +132,8 @@ def test_anchors_come_from_mediapipes_metadata_which_counts_the_new_classes(tmp_
 def test_what_would_give_a_wrong_model_is_refused(tmp_path):
     source, data = ssd(tmp_path / "ssd.tflite"), tmp_path / "train"
     squares(data, 12)
+    with pytest.raises(DataError, match="Boxes need a detector"):
+        ot.finetune(small_network().save(tmp_path / "other.tflite"), data, new_head=True, **QUICK)
     with pytest.raises(DataError, match="how its pixels are scaled"):
         ot.finetune(source, data, new_head=True, **QUICK)
     with pytest.raises(DataError, match=r"no boxes of 1 of the model's 3 classes \('green'"):

@@ -24,6 +24,7 @@ from onert_train.model.model import Model
 
 _ORDER = ("train", "validation", "test")
 _FAULTS_SHOWN = 10
+_BOXES = (".xml", ".json", ".txt")
 
 
 def open_files(request: Request, reader: type[Files]) -> Splits | None:
@@ -53,9 +54,12 @@ def open_files(request: Request, reader: type[Files]) -> Splits | None:
         found = found or (_by_folder(files, folders) if has_classes else {})
     if not found:
         example = first.path / "cat" / Path(first.all_samples()[0]).name
+        has_boxes = noun == "image" and any(x.endswith(_BOXES) for each in files.walk() for x in each.strays)
         raise NoLabelError(
             f"the {noun}s in {first.path} have no classes. Put each class in a folder of its name, as in {example}, "
             "or give a table of file names and labels with `labels`."
+            + " Boxes need a detector of a known family; `task='detect'` tells which those are."
+            * has_boxes
         )
     chosen = [found[split] for split in _ORDER if split in found][: 2 if "train" in found else 1]
     skipped = _strays(files, {each.labels.origin for _, each in found.values()})

@@ -346,6 +346,11 @@ def _misfit(model: Model, width: int, window: int | None) -> str:
     sizes = [size for size in model.input_types[0].shape[1:] if size > 1]
     lengths = [size for size in (*sizes, prod(sizes) // width) if windows.window_shapes(model, size, width)]
     hint = f" If the rows are time steps, give `window={lengths[0]}`." if lengths and lengths[0] > 1 else ""
+    if not (hint or window) and len(sizes) == 2 and min(sizes) < width < max(sizes):
+        hint = (
+            f" If the rows are time steps of {min(sizes)} channels, give `window={max(sizes)}`, and name a column "
+            "of recordings as `group_column`."
+        )
     if window:
         return (
             f"Windows of {window:,} rows do not fill that: check `group_column` and `ignore_columns`.{hint}"
