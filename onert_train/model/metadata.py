@@ -16,7 +16,6 @@ import numpy as np
 from onert_train.ir.errors import FileError, OptionError
 from onert_train.ir.graph import Graph
 from onert_train.ir.types import Array
-from onert_train.ops.detection import post_process
 
 ENTRY = "onert_train.notes"  # Its name among the file's metadata.
 _VERSION = 1
@@ -91,9 +90,11 @@ def is_background(name: str) -> bool:
 
 def without_background(names: Sequence[str], graph: Graph) -> Sequence[str]:
     """Drops a first line for the background, which an SSD's post-processing does not count among its classes."""
-    last = post_process(graph)
-    is_extra = last is not None and last.op.classes_of(1) == len(names) - 1 and is_background(names[0])
-    return names[1:] if is_extra and len(names) not in class_counts(graph) else names
+    if len(names) < 2 or not is_background(names[0]) or len(names) in class_counts(graph):
+        return names
+    makers = ((graph.definition(output), output) for output in graph.outputs)
+    stated = [maker.op.classes_of(maker.outputs.index(output)) for maker, output in makers if maker]
+    return names[1:] if len(names) - 1 in stated else names
 
 
 def class_counts(graph: Graph) -> set[int]:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -110,7 +110,9 @@ class Classify(Task):
             raise OptionError("`class_weights` needs a model with one output. Choose one with `outputs`.")
         is_recipe = optimizer.follows_recipe(job) and weighing.has_one_class_each(model, data, losses[0])
         counted = partial(weighing.class_counts, model, data, losses[0])
-        weights = weighing.choose_weights(job, counted, weighing.rare_class_weights if is_recipe else None)
+        weights: Any = weighing.choose_weights(
+            job, counted, weighing.rare_class_weights if is_recipe else None
+        )
         if options.label_smoothing:
             job.fact("", f"labels smoothed by {options.label_smoothing:g}")
         if is_recipe and _has_new_sigmoids(job, model):

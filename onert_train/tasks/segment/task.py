@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -112,7 +113,7 @@ class Segment(Task):
             return super().losses(job, model, data)
         job.fact("Loss", "cross-entropy of each pixel")
         default = softened_weights if follows_recipe(job) else None
-        weights = choose_weights(job, partial(_counts, data), default)
+        weights: Any = choose_weights(job, partial(_counts, data), default)
         settings = options.pick("from_logits", "label_smoothing")
         return [PixelCrossentropy(class_weights=weights, ignore_label=IGNORED, **settings)]
 
