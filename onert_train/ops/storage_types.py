@@ -14,6 +14,15 @@ from onert_train.ir.types import ceil_div
 NONLINEAR_LEVELS = np.array(
     [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], FLOAT32
 )
+# bitsandbytes' two sets of levels: quantiles of a normal distribution, and 4-bit floats. The high nibble is first.
+_NORMAL_LEVELS = np.array(
+    [
+        *(-1, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.09105004, 0),
+        *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1),
+    ],
+    FLOAT32,
+)
+_FLOAT_LEVELS = np.outer([1, -1], np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12).astype(FLOAT32).ravel()
 
 
 class StorageType(NamedTuple):
@@ -24,7 +33,7 @@ class StorageType(NamedTuple):
     block_bytes: int
     decode_blocks: Callable[[Array], Array]
     encode_blocks: Callable[[Array], Array] | None = None
-    is_affine: bool = False  # It holds plain integers, whose scales and zero points are other tensors.
+    is_affine: bool = False  # It holds plain levels, whose scales and zero points are other tensors.
 
     def row_bytes(self, columns: int) -> int:
         return ceil_div(columns, self.block_size) * self.block_bytes
@@ -126,6 +135,8 @@ _TYPES = (
     StorageType("BF16", 1, 2, lambda x: (x.view("<u2").astype(np.uint32) << 16).view(FLOAT32), _to_bfloat16),
     StorageType("I8", 1, 1, lambda x: x.view(np.int8), lambda x: x.astype(np.int8), is_affine=True),
     StorageType("U8", 1, 1, lambda x: x, lambda x: x.astype(np.uint8), is_affine=True),
+    StorageType("NF4", 2, 1, lambda x: _NORMAL_LEVELS[_fields(x, 4, 1)[:, ::-1]], is_affine=True),
+    StorageType("FP4", 2, 1, lambda x: _FLOAT_LEVELS[_fields(x, 4, 1)[:, ::-1]], is_affine=True),
     StorageType("I4", 2, 1, lambda x: (_fields(x, 4, 1) ^ 8) - 8, _to_nibbles, is_affine=True),
     StorageType("U4", 2, 1, lambda x: _fields(x, 4, 1), _to_nibbles, is_affine=True),
     StorageType("Q8_0", 32, 34, lambda x: _half(x, 0) * x[:, 2:].view(np.int8), _to_q8_0),

@@ -14,6 +14,7 @@ from onert_train.compiler.passes.quantization import (
     is_rounded,
     movable_ranges,
     weight_parameters,
+    with_float32_outputs,
 )
 from onert_train.compiler.pipeline import make_trainable
 from onert_train.compiler.target import Target
@@ -130,7 +131,8 @@ class TrainingSpec:
 
     def specialize(self, specialization: Specialization, weights: Sequence[int]) -> None:
         """Sets all that depends on the input shapes, on a spec that nothing uses yet."""
-        graph, losses = specialization.graph, self._losses
+        graph, losses = with_float32_outputs(specialization.graph), self._losses
+        specialization = specialization._replace(graph=graph)
         self.specialization, self.model_batch_size = specialization, specialization.model_batch_size
         self.statistics = [
             at

@@ -9,6 +9,7 @@ from onert_train.backends.reference import evaluate
 from onert_train.backends.reference.registry import KERNELS
 from onert_train.ir import Graph, Op, Operation, Stage, Storage
 from onert_train.ops.base import Differentiable
+from onert_train.ops.indexing import Gather
 from onert_train.ops.quantization import Dequantize
 from onert_train.ops.rewriting import (
     Match,
@@ -18,6 +19,7 @@ from onert_train.ops.rewriting import (
     rewrite,
 )
 from onert_train.ops.stored import Decode
+from onert_train.ops.value import Value
 
 # Larger results are left to the set-up stage, where the plan counts them and frees what is only packed.
 _LARGEST_FOLDED = 2**10
@@ -51,7 +53,19 @@ def fold_constants(graph: Graph) -> Graph:
         return []
 
     folded = rewrite(graph.pruned(), [Rule(Op, fold)], scope=lambda each: constants.issuperset(each.inputs))
-    return _dequantize_for_each_use(folded)
+    return _dequantize_for_each_use(rewrite(folded, [Rule(Gather, _gather_before_dequantizing)]))
+
+
+def _gather_before_dequantizing(rewriter: Rewriter, match: Match) -> Value | None:
+    """Dequantizes only the rows that are looked up."""
+    table, indices = match.operation.inputs
+    maker = rewriter.graph.definition(table)
+    if maker is None or not isinstance(maker.op, Dequantize):
+        return None
+    stored, scale, zero_point = rewriter.values(maker.inputs)
+    if scale.rank or rewriter.graph.operands[stored.index].data is None:
+        return None
+    return stored.apply(match.operation.op, rewriter.value(indices)).apply(maker.op, scale, zero_point)
 
 
 def _dequantize_for_each_use(graph: Graph) -> Graph:

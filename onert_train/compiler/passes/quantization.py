@@ -62,6 +62,18 @@ def with_master_weights(graph: Graph, weights: Collection[int], rounds: bool) ->
     return rewrite(widened, [Rule(Op, read)], scope=lambda each: not stored.isdisjoint(each.inputs))
 
 
+def with_float32_outputs(graph: Graph) -> Graph:
+    """Leaves out the rounding of float16 outputs, in which a loss would overflow and its gradient vanish."""
+    operands, outputs = list(graph.operands), list(graph.outputs)
+    for at, output in enumerate(graph.outputs):
+        cast = graph.definition(output)
+        if cast and cast.op == Cast(FLOAT16) and operands[x := cast.inputs[0]].type.dtype == FLOAT32:
+            outputs[at], operands[x] = x, operands[x]._replace(name=operands[x].name or operands[output].name)
+    if tuple(outputs) == graph.outputs:
+        return graph
+    return replace(graph, operands=tuple(operands), outputs=tuple(outputs)).pruned()
+
+
 def _variables(tracer: Tracer, quantization: Quantization, key: str) -> list[int]:
     named = quantization.named(key).items()
     return [tracer.declare(Storage.VARIABLE, TensorType.of(array), name).index for name, array in named]

@@ -47,11 +47,12 @@ class FileTracer(Tracer):
     def __init__(self, evaluate: HostEvaluator) -> None:
         super().__init__()
         self.scope: Mapping[Any, Value | None] = {}  # The tensors of the graph whose walk ended last.
+        self.stored_tensors: dict[int, object] = {}  # The file's own, by the operands that stand for them.
         self._evaluate = evaluate
         self._definitions: dict[int, Operation] = {}  # Of the operands that depend on constants alone.
         self._computed: dict[int, Array] = {}
         self._guessed: set[int] = set()
-        self._named: dict[str, Value] = {}
+        self._named: dict[tuple[str, str], Value] = {}
         self._scopes: list[str] = []
         self._work = 0
         self._emitted = 0  # Operations, with those that were set aside.
@@ -67,11 +68,11 @@ class FileTracer(Tracer):
         self.mark_guessed([value] if self.is_guessed(like) else [])
         return value
 
-    def named_constant(self, name: str, read: Callable[[], Array]) -> Value:
-        """Returns the one operand of this name, however often its subgraph is traced."""
-        if name not in self._named:
-            self._named[name] = self.constant(read(), name)
-        return self._named[name]
+    def named_constant(self, name: str, read: Callable[[], Array], form: str = "") -> Value:
+        """Returns the one operand of this name and form, however often its subgraph is traced."""
+        if (name, form) not in self._named:
+            self._named[name, form] = self.constant(read(), name)
+        return self._named[name, form]
 
     def add_operation(self, op: Op, inputs: Sequence[int]) -> tuple[int, ...]:
         if isinstance(op, Composite) and all(map(self._is_static, inputs)):

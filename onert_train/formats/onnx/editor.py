@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 
 import numpy as np
 
 from onert_train.files.scratch import mapped_copy
 from onert_train.formats.exporting.editor import BIAS, KERNEL, FileEditor, Role, Step, free_name
 from onert_train.formats.importing.tracing import FileTracer
-from onert_train.formats.onnx.parsing.file import Kind, Layer, tensor_type
+from onert_train.formats.onnx.halves import half_tensors
+from onert_train.formats.onnx.parsing.file import Layer, integer_attribute, tensor_type
+from onert_train.formats.onnx.parsing.quantized import Port, QuantizedNodes, input_name
 from onert_train.formats.onnx.parsing.schema import (
     AttributeProto,
     GraphProto,
@@ -22,6 +25,7 @@ from onert_train.formats.onnx.parsing.schema import (
 )
 from onert_train.formats.onnx.parsing.tensors import CODES, tensor_content
 from onert_train.formats.onnx.reader import OnnxSource, given_inputs, read, trace_main
+from onert_train.formats.onnx.writing.blockwise import BNB4, N_BITS
 from onert_train.formats.wire.protobuf import (
     Chunks,
     Message,
@@ -33,9 +37,12 @@ from onert_train.formats.wire.protobuf import (
     text_fields,
 )
 from onert_train.ir import FLOAT32, INT64, Array, DType, Shape
+from onert_train.ir.errors import UnsupportedError
 from onert_train.ir.quantization import Quantization
 from onert_train.model.metadata import ENTRY
 from onert_train.model.model import Model
+from onert_train.ops.quantization import FLOAT16, Dequantize, FakeQuantize
+from onert_train.ops.stored import Decode
 
 _ROLES = {
     **dict.fromkeys(("Gemm", "Conv", "ConvTranspose"), Role.LAYER),
@@ -70,6 +77,8 @@ class _EditedNode:
         inputs, kind = text_fields(NodeProto.INPUT, *self.inputs), text_fields(NodeProto.OP_TYPE, self.kind)
         if self.old:
             changes = {NodeProto.INPUT: inputs} if tuple(self.inputs) != self.old.inputs else {}
+            if tuple(self.outputs) != self.old.outputs:
+                changes[NodeProto.OUTPUT] = text_fields(NodeProto.OUTPUT, *self.outputs)
             if self.attributes:
                 kept = [
                     x
@@ -78,18 +87,14 @@ class _EditedNode:
                 ]
                 changes[NodeProto.ATTRIBUTE] = repeated(NodeProto.ATTRIBUTE, (edited(x, {}) for x in kept))
             if self.kind != self.old.origin.kind:
-                changes |= {NodeProto.OP_TYPE: kind, NodeProto.ATTRIBUTE: []}
+                changes |= {NodeProto.OP_TYPE: kind, NodeProto.ATTRIBUTE: [], NodeProto.DOMAIN: []}
             chunks = edited(self.old.message, changes)
         else:
             chunks = inputs + text_fields(NodeProto.OUTPUT, *self.outputs)
             chunks += text_fields(NodeProto.NAME, *self.outputs) + kind
-        for name, value in self.attributes.items():
-            if isinstance(value, int):
-                type, numbers = Kind.INT, [integer_field(AttributeProto.INT, value)]
-            else:
-                type, numbers = Kind.INTS, [integer_field(AttributeProto.INTS, each) for each in value]
-            fields = [*text_fields(AttributeProto.NAME, name), *numbers]
-            chunks += bytes_field(NodeProto.ATTRIBUTE, [*fields, integer_field(AttributeProto.TYPE, type)])
+        chunks += repeated(
+            NodeProto.ATTRIBUTE, (integer_attribute(*each) for each in self.attributes.items())
+        )
         return chunks
 
 
@@ -97,12 +102,18 @@ class OnnxEditor(FileEditor[str]):
     def __init__(self, source: OnnxSource, shapes: Sequence[Shape]) -> None:
         self._source, self._main = source, source.file.main
         main, tracer = self._main, FileTracer(source.evaluate)
+        self._quantized, self._halves = QuantizedNodes(main), half_tensors(main)
+        traced = [self._quantized.layers.get(at, x) for at, x in enumerate(main.layers)]
         layers = [
-            (_ROLES.get(x.origin.kind, Role.OTHER), (*x.inputs, *x.captured), x.outputs) for x in main.layers
+            (self._role(x), (*(input_name(x, slot) for slot in self._slots(x)), *x.captured), x.outputs)
+            for x in traced
         ]
         # With the dead operations too: a QuantizeLinear is one, and must follow its DequantizeLinear.
         graph = trace_main(source.file, shapes, tracer, source.cache).with_operations(tracer.operations)
         super().__init__(tracer, graph, [x.name for x in given_inputs(source.file, source.cache)], layers)
+        self._keys.update({x: graph.operands[x].name for x in graph.outputs if x not in self._keys})
+        self._traced = traced
+        self._read_real_inputs()
         self._old = [_EditedNode(x.origin.kind, list(x.inputs), x.outputs, old=x) for x in main.layers]
         self._nodes, self._outputs = list(self._old), list(main.outputs)
         self._arrays: dict[str, Array] = {}  # The new initializers.
@@ -110,15 +121,93 @@ class OnnxEditor(FileEditor[str]):
         self._resized: dict[str, tuple[int, int, int]] = {}  # The rank, an axis and its size.
         self._new_output = Chunks()
 
+    def _role(self, layer: Layer) -> Role:
+        if layer.origin.position in self._quantized.relays:
+            return Role.RELAY
+        form, kind = self._quantized.form(layer), layer.origin.kind
+        if kind in (N_BITS, BNB4) or (form and form.real in ("MatMul", "Conv", "Gemm")):
+            biased = len(slots := self._slots(layer)) > 2 and input_name(layer, slots[2])
+            return Role.LAYER if biased or (form and form.has_integer_bias) else Role.MATMUL
+        return Role.ADD if form and form.real == "Add" else _ROLES.get(kind, Role.OTHER)
+
+    def _slots(self, layer: Layer) -> Sequence[int]:
+        """Returns where the node has the inputs of the float operator that it stands for."""
+        if layer.origin.kind in (N_BITS, BNB4):
+            return 0, 1, 5
+        form = self._quantized.form(layer)
+        return (
+            [slots[0] for slots in form.inputs]
+            if form and form.real != "Identity"
+            else range(len(layer.inputs))
+        )
+
+    def _read_real_inputs(self) -> None:
+        """Shows each quantized layer with the real values of its inputs, as if other nodes dequantized them."""
+        graph, reals = self.graph, dict[int, list[int]]()
+        for each in graph.operations:
+            if (
+                isinstance(each.op, Dequantize | FakeQuantize | Decode)
+                and graph.types(each.inputs)[0].dtype != FLOAT16
+            ):
+                reals.setdefault(each.origin.position, []).append(each.outputs[0])
+        for node in self.nodes:
+            if node.role in (Role.LAYER, Role.MATMUL, Role.ADD) and (found := reals.get(node.position)):
+                stored = [
+                    at
+                    for at, x in enumerate(node.inputs)
+                    if x is not None and not graph.operands[x].type.is_float
+                ]
+                real = dict(zip(stored, found, strict=False))
+                self.nodes[node.position] = node._replace(inputs=tuple(map(real.get, count(), node.inputs)))
+
     def set_input(
         self, node: int, slot: int, array: Array, quantization: Quantization | None = None, name: str = ""
     ) -> str:
-        reader = self._old[node]
+        layer, name = self._traced[node], name or "head/input"
+        if layer.origin.kind in (N_BITS, BNB4):
+            return self._set_unpacked(self._old[node], slot, array, name)
+        form = self._quantized.form(layer)
+        if form is None or form.real == "Identity":
+            return self._set(self._old[node], slot, array, quantization, name)
+        port = self._quantized.inputs(layer)[slot]
+        if quantization is None and (port or form.has_integer_bias):
+            raise UnsupportedError(f"{layer.origin} needs integers, with scales that are constant")
+        if port and quantization:
+            self._set_parameters(port, quantization, name, layer.origin.kind == "ConvInteger")
+        stored = quantization.stored(array) if quantization else array
+        return self._set(self._old[node], form.inputs[slot][0], stored, None, name)
+
+    def _set_unpacked(self, reader: _EditedNode, slot: int, array: Array, name: str) -> str:
+        """Makes a layer of 4-bit weights a MatMul and an Add of floats, which can be trained."""
+        if slot == 2:
+            result, reader.outputs = reader.outputs, [self._name(f"{reader.outputs[0]}/product")]
+            self._halves.update(reader.outputs if result[0] in self._halves else ())
+            adder = _EditedNode("Add", list(reader.outputs), result)
+            self._nodes.insert(self._nodes.index(reader) + 1, adder)
+            return self._set(adder, 1, array, None, name)
+        old, reader.inputs, reader.kind = reader.inputs[1:], reader.inputs[:1], "MatMul"
+        self._drop_unread(old)
+        return self._set(reader, 1, np.ascontiguousarray(array.T), None, name)
+
+    def _set_parameters(self, port: Port, new: Quantization, stem: str, keeps_axes: bool = False) -> None:
+        shape = (-1,) if new.scale.ndim else ()
+        scale = new.scale.reshape((-1, *new.scale.shape[2:]) if keeps_axes and shape else shape)
+        for (node, slot), array, role in (
+            (port.scale, scale, "scale"),
+            (port.zero_point, new.zero_point.astype(new.dtype).reshape(shape), "zero_point"),
+        ):
+            self._set(self._old[node], slot, array, None, f"{stem}/{role}")
+
+    def _set(
+        self, reader: _EditedNode, slot: int, array: Array, quantization: Quantization | None, name: str
+    ) -> str:
         reader.inputs += [""] * (slot + 1 - len(reader.inputs))
         old, reader.inputs[slot] = reader.inputs[slot], ""
         self._drop_unread([old])
+        floats = FLOAT16 if (old or reader.outputs[0]) in self._halves else FLOAT32
+        array = array.astype(floats) if array.dtype == FLOAT32 and not quantization else array
         stored = quantization.stored(array) if quantization else array
-        reader.inputs[slot] = name = self._constant(stored, name or "head/input")
+        reader.inputs[slot] = name = self._constant(stored, name)
         if quantization:
             shape, attributes = quantization.scale.shape, {}
             if shape:
@@ -127,7 +216,7 @@ class OnnxEditor(FileEditor[str]):
                 x.reshape(-1 if shape else ()) for x in (quantization.scale, quantization.zero_point)
             )
             parameters = [
-                self._constant(scale, f"{name}/scale"),
+                self._constant(scale.astype(floats), f"{name}/scale"),
                 self._constant(zero_point.astype(quantization.dtype), f"{name}/zero_point"),
             ]
             reader.inputs[slot] = real = self._name(f"{name}/real")
@@ -155,13 +244,12 @@ class OnnxEditor(FileEditor[str]):
         self._resized |= {name: (rank, axis, size) for name, size in zip(cut.outputs, sizes, strict=True)}
 
     def set_range(self, node: int, low: Array, high: Array) -> None:
-        own = self.nodes[node]
-        integers = {"QuantizeLinear": own.output, "DequantizeLinear": own.inputs[0]}.get(self._old[node].kind)
-        if integers is not None and own.inputs[1] is not None:
-            dtype, real = (type.dtype for type in self.graph.types((integers, own.inputs[1])))
+        output = self.nodes[node].output
+        if (port := self._quantized.output(self._traced[node])) and output is not None:
+            dtype = self.graph.operands[output].type.dtype
             new = Quantization(dtype, np.ones((), FLOAT32), np.zeros((), FLOAT32)).spanning(low, high)
-            self.set_input(node, 1, new.scale.astype(real), name="logits/scale")
-            self.set_input(node, 2, new.zero_point.astype(dtype), name="logits/zero_point")
+            for end in (port, *self._quantized.readers(port)):
+                self._set_parameters(end, new, "logits")
 
     def use_softmax(self, node: int) -> None:
         operand = self.nodes[node].output
@@ -177,6 +265,7 @@ class OnnxEditor(FileEditor[str]):
         old, self._outputs = self._outputs, [self._key(operand)]
         self._drop_unread(old)
         is_float32 = self.graph.operands[operand].type.dtype == FLOAT32
+        is_float32 = is_float32 and self._outputs[0] not in self._halves
         return self._outputs[0] if is_float32 else self._as_float(operand)
 
     def _as_float(self, operand: int) -> str:

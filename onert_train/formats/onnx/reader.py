@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -14,10 +14,14 @@ import numpy as np
 from onert_train.formats.importing.dynamic_shapes import trace_at_any_size
 from onert_train.formats.importing.tracing import FileTracer, blaming, tracer_of
 from onert_train.formats.onnx.cache import BRANCH, cached_inputs, empty_cache, empty_shape, is_present
+from onert_train.formats.onnx.halves import HALF
 from onert_train.formats.onnx.metadata import Properties
 from onert_train.formats.onnx.operators import OPERATORS
-from onert_train.formats.onnx.operators.node import Node
+from onert_train.formats.onnx.operators.node import Node, computed
+from onert_train.formats.onnx.operators.quantization import through_integers
+from onert_train.formats.onnx.operators.stored import producer_of, unpacked
 from onert_train.formats.onnx.parsing.file import Attribute, Body, Declaration, File, Layer
+from onert_train.formats.onnx.parsing.quantized import QuantizedNodes
 from onert_train.formats.onnx.parsing.schema import (
     Entry,
 )
@@ -27,6 +31,7 @@ from onert_train.ir.errors import Error, FileError, ShapeError, UnsupportedError
 from onert_train.ir.op import HostEvaluator
 from onert_train.ir.types import UNKNOWN
 from onert_train.model.model import FileInfo, Model
+from onert_train.ops.quantization import FLOAT16, dequantize
 from onert_train.ops.value import Value
 
 _ANONYMOUS = ("", "?", "None", "-1")  # What exporters write for a size that they have no name for.
@@ -157,14 +162,37 @@ def trace_main(file: File, shapes: Sequence[Shape], tracer: FileTracer, cache: b
     inputs |= {name: tracer.constant(array) for name, array in empty.items() if name not in inputs}
     if BRANCH in empty and not any(inputs[x.name].type.size for x in cached_inputs(main)):
         inputs[BRANCH] = tracer.constant(empty[BRANCH])  # Only this branch fits an empty cache.
-    outputs = trace(
-        Context(file, file.opsets, symbols, {}), tracer, {}, main, [inputs[x] for x in main.inputs]
-    )
-    if empty and not cache:
-        outputs = [y for y, name in zip(outputs, main.outputs, strict=True) if not is_present(name)]
+    given = [_widened(inputs[name]) for name in main.inputs]
+    results = trace(Context(file, file.opsets, symbols, {}), tracer, {}, main, given)
+    outputs = [
+        _as_declared(y, main.declarations[name])
+        for y, name in zip(results, main.outputs, strict=True)
+        if cache or not (empty and is_present(name))
+    ]
     if not outputs:
         raise FileError("it has no outputs")
     return tracer.finish([output.index for output in outputs])
+
+
+def _converted(x: Value, convert: Callable[[Value], Value], dtype: DType) -> Value:
+    return tracer_of(x).attempt(lambda given: [convert(given[0])], [x], (TensorType(dtype, x.shape),))[0]
+
+
+def _widened(x: Value) -> Value:
+    return _converted(x, dequantize, FLOAT32) if x.dtype == FLOAT16 else x
+
+
+def _as_declared(output: Value, declared: Declaration) -> Value:
+    """Rounds a float16 output, which takes the name along."""
+    if declared.element_type != HALF or output.dtype != FLOAT32:
+        return output
+    tracer = tracer_of(output)
+    tracer.origin = producer.origin if (producer := producer_of(output)) else tracer.origin
+    rounded = _converted(output, lambda x: x.astype(FLOAT16), FLOAT16)
+    if tracer.operands[output.index].name == declared.name:
+        tracer.rename(output.index, "")
+    tracer.rename(rounded.index, declared.name)
+    return rounded
 
 
 class Context(NamedTuple):
@@ -205,16 +233,25 @@ class _Walk:
 
     def trace(self) -> list[Value]:
         aliases = {each.alias.origin for each in self.body.initializers.values() if each.alias}
-        for layer in self.body.layers:
+        nodes = QuantizedNodes(self.body)
+        for position, layer in nodes.layers.items():
             if layer.origin in aliases:
                 continue
             with self.tracer.operator(layer.origin) as place:
-                self._trace_layer(layer, place)
+                if position in nodes.relays:
+                    self._relay(layer)
+                else:
+                    self._trace_layer(layer, place)
         outputs = [value for value in map(self._value, self.body.outputs) if value is not None]
         if len(outputs) != len(self.body.outputs):
             raise FileError(f"an output of {self.body.label} has no value")
         self.tracer.scope = self.values
         return outputs
+
+    def _relay(self, layer: Layer) -> None:
+        value = self.values[layer.outputs[0]] = self._value(layer.inputs[0])
+        if value is not None:
+            self.tracer.name_result(value, layer.outputs[0], 0)
 
     def _trace_layer(self, layer: Layer, place: str) -> None:
         context, tracer = self.context, self.tracer
@@ -254,10 +291,15 @@ class _Walk:
     def _constant(self, name: str) -> Value:
         initializer = self.body.initializers[name]
         try:
-            return self.tracer.named_constant(initializer.name, lambda: initializer.array)
+            if initializer.tensor.nibbles:
+                value = unpacked(self.tracer, initializer)
+            else:
+                value = _widened(self.tracer.named_constant(initializer.name, lambda: initializer.array))
         except UnsupportedError as error:
             type = TensorType(FLOAT32, (UNKNOWN,))
             return self.tracer.placeholder(f"in the tensor {name!r}, {error}", (), (type,))[0]
+        self.tracer.stored_tensors[value.index] = initializer
+        return value
 
 
 class _Call(NamedTuple):
@@ -318,7 +360,7 @@ class _Call(NamedTuple):
             results = trace(context, tracer, {}, function.body, inputs)
         else:
             with np.errstate(all="ignore"):
-                results = OPERATORS[node.kind].trace(node, inputs)
+                results = through_integers(node, OPERATORS[node.kind], inputs)
         outputs = [result for at, result in enumerate(results) if node.wants(at) and result is not None]
         if len(outputs) != sum(self.wanted):
             raise FileError(f"it lists {len(self.wanted)} output(s), which is more than it gives")
@@ -337,7 +379,7 @@ def _placeholder_type(
         return TensorType(_dtype(node, output, inputs), (UNKNOWN,))
     sizes = ("",) if declared.sizes is None else declared.sizes
     shape = [symbols.get(size, UNKNOWN) if isinstance(size, str) else size for size in sizes]
-    type = TensorType(declared.dtype, tuple(shape))
+    type = TensorType(computed(declared.dtype), tuple(shape))
     return type.made_dynamic() if type.is_dynamic else type
 
 
@@ -351,7 +393,7 @@ def _dtype(node: Node, output: int, inputs: Sequence[Value | None]) -> DType:
         if node.kind == "Scan":
             body = node.body("body")
             for name in body.outputs[output : output + 1]:
-                return body.declarations[name].dtype
+                return computed(body.declarations[name].dtype)
     rules = _EXCEPTIONS.get(node.kind, ())
     rule = rules[output] if output < len(rules) else 0
     if not isinstance(rule, int):

@@ -34,8 +34,7 @@ class Exclusion(NamedTuple):
 EXCLUSIONS = [
     Exclusion("bfloat16 tensors", refusal="type bfloat16 is not"),
     Exclusion("8-bit, 6-bit and 4-bit floats", refusal=r"type float[468]e\w+ is not"),
-    Exclusion("4-bit and 2-bit integers", refusal="type u?int[24] is not"),
-    Exclusion("Quantization by blocks", refusal="one scale for a tensor, or for each channel"),
+    Exclusion("2-bit integers, and 4-bit ones that are no weights", refusal="type u?int[24] is not"),
     Exclusion("Strings", refusal="type string is not"),
     Exclusion("Sequences and optional values", refusal="only tensors are supported"),
     Exclusion(
@@ -49,7 +48,7 @@ EXCLUSIONS = [
     Exclusion(
         "Log-probabilities nearer to zero than the type's epsilon, which these want to three digits. "
         "Ours are checked to be within twice that epsilon",
-        cases="sce_small_loss_|logsoftmax_small_log_probability_(?!.*_ver29)",
+        cases="(sce_small_loss_|logsoftmax_small_log_probability_)(?!float16|.*_ver29)",
         epsilons=2,
     ),
     Exclusion(

@@ -11,9 +11,10 @@ from typing import Any, TypeAlias, TypeVar
 
 from onert_train.formats.importing.tracing import FileTracer
 from onert_train.formats.onnx.parsing.file import Attribute, Body, Kind
-from onert_train.formats.onnx.parsing.tensors import dtype_of
-from onert_train.ir import Array, DType
+from onert_train.formats.onnx.parsing.tensors import Tensor, dtype_of
+from onert_train.ir import FLOAT32, Array, DType
 from onert_train.ir.errors import FileError
+from onert_train.ops.quantization import FLOAT16
 from onert_train.ops.value import Value
 
 T = TypeVar("T")
@@ -25,6 +26,15 @@ class _Required(Enum):
 
 
 _REQUIRED = _Required.REQUIRED
+
+
+def computed(dtype: DType) -> DType:
+    """Returns the type in which a trace holds a file's tensors of this one."""
+    return FLOAT32 if dtype == FLOAT16 else dtype
+
+
+def _computed_array(tensor: Tensor) -> Array:
+    return tensor.array().astype(computed(tensor.type.dtype), copy=False)
 
 
 @dataclass(frozen=True)
@@ -63,11 +73,11 @@ class Node:
         return self._read(name, Kind.STRINGS, list, default)
 
     def tensor(self, name: str, default: T | _Required = _REQUIRED) -> Array | T:
-        return self._read(name, Kind.TENSOR, lambda tensor: tensor.array(), default)
+        return self._read(name, Kind.TENSOR, _computed_array, default)
 
     def dtype(self, name: str, default: T | _Required = _REQUIRED) -> DType | T:
-        """Reads an integer attribute that names an element type."""
-        return self._read(name, Kind.INT, dtype_of, default)
+        """Reads an integer attribute that names an element type, and returns the type that computes it."""
+        return self._read(name, Kind.INT, lambda code: computed(dtype_of(code)), default)
 
     def body(self, name: str) -> Body:
         body: Body = self._read(name, Kind.GRAPH, lambda body: body, _REQUIRED)

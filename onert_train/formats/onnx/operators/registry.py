@@ -23,8 +23,15 @@ Function = TypeVar("Function", bound=Importer)
 class Operator(NamedTuple):
     importer: Importer
     allows_dynamic: bool = False  # The importer copes with shapes that are known only at run time.
+    checks_inputs: bool = True  # Or the importer does.
 
     def trace(self, node: Node, inputs: Sequence[Value | None]) -> Sequence[Value | None]:
+        if self.checks_inputs:
+            self._check(inputs)
+        outputs = self.importer(node, *inputs)
+        return (outputs,) if isinstance(outputs, Value) else outputs
+
+    def _check(self, inputs: Sequence[Value | None]) -> None:
         code = self.importer.__code__
         named = code.co_argcount - 1
         required = named - len(self.importer.__defaults__ or ())
@@ -34,8 +41,6 @@ class Operator(NamedTuple):
         for position, value in enumerate(inputs):
             if value is None and not required <= position < named:
                 raise FileError(f"its input {position} is absent")
-        outputs = self.importer(node, *inputs)
-        return (outputs,) if isinstance(outputs, Value) else outputs
 
 
 OPERATORS: dict[str, Operator] = {}

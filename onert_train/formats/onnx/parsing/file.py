@@ -22,7 +22,7 @@ from onert_train.formats.onnx.parsing.schema import (
     ValueInfo,
 )
 from onert_train.formats.onnx.parsing.tensors import DataFiles, Tensor, dtype_of
-from onert_train.formats.wire.protobuf import Message
+from onert_train.formats.wire.protobuf import Chunks, Message, integer_field, text_fields
 from onert_train.ir import FLOAT32, Array, DType, Origin
 from onert_train.ir.errors import FileError, UnsupportedError
 
@@ -312,6 +312,15 @@ def _kind(domain: str, name: str) -> str:
 
 def _opsets(entries: list[Message]) -> dict[str, int]:
     return {_domain(entry.text(Entry.KEY)): entry.integer(Entry.VALUE) for entry in entries}
+
+
+def integer_attribute(name: str, value: int | Sequence[int]) -> Chunks:
+    """Returns the fields of a new AttributeProto."""
+    if isinstance(value, int):
+        type, numbers = Kind.INT, [integer_field(AttributeProto.INT, value)]
+    else:
+        type, numbers = Kind.INTS, [integer_field(AttributeProto.INTS, each) for each in value]
+    return [*text_fields(AttributeProto.NAME, name), *numbers, integer_field(AttributeProto.TYPE, type)]
 
 
 def tensor_type(value_info: Message) -> Message:

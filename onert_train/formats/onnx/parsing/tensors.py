@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from math import prod
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ from onert_train.formats.wire.protobuf import (
     integer_field,
     text_fields,
 )
-from onert_train.ir import BOOL, FLOAT32, FLOAT64, Array, DType, TensorType
+from onert_train.ir import BOOL, FLOAT32, FLOAT64, Array, DType, Shape, TensorType
 from onert_train.ir.errors import FileError, UnsupportedError
 
 _TYPE_NAMES = (
@@ -31,6 +32,7 @@ _TYPE_NAMES = (
 _NAMES = dict(enumerate(_TYPE_NAMES.split()))
 DTYPES: dict[int, DType] = {code: np.dtype(_NAMES[code]) for code in (*range(1, 8), *range(9, 14))}
 CODES = {dtype: code for code, dtype in DTYPES.items()}
+_NIBBLES = {21: "U4", 22: "I4"}
 
 
 def dtype_of(code: int) -> DType:
@@ -46,11 +48,17 @@ def raw_bytes(array: Array) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
+def type_fields(array: Array) -> dict[int, Chunks]:
+    return {
+        TensorProto.DIMS: [integer_field(TensorProto.DIMS, size) for size in array.shape],
+        TensorProto.DATA_TYPE: [integer_field(TensorProto.DATA_TYPE, CODES[array.dtype])],
+    }
+
+
 def tensor_content(name: str, array: Array) -> Chunks:
     """Returns the fields of a new TensorProto."""
     return [
-        *(integer_field(TensorProto.DIMS, size) for size in array.shape),
-        integer_field(TensorProto.DATA_TYPE, CODES[array.dtype]),
+        *(chunk for field in type_fields(array).values() for chunk in field),
         *text_fields(TensorProto.NAME, name),
         *bytes_field(TensorProto.RAW_DATA, [raw_bytes(array)]),
     ]
@@ -129,7 +137,27 @@ class Tensor:
         type.check()
         return type
 
+    @property
+    def nibbles(self) -> str | None:
+        """Returns the storage type, if its elements are 4-bit integers."""
+        return _NIBBLES.get(self.message.integer(TensorProto.DATA_TYPE))
+
+    @property
+    def shape(self) -> Shape:
+        type = TensorType(BOOL, tuple(self.message.integers(TensorProto.DIMS)))
+        type.check()
+        return type.shape
+
+    def packed(self) -> Array:
+        """Returns the bytes of 4-bit integers."""
+        data, size = self._elements(np.dtype(np.uint8)), prod(self.shape)
+        if len(data) != (size + 1) // 2:
+            raise FileError(f"the tensor {self.name!r} has {size:,} 4-bit integers, but {len(data):,} bytes")
+        return data
+
     def external_bytes(self) -> memoryview:
+        if self.nibbles:
+            return self._files.read(self.message, (prod(self.shape) + 1) // 2)
         is_sized = self.message.integer(TensorProto.DATA_TYPE) in DTYPES
         return self._files.read(self.message, self.type.nbytes if is_sized else None)
 

@@ -6,7 +6,8 @@
 typedef uint32_t unsigned_vi32 __attribute__((vector_size(sizeof(vi32))));
 
 /* clang-format off */
-enum storage { AS_F32, AS_F16, AS_BF16, AS_I8, AS_U8, AS_I4, AS_U4, AS_Q8_0, AS_Q4_0, AS_Q4_1, AS_Q5_0, AS_Q5_1,
+enum storage { AS_F32, AS_F16, AS_BF16, AS_I8, AS_U8, AS_NF4, AS_FP4,
+               AS_I4, AS_U4, AS_Q8_0, AS_Q4_0, AS_Q4_1, AS_Q5_0, AS_Q5_1,
                AS_IQ4_NL, AS_Q2_K, AS_Q3_K, AS_Q4_K, AS_Q5_K, AS_Q6_K, AS_IQ4_XS };
 /* clang-format on */
 
@@ -96,6 +97,19 @@ INLINE vi32 consecutive_nibbles(const uint8_t *p, const int i) {
   return (words >> ((lane_numbers() + i) % 8 * 4)) & 15;
 }
 
+/* Of NF4 and FP4, whose bytes start with the high nibble. */
+INLINE vf32 float_levels(const bool is_normal, const uint8_t *p, const int i) {
+  static const float normal[16] = {-1.f, -.6961928f, -.52507305f, -.39491749f, -.28444138f, -.18477343f, -.09105004f, 0.f,
+                                   .0795803f, .1609302f, .2461123f, .33791524f, .44070983f, .562617f, .72295684f, 1.f};
+  static const float floats[16] = {0.f, 1.f / 192, 2.f / 3, 1.f, 1.f / 3, .5f, 1.f / 6, .25f,
+                                   0.f, -1.f / 192, -2.f / 3, -1.f, -1.f / 3, -.5f, -1.f / 6, -.25f};
+  vf32 v = {0};
+  UNROLL for (int lane = 0; lane < LANES; lane++) {
+    v[lane] = (is_normal ? normal : floats)[p[(i + lane) / 2] >> (lane % 2 ? 0 : 4) & 15];
+  }
+  return v;
+}
+
 /* True for the numbers whose bit in a word is zero. */
 INLINE vi32 is_clear(const uint8_t *p, const int i) {
   vi32 bit = {0};
@@ -129,6 +143,8 @@ INLINE void decode_unit(const enum storage storage, float *to, const uint8_t *p,
     case AS_BF16: DECODED((vf32)((unsigned_vi32)widen_shorts(p + 2 * i) << 16)); break;
     case AS_I8: DECODED(to_floats(signed_bytes(widen_bytes(p + i)))); break;
     case AS_U8: DECODED(to_floats(widen_bytes(p + i))); break;
+    case AS_NF4:
+    case AS_FP4: DECODED(float_levels(storage == AS_NF4, p, i)); break;
     case AS_I4: DECODED(to_floats((consecutive_nibbles(p, i) ^ 8) - 8)); break;
     case AS_U4: DECODED(to_floats(consecutive_nibbles(p, i))); break;
     case AS_Q8_0: DECODED(splat_half(p) * to_floats(signed_bytes(widen_bytes(p + 2 + i)))); break;
@@ -207,6 +223,8 @@ NOINLINE void decode_blocks(int64_t storage, const uint8_t *row, isize row_bytes
     STORAGE(AS_BF16, 1, 64);
     STORAGE(AS_I8, 1, 32);
     STORAGE(AS_U8, 1, 32);
+    STORAGE(AS_NF4, 1, 16);
+    STORAGE(AS_FP4, 1, 16);
     STORAGE(AS_I4, 1, 16);
     STORAGE(AS_U4, 1, 16);
     STORAGE(AS_Q8_0, 1, 34);
