@@ -82,6 +82,7 @@ def _store(
     if not np.isfinite(scales).all():
         raise NonFiniteError(f"{constant.name!r} is too large to quantize. Train with a lower rate")
     fields: dict[int, Chunks] = {}
+    zero_points = None
     if slot:
         # Without zero points, MatMulNBits takes the middle of a byte for zero.
         levels = (levels.view(np.uint8) ^ 128).reshape(len(real), -1, group[1])
@@ -93,9 +94,10 @@ def _store(
         levels = levels[: len(real), : real.shape[1]]
         is_blocked = "block_size" in layer.attributes and layer.attributes["block_size"].value
         scales = scales if is_blocked else scales.reshape(-1 if scales.size > 1 else ())
+        zero_points = np.zeros(scales.shape, np.int8)  # ONNX Runtime may add one that does not fit blocks.
     arrays = spilled({"levels": levels, "scales": scales})
     edit.retype(constant.tensor, arrays["levels"])
-    edit.replace_inputs(layer, {slot + 1: arrays["scales"], slot + 2: None}, fields)
+    edit.replace_inputs(layer, {slot + 1: arrays["scales"], slot + 2: zero_points}, fields)
     return list(filter(None, given[slot + 1 : slot + 3]))
 
 
