@@ -25,6 +25,7 @@ from onert_train.ir import Array, TensorType
 from onert_train.ir.errors import DataError, UnsupportedError
 from onert_train.ir.text import count, shortened
 from onert_train.ops.quantization import Dequantize, FakeQuantize
+from onert_train.ops.stored import Decode
 from onert_train.ops.subgraphs import flattened
 from onert_train.runtime.specializations import Specialization
 from onert_train.tasks.job.job import Job
@@ -101,7 +102,8 @@ def _blaming(what: str) -> Iterator[None]:
 
 def _kind(model: ot.Model) -> str:
     graph = flattened(model.graph)
-    if any(isinstance(each.op, Dequantize | FakeQuantize) for each in graph.operations):
+    readers = (x for x in graph.operations if isinstance(x.op, Decode | Dequantize | FakeQuantize))
+    if any(graph.operands[x.inputs[0]].type.dtype != np.float16 for x in readers):
         return "quantized"
     return "float16" if any(x.type.dtype == np.float16 for x in graph.operands) else "float"
 
