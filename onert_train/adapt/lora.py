@@ -184,7 +184,10 @@ class _Merged(Mapping[str, Array]):
                     merged[start : start + step] += stored.rows(start, start + step)
                     evict_pages(stored.arrays)
             else:
-                merged = layout.added(np.asarray(source.values.get(name, self._constants[name].real)), change)
+                kernel = np.asarray(source.values.get(name, self._constants[name].real))
+                if (own := self._constants[name].quantization) and name not in source.values:
+                    kernel = own.dithered(kernel)  # Or all changes of less than half a step would be lost.
+                merged = layout.added(kernel, change)
                 evict_pages(x for x in [self._constants[name].data] if x is not None)
         if not np.isfinite([merged.min(initial=0), merged.max(initial=0)]).all():
             raise NonFiniteError(

@@ -260,3 +260,34 @@ def test_what_does_not_fit_is_refused(tmp_path, changes, message):
     main = graph([layer], {"x": [1, 32]}, {"y": [1, 3]}, w=np.zeros((3, 2, 8), np.uint8), s=normal(6))
     with pytest.raises(ot.Error, match=message):
         ot.Session(ot.load(save(tmp_path / "model.onnx", main))).run([normal(1, 32)])
+
+
+def test_merging_into_8_bits_keeps_a_change_of_less_than_a_step(tmp_path):
+    main = graph([node("MatMul", "x w", "y")], {"x": ["n", 256]}, {"y": ["n", 16]}, w=normal(256, 16))
+    path, out, x = save(tmp_path / "model.onnx", main), tmp_path / "out.onnx", np.ones((1, 256), np.float32)
+    dynamic()(path, x)
+    factors = {"w_quantized/lora_A": x, "w_quantized/lora_B": np.full((16, 1), 0.005, np.float32)}
+    ot.add_lora(ot.load(path), rank=1).source.export(factors, out)
+    np.testing.assert_allclose(stock(out, [x])[0] - stock(path, [x])[0], 256 * 0.005, rtol=0.15)
+
+
+def test_quantized_attention_softmax_and_selection(tmp_path):
+    nodes = [
+        node("DynamicQuantizeLinear", "x", "q s z"),
+        node("QAttention", "q w b s ws - z wz", "a", num_heads=2, **MICROSOFT),
+        node("QuantizeLinear", "a step middle", "i"),
+        node("QLinearWhere", "c i step middle other step middle step middle", "j", **MICROSOFT),
+        node("QLinearSoftmax", "j step middle fine zero", "p", axis=-1, opset=13, **MICROSOFT),
+        node("DequantizeLinear", "p fine zero", "y"),
+    ]
+    scales = {"ws": np.float32(0.004), "step": np.float32(0.03), "fine": np.float32(1 / 256)}
+    integers = {
+        "wz": np.uint8(128),
+        "middle": np.uint8(128),
+        "zero": np.uint8(0),
+        "other": np.uint8([120] * 8),
+    }
+    w = (normal(8, 24) * 40 + 128).clip(0, 255).astype(np.uint8)
+    main = graph(nodes, {"x": [2, 3, 8]}, "y", w=w, b=normal(24), c=np.arange(8) > 1, **scales, **integers)
+    path, x = save(tmp_path / "model.onnx", main), normal(2, 3, 8)
+    assert_near(ot.Session(ot.load(path)).run([x])[0], stock(path, [x])[0], 0.04)
