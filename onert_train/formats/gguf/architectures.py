@@ -124,8 +124,7 @@ def settings_of(file: GgufFile) -> Settings:
         key_heads=key_heads,
         head_width=head_width,
         epsilon=keys.number("attention.layer_norm_rms_epsilon"),
-        attention_scale=keys.number("attention.scale", 0.0)
-        or (max(width // heads, 1) if is_scaled_by_width else head_width) ** -0.5,
+        attention_scale=(max(width // heads, 1) if is_scaled_by_width else head_width) ** -0.5,
         soft_cap=keys.number("final_logit_softcapping", 0.0) if architecture.has_soft_cap else 0.0,
         windows=windows,
         rotations={max(windows): local, 0: _scaled_rotation(keys, turned)},
