@@ -181,9 +181,10 @@ class GgufFile:
     def _scalar(self, key: str, default: Scalar | None, kind: type[Scalar], described: str) -> Scalar:
         if key not in self.metadata and default is not None:
             return default
-        if type(value := self.metadata.get(key)) is not kind:
+        value: object = self.metadata.get(key)
+        if not isinstance(value, kind) or type(value) is not kind:  # True is an int too.
             raise self._mistyped(key, described)
-        return kind(value)
+        return value
 
     def _mistyped(self, key: str, described: str) -> FileError:
         return self.fault(f"its {key} is not {described}" if key in self.metadata else f"it has no {key}")

@@ -12,6 +12,7 @@ import numpy as np
 from onert_train.files.atomic import replacing
 from onert_train.files.failures import cause
 from onert_train.files.snapshots import map_file
+from onert_train.files.tensors import TensorFormat
 from onert_train.formats.gguf.adapter import Lora, paired
 from onert_train.formats.gguf.architectures import OUTPUT, settings_of
 from onert_train.formats.gguf.file import GgufFile
@@ -21,6 +22,7 @@ from onert_train.ir.errors import FileError, UnsupportedError
 from onert_train.ops.storage_types import STORAGE_TYPES
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_TENSORS = TensorFormat("adapter", 1, "")  # Only its writer, which copies no tensor.
 _PREFIX = "base_model.model."
 _FACTORS = (".lora_A.weight", ".lora_B.weight")
 _MODULES = {
@@ -44,15 +46,14 @@ _VARIANTS = (
 
 
 def write_peft_adapter(lora: Lora, model: GgufFile, folder: Path) -> None:
-    from safetensors.numpy import save
-
     modules, tensors = _modules(model), {}
     if unknown := [name for name in lora.factors if name not in modules]:
         raise UnsupportedError(
             f"PEFT has no linear layer for {unknown[0]!r}. Leave it out of the adapted layers"
         )
     for name, (a, b) in lora.factors.items():
-        for suffix, factor in zip(_FACTORS, (a, b[np.argsort(_row_order(model, name))]), strict=True):
+        order = _row_order(model, name)
+        for suffix, factor in zip(_FACTORS, (a, b if order is None else b[np.argsort(order)]), strict=True):
             tensors[_PREFIX + modules[name] + suffix] = np.ascontiguousarray(factor)
     config = {
         "peft_type": "LORA",
@@ -68,9 +69,9 @@ def write_peft_adapter(lora: Lora, model: GgufFile, folder: Path) -> None:
         raise FileError(
             f"cannot make the folder {folder}: {cause(error)}. Name a new folder, or a .gguf file"
         ) from None
-    with replacing(folder / CONFIG) as settings, replacing(folder / WEIGHTS) as weights:
+    with replacing(folder / CONFIG) as settings:
         settings.write(json.dumps(config, indent=2).encode())
-        weights.write(save(tensors, {"format": "pt"}))
+        _TENSORS.write(tensors, {"format": "pt"}, folder / WEIGHTS)
 
 
 def read_peft_adapter(folder: Path, model: GgufFile) -> Lora:
@@ -81,7 +82,8 @@ def read_peft_adapter(folder: Path, model: GgufFile) -> Lora:
         alpha, kind = float(config["lora_alpha"]), config["peft_type"]
         if not 0 < alpha <= LARGEST_FLOAT:
             raise ValueError(f"its alpha is {alpha:g}")
-        tensors = {name: _values(x) for name, x in deserialize(map_file(folder / WEIGHTS).tobytes())}
+        stored = deserialize(map_file(folder / WEIGHTS).tobytes())  # type: ignore[no-untyped-call]
+        tensors = {name: _values(x) for name, x in stored}
     except (SafetensorError, ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
         raise FileError(
             f"{folder} is damaged or not a LoRA adapter of PEFT's ({error!r:.100}). Save it again"
@@ -97,7 +99,8 @@ def read_peft_adapter(folder: Path, model: GgufFile) -> Lora:
                 f"{folder} does not fit {model.path.name}, which has no layer like {module!r:.100}. "
                 "Give the model that it was trained on"
             )
-        factors[names[module]] = a, b[_row_order(model, names[module])]
+        order = _row_order(model, names[module])
+        factors[names[module]] = a, b if order is None else b[order]
     lora = Lora(factors, alpha)
     return lora._replace(alpha=alpha * sqrt(lora.rank)) if config.get("use_rslora") else lora
 
@@ -117,9 +120,9 @@ def _modules(model: GgufFile) -> dict[str, str]:
     return modules | ({OUTPUT: "lm_head"} if OUTPUT in model.tensors else {})
 
 
-def _row_order(model: GgufFile, name: str) -> Array:
-    """Returns, for each row of a tensor, its place in transformers, whose RoPE pairs the two halves of a head."""
+def _row_order(model: GgufFile, name: str) -> Array | None:
+    """Returns each row's place in transformers, whose RoPE pairs the halves of a head. None if no row moves."""
     settings, rows = settings_of(model), np.arange(model.tensors[name].shape[0])
     if settings.architecture.interleaved and name.endswith((".attn_q.weight", ".attn_k.weight")):
         return rows.reshape(-1, 2, settings.head_width // 2).transpose(0, 2, 1).ravel()
-    return rows
+    return None
