@@ -95,6 +95,10 @@ class SampleView:
 
     @np.errstate(over="ignore", invalid="ignore")  # The trainer names the sample that is not finite.
     def __getitem__(self, index: Array | slice) -> Array:
+        if self.transform:  # Waveforms are many times their features, so only a few are read at a time.
+            asked = np.arange(len(self))[index]
+            if len(parts := list(stretches((len(asked), *self.stored.shape[1:])))) > 1:
+                return np.concatenate([self[asked[part]] for part in parts])
         rows = index if self.rows is None else self.rows[index]
         is_stored = self.transform or (self.augment and self.key)
         batch = take(self.stored, rows, self.stored.dtype if is_stored else self.dtype)

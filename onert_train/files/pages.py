@@ -55,6 +55,19 @@ def in_pieces(chunks: Iterable[bytes | memoryview]) -> Iterator[bytes | memoryvi
     evict_pages(used)
 
 
+def copy_into(target: Array, source: Array) -> None:
+    """Copies values, and those of a mapped array a piece at a time, so that they are never resident twice."""
+    is_dense = target.flags.c_contiguous and source.flags.c_contiguous and target.shape == source.shape
+    if mapping_of(source) is None or not is_dense:
+        target[...] = source
+    else:
+        for start in range(0, source.size, step := PIECE // source.itemsize):
+            if start:
+                evict_pages([source])
+            target.reshape(-1)[start : start + step] = source.reshape(-1)[start : start + step]
+    evict_pages([source])
+
+
 def discard_content(array: Array) -> None:
     """Frees the whole pages within a contiguous array that NumPy allocated. It stays at its address."""
     start = -(-array.ctypes.data // mmap.PAGESIZE) * mmap.PAGESIZE

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import gc
+import mmap
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,6 +18,8 @@ from onert_train.ir.errors import BudgetError, OptionError
 from onert_train.ir.types import ceil_div
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # From glibc's malloc.h.
+# Code is never written, so its pages come back from the file. NumPy's generators load OpenSSL.
+_FINISHED_CODE = re.compile(r"(\w+)-(\w+) r-xp .*/(?:libcrypto|tokenizers)[^/]*$")
 _MIB = 2**20
 _SPREAD = _MIB  # What the process holds differs by this much between two runs.
 _limit = ContextVar[float]("memory limit", default=inf)
@@ -46,6 +49,16 @@ def give_back(collects: bool = True) -> None:
     evict_all_pages()
     with suppress(AttributeError):  # Only glibc has it, and only glibc keeps so much.
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def evict_finished_code() -> None:
+    """Evicts the code of libraries that importing and reading have used, and training does not."""
+    for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
+        if found := _FINISHED_CODE.match(line):
+            start, end = (int(each, 16) for each in found.groups())
+            ctypes.CDLL(None).madvise(
+                ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED
+            )
 
 
 @cache

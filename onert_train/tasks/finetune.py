@@ -56,6 +56,7 @@ def _run(job: Job, progress: bool) -> Result:
         with saving.rescuing(job, trainer):
             history = training.fit(progress)
 
+            trainer.engine.factory.make_room()
             told = len(job.facts)
             if recorded := task.record(job, trainer, judge.data):
                 tuned = trainer.engine.model
@@ -75,6 +76,7 @@ def _run(job: Job, progress: bool) -> Result:
                 task.unit,
             )
             if path := job.options.report:
+                trainer.engine.factory.make_room()
                 write_report(
                     job, result, training.curve, task.illustrate(job, model, trainer, judge.data), path
                 )

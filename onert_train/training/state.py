@@ -18,7 +18,7 @@ from onert_train.compiler.training.updates import (
     pending_variable,
     state_variable,
 )
-from onert_train.files.pages import evict_pages
+from onert_train.files.pages import copy_into, evict_pages
 from onert_train.formats.state.checkpoint import Best, Checkpoint, Progress, Provenance
 from onert_train.ir import FLOAT32, Array, TensorType
 from onert_train.ir.errors import FileError, NonFiniteError, OptionError
@@ -92,8 +92,7 @@ class TrainState:
     def fill(self) -> None:
         """Gives the arrays their starting values, once it is known that a plan fits."""
         for array, start in self._starts:
-            array[...] = start
-        evict_pages(start for _, start in self._starts)
+            copy_into(array, start)
         self._starts = []
 
     @property
@@ -132,8 +131,7 @@ class TrainState:
     def set_weights(self, weights: Mapping[str, Array]) -> None:
         """Writes variables by name: weights, statistics, scales or optimizer state."""
         for name, array in weights.items():
-            self.variables.host[name][...] = array
-            evict_pages([array])
+            copy_into(self.variables.host[name], np.asarray(array))
         self.variables.host_changed(weights)
 
     def keep_as_best(self, best: Best) -> None:
@@ -170,7 +168,8 @@ class TrainState:
         return {f"{group}/{key}": array for group, arrays in groups.items() for key, array in arrays.items()}
 
     def _is_sound(self, key: str, array: Array) -> bool:
-        return bool((~np.isnan(array) if key in self._unbounded else np.isfinite(array)).all())
+        ends = np.array([array.min(initial=0), array.max(initial=0)])  # A NaN reaches both.
+        return bool((~np.isnan(ends) if key in self._unbounded else np.isfinite(ends)).all())
 
     def require_finite(self, failure: str) -> None:
         """Raises an error if an update overflowed or divided by zero. Steps check only the gradients."""
@@ -207,8 +206,7 @@ class TrainState:
             return
         self.best_weights = self._copies({name: saved[f"best/{name}"] for name in best})
         for key, array in self._tensors(checkpoint.pending).items():
-            array[...] = saved[key]
-            evict_pages([saved[key]])
+            copy_into(array, saved[key])
         self.variables.host_changed(self.variables.host)
         self.steps, self.epochs = checkpoint.steps, checkpoint.epochs
         self.updates, self.pending = checkpoint.updates, checkpoint.pending

@@ -7,20 +7,26 @@ from dataclasses import replace
 
 from onert_train.backends.memory import STREAMED_BYTES
 from onert_train.compiler.target import MemoryLimit, Target
-from onert_train.files.resident import give_back, keep_heap_small, limit_refused, resident_bytes
+from onert_train.files.resident import (
+    evict_finished_code,
+    give_back,
+    keep_heap_small,
+    limit_refused,
+    resident_bytes,
+)
 from onert_train.ir import Graph
 from onert_train.ir.errors import BudgetError, OptionError
 from onert_train.ops.batching import model_batch_size
 
 MIB = 2**20
 # Code that is loaded later, and the pieces in which data, checkpoints and exports are read and written.
-_WORKING_BYTES = 5 * MIB
+_WORKING_BYTES = 9 * MIB // 2
 # A sample is read, augmented and hashed beside those that the plan counts.
 _SAMPLE_COPIES = 5
 _ROUNDING_COPIES = 3
 # Fitting a linear model holds so many bytes for each value of its features.
 _BYTES_PER_FITTED_VALUE = 16
-_BYTES_PER_THREAD = MIB // 4
+_BYTES_PER_THREAD = MIB // 8
 # For each operation of the model: its compiled steps, and the holes that the search for them leaves in the heap.
 _BYTES_PER_OPERATION = 11 * 2**10
 _FOR_OTHER_SHAPES = 3 * MIB
@@ -38,6 +44,7 @@ def measured(limit: MemoryLimit) -> MemoryLimit:
     """Notes what the process holds, unless that is known. All who share the result take turns in what is left."""
     keep_heap_small()
     give_back()
+    evict_finished_code()
     return limit._replace(held=limit.held or resident_bytes())
 
 
