@@ -136,7 +136,9 @@ def run_all(path):
         counts[exclusion] += 1
         tested.update(kinds(case.model.graph) if exclusion is None else ())
     faults += [f"no case needs the exclusion {each.reason!r}" for each in EXCLUSIONS if not counts[each]]
-    faults += [f"no case of {kind} passes" for kind in sorted(OPERATORS.keys() - tested) if ":" not in kind]
+    faults += [
+        f"no case of {kind} passes" for kind in sorted(OPERATORS.keys() - tested) if onnx.defs.has(kind)
+    ]
     lines = [
         f"onnx {onnx.__version__} has {len(cases):,} cases. Of these, {len(claimed):,} use only the {len(tested)} "
         "operators that are supported.",
