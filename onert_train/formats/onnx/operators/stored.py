@@ -152,7 +152,7 @@ def mat_mul_n_bits(
 @operator("com.microsoft:MatMulBnb4")
 def mat_mul_bnb4(node: Node, x: Value, kernel: Value, scales: Value) -> Value:
     rows, columns, block = map(node.int, ("N", "K", "block_size"))
-    if not node.int("transB", 1) or columns % 2:
+    if node.int("transB", 1) == 0 or columns % 2:
         raise UnsupportedError(
             "only weights of [outputs, inputs] with an even number of inputs are supported"
         )
