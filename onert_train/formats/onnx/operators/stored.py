@@ -140,7 +140,7 @@ def mat_mul_n_bits(
     groups: Value | None = None,
     bias: Value | None = None,
 ) -> Value:
-    if groups is not None or node.int("weight_prepacked", 0) or not kernel.type.size:
+    if groups is not None or node.int("weight_prepacked", 0) != 0 or not kernel.type.size:
         raise UnsupportedError("its weights are reordered (g_idx), packed for a GPU, or left out")
     data = _matrix(kernel, node.int("N"))
     y = fully_connected(
