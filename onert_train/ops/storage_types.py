@@ -62,7 +62,7 @@ def _fields(packed: Array, bits: int, run: int) -> Array:
     count, length = packed.shape
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
     fields = (packed.reshape(count, length // run, 1, run) >> shifts) & (2**bits - 1)
-    return fields.reshape(count, length * 8 // bits).view(np.int8)
+    return np.asarray(fields.reshape(count, length * 8 // bits).view(np.int8))
 
 
 def _scaled(levels: Array, scales: Array, minima: Array | None = None) -> Array:
@@ -73,7 +73,7 @@ def _scaled(levels: Array, scales: Array, minima: Array | None = None) -> Array:
 
 
 def _five_bits(blocks: Array, at: int) -> Array:
-    return _fields(blocks[:, at + 4 :], 4, 16) + 16 * _fields(blocks[:, at : at + 4], 1, 1)
+    return np.asarray(_fields(blocks[:, at + 4 :], 4, 16) + 16 * _fields(blocks[:, at : at + 4], 1, 1))
 
 
 def _q2_k(blocks: Array) -> Array:
