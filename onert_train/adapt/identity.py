@@ -7,7 +7,7 @@ from hashlib import sha256
 import numpy as np
 
 from onert_train.compiler.training.weights import find_weights
-from onert_train.files.pages import evict_pages
+from onert_train.files.pages import evict_pages, in_pieces
 from onert_train.ir import Graph, Operand
 from onert_train.model.model import Model
 
@@ -36,6 +36,7 @@ def digest_of(weight: Operand) -> str:
         weight.data[:: -(-len(weight.data) // _ROWS)] if weight.role and weight.data.ndim > 1 else weight.data
     )
     for array in (data, *((own.scale, own.zero_point) if own else ())):
-        digest.update(np.ascontiguousarray(array).data)
+        for piece in in_pieces([np.ascontiguousarray(array).reshape(-1).view(np.uint8).data]):
+            digest.update(piece)
     evict_pages([weight.data])
     return digest.hexdigest()[:_DIGITS]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from onert_train.ir import Array
 from onert_train.ir.errors import OptionError, WorseModelError
 from onert_train.loading import load_export
 from onert_train.metrics.base import MetricList
+from onert_train.runtime.executor_factory import ExecutorFactory
 from onert_train.training.engine import Engine
 from onert_train.training.evaluation.evaluator import Evaluator
 from onert_train.training.evaluation.guard import Comparison, compare
@@ -34,14 +36,17 @@ def export_model(
     metadata, comparison = _circle_plus_metadata(engine) if circle_plus else {}, None
     if validation is None and (metrics or monitor):
         raise OptionError("metrics and monitor are for scoring the export, which needs `validation` too")
-    with engine.lock:
+    with engine.lock, ExitStack() as stack:
         engine.state.require_finite("nothing was exported")
-        constants = with_copies(engine.model.graph, _trained_constants(engine, calibration))
-        engine.factory.make_room()
+        trained = _trained_constants(engine, calibration)
+        if engine.factory.target.memory_limit is not None:  # Parking empties the state's own arrays.
+            trained = engine.allowance.copies(trained)
+        factory = stack.enter_context(engine.parked())
+        constants = with_copies(engine.model.graph, trained)
         if validation is not None:
             with staged_file(target) as staged:
                 engine.model.write(staged, constants, metadata)
-                comparison = compare_file(engine, staged, validation, metrics, monitor)
+                comparison = compare_file(engine, factory, staged, validation, metrics, monitor)
             if comparison.is_worse and not force:
                 raise WorseModelError(
                     f"{target} was not written: on the validation data it has {comparison}. Try a lower "
@@ -64,17 +69,21 @@ def export_adapter(engine: Engine, target: Path) -> None:
 
 
 def compare_file(
-    engine: Engine, path: Path, validation: Any, metrics: MetricList, monitor: str | None
+    engine: Engine,
+    factory: ExecutorFactory,
+    path: Path,
+    validation: Any,
+    metrics: MetricList,
+    monitor: str | None,
 ) -> Comparison:
     """Opens an exported file, and scores it and the engine's original model on the same batches."""
     batches = engine.loader(validation).tracked("comparing with the original")
-    with engine.parked() as shared:
-        factory = shared.beside(observers=(), placement={})
-        original, exported = (
-            Evaluator.of(model, engine.losses, factory, engine.batch_size)
-            for model in (engine.model, load_export(path, engine.model))
-        )
-        return compare(original, exported, batches, metrics, monitor)
+    factory = factory.beside(observers=(), placement={})
+    original, exported = (
+        Evaluator.of(model, engine.losses, factory, engine.batch_size)
+        for model in (engine.model, load_export(path, engine.model))
+    )
+    return compare(original, exported, batches, metrics, monitor)
 
 
 def _trained_constants(engine: Engine, calibration: Any = None) -> dict[str, Array]:

@@ -26,6 +26,7 @@ _SAMPLE_COPIES = 5
 _ROUNDING_COPIES = 3
 # Fitting a linear model holds so many bytes for each value of its features.
 _BYTES_PER_FITTED_VALUE = 16
+_FOLIO_BYTES = 2 * MIB  # Reading a piece of a large file may map this much more.
 _BYTES_PER_THREAD = MIB // 8
 # For each operation of the model: its compiled steps, and the holes that the search for them leaves in the heap.
 _BYTES_PER_OPERATION = 11 * 2**10
@@ -56,6 +57,7 @@ def within_limit(target: Target, graph: Graph) -> Target:
     sample = sum(x.nbytes for x in graph.types(graph.inputs) if not x.is_dynamic) // model_batch_size(graph)
     reserved = _WORKING_BYTES + _BYTES_PER_THREAD * target.threads + _SAMPLE_COPIES * sample
     reserved += _compiled_bytes(graph) + min(_compiled_bytes(graph), _FOR_OTHER_SHAPES)
+    reserved += min(sum(x.data.nbytes for x in graph.operands if x.data is not None), _FOLIO_BYTES)
     return _reserving(target, measured(target.memory_limit), reserved)
 
 
