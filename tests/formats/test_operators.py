@@ -184,6 +184,8 @@ def test_every_operator_is_tested():
         "ASSIGN_VARIABLE",
         "CALL_ONCE",
         "RFFT2D",
+        "SVDF",
+        "DENSIFY",
         *test_fourier.READERS,
     }
     elsewhere |= {

@@ -44,7 +44,7 @@ def test_content_decides_the_format(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "error", "message"),
     [
-        ("a.tflite", b"<html>", FileError, "not a .tflite, .circle or .onnx"),
+        ("a.tflite", b"<html>", FileError, "not a .tflite, .circle, .onnx or .gguf"),
         ("a.tflite", b"version https://git-lfs.github.com/spec/v1", FileError, "git lfs pull"),
         ("a.keras", b"PK", UnsupportedError, "Convert it"),
     ],

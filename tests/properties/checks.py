@@ -194,6 +194,9 @@ class Check:
             self._oracle(self.model),
             {name: x.astype(np.float64) for name, x in weights.items()},
         )
+        # A master weight starts anywhere in its rounding cell, and the slope is that at the stored value.
+        stored = (x for x in self.model.graph.operands if x.quantization and x.data is not None)
+        weights |= {x.name: x.real.astype(np.float64) for x in stored if x.name in weights}
         rounding = _SLOPE_ROUNDING[self.settings["saved_activations"]]
         centre = cache(lambda draw: oracle.results(self._merged(weights), draw))
 

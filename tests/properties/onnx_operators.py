@@ -10,6 +10,11 @@ from tests.properties.onnx_layers import flag, lengths, since
 WITHOUT_BUILDER = dict.fromkeys(
     ("Expm1", "GeGLU", "Log1p", "SwiGLU"), "ONNX Runtime does not load its opset yet"
 ) | dict.fromkeys(("DFT", "STFT"), "random graphs have no complex tensors")
+WITHOUT_BUILDER |= dict.fromkeys(
+    ("ConvInteger", "DynamicQuantizeLinear", "MatMulInteger", "QLinearConv", "QLinearMatMul"),
+    "ONNX Runtime's quantizer makes their test files",
+)
+WITHOUT_BUILDER["SimplifiedLayerNormalization"] = "it is tested among ONNX Runtime's fused operators"
 BUILDERS = Builders(LAYERS)
 builds = BUILDERS.register
 

@@ -10,6 +10,7 @@ from tests.properties.tflite_layers import camel, fused
 WITHOUT_BUILDER = dict.fromkeys(
     ("GRU", "INSTANCE_NORM", "RMS_NORM", "ROPE"), "only Circle has it, not LiteRT"
 ) | dict.fromkeys(("RFFT2D", "COMPLEX_ABS", "REAL", "IMAG"), "random graphs have no complex tensors")
+WITHOUT_BUILDER |= dict.fromkeys(("DENSIFY", "SVDF"), "they are tested among the packed files")
 BUILDERS = Builders(LAYERS)
 builds = BUILDERS.register
 _BOOL, _INT = {"types": ["bool"]}, {"types": ["int32"]}
