@@ -7,6 +7,8 @@ import io
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -73,7 +75,10 @@ def test_examples_run(page, files, tmp_path, monkeypatch):
             exec(compile(code, page.name, "exec"), names)
         else:
             program, *words = shlex.split(code, comments=True)
-            assert COMMANDS[program](words) == 0, code
+            if "--memory-limit" in words:  # It counts the whole process.
+                subprocess.run([sys.executable, "-m", "onert_train", *words], check=True)
+            else:
+                assert COMMANDS[program](words) == 0, code
 
 
 def test_generated_parts_are_current():
@@ -118,7 +123,8 @@ def test_pages_that_the_code_cites_exist():
 def test_every_documented_flag_exists():
     with contextlib.redirect_stdout(io.StringIO()) as usage, contextlib.suppress(SystemExit):
         compat_command.main(["--help"])
-    known = {"--inplace", "--node-config", *FLAG.findall(usage.getvalue())}  # setup.py's, and Flower's.
+    known = {"--inplace", "--node-config", "--jinja"}  # setup.py's, Flower's and llama.cpp's.
+    known.update(FLAG.findall(usage.getvalue()), ["--thorough"])
     known.update(["--help-all"], map(flag, TABLE), map(negated, TABLE))
     for folder in ("recipes", "tests/fuzz", "tests/durability"):
         for path in (ROOT / folder).rglob("*.py"):

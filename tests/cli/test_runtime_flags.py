@@ -33,6 +33,7 @@ def test_the_runtime_flags_reach_the_compiler(cli, model, data):
     assert cli("profile", model, "--runs", 1, *flags.split()).status == 0
 
 
+@pytest.mark.thorough
 def test_training_on_xla_matches_native(train, cli, model):
     np.testing.assert_allclose(train("--backends", "xla:nchw", "--executor", "dataflow"), train(), atol=1e-4)
     assert re.search(r"FULLY_CONNECTED .* xla ", cli("inspect", model, "--place", "FULLY_CONNECTED=xla").out)

@@ -57,6 +57,7 @@ def output(start, words):
     return out, {name: float(x) for name, x in re.findall(r"^(.*): ([\d.]+)%$", out, re.M)}
 
 
+@pytest.mark.thorough
 def test_two_nodes_improve_the_demos_model(start, tmp_path):
     out, scores = output(start, "--nodes 2 --rounds 1 --epochs 3 --alpha 1 --alone")
     assert "round 1: 2 of 2 nodes replied" in out
