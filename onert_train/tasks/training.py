@@ -147,7 +147,8 @@ class Training:
         plateaus.horizon = updates * self._epochs if self._recipe.updates else inf
         if self._recipe.warmup:
             plateaus.warmup = max(self._recipe.warmup * updates * self._epochs, 1)
-        description = optimizer.description(options, f"learning rate {rate:g}, lower when progress stalls")
+        course = "falling to zero" if self._recipe.updates else "lower when progress stalls"
+        description = optimizer.description(options, f"learning rate {rate:g}, {course}")
         source = "chosen in short trials" if len(rates) > 1 else "the task's own"
         self._job.fact("Optimizer", description, f"{source}; `learning_rate` sets it")
         trainer = self._trainer(optimizer.make(options, plateaus), observers)
