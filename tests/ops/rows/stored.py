@@ -32,7 +32,7 @@ def random_bytes(name, rows, columns):
 
 
 def blocks(name, rows, columns):
-    return Sample(Decode(name, columns), random_bytes(name, rows, columns))
+    return Sample(Decode(name, columns), random_bytes(name, rows, columns), refused_by=("xla",))
 
 
 def affine(name, rows, columns, group, scale="float32", zero_point=0):
@@ -40,9 +40,14 @@ def affine(name, rows, columns, group, scale="float32", zero_point=0):
     groups = tuple(map(ceil_div, (rows, columns), group))
     inputs = [random_bytes(name, rows, columns), normal(*groups, scale=0.02, dtype=scale)]
     if isinstance(zero_point, int):
-        return Sample(Decode(name, columns, group, zero_point), *inputs)
+        return Sample(Decode(name, columns, group, zero_point), *inputs, refused_by=("xla",))
     low = 0 if zero_point == "uint8" else -8
-    return Sample(Decode(name, columns, group), *inputs, integers(*groups, low=low, dtype=zero_point))
+    return Sample(
+        Decode(name, columns, group),
+        *inputs,
+        integers(*groups, low=low, dtype=zero_point),
+        refused_by=("xla",),
+    )
 
 
 def of_each_type(rows):
