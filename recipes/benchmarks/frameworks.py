@@ -88,4 +88,7 @@ FRAMEWORKS = {
         Framework("jax", "jax", "with_jax"),
     )
 }
+# PyTorch's two ways to run the models that are exported from it.
+EAGER = Framework("eager", "torch", "exported")
+COMPILED = Framework("compiled", "torch", "compiled")
 PEERS = [name for name in FRAMEWORKS if name != OURS]

@@ -25,6 +25,7 @@ class Job(NamedTuple):
     checked_steps: int = 3
     budget: int | None = None  # In bytes, for onert_train.
     checkpoints: bool = False  # PyTorch computes each block again for the backward pass.
+    batch_norm: str = "stored"
 
     @property
     def folder(self) -> Path:

@@ -13,7 +13,7 @@ import numpy as np
 import onert_train as ot
 
 from .contest import measure_in_turns
-from .frameworks import FRAMEWORKS, OURS
+from .frameworks import EAGER, FRAMEWORKS, OURS
 from .job import Job, Measurement
 from .network import BenchmarkError
 from .report import figure, losses_agree, table
@@ -85,7 +85,7 @@ def compare(threads: int, seconds: float) -> list[str]:
     with TemporaryDirectory() as scratch:
         model = f"{scratch}/minilm.onnx"
         job = Job(model, scratch, None, threads, seconds, workload.batch, workload.loss, _STEPS)
-        pytorch._replace(runner="published").convert(job)
+        EAGER.convert(job)
         save_starts(job)
         pair = FRAMEWORKS[OURS]._replace(runner="lora_onert_train"), pytorch._replace(runner="lora_pytorch")
         measured = measure_in_turns(pair, job)

@@ -17,11 +17,14 @@ from .architectures import write_model
 from .charts import chart_path, draw_speedups
 from .contest import measure_in_turns
 from .describe import describe
-from .frameworks import FRAMEWORKS, OURS, PEERS, Framework
+from .frameworks import COMPILED, EAGER, FRAMEWORKS, OURS, PEERS, Framework
 from .job import Job, Measurement
 from .network import BenchmarkError, Network, save_network
 from .report import Result, as_json, from_json, markdown
-from .workloads import PUBLISHED, WORKLOADS, Workload
+from .workloads import ARCHITECTURES, PUBLISHED, WORKLOADS, Workload
+
+# Each has its flag, its tables and its key in the JSON file.
+EXPORTED = {"architectures": ARCHITECTURES, "published": PUBLISHED}
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -34,10 +37,11 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add(
         "--workloads",
         nargs="+",
-        choices=[*WORKLOADS, *PUBLISHED],
+        choices=[*WORKLOADS, *ARCHITECTURES, *PUBLISHED],
         default=list(WORKLOADS),
-        help="default: all but --published",
+        help="default: the eight from .tflite files",
     )
+    add("--architectures", action="store_true", help="add the models that are exported from PyTorch")
     add("--published", action="store_true", help="add minilm and resnet18, which are downloaded")
     add("--peers", nargs="*", choices=PEERS, default=PEERS, help="default: all that are installed")
     add("--ort-python", metavar="PATH", help="a Python with onnxruntime-training-cpu, numpy<2 and onnx<1.17")
@@ -56,7 +60,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         parser.error("--threads must be at least 1, and --seconds at least 0")
     if options.json and not options.json.parent.is_dir():
         parser.error(f"there is no folder {options.json.parent} for --json")
-    options.workloads = list(dict.fromkeys([*options.workloads, *(PUBLISHED if options.published else ())]))
+    added = [name for flag, group in EXPORTED.items() if getattr(options, flag) for name in group]
+    options.workloads = list(dict.fromkeys([*options.workloads, *added]))
     files = sorted({f"{WORKLOADS[name].model}.tflite" for name in options.workloads if name in WORKLOADS})
     if options.models and (missing := [file for file in files if not (options.models / file).is_file()]):
         parser.error(f"{options.models} lacks {', '.join(missing)}")
@@ -99,7 +104,7 @@ def run_workload(workload: Workload, frameworks: Sequence[Framework], options: a
         return Result(workload, flops / 1e9, measure_each(workload, frameworks, job))
 
 
-def run_published(workload: Workload, options: argparse.Namespace) -> Result:
+def run_exported(workload: Workload, options: argparse.Namespace) -> Result:
     with TemporaryDirectory() as scratch:
         model = str(Path(scratch) / f"{workload.model}.onnx")
         job = Job(
@@ -111,10 +116,10 @@ def run_published(workload: Workload, options: argparse.Namespace) -> Result:
             workload.batch,
             workload.loss,
             checked_steps=5,
+            batch_norm=workload.batch_norm,
         )
-        peer = FRAMEWORKS["pytorch"]._replace(runner="published")
-        flops = peer.convert(job)
-        return Result(workload, flops / 1e9, measure_each(workload, [FRAMEWORKS[OURS], peer], job))
+        flops = EAGER.convert(job)
+        return Result(workload, flops / 1e9, measure_each(workload, [FRAMEWORKS[OURS], EAGER, COMPILED], job))
 
 
 def measure_each(workload: Workload, frameworks: Sequence[Framework], job: Job) -> dict[str, Measurement]:
@@ -141,13 +146,16 @@ def measure_all(options: argparse.Namespace) -> dict[str, Any]:
     results = [
         run_workload(WORKLOADS[name], list(frameworks), options) for name in chosen if name in WORKLOADS
     ]
-    published = [run_published(PUBLISHED[name], options) for name in chosen if name in PUBLISHED]
+    exported = {
+        key: [run_exported(group[name], options) for name in chosen if name in group]
+        for key, group in EXPORTED.items()
+    }
     return {
         "processor": processor(),
         "threads": options.threads,
         "versions": {framework.name: version for framework, version in frameworks.items()},
         **(as_json(results) if results else {}),
-        **({"published": as_json(published)} if published else {}),
+        **{key: as_json(group) for key, group in exported.items() if group},
     }
 
 
@@ -162,7 +170,7 @@ def load(path: Path) -> dict[str, Any]:
 
 
 def groups(record: Mapping[str, Any]) -> list[list[Result]]:
-    return list(filter(None, (from_json(record), from_json(record.get("published", {})))))
+    return list(filter(None, map(from_json, [record, *(record.get(key, {}) for key in EXPORTED)])))
 
 
 def report(record: Mapping[str, Any], options: argparse.Namespace) -> list[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 LEARNING_RATE = 1e-4
 BETA1, BETA2 = 0.9, 0.999
@@ -19,6 +19,7 @@ class Workload(NamedTuple):
     batch: int
     last: int | None = None  # Only so many of the file's last operators train.
     loss: str = "categorical_crossentropy"
+    batch_norm: str = "stored"
 
 
 WORKLOADS = {
@@ -35,11 +36,31 @@ WORKLOADS = {
     )
 }
 
-# Downloaded from Hugging Face, trained from ONNX files, and compared with PyTorch alone.
-PUBLISHED = {
+
+def _exported(name: str, batch: int, loss: str = "sparse_categorical_crossentropy", **rest: Any) -> Workload:
+    return Workload(name, name, batch, loss=loss, **rest)
+
+
+# Exported from PyTorch as ONNX files, and compared with PyTorch alone.
+ARCHITECTURES = {
     workload.name: workload
     for workload in (
-        Workload("minilm", "minilm", 8, loss="mse"),
-        Workload("resnet18", "resnet18", 8, loss="sparse_categorical_crossentropy"),
+        _exported("lstm_small", 32),
+        _exported("lstm_large", 16),
+        _exported("gru", 32),
+        _exported("batch_norm_small", 32, batch_norm="update"),
+        _exported("batch_norm_large", 16, batch_norm="update"),
+        _exported("vit_small", 16),
+        _exported("vit_large", 4),
+        _exported("unet_small", 8, "mse"),
+        _exported("unet_large", 4, "mse"),
+        _exported("convnext_small", 16),
+        _exported("convnext_large", 8),
+        _exported("yolo_small", 8),
+        _exported("yolo_large", 4),
+        _exported("efficientnet", 8),
     )
 }
+
+# The same, with weights from Hugging Face.
+PUBLISHED = {each.name: each for each in (_exported("minilm", 8, "mse"), _exported("resnet18", 8))}

@@ -13,7 +13,7 @@ import onert_train as ot
 from onert_train.compiler.memory.budget import shown_size
 
 from ..charts import Curve, Point
-from ..frameworks import FRAMEWORKS, OURS
+from ..frameworks import EAGER, OURS
 from ..job import Job
 from ..network import BenchmarkError
 from ..report import figure, losses_agree, table
@@ -29,7 +29,7 @@ def measure(name: str, model: Path | None, threads: int, seconds: float) -> Curv
     """Measures one curve. `model` is None for one that is published."""
     with (
         _job(name, model, threads) as job,
-        probes([job, job._replace(checkpoints=True)], "with_pytorch" if model else "published") as peers,
+        probes([job, job._replace(checkpoints=True)], "with_pytorch" if model else "exported") as peers,
         probe(job) as free,
     ):
         budgets = _budgets(job, free)
@@ -75,7 +75,7 @@ def _job(name: str, model: Path | None, threads: int) -> Iterator[Job]:
     with TemporaryDirectory() as scratch:
         workload = PUBLISHED[name]
         job = Job(f"{scratch}/{name}.onnx", scratch, None, threads, 0, workload.batch, workload.loss)
-        FRAMEWORKS["pytorch"]._replace(runner="published").convert(job)
+        EAGER.convert(job)
         yield job
 
 

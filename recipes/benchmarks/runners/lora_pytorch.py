@@ -12,7 +12,7 @@ from torch.nn.functional import linear
 
 from ..job import Job, Step
 from ..workloads import LORA_ALPHA, LORA_LEARNING_RATE, LORA_RANK, LORA_STARTS
-from .published import objective
+from .exported import objective
 from .with_pytorch import adam_step, use_threads
 
 

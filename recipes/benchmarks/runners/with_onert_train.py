@@ -17,6 +17,7 @@ def trainer_for(model: ot.Model, job: Job, batch: int) -> ot.Trainer:
         trainable="all" if job.last is None else f"last:{job.last}",
         threads=job.threads,
         memory_budget=job.budget,
+        batch_norm=job.batch_norm,
     )
 
 
