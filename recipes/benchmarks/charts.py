@@ -22,6 +22,8 @@ _INK, _MUTED, _GRID, _BLUE, _PALE_BLUE, _ORANGE = (
 )
 _PEERS = {
     "pytorch": ("PyTorch", _ORANGE, "o"),
+    "eager": ("PyTorch, eager", _ORANGE, "o"),
+    "compiled": ("torch.compile", "#7c5cc4", "s"),
     "ort": ("ONNX Runtime", "#7c5cc4", "s"),
     "jax": ("JAX", "#1b9e77", "^"),
     "onert": ("onert", "#57606a", "D"),

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import os
-import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
-from typing import NamedTuple
 
 import numpy as np
 
@@ -20,70 +17,11 @@ import onert_train as ot
 from onert_train.observers import Event, Observer
 
 from .architectures import write_model
-from .run import processor
+from .machine import Peaks, measure_peaks, processor
+from .network import BenchmarkError
 from .workloads import LEARNING_RATE, WORKLOADS, Workload
 
 MIN_SHARE = 0.01
-
-# Twelve independent chains hide the latency of the multiply-add. It prints GFLOP/s.
-ARITHMETIC = r"""
-#include <stdio.h>
-#include <time.h>
-#if defined(__AVX512F__)
-#define LANES 16
-#elif defined(__AVX__)
-#define LANES 8
-#else
-#define LANES 4
-#endif
-typedef float vector __attribute__((vector_size(4 * LANES)));
-volatile float seed = 0.5f;
-int main(void) {
-  double best = 0;
-  for (int trial = 0; trial < 40; trial++) {
-    vector sums[12], factor = seed - (vector){0};
-    for (int i = 0; i < 12; i++) sums[i] = seed * factor + (float)i;
-    clock_t start = clock();
-    for (int turn = 0; turn < 2000000; turn++) {
-      _Pragma("GCC unroll 12") for (int i = 0; i < 12; i++) sums[i] = sums[i] * factor + factor;
-    }
-    for (int i = 0; i < 12; i++) for (int j = 0; j < LANES; j++) seed += 0 * sums[i][j];
-    double speed = 2e-3 * 2 * 12 * LANES * CLOCKS_PER_SEC / (double)(clock() - start);
-    if (speed > best) best = speed;
-  }
-  printf("%f\n", best);
-}
-"""
-
-
-class Peaks(NamedTuple):
-    """Of one core."""
-
-    gflops: float
-    cache_gbs: float
-    memory_gbs: float
-
-
-def shortest(action: Callable[[], object], times: int) -> float:
-    best = float("inf")
-    for _ in range(times):
-        start = perf_counter()
-        action()
-        best = min(best, perf_counter() - start)
-    return best
-
-
-def bandwidth(mebibytes: int, times: int) -> float:
-    """Returns the GB/s, read plus written, of adding one array to another when the two have this size together."""
-    total, x = np.ones((2, mebibytes << 17), np.float32)
-    return 3e-9 * x.nbytes / shortest(lambda: np.add(total, x, out=total), times)
-
-
-def measure_peaks(scratch: Path) -> Peaks:
-    program = scratch / "arithmetic"
-    flags = ["-O2", "-march=native", "-ffp-contract=fast", "-x", "c", "-", "-o", str(program)]
-    subprocess.run([os.environ.get("CC", "cc"), *flags], input=ARITHMETIC, text=True, check=True)
-    return Peaks(float(subprocess.check_output([program])), bandwidth(4, 200), bandwidth(256, 5))
 
 
 @dataclass
@@ -174,9 +112,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     with TemporaryDirectory() as scratch:
         try:
-            peaks = measure_peaks(Path(scratch))
-        except (OSError, subprocess.CalledProcessError) as error:
-            print(f"error: measuring the peak needs gcc or clang, as cc or $CC: {error}", file=sys.stderr)
+            peaks = measure_peaks()
+        except BenchmarkError as error:
+            print(f"error: {error}", file=sys.stderr)
             return 1
         print(
             f"{processor()}, one thread. Peaks: {peaks.gflops:.0f} GFLOP/s; {peaks.cache_gbs:.0f} GB/s on 4 MiB "

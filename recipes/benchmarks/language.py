@@ -16,9 +16,9 @@ import onert_train as ot
 from .contest import measure_in_turns
 from .frameworks import FRAMEWORKS, OURS, Framework
 from .job import Job, Measurement
+from .machine import processor
 from .network import BenchmarkError
 from .report import figure, losses_agree, table
-from .run import processor
 from .runners.lora_onert_train import adapted
 from .workloads import LANGUAGE_LIMIT_MIB, LORA_ALPHA, LORA_RANK, LORA_STARTS
 

@@ -15,9 +15,9 @@ import onert_train as ot
 from .contest import measure_in_turns
 from .frameworks import EAGER, FRAMEWORKS, OURS
 from .job import Job, Measurement
+from .machine import processor
 from .network import BenchmarkError
 from .report import figure, losses_agree, table
-from .run import processor
 from .runners.lora_onert_train import adapted, trainer_for
 from .workloads import LORA_ALPHA, LORA_RANK, LORA_STARTS, PUBLISHED
 

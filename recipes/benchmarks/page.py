@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..pages import DOCS, filled
+from .workloads import ARCHITECTURES
 
 PAGE = DOCS / "benchmarks.md"
-_PATHS = ("models", "gguf")  # The options that a section's command may need.
+_PATHS = ("models", "jobs", "gguf")  # The options that a section's command may need.
 
 
 class Section(NamedTuple):
@@ -27,8 +28,12 @@ class Section(NamedTuple):
 
 
 SECTIONS = {
-    "workloads": Section("benchmarks --models={models}", 2, "speed.svg", names_versions=True),
-    "published": Section("benchmarks --workloads minilm resnet18", 2),
+    "workloads": Section("benchmarks --peak --models={models}", 2, "speed.svg", names_versions=True),
+    "architectures": Section(
+        f"benchmarks --peak --workloads {' '.join(ARCHITECTURES)}", 2, "architectures.svg"
+    ),
+    "published": Section("benchmarks --peak --workloads minilm resnet18", 2),
+    "photos": Section("benchmarks.photos {jobs}/models/mobilenet_v1_float.tflite {jobs}/photos"),
     "budget": Section(
         "benchmarks.memory curves --curves-of mobilenet_v2 --models={models}", chart="budget.svg"
     ),
@@ -61,6 +66,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m recipes.benchmarks.page", description=__doc__)
     add = parser.add_argument
     add("--models", type=Path, metavar="FOLDER", help="holds mlp.tflite and the rest")
+    add("--jobs", type=Path, metavar="FOLDER", help="holds photos/, and MobileNetV1 in models/")
     add("--gguf", type=Path, metavar="FILE", help="SmolLM2-135M-Instruct at Q4_K_M")
     add("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS), help="default: all")
     add("--ort-python", type=Path, metavar="PATH", help="a Python with onnxruntime-training-cpu")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import platform
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -19,6 +18,7 @@ from .contest import measure_in_turns
 from .describe import describe
 from .frameworks import COMPILED, EAGER, FRAMEWORKS, OURS, PEERS, Framework
 from .job import Job, Measurement
+from .machine import peak_gflops, processor
 from .network import BenchmarkError, Network, save_network
 from .report import Result, as_json, from_json, markdown
 from .workloads import ARCHITECTURES, PUBLISHED, WORKLOADS, Workload
@@ -50,12 +50,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     add("--from-json", type=Path, metavar="FILE", help="run nothing, and report what --json wrote")
     add("--chart", type=chart_path, metavar="FILE.svg", help="draw our speed-up over each peer")
-    add(
-        "--peak", type=float, metavar="GFLOPS", help="the machine's on these threads, to show our share of it"
-    )
+    add("--peak", action="store_true", help="measure the machine's peak, and show our share of it")
     options = parser.parse_args(arguments)
-    if options.peak is not None and not options.peak > 0:
-        parser.error("--peak must be above 0")
     if options.threads < 1 or not options.seconds >= 0:
         parser.error("--threads must be at least 1, and --seconds at least 0")
     if options.json and not options.json.parent.is_dir():
@@ -133,16 +129,10 @@ def measure_each(workload: Workload, frameworks: Sequence[Framework], job: Job) 
     return measurements
 
 
-def processor() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.machine())
-
-
 def measure_all(options: argparse.Namespace) -> dict[str, Any]:
     """Returns what --json writes."""
     frameworks, chosen = installed(options), options.workloads
+    peak = peak_gflops(options.threads) if options.peak else None
     results = [
         run_workload(WORKLOADS[name], list(frameworks), options) for name in chosen if name in WORKLOADS
     ]
@@ -153,6 +143,7 @@ def measure_all(options: argparse.Namespace) -> dict[str, Any]:
     return {
         "processor": processor(),
         "threads": options.threads,
+        "peak_gflops": peak,
         "versions": {framework.name: version for framework, version in frameworks.items()},
         **(as_json(results) if results else {}),
         **{key: as_json(group) for key, group in exported.items() if group},
@@ -176,9 +167,13 @@ def groups(record: Mapping[str, Any]) -> list[list[Result]]:
 def report(record: Mapping[str, Any], options: argparse.Namespace) -> list[str]:
     """Prints and writes what the options ask for, and returns the faults."""
     machine = f"{record['processor']}, {record['threads']} thread(s)"
-    print(f"{machine}; {', '.join(f'{name} {version}' for name, version in record['versions'].items())}.")
+    peak = record.get("peak_gflops")
+    speed = f", peak {peak:.0f} GFLOP/s" if peak else ""
+    print(
+        f"{machine}{speed}; {', '.join(f'{name} {version}' for name, version in record['versions'].items())}."
+    )
     for group in groups(record):
-        print(f"\n{markdown(group, options.peak)}")
+        print(f"\n{markdown(group, peak)}")
     if options.json:
         options.json.write_text(json.dumps(record, indent=2) + "\n")
     results = [result for group in groups(record) for result in group]

@@ -11,8 +11,8 @@ from time import perf_counter
 import onert_train as ot
 
 from . import ours
+from .machine import processor
 from .report import figure, table
-from .run import processor
 from .turns import median_seconds
 from .workloads import WORKLOADS, Workload
 

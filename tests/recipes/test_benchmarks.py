@@ -152,7 +152,8 @@ def saved_run(tmp_path, monkeypatch, capsys):
         patch.setattr(
             run, "measure_in_turns", lambda frameworks, job: {OURS: measured(1), "jax": measured(2.5)}
         )
-        assert run.main(["--workloads", "mlp", "--peers", "jax", "--json", str(path)]) == 0
+        patch.setattr(run, "peak_gflops", lambda cores: 64.5 * cores)
+        assert run.main(["--workloads", "mlp", "--peers", "jax", "--peak", "--json", str(path)]) == 0
     return str(path), capsys.readouterr().out
 
 
@@ -160,8 +161,7 @@ def test_a_saved_run_is_reported_again_and_with_its_share_of_the_peak(saved_run,
     path, printed = saved_run
     assert run.main(["--from-json", path]) == 0
     assert capsys.readouterr().out == printed
-    assert run.main(["--from-json", path, "--peak", "129"]) == 0
-    assert " 25% |" in capsys.readouterr().out
+    assert " 25% |" in printed
 
 
 def test_the_chart_shows_each_workload_and_peer(saved_run, tmp_path):

@@ -9,8 +9,8 @@ from importlib.util import find_spec
 
 from .. import ours
 from ..charts import chart_path, draw_curves
+from ..machine import processor
 from ..network import BenchmarkError
-from ..run import processor
 from ..workloads import WORKLOADS
 from . import compiling, curves, resident
 

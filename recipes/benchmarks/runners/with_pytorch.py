@@ -53,6 +53,13 @@ def compute(layer: Layer, weights: list[Tensor], x: Tensor, *others: Tensor) -> 
     raise NotImplementedError(layer.kind)
 
 
+def activated(layer: Layer, y: Tensor) -> Tensor:
+    if layer.activation == "relu6":
+        # In place, it would copy its input for the backward pass.
+        return functional.relu6(y)
+    return y.relu_() if layer.activation == "relu" else y
+
+
 def use_threads(threads: int) -> None:
     # Before the threads start, so that they inherit it. Denormals would slow a long run on one batch.
     torch.set_flush_denormal(True)
@@ -86,11 +93,7 @@ def build(job: Job) -> Step:
     x, labels = channels_last(inputs), torch.from_numpy(one_hot.argmax(1))
 
     def apply(at: int, layer: Layer, operands: list[Tensor]) -> Tensor:
-        y = compute(layer, weights[at], *operands)
-        if layer.activation == "relu6":
-            # In place, it would copy its input for the backward pass.
-            return functional.relu6(y)
-        return y.relu_() if layer.activation == "relu" else y
+        return activated(layer, compute(layer, weights[at], *operands))
 
     blocks = network.blocks()
 
