@@ -18,11 +18,12 @@ Bounds: TypeAlias = tuple[float, float]
 Scaling: TypeAlias = Literal["multiply", "divide"]
 Order: TypeAlias = tuple[int, ...] | None
 UNFUSED: Bounds = (-inf, inf)
+FACTOR: Bounds = (inf, -inf)  # Of a mask that multiplies the result.
 
 
 @dataclass(frozen=True)
 class Fused(Op):
-    """(*the head's inputs, [bias], [addend], [y]): `head`, then BiasAdd, Add, Clip and ClipGradient."""
+    """(*the head's inputs, [bias], [addend], [mask]): `head`, then BiasAdd, Add, Clip, and ClipGradient or Mul."""
 
     head: Op
     inputs: tuple[TensorType, ...]  # The head's, before any packing.

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from onert_train.backends.native.fused import (
+    FACTOR,
     Accumulated,
     CheckedSumReplicas,
     Fused,
@@ -22,7 +23,7 @@ from onert_train.backends.native.winograd import Winograd
 from onert_train.ir import Graph, Op, Operation, TensorType
 from onert_train.ops import convolution, pooling
 from onert_train.ops.composites.cross_entropy import LinearCrossEntropy
-from onert_train.ops.elementwise import Add, BiasAdd, Clip, ClipGradient
+from onert_train.ops.elementwise import Add, BiasAdd, Clip, ClipGradient, Mul
 from onert_train.ops.indexing import Gather, ScatterAdd
 from onert_train.ops.matmul import MatMul
 from onert_train.ops.reduction import Mean, Sum
@@ -34,7 +35,7 @@ from onert_train.ops.rewriting import (
 from onert_train.ops.step import Accumulate, CheckFinite, SumReplicas
 from onert_train.ops.value import Value
 
-LAYER = (BiasAdd, Add, Clip, ClipGradient, Accumulate)
+LAYER = (BiasAdd, Add, Clip, ClipGradient, Mul, Accumulate)
 
 # What each kernel can do to its result, in the order in which it does so. Accumulate excludes the others.
 POST_OPS: dict[type[Op], tuple[type[Op], ...]] = {
@@ -141,12 +142,14 @@ def _post_ops(
             break
         if isinstance(op, Clip | ClipGradient):
             features["clip" if kind is Clip else "mask"] = (op.low, op.high)
+        elif kind is Mul:
+            features["mask"] = FACTOR
         elif kind is not Accumulate:
             features["bias" if kind is BiasAdd else "addend"] = True
         extras += [x for x in last.inputs[op.overwrites :] if x != value]
         members += [*views, at]
         views = []
-        if kind is Accumulate:
+        if kind is Accumulate or "mask" in features:
             break
         allowed = tuple(k for k in allowed[allowed.index(kind) + 1 :] if k is not Accumulate)
     return members, features, extras
@@ -159,7 +162,7 @@ def _fits(graph: Graph, kind: type[Op], post_op: Operation, value: int, natural:
     if kind is BiasAdd:
         x, bias = types if is_first else reversed(types)
         return x.shape[-1:] == bias.shape[-1:] == natural.shape[-1:] == (bias.size,)
-    return (is_first or kind is Add) and all(x == types[0] for x in types)
+    return (is_first or kind in (Add, Mul)) and all(x == types[0] for x in types)
 
 
 def _sum_multiples(rewriter: Rewriter, match: Match) -> Value | None:

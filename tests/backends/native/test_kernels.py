@@ -53,7 +53,7 @@ def finished(case, y):
     if case.pick(True, False):
         y = y.clip(0, case.pick(6, np.inf))
     if case.pick(True, False):
-        y = y.apply(elementwise.ClipGradient(0, 1), case.normal(*y.shape))
+        y = y.apply(case.pick(elementwise.ClipGradient(0, 1), elementwise.Mul()), case.normal(*y.shape))
     return y
 
 

@@ -1,19 +1,21 @@
-/* What is fused after a kernel's own work, in this order: add a bias, add a tensor, clip, and zero the result
- * wherever another tensor was clipped. Accumulating is adding the output itself, unless `keep` is zero. */
+/* What is fused after a kernel's own work, in this order: add a bias, add a tensor, clip, and apply a mask.
+ * The mask is an activation's slope: a factor, or a clip's result, which gives zero wherever it was clipped.
+ * Accumulating is adding the output itself, unless `keep` is zero. */
 #pragma once
 #include "loop.h"
 
 enum { BIAS = OPERANDS, ADDEND, MASK, KEEP };
 
 struct post_op_parameters {
-  double low, high, mask_low, mask_high;
+  double low, high;
+  double mask_low, mask_high; /* In the wrong order if the mask is a factor. */
 };
 
 /* The addend and the mask are laid out as the output is. */
 struct post_ops {
   float *out;
   const f32 *bias, *addend, *mask;
-  bool clips;
+  bool clips, mask_is_factor;
   float low, high, mask_low, mask_high;
 };
 
@@ -23,12 +25,13 @@ INLINE struct post_ops post_ops_of(const struct call *call) {
   const f32 *addend = tensors[KEEP] && *tensors[KEEP] != 0 ? tensors[OUT] : tensors[ADDEND];
   bool clips = p->low > -INFINITY || p->high < INFINITY;
   return (struct post_ops){
-      tensors[OUT],       tensors[BIAS],      addend, tensors[MASK], clips, (float)p->low, (float)p->high,
-      (float)p->mask_low, (float)p->mask_high};
+      tensors[OUT],  tensors[BIAS],  addend, tensors[MASK], clips, p->mask_low > p->mask_high,
+      (float)p->low, (float)p->high, (float)p->mask_low,    (float)p->mask_high};
 }
 
 INLINE vf32 masked(const struct post_ops *f, vf32 v, isize at, isize n) {
-  return only(between(load_first(f->mask + at, n), f->mask_low, f->mask_high), v);
+  vf32 mask = load_first(f->mask + at, n);
+  return f->mask_is_factor ? v * mask : only(between(mask, f->mask_low, f->mask_high), v);
 }
 
 /* Applies the post-ops to, and stores, n floats at offset `at`, the first of which is in `channel`. */
