@@ -164,8 +164,22 @@ def _placement(given: Mapping[Any, str] | None, backends: dict[str, Backend]) ->
 
 def usable_cores(root: Path = Path("/")) -> int:
     """Counts the cores to keep busy. Threads beyond a container's quota would spend it on waiting."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(int(min([cores, *_quotas(root)])), 1)
+    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    return max(int(min([_fastest_team(cores, root), *_quotas(root)])), 1)
+
+
+def _fastest_team(cores: Collection[int], root: Path) -> int:
+    """Leaves out the little cores where that is faster: shares are equal, so the slowest core sets the pace.
+
+    Linux rates each core's speed, and moves busy threads to the fastest.
+    """
+    try:
+        speeds = [
+            int((root / f"sys/devices/system/cpu/cpu{core}/cpu_capacity").read_text()) for core in cores
+        ]
+    except (OSError, ValueError):
+        return len(cores)
+    return max((count * speed, count) for count, speed in enumerate(sorted(speeds, reverse=True), 1))[1]
 
 
 def _quotas(root: Path) -> Iterator[float]:

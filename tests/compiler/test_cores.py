@@ -29,3 +29,24 @@ def test_affinity_and_quotas(membership, files, cores, tmp_path, monkeypatch):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert usable_cores(tmp_path) == cores
+
+
+@pytest.mark.parametrize(
+    ("capacities", "allowed", "cores"),
+    [
+        ([1024] * 4, range(4), 4),
+        ([414] * 4 + [1024] * 4, range(8), 4),
+        ([414] * 4 + [1024] * 4, range(4), 4),
+        ([485] * 4 + [1024] * 2, range(6), 6),
+        ([260] * 4 + [870] * 3 + [1024], range(8), 4),
+        ([1024, ""], range(2), 2),
+    ],
+)
+def test_little_cores_count_only_where_they_shorten_equal_shares(
+    capacities, allowed, cores, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(allowed), raising=False)
+    for core, capacity in enumerate(capacities):
+        (folder := tmp_path / f"sys/devices/system/cpu/cpu{core}").mkdir(parents=True)
+        (folder / "cpu_capacity").write_text(f"{capacity}\n")
+    assert usable_cores(tmp_path) == cores
