@@ -76,16 +76,8 @@ class BatchNorm(AlongChannels):
     def rebatch(self, copies: int, axes: BatchAxes, inputs: tuple[TensorType, ...]) -> tuple[Op, int] | None:
         return None if self.always_measures else super().rebatch(copies, axes, inputs)
 
-    def measure(self, x: Value, scale: Value, offset: Value) -> tuple[Value, Value, Value]:
-        """Normalises by the batch's own statistics. Returns the result, the mean and the biased variance."""
-        mean = x.mean(range(x.rank - 1))
-        centred = x - mean
-        variance = (centred * centred).mean(range(x.rank - 1))
-        return centred * (scale / (variance + self.epsilon).sqrt()) + offset, mean, variance
-
     def expand(self, x: Value, scale: Value, offset: Value, mean: Value, variance: Value) -> Value:
-        if self.always_measures:
-            return self.measure(x, scale, offset)[0]
+        """Normalises by the stored statistics."""
         factor = scale / (variance + self.epsilon).sqrt()
         return x * factor + (offset - mean * factor)
 

@@ -2,6 +2,7 @@
 
 from onert_train.backends.native import (  # noqa: F401 (they register)
     attention,
+    batch_norm,
     convolution,
     gemm,
     indexing,

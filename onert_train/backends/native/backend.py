@@ -18,6 +18,7 @@ from onert_train.backends.native.support import unsupported_reason
 from onert_train.ir import Graph, Op, Operation, Stage, TensorType
 from onert_train.ops.comparison import Select
 from onert_train.ops.composites.attention import RoPE
+from onert_train.ops.composites.batch_norm import BatchNormGradient
 from onert_train.ops.elementwise import Elementwise
 
 
@@ -36,7 +37,7 @@ class NativeContext(BackendContext):
         return bordered_size(graph, operation) * ELEMENT_BYTES
 
     def overwritable(self, graph: Graph, operation: Operation) -> Sequence[int]:
-        if isinstance(operation.op, RoPE):
+        if isinstance(operation.op, RoPE | BatchNormGradient):
             return operation.inputs[:1]
         # Select takes two passes, and the first would overwrite what the second reads.
         return (

@@ -22,6 +22,7 @@ from onert_train.backends.native.stored import fuse_decoding, with_decoding
 from onert_train.backends.native.winograd import Winograd
 from onert_train.ir import Graph, Op, Operation, TensorType
 from onert_train.ops import convolution, pooling
+from onert_train.ops.composites.batch_norm import BatchNormalize
 from onert_train.ops.composites.cross_entropy import LinearCrossEntropy
 from onert_train.ops.elementwise import Add, BiasAdd, Clip, ClipGradient, Mul
 from onert_train.ops.indexing import Gather, ScatterAdd
@@ -48,6 +49,7 @@ POST_OPS: dict[type[Op], tuple[type[Op], ...]] = {
     convolution.DepthwiseConv2DFilterGradient: (Accumulate,),
     pooling.MaxPool2DGradient: (ClipGradient,),
     pooling.AveragePool2DGradient: (ClipGradient,),
+    BatchNormalize: (Add, Clip),
     ScatterAdd: (Accumulate,),
     Sum: (Accumulate,),
     Mean: (Accumulate,),

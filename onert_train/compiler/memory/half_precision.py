@@ -17,6 +17,7 @@ from onert_train.compiler.liveness import find_uses, live_bytes, viewed_operands
 from onert_train.compiler.target import Target
 from onert_train.ir import FLOAT32, Array, Graph, Op, Operand, Operation, Phase, Stage
 from onert_train.ops import convolution
+from onert_train.ops.composites.batch_norm import BatchNormGradient, BatchNormSums
 from onert_train.ops.elementwise import ClipGradient, Div, Mul, Sigmoid, Sub
 from onert_train.ops.low_precision import From16Bits, To16Bits, can_keep_apart
 from onert_train.ops.maths import GeluGradient, SwiGLUGradient
@@ -27,6 +28,7 @@ from onert_train.ops.pooling import MaxPool2DGradient
 
 # Below this, starting two more kernels costs more than the bytes are worth.
 _LEAST_ELEMENTS = 1024
+_BATCH_NORM = (BatchNormSums, BatchNormGradient)
 # Any other reader may compare or subtract nearly equal numbers, as the gradient of a maximum does.
 _BEAR_ROUNDING = (
     MatMul,
@@ -41,6 +43,7 @@ _BEAR_ROUNDING = (
     SwiGLUGradient,
     NormalizeGradient,
     MaxPool2DGradient,
+    *_BATCH_NORM,
 )
 
 
@@ -67,6 +70,7 @@ def roundable(graph: Graph, format: str) -> dict[int, To16Bits]:
                 masks[inputs[1]].add((op.low, op.high))
             if operation.origin.kind == "loss" or not _bears_rounding(graph, operation):
                 exact.update(inputs)
+            exact.update(inputs[2:] if isinstance(op, _BATCH_NORM) else ())  # The statistics.
     activations, found = graph.downstream(graph.inputs), {}
     for operation in graph.operations:
         if operation.phase is Phase.FORWARD and not operation.op.overwrites:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from onert_train.ir import INT32, Graph, Storage, TensorType
 from onert_train.ir.errors import DataError
+from onert_train.ops.composites.batch_norm import BatchNormalize, Moments
 from onert_train.ops.normalization import BatchNorm, Dropout, DropoutMask
 from onert_train.ops.rewriting import (
     Match,
@@ -49,8 +50,9 @@ def inference_mode(graph: Graph) -> Graph:
     """Removes dropout, and makes batch normalisation use its stored statistics."""
 
     def stored(rewriter: Rewriter, match: Match) -> Value:
-        assert isinstance(match.operation.op, BatchNorm)
-        return match.operation.op.expand(*rewriter.values(match.operation.inputs))
+        op, inputs = match.operation.op, rewriter.values(match.operation.inputs)
+        assert isinstance(op, BatchNorm)
+        return BatchNormalize(op.epsilon).decompose(*inputs[:3]) if op.always_measures else op.expand(*inputs)
 
     def identity(rewriter: Rewriter, match: Match) -> Value:
         return rewriter.value(match.operation.inputs[0])
@@ -109,11 +111,12 @@ def with_batch_statistics(graph: Graph, stored: Collection[int]) -> tuple[Graph,
                 f"{operation.origin} cannot measure a variance on one value per channel. Choose a batch size "
                 "that leaves no batch of one sample, or keep the stored statistics"
             )
-        y, batch_mean, spread = op.measure(x, scale, offset)
+        measured = x.apply(Moments())
+        batch_mean, spread = measured[0], measured[1]
         # PyTorch stores the unbiased variance, and ONNX's training mode the biased one.
         spread = spread if op.always_measures else spread * (count / (count - 1))
         statistics.append(Statistic(mean.index, batch_mean.index, op.momentum))
         statistics.append(Statistic(variance.index, spread.index, op.momentum))
-        return y
+        return x.apply(BatchNormalize(op.epsilon), scale, offset, measured)
 
     return rewrite(graph, [Rule(BatchNorm, measure)]), statistics

@@ -19,6 +19,7 @@ PRAGMA(GCC target(TARGET))
 #include OT_KERNEL_FILES
 #else
 #include "attention.h"
+#include "batch_norm.h"
 #include "depthwise.h"
 #include "elementwise.h"
 #include "indexing.h"

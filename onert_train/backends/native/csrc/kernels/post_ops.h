@@ -4,7 +4,7 @@
 #pragma once
 #include "loop.h"
 
-enum { BIAS = OPERANDS, ADDEND, MASK, KEEP };
+enum { BIAS = OPERANDS, ADDEND, MASK, KEEP, POST_OP_TENSORS };
 
 struct post_op_parameters {
   double low, high;

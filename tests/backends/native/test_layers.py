@@ -1,0 +1,71 @@
+"""The kernels of batch normalisation and resizing, against their definitions in float64."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from onert_train.backends.native import program
+from onert_train.ops.composite import decompose
+from onert_train.ops.composites.batch_norm import BatchNormalize, Moments
+from tests.backends.native import fenced
+from tests.ops.harness import assert_close, interpret, widened
+
+pytestmark = pytest.mark.usefixtures("isa")
+
+
+@pytest.fixture(autouse=True)
+def share_small_commands(monkeypatch):
+    monkeypatch.setattr(program, "SHARED_WORK", 64)
+
+
+def assert_computes(case, outputs, expected, tolerance=2e-5):
+    """Returns the names of the operations that ran."""
+    graph = case.tracer.finish(y.index for y in outputs)
+    for threads in (1, 3):
+        results, operations = fenced.run(graph, case.arrays, threads)
+        for result, reference in zip(results, expected, strict=True):
+            assert_close(result, np.asarray(reference), tolerance)
+    return [each.op.name for each in operations]
+
+
+def batch_norm_oracle(x, scale, offset, residual, dy):
+    def layer(x, scale, offset):
+        axes = tuple(range(x.ndim - 1))
+        return (x - x.mean(axes)) / jnp.sqrt(x.var(axes) + 1e-3) * scale + offset
+
+    y, pull_back = jax.vjp(layer, x, scale, offset)
+    return (y + residual).clip(0, 6), *pull_back(dy)
+
+
+batch_norm_oracle = jax.jit(batch_norm_oracle, compiler_options={"xla_backend_optimization_level": 0})
+
+
+@pytest.mark.parametrize("shape", [(2, 5), (3, 11, 530), (2, 21, 23, 19)])
+def test_batch_normalisation_with_a_residual_and_a_clip(shape):
+    case, op = fenced.Case(0), BatchNormalize(1e-3)
+    x, scale, offset, residual, dy = (case.normal(*each) for each in (shape, *[shape[-1:]] * 2, shape, shape))
+    with jax.enable_x64(True):
+        expected = batch_norm_oracle(*widened(case.arrays.values()))
+    measured = x.apply(Moments())
+    y = x.apply(op, scale, offset, measured)
+    gradients = op.gradient(dy, y, x, scale, offset, measured)[:3]
+    assert "Clip" not in assert_computes(case, [(y + residual).clip(0, 6), *gradients], expected)
+
+
+def test_moments_bear_a_large_mean_and_an_outlier_in_the_first_row():
+    case = fenced.Case(0)
+    x = case.random.normal(size=(20_000, 3)).astype(np.float32) + np.float32([1e4, 0, -300])
+    x[0, 1:] += 100
+    expected = np.stack([x.mean(0, float), x.var(0, float)])
+    assert_computes(case, [case.given(x).apply(Moments())], [expected], 1e-6)
+
+
+def test_the_gradient_of_moments():
+    case = fenced.Case(0)
+    x, dy = case.normal(4, 5), case.normal(2, 5)
+    rows, (of_mean, of_variance) = widened(case.arrays.values())
+    steps = 1e-4 * np.eye(4)[:, :, None]
+    up, down = (of_mean * each.mean(1) + of_variance * each.var(1) for each in (rows + steps, rows - steps))
+    graph = decompose(case.tracer.finish([Moments().gradient(dy, x.apply(Moments()), x)[0].index]))
+    assert_close(*interpret(graph, case.arrays.values()), (up - down) / 2e-4)
