@@ -51,7 +51,7 @@ INLINE struct columns columns_of(const struct sweep *s, isize x, isize count, is
     uintptr_t address = (uintptr_t)(row) + (uintptr_t)(columns).first * sizeof(float); \
     uint32_t present = (columns).inside;                                               \
     __asm__ volatile("" : "+r"(present));                                              \
-    _Pragma("GCC unroll 32") for (int k = 0; k < (RUN - 1) * step + taps; k++) {       \
+    UNROLL for (int k = 0; k < (RUN - 1) * step + taps; k++) {                         \
       __asm__("" : "+r"(address));                                                     \
       if (__builtin_expect(present >> k & 1, 1)) {                                     \
         vf32 pixel = load_first((const f32 *)address, n);                              \

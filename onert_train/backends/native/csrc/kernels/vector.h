@@ -11,7 +11,7 @@
 #define UNROLL _Pragma("clang loop unroll(full)")
 #else
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL _Pragma("GCC unroll 32")
 #endif
 
 #ifndef SMALL_STACK /* As `Isa.has_small_stack`, for which the commands must have been made. */
@@ -85,9 +85,13 @@ INLINE vi32 between(vf32 x, float low, float high) { return (x > low) & (x < hig
 INLINE vf32 magnitude(vf32 x) { return (vf32)((vi32)x & INT32_MAX); }
 
 INLINE float lane_sum(vf32 v) {
+#ifdef LANE_SUM
+  return LANE_SUM(v);
+#else
   float sum = 0;
   UNROLL for (int i = 0; i < LANES; i++) sum += v[i];
   return sum;
+#endif
 }
 
 INLINE vf32 each_lane(float function(float), vf32 v) {
@@ -116,7 +120,11 @@ INLINE vf32 vector_exp(vf32 x) {
 typedef float quad __attribute__((vector_size(4 * sizeof(float)), aligned(1)));
 
 INLINE quad interleave(quad a, quad b, const int half) {
+#ifdef INTERLEAVE
+  return INTERLEAVE(a, b, half);
+#else
   return (quad){a[2 * half], b[2 * half], a[2 * half + 1], b[2 * half + 1]};
+#endif
 }
 
 /* to[j * to_stride + i] = from[from_rows[i] + j], for i and j below four. */
