@@ -208,7 +208,8 @@ def _repeats(graph: Graph) -> set[int]:
     originals: dict[int, int] = {}
     seen: dict[object, int] = {}
     for each in graph.operations:
-        if len(each.outputs) == 1 and each.op.has_kernel:
+        if each.op.has_kernel:
             inputs = tuple(originals.get(x, x) for x in map(graph.viewed, each.inputs))
-            originals[each.outputs[0]] = seen.setdefault((id(each.op), inputs), each.outputs[0])
+            for at, output in enumerate(each.outputs):
+                originals[output] = seen.setdefault((id(each.op), inputs, at), output)
     return {operand for operand, original in originals.items() if operand != original}

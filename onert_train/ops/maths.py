@@ -54,21 +54,36 @@ class Round(Stepwise):
     """Halves go to the even neighbour."""
 
 
+class Activation(FloatFunction):
+    """x times a gate that depends on x."""
+
+    def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value]:
+        return (dy * x.apply(Slope(self)),)
+
+
 @dataclass(frozen=True)
-class Gelu(FloatFunction):
+class Gelu(Activation):
     """x times the normal distribution function of x, or its tanh approximation: Hendrycks and Gimpel (2016)."""
 
     approximate: bool = False
 
-    def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value]:
-        return (dy.apply(GeluGradient(self.approximate), x),)
+
+@dataclass(frozen=True)
+class Silu(Activation):
+    """x sigmoid(beta x), also called swish: Ramachandran et al. (2017)."""
+
+    beta: float = 1.0
+
+
+class HardSwish(Activation):
+    """x clip(x + 3, 0, 6) / 6: Howard et al. (2019). At a corner it has the outer slope."""
 
 
 @dataclass(frozen=True)
-class GeluGradient(FloatBinary):
-    """(dy, x) to dx."""
+class Slope(FloatFunction):
+    """The derivative of an activation."""
 
-    approximate: bool = False
+    activation: Activation
 
 
 class SwiGLU(FloatBinary):

@@ -7,6 +7,7 @@ from typing import Any
 
 from onert_train.backends.contract import Backend, BackendContext, PartialGraph, Team
 from onert_train.backends.memory import Memory
+from onert_train.backends.native.activations import WithSlope
 from onert_train.backends.native.commands import ELEMENT_BYTES, LOWERINGS, SCRATCH, Command, Site, reals
 from onert_train.backends.native.convolution import bordered_size
 from onert_train.backends.native.fused import UNFUSED, Fused
@@ -37,7 +38,7 @@ class NativeContext(BackendContext):
         return bordered_size(graph, operation) * ELEMENT_BYTES
 
     def overwritable(self, graph: Graph, operation: Operation) -> Sequence[int]:
-        if isinstance(operation.op, RoPE | BatchNormGradient):
+        if isinstance(operation.op, RoPE | BatchNormGradient | WithSlope):
             return operation.inputs[:1]
         # Select takes two passes, and the first would overwrite what the second reads.
         return (

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+from onert_train.backends.native.activations import SLOPE_RULE
 from onert_train.backends.native.fused import (
     FACTOR,
     Accumulated,
@@ -60,6 +61,7 @@ def fusion_rules(isa: Isa) -> list[Rule]:
     """Lists the rules for a backward sweep, in which the later of two branches takes their Add."""
     return [
         *PATTERNS,
+        SLOPE_RULE,
         Rule(convolution.DepthwiseConv2DInputGradient, _sum_multiples),
         Rule(tuple(POST_OPS), partial(_fuse_post_ops, isa)),
         Rule((MatMul, Gather), fuse_decoding),

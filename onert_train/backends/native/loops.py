@@ -58,15 +58,9 @@ FUNCTIONS: dict[type[Op], str] = {
     maths.PRelu: "prelu",
     maths.Atan2: "atan2",
     maths.Remainder: "modulo",
-    maths.Gelu: "gelu",
-    maths.GeluGradient: "gelu_gradient",
     maths.SwiGLU: "swiglu",
 }
-VARIANTS: dict[Op, str] = {
-    maths.Remainder(truncates=True): "remainder",
-    maths.Gelu(approximate=True): "tanh_gelu",
-    maths.GeluGradient(approximate=True): "tanh_gelu_gradient",
-}
+VARIANTS: dict[Op, str] = {maths.Remainder(truncates=True): "remainder"}
 # What the scalar kernel does, for any of its element types that no vector kernel takes.
 SCALAR_FUNCTIONS: dict[type[Op], str] = {
     elementwise.Cast: "copy",

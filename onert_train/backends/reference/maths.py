@@ -21,7 +21,7 @@ kernels(
         maths.Cos: lambda xp, op, x: xp.cos(x),
         maths.Floor: lambda xp, op, x: xp.floor(x),
         maths.Round: lambda xp, op, x: xp.rint(x),
-        maths.Gelu: lambda xp, op, x: x * _gelu_gate(xp, op.approximate, x),
+        **dict.fromkeys((maths.Gelu, maths.Silu, maths.HardSwish), lambda xp, op, x: x * _gate(xp, op, x)),
         maths.SwiGLU: lambda xp, op, gate, x: gate * _sigmoid(xp, gate) * x,
         maths.PRelu: lambda xp, op, x, slope: xp.where(x > 0, x, slope * x),
         maths.Maximum: lambda xp, op, a, b: xp.maximum(a, b),
@@ -51,20 +51,30 @@ def swiglu_gradient(xp: ArrayLibrary, op: maths.SwiGLUGradient, dy: Array, gate:
     return dy * share * x * (1 + gate * (1 - share)), dy * share * gate
 
 
-def _gelu_gate(xp: ArrayLibrary, approximate: bool, x: Array) -> Any:
-    if approximate:
-        return 0.5 + 0.5 * xp.tanh(_GELU_SCALE * (x + _GELU_CUBIC * x * x * x))
-    return 0.5 + 0.5 * _erf(xp, x * math.sqrt(0.5))
+def _gate(xp: ArrayLibrary, op: maths.Activation, x: Array) -> Any:
+    match op:
+        case maths.Silu(beta):
+            return _sigmoid(xp, beta * x)
+        case maths.Gelu(approximate=True):
+            return 0.5 + 0.5 * xp.tanh(_GELU_SCALE * (x + _GELU_CUBIC * x * x * x))
+        case maths.Gelu():
+            return 0.5 + 0.5 * _erf(xp, x * math.sqrt(0.5))
+    return xp.clip(x + 3, 0, 6) / 6
 
 
-@kernel(maths.GeluGradient)
-def gelu_gradient(xp: ArrayLibrary, op: maths.GeluGradient, dy: Array, x: Array) -> Any:
-    gate = _gelu_gate(xp, op.approximate, x)
-    if op.approximate:
-        slope = 2 * gate * (1 - gate) * _GELU_SCALE * (1 + 3 * _GELU_CUBIC * x * x)
-    else:
-        slope = xp.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
-    return dy * (gate + x * slope)
+@kernel(maths.Slope)
+def slope(xp: ArrayLibrary, op: maths.Slope, x: Array) -> Any:
+    gate = _gate(xp, op.activation, x)
+    match op.activation:
+        case maths.Silu(beta):
+            rate = beta * gate * (1 - gate)
+        case maths.Gelu(approximate=True):
+            rate = 2 * gate * (1 - gate) * _GELU_SCALE * (1 + 3 * _GELU_CUBIC * x * x)
+        case maths.Gelu():
+            rate = xp.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
+        case _:
+            rate = (xp.abs(x) < 3).astype(x.dtype) / 6
+    return gate + x * rate
 
 
 @kernel(maths.Pow)

@@ -48,7 +48,7 @@ def write_in_place(graph: Graph, contexts: Mapping[str, BackendContext]) -> Grap
             placed.update(owners[x] for x in (*operation.inputs, *operation.outputs))
     operations = list(graph.operations)
     for at, operation in enumerate(operations):
-        if not operation.op.has_kernel or operation.op.overwrites or len(operation.outputs) != 1:
+        if not operation.op.has_kernel or operation.op.overwrites or not operation.outputs:
             continue
         result = operation.outputs[0]
         for operand in contexts[operation.backend].overwritable(graph, operation):

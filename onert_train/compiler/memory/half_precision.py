@@ -20,7 +20,7 @@ from onert_train.ops import convolution
 from onert_train.ops.composites.batch_norm import BatchNormGradient, BatchNormSums
 from onert_train.ops.elementwise import ClipGradient, Div, Mul, Sigmoid, Sub
 from onert_train.ops.low_precision import From16Bits, To16Bits, can_keep_apart
-from onert_train.ops.maths import GeluGradient, SwiGLUGradient
+from onert_train.ops.maths import Slope, SwiGLUGradient
 from onert_train.ops.matmul import MatMul
 from onert_train.ops.movement import Reshape, Transpose
 from onert_train.ops.normalization import NormalizeGradient
@@ -39,7 +39,7 @@ _BEAR_ROUNDING = (
     Mul,
     Div,
     ClipGradient,
-    GeluGradient,
+    Slope,
     SwiGLUGradient,
     NormalizeGradient,
     MaxPool2DGradient,
@@ -73,7 +73,10 @@ def roundable(graph: Graph, format: str) -> dict[int, To16Bits]:
             exact.update(inputs[2:] if isinstance(op, _BATCH_NORM) else ())  # The statistics.
     activations, found = graph.downstream(graph.inputs), {}
     for operation in graph.operations:
-        if operation.phase is Phase.FORWARD and not operation.op.overwrites:
+        # A backend may compute a slope in the forward pass.
+        if (operation.phase is Phase.FORWARD and not operation.op.overwrites) or isinstance(
+            operation.op, Slope
+        ):
             for value in activations.intersection(operation.outputs).difference(exact):
                 bounds, *others = masks[value] or [(-inf, inf)]
                 type = graph.operands[value].type

@@ -67,7 +67,9 @@ class Recomputation:
             owners[x]: at for at, each in running.items() for x in each.inputs[: each.op.overwrites]
         }
         repeatable = self._bytes.keys() - self._lasting - self._overwriter.keys()
-        self._repeatable = {x[0]: at for at, x in self._outputs.items() if len(x) == 1 and x[0] in repeatable}
+        self._repeatable = {
+            x: at for at, xs in self._outputs.items() if repeatable.issuperset(xs) for x in xs
+        }
 
     def peaks(self) -> Iterator[int]:
         """Changes `schedule` step by step, and yields each new lowest peak. The steps depend on no budget."""
@@ -153,7 +155,7 @@ class Recomputation:
         needed, kept = set(self._lasting), []
         for at in reversed(schedule):
             outputs = self._outputs[at]
-            if not outputs or outputs[0] not in self._repeatable or outputs[0] in needed:
+            if not outputs or outputs[0] not in self._repeatable or not needed.isdisjoint(outputs):
                 needed.difference_update(outputs)
                 needed.update(self._reads[at])
                 kept.append(at)
@@ -200,9 +202,11 @@ def recompute(graph: Graph, schedule: Sequence[int], stages: tuple[Stage, ...]) 
         if (inputs := tuple([read(x, operation) for x in operation.inputs])) != operation.inputs:
             operation = operation._replace(inputs=inputs)
         if at in done:
-            latest[operation.outputs[0]] = another(operation.outputs[0])
+            latest.update({x: another(x) for x in operation.outputs})
             scratch = None if operation.scratch is None else another(operation.scratch)
-            operation = operation._replace(outputs=(latest[operation.outputs[0]],), scratch=scratch)
+            operation = operation._replace(
+                outputs=tuple([latest[x] for x in operation.outputs]), scratch=scratch
+            )
         scheduled += [operation, *(view._replace(stage=stage) for view in views.pop(at, ()))]
         done.add(at)
     before = [each for each in graph.operations if each.stage < stages[0]]

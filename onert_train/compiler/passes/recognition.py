@@ -1,4 +1,4 @@
-"""Recognises layer norm, RMS norm, GELU, softmax and sigmoid that an exporter has taken apart.
+"""Recognises layer norm, RMS norm, softmax and the activations that an exporter has taken apart.
 
 Exporters arrange one formula in many ways, so a small region of operations on one activation is brought to a canonical
 form, and is replaced only if that is a candidate's own. A miss costs only speed.
@@ -10,7 +10,7 @@ import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from itertools import permutations, product
-from math import pi, sqrt
+from math import isfinite, pi, sqrt
 from typing import NamedTuple
 
 from onert_train.compiler.passes.algebra import Algebra, Formula
@@ -20,13 +20,14 @@ from onert_train.ops.movement import BroadcastTo, Reshape
 from onert_train.ops.normalization import Normalize
 from onert_train.ops.rewriting import (
     Match,
+    Pattern,
     Rewriter,
     Rule,
     rewrite,
 )
 from onert_train.ops.value import Value
 
-_ANCHORS = (elementwise.Sqrt, elementwise.Exp, maths.Erf, maths.Tanh, maths.Pow)
+_ANCHORS = (elementwise.Sqrt, elementwise.Exp, maths.Erf, maths.Tanh, maths.Pow, elementwise.Clip)
 _FORMULAS: dict[type[Op], Callable[..., Formula]] = {
     **dict.fromkeys((elementwise.Add, elementwise.BiasAdd), operator.add),
     **dict.fromkeys((Reshape, BroadcastTo), lambda x: x),
@@ -36,6 +37,9 @@ _FORMULAS: dict[type[Op], Callable[..., Formula]] = {
     elementwise.Neg: operator.neg,
     elementwise.Sqrt: lambda x: x**0.5,
     elementwise.Exp: lambda x: x.apply("exp"),
+    elementwise.Clip: lambda x, low, high: (
+        ((x + -low) * (1 / (high - low))).apply("clip") * (high - low) + low
+    ),
     maths.Erf: lambda x: x.apply("erf"),
     maths.Tanh: lambda x: x.apply("tanh"),
     maths.Pow: lambda x, exponent: x ** (exponent.terms[()] if list(exponent.terms) == [()] else 0),
@@ -53,10 +57,32 @@ class _Found(NamedTuple):
 
 def recognise(graph: Graph) -> Graph:
     """Replaces each spelled-out formula by its fused operation. Scalar constants must have been folded."""
+    gates = (Pattern(elementwise.Mul, "x", "beta"), "x")
+    rules = [Rule(Pattern(elementwise.Mul, "x", Pattern(elementwise.Sigmoid, x)), _silu) for x in gates]
+    return rewrite(_recognise_formulas(graph), rules)
+
+
+def _silu(rewriter: Rewriter, match: Match) -> Value | None:
+    x = rewriter.value(match.operands["x"])
+    if "beta" not in match.operands:
+        return x.apply(maths.Silu())
+    beta = rewriter.operands[match.operands["beta"]].data
+    if beta is None or beta.size != 1 or beta.ndim > x.rank:
+        return None
+    return x.apply(maths.Silu(float(beta.item())))
+
+
+def _has_formula(op: Op) -> bool:
+    if isinstance(op, elementwise.Clip):
+        return isfinite(op.high - op.low)
+    return type(op) in _FORMULAS
+
+
+def _recognise_formulas(graph: Graph) -> Graph:
     # Only what follows an anchor closely can end a region.
     distance: dict[int, int] = {}
     for op, inputs, outputs, *_ in graph.operations:
-        if type(op) not in _FORMULAS:
+        if not _has_formula(op):
             continue
         if isinstance(op, _ANCHORS):
             distance[outputs[0]] = 1
@@ -111,7 +137,7 @@ def _regions(graph: Graph, last: int, activations: set[int]) -> Iterator[tuple[l
     at = last
     while len(region) < _LARGEST_REGION:
         operation = graph.operations[at]
-        if type(operation.op) not in _FORMULAS:
+        if not _has_formula(operation.op):
             return
         region.add(at)
         pending.update(activations.intersection(operation.inputs))
@@ -151,8 +177,10 @@ def _identify(graph: Graph, region: Sequence[Operation], x: int, activations: se
                     formulas[operand] = vectors[operand] = algebra.atom(f"vector {operand}")
                 else:
                     return None
-            y = _FORMULAS[type(operation.op)](*map(formulas.get, operation.inputs))
-            formulas[operation.outputs[0]] = y * width if isinstance(operation.op, reduction.Sum) else y
+            op = operation.op
+            bounds = (op.low, op.high) if isinstance(op, elementwise.Clip) else ()
+            y = _FORMULAS[type(op)](*map(formulas.get, operation.inputs), *bounds)
+            formulas[operation.outputs[0]] = y * width if isinstance(op, reduction.Sum) else y
         if len(vectors) > 2:
             return None
         for op, y in _candidates(formulas[x], full):
@@ -193,7 +221,10 @@ def _candidates(x: Formula, full: TensorType) -> Iterator[tuple[Op, Formula]]:
     if "tanh" in functions:
         yield maths.Gelu(True), x * 0.5 * (((x + x**3 * 0.044715) * sqrt(2 / pi)).apply("tanh") + 1)
         yield elementwise.Sigmoid(), (x * 0.5).apply("tanh") * 0.5 + 0.5
+    if "clip" in functions:
+        yield maths.HardSwish(), x * (x * (1 / 6) + 0.5).apply("clip")
     if "exp" in functions:
+        yield maths.Silu(), x / ((-x).apply("exp") + 1)
         yield elementwise.Sigmoid(), ((-x).apply("exp") + 1) ** -1
         yield elementwise.Sigmoid(), x.apply("exp") / (x.apply("exp") + 1)
         for powers in (x.apply("exp"), (x - x.apply("max")).apply("exp")):

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from onert_train.ir import Graph
 from onert_train.ops.composites.attention import SWAP_HEADS_AND_TIME, Attention, RoPE
-from onert_train.ops.elementwise import Mul, Sigmoid
-from onert_train.ops.maths import SwiGLU
+from onert_train.ops.elementwise import Mul
+from onert_train.ops.maths import Silu, SwiGLU
 from onert_train.ops.movement import Transpose
 from onert_train.ops.rewriting import Match, Pattern, Rewriter, Rule, rewrite
 from onert_train.ops.value import Value
@@ -16,14 +16,15 @@ _SWAP = Transpose(SWAP_HEADS_AND_TIME)
 
 
 def fuse_blocks(graph: Graph) -> Graph:
-    gated = Pattern(Mul, Pattern(Mul, "gate", Pattern(Sigmoid, "gate")), "other")
+    gated = Pattern(Mul, Pattern(Silu, "gate"), "other")
     fused = rewrite(graph, [Rule(gated, _swiglu), Rule(Attention, _time_first)])
     return graph if fused is graph else fused.pruned()
 
 
 def _swiglu(rewriter: Rewriter, match: Match) -> Value | None:
     gate, other = rewriter.values((match.operands["gate"], match.operands["other"]))
-    return gate.apply(SwiGLU(), other) if gate.type == other.type else None
+    silu = rewriter.graph.operations[match.members[0]].op
+    return gate.apply(SwiGLU(), other) if silu == Silu() and gate.type == other.type else None
 
 
 def _time_first(rewriter: Rewriter, match: Match) -> Value | None:

@@ -31,8 +31,18 @@ def extremum(kind, oracle):
     )
 
 
-def gelu_gradient(op, dy, x):
-    return jax.vjp(lambda x: jax.nn.gelu(x, op.approximate), x)[1](dy)[0]
+ACTIVATIONS = {
+    maths.Gelu(): lambda x: jax.nn.gelu(x, False),
+    maths.Gelu(True): jax.nn.gelu,
+    maths.Silu(): jax.nn.silu,
+    maths.Silu(1.702): lambda x: jax.nn.silu(1.702 * x) / 1.702,
+    maths.HardSwish(): jax.nn.hard_swish,
+}
+
+
+def activation(kind):
+    samples = [Sample(op, normal(3, 37, scale=3)) for op in ACTIVATIONS if type(op) is kind]
+    return OpCase(kind, lambda op, x: ACTIVATIONS[op](x), samples)
 
 
 def swiglu(op, gate, x):
@@ -48,15 +58,11 @@ ROWS = [
     function(maths.Cos, jnp.cos),
     function(maths.Floor, jnp.floor, Sample(maths.Floor(), HALVES, smooth=False)),
     function(maths.Round, jnp.round, Sample(maths.Round(), HALVES, smooth=False)),
+    *map(activation, (maths.Gelu, maths.Silu, maths.HardSwish)),
     OpCase(
-        maths.Gelu,
-        lambda op, x: jax.nn.gelu(x, op.approximate),
-        [Sample(maths.Gelu(approximate), normal(3, 37, scale=3)) for approximate in (False, True)],
-    ),
-    OpCase(
-        maths.GeluGradient,
-        gelu_gradient,
-        [Sample(maths.GeluGradient(each), normal(37), normal(37, scale=30)) for each in (False, True)],
+        maths.Slope,
+        lambda op, x: jax.grad(lambda x: ACTIVATIONS[op.activation](x).sum())(x),
+        [Sample(maths.Slope(op), normal(137, scale=10)) for op in ACTIVATIONS],
     ),
     OpCase(
         maths.SwiGLU,

@@ -18,6 +18,7 @@ PRAGMA(GCC target(TARGET))
 #ifdef OT_KERNEL_FILES
 #include OT_KERNEL_FILES
 #else
+#include "activations.h"
 #include "attention.h"
 #include "batch_norm.h"
 #include "depthwise.h"

@@ -69,7 +69,7 @@ ELEMENTWISE(sign, 1, where(a > 0, splat(1), where(a < 0, splat(-1), a)))
 ELEMENTWISE(square_root, 1, VECTOR_SQRT(a))
 ELEMENTWISE(exponential, 1, vector_exp(a))
 ELEMENTWISE(logarithm, 1, vector_log(a))
-ELEMENTWISE(sigmoid, 1, 1 / (1 + vector_exp(-a)))
+ELEMENTWISE(sigmoid, 1, vector_sigmoid(a))
 ELEMENTWISE(softplus, 1, vector_softplus(a))
 ELEMENTWISE(clip, 1, clamp(a, (float)p.low, (float)p.high))
 ELEMENTWISE(clip_gradient, 2, only(between(b, (float)p.low, (float)p.high), a))
@@ -86,18 +86,14 @@ ELEMENTWISE(prelu, 2, where(a > 0, a, (a * b)))
 ELEMENTWISE(atan2, 2, each_pair(atan2f, a, b))
 ELEMENTWISE(remainder, 2, each_pair(fmodf, a, b))
 ELEMENTWISE(modulo, 2, vector_modulo(a, b))
-ELEMENTWISE(gelu, 1, (a * normal_gate(a).value))
-ELEMENTWISE(gelu_gradient, 2, (a * gated_slope(normal_gate(b), b)))
-ELEMENTWISE(tanh_gelu, 1, (a * tanh_gate(a).value))
-ELEMENTWISE(tanh_gelu_gradient, 2, (a * gated_slope(tanh_gate(b), b)))
-ELEMENTWISE(swiglu, 2, (a * b / (1 + vector_exp(-a))))
+ELEMENTWISE(swiglu, 2, (a * b * vector_sigmoid(a)))
 
 /* (the gate's gradient, the other input's, dy, gate, the other input) */
 static void swiglu_gradient_kernel(const struct call *call) {
   float *const *t = call->tensors;
   struct range own = share(call, *(const int64_t *)call->parameters, CACHE_LINE);
   FOR_VECTORS(i, n, own.first, own.end, {
-    vf32 gate = load_first(t[3] + i, n), open = 1 / (1 + vector_exp(-gate));
+    vf32 gate = load_first(t[3] + i, n), open = vector_sigmoid(gate);
     vf32 passed = load_first(t[2] + i, n) * open;
     store_first(t[0] + i, passed * load_first(t[4] + i, n) * (1 + gate * (1 - open)), n);
     store_first(t[1] + i, passed * gate, n);

@@ -31,45 +31,53 @@ INLINE vf32 vector_softplus(vf32 x) {
   return at_least(x, splat(0)) + (vector_log(sum) + (small - (sum - 1)) / sum);
 }
 
-/* Near zero, where the exponential form cancels, a Pade approximant. */
+/* exp(x) = scale (even + odd) / (even - odd), for x from -88 to 89: a power of two times a Pade approximant.
+ * A function that divides anyway gets it for half the work of a polynomial. */
+struct exp_fraction {
+  vf32 scale, even, odd;
+};
+
+INLINE struct exp_fraction exp_as_fraction(vf32 x) {
+  vf32 rounded = x * 1.44269504f + ROUNDER, r = x - (rounded - ROUNDER) * 0.693147181f, q = r * r;
+  return (struct exp_fraction){power_of_two(rounded), 12 * q + 120, r * (q + 60)};
+}
+
+/* Within 2e-7, and relatively within 3e-7 + 1e-7 |x|. Below 1e-36 it may be zero. */
+INLINE vf32 vector_sigmoid(vf32 x) {
+  struct exp_fraction e = exp_as_fraction(clamp(-x, -88, 89));
+  vf32 below = e.even - e.odd;
+  return below / (below + e.scale * (e.even + e.odd));
+}
+
+/* Relatively within 4e-7, also near zero, where the scale is one and nothing cancels. */
 INLINE vf32 vector_tanh(vf32 x) {
-  vf32 size = magnitude(x), q = x * x, e = vector_exp(-2 * size);
-  vi32 near = size < 0.6f;
-  vf32 above = where(near, size * ((q + 105) * q + 945), 1 - e);
-  return with_sign_of(above / where(near, (15 * q + 420) * q + 945, 1 + e), x);
+  struct exp_fraction e = exp_as_fraction(at_most(magnitude(x + x), splat(20)));
+  vf32 less = e.scale - 1, more = e.scale + 1;
+  return with_sign_of(at_most((less * e.even + more * e.odd) / (more * e.even + less * e.odd), splat(1)), x);
 }
 
-/* erfc(x) / exp(-x^2) for x >= 0, which gives erfc within 1.5e-7: Abramowitz and Stegun, 7.1.26. */
-INLINE vf32 scaled_erfc(vf32 x) {
-  vf32 t = 1 / (1 + 0.3275911f * x);
-  return t * ((((1.061405429f * t - 1.453152027f) * t + 1.421413741f) * t - 0.284496736f) * t + 0.254829592f);
+/* The standard normal density, and the area beyond |x| within 2e-7: Abramowitz and Stegun, 26.2.17. */
+struct normal {
+  vf32 density, tail;
+};
+
+INLINE struct normal standard_normal(vf32 x) {
+  vf32 power = at_least(x * x * -0.721347520f, splat(-127));
+  vf32 rounded = power + ROUNDER, r = power - (rounded - ROUNDER), t = 1 / (1 + 0.2316419f * magnitude(x));
+  /* A minimax fit to 2^r / sqrt(2 pi). */
+  vf32 high = ((r * 5.296546e-4f + 3.85998269e-3f) * r + 2.21441421e-2f) * r + 9.58343922e-2f;
+  vf32 density = ((high * r + 0.276525632f) * r + 0.398942309f) * power_of_two(rounded);
+  vf32 ratio = (((1.330274429f * t - 1.821255978f) * t + 1.781477937f) * t - 0.356563782f) * t + 0.319381530f;
+  return (struct normal){density, ratio * t * density};
 }
 
+/* Relatively within 7e-7. */
 INLINE vf32 vector_erf(vf32 x) {
   vf32 size = magnitude(x), q = x * x;
   vf32 series = ((((q * (-1.f / 1320) + 1.f / 216) * q - 1.f / 42) * q + 0.1f) * q - 1.f / 3) * q + 1;
-  vf32 far = 1 - scaled_erfc(size) * vector_exp(-q);
+  vf32 far = 1 - 2 * standard_normal(1.41421356f * x).tail;
   return with_sign_of(where(size < 0.5f, 1.12837917f * size * series, far), x);
 }
-
-/* GELU is x times a gate. */
-struct gate {
-  vf32 value, slope;
-};
-
-INLINE struct gate normal_gate(vf32 x) {
-  vf32 bell = vector_exp(-0.5f * x * x), tail = 0.5f * scaled_erfc(0.707106781f * magnitude(x)) * bell;
-  return (struct gate){where(x < 0, tail, 1 - tail), 0.398942280f * bell};
-}
-
-/* (1 + tanh(u)) / 2 is the sigmoid of 2u. */
-INLINE struct gate tanh_gate(vf32 x) {
-  const float linear = 1.59576912f, cubic = 0.044715f * linear;
-  vf32 value = 1 / (1 + vector_exp(-x * (linear + cubic * x * x)));
-  return (struct gate){value, value * (1 - value) * (linear + 3 * cubic * x * x)};
-}
-
-INLINE vf32 gated_slope(struct gate gate, vf32 x) { return gate.value + x * gate.slope; }
 
 INLINE bool all_lanes(vi32 mask) {
   int32_t all = -1;

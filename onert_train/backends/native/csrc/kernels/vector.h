@@ -103,17 +103,24 @@ INLINE vf32 each_lane(float function(float), vf32 v) {
 #define VECTOR_SQRT(x) each_lane(sqrtf, x)
 #endif
 
-/* exp(x) = 2^n exp(r) with |r| <= ln(2) / 2, where the Taylor series to r^7 is exact in float32. */
+/* Added to a number from -127 to 128, this rounds it to a whole n, and leaves n + 127 in the last bits. */
+#define ROUNDER (0x1.8p23f + 127)
+
+/* 2^n from n + ROUNDER. It is zero for -127, and infinite for 128. */
+INLINE vf32 power_of_two(vf32 rounded) {
+  typedef uint32_t bits __attribute__((vector_size(sizeof(vf32))));
+  return (vf32)((bits)rounded << 23);
+}
+
+/* exp(x) = 2^n exp(r) with r from 0 to ln(2), so that 2^n leaves the range of floats where the result does.
+ * The relative error is below 2e-7. The polynomial is a minimax fit. */
 INLINE vf32 vector_exp(vf32 x) {
-  const float rounder = 0x1.8p23f, ln2_high = 0x1.63p-1f, ln2_low = -2.12194440e-4f;
-  x = clamp(x, -104, 89);
-  vf32 shifted = x * 1.44269504f + rounder, n = shifted - rounder;
+  const float ln2_high = 0x1.63p-1f, ln2_low = -2.12194440e-4f;
+  x = clamp(x, -88, 89);
+  vf32 rounded = (x * 1.44269504f - 0.49999f) + ROUNDER, n = rounded - ROUNDER;
   vf32 r = x - n * ln2_high - n * ln2_low;
-  vf32 tail = ((r * (1.f / 5040) + 1.f / 720) * r + 1.f / 120) * r + 1.f / 24;
-  vf32 series = (((tail * r + 1.f / 6) * r + 0.5f) * r + 1) * r + 1;
-  /* 2^n as two factors, since it may be out of range where the result is not. */
-  vi32 power = (vi32)only(x == x, shifted) - (vi32)only(x == x, splat(rounder)), half = power >> 1;
-  return series * (vf32)((half + 127) << 23) * (vf32)((power - half + 127) << 23);
+  vf32 tail = ((r * 1.91253356e-3f + 7.86834839e-3f) * r + 4.18550286e-2f) * r + 0.166631903f;
+  return (((tail * r + 0.500002286f) * r + 1) * r + 1) * power_of_two(rounded);
 }
 
 /* Four floats make a vector on every instruction set, and its shuffles are cheap on all of them. */
