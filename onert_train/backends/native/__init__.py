@@ -10,6 +10,7 @@ from onert_train.backends.native import (  # noqa: F401 (they register)
     low_precision,
     output_layer,
     quantization,
+    resize,
     rows,
     step,
     stored,

@@ -15,6 +15,7 @@ Tensor: TypeAlias = tuple[int, int]
 Level: TypeAlias = tuple[int, int, int, int]
 
 ELEMENT_BYTES = 4
+MAX_TENSORS = 12  # Of one command, as in runtime.h.
 
 
 class Command(NamedTuple):

@@ -25,6 +25,7 @@ from onert_train.ir import Graph, Op, Operation, TensorType
 from onert_train.ops import convolution, pooling
 from onert_train.ops.composites.batch_norm import BatchNormalize
 from onert_train.ops.composites.cross_entropy import LinearCrossEntropy
+from onert_train.ops.composites.resize import Resample
 from onert_train.ops.elementwise import Add, BiasAdd, Clip, ClipGradient, Mul
 from onert_train.ops.indexing import Gather, ScatterAdd
 from onert_train.ops.matmul import MatMul
@@ -51,6 +52,7 @@ POST_OPS: dict[type[Op], tuple[type[Op], ...]] = {
     pooling.MaxPool2DGradient: (ClipGradient,),
     pooling.AveragePool2DGradient: (ClipGradient,),
     BatchNormalize: (Add, Clip),
+    Resample: (Add, ClipGradient, Mul),
     ScatterAdd: (Accumulate,),
     Sum: (Accumulate,),
     Mean: (Accumulate,),

@@ -11,6 +11,7 @@ import numpy as np
 
 from onert_train.backends.native.commands import (
     ELEMENT_BYTES,
+    MAX_TENSORS,
     Command,
     Level,
     Site,
@@ -76,6 +77,7 @@ SCALAR_FUNCTIONS: dict[type[Op], str] = {
     comparison.Or: "maximum",
     comparison.Not: "not",
 }
+_MANY_ROWS = 16  # Enough for threads to share a copy by whole rows.
 NO_PARAMETERS = reals(0, 0) + integers(0)
 
 
@@ -100,10 +102,20 @@ def _scalar(
     return scalar_command(function, [view[0] for view in views], dtypes, _levels(shape, views), fill)
 
 
+def _side_by_side(out: Tensor, rows: int, stride: int, parts: Sequence[tuple[Tensor, int, int]]) -> Command:
+    """Copies the rows of some parts, each a start, a length and a stride, next to each other."""
+    parameters = integers(rows, stride, len(parts), *(size for part in parts for size in part[1:]))
+    return Command(
+        "concat", [out, *(part[0] for part in parts)], parameters, rows * sum(part[1] for part in parts)
+    )
+
+
 def _move(dtype: DType, shape: Shape, out: View, source: View) -> Command:
     if dtype.itemsize != ELEMENT_BYTES:
         return _scalar("copy", shape, [out, source], [as_bits(dtype)] * 2)
     *outer, (columns, out_step, in_stride, _) = merged(_levels(shape, [out, source]))
+    if len(outer) == 1 and out_step == in_stride == 1 and outer[0][0] >= _MANY_ROWS:
+        return _side_by_side(out[0], *outer[0][:2], [(source[0], columns, outer[0][2])])
     along = next((level for level in outer if level[2] == 1), None)
     if along is None or out_step != 1 or in_stride in (0, 1):
         return _map("copy", shape, [out, source])
@@ -201,6 +213,12 @@ def pad(op: movement.Pad, site: Site) -> Iterator[Command]:
 
 @lowers(movement.Concat)
 def concatenate(op: movement.Concat, site: Site) -> Iterator[Command]:
+    rows, stride = prod(site.out_shape[: op.axis]), prod(site.out_shape[op.axis :])
+    if site.dtype.itemsize == ELEMENT_BYTES and len(site.inputs) < MAX_TENSORS and rows >= _MANY_ROWS:
+        lengths = [prod(shape[op.axis :]) for shape in site.shapes]
+        parts = list(zip(site.whole_inputs(), lengths, lengths, strict=True))
+        yield _side_by_side((site.out, 0), rows, stride, parts)
+        return
     ranges, start = [range(size) for size in site.out_shape], 0
     for position, shape in enumerate(site.shapes):
         ranges[op.axis] = range(start, start + shape[op.axis])

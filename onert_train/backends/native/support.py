@@ -16,6 +16,7 @@ from onert_train.ir import FLOAT32, INT32, DType, Op, TensorType
 from onert_train.ops.comparison import Select
 from onert_train.ops.composites.attention import Attention, AttentionGradient, RoPE
 from onert_train.ops.composites.cross_entropy import LinearCrossEntropy
+from onert_train.ops.composites.resize import Resample
 from onert_train.ops.indexing import Gather, ScatterAdd
 from onert_train.ops.labels import AgainstLabels, OneHot
 from onert_train.ops.low_precision import From16Bits
@@ -85,6 +86,7 @@ REQUIREMENTS: dict[type[Op], tuple[Requirement, ...]] = {
     From16Bits: (),
     **dict.fromkeys((Attention, AttentionGradient), (unfused_attention,)),
     LinearCrossEntropy: (_takes(2, [INT32], "needs int32 labels"), _FLOAT32),
+    Resample: (_gives_elements, _FLOAT32),
     RoPE: (_FLOAT32, unfused_rope),
 }
 

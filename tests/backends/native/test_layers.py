@@ -1,4 +1,4 @@
-"""The kernels of batch normalisation and resizing, against their definitions in float64."""
+"""The kernels of batch normalisation, resizing and joining, against their definitions in float64."""
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,9 @@ import pytest
 from onert_train.backends.native import program
 from onert_train.ops.composite import decompose
 from onert_train.ops.composites.batch_norm import BatchNormalize, Moments
+from onert_train.ops.composites.resize import Resample, Taps
+from onert_train.ops.elementwise import ClipGradient
+from onert_train.ops.movement import Concat
 from tests.backends.native import fenced
 from tests.ops.harness import assert_close, interpret, widened
 
@@ -69,3 +72,38 @@ def test_the_gradient_of_moments():
     up, down = (of_mean * each.mean(1) + of_variance * each.var(1) for each in (rows + steps, rows - steps))
     graph = decompose(case.tracer.finish([Moments().gradient(dy, x.apply(Moments()), x)[0].index]))
     assert_close(*interpret(graph, case.arrays.values()), (up - down) / 2e-4)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_resizing_and_its_gradient_are_products_with_the_matrices_of_the_taps(seed):
+    case = fenced.Case(seed)
+    shape, axis = (2, case.integer(1, 7), case.integer(1, 7), (3, 70, 83)[seed % 3]), case.integer(1, 2)
+    x, taps, matrices = case.normal(*shape), [], [np.eye(size) for size in shape]
+    for at in range(axis, axis + 1 + seed % 2):
+        count, size = case.integer(1, 3), case.integer(1, 9)
+        indices = case.random.integers(-1, shape[at] + 1, (count, size))
+        weights = case.random.integers(-2, 3, (count, size)) / 2
+        taps.append(Taps.of(shape[at], indices, weights))
+        matrices[at] = (matrices[at][indices.clip(0, shape[at] - 1)] * weights[..., None]).sum(0)
+    op = Resample(axis, tuple(taps))
+    y = x.apply(op)
+    dx = (op.gradient(case.normal(*y.shape), y, x)[0] + x).apply(ClipGradient(0, 1), x)
+    image, dy = case.arrays.values()
+    expected = [
+        np.einsum("nhwc,ih,jw,kc->nijk", image, *matrices[1:], optimize=True),
+        (np.einsum("nijk,ih,jw,kc->nhwc", dy, *matrices[1:], optimize=True) + image)
+        * (image > 0)
+        * (image < 1),
+    ]
+    assert assert_computes(case, [y, dx], expected) == ["Resample"] * 2
+    parts = decompose(case.tracer.finish([y.index, dx.index]))
+    for result, reference in zip(interpret(parts, [image, dy]), expected, strict=True):
+        assert_close(result, reference)
+
+
+@pytest.mark.parametrize("lengths", [(3, 16, 37), (1,) * 11, (2,) * 12, (600, 5)])
+def test_joining_and_splitting_channels(lengths):
+    case = fenced.Case(0)
+    first, *others = (case.normal(3, 7, length) for length in lengths)
+    joined = first.apply(Concat(2), *others)
+    case.check(joined, joined[..., 1:-1], joined[:, :, :2], joined[:, 2])

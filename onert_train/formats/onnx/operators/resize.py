@@ -15,7 +15,7 @@ from onert_train.formats.onnx.operators.registry import operator
 from onert_train.ir import Array
 from onert_train.ir.errors import ShapeError, UnsupportedError
 from onert_train.ops.composites.activations import select
-from onert_train.ops.composites.resize import nearest, resample
+from onert_train.ops.composites.resize import Taps, nearest, resample
 from onert_train.ops.value import Value
 
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
@@ -82,18 +82,19 @@ def _resized(
             sizes = [floor(scales[0] * size + 0.5) for size in given]
     is_image = x.rank in (3, 4)
     y, order = (channels_last(x), [0, *range(2, x.rank), 1]) if is_image else (x, list(range(x.rank)))
-    outside = np.zeros((1,) * x.rank, bool)
+    outside, taps = np.zeros((1,) * x.rank, bool), {}
     for at, (axis, size, scale) in enumerate(zip(map(order.index, axes), sizes, scales, strict=True)):
         bounds = region[at], region[len(axes) + at]
         if scale == 1 and bounds == (0, 1):
             continue
         x.tracer.reserve_table(size)
         sources = _sources(_coordinates(node), given[at], size, scale, bounds)
-        y = _sampled(node, y, axis, sources, scale)
+        taps[axis] = _taps(node, y, axis, sources, scale)
         if _coordinates(node) == _CROP:
             beyond = (sources < 0) | (sources > given[at] - 1)
             x.tracer.reserve_table(outside.size * size)
             outside = outside | beyond.reshape((-1, *(1,) * (x.rank - 1 - axis)))
+    y = resample(y, taps)
     if outside.any():
         y = select(y.tracer.constant(~outside), y, node.float("extrapolation_value", 0.0))
     return channels_first(y) if is_image else y
@@ -117,12 +118,12 @@ def _sources(mode: str, old: int, new: int, scale: float, bounds: tuple[float, f
     return shift + (at + 0.5) / scale - 0.5
 
 
-def _sampled(node: Node, x: Value, axis: int, sources: Array, scale: float) -> Value:
+def _taps(node: Node, x: Value, axis: int, sources: Array, scale: float) -> Taps:
     mode = choice(node, "mode", "nearest", "linear", "bilinear", "cubic")
     if mode == "nearest":
         older = "floor" if scale >= 1 else "ceil"
         rounding = choice(node, "nearest_mode", *_ROUNDINGS) if node.opset >= 11 else older
-        return nearest(x, axis, _ROUNDINGS[rounding](sources))
+        return nearest(x.shape[axis], _ROUNDINGS[rounding](sources))
     if not x.type.is_float:
         raise UnsupportedError(f"it interpolates between integers ({x.type}); only 'nearest' is supported")
     # Antialiasing widens the filter as much as the image shrinks.
@@ -139,7 +140,7 @@ def _sampled(node: Node, x: Value, axis: int, sources: Array, scale: float) -> V
     if node.int("exclude_outside", 0):
         weights = weights * ((indices >= 0) & (indices < x.shape[axis]))
     totals = weights.sum(0)
-    return resample(x, axis, indices, weights / np.where(totals, totals, 1))
+    return Taps.of(x.shape[axis], indices, weights / np.where(totals, totals, 1))
 
 
 def _cubic(d: Array, a: float) -> Array:

@@ -28,16 +28,19 @@ NEAREST = Options("ResizeNearestNeighborOptions", 74, align_corners="?", half_pi
 @operator("RESIZE_BILINEAR", BILINEAR)
 def resize_bilinear(options: Table, x: Value, size: Value) -> Value:
     y = x if x.type.is_float else x.astype(FLOAT32)
-    for axis, positions in _positions(options, x, size):
-        y = resize.linear(y, axis, positions - 0.5 * options["half_pixel_centers"])
+    shift = 0.5 * options["half_pixel_centers"]
+    y = resize.resample(
+        y, {axis: resize.linear(x.shape[axis], at - shift) for axis, at in _positions(options, x, size)}
+    )
     return y if x.type.is_float else (y + 0.5 * y.sign()).astype(x.dtype)
 
 
 @operator("RESIZE_NEAREST_NEIGHBOR", NEAREST)
 def resize_nearest_neighbor(options: Table, x: Value, size: Value) -> Value:
-    for axis, positions in _positions(options, x, size):
-        x = resize.nearest(x, axis, np.floor(positions + 0.5 * options["align_corners"]))
-    return x
+    shift, positions = 0.5 * options["align_corners"], _positions(options, x, size)
+    return resize.resample(
+        x, {axis: resize.nearest(x.shape[axis], np.floor(at + shift)) for axis, at in positions}
+    )
 
 
 def _positions(options: Table, x: Value, size: Value) -> Iterator[tuple[int, Array]]:
