@@ -32,10 +32,10 @@ class NativeContext(BackendContext):
         part.rewrite(fusion_rules(self.isa))
 
     def scratch_bytes(self, graph: Graph, operation: Operation) -> int:
+        threads = self.team.threads_for(operation.stage)
         if size := SCRATCH.get(type(operation.op)):
-            threads = self.team.threads_for(operation.stage)
             return size(operation.op, graph.types(operation.inputs), threads) * ELEMENT_BYTES
-        return bordered_size(graph, operation) * ELEMENT_BYTES
+        return bordered_size(graph, operation, self.isa, threads) * ELEMENT_BYTES
 
     def overwritable(self, graph: Graph, operation: Operation) -> Sequence[int]:
         if isinstance(operation.op, RoPE | BatchNormGradient | WithSlope):

@@ -7,11 +7,12 @@ from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
+from onert_train.backends.native import winograd
 from onert_train.backends.native.commands import Command, Site, Tensor, integers, lowers
 from onert_train.backends.native.fused import Fused
 from onert_train.backends.native.gemm import gemm, panel_width
+from onert_train.backends.native.library import Isa
 from onert_train.backends.native.sweeps import Sweep, backward, forward
-from onert_train.backends.native.winograd import Winograd
 from onert_train.ir import Graph, Op, Operation, Shape
 from onert_train.ir.types import round_up
 from onert_train.ops.convolution import Conv2D, Conv2DFilterGradient, Conv2DInputGradient
@@ -65,7 +66,7 @@ def _extent(sweeps: list[Sweep]) -> tuple[int, int]:
     return before, before + end
 
 
-def bordered_size(graph: Graph, operation: Operation) -> int:
+def bordered_size(graph: Graph, operation: Operation, isa: Isa, threads: int) -> int:
     """Counts the elements of scratch for an operation's image with a border, or for Winograd's planes."""
     op = operation.op
     if not isinstance(
@@ -77,8 +78,9 @@ def bordered_size(graph: Graph, operation: Operation) -> int:
     else:
         inputs, (output,) = graph.types(operation.inputs), graph.types(operation.outputs)
     shapes = tuple([x.shape for x in inputs])
-    plan = Winograd.of(op, shapes, output.shape)
-    return plan.scratch_size if plan else _padded_size(op, shapes, output.shape)
+    padded = _padded_size(op, shapes, output.shape)
+    plan = winograd.plan(op, shapes, output.shape, isa, threads, padded)
+    return plan.scratch_size if plan else padded
 
 
 @lru_cache(256)
@@ -87,9 +89,14 @@ def _padded_size(op: Op, inputs: tuple[Shape, ...], output: Shape) -> int:
     return 0 if shape == inputs[0] else prod(shape)
 
 
+def _winograd(op: Op, site: Site) -> winograd.Winograd | None:
+    shapes = tuple(site.shapes), site.out_shape
+    return winograd.plan(op, *shapes, site.isa, site.threads, _padded_size(op, *shapes))
+
+
 @lowers(Conv2D)
 def convolve(op: Conv2D, site: Site) -> Iterator[Command]:
-    if plan := Winograd.of(op, site.shapes, site.out_shape):
+    if plan := _winograd(op, site):
         yield from plan.commands(site)
         return
     bordered = Bordered.of(op, site.shapes, site.out_shape)
@@ -114,7 +121,7 @@ def convolve(op: Conv2D, site: Site) -> Iterator[Command]:
 
 @lowers(Conv2DInputGradient)
 def input_gradient(op: Conv2DInputGradient, site: Site) -> Iterator[Command]:
-    if plan := Winograd.of(op, site.shapes, site.out_shape):
+    if plan := _winograd(op, site):
         yield from plan.commands(site)
         return
     bordered = Bordered.of(op, site.shapes, site.out_shape)
@@ -146,6 +153,9 @@ def input_gradient(op: Conv2DInputGradient, site: Site) -> Iterator[Command]:
 
 @lowers(Conv2DFilterGradient)
 def filter_gradient(op: Conv2DFilterGradient, site: Site) -> Iterator[Command]:
+    if plan := _winograd(op, site):
+        yield from plan.commands(site)
+        return
     bordered = Bordered.of(op, site.shapes, site.out_shape)
     (y,), (x,), (image, row, pixel) = bordered.ys, bordered.xs, bordered.strides
     images, height, width, channels = site.shapes[1]

@@ -83,18 +83,6 @@ class LatePack(Pack):
     earliest_stage = Stage.BODY
 
 
-@dataclass(frozen=True)
-class WinogradFilter(Op):
-    """Turns a 3x3 filter into 16 planes of panels, for a convolution or its input gradient."""
-
-    backward: bool
-    width: int
-
-    def infer(self, w: TensorType) -> TensorType:
-        columns, depth = (w.shape[3], w.shape[0]) if self.backward else (w.shape[0], w.shape[3])
-        return w.with_shape((16, ceil_div(columns, self.width), depth, self.width))
-
-
 class CheckedSumReplicas(SumReplicas):
     """SumReplicas, then CheckFinite."""
 

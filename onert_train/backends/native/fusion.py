@@ -12,15 +12,12 @@ from onert_train.backends.native.fused import (
     CheckedSumReplicas,
     Fused,
     LatePack,
-    Pack,
-    WinogradFilter,
 )
-from onert_train.backends.native.gemm import CACHED_SIZE, ROWS_FOR_LATE_PACKING, packing, panel_width
+from onert_train.backends.native.gemm import CACHED_SIZE, ROWS_FOR_LATE_PACKING, packing
 from onert_train.backends.native.library import Isa
 from onert_train.backends.native.output_layer import fuse_loss_decoding
 from onert_train.backends.native.patterns import PATTERNS
 from onert_train.backends.native.stored import fuse_decoding, with_decoding
-from onert_train.backends.native.winograd import Winograd
 from onert_train.ir import Graph, Op, Operation, TensorType
 from onert_train.ops import convolution, pooling
 from onert_train.ops.composites.batch_norm import BatchNormalize
@@ -89,8 +86,8 @@ def _fuse_post_ops(isa: Isa, rewriter: Rewriter, match: Match) -> Operation | No
     members, features, extras = _post_ops(rewriter, head, natural)
     head = with_decoding(graph, head)
     types, inputs = graph.types(head.inputs), list(head.inputs)
-    if pack := _packing(head.op, types, natural, isa):
-        if isinstance(pack, Pack) and _should_pack_lazily(graph, head, isa):
+    if pack := packing(head.op, types, isa):
+        if _should_pack_lazily(graph, head, isa):
             pack = LatePack(pack.groups, pack.width)
         inputs[1] = rewriter.value(inputs[1]).apply(pack).index
     elif (multiplier := _multiplier(head.op, types)) > 1:
@@ -107,12 +104,6 @@ def _fuse_post_ops(isa: Isa, rewriter: Rewriter, match: Match) -> Operation | No
     rewriter.absorb(members)
     op = kind(head.op, types, natural, graph.operands[last.outputs[0]].type, pack is not None, **features)
     return head._replace(op=op, inputs=(*inputs, *extras), outputs=last.outputs)
-
-
-def _packing(op: Op, inputs: tuple[TensorType, ...], output: TensorType, isa: Isa) -> Op | None:
-    if plan := Winograd.of(op, [x.shape for x in inputs], output.shape):
-        return WinogradFilter(plan.backward, panel_width(output.shape[3], isa))
-    return packing(op, inputs, isa)
 
 
 def _should_pack_lazily(graph: Graph, head: Operation, isa: Isa) -> bool:

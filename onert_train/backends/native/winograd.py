@@ -1,111 +1,189 @@
-"""Lowers 3x3 convolutions and their input gradients to Winograd's F(2x2, 3x3), a band at a time."""
+"""Plans and lowers the three passes of a convolution by Winograd's method, where it is faster than a GEMM."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import product
 from math import prod
 from typing import NamedTuple
 
-from onert_train.backends.native.commands import Command, Site, integers, lowers, reals
-from onert_train.backends.native.fused import UNFUSED, WinogradFilter
-from onert_train.backends.native.gemm import gemm, panel_width
+from onert_train.backends.native.commands import Command, Site, integers, loop
+from onert_train.backends.native.gemm import panel_width
+from onert_train.backends.native.library import Isa
+from onert_train.backends.native.loops import NO_PARAMETERS
 from onert_train.ir import Op, Shape
 from onert_train.ir.types import ceil_div, round_up
-from onert_train.ops.convolution import Conv2D, Conv2DInputGradient
+from onert_train.ops.convolution import Conv2D, Conv2DFilterGradient, Conv2DInputGradient
 
-PLANES = 16
-# With fewer channels the transforms cost what is saved, and with fewer patches the larger filters do.
-MIN_CHANNELS = 32
-MIN_PATCHES = 16
-# The planes of a filter take 16/9 of its memory, for each of the two passes.
-MAX_CHANNEL_PAIRS = 256 * 256
-# In floats: the planes of a band stay in a small L2 cache.
-BAND_SIZE = 49152
-MIN_BAND, TILE_ROWS = 48, 6
-# Keeps the planes out of each other's sets in the cache.
-PLANE_GAP = 16
+# These follow winograd.h.
+POINTS, PLANES, TILE_ROWS = 6, 36, 6
+SIZES = ((3, 3), (5, 5))
+CACHE_LINE = 16
+# The tiles in a band, and the depth of a block.
+BANDS, BLOCK_DEPTHS = (6, 12, 24, 54), (16, 32, 64)
+# In floats: the most that a thread's planes may take, unless the filter is larger, and on a small device.
+MAX_PART_SIZE, SMALL_SCRATCH = 196608, 49152
+# Cycles to take a vector of a tile or of a filter to its planes, and back.
+TILE_CYCLES, FILTER_CYCLES = (160, 230), (90, 150)
+# Starting and ending a tile of products costs as much as this many steps of its depth.
+TILE_STEPS = 5
+DIRECT_EFFICIENCY = 0.9
+# What the largest planes cost by crowding the cache.
+SIZE_PENALTY = 0.1
+# With fewer, the transforms work on mostly empty vectors.
+MIN_CHANNELS = 8
+
+
+class Problem(NamedTuple):
+    """A pass in the kernel's terms. The first image has `depth` channels, and the second has `columns`."""
+
+    op: Conv2D | Conv2DInputGradient | Conv2DFilterGradient
+    first: Shape
+    second: Shape
+
+    @property
+    def is_filter_gradient(self) -> bool:
+        return isinstance(self.op, Conv2DFilterGradient)
+
+    @property
+    def size(self) -> int:
+        return self.op.window.size[0]
+
+    @property
+    def depth(self) -> int:
+        return self.first[3]
+
+    @property
+    def columns(self) -> int:
+        return self.second[3]
+
+    @property
+    def filter_size(self) -> int:
+        return self.size**2 * self.depth * self.columns
+
+    @property
+    def tiled(self) -> Shape:
+        """Returns the image that the tiles cover without overlap."""
+        return self.first if self.is_filter_gradient else self.second
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        images, height, width, _ = self.tiled
+        side = POINTS + 1 - self.size
+        return images, ceil_div(height, side), ceil_div(width, side)
 
 
 class Winograd(NamedTuple):
-    backward: bool
-    origin: tuple[int, int]  # Of the first patch in the image.
-    image: Shape
-    output: Shape
-
-    @staticmethod
-    def of(op: Op, inputs: Sequence[Shape], output: Shape) -> Winograd | None:
-        """Returns the plan for `op`, if the method applies and pays."""
-        if not isinstance(op, Conv2D | Conv2DInputGradient):
-            return None
-        window, backward = op.window, isinstance(op, Conv2DInputGradient)
-        if (op.groups, window.size, window.stride, window.dilation) != (1, (3, 3), (1, 1), (1, 1)):
-            return None
-        (top, _), (left, _) = window.padding
-        plan = Winograd(backward, (top - 2, left - 2) if backward else (-top, -left), inputs[0], output)
-        channels = inputs[0][3], output[3]
-        if min(channels) < MIN_CHANNELS or prod(channels) > MAX_CHANNEL_PAIRS:
-            return None
-        # Patches that hang over the edge waste their work.
-        return plan if MIN_PATCHES <= plan.patches <= prod(output[:3]) // 3 else None
+    problem: Problem
+    band: int
+    block_depth: int
+    width: int
+    keeps: bool  # Whether the whole filter's planes stay from one band to the next.
+    tile_parts: int
+    column_parts: int
 
     @property
-    def grid(self) -> tuple[int, int]:
-        return (self.output[1] + 1) // 2, (self.output[2] + 1) // 2
+    def own_columns(self) -> int:
+        return ceil_div(self.problem.columns, self.width * self.column_parts) * self.width
 
     @property
-    def patches(self) -> int:
-        return self.output[0] * prod(self.grid)
+    def planes(self) -> tuple[int, int, int]:
+        """Returns the floats in a plane of each kind: an odd number of lines, to spread them over the cache."""
+        rows = round_up(self.band, 2)
+        sizes = rows * self.block_depth, rows * self.width, self.block_depth * self.width
+        deep, panel, taps = ((ceil_div(size, CACHE_LINE) | 1) * CACHE_LINE for size in sizes)
+        return deep, panel, taps
 
     @property
-    def band(self) -> int:
-        wanted = max(BAND_SIZE // (PLANES * (self.image[3] + self.output[3])), MIN_BAND)
-        bands = max(self.patches // wanted, 1)
-        return min(ceil_div(self.patches, bands * TILE_ROWS) * TILE_ROWS, self.patches)
+    def part_size(self) -> int:
+        (deep, panel, taps), blocks = self.planes, ceil_div(self.problem.depth, self.block_depth)
+        kept = blocks * self.own_columns // self.width if self.keeps else 1
+        return PLANES * (blocks * deep + panel + kept * taps)
 
     @property
-    def planes(self) -> tuple[int, int]:
-        """Returns the floats in a plane of the image, and in one of the output."""
-        return self.band * self.image[3] + PLANE_GAP, self.band * self.output[3] + PLANE_GAP
+    def partials(self) -> range:
+        """Returns where the later parts' gradients of the filter lie in the scratch."""
+        start, size = self.tile_parts * self.column_parts * self.part_size, self.problem.filter_size
+        return range(start, start + (self.tile_parts - 1) * size * self.problem.is_filter_gradient, size)
 
     @property
     def scratch_size(self) -> int:
-        return PLANES * sum(self.planes)
+        return self.partials.stop
+
+    def cycles(self, lanes: int) -> float:
+        """Estimates the time of the busiest thread, at two multiply-adds of a vector each cycle."""
+        problem, backward = self.problem, self.problem.is_filter_gradient
+        tiles = ceil_div(prod(problem.grid), self.tile_parts)
+        bands, vectors = ceil_div(tiles, self.band), ceil_div(min(self.own_columns, problem.columns), lanes)
+        steps = self.band if backward else min(self.block_depth, problem.depth)
+        products = PLANES * (tiles + (bands if self.keeps else 0) + tiles % 2) / 2 * (1 + TILE_STEPS / steps)
+        taps = FILTER_CYCLES[backward] * (1 if self.keeps else bands) + 9 * len(self.partials)
+        images = TILE_CYCLES[0] * ceil_div(problem.depth, lanes) + TILE_CYCLES[not backward] * vectors
+        return (products + taps) * problem.depth * vectors + tiles * images
 
     def commands(self, site: Site) -> Iterator[Command]:
         assert site.scratch is not None
-        inputs, outputs, (plane, out_plane) = self.image[3], self.output[3], self.planes
-        width = panel_width(outputs, site.isa)
-        factors, results = (site.scratch, 0), (site.scratch, PLANES * plane)
-        plain = site._replace(
-            outputs=[site.scratch],
-            bias=None,
-            addend=None,
-            mask=None,
-            keep=None,
-            post_ops=reals(*UNFUSED, *UNFUSED),
-        )
-        for first in range(0, self.patches, self.band):
-            count = min(self.band, self.patches - first)
-            band = (*self.grid, first, count)
-            reading = site.post_ops + integers(*self.image[1:], *self.origin, *band, plane)
-            writing = site.post_ops + integers(*self.output[1:], 0, 0, *band, out_plane)
-            loops = (
-                [(PLANES, out_plane, plane, round_up(outputs, width) * inputs)],
-                [(count, outputs, inputs, 0)],
-                [(outputs, 1, 0, 0)],
-                [(inputs, 0, 1, 0)],
-            )
-            yield Command("winograd_input", [factors, (site.inputs[0], 0)], reading, PLANES * count * inputs)
-            yield gemm(plain, factors, (site.inputs[1], 0), loops, at=results[1])
-            yield Command("winograd_output", site.with_post_ops(results), writing, PLANES * count * outputs)
+        problem, (a, b) = self.problem, site.whole_inputs()
+        size, depth, columns = problem.size, problem.depth, problem.columns
+        (top, _), (left, _) = problem.op.window.padding
+        if isinstance(problem.op, Conv2D):
+            kernel, origins = "winograd", [(-top, -left), (0, 0)]
+            taps = self.width, depth * self.width, size**2 * depth * self.width  # As `Pack` left them.
+        elif isinstance(problem.op, Conv2DInputGradient):
+            kernel, origins = "winograd", [(top + 1 - size, left + 1 - size), (0, 0)]
+            taps, b = (size**2 * columns, -columns, self.width), (b[0], (size**2 - 1) * columns)
+        else:
+            kernel, origins = "winograd_filter_gradient", [(0, 0), (-top, -left)]
+            taps, a, b = (size**2 * columns, columns, self.width), b, a
+        words: list[int] = []
+        for shape, origin in zip((problem.first, problem.second), origins, strict=True):
+            words += *shape[1:3], prod(shape[1:]), prod(shape[2:]), shape[3], *origin
+        words += size, *problem.grid[1:], prod(problem.grid), depth, columns, *taps
+        parameters = site.post_ops + integers(*words, *self[1:], *self.planes, self.part_size)
+        work = PLANES * prod(problem.grid) * (depth + columns)
+        yield Command(kernel, [(site.scratch, 0), *site.with_post_ops(a, b)], parameters, work, writes=2)
+        total, dense = (site.out, 0), NO_PARAMETERS + loop([(problem.filter_size, 1, 1, 1)])
+        for start in self.partials:
+            yield Command("add", [total, total, (site.scratch, start)], dense, problem.filter_size)
 
 
-@lowers(WinogradFilter)
-def transform_filter(op: WinogradFilter, site: Site) -> Iterator[Command]:
-    outputs, _, _, inputs = site.shapes[0]
-    if op.backward:
-        start, parameters = 8 * inputs, integers(inputs, outputs, op.width, 1, 9 * inputs, -inputs)
-    else:
-        start, parameters = 0, integers(outputs, inputs, op.width, 9 * inputs, 1, inputs)
-    tensors = [(site.out, 0), (site.inputs[0], start)]
-    yield Command("winograd_filter", tensors, parameters, 4 * prod(site.out_shape))
+def _plans(problem: Problem, isa: Isa, threads: int) -> Iterator[Winograd]:
+    tiles, width = prod(problem.grid), panel_width(problem.columns, isa)
+    for sharing in range(1, min(threads, ceil_div(problem.columns, width)) + 1):
+        tile_parts = min(threads // sharing, tiles)
+        own = ceil_div(tiles, tile_parts)
+        for band, depth in product(BANDS, BLOCK_DEPTHS):
+            blocks = ceil_div(problem.depth, depth)
+            depth = round_up(ceil_div(problem.depth, blocks), isa.lanes)
+            band = min(round_up(ceil_div(own, ceil_div(own, band)), TILE_ROWS), own)
+            for keeps in {False, band < own}:
+                yield Winograd(problem, band, depth, width, keeps, tile_parts, sharing)
+
+
+@lru_cache(256)
+def plan(
+    op: Op, inputs: tuple[Shape, ...], output: Shape, isa: Isa, threads: int, direct_scratch: int
+) -> Winograd | None:
+    """Returns the fastest plan for `op`, if the method applies and pays."""
+    assert isinstance(op, Conv2D | Conv2DInputGradient | Conv2DFilterGradient)
+    window = op.window
+    if (op.groups, window.stride, window.dilation) != (1, (1, 1), (1, 1)) or window.size not in SIZES:
+        return None
+    problem = Problem(op, *(inputs[::-1] if isinstance(op, Conv2DFilterGradient) else (inputs[0], output)))
+    if min(problem.depth, problem.columns) < MIN_CHANNELS or not prod(problem.first) * prod(problem.second):
+        return None
+
+    def fits(each: Winograd) -> bool:
+        if isa.has_small_stack:
+            return each.scratch_size <= min(direct_scratch, SMALL_SCRATCH)
+        return each.part_size <= max(MAX_PART_SIZE, 2 * problem.filter_size)
+
+    def cost(each: Winograd) -> float:
+        return each.cycles(isa.lanes) * (1 + SIZE_PENALTY * min(each.part_size / MAX_PART_SIZE, 1))
+
+    best = min(filter(fits, _plans(problem, isa, threads)), key=cost, default=None)
+    products = (
+        prod(problem.tiled[:3]) * problem.size**2 * problem.depth * ceil_div(problem.columns, isa.lanes)
+    )
+    return best if best and cost(best) < products / 2 / threads / DIRECT_EFFICIENCY else None

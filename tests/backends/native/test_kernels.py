@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from onert_train.backends.native import program, winograd
-from onert_train.backends.native.fused import Pack, WinogradFilter
+from onert_train.backends.native import program
+from onert_train.backends.native.fused import Pack
 from onert_train.ops import convolution, elementwise, movement, pooling, reduction, step
 from onert_train.ops.matmul import MatMul
 from onert_train.ops.window import Window
@@ -71,20 +71,8 @@ def test_convolution(seed):
     x = case.normal(case.integer(1, 3), *image, inputs * groups)
     w = case.normal(outputs * groups, *window.size, inputs)
     operations = case.check(*three_passes(case, convolution.Conv2D(window, groups), x, w))
-    passes = [each for each in operations if not isinstance(each.op, Pack | WinogradFilter)]
+    passes = [each for each in operations if not isinstance(each.op, Pack)]
     assert len(passes) == 3
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_winograd_convolution(seed, monkeypatch):
-    case = Case(seed)
-    monkeypatch.setattr(winograd, "BAND_SIZE", case.pick(1, winograd.BAND_SIZE))
-    padding = tuple((case.integer(0, 2), case.integer(0, 2)) for _ in "yx")
-    inputs, outputs = case.pick(32, 35, 72), case.pick(32, 35, 72)
-    x = case.normal(case.integer(1, 2), case.integer(16, 19), case.integer(16, 21), inputs)
-    op = convolution.Conv2D(Window((3, 3))._replace(padding=padding), 1)
-    operations = case.check(*three_passes(case, op, x, case.normal(outputs, 3, 3, inputs)))
-    assert sum(isinstance(each.op, WinogradFilter) for each in operations) == 2
 
 
 @seeds

@@ -12,7 +12,7 @@
 /* clang-format off */
 #define OT_KERNELS(X) \
   X(gemm) X(pack) X(pad_image) X(depthwise) X(depthwise_filter_gradient) \
-  X(winograd_input) X(winograd_output) X(winograd_filter) \
+  X(winograd) X(winograd_filter_gradient) \
   X(moment_parts) X(gradient_parts) X(join_parts) X(batch_norm) X(batch_norm_gradient) \
   X(resample) X(concat) \
   X(max_pool) X(max_pool_gradient) X(average_pool) X(average_pool_gradient) \

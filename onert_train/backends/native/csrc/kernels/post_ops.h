@@ -42,3 +42,14 @@ INLINE void store_with_post_ops(const struct post_ops *f, vf32 v, isize at, isiz
   if (f->mask) v = masked(f, v, at, n);
   store_first(f->out + at, v, n);
 }
+
+/* The same for a whole vector of each of up to four pixels, which share the tests. */
+INLINE void store_pixels_with_post_ops(const struct post_ops *f, const vf32 *pixels, isize at, isize step,
+                                       isize channel, const int count) {
+  vf32 v[4], bias = f->bias ? load(f->bias + channel) : splat(0);
+  UNROLL for (int i = 0; i < count; i++) v[i] = pixels[i] + bias;
+  if (f->addend) UNROLL for (int i = 0; i < count; i++) v[i] += load(f->addend + at + i * step);
+  if (f->clips) UNROLL for (int i = 0; i < count; i++) v[i] = clamp(v[i], f->low, f->high);
+  if (f->mask) UNROLL for (int i = 0; i < count; i++) v[i] = masked(f, v[i], at + i * step, LANES);
+  UNROLL for (int i = 0; i < count; i++) store(f->out + at + i * step, v[i]);
+}

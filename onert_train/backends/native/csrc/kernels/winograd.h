@@ -1,116 +1,371 @@
-/* The transforms of Winograd's F(2x2, 3x3). A patch of 4x4 pixels and a filter each become 16 planes, the
- * product kernel multiplies plane by plane, and the 16 results become 2x2 pixels of the output. */
+/* The three passes of a convolution by Winograd's method. Each thread takes a band of tiles at a time through
+ * the transforms and the products, in planes of its own:
+ *
+ *   deep [tile, depth]     the first image, in blocks of the depth
+ *   panel [tile, column]   the second image, a panel of columns at a time
+ *   taps [depth, column]   the filter, a block of a panel at a time, or all of it if it is kept between bands
+ *
+ * A convolution is panel = deep taps, and the gradient of its filter is taps = transposed(deep) panel. */
 #pragma once
-#include "gemm.h"
+#include "post_ops.h"
+#include "winograd_tiles.h"
 
-struct patch_parameters {
-  struct post_op_parameters post_ops;
-  int64_t height, width, channels; /* Of the image that is read or written. */
-  int64_t top, left;               /* Where its first patch starts. */
-  int64_t down, across;            /* Patches in an image. */
-  int64_t first, count;            /* The band of patches that the planes hold. */
-  int64_t plane;                   /* In floats. */
+enum { PRODUCT_ROWS = 6, ROWS_AHEAD = 4 };
+
+struct tiled_image {
+  int64_t height, width, image_step, row_step, pixel_step;
+  int64_t top, left; /* Where its first tile starts. */
 };
 
-/* The offsets of a patch's `side` x `side` pixels, and -1 for those outside the image. */
-INLINE void find_pixels(const struct patch_parameters *p, isize patch, const int side, isize at[4][4]) {
-  isize row = (p->first + patch) / p->across, image = row / p->down;
-  isize y = p->top + row % p->down * 2, x = p->left + (p->first + patch) % p->across * 2;
-  UNROLL for (int i = 0; i < side; i++) UNROLL for (int j = 0; j < side; j++) {
-    bool inside = (size_t)(y + i) < (size_t)p->height && (size_t)(x + j) < (size_t)p->width;
-    at[i][j] = inside ? ((image * p->height + y + i) * p->width + x + j) * p->channels : -1;
+struct winograd_parameters {
+  struct post_op_parameters post_ops;
+  struct tiled_image first, second;
+  int64_t size, down, across, tiles; /* The filter's side; the tiles in an image, and in all. */
+  int64_t depth, columns;
+  int64_t depth_step, tap_step, panel_step; /* In the filter. */
+  int64_t band, block_depth, width, keeps, tile_parts, column_parts;
+  int64_t deep_plane, panel_plane, taps_plane, part_size; /* In floats. */
+};
+
+/* One part's view of the pass, at a band and a panel. */
+struct winograd {
+  const struct winograd_parameters *p;
+  float *deep, *panel, *taps;
+  struct range own_tiles, own_columns;
+  isize tile, tiles, column, columns;
+};
+
+struct tile_cursor {
+  isize image, y, x;
+};
+
+INLINE struct tile_cursor first_tile(const struct winograd *s) {
+  isize row = s->tile / s->p->across;
+  return (struct tile_cursor){row / s->p->down, row % s->p->down, s->tile % s->p->across};
+}
+
+/* Where a tile starts, which may be outside the image. */
+struct corner {
+  isize image_at, y, x;
+};
+
+INLINE struct corner next_tile(const struct winograd_parameters *p, const struct tiled_image *image,
+                               struct tile_cursor *cursor) {
+  isize side = POINTS + 1 - p->size;
+  struct corner corner = {cursor->image * image->image_step, image->top + cursor->y * side, image->left + cursor->x * side};
+  if (++cursor->x == p->across) {
+    cursor->x = 0;
+    if (++cursor->y == p->down) cursor->y = 0, cursor->image++;
+  }
+  return corner;
+}
+
+/* Copies the last, partial vector of each pixel, which spares a second form of each transform. */
+NOINLINE void gather_tile(float *to, const f32 *row, isize row_step, isize rows, const isize *columns, isize size, isize n) {
+  for (isize i = 0; i < rows; i++) {
+    for (isize j = 0; j < size; j++) store(to + (i * POINTS + j) * LANES, load_first(row + i * row_step + columns[j], n));
   }
 }
 
-INLINE vf32 spread_pixels(vf32 a, vf32 b, vf32 c, vf32 d, const int i) {
-  return i == 0 ? a - c : i == 1 ? b + c : i == 2 ? c - b : b - d;
+INLINE void channels_to_planes(float *to, isize plane, const f32 *row, struct tile_pixels tile, isize channels,
+                               const int size) {
+  _Alignas(64) float gathered[PLANES * LANES];
+  for (isize c = 0; c < channels; c += LANES, row += LANES) {
+    if (__builtin_expect(channels - c < LANES, 0)) {
+      isize columns[POINTS];
+      UNROLL for (int j = 0; j < size; j++) columns[j] = tile.columns[j], tile.columns[j] = j * LANES;
+      gather_tile(gathered, row, tile.row_step, lesser(tile.end_row, size) - tile.first_row, columns, size, channels - c);
+      row = gathered, tile.row_step = POINTS * LANES;
+    }
+    to_planes(to + c, plane, row, &tile, size);
+  }
 }
 
-INLINE vf32 spread_taps(vf32 a, vf32 b, vf32 c, const int i) {
-  return i == 0 ? a : i == 1 ? (a + c + b) * 0.5f : i == 2 ? (a + c - b) * 0.5f : c;
+INLINE void tiles_to_planes(const struct winograd *s, float *to, isize plane, isize pitch, const f32 *image,
+                            const struct tiled_image *layout, isize channels, const int size) {
+  struct tile_cursor cursor = first_tile(s);
+  for (isize i = 0; i < s->tiles; i++) {
+    const struct corner corner = next_tile(s->p, layout, &cursor);
+    struct tile_pixels tile;
+    tile.first_row = greater(-corner.y, 0), tile.end_row = layout->height - corner.y, tile.row_step = layout->row_step;
+    UNROLL for (int j = 0; j < size; j++) {
+      bool inside = (size_t)(corner.x + j) < (size_t)layout->width;
+      tile.columns[j] = inside ? (corner.x + j) * layout->pixel_step : 0;
+      tile.masks[j] = (vi32){0} - (int)inside;
+    }
+    const f32 *row = image + corner.image_at + lesser(greater(corner.y, 0), layout->height - 1) * layout->row_step;
+    channels_to_planes(to + i * pitch, plane, row, tile, channels, size);
+  }
 }
 
-INLINE vf32 collect(const vf32 m[4], const int i) { return i == 0 ? m[0] + m[1] + m[2] : m[1] - m[2] - m[3]; }
+NOINLINE void transform_band(const struct winograd *s, float *to, isize plane, isize pitch, const f32 *image,
+                             const struct tiled_image *layout, isize channels, isize size) {
+  switch (size) {
+    case 2: tiles_to_planes(s, to, plane, pitch, image, layout, channels, 2); break;
+    case 4: tiles_to_planes(s, to, plane, pitch, image, layout, channels, 4); break;
+    default: tiles_to_planes(s, to, plane, pitch, image, layout, channels, POINTS);
+  }
+}
 
-static void winograd_input_kernel(const struct call *call) {
-  const struct patch_parameters *p = call->parameters;
-  const f32 *image = call->tensors[A];
-  const isize plane = p->plane;
-  struct range own = share(call, p->count, 4);
-  for (isize patch = own.first; patch < own.end; patch++) {
-    isize at[4][4];
-    find_pixels(p, patch, 4, at);
-    float *out = call->tensors[OUT] + patch * p->channels;
-    FOR_VECTORS(c, n, 0, p->channels, {
-      vf32 t[4][4];
-      UNROLL for (int i = 0; i < 4; i++) {
-        vf32 d[4];
-        UNROLL for (int j = 0; j < 4; j++) {
-          d[j] = at[i][j] < 0 ? splat(0) : load_first(image + at[i][j] + c, n);
+INLINE float *deep_block(const struct winograd *s, isize k) {
+  return s->deep + k / s->p->block_depth * PLANES * s->p->deep_plane;
+}
+
+INLINE float *taps_block(const struct winograd *s, isize k) {
+  const struct winograd_parameters *p = s->p;
+  isize panel = (s->column - s->own_columns.first) / p->width;
+  isize block = panel * divide_up(p->depth, p->block_depth) + k / p->block_depth;
+  return s->taps + (p->keeps ? block * PLANES * p->taps_plane : 0);
+}
+
+static void transform_deep(const struct winograd *s, const f32 *image, isize size) {
+  const struct winograd_parameters *p = s->p;
+  for (isize k = 0; k < p->depth; k += p->block_depth) {
+    transform_band(s, deep_block(s, k), p->deep_plane, p->block_depth, image + k, &p->first,
+                   lesser(p->block_depth, p->depth - k), size);
+  }
+}
+
+/* A large filter comes from memory, in pieces too small for the hardware to foresee. */
+INLINE void prefetch_taps(const struct winograd *s, const f32 *w, const int size) {
+  for (isize c = 0; c < s->columns; c += CACHE_LINE) {
+    uintptr_t tap = (uintptr_t)w + (uintptr_t)(ROWS_AHEAD * s->p->depth_step + c) * sizeof *w;
+    UNROLL for (int i = 0; i < size * size; i++) {
+      __builtin_prefetch((void *)tap);
+      ADVANCE(tap, (uintptr_t)s->p->tap_step * sizeof *w);
+    }
+  }
+}
+
+INLINE void filter_to_planes(const struct winograd *s, const f32 *w, isize k, isize depth, const int size) {
+  const struct winograd_parameters *p = s->p;
+  struct tile_pixels tile = {.end_row = size, .row_step = size * p->tap_step};
+  UNROLL for (int j = 0; j < size; j++) tile.columns[j] = j * p->tap_step, tile.masks[j] = ~(vi32){0};
+  float *to = taps_block(s, k);
+  w += s->column / p->width * p->panel_step + k * p->depth_step;
+  for (isize i = 0; i < depth; i++) {
+    prefetch_taps(s, w + i * p->depth_step, size);
+    channels_to_planes(to + i * p->width, p->taps_plane, w + i * p->depth_step, tile, s->columns, size);
+  }
+}
+
+NOINLINE void transform_filter(const struct winograd *s, const f32 *w, isize k, isize depth) {
+  if (s->p->size == 3) {
+    filter_to_planes(s, w, k, depth, 3);
+  } else {
+    filter_to_planes(s, w, k, depth, 5);
+  }
+}
+
+/* out = a b, or out += a b, in each plane. The rows of b and of out are `pitch` apart. */
+struct products {
+  float *out;
+  const f32 *a, *b;
+  isize out_plane, a_plane, b_plane;
+  isize rows, depth, a_row_step, a_depth_step, pitch;
+  bool adds;
+};
+
+INLINE void product_tile(const struct products *m, float *out, const f32 *a, const f32 *b, const int rows,
+                         const int vectors) {
+  const isize row_step = m->a_row_step, depth_step = m->a_depth_step, pitch = m->pitch;
+  vf32 sums[PRODUCT_ROWS][TILE_VECTORS];
+  UNROLL for (int i = 0; i < rows; i++) UNROLL for (int j = 0; j < vectors; j++) sums[i][j] = splat(0);
+  const f32 *end = b + m->depth * pitch;
+  do {
+    vf32 row[TILE_VECTORS];
+    UNROLL for (int j = 0; j < vectors; j++) row[j] = load(b + j * LANES);
+    UNROLL for (int i = 0; i < rows; i++) UNROLL for (int j = 0; j < vectors; j++) {
+      sums[i][j] += a[i * row_step] * row[j];
+    }
+    a += depth_step, b += pitch;
+  } while (b != end);
+  const bool adds = m->adds;
+  UNROLL for (int i = 0; i < rows; i++) {
+    UNROLL for (int j = 0; j < vectors; j++) {
+      store(out + j * LANES, adds ? load(out + j * LANES) + sums[i][j] : sums[i][j]);
+    }
+    ADVANCE(out, pitch);
+  }
+}
+
+/* Rows go in pairs, and the planes have room for the spare one. */
+INLINE void product_tiles(const struct products *m, const int vectors) {
+  for (isize plane = 0; plane < PLANES; plane++) {
+    float *out = m->out + plane * m->out_plane;
+    const f32 *a = m->a + plane * m->a_plane, *b = m->b + plane * m->b_plane;
+    isize left = m->rows + m->rows % 2;
+    for (; (PRODUCT_ROWS + 1) * vectors < REGISTERS && left >= PRODUCT_ROWS && left != 8; left -= PRODUCT_ROWS) {
+      product_tile(m, out, a, b, PRODUCT_ROWS, vectors);
+      out += PRODUCT_ROWS * m->pitch, a += PRODUCT_ROWS * m->a_row_step;
+    }
+    for (; left >= 4; left -= 4) {
+      product_tile(m, out, a, b, 4, vectors);
+      out += 4 * m->pitch, a += 4 * m->a_row_step;
+    }
+    if (left) product_tile(m, out, a, b, 2, vectors);
+  }
+}
+
+NOINLINE void multiply_planes(struct products m, isize columns) {
+  switch (divide_up(columns, LANES)) {
+    case 1: product_tiles(&m, 1); break;
+    case 2: product_tiles(&m, 2); break;
+    case 3: product_tiles(&m, 3); break;
+    default: product_tiles(&m, TILE_VECTORS);
+  }
+}
+
+/* Zeroes the pixels whose channels are all within rounding of zero, as where a window holds only zeros: a ReLU
+ * would pass a gradient there. Returns whether there were any. */
+INLINE bool silence(vf32 *pixels, vf32 noise, const int count) {
+  vi32 bits = {0};
+  UNROLL for (int i = 0; i < count; i++) bits |= (pixels[i] * pixels[i] <= noise) & 1 << i;
+  int quiet = -1;
+  UNROLL for (int lane = 0; lane < LANES; lane++) quiet &= bits[lane];
+  for (int i = 0; quiet >> i; i++) {
+    if (quiet >> i & 1) pixels[i] = splat(0);
+  }
+  return quiet;
+}
+
+INLINE void planes_to_image(const struct winograd *s, const struct post_ops *given, const int side) {
+  const struct winograd_parameters *p = s->p;
+  const struct post_ops f = *given;
+  const isize row_step = p->second.row_step, pixel_step = p->second.pixel_step;
+  struct tile_cursor cursor = first_tile(s);
+  for (isize t = 0; t < s->tiles; t++) {
+    const struct corner corner = next_tile(p, &p->second, &cursor);
+    const isize rows = lesser(side, p->second.height - corner.y), columns = lesser(side, p->second.width - corner.x);
+    bool may_be_quiet = true;
+    for (isize c = 0; c < s->columns; c += LANES) {
+      const f32 *from = s->panel + t * p->width + c;
+      vf32 pixels[4 * 4];
+      from_planes(pixels, from, p->panel_plane, side);
+      if (may_be_quiet) may_be_quiet = silence(pixels, squared_noise(from, p->panel_plane), side * side);
+      isize channel = s->column + c, n = s->columns - c;
+      isize at = corner.image_at + corner.y * row_step + corner.x * pixel_step + channel;
+      for (isize i = 0; i < rows; i++, at += row_step) {
+        if (columns == side && n >= LANES) {
+          store_pixels_with_post_ops(&f, pixels + i * side, at, pixel_step, channel, side);
+          continue;
         }
-        UNROLL for (int j = 0; j < 4; j++) t[i][j] = spread_pixels(d[0], d[1], d[2], d[3], j);
+        for (isize j = 0; j < columns; j++) store_with_post_ops(&f, pixels[i * side + j], at + j * pixel_step, channel, n);
       }
-      UNROLL for (int j = 0; j < 4; j++) UNROLL for (int i = 0; i < 4; i++) {
-        store_first(out + (4 * i + j) * plane + c, spread_pixels(t[0][j], t[1][j], t[2][j], t[3][j], i), n);
-      }
-    });
+    }
   }
 }
 
-static void winograd_output_kernel(const struct call *call) {
-  const struct patch_parameters *p = call->parameters;
-  const struct post_ops f = post_ops_of(call);
-  const isize plane = p->plane;
-  struct range own = share(call, p->count, 4);
-  for (isize patch = own.first; patch < own.end; patch++) {
-    isize at[4][4];
-    find_pixels(p, patch, 2, at);
-    const f32 *in = call->tensors[A] + patch * p->channels;
-    FOR_VECTORS(c, n, 0, p->channels, {
-      vf32 t[2][4];
-      UNROLL for (int i = 0; i < 4; i++) {
-        vf32 m[4];
-        UNROLL for (int j = 0; j < 4; j++) m[j] = load_first(in + (4 * i + j) * plane + c, n);
-        UNROLL for (int j = 0; j < 2; j++) t[j][i] = collect(m, j);
-      }
-      UNROLL for (int i = 0; i < 2; i++) UNROLL for (int j = 0; j < 2; j++) {
-        if (at[i][j] >= 0) store_with_post_ops(&f, collect(t[j], i), at[i][j] + c, c, n);
-      }
-    });
+NOINLINE void write_band(const struct winograd *s, const struct post_ops *f) {
+  if (s->p->size == 3) {
+    planes_to_image(s, f, 4);
+  } else {
+    planes_to_image(s, f, 2);
   }
 }
 
-/* Nine taps of [columns, depth], at any strides, to [16, panels, depth, width]. */
-static void winograd_filter_kernel(const struct call *call) {
-  enum { DEPTH = 16 };
-  const struct {
-    int64_t columns, depth, width, column_step, depth_step, tap_step;
-  } *p = call->parameters;
-  isize panels = divide_up(p->columns, p->width), plane = panels * p->depth * p->width;
-  isize b_depth[DEPTH], b_columns[MAX_WIDTH];
-  for (isize k = 0; k < DEPTH; k++) b_depth[k] = k * p->depth_step;
-  for (isize j = 0; j < p->width; j++) b_columns[j] = j * p->column_step;
-  _Alignas(64) float taps[9][DEPTH * MAX_WIDTH] = {{0}};
-  struct range own = share(call, panels, 1);
-  for (isize panel = own.first; panel < own.end; panel++) {
-    for (isize k = 0; k < p->depth; k += DEPTH) {
-      isize column = panel * p->width, depth = lesser(DEPTH, p->depth - k);
-      const f32 *w = call->tensors[A] + column * p->column_step + k * p->depth_step;
-      for (int tap = 0; tap < 9; tap++) {
-        stage(taps[tap], p->width, w + tap * p->tap_step, b_depth, depth, b_columns,
-              lesser(p->width, p->columns - column));
+/* A tap within rounding of zero becomes zero, since Adam would turn the noise into a whole step. */
+INLINE void planes_to_filter(const struct winograd *s, float *dw, isize k, isize depth, bool adds,
+                             const int size) {
+  const struct winograd_parameters *p = s->p;
+  const isize tap_step = p->tap_step;
+  const f32 *from = taps_block(s, k);
+  for (isize i = 0; i < depth; i++) {
+    isize at = (k + i) * p->depth_step + s->column;
+    prefetch_taps(s, dw + at, size);
+    for (isize c = 0; c < s->columns; c += LANES) {
+      vf32 taps[5 * 5], noise = squared_noise(from + i * p->width + c, p->taps_plane);
+      from_planes(taps, from + i * p->width + c, p->taps_plane, size);
+      UNROLL for (int tap = 0; tap < size * size; tap++) {
+        taps[tap] = only(~(taps[tap] * taps[tap] < noise), taps[tap]);
       }
-      float *out = call->tensors[OUT] + (panel * p->depth + k) * p->width;
-      for (int j = 0; j < 4; j++) {
-        for (isize at = 0; at < depth * p->width; at += LANES) {
-          vf32 t[3];
-          UNROLL for (int i = 0; i < 3; i++) {
-            vf32 left = load(taps[3 * i] + at), middle = load(taps[3 * i + 1] + at);
-            t[i] = spread_taps(left, middle, load(taps[3 * i + 2] + at), j);
-          }
-          UNROLL for (int i = 0; i < 4; i++) {
-            store(out + (4 * i + j) * plane + at, spread_taps(t[0], t[1], t[2], i));
-          }
+      float *to = dw + at + c;
+      isize n = s->columns - c;
+      if (n >= LANES) {
+        UNROLL for (int tap = 0; tap < size * size; tap++) {
+ store(to, adds ? load(to) + taps[tap] : taps[tap]); ADVANCE(to, tap_step); }
+      } else {
+        vf32 last[5 * 5];
+        UNROLL for (int tap = 0; tap < size * size; tap++) last[tap] = taps[tap];
+        for (int tap = 0; tap < size * size; tap++, to += tap_step) {
+          store_first(to, adds ? load_first(to, n) + last[tap] : last[tap], n);
+        }
+      }
+    }
+  }
+}
+
+NOINLINE void write_filter(const struct winograd *s, float *dw, isize k, isize depth, bool adds) {
+  if (s->p->size == 3) {
+    planes_to_filter(s, dw, k, depth, adds, 3);
+  } else {
+    planes_to_filter(s, dw, k, depth, adds, 5);
+  }
+}
+
+static struct winograd start_part(const struct call *call, isize part) {
+  const struct winograd_parameters *p = call->parameters;
+  struct winograd s = {.p = p, .deep = call->tensors[0] + part * p->part_size};
+  s.panel = deep_block(&s, p->depth + p->block_depth - 1);
+  s.taps = s.panel + PLANES * p->panel_plane;
+  s.own_tiles = share(&(struct call){.thread = part / p->column_parts, .threads = p->tile_parts}, p->tiles, 1);
+  s.own_columns = share(&(struct call){.thread = part % p->column_parts, .threads = p->column_parts}, p->columns, p->width);
+  return s;
+}
+
+/* The scratch comes first, since it is written, and then the usual tensors. */
+static struct call without_scratch(const struct call *call) {
+  struct call rest = *call;
+  memcpy(rest.tensors, call->tensors + 1, sizeof rest.tensors - sizeof *rest.tensors);
+  return rest;
+}
+
+#define EACH_BAND(s)                                                                                  \
+  for (s.tile = s.own_tiles.first; (s.tiles = lesser(s.p->band, s.own_tiles.end - s.tile)) > 0; \
+       s.tile += s.tiles)
+#define EACH_PANEL(s)                                                                                        \
+  for (s.column = s.own_columns.first; (s.columns = lesser(s.p->width, s.own_columns.end - s.column)) > 0; \
+       s.column += s.columns)
+
+static void winograd_kernel(const struct call *call) {
+  const struct winograd_parameters *p = call->parameters;
+  const struct call rest = without_scratch(call);
+  const struct post_ops f = post_ops_of(&rest);
+  for (isize part = call->thread; part < p->tile_parts * p->column_parts; part += call->threads) {
+    struct winograd s = start_part(call, part);
+    EACH_BAND(s) {
+      transform_deep(&s, rest.tensors[A], POINTS);
+      EACH_PANEL(s) {
+        for (isize k = 0; k < p->depth; k += p->block_depth) {
+          isize depth = lesser(p->block_depth, p->depth - k);
+          if (!p->keeps || s.tile == s.own_tiles.first) transform_filter(&s, rest.tensors[B], k, depth);
+          multiply_planes((struct products){s.panel, deep_block(&s, k), taps_block(&s, k), p->panel_plane, p->deep_plane, p->taps_plane, s.tiles, depth, p->block_depth, 1, p->width, k > 0}, s.columns);
+        }
+        write_band(&s, &f);
+      }
+    }
+  }
+}
+
+/* The parts with later tiles write filters of their own behind the planes, which other commands add up. */
+static void winograd_filter_gradient_kernel(const struct call *call) {
+  const struct winograd_parameters *p = call->parameters;
+  const struct call rest = without_scratch(call);
+  const isize parts = p->tile_parts * p->column_parts;
+  for (isize part = call->thread; part < parts; part += call->threads) {
+    struct winograd s = start_part(call, part);
+    isize copy = part / p->column_parts;
+    float *dw = copy ? call->tensors[0] + parts * p->part_size + (copy - 1) * p->depth * p->depth_step : rest.tensors[OUT];
+    bool accumulates = !copy && post_ops_of(&rest).addend;
+    EACH_BAND(s) {
+      bool is_later = s.tile > s.own_tiles.first, is_last = s.tile + s.tiles == s.own_tiles.end;
+      transform_deep(&s, rest.tensors[A], POINTS + 1 - p->size);
+      EACH_PANEL(s) {
+        transform_band(&s, s.panel, p->panel_plane, p->width, rest.tensors[B] + s.column, &p->second, s.columns, POINTS);
+        for (isize k = 0; k < p->depth; k += p->block_depth) {
+          isize depth = lesser(p->block_depth, p->depth - k);
+          multiply_planes((struct products){taps_block(&s, k), deep_block(&s, k), s.panel, p->taps_plane, p->deep_plane, p->panel_plane, depth, s.tiles, 1, p->block_depth, p->width, p->keeps && is_later}, s.columns);
+          if (!p->keeps || is_last) write_filter(&s, dw, k, depth, accumulates || (is_later && !p->keeps));
         }
       }
     }
