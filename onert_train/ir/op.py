@@ -45,6 +45,8 @@ class Op:
     allows_dynamic: ClassVar[bool] = False
     # The operation runs no earlier than this, whatever its inputs allow.
     earliest_stage: ClassVar[Stage] = Stage.SETUP
+    # With fewer rows along axis 0 of its result, it runs well below its full speed.
+    least_rows: ClassVar[int] = 1
 
     @property
     def name(self) -> str:

@@ -18,7 +18,7 @@ from onert_train.ops.value import Tracer, Value
 Keeps: TypeAlias = Callable[[Graph, Operation], bool]
 
 # By the positions of the composites that stay. Analyses and compilations of one graph share the result.
-_decomposed: WeakKeyDictionary[Graph, dict[frozenset[int], Graph]] = WeakKeyDictionary()
+_decomposed: WeakKeyDictionary[Graph, dict[tuple[frozenset[int], bool], Graph]] = WeakKeyDictionary()
 
 
 class Composite(Differentiable):
@@ -35,9 +35,17 @@ class Composite(Differentiable):
         """Emits the outputs as simpler operations, given one `Value` per input. Raises `ShapeError`."""
         raise NotImplementedError
 
+    def outline(self, *inputs: Any, **unused: Any) -> Value | Sequence[Value]:
+        """Emits the parts for analysis only. It may leave out repeats, and so compute other values."""
+        return self.decompose(*inputs)
+
+    def for_training(self) -> Differentiable:
+        """Returns what runs where a gradient passes. It may give what its rule needs before the same outputs."""
+        return self
+
     @property
     def has_gradient(self) -> bool:
-        return type(self).gradient is not Differentiable.gradient
+        return type(self.for_training()).gradient is not Differentiable.gradient
 
     def infer(self, *inputs: Any, **unused: Any) -> TensorType | tuple[TensorType, ...]:
         graph = parts(self, inputs)
@@ -61,6 +69,11 @@ class Composite(Differentiable):
         """Counts the operations of the decomposition, for the limit on a model's size."""
         return len(parts(self, inputs).operations)
 
+    def inner_operands(self, inputs: tuple[TensorType, ...]) -> int:
+        """Counts the operands that the decomposition adds to a graph."""
+        graph = parts(self, inputs)
+        return len(graph.operands) - len(graph.inputs) - len(graph.outputs)
+
 
 _HOLDERS = (Composite, If, While)
 
@@ -73,12 +86,17 @@ def parts(op: Composite, inputs: tuple[TensorType, ...]) -> Graph:
     return tracer.finish(y.index for y in outputs)
 
 
-def emit_parts(op: Composite, inputs: Sequence[Value]) -> list[Value]:
-    outputs = op.decompose(*inputs)
+def emit_parts(op: Composite, inputs: Sequence[Value], outlines: bool = False) -> list[Value]:
+    outputs = op.outline(*inputs) if outlines else op.decompose(*inputs)
     return [outputs] if isinstance(outputs, Value) else list(outputs)
 
 
-def decompose(graph: Graph, keeps: Keeps | None = None) -> Graph:
+def outlined(graph: Graph) -> Graph:
+    """Replaces each composite by its outline. The result is for analysis, and must not run."""
+    return decompose(graph, outlines=True)
+
+
+def decompose(graph: Graph, keeps: Keeps | None = None, outlines: bool = False) -> Graph:
     """Replaces by its parts each composite that is not kept whole, in subgraphs too. Operands keep their indices."""
     holders = [at for at, each in enumerate(graph.operations) if isinstance(each.op, _HOLDERS)]
     composites = (at for at in holders if isinstance(graph.operations[at].op, Composite))
@@ -89,18 +107,18 @@ def decompose(graph: Graph, keeps: Keeps | None = None) -> Graph:
     def expand(rewriter: Rewriter, match: Match) -> Replacement:
         op = match.operation.op
         assert isinstance(op, Composite)
-        return None if match.at in kept else emit_parts(op, rewriter.values(match.operation.inputs))
+        return None if match.at in kept else emit_parts(op, rewriter.values(match.operation.inputs), outlines)
 
     def descend(rewriter: Rewriter, match: Match) -> Replacement:
         match op := match.operation.op:
             case If(first, second) | While(first, second):
-                inner = decompose(first), decompose(second)
+                inner = decompose(first, None, outlines), decompose(second, None, outlines)
                 if inner != (first, second):
                     return match.operation._replace(op=type(op)(*inner))
         return None
 
-    if kept not in (known := _decomposed.setdefault(graph, {})):
+    if (key := (kept, outlines)) not in (known := _decomposed.setdefault(graph, {})):
         if (expanded := rewrite(graph, [Rule(Composite, expand), Rule((If, While), descend)])) is graph:
             return graph
-        known[kept] = expanded
-    return decompose(known[kept], keeps)  # Parts may be composites themselves.
+        known[key] = expanded
+    return decompose(known[key], keeps, outlines)  # Parts may be composites themselves.

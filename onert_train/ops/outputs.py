@@ -14,7 +14,7 @@ from onert_train.ir import Graph, Op, Operation, Shape
 from onert_train.ops import elementwise as ew
 from onert_train.ops import maths
 from onert_train.ops.base import Differentiable
-from onert_train.ops.composite import decompose
+from onert_train.ops.composite import outlined
 from onert_train.ops.control import If
 from onert_train.ops.indexing import Gather
 from onert_train.ops.matmul import MatMul
@@ -62,7 +62,7 @@ class _Facts(NamedTuple):
 
 def describe_output(graph: Graph, output: int) -> OutputInfo:
     """Classifies an output. Its classes lie along its softmax, or else along its last layer's units."""
-    (kind, axis, low, high), shape = _trace(decompose(graph), [output])[0], graph.operands[output].type.shape
+    (kind, axis, low, high), shape = _trace(outlined(graph), [output])[0], graph.operands[output].type.shape
     # One unit at each of several positions scores the positions, unless they are an image's.
     if axis is None or axis == -len(shape) or (shape[axis] == 1 and len(shape) < 4):
         axis = -1

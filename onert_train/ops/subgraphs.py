@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from onert_train.ir import Graph, Operand, Operation, Origin, Storage
-from onert_train.ops.composite import decompose
+from onert_train.ops.composite import outlined
 from onert_train.ops.control import If, While
 
 
@@ -26,11 +26,11 @@ def extract(
 
 
 def flattened(graph: Graph) -> Graph:
-    """Lists every simple operation, for analysis only: composites' parts, and subgraphs after their holders.
+    """Lists every simple operation, for analysis only: composites' outlines, and subgraphs after their holders.
 
     A loop's carried values are stood for by its outputs. The graph's own operands keep their indices.
     """
-    if not _has_subgraphs(graph := decompose(graph)):
+    if not _has_subgraphs(graph := outlined(graph)):
         return graph
     operands, operations = list(graph.operands), []
     for operation in graph.operations:

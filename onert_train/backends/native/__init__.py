@@ -11,6 +11,7 @@ from onert_train.backends.native import (  # noqa: F401 (they register)
     output_layer,
     quantization,
     resize,
+    recurrent,
     rows,
     step,
     stored,

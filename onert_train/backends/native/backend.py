@@ -15,6 +15,7 @@ from onert_train.backends.native.fusion import fusion_rules
 from onert_train.backends.native.library import Isa, chosen_isa
 from onert_train.backends.native.paging import with_evictions
 from onert_train.backends.native.program import SECTIONS, Program
+from onert_train.backends.native.recurrent import PackedRecurrent
 from onert_train.backends.native.support import unsupported_reason
 from onert_train.ir import Graph, Op, Operation, Stage, TensorType
 from onert_train.ops.comparison import Select
@@ -38,7 +39,7 @@ class NativeContext(BackendContext):
         return bordered_size(graph, operation, self.isa, threads) * ELEMENT_BYTES
 
     def overwritable(self, graph: Graph, operation: Operation) -> Sequence[int]:
-        if isinstance(operation.op, RoPE | BatchNormGradient | WithSlope):
+        if isinstance(operation.op, RoPE | BatchNormGradient | WithSlope | PackedRecurrent):
             return operation.inputs[:1]
         # Select takes two passes, and the first would overwrite what the second reads.
         return (

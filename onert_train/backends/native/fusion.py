@@ -17,6 +17,7 @@ from onert_train.backends.native.gemm import CACHED_SIZE, ROWS_FOR_LATE_PACKING,
 from onert_train.backends.native.library import Isa
 from onert_train.backends.native.output_layer import fuse_loss_decoding
 from onert_train.backends.native.patterns import PATTERNS
+from onert_train.backends.native.recurrent import PASSES, pack_kernel
 from onert_train.backends.native.stored import fuse_decoding, with_decoding
 from onert_train.ir import Graph, Op, Operation, TensorType
 from onert_train.ops import convolution, pooling
@@ -65,6 +66,7 @@ def fusion_rules(isa: Isa) -> list[Rule]:
         Rule(tuple(POST_OPS), partial(_fuse_post_ops, isa)),
         Rule((MatMul, Gather), fuse_decoding),
         Rule(LinearCrossEntropy, fuse_loss_decoding),
+        Rule(PASSES, partial(pack_kernel, isa)),
         Rule(SumReplicas, _fuse_check),
     ]
 

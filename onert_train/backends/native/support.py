@@ -10,6 +10,7 @@ from onert_train.backends.native.attention import unfused_attention, unfused_rop
 from onert_train.backends.native.commands import LOWERINGS
 from onert_train.backends.native.loops import SCALAR_FUNCTIONS
 from onert_train.backends.native.quantization import STORED_TYPES
+from onert_train.backends.native.recurrent import PASSES, unfused_recurrent
 from onert_train.backends.native.scalars import ELEMENTS, MOVED_SIZES
 from onert_train.backends.native.stored import PARAMETER_TYPES
 from onert_train.ir import FLOAT32, INT32, DType, Op, TensorType
@@ -87,6 +88,7 @@ REQUIREMENTS: dict[type[Op], tuple[Requirement, ...]] = {
     **dict.fromkeys((Attention, AttentionGradient), (unfused_attention,)),
     LinearCrossEntropy: (_takes(2, [INT32], "needs int32 labels"), _FLOAT32),
     Resample: (_gives_elements, _FLOAT32),
+    **dict.fromkeys(PASSES, (unfused_recurrent,)),
     RoPE: (_FLOAT32, unfused_rope),
 }
 

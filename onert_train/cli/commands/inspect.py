@@ -18,7 +18,7 @@ from onert_train.cli.output.display import say, table
 from onert_train.formats.exporting.weights import stored_type
 from onert_train.ir import Graph, Shape
 from onert_train.ir.text import count, shortened, size
-from onert_train.ops.composite import decompose
+from onert_train.ops.composite import outlined
 from onert_train.ops.quantization import FLOAT16
 from onert_train.ops.stored import stored_weights
 from onert_train.tasks.job import facts, setup
@@ -132,7 +132,7 @@ def _show_reference(job: Job, model: ot.Model, backends: Mapping[int, Collection
 
 
 def _show_layers(model: ot.Model, backends: Mapping[int, Collection[str]]) -> None:
-    graph = decompose(model.graph)
+    graph = outlined(model.graph)
     # A layer may become several operations; its result is that of the last.
     results = {operation.origin.position: operation.outputs for operation in graph.operations}
     rows = [

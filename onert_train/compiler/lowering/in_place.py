@@ -38,7 +38,7 @@ def join_in_place(graph: Graph) -> Graph:
 
 
 def write_in_place(graph: Graph, contexts: Mapping[str, BackendContext]) -> Graph:
-    """Lets an elementwise operation write over an input that nothing reads later in the linear order."""
+    """Lets an operation write its first result over an input that nothing reads later in the linear order."""
     owners = viewed_operands(graph)
     uses = find_uses(graph, owners)
     # The caller's arrays, and sub-tensors, have their places already.

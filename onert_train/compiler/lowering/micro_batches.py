@@ -51,6 +51,7 @@ def fastest_choices(placed: Graph, invocations: int, target: Target) -> Iterator
         )
         weights *= 1 if is_cached else _UNCACHED_SIZE_FACTOR
         wanted = (_USES_PER_WEIGHT * weights + OPERATION_COST * len(placed.operations)) // max(work, 1)
+        wanted = max(wanted, _least_invocations(placed))
         yield Choices(_even_size(ceil_div(invocations, replicas), wanted), replicas)
         yield Choices(1, replicas)  # For a graph that cannot be rebatched.
     # Where Python loops over the micro-batches, fewer are faster.
@@ -90,6 +91,11 @@ def _work_and_weights(graph: Graph) -> tuple[int, int]:
                 graph.operands[each].type.size for each in operation.inputs if each not in activations
             )
     return work, weights
+
+
+def _least_invocations(graph: Graph) -> int:
+    rows = ((x.op.least_rows, graph.operands[x.outputs[0]].type) for x in graph.operations)
+    return max((ceil_div(least, max(y.shape[0], 1)) for least, y in rows if least > 1), default=1)
 
 
 def _replicas(invocations: int, threads: int, work: int, weights: int) -> int:

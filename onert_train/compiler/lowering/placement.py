@@ -56,6 +56,8 @@ def decompose_unfused(graph: Graph, target: Target, trained: Collection[int] = (
         if trained and covered is not None and not all(map(is_frozen, operation.inputs[covered:])):
             return False
         wanted = chosen.get(operation.origin)
+        if trained and not all(map(is_frozen, operation.inputs)):
+            operation = operation._replace(op=op.for_training())
         for name in [wanted, *target.backends] if wanted else target.backends:
             if _first_able(graph, operation, [name], target):
                 return True

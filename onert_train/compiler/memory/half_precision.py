@@ -18,6 +18,7 @@ from onert_train.compiler.target import Target
 from onert_train.ir import FLOAT32, Array, Graph, Op, Operand, Operation, Phase, Stage
 from onert_train.ops import convolution
 from onert_train.ops.composites.batch_norm import BatchNormGradient, BatchNormSums
+from onert_train.ops.composites.recurrent import RecurrentGradient
 from onert_train.ops.elementwise import ClipGradient, Div, Mul, Sigmoid, Sub
 from onert_train.ops.low_precision import From16Bits, To16Bits, can_keep_apart
 from onert_train.ops.maths import Slope, SwiGLUGradient
@@ -44,6 +45,7 @@ _BEAR_ROUNDING = (
     NormalizeGradient,
     MaxPool2DGradient,
     *_BATCH_NORM,
+    RecurrentGradient,
 )
 
 

@@ -14,6 +14,7 @@ from onert_train.ir import Array, Graph, Operation, Shape
 from onert_train.ir.errors import UnsupportedError
 from onert_train.ops.base import inverse
 from onert_train.ops.composite import decompose
+from onert_train.ops.composites.recurrent import Recurrent
 from onert_train.ops.convolution import Conv2D
 from onert_train.ops.elementwise import Cast
 from onert_train.ops.matmul import MatMul
@@ -88,7 +89,7 @@ class Kernels:
     """Finds out where a graph applies its constants as matrices. Raises `UnsupportedError` where one is not."""
 
     def __init__(self, graph: Graph) -> None:
-        graph = decompose(graph)
+        graph = decompose(graph, lambda _, operation: isinstance(operation.op, Recurrent))
         self._graph, self._activations = graph, graph.downstream(graph.inputs)
         self._stored = stored_weights(graph)
         self._constants = {
@@ -145,6 +146,8 @@ class Kernels:
             return ()
         if type(op) is Conv2D and side == 1 and op.groups == 1 and op.window.size == _POINT.size:
             return (Reshape((kernel.shape[0], kernel.shape[3])),)
+        if isinstance(op, Recurrent) and side == 1:
+            return (Reshape(kernel.shape),)
         if type(op) is MatMul and prod(kernel.shape[:-2]) == 1:
             is_transposed = not op.transpose_b if side else op.transpose_a
             return (Reshape(kernel.shape[-2:]), *([_TRANSPOSE] if is_transposed else []))
@@ -155,10 +158,10 @@ def with_adapters(
     graph: Graph, layouts: Mapping[str, Layout], factors: Mapping[str, Array], scale: float
 ) -> Graph:
     """Makes each layer that applies one of these kernels add `scale` B (A x) to its result, which keeps its index."""
-    # A composite that reads an adapted kernel gives way to its parts. The others stay whole.
+    # A composite that reads an adapted kernel gives way to its parts, unless it is recurrent.
     adapted = graph.downstream(at for at, x in enumerate(graph.operands) if x.name in layouts)
     adapted -= graph.downstream(graph.inputs)
-    tracer = Tracer(decompose(graph, lambda _, operation: adapted.isdisjoint(operation.inputs)))
+    tracer = Tracer(decompose(graph, lambda _, x: isinstance(x.op, Recurrent) or adapted.isdisjoint(x.inputs)))
     pairs = {name: [tracer.constant(factors[x], x).index for x in factor_names(name)] for name in layouts}
     for factor in chain(*pairs.values()):
         tracer.operands[factor] = tracer.operands[factor]._replace(role="learned")
@@ -170,7 +173,7 @@ def with_adapters(
         for site, transposed in kernels.uses(name, layouts[name])
     }
 
-    def adapt(rewriter: Rewriter, match: Match) -> Value | None:
+    def adapt(rewriter: Rewriter, match: Match) -> Value | list[Value] | None:
         operation = match.operation
         if (use := uses.get(operation.outputs[0])) is None:
             return None
@@ -179,10 +182,14 @@ def with_adapters(
         if is_transposed:
             a, b = b.transpose(_TRANSPOSE.order), a.transpose(_TRANSPOSE.order)
         x = inputs[1 - side]
+        if isinstance(operation.op, Recurrent):
+            # Every step reads the kernel, so changing it once costs least.
+            kernel = inputs[1] + (b @ a * scale).astype(x.dtype)
+            return list(rewriter.emit(operation.op, x, kernel, *inputs[2:]))
         change = _low_rank_term(operation, side, x, a.astype(x.dtype), b.astype(x.dtype), scale)
         return change.reshape(rewriter.shape(operation.outputs[0])) + rewriter.emit(operation.op, *inputs)[0]
 
-    return rewrite(graph, [Rule((MatMul, Conv2D), adapt)])
+    return rewrite(graph, [Rule((MatMul, Conv2D, Recurrent), adapt)])
 
 
 def _low_rank_term(operation: Operation, side: int, x: Value, a: Value, b: Value, scale: float) -> Value:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from onert_train.compiler.passes.constants import fold_constants
 from onert_train.compiler.passes.modes import inference_mode
 from onert_train.compiler.passes.recognition import recognise
+from onert_train.compiler.passes.recurrent import tidy_sequences
 from onert_train.compiler.passes.transformers import fuse_blocks
 from onert_train.compiler.passes.transposes import sink_transposes
 from onert_train.ir import Graph
@@ -17,7 +18,7 @@ _SEQUENCE, _VOLUME = (0, 2, 1), (0, 4, 1, 2, 3)
 
 
 def simplify(graph: Graph) -> Graph:
-    graph = inference_mode(graph)
+    graph = tidy_sequences(inference_mode(graph))
     windows = {operation.origin for operation in graph.operations if isinstance(operation.op, Sliding)}
     for order in (TO_CHANNELS_FIRST, _SEQUENCE, _VOLUME):
         # A channels-first file has each layer between two transposes.

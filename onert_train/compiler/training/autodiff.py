@@ -10,10 +10,11 @@ import numpy as np
 from onert_train.compiler.passes.simplify import simplify
 from onert_train.ir import Graph, Operation, Phase, Shape, Storage
 from onert_train.ops.base import Differentiable
-from onert_train.ops.composite import decompose
+from onert_train.ops.composite import Composite, outlined
 from onert_train.ops.control import If, While, WhileGradient
 from onert_train.ops.elementwise import StopGradient
 from onert_train.ops.movement import Concat, SliceGradient
+from onert_train.ops.rewriting import Match, Rewriter, Rule, rewrite
 from onert_train.ops.value import Tracer, Value
 
 
@@ -26,9 +27,23 @@ def active_operands(graph: Graph, sources: Iterable[int]) -> set[int]:
     return active
 
 
+def with_saved_values(graph: Graph, sources: Iterable[int]) -> Graph:
+    """Has each composite that depends on a source also give what its gradient rule needs."""
+    active = active_operands(graph, sources)
+
+    def save(rewriter: Rewriter, match: Match) -> list[Value] | None:
+        op, inputs, outputs, *_ = match.operation
+        assert isinstance(op, Composite)
+        if active.isdisjoint(inputs) or (saving := op.for_training()) is op:
+            return None
+        return list(rewriter.emit(saving, *rewriter.values(inputs))[-len(outputs) :])
+
+    return rewrite(graph, [Rule(Composite, save)])
+
+
 def without_gradient(graph: Graph, sources: Iterable[int]) -> Iterator[Operation]:
     """Yields the operations between a source and an output that have no gradient rule."""
-    graph = decompose(graph)
+    graph = outlined(graph)
     active = active_operands(graph, sources)
     needed = active.intersection(graph.outputs)
     for operation in reversed(graph.operations):

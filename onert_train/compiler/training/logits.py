@@ -9,7 +9,7 @@ import numpy as np
 
 from onert_train.compiler.passes.simplify import simplify
 from onert_train.ir import Graph, Operation, Shape
-from onert_train.ops.composite import decompose
+from onert_train.ops.composite import outlined
 from onert_train.ops.elementwise import Clip, Exp, Log, Sigmoid
 from onert_train.ops.movement import Copy, Reshape, Transpose
 from onert_train.ops.outputs import OutputInfo, describe_output
@@ -69,7 +69,7 @@ def output_info(graph: Graph, output: int) -> OutputInfo:
     """Describes an output as the file spells it or, failing that, with its formulas recognised."""
     info = describe_output(graph, output)
     if info.values == "unknown":
-        return describe_output(simplify(decompose(graph)), output)._replace(class_axis=info.class_axis)
+        return describe_output(simplify(outlined(graph)), output)._replace(class_axis=info.class_axis)
     return info
 
 

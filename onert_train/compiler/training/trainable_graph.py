@@ -9,7 +9,7 @@ import numpy as np
 
 from onert_train.compiler.passes.constants import fold_constants
 from onert_train.compiler.passes.modes import DROPOUT_KEYS
-from onert_train.compiler.training.autodiff import Backward, active_operands
+from onert_train.compiler.training.autodiff import Backward, active_operands, with_saved_values
 from onert_train.compiler.training.interface import Denominator, Role, Slot, StepInterface
 from onert_train.compiler.training.objective import BoundLoss, Objective, emit_output, emit_terms, target_type
 from onert_train.ir import DType, Graph, Origin, Phase, Storage, TensorType
@@ -48,7 +48,8 @@ def build_trainable_graph(
     for position, bound in enumerate(objective.bound):
         forward.add(position, bound, objective.predicts)
     needed = [*forward.outputs.values(), *(each.measured for each in objective.statistics)]
-    step = _StepBuilder(decompose(forward.tracer.finish(needed)), objective, forward.dtype)
+    whole = with_saved_values(decompose(forward.tracer.finish(needed)), objective.weights)
+    step = _StepBuilder(whole, objective, forward.dtype)
     tracer, forward_end, is_updated = step.tracer, len(step.tracer.operations), objective.update is not None
     tracer.origin = forward.tracer.origin
 

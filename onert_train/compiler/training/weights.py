@@ -21,7 +21,7 @@ from onert_train.compiler.training.regularity import Sample
 from onert_train.compiler.training.ties import Tie, find_ties
 from onert_train.compiler.training.uses import Route, Use, find_uses, upstream
 from onert_train.ir import Array, Graph, Operation, Origin, Shape
-from onert_train.ops.composite import decompose
+from onert_train.ops.composite import outlined
 from onert_train.ops.elementwise import Add, BiasAdd, Clip, Div, Elementwise, Mul, Sigmoid, Sqrt, Sub
 from onert_train.ops.indexing import Gather
 from onert_train.ops.maths import Gelu, Pow, PRelu
@@ -93,7 +93,7 @@ def _weights(graph: Graph) -> list[Weight]:
         judge: _Stated = _Stated(graph)
         stops: Mapping[int, Origin] = {}
     else:
-        judge, stops = _Judge(flattened(graph)), unreached(decompose(graph))
+        judge, stops = _Judge(flattened(graph)), unreached(outlined(graph))
     operands, uses = judge.graph.operands, judge.uses
     stored = judge.stored
     verdicts = {constant: judge.verdict(constant) for constant in uses}

@@ -15,7 +15,7 @@ from onert_train.ir import INT32, Array, DType, Graph
 from onert_train.ir.errors import OptionError
 from onert_train.ir.quantization import Quantization
 from onert_train.model.model import Model
-from onert_train.ops.composite import decompose
+from onert_train.ops.composite import outlined
 
 Key = TypeVar("Key", int, str)  # What the format calls a tensor by.
 
@@ -70,7 +70,7 @@ class FileEditor(ABC, Generic[Key]):
         inputs: Sequence[Key],
         layers: Iterable[tuple[Role, Sequence[Key], Sequence[Key]]],
     ) -> None:
-        self.graph, self._tracer = decompose(graph), tracer
+        self.graph, self._tracer = outlined(graph), tracer
         operands = {key: value.index for key, value in tracer.scope.items() if value is not None}
         self._keys: dict[int, Key] = {operands[key]: key for key in inputs}
         varying: dict[Key, int | None] = dict.fromkeys(inputs)

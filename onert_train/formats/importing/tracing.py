@@ -14,7 +14,7 @@ from onert_train.ir.errors import FileError, GraphError, ShapeError, Unsupported
 from onert_train.ir.limits import LimitError, enough_memory, require_operations
 from onert_train.ir.op import HostEvaluator
 from onert_train.ops.base import Unsupported
-from onert_train.ops.composite import Composite, emit_parts, parts
+from onert_train.ops.composite import Composite, emit_parts
 from onert_train.ops.control import Deferred, Specialized
 from onert_train.ops.subgraphs import relabelled, without_dead_results
 from onert_train.ops.value import Tracer, Value
@@ -94,8 +94,7 @@ class FileTracer(Tracer):
 
     def inner_operands(self) -> int:
         """Counts the operands that the composites so far would add if they were in parts."""
-        graphs = ((parts(*key), count) for key, count in self._composites.items())
-        return sum((len(x.operands) - len(x.inputs) - len(x.outputs)) * count for x, count in graphs)
+        return sum(op.inner_operands(types) * count for (op, types), count in self._composites.items())
 
     def finish(self, outputs: Iterable[int]) -> Graph:
         return without_dead_results(super().finish(outputs))

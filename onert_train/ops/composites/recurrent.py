@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
-from onert_train.ir import BOOL, Graph, TensorType
+import numpy as np
+
+from onert_train.ir import BOOL, Graph, Op, TensorType
 from onert_train.ir.errors import ShapeError, UnsupportedError
-from onert_train.ops.composite import Composite, parts
+from onert_train.ops.base import Differentiable
+from onert_train.ops.composite import Composite, emit_parts, parts
 from onert_train.ops.composites.activations import select, sigmoid, tanh
-from onert_train.ops.composites.shapes import split, stack, unstack
+from onert_train.ops.composites.shapes import concat, split, stack, take_range, unstack
 from onert_train.ops.elementwise import BiasAdd
-from onert_train.ops.matmul import fully_connected
+from onert_train.ops.matmul import MatMul, fully_connected
+from onert_train.ops.movement import Pad
 from onert_train.ops.value import Value
 
 Activation: TypeAlias = Callable[[Value], Value]
@@ -20,6 +24,7 @@ Activation: TypeAlias = Callable[[Value], Value]
 Cell: TypeAlias = Callable[[Value, Sequence[Value]], Sequence[Value]]
 
 MAX_STEPS = 4096
+_OUTLINED_STEPS = 3  # The first reads the initial state, and the last gives the final one.
 
 
 def project(x: Value, kernel: Value, bias: Value | None = None) -> Value:
@@ -134,15 +139,29 @@ class Recurrent(Composite):
     """(projected sequence, recurrent kernel, *state, ...) -> (*last state, every step's output).
 
     The sequence has been through the input's kernel already. A last, boolean input is `unroll`'s `is_real`.
-    The rules look at one step, so their cost does not grow with the sequence.
+    The rules look at a step or a few, so their cost does not grow with the sequence.
     """
 
     backwards: bool = False
+    gate_count: ClassVar[int] = 1
+    state_count: ClassVar[int] = 1
+    # Each step reads the whole kernel again, so only more rows can pay for that.
+    least_rows = 8
 
-    def sample(self, inputs: tuple[TensorType, ...]) -> Graph:
+    def for_training(self) -> SavingRecurrent:
+        return SavingRecurrent(self)
+
+    def sample(self, inputs: tuple[TensorType, ...], steps: int = 1) -> Graph:
         x, *others = inputs
-        steps = (each.with_shape((each.shape[0], 1, 1)) if each.dtype == BOOL else each for each in others)
-        return parts(self, (x.with_shape((x.shape[0], 1, x.shape[2])), *steps))
+        masks = (each.with_shape((each.shape[0], steps, 1)) if each.dtype == BOOL else each for each in others)
+        return parts(self, (x.with_shape((x.shape[0], steps, x.shape[2])), *masks))
+
+    def outline(self, x: Value, *others: Value) -> list[Value]:
+        steps = x.shape[1]
+        taken = range(min(steps, _OUTLINED_STEPS))
+        masks = (take_range(each, 1, taken) if each.dtype == BOOL else each for each in others)
+        *state, y = emit_parts(self, [take_range(x, 1, taken), *masks])
+        return [*state, y.apply(Pad(((0, 0), (0, steps - len(taken)), (0, 0)))) if steps > len(taken) else y]
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         steps, step = _count_steps(inputs[0]), self.sample(inputs)
@@ -158,6 +177,28 @@ class Recurrent(Composite):
     def part_count(self, inputs: tuple[TensorType, ...]) -> int:
         return inputs[0].shape[1] * len(self.sample(inputs).operations)
 
+    def inner_operands(self, inputs: tuple[TensorType, ...]) -> int:
+        if (steps := inputs[0].shape[1]) == 1:
+            return super().inner_operands(inputs)
+        two, three = (self.sample(inputs, count) for count in (2, 3))
+        each = len(three.operands) - len(two.operands)
+        return len(two.operands) - len(two.inputs) - len(two.outputs) + (steps - 2) * each
+
+
+@dataclass(frozen=True)
+class RNN(Recurrent):
+    """Elman's layer, with tanh or with ReLU."""
+
+    rectifies: bool = False
+
+    def decompose(self, x: Value, kernel: Value, h: Value, is_real: Value | None = None) -> list[Value]:
+        def cell(x: Value, state: Sequence[Value]) -> Sequence[Value]:
+            summed = x + project(state[0], kernel)
+            return [summed.clip(0.0) if self.rectifies else tanh(summed)]
+
+        y, state = unroll(cell, x, [h], self.backwards, is_real)
+        return [*state, y]
+
 
 @dataclass(frozen=True)
 class LSTM(Recurrent):
@@ -165,6 +206,7 @@ class LSTM(Recurrent):
 
     order: str = "ifco"  # Of the input, forget, cell and output gates in the kernels.
     cell_clip: float = 0.0  # If positive, it bounds the memory.
+    gate_count, state_count = 4, 2
 
     def decompose(
         self, x: Value, kernel: Value, h: Value, c: Value, is_real: Value | None = None
@@ -183,11 +225,76 @@ class GRU(Recurrent):
 
     resets_after: bool = True
     has_bias: bool = False
+    gate_count = 3
 
     def decompose(self, x: Value, kernel: Value, h: Value, *rest: Value) -> list[Value]:
         cell = gru_cell(kernel, rest[0] if self.has_bias else None, self.resets_after)
         y, state = unroll(cell, x, [h], self.backwards, *rest[self.has_bias :])
         return [*state, y]
+
+
+@dataclass(frozen=True)
+class SavingRecurrent(Differentiable):
+    """`layer`, with more outputs before its own: what its gradient needs of each step.
+
+    They are the gates, the output of the step before, and one more value, which an RNN lacks: an LSTM's memory
+    before the step, and what a GRU's reset gate multiplies or, if it comes before the kernel, that product.
+    """
+
+    layer: Recurrent
+
+    @property
+    def name(self) -> str:
+        return self.layer.name
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        *state, y = self.layer.infer(*inputs)
+        saved = [y] if isinstance(self.layer, RNN) else [y, y]
+        return y.with_shape((*y.shape[:2], inputs[1].shape[0])), *saved, *state, y
+
+    def multiply_adds(self, inputs: tuple[TensorType, ...], output: TensorType) -> int:
+        return output.size * inputs[1].shape[1]
+
+    def gradient(self, *values: Any) -> list[Value | None]:
+        layer, count = self.layer, self.layer.state_count
+        outputs = count + (3 if isinstance(layer, RNN) else 4)
+        (*dstate, dy), (gates, previous, *kept), (_, kernel, *rest) = (
+            values[outputs - count - 1 : outputs],
+            values[outputs : 2 * outputs - count - 1],
+            values[2 * outputs :],
+        )
+        size, masks = kernel.shape[1], [each for each in rest if each.dtype == BOOL]
+        seeds = [kernel.lift(np.zeros((1, size))) if each is None else each for each in dstate]
+        dy = kernel.lift(np.zeros((1, 1, size))) if dy is None else dy
+        is_split = isinstance(layer, GRU) and not layer.resets_after
+        saved = [previous, *kept][isinstance(layer, LSTM) : 2 - is_split] if kept else []
+        dx, *dstate = gates.tracer.emit(RecurrentGradient(layer), gates, kernel, dy, *seeds, *saved, *masks)
+        dsums = dstate.pop() if len(dstate) > count else dx
+        factors = zip(split(dsums, 2, [2 * size, size]) if is_split else [dsums], (previous, *kept), strict=False)
+        dkernel = concat([_rows(a).apply(MatMul(transpose_a=True), _rows(b)) for a, b in factors], 0)
+        dbias = [dsums] if isinstance(layer, GRU) and layer.has_bias else []
+        return [dx, dkernel, *dstate, *dbias, *[None] * len(masks)]
+
+
+@dataclass(frozen=True)
+class RecurrentGradient(Op):
+    """(gates, kernel, dy, *the last state's derivatives, *saved values, [is_real]) to those of x and the state.
+
+    A GRU that resets after the kernel also gives the derivative of the kernel's product, which is not that of x.
+    """
+
+    layer: Recurrent
+
+    def infer(self, gates: TensorType, kernel: TensorType, *others: TensorType) -> tuple[TensorType, ...]:
+        state = [gates.with_shape((gates.shape[0], kernel.shape[1]))] * self.layer.state_count
+        return gates, *state, *[gates] * (isinstance(self.layer, GRU) and self.layer.resets_after)
+
+    def multiply_adds(self, inputs: tuple[TensorType, ...], output: TensorType) -> int:
+        return output.size * inputs[1].shape[1]
+
+
+def _rows(sequence: Value) -> Value:
+    return sequence.reshape((-1, sequence.shape[2]))
 
 
 def limit(bound: float) -> Activation:

@@ -23,6 +23,7 @@
   X(scalar) X(transpose) X(gather) X(scatter_add) X(argmax) X(max_columns) X(max_rows) \
   X(normalize) X(normalize_gradient) X(affine) X(masked_softmax) X(softmax_gradient) X(dropout_mask) \
   X(attention) X(attention_gradient) X(rope) X(swiglu) X(swiglu_gradient) \
+  X(recurrent) X(recurrent_gradient) \
   X(take_scored_rows) X(softmax_chunk) X(put_scored_rows) \
   X(sum_columns) X(sum_rows) X(softmax) \
   X(one_hot) X(same_argmax) X(is_argmax) X(cross_entropy) X(cross_entropy_gradient) \

@@ -16,6 +16,7 @@ from onert_train.ops.composites import activations
 from onert_train.ops.composites.recurrent import (
     GRU,
     LSTM,
+    RNN,
     Activation,
     Cell,
     gates,
@@ -57,7 +58,7 @@ class _Direction(NamedTuple):
     kernel: Value  # The recurrent one.
     bias: Value | None
     activations: Sequence[Activation]
-    is_plain: bool  # It has the usual activations, and no clip.
+    names: list[str]  # Of the activations.
     backwards: bool
     state: Sequence[Value]
     is_real: Value | None
@@ -90,6 +91,9 @@ def rnn(
     h: Value | None = None,
 ) -> list[Value]:
     def build(part: _Direction) -> _Results:
+        if not node.has("clip") and part.names in (["Tanh"], ["Relu"]):
+            op = RNN(part.backwards, rectifies=part.names == ["Relu"])
+            return run_layer(op, part.with_both_biases(), part.kernel, *part.state, part.is_real)
         activate = _clipped(node, part.activations[0])
         return part.unrolled(lambda x, h: [activate(x + project(h[0], part.kernel))], part.with_both_biases())
 
@@ -109,7 +113,7 @@ def gru(
     def build(part: _Direction) -> _Results:
         gate, candidate = (_clipped(node, each) for each in part.activations)
         resets_after = bool(node.int("linear_before_reset", 0))
-        if not part.is_plain:
+        if node.has("clip") or part.names != ["Sigmoid", "Tanh"]:
             return part.unrolled(
                 gru_cell(part.kernel, part.bias, resets_after, (gate, candidate)), part.projected
             )
@@ -135,7 +139,7 @@ def lstm(
         gate, candidate, squash = part.activations
         functions = _clipped(node, gate), _clipped(node, candidate), squash
         is_coupled = node.int("input_forget", 0)
-        if part.is_plain and p is None and not is_coupled:
+        if part.names == ["Sigmoid", "Tanh", "Tanh"] and p is None and not (is_coupled or node.has("clip")):
             op = LSTM(part.backwards, order="iofc")
             return run_layer(op, part.with_both_biases(), part.kernel, *part.state, part.is_real)
         peepholes: Sequence[Value | None] = (None, None, None)
@@ -183,14 +187,14 @@ def _layer(
     is_real = _real_steps(node, inputs.lengths, x)
     kernels, recurrent_kernels = unstack(inputs.kernel, 0), unstack(inputs.recurrent_kernel, 0)
     names = [name.title() for name in node.strings("activations", defaults * count)]
-    is_plain, results = names == defaults * count and not node.has("clip"), []
+    results = []
     for at, backwards in enumerate(directions):
         biases = (None, None) if inputs.bias is None else gates(unstack(inputs.bias, 0)[at], 2)
-        its_functions = functions[at * len(defaults) : (at + 1) * len(defaults)]
+        own = slice(at * len(defaults), (at + 1) * len(defaults))
         projected = project(x, kernels[at], biases[0])
-        rest = is_plain, backwards, [each[at] for each in initial], is_real
+        rest = names[own], backwards, [each[at] for each in initial], is_real
         results.append(
-            build(_Direction(at, projected, recurrent_kernels[at], biases[1], its_functions, *rest))
+            build(_Direction(at, projected, recurrent_kernels[at], biases[1], functions[own], *rest))
         )
     y = stack([outputs for outputs, _ in results], 2)
     states = [stack(parts, state_axis) for parts in zip(*(state for _, state in results), strict=True)]

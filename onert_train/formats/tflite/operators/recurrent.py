@@ -7,7 +7,7 @@ from functools import partial
 from typing import TypeAlias
 
 from onert_train.formats.tflite.operators.registry import activate, operator
-from onert_train.formats.tflite.parsing.schema import OTHER_ACTIVATIONS, Options
+from onert_train.formats.tflite.parsing.schema import Options
 from onert_train.formats.wire.flatbuffer import Table
 from onert_train.ir.errors import FileError, ShapeError, UnsupportedError
 from onert_train.ops.base import require_rank
@@ -43,6 +43,7 @@ BIDIRECTIONAL_RNN = Options(
 )
 SVDF = Options("SVDFOptions", 6, rank="i", fused_activation_function="b", asymmetric_quantize_inputs="?")
 _LAYER_NORM_EPSILON = 1e-8
+_RELU, _TANH = 1, 4  # Fused activation functions.
 
 
 @operator("LSTM", LSTM, states=(18, 19), optional=range(1, 48))
@@ -147,7 +148,7 @@ def _lstm(
 
     projected = project(x, concat(kernels, 0), None if scales else concat(biases, 0))
     has_extras = absent or scales or any(each is not None for each in (*peepholes, projection))
-    if has_extras or OTHER_ACTIVATIONS.get(options["fused_activation_function"]) != "TANH":
+    if has_extras or options["fused_activation_function"] != _TANH:
         y, last = unroll(cell, projected, _initial(x, state), backwards)
     else:
         op = layers.LSTM(backwards, cell_clip=options["cell_clip"])
@@ -161,7 +162,11 @@ def _rnn(options: Table, x: Value, given: Optionals, backwards: bool = False) ->
     def cell(projected: Value, state: Sequence[Value]) -> Sequence[Value]:
         return [activate(options, projected + project(state[0], recurrent))]
 
-    y, last = unroll(cell, project(x, kernel, bias), _initial(x, given[3:]), backwards)
+    projected, state = project(x, kernel, bias), _initial(x, given[3:])
+    if (code := options["fused_activation_function"]) in (_RELU, _TANH):
+        y, last = run_layer(layers.RNN(backwards, rectifies=code == _RELU), projected, recurrent, *state)
+    else:
+        y, last = unroll(cell, projected, state, backwards)
     return y, *last
 
 

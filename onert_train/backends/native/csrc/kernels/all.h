@@ -32,6 +32,7 @@ PRAGMA(GCC target(TARGET))
 #include "pooling.h"
 #include "gemm.h"
 #include "quantization.h"
+#include "recurrent.h"
 #include "reduction.h"
 #include "resample.h"
 #include "rope.h"
