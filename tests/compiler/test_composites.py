@@ -88,7 +88,7 @@ def test_the_first_backend_that_can_run_it_decides(tmp_path, order, is_whole):
 
 
 @pytest.mark.parametrize(("trainable", "is_whole"), [(["head"], True), (["r", "head"], False)])
-def test_without_a_gradient_rule_only_a_frozen_one_stays_whole(tmp_path, trainable, is_whole):
+def test_without_kernels_for_training_only_a_frozen_one_stays_whole(tmp_path, trainable, is_whole):
     path, x, y, fusing = recurrent_file(tmp_path / "model.onnx"), normal(4, 5, 4), normal(4, 2), Fusing()
     fused = trainer(path, 4, trainable=trainable, backends=[fusing, "native", "reference"]).gradients(x, y)
     assert_close(fused, trainer(path, 4, trainable=trainable).gradients(x, y))

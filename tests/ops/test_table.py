@@ -8,6 +8,7 @@ from onert_train.backends.reference.registry import KERNELS
 from onert_train.ir import Op
 from onert_train.ops.base import Unsupported
 from onert_train.ops.composite import Composite
+from onert_train.ops.composites.recurrent import RecurrentGradient, SavingRecurrent
 from onert_train.ops.control import Deferred, If, NonZero, While, WhileGradient
 from onert_train.ops.detection import DetectionPostProcess
 from onert_train.ops.elementwise import StopGradient
@@ -22,6 +23,8 @@ NO_ARITHMETIC = {WhileGradient, Unsupported, ChannelsFirst, Permute, Reshaped, J
 NO_ARITHMETIC |= {If, While, Deferred, NonZero}
 # The tests of detection hold it against LiteRT.
 NO_ARITHMETIC |= {DetectionPostProcess}
+# Only `native` has these, and its tests hold them against the unrolled layers.
+NO_ARITHMETIC |= {SavingRecurrent, RecurrentGradient}
 
 
 def concrete_operations():

@@ -94,7 +94,8 @@ def run(graph, arrays, threads):
         margin, buffer = fenced(graph.operands[region].type.nbytes)
         margins.append(margin)
         memory.bind(region, buffer)
-    for index, array in arrays.items():
+    constants = {at: x.data for at, x in enumerate(graph.operands) if x.data is not None}
+    for index, array in (constants | arrays).items():
         memory.array(index)[...] = array
     operations = [each for each in graph.operations if not each.op.is_view]
     context.generate(graph, operations, memory)(range(1))
