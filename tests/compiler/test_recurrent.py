@@ -54,7 +54,12 @@ def test_the_work_of_compiling_does_not_grow_with_the_steps(tmp_path, monkeypatc
 
 
 def test_replicas_take_several_samples_and_transpose_nothing(tmp_path):
-    path, x, y, seen = stacked(tmp_path / "model.onnx", "GRU", 12), normal(16, 12, FEATURES), normal(16, 2), Lowered()
+    path, x, y, seen = (
+        stacked(tmp_path / "model.onnx", "GRU", 12),
+        normal(16, 12, FEATURES),
+        normal(16, 2),
+        Lowered(),
+    )
     fused = trainer(path, 16, threads=2, observers=[seen])
     assert (fused.plan.lanes, fused.plan.slice_size) == (2, 8)
     assert "RecurrentGradient" in seen.names

@@ -7,7 +7,16 @@ from dataclasses import dataclass
 from math import inf
 from typing import TypeAlias
 
-from onert_train.backends.native.commands import SCRATCH, Command, Site, integers, loop, lowers, reals, strides
+from onert_train.backends.native.commands import (
+    SCRATCH,
+    Command,
+    Site,
+    integers,
+    loop,
+    lowers,
+    reals,
+    strides,
+)
 from onert_train.backends.native.library import Isa
 from onert_train.backends.native.loops import NO_PARAMETERS
 from onert_train.ir import BOOL, FLOAT32, Op, Operation, Shape, TensorType
@@ -30,14 +39,14 @@ class PackRecurrent(Op):
     parts: tuple[int, ...]  # The kernel's rows in each product.
     size: int  # Of the state.
     is_backward: bool
-    width: int
+    lanes: int
 
     def infer(self, kernel: TensorType) -> TensorType:
         return kernel.with_shape((sum(map(self.packed_size, self.parts)),))
 
     def packed_size(self, rows: int) -> int:
         columns, depth = (self.size, rows) if self.is_backward else (rows, self.size)
-        return round_up(columns, self.width) * depth
+        return round_up(columns, self.lanes) * depth
 
 
 @dataclass(frozen=True)
@@ -84,7 +93,9 @@ def unfused_recurrent(op: Pass, inputs: Sequence[TensorType]) -> str | None:
     layer, (x, kernel, *rest) = _layer(op), inputs
     size = kernel.shape[1]
     fits = x.shape[2] == kernel.shape[0] == layer.gate_count * size
-    fits &= isinstance(op, RecurrentGradient) or all(h.shape[1:] == (size,) for h in rest[: layer.state_count])
+    fits &= isinstance(op, RecurrentGradient) or all(
+        h.shape[1:] == (size,) for h in rest[: layer.state_count]
+    )
     return None if fits else "needs gates and a state of one size"
 
 
@@ -97,7 +108,7 @@ def pack_kernel(isa: Isa, rewriter: Rewriter, match: Match) -> Operation:
     assert isinstance(head, Pass)
     layer, (rows, size) = _layer(head), rewriter.shape(kernel)
     parts = (2 * size, size) if _cell(layer) == GRU_RESET_BEFORE else (rows,)
-    pack = PackRecurrent(parts, size, isinstance(head, RecurrentGradient), STEP_VECTORS * isa.lanes)
+    pack = PackRecurrent(parts, size, isinstance(head, RecurrentGradient), isa.lanes)
     op = PackedRecurrent(head, pack, rewriter.graph.types(outputs))
     return match.operation._replace(op=op, inputs=(x, rewriter.value(kernel).apply(pack).index, *rest))
 
@@ -112,25 +123,34 @@ def _cell(layer: Recurrent) -> int:
 
 @lowers(PackRecurrent)
 def pack(op: PackRecurrent, site: Site) -> Iterator[Command]:
-    size, width, source, target = op.size, op.width, 0, 0
+    size, source, target = op.size, 0, 0
     for rows in op.parts:
-        if op.is_backward:
-            whole, rest = divmod(size, width)
-            for first, panels, columns in ((0, whole, width), (whole, 1, rest)):
-                levels = [(panels, rows * width, width, 0), (rows, width, size, 0), (columns, 1, 1, 0)]
-                tensors = [(site.out, target + first * rows * width), (site.inputs[0], source + first * width)]
-                if panels and columns:
-                    yield Command("copy", tensors, NO_PARAMETERS + loop(levels), panels * rows * columns)
-        else:
-            tensors = [(site.out, target), (site.inputs[0], source)]
-            yield Command("pack", tensors, integers(1, rows, size, width), 4 * rows * size)
+        columns, depth = (size, rows) if op.is_backward else (rows, size)
+        whole = columns - columns % (STEP_VECTORS * op.lanes)
+        # The last panel is only as wide as it must be.
+        for first, count in ((0, whole), (whole, columns - whole)):
+            width, out = (
+                min(STEP_VECTORS * op.lanes, round_up(count, op.lanes)),
+                (site.out, target + first * depth),
+            )
+            if count and op.is_backward:
+                levels = [(ceil_div(count, width), depth * width, width, 0), (depth, width, size, 0)]
+                parameters = NO_PARAMETERS + loop([*levels, (min(count, width), 1, 1, 0)])
+                yield Command("copy", [out, (site.inputs[0], source + first)], parameters, count * depth)
+            elif count:
+                tensors = [out, (site.inputs[0], source + first * size)]
+                yield Command("pack", tensors, integers(1, count, depth, width), 4 * count * depth)
         source, target = source + rows * size, target + op.packed_size(rows)
 
 
 @lowers(PackedRecurrent, *PASSES)
 def recurrent(op: PackedRecurrent, site: Site) -> Iterator[Command]:
     layer, size, (rows, steps) = op.layer, op.pack.size, op.sequence
-    inputs, outputs, shapes = list(site.inputs), list(site.outputs), dict(zip(site.inputs, site.shapes, strict=True))
+    inputs, outputs, shapes = (
+        list(site.inputs),
+        list(site.outputs),
+        dict(zip(site.inputs, site.shapes, strict=True)),
+    )
     is_real = inputs.pop() if site.dtypes[-1] == BOOL else None
     saved: list[int] = []
     if op.pack.is_backward:

@@ -161,7 +161,9 @@ def with_adapters(
     # A composite that reads an adapted kernel gives way to its parts, unless it is recurrent.
     adapted = graph.downstream(at for at, x in enumerate(graph.operands) if x.name in layouts)
     adapted -= graph.downstream(graph.inputs)
-    tracer = Tracer(decompose(graph, lambda _, x: isinstance(x.op, Recurrent) or adapted.isdisjoint(x.inputs)))
+    tracer = Tracer(
+        decompose(graph, lambda _, x: isinstance(x.op, Recurrent) or adapted.isdisjoint(x.inputs))
+    )
     pairs = {name: [tracer.constant(factors[x], x).index for x in factor_names(name)] for name in layouts}
     for factor in chain(*pairs.values()):
         tracer.operands[factor] = tracer.operands[factor]._replace(role="learned")

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from onert_train.ir import BOOL, Graph, Op, TensorType
+from onert_train.ir import BOOL, Array, Graph, Op, TensorType
 from onert_train.ir.errors import ShapeError, UnsupportedError
 from onert_train.ops.base import Differentiable
 from onert_train.ops.composite import Composite, emit_parts, parts
@@ -17,7 +17,7 @@ from onert_train.ops.composites.shapes import concat, split, stack, take_range, 
 from onert_train.ops.elementwise import BiasAdd
 from onert_train.ops.matmul import MatMul, fully_connected
 from onert_train.ops.movement import Pad
-from onert_train.ops.value import Value
+from onert_train.ops.value import Tracer, Value
 
 Activation: TypeAlias = Callable[[Value], Value]
 # From one step's projected input and the state to the next state, whose first part is the step's output.
@@ -153,7 +153,9 @@ class Recurrent(Composite):
 
     def sample(self, inputs: tuple[TensorType, ...], steps: int = 1) -> Graph:
         x, *others = inputs
-        masks = (each.with_shape((each.shape[0], steps, 1)) if each.dtype == BOOL else each for each in others)
+        masks = (
+            each.with_shape((each.shape[0], steps, 1)) if each.dtype == BOOL else each for each in others
+        )
         return parts(self, (x.with_shape((x.shape[0], steps, x.shape[2])), *masks))
 
     def outline(self, x: Value, *others: Value) -> list[Value]:
@@ -270,7 +272,9 @@ class SavingRecurrent(Differentiable):
         saved = [previous, *kept][isinstance(layer, LSTM) : 2 - is_split] if kept else []
         dx, *dstate = gates.tracer.emit(RecurrentGradient(layer), gates, kernel, dy, *seeds, *saved, *masks)
         dsums = dstate.pop() if len(dstate) > count else dx
-        factors = zip(split(dsums, 2, [2 * size, size]) if is_split else [dsums], (previous, *kept), strict=False)
+        factors = zip(
+            split(dsums, 2, [2 * size, size]) if is_split else [dsums], (previous, *kept), strict=False
+        )
         dkernel = concat([_rows(a).apply(MatMul(transpose_a=True), _rows(b)) for a, b in factors], 0)
         dbias = [dsums] if isinstance(layer, GRU) and layer.has_bias else []
         return [dx, dkernel, *dstate, *dbias, *[None] * len(masks)]
@@ -300,6 +304,14 @@ def _rows(sequence: Value) -> Value:
 def limit(bound: float) -> Activation:
     """Makes the function that clips to a bound, if that is positive."""
     return lambda x: x.clip(-bound, bound) if bound > 0 else x
+
+
+def stored_state(tracer: Tracer, rows: Array) -> Value:
+    """Makes an initial state, without a name: the first step would make that a weight.
+
+    Equal rows become one, which serves a batch of any size.
+    """
+    return tracer.constant(np.array(rows[:1] if (rows == rows[:1]).all() else rows, order="C"))
 
 
 def run_layer(op: Recurrent, x: Value, *others: Value | None) -> tuple[Value, Sequence[Value]]:

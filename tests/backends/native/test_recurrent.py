@@ -30,7 +30,9 @@ def share_small_commands(monkeypatch):
 
 def assert_computes(fused, unrolled, arrays, threads):
     values = {at: np.float64(x.data) for at, x in enumerate(unrolled.operands) if x.data is not None}
-    values |= {at: x if x.dtype == bool else np.float64(x) for at, x in zip(unrolled.inputs, arrays, strict=True)}
+    values |= {
+        at: x if x.dtype == bool else np.float64(x) for at, x in zip(unrolled.inputs, arrays, strict=True)
+    }
     for operation in unrolled.operations:
         results = evaluate(operation.op, [values[x] for x in operation.inputs])
         values.update(zip(operation.outputs, results, strict=True))

@@ -24,6 +24,7 @@ from onert_train.ops.composites.recurrent import (
     lstm_step,
     project,
     run_layer,
+    stored_state,
     unroll,
 )
 from onert_train.ops.composites.shapes import stack, unstack
@@ -181,8 +182,8 @@ def _layer(
         _require_shape(
             given, (batch, count, hidden) if is_batch_first else (count, batch, hidden), "initial state"
         )
-    zeros = x.lift(0).broadcast_to((batch, hidden))
-    initial = [[zeros] * count if h is None else unstack(_fixed(node, h), state_axis) for h in inputs.initial]
+    zeros = x.lift(0).broadcast_to((1, hidden))
+    initial = [[zeros] * count if h is None else _initial(node, h, state_axis) for h in inputs.initial]
     functions = list(_activations(node, defaults * count))
     is_real = _real_steps(node, inputs.lengths, x)
     kernels, recurrent_kernels = unstack(inputs.kernel, 0), unstack(inputs.recurrent_kernel, 0)
@@ -206,10 +207,11 @@ def _require_shape(x: Value | None, shape: Shape, role: str) -> None:
         raise ShapeError(f"the {role} must have the shape {list(shape)}, but is {x.type}")
 
 
-def _fixed(node: Node, state: Value) -> Value:
-    """Takes the name from a stored initial state, or the first step would make it a weight."""
-    content = node.tracer.known(state)
-    return state if content is None else node.tracer.constant(content)
+def _initial(node: Node, state: Value, axis: int) -> list[Value]:
+    """Returns each direction's initial state."""
+    if (content := node.tracer.known(state)) is None:
+        return unstack(state, axis)
+    return [stored_state(node.tracer, rows) for rows in content.swapaxes(0, axis)]
 
 
 def _real_steps(node: Node, lengths: Value | None, x: Value) -> Value | None:

@@ -1,7 +1,8 @@
 /* A recurrent layer over a whole sequence, and its gradient.
  *
- * Each step multiplies the state by a packed kernel, and does the gates' arithmetic on the sums while they are
- * in the cache. Samples never meet, so each thread takes its own through all the steps, with no barrier. */
+ * Each step multiplies the state by a packed kernel, and does the gates' arithmetic on the sums while they
+ * are in the cache. Samples never meet, so each thread takes its own through all the steps, with no barrier.
+ */
 #pragma once
 #include "loop.h"
 
@@ -16,14 +17,16 @@ enum { SEQ_DX = SEQ_Y, SEQ_DY = SEQ_X, SEQ_DSUMS = SEQ_LAST_C };
 
 /* The accumulators, one row of the kernel and one broadcast must fit in the registers. */
 enum { STEP_VECTORS = 3, STEP_WIDTH = STEP_VECTORS * LANES, STEP_ROWS = REGISTERS / 4 };
-enum { STEP_DEPTH = 3072 / STEP_WIDTH }; /* So that a block of the kernel, and the next, fit in the L1 cache. */
+enum {
+  STEP_DEPTH = 3072 / STEP_WIDTH
+}; /* So that a block of the kernel, and the next, fit in the L1 cache. */
 
 struct sequence_parameters {
   int64_t cell, rows, steps, size, gates, backwards;
-  int64_t order[4];                            /* Where an LSTM's input, forget, cell and output gates start. */
+  int64_t order[4]; /* Where an LSTM's input, forget, cell and output gates start. */
   int64_t x_row, x_step, h_row, c_row, real_row; /* Strides, which are zero where an input is broadcast. */
-  int64_t second;                              /* Where GRU_RESET_BEFORE's second kernel starts. */
-  int64_t pitch;                               /* Of the scratch, which has a row for each sample. */
+  int64_t second;                                /* Where GRU_RESET_BEFORE's second kernel starts. */
+  int64_t pitch;                                 /* Of the scratch, which has a row for each sample. */
   double clip;
 };
 
@@ -48,7 +51,7 @@ INLINE void step_tile(const struct step_product *m, isize row, const int rows, c
       sums[i][j] = m->adds ? load(out + i * m->out_row + j * LANES) : splat(0);
     }
   }
-  for (isize k = -depth; k != 0; k++, b += STEP_WIDTH, fetched += ahead_step) {
+  for (isize k = -depth; k != 0; k++, b += vectors * LANES, fetched += ahead_step) {
     vf32 weights[STEP_VECTORS];
     UNROLL for (int j = 0; j + CACHE_LINE / 2 < STEP_WIDTH; j += CACHE_LINE) prefetch(ahead, fetched + j);
     UNROLL for (int j = 0; j < vectors; j++) weights[j] = load(b + j * LANES);
@@ -69,22 +72,24 @@ INLINE void step_tiles(const struct step_product *m, const int vectors) {
   if (m->rows > row) step_tile(m, row, 1, vectors);
 }
 
-/* Odd steps take the panels from the last to the first, and so start with those that the cache still holds. */
+/* Odd steps take the panels from the last to the first, and so start with those that the cache still holds.
+ */
 NOINLINE void multiply_step(struct step_product whole, isize step) {
   isize panels = divide_up(whole.columns, STEP_WIDTH), panel_size = whole.depth * STEP_WIDTH;
   isize block_depth = divide_up(whole.depth, divide_up(whole.depth, STEP_DEPTH)), way = step % 2 ? -1 : 1;
   struct step_product m = whole;
   m.ahead_step = divide_up(STEP_WIDTH, divide_up(m.rows, STEP_ROWS));
   for (isize panel = step % 2 ? panels - 1 : 0; 0 <= panel && panel < panels; panel += way) {
+    isize vectors = lesser(STEP_VECTORS, divide_up(whole.columns - panel * STEP_WIDTH, LANES));
     m.out = whole.out + panel * STEP_WIDTH;
     for (isize k = 0; k < whole.depth; k += block_depth) {
       isize next = panel + way < 0 || panel + way == panels ? panel : panel + way;
       m.depth = lesser(block_depth, whole.depth - k);
       m.a = whole.a + k;
-      m.b = whole.b + panel * panel_size + k * STEP_WIDTH;
-      m.ahead = k + m.depth < whole.depth ? m.b + m.depth * STEP_WIDTH : whole.b + next * panel_size;
+      m.b = whole.b + panel * panel_size + k * vectors * LANES;
+      m.ahead = k + m.depth < whole.depth ? m.b + m.depth * vectors * LANES : whole.b + next * panel_size;
       m.adds = whole.adds || k > 0;
-      switch (divide_up(whole.columns - panel * STEP_WIDTH, LANES)) {
+      switch (vectors) {
         case 1: step_tiles(&m, 1); break;
         case 2: step_tiles(&m, 2); break;
         default: step_tiles(&m, STEP_VECTORS);
@@ -100,7 +105,8 @@ INLINE vf32 exp_minus_one(vf32 x) {
   x = clamp(x, -80, 80);
   vf32 shifted = x * 1.44269504f + rounder, n = shifted - rounder, power = (vf32)((bits)shifted << 23);
   vf32 r = x - n * ln2_high - n * ln2_low, q = r * r;
-  vf32 tail = ((r * (1.f / 5040) + 1.f / 720) * q + (r * (1.f / 120) + 1.f / 24)) * q + (r * (1.f / 6) + 0.5f);
+  vf32 tail =
+      ((r * (1.f / 5040) + 1.f / 720) * q + (r * (1.f / 120) + 1.f / 24)) * q + (r * (1.f / 6) + 0.5f);
   return power * (tail * q + r) + (power - 1);
 }
 
@@ -154,7 +160,8 @@ static void zero_floats(float *to, isize count) {
 
 static struct sequence begin_sequence(const struct call *call) {
   const struct sequence_parameters *p = call->parameters;
-  struct sequence s = {p, call->tensors, share(call, p->rows, 1), p->size, divide_up(p->size, LANES) * LANES, 0};
+  struct sequence s = {p, call->tensors, share(call, p->rows, 1), p->size, divide_up(p->size, LANES) * LANES,
+                       0};
   for (isize row = s.rows.first; row < s.rows.end; row++) {
     float *h = s.tensors[SEQ_SCRATCH] + row * p->pitch;
     zero_floats(h, p->pitch);
@@ -181,8 +188,10 @@ INLINE void lstm_forward(const struct sequence *s, const struct cell_row r) {
   isize i = s->p->order[0], f = s->p->order[1], g = s->p->order[2], o = s->p->order[3];
   float clip = (float)s->p->clip;
   EACH_UNIT {
-    vf32 write = cell_sigmoid(GET(r.x + i) + GET(r.sums + i)), keep = cell_sigmoid(GET(r.x + f) + GET(r.sums + f));
-    vf32 fresh = cell_tanh(GET(r.x + g) + GET(r.sums + g)), read = cell_sigmoid(GET(r.x + o) + GET(r.sums + o));
+    vf32 write = cell_sigmoid(GET(r.x + i) + GET(r.sums + i)),
+         keep = cell_sigmoid(GET(r.x + f) + GET(r.sums + f));
+    vf32 fresh = cell_tanh(GET(r.x + g) + GET(r.sums + g)),
+         read = cell_sigmoid(GET(r.x + o) + GET(r.sums + o));
     PUT(r.gates + i, write), PUT(r.gates + f, keep), PUT(r.gates + g, fresh), PUT(r.gates + o, read);
     vf32 c = load(r.c + j);
     if (r.kept) PUT(r.kept, c);
