@@ -39,9 +39,11 @@ from onert_train.compiler.memory.plan import plan_memory
 from onert_train.compiler.memory.planners import PLANNERS
 from onert_train.compiler.memory.recompute import recompute
 from onert_train.compiler.memory.verifier import verify_no_races, verify_plan
+from onert_train.compiler.passes.attention import recognise_attention
 from onert_train.compiler.passes.constants import make_variables
 from onert_train.compiler.passes.frozen import Halves, cut_off_frozen
 from onert_train.compiler.passes.modes import inference_mode, with_batch_statistics, with_dropout
+from onert_train.compiler.passes.narrowing import narrow
 from onert_train.compiler.passes.output_layer import fuse_output_layer
 from onert_train.compiler.passes.outputs import separate_outputs
 from onert_train.compiler.passes.quantization import (
@@ -61,6 +63,7 @@ from onert_train.ir import Graph, Storage, verify
 from onert_train.ir.errors import DataError
 from onert_train.ir.quantization import Quantization
 from onert_train.ir.types import ceil_div
+from onert_train.ops.batching import follow_batch
 from onert_train.ops.composite import Composite
 
 Arguments = ParamSpec("Arguments")
@@ -320,4 +323,11 @@ def _simplified(
     if whole not in forms:
         wider = replace(parts, outputs=(*graph.outputs, *also_needed))
         forms[whole] = replace(simplify(wider), outputs=graph.outputs)
-    return forms[whole]
+    # Both passes below take away values that layers give.
+    if any(observer.needs_values for observer in target.observers):
+        return forms[whole]
+    wider = replace(forms[whole], outputs=(*graph.outputs, *also_needed))
+    shorter = narrow(recognise_attention(wider, target, trained))
+    if shorter is wider or (follow_batch(shorter, 2) is None and follow_batch(wider, 2) is not None):
+        return forms[whole]
+    return replace(shorter, outputs=graph.outputs)

@@ -91,6 +91,10 @@ class Rewriter(Tracer):
         """Adds operations to the current match. The replacement stands where the last of them all stood."""
         self._absorbed = positions
 
+    def put(self, at: int, *operations: Operation) -> None:
+        """Puts operations, or nothing, in the place of one outside the match. The rule must then give a result."""
+        self._replaced[at] = operations
+
     @cached_property
     def _overwritten_at(self) -> dict[int, int]:
         overwriting = [(at, each) for at, each in enumerate(self.graph.operations) if each.op.overwrites]

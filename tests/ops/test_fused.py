@@ -21,7 +21,7 @@ from tests.support import run_graph
 def attention(batch, heads, key_heads, time, size, *masks, keys=None, **attributes):
     op = Attention(size**-0.5, **attributes)
     shapes = [(heads, time), *[(key_heads, keys or op.past + time)] * 2]
-    return Sample(op, *(normal(batch, *x[:: -1 if op.time_first else 1], size) for x in shapes), *masks)
+    return Sample(op, *(normal(batch, *x, size) for x in shapes), *masks)
 
 
 def ends(batch, keys):
@@ -47,15 +47,19 @@ def output_layer(rows, width, classes, labels=None, scale=1.0):
 MASKED = {"causal": True, "has_ends": True}
 FUSED = [
     attention(2, 2, 2, 5, 3),
-    attention(1, 6, 2, 41, 64, causal=True, time_first=True),
+    attention(1, 6, 2, 41, 64, causal=True),
     attention(1, 2, 1, 70, 20, causal=True, past=9),
-    attention(2, 3, 1, 53, 16, ends(2, 53), **MASKED, time_first=True),
+    attention(2, 3, 1, 53, 16, ends(2, 53), **MASKED),
     attention(1, 2, 1, 60, 8, ends(1, 60), integers(1, 60, low=0, high=9), **MASKED, window=3),
     attention(1, 1, 1, 110, 8, given([[110] * 110], INT32), given([range(110)], INT32), **MASKED, window=7),
     attention(2, 4, 2, 1, 8, ends(2, 31), **MASKED, past=30),
     attention(1, 1, 1, 3, 4, given([[0, 0, 0]], INT32), **MASKED),
     attention(2, 2, 2, 50, 12, key_bias(2, 1, 1, 19), keys=19),
     attention(2, 1, 1, 7, 5, normal(7), causal=True),
+    attention(2, 4, 2, 29, 8, key_bias(2, 1, 29, 29)),
+    attention(1, 2, 2, 50, 33, normal(2, 50, 121), keys=121, zeroes_blind=False),
+    attention(2, 2, 2, 9, 4, given(np.tri(9, 9, -1) * 1e9 - 1e9), bias_replaces=True),
+    attention(2, 1, 1, 3, 4, given([[[[0, 0, -3e38]]], [[[-3e38] * 3]]]), bias_replaces=True),
     rope((2, 3, 70, 40), (2, 1, 70, 20), 40),
     rope((2, 70, 3, 40), (1, 70, 1, 20), 40, interleaved=True),
     rope((1, 2, 5, 9), (5, 6), 6),
@@ -65,8 +69,8 @@ FUSED = [
     output_layer(3, 4, 5, given([-1, 5, -1], INT32)),
 ]
 IN_PARTS = [
-    attention(1, 2, 1, 5, 4, softcap=2.0, causal=True, time_first=True),
-    attention(1, 2, 2, 5, 4, normal(5, 5)),
+    attention(1, 2, 1, 5, 4, softcap=2.0, causal=True),
+    attention(1, 2, 2, 5, 4, normal(5, 1)),
     rope((1, 2, 5, 4), (1,), 4),
 ]
 

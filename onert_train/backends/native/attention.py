@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import repeat
 from math import gcd, prod
-from typing import NamedTuple
 
 from onert_train.backends.native.commands import (
     SCRATCH,
     Command,
     Site,
+    Tensor,
     integers,
     loop,
     lowers,
@@ -19,72 +20,80 @@ from onert_train.backends.native.commands import (
 )
 from onert_train.backends.native.gemm import MULTIPLY_ADDS_PER_MOVE
 from onert_train.backends.native.loops import NO_PARAMETERS
-from onert_train.ir import FLOAT32, INT32, Shape, TensorType
+from onert_train.backends.native.views import Layout, read_through, write_through
+from onert_train.ir import FLOAT32, INT32, Op, Operand, Operation, TensorType
 from onert_train.ir.types import ceil_div, round_up
 from onert_train.ops.composites.attention import Attention, AttentionGradient, RoPE
+from onert_train.ops.rewriting import Match, Rewriter, Rule
 
-# These follow attention.h, gemm.h and loop.h.
-STRIP, MAX_TILE_ROWS, CACHE_LINE = 48, 8, 16
-
-
-class _Heads(NamedTuple):
-    """The sizes of a tensor of heads, whichever way it is laid out."""
-
-    batch: int
-    heads: int
-    time: int
-    size: int
-    strides: tuple[int, int, int]
-
-    @staticmethod
-    def of(op: Attention, shape: Shape) -> _Heads:
-        batch, outer, inner, size = shape
-        if op.time_first:
-            return _Heads(batch, inner, outer, size, (outer * inner * size, size, inner * size))
-        return _Heads(batch, outer, inner, size, (outer * inner * size, inner * size, size))
+# These follow attention.h and loop.h.
+STRIP, SPARE_KEYS, CACHE_LINE = 48, 8, 16
 
 
-class _Plan(NamedTuple):
-    op: Attention
-    q: _Heads
-    k: _Heads
-    is_backward: bool
-    threads: int
+@dataclass(frozen=True)
+class StridedAttention(Op):
+    """Attention or its gradient, whose inputs and results each lie somewhere in a tensor of another shape.
+
+    If it `saves`, the attention weights are one more output, or for the gradient one more input.
+    """
+
+    whole: Attention | AttentionGradient
+    inputs: tuple[TensorType, ...]  # As `whole` takes them.
+    reads: tuple[Layout, ...]
+    writes: tuple[tuple[int, Layout], ...]  # Each with the position of its output.
+    outputs: tuple[TensorType, ...]
+    saves: bool = False
 
     @staticmethod
-    def of(op: Attention | AttentionGradient, shapes: Sequence[Shape], threads: int) -> _Plan:
-        forward = op if isinstance(op, Attention) else op.forward
-        q, k = shapes[forward is not op :][:2]
-        return _Plan(forward, _Heads.of(forward, q), _Heads.of(forward, k), forward is not op, threads)
+    def of(op: Op, inputs: Sequence[TensorType]) -> StridedAttention:
+        if isinstance(op, StridedAttention):
+            return op
+        assert isinstance(op, Attention | AttentionGradient)
+        outputs = tuple(inputs[:1] if isinstance(op, Attention) else inputs[1:4])
+        reads, writes = (tuple([Layout.dense(x.shape) for x in each]) for each in (inputs, outputs))
+        return StridedAttention(op, tuple(inputs), reads, tuple(enumerate(writes)), outputs)
 
     @property
-    def parts(self) -> int:
-        """Counts the tasks for each key head that give all threads as many."""
-        strips = ceil_div(self.q.time * self.q.heads // self.k.heads, STRIP)
-        return min(self.threads // gcd(self.threads, self.k.batch * self.k.heads), strips)
+    def name(self) -> str:
+        return self.whole.name
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        return self.outputs
+
+    def multiply_adds(self, inputs: tuple[TensorType, ...], output: TensorType) -> int:
+        products = (4 if self.saves else 5) if isinstance(self.whole, AttentionGradient) else 2
+        return products * self.inputs[0].size * self.inputs[2].shape[2]
+
+
+class _Plan:
+    def __init__(self, strided: StridedAttention, threads: int) -> None:
+        self.is_backward = isinstance(strided.whole, AttentionGradient)
+        self.op = strided.whole if isinstance(strided.whole, Attention) else strided.whole.forward
+        q, k, _, *masks = strided.inputs[self.is_backward :]
+        self.batch, self.key_heads, self.keys, self.size = k.shape
+        self.group, self.queries = q.shape[1] // self.key_heads, q.shape[2]
+        has_bias = masks and not self.op.has_ends
+        self.bias = (0, 0, 0, 0, *strided.reads[-1].strides)[-4:-1] if has_bias else (0, 0, 0)
+        self.bias_per_query = any(self.bias[1:])
+        self.strips = ceil_div(self.queries * self.group, STRIP)
+        # The tasks for each key head that give all threads as many.
+        self.parts = min(threads // gcd(threads, self.batch * self.key_heads), self.strips)
+        per_key = STRIP * (1 + self.is_backward + self.bias_per_query) + 4  # And two offsets.
+        self.thread_size = round_up(STRIP * self.size + per_key * (self.keys + SPARE_KEYS) + 1, CACHE_LINE)
+        # Where the later parts' gradients of the keys and of the values lie in the scratch, in turn.
+        start, count = threads * self.thread_size, 2 * (self.parts - 1) * self.is_backward
+        self.partials = range(start, start + count * k.size, k.size)
 
     @property
-    def thread_size(self) -> int:
-        scores = STRIP * self.k.time * (1 + self.is_backward)
-        offsets = 3 * self.k.time + 2 * self.k.size + STRIP + 5 * MAX_TILE_ROWS + 1
-        return round_up(4 * STRIP * round_up(self.k.size, CACHE_LINE) + scores + 2 * offsets, CACHE_LINE)
-
-    @property
-    def key_size(self) -> int:
-        return prod(self.k[:4])
-
-    @property
-    def partials(self) -> range:
-        """Where the later parts' gradients of the keys and of the values lie in the scratch, in turn."""
-        start, count = self.threads * self.thread_size, 2 * (self.parts - 1) * self.is_backward
-        return range(start, start + count * self.key_size, self.key_size)
+    def saved_size(self) -> int:
+        return (self.batch * self.key_heads * self.strips * self.keys + SPARE_KEYS) * STRIP
 
 
-def _scratch_size(op: Attention | AttentionGradient, inputs: Sequence[TensorType], threads: int) -> int:
-    return _Plan.of(op, [x.shape for x in inputs], threads).partials.stop
+def _scratch_size(op: Op, inputs: Sequence[TensorType], threads: int) -> int:
+    return _Plan(StridedAttention.of(op, inputs), threads).partials.stop
 
 
-SCRATCH.update(dict.fromkeys((Attention, AttentionGradient), _scratch_size))
+SCRATCH.update(dict.fromkeys((Attention, AttentionGradient, StridedAttention), _scratch_size))
 
 
 def unfused_attention(op: Attention | AttentionGradient, inputs: Sequence[TensorType]) -> str | None:
@@ -94,44 +103,107 @@ def unfused_attention(op: Attention | AttentionGradient, inputs: Sequence[Tensor
     q, k, v, *masks = inputs
     if op.softcap > 0 or {q.dtype, k.dtype, v.dtype, op.softmax_dtype or FLOAT32} != {FLOAT32}:
         return "has no soft cap, and computes only in float32"
-    queries, keys = _Heads.of(op, q.shape), _Heads.of(op, k.shape)
-    if k != v or queries.batch != keys.batch or queries.heads % keys.heads or op.past < 0:
+    batch, key_heads, keys, _ = k.shape
+    if k != v or q.shape[0] != batch or q.shape[1] % key_heads or op.past < 0:
         return "needs keys and values of one shape, for each sample"
     if op.has_ends:
-        fits = op.past + queries.time == keys.time and op.causal
-        fits &= all(x == TensorType(INT32, (keys.batch, keys.time)) for x in masks)
+        fits = op.past + q.shape[2] == keys and op.causal
+        fits &= all(x == TensorType(INT32, (batch, keys)) for x in masks)
         return None if fits else "needs an int32 end and position for each key"
     for bias in masks:
-        shape = (1,) * (4 - bias.rank) + bias.shape
-        if bias.dtype != FLOAT32 or shape[0] not in (1, keys.batch) or shape[1:] != (1, 1, keys.time):
-            return "takes only a bias with one number for each key"
+        *outer, last = (1,) * (4 - bias.rank) + bias.shape
+        fits = len(outer) == 3 and all(
+            size in (1, whole) for size, whole in zip(outer, q.shape, strict=False)
+        )
+        if bias.dtype != FLOAT32 or last != keys or not fits:
+            return "takes only a bias that has a number for each key"
     return None
 
 
-@lowers(Attention, AttentionGradient)
-def attention(whole: Attention | AttentionGradient, site: Site) -> Iterator[Command]:
-    plan = _Plan.of(whole, site.shapes, site.threads)
-    op, q, k, is_backward, _ = plan
+def _stride(rewriter: Rewriter, match: Match) -> Operation:
+    """Reads and writes through the transposes, slices and concatenations around the operation."""
+    operation, graph = match.operation, rewriter.graph
+    op = StridedAttention.of(operation.op, graph.types(operation.inputs))
+    places, saved = write_through(rewriter, operation)
+    outputs = tuple(dict.fromkeys(places[y][0] for y in operation.outputs))
+    for at in saved:  # Absorbing them would move it past the readers of its other results.
+        rewriter.put(at)
+    count = len(op.inputs) if not _Plan(op, 1).op.has_ends else 3 + isinstance(op.whole, AttentionGradient)
+    reads = [read_through(rewriter, operation, x, match.at) for x in operation.inputs[:count]]
+    op = replace(
+        op,
+        reads=(*[layout for _, layout in reads], *op.reads[count:]),
+        writes=tuple([(outputs.index(places[y][0]), places[y][1]) for y in operation.outputs]),
+        outputs=graph.types(outputs),
+    )
+    return operation._replace(
+        op=op, inputs=(*[x for x, _ in reads], *operation.inputs[count:]), outputs=outputs
+    )
+
+
+def _save_weights(rewriter: Rewriter, match: Match) -> Operation | None:
+    """Has the gradient read the attention weights, instead of making them again."""
+    operation, graph = match.operation, rewriter.graph
+    op = operation.op
+    assert isinstance(op, StridedAttention)
+    if not isinstance(op.whole, Attention) or not op.whole.saves_weights:
+        return None
+    for at in graph.users[operation.inputs[0]]:
+        other = graph.operations[at]
+        if (
+            isinstance(other.op, StridedAttention)
+            and other.op.whole == AttentionGradient(op.whole)
+            and (other.inputs[1:], other.op.reads[1:], other.op.inputs[1:])
+            == (operation.inputs, op.reads, op.inputs)
+            and rewriter.can_join(at, operation)
+        ):
+            type = TensorType(FLOAT32, (_Plan(op, 1).saved_size,))
+            saved = rewriter.add_operand(Operand(type, name="attention weights"))
+            rewriter.put(at, other._replace(op=replace(other.op, saves=True), inputs=(*other.inputs, saved)))
+            op = replace(op, saves=True, outputs=(*op.outputs, type))
+            return operation._replace(op=op, outputs=(*operation.outputs, saved))
+    return None
+
+
+# For one sweep each, before those that might fuse away a tensor that attention is to read.
+ATTENTION_RULES = (Rule((Attention, AttentionGradient), _stride), Rule(StridedAttention, _save_weights))
+
+
+@lowers(Attention, AttentionGradient, StridedAttention)
+def attention(given: Op, site: Site) -> Iterator[Command]:
+    strided = StridedAttention.of(given, list(map(TensorType, site.dtypes, site.shapes)))
+    plan = _Plan(strided, site.threads)
+    op, is_backward = plan.op, plan.is_backward
     assert site.scratch is not None
+    inputs: list[Tensor | None] = [(x, at.offset) for x, at in zip(site.inputs, strided.reads, strict=False)]
+    outputs: list[Tensor | None] = [(site.outputs[y], at.offset) for y, at in strided.writes]
+    read, written = [x.strides[:3] for x in strided.reads], [y.strides[:3] for _, y in strided.writes]
+    if not is_backward:
+        inputs, outputs = [None, *inputs], [*outputs, None, None]
+        read, written = [(0, 0, 0), *read], written * 3
+    if op.has_ends:
+        inputs.insert(4, None)
+    saved = ((site.inputs if is_backward else site.outputs)[-1], 0) if strided.saves else None
+    key_shape = (plan.batch, plan.key_heads, plan.keys, plan.size)
+    dense = strides(key_shape)
     parameters = integers(
-        *(k.batch, k.heads, q.heads // k.heads, q.time, k.time, k.size, *q.strides, *k.strides),
-        *(op.causal, op.past, op.window, k.time * (prod(site.shapes[-1]) > k.time)),
+        *(plan.batch, plan.key_heads, plan.group, plan.queries, plan.keys, plan.size),
+        *(*read[1], *read[2], *read[3], *plan.bias, *written[0]),
+        *(*read[0], *written[1], *written[2], *dense[:3]),
+        *(op.causal, op.past, op.window, op.bias_replaces, op.zeroes_blind, plan.bias_per_query),
         *(plan.parts, plan.thread_size, plan.partials.start),
     )
-    first = [*site.outputs[1:], site.inputs[0]] if is_backward else [None] * 3
-    inputs: list[int | None] = [*site.inputs[is_backward:]]
-    if op.has_ends:
-        inputs.insert(3, None)
     yield Command(
         "attention_gradient" if is_backward else "attention",
-        [None if x is None else (x, 0) for x in (site.out, site.scratch, *first, *inputs)],
+        [outputs[0], (site.scratch, 0), *outputs[1:], saved, *inputs],
         parameters + reals(op.scale),
-        prod(q[:4]) * (1 + k.time // MULTIPLY_ADDS_PER_MOVE),
-        writes=4,
+        strided.inputs[0].size * (1 + plan.keys // MULTIPLY_ADDS_PER_MOVE),
+        writes=4 if is_backward else 5,
     )
     for at, start in enumerate(plan.partials):
-        total, dense = (site.outputs[1 + at % 2], 0), loop([(plan.key_size, 1, 1, 1)])
-        yield Command("add", [total, total, (site.scratch, start)], NO_PARAMETERS + dense, plan.key_size)
+        total, steps = outputs[1 + at % 2], strided.writes[1 + at % 2][1].strides
+        levels = loop(zip(key_shape, steps, steps, dense, strict=True))
+        yield Command("add", [total, total, (site.scratch, start)], NO_PARAMETERS + levels, prod(key_shape))
 
 
 def unfused_rope(op: RoPE, inputs: Sequence[TensorType]) -> str | None:

@@ -8,6 +8,7 @@ from typing import Any
 from onert_train.backends.contract import Backend, BackendContext, PartialGraph, Team
 from onert_train.backends.memory import Memory
 from onert_train.backends.native.activations import WithSlope
+from onert_train.backends.native.attention import ATTENTION_RULES
 from onert_train.backends.native.commands import ELEMENT_BYTES, LOWERINGS, SCRATCH, Command, Site, reals
 from onert_train.backends.native.convolution import bordered_size
 from onert_train.backends.native.fused import UNFUSED, Fused
@@ -19,7 +20,7 @@ from onert_train.backends.native.recurrent import PackedRecurrent
 from onert_train.backends.native.support import unsupported_reason
 from onert_train.ir import Graph, Op, Operation, Stage, TensorType
 from onert_train.ops.comparison import Select
-from onert_train.ops.composites.attention import RoPE
+from onert_train.ops.composites.attention import Attention, AttentionGradient, RoPE
 from onert_train.ops.composites.batch_norm import BatchNormGradient
 from onert_train.ops.elementwise import Elementwise
 
@@ -30,6 +31,9 @@ class NativeContext(BackendContext):
         self.isa = isa
 
     def optimize(self, part: PartialGraph) -> None:
+        if any(isinstance(each.op, Attention | AttentionGradient) for each in part.graph.operations):
+            for rule in ATTENTION_RULES:
+                part.rewrite([rule])
         part.rewrite(fusion_rules(self.isa))
 
     def scratch_bytes(self, graph: Graph, operation: Operation) -> int:

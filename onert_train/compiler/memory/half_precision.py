@@ -23,7 +23,7 @@ from onert_train.ops.elementwise import ClipGradient, Div, Mul, Sigmoid, Sub
 from onert_train.ops.low_precision import From16Bits, To16Bits, can_keep_apart
 from onert_train.ops.maths import Slope, SwiGLUGradient
 from onert_train.ops.matmul import MatMul
-from onert_train.ops.movement import Reshape, Transpose
+from onert_train.ops.movement import Reshape, Slice, Transpose
 from onert_train.ops.normalization import NormalizeGradient
 from onert_train.ops.pooling import MaxPool2DGradient
 
@@ -64,7 +64,7 @@ def roundable(graph: Graph, format: str) -> dict[int, To16Bits]:
     # Backwards, so that a rearranged value hands its readers' needs on to the original.
     for operation in reversed(graph.operations):
         op, inputs = operation.op, operation.inputs
-        if op.is_view or isinstance(op, Transpose):
+        if op.is_view or isinstance(op, Transpose | Slice):
             masks[inputs[0]] |= masks[operation.outputs[0]]
             exact.update(inputs if operation.outputs[0] in exact else ())
         elif operation.phase is not Phase.FORWARD:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from onert_train.ir import Graph
-from onert_train.ops.composites.attention import SWAP_HEADS_AND_TIME, Attention, RoPE
+from onert_train.ops.composites.attention import SWAP_HEADS_AND_TIME, RoPE
 from onert_train.ops.elementwise import Mul
 from onert_train.ops.maths import Silu, SwiGLU
 from onert_train.ops.movement import Transpose
@@ -17,7 +15,8 @@ _SWAP = Transpose(SWAP_HEADS_AND_TIME)
 
 def fuse_blocks(graph: Graph) -> Graph:
     gated = Pattern(Mul, Pattern(Silu, "gate"), "other")
-    fused = rewrite(graph, [Rule(gated, _swiglu), Rule(Attention, _time_first)])
+    rotated = Pattern(RoPE, Pattern(Transpose, "x"), "cos", "sin")
+    fused = rewrite(graph, [Rule(gated, _swiglu), Rule(rotated, _rotate_first)])
     return graph if fused is graph else fused.pruned()
 
 
@@ -27,29 +26,12 @@ def _swiglu(rewriter: Rewriter, match: Match) -> Value | None:
     return gate.apply(SwiGLU(), other) if silu == Silu() and gate.type == other.type else None
 
 
-def _time_first(rewriter: Rewriter, match: Match) -> Value | None:
-    """Lets attention read and write [batch, time, heads, features], where transposes surround it."""
-    op, inputs, graph = match.operation.op, match.operation.inputs, rewriter.graph
-    assert isinstance(op, Attention)
-    after = rewriter.sole_user(match.operation)
-    if op.time_first or after is None or graph.operations[after].op != _SWAP:
+def _rotate_first(rewriter: Rewriter, match: Match) -> Value | None:
+    """Moves a transpose after a rotation, where attention can read through it."""
+    if rewriter.graph.operations[match.members[0]].op != _SWAP:
         return None
-    q, k, v = (_before_swap(rewriter, x) for x in inputs[:3])
-    if q is None or k is None or v is None:
-        return None
-    rewriter.absorb([after])
-    return q.apply(replace(op, time_first=True), k, v, *rewriter.values(inputs[3:]))
-
-
-def _before_swap(rewriter: Rewriter, operand: int) -> Value | None:
-    """Returns what the operand is a transpose of, with any rotation since then done on that."""
-    if (operation := rewriter.graph.definition(operand)) is None:
-        return None
-    if operation.op == _SWAP:
-        return rewriter.value(operation.inputs[0])
-    if not isinstance(operation.op, RoPE) or (x := _before_swap(rewriter, operation.inputs[0])) is None:
-        return None
-    return x.apply(operation.op, *map(_swapped, rewriter.values(operation.inputs[1:])))
+    x, *tables = rewriter.values(match.operands[name] for name in ("x", "cos", "sin"))
+    return x.apply(match.operation.op, *map(_swapped, tables)).apply(_SWAP)
 
 
 def _swapped(table: Value) -> Value:

@@ -26,7 +26,7 @@ class Attention(Composite):
     """(queries, keys, values, [bias]): softmax(scale q k + bias) v, of Vaswani et al. (2017).
 
     Keys and values may have fewer heads than queries, each serving a group of them. A query that may see no
-    key gives zeros.
+    key gives zeros if `zeroes_blind`, and else NaN as a plain softmax does.
 
     With `has_ends`, the inputs are (queries, keys, values, ends, [positions]), with an integer for each key of each
     sample. Key j is hidden from the query at ends[j] on, counted among the keys, and from any query whose position
@@ -40,18 +40,18 @@ class Attention(Composite):
     softmax_dtype: DType | None = None  # If it is not the inputs'.
     has_ends: bool = False
     window: int = 0
-    time_first: bool = False  # Queries, keys, values and the result are [batch, time, heads, features].
+    bias_replaces: bool = False  # Where the bias is not zero, it takes the score's place.
+    zeroes_blind: bool = True
+    saves_weights: bool = (
+        False  # A backend may keep them for the gradient, in memory that grows as the length squared.
+    )
     differentiated = 3
 
     def decompose(self, q: Value, k: Value, v: Value, *masks: Value) -> Value:
-        q, k, v = map(self.swapped, (q, k, v))
-        return self.swapped(self.mix(self.stages(q, k, self.bias(q, masks))[-1], v))
+        return self.mix(self.stages(q, k, self.bias(q, masks))[-1], v)
 
     def gradient(self, dy: Value, y: Value, *inputs: Value) -> list[Value | None]:
         return [*dy.tracer.emit(AttentionGradient(self), dy, *inputs), *[None] * len(inputs[3:])]
-
-    def swapped(self, x: Value) -> Value:
-        return x.transpose(SWAP_HEADS_AND_TIME) if self.time_first else x
 
     def bias(self, q: Value, masks: Sequence[Value]) -> Value | None:
         """Returns what the inputs after the values add to the scores."""
@@ -82,14 +82,17 @@ class Attention(Composite):
             MatMul(transpose_b=True), _grouped(k * half, q)
         )
         capped = (scores / self.softcap).tanh() * self.softcap if self.softcap > 0 else scores
+        if self.bias_replaces and bias is not None:
+            capped = select(bias.equal(0), capped, 0)
         if self.causal:
             key, query = (lookups.positions(scores, scores.shape, axis) for axis in (3, 2))
             bias = select(
                 (key - (query + self.past)).apply(LessEqual(), 0), q.lift(0) if bias is None else bias, -inf
             )
         precision = q.dtype if self.softmax_dtype is None else self.softmax_dtype
-        if bias is None:
-            return [scores, capped, capped, capped.astype(precision).apply(Softmax(3)).astype(q.dtype)]
+        if bias is None or not self.zeroes_blind:
+            biased = capped if bias is None else capped + bias
+            return [scores, capped, biased, biased.astype(precision).apply(Softmax(3)).astype(q.dtype)]
         # No NaN may reach the gradients from a query that sees nothing.
         is_blind = statistics.reduce_max(bias, [-1], True).apply(Equal(), -inf)
         weights = (capped + select(is_blind, bias.lift(0), bias)).astype(precision).apply(Softmax(3))
@@ -110,17 +113,19 @@ class AttentionGradient(Composite):
 
     def decompose(self, dy: Value, q: Value, k: Value, v: Value, *masks: Value) -> list[Value]:
         op = self.forward
-        dy, q, k, v = map(op.swapped, (dy, q, k, v))
-        _, capped, _, weights = op.stages(q, k, op.bias(q, masks))
+        bias = op.bias(q, masks)
+        _, capped, _, weights = op.stages(q, k, bias)
         slopes = dy.apply(MatMul(transpose_b=True), _grouped(v, q))
         slopes = weights * (slopes - (slopes * weights).sum(3, keepdims=True)) * op.scale
+        if op.bias_replaces and bias is not None:
+            slopes = select(bias.equal(0), slopes, 0)
         if op.softcap > 0:
             slopes *= 1 - capped * capped / op.softcap**2
         dk, dv = (
             a.apply(MatMul(transpose_a=True), b).reshape((*x.shape[:2], -1, *x.shape[2:])).sum(2)
             for a, b, x in ((slopes, q, k), (weights, dy, v))
         )
-        return [op.swapped(x) for x in (slopes @ _grouped(k, q), dk, dv)]
+        return [slopes @ _grouped(k, q), dk, dv]
 
 
 def _grouped(x: Value, queries: Value) -> Value:

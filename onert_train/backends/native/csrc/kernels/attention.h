@@ -1,24 +1,25 @@
 /* Attention and its gradient, on one strip of queries at a time against the keys that any of them sees.
  *
- * Only a strip's scores exist, so memory is linear in the length, and the gradient makes them again from the
- * queries and keys. Queries lie along the vectors, which makes the mask and the softmax plain loops over the
- * keys. The query heads that share a key head fill a strip together. */
+ * Unless the weights are saved, only a strip's exist, so memory is linear in the length, and the gradient makes
+ * them again. Queries lie along the vectors, which makes the mask and the softmax plain loops over the keys.
+ * The query heads that share a key head fill a strip together. */
 #pragma once
-#include "gemm.h"
-#include "transpose.h"
+#include "loop.h"
 
-enum { STRIP = 48 }; /* Queries. A multiple of the usual tile's width on every instruction set. */
+enum { STRIP = 48 }; /* Queries. A multiple of three vectors, and of MIXED_ROWS, on every instruction set. */
+enum { MIXED_ROWS = REGISTERS == 32 ? 8 : 6, MIXED_DEPTH = 112, SPARE_KEYS = 8 };
 
 /* The tensors of both kernels. The forward one writes its result at OUT, and lacks the gradients. */
 enum {
   WORKSPACE = 1,
   KEY_GRADIENT,
   VALUE_GRADIENT,
+  SAVED_WEIGHTS,
   UPSTREAM,
   QUERIES,
   KEYS,
   VALUES,
-  KEY_BIAS,
+  SCORE_BIAS,
   ENDS,
   POSITIONS
 };
@@ -29,27 +30,27 @@ struct head_strides {
 
 struct attention_parameters {
   int64_t batch, key_heads, group, queries, keys, size;
-  struct head_strides q, k; /* The result and the values are laid out likewise. */
-  int64_t causal, past, window, bias_stride;
+  struct head_strides q, k, v, bias, out;
+  struct head_strides dy, dk, dv, partial;
+  int64_t causal, past, window, bias_replaces, zeroes_blind;
+  int64_t bias_per_query;
   int64_t parts;       /* A key head's strips are dealt into so many tasks. */
   int64_t thread_size; /* Of each thread's workspace, in floats. */
-  int64_t
-      partials; /* Where, in the workspace, parts after the first sum their gradients of keys and values. */
+  int64_t partials;    /* Where, in the workspace, later parts sum their gradients of keys and values. */
   double scale;
 };
 
 struct strip {
   const struct attention_parameters *p;
-  isize count, columns; /* Of queries, and rounded up to vectors. */
-  isize seen, pitch;    /* Keys; and the head size, rounded up to vectors. */
-  isize query_at[STRIP];
+  isize sample, head;                 /* A key head. */
+  const f32 *bias, *ends, *positions; /* The sample's, or NULL. */
+  float negligible;                   /* A key with no higher a bias than this has no weight. */
+  isize first, count, columns;        /* Queries; and the count rounded up to vectors. */
   int32_t time[STRIP], position[STRIP]; /* Among the keys. */
-  float reciprocal[STRIP];              /* Of the sum of each query's exponentials. */
-  float *q, *dy, *rows;                 /* [STRIP, pitch] */
+  isize seen, *key;                     /* Tiles read past the last key, and find it repeated. */
+  isize *key_at, query_at[STRIP];       /* Offsets, in whichever tensor is being read or written. */
   float *turned;                        /* [size, STRIP] */
-  float *weights, *slopes;              /* [seen, STRIP] */
-  isize *key, *key_at, *key_rows; /* For each seen key: its number, and its offsets in k and in `weights`. */
-  isize *counting, *features, *turned_rows, pitch_rows[STRIP];
+  float *weights, *slopes, *biases;     /* [seen, STRIP] */
 };
 
 INLINE int32_t integer_at(const f32 *tensor, isize at) {
@@ -64,186 +65,255 @@ INLINE vi32 load_integers(const int32_t *p) {
   return v;
 }
 
-/* Tiles read past a block's last row, and must find it repeated. */
-INLINE void repeat_last(isize *table, isize count) {
-  for (isize i = 0; count && i < MAX_TILE_ROWS; i++) table[count + i] = table[count - 1];
-}
-
-static isize *list_steps(isize *table, isize count, isize step) {
-  for (isize i = 0; i < count; i++) table[i] = i * step;
-  repeat_last(table, count);
-  return table + count + MAX_TILE_ROWS;
-}
-
 /* Divides this thread's workspace, which `attention.py` has sized. */
 static void prepare_strip(struct strip *s, const struct call *call) {
   const struct attention_parameters *p = s->p = call->parameters;
-  s->pitch = divide_up(p->size, LANES) * LANES;
-  s->q = call->tensors[WORKSPACE] + call->thread * p->thread_size;
-  s->dy = s->q + STRIP * s->pitch;
-  s->rows = s->dy + STRIP * s->pitch;
-  s->turned = s->rows + STRIP * s->pitch;
-  s->weights = s->turned + STRIP * s->pitch;
-  s->slopes = s->weights + STRIP * p->keys;
-  uintptr_t end = (uintptr_t)(s->slopes + (call->tensors[UPSTREAM] ? STRIP * p->keys : 0));
+  isize keys = p->keys + SPARE_KEYS;
+  s->turned = call->tensors[WORKSPACE] + call->thread * p->thread_size;
+  s->weights = s->turned + STRIP * p->size;
+  s->slopes = s->weights + STRIP * keys;
+  s->biases = s->slopes + (call->tensors[UPSTREAM] ? STRIP * keys : 0);
+  uintptr_t end = (uintptr_t)(s->biases + (p->bias_per_query ? STRIP * keys : 0));
   s->key = (isize *)((end + sizeof(isize) - 1) / sizeof(isize) * sizeof(isize));
-  s->key_at = s->key + p->keys;
-  s->key_rows = s->key_at + p->keys + MAX_TILE_ROWS;
-  s->counting = s->key_rows + p->keys + MAX_TILE_ROWS;
-  s->features = list_steps(s->counting, STRIP, 1);
-  s->turned_rows = list_steps(s->features, p->size, 1);
-  list_steps(s->turned_rows, p->size, STRIP);
-  for (isize i = 0; i < STRIP; i++) s->pitch_rows[i] = i * s->pitch;
+  s->key_at = s->key + keys;
 }
 
-/* A key head of one sample. Absent masks are NULL. */
-struct head {
-  isize q, k; /* Offsets. */
-  const f32 *bias, *ends, *positions;
-};
-
-static struct head head_at(const struct call *call, isize index) {
-  const struct attention_parameters *p = call->parameters;
-  isize sample = index / p->key_heads, head = index % p->key_heads;
-  const f32 *bias = call->tensors[KEY_BIAS], *ends = call->tensors[ENDS],
-            *positions = call->tensors[POSITIONS];
-  return (struct head){sample * p->q.batch + head * p->group * p->q.head,
-                       sample * p->k.batch + head * p->k.head, bias ? bias + sample * p->bias_stride : NULL,
-                       ends ? ends + sample * p->keys : NULL,
-                       positions ? positions + sample * p->keys : NULL};
+static void choose_head(struct strip *s, const struct call *call, isize index) {
+  const struct attention_parameters *p = s->p;
+  const f32 *bias = call->tensors[SCORE_BIAS], *ends = call->tensors[ENDS];
+  s->sample = index / p->key_heads, s->head = index % p->key_heads;
+  s->bias = bias && !p->bias_per_query ? bias + s->sample * p->bias.batch : NULL;
+  s->ends = ends ? ends + s->sample * p->keys : NULL;
+  s->positions = call->tensors[POSITIONS] ? call->tensors[POSITIONS] + s->sample * p->keys : NULL;
+  /* Padding is often masked by the lowest float, which counts only if all that a query sees is padding. */
+  s->negligible = -INFINITY;
+  for (isize j = 0; s->bias && !p->causal && j < p->keys; j++) {
+    if (s->bias[j] > -1e30f) s->negligible = -1e37f;
+  }
 }
 
 /* Lists the queries from `first` on, and the keys that are not hidden from all of them. */
-static void choose_strip(struct strip *s, const struct head *h, isize first) {
+static void choose_strip(struct strip *s, const struct call *call, isize first) {
   const struct attention_parameters *p = s->p;
-  s->count = lesser(STRIP, p->queries * p->group - first);
+  s->first = first, s->count = lesser(STRIP, p->queries * p->group - first);
   s->columns = divide_up(s->count, LANES) * LANES;
   int64_t lowest = INT32_MAX;
-  for (isize i = 0; i < s->columns; i++) {
-    isize query = first + lesser(i, s->count - 1), time = query / p->group;
-    s->query_at[i] = h->q + time * p->q.time + query % p->group * p->q.head;
-    s->time[i] = (int32_t)(p->past + time);
-    s->position[i] = h->positions ? integer_at(h->positions, s->time[i]) : 0;
+  for (isize i = 0; p->causal && i < s->columns; i++) {
+    s->time[i] = (int32_t)(p->past + (first + lesser(i, s->count - 1)) / p->group);
+    s->position[i] = s->positions ? integer_at(s->positions, s->time[i]) : 0;
     if (s->position[i] < lowest) lowest = s->position[i];
   }
-  s->seen = 0;
+  isize seen = 0;
   for (isize j = 0, end = p->causal ? lesser(p->keys, s->time[s->count - 1] + 1) : p->keys; j < end; j++) {
-    if (h->ends && integer_at(h->ends, j) <= s->time[0]) continue;
-    if (h->positions && lowest - integer_at(h->positions, j) >= p->window) continue;
-    if (h->bias && h->bias[j] == -INFINITY) continue;
-    s->key[s->seen] = j;
-    s->key_at[s->seen++] = h->k + j * p->k.time;
+    if (s->ends && integer_at(s->ends, j) <= s->time[0]) continue;
+    if (s->positions && lowest - integer_at(s->positions, j) >= p->window) continue;
+    if (s->bias && s->bias[j] <= s->negligible) continue;
+    s->key[seen++] = j;
   }
-  repeat_last(s->key_at, s->seen);
-  list_steps(s->key_rows, s->seen, STRIP);
+  for (isize i = 0; i < SPARE_KEYS; i++) s->key[seen + i] = seen ? s->key[seen - 1] : 0;
+  s->seen = seen;
+  if (call->tensors[SAVED_WEIGHTS]) {
+    isize strips = divide_up(p->queries * p->group, STRIP), head = s->sample * p->key_heads + s->head;
+    s->weights = call->tensors[SAVED_WEIGHTS] + (head * strips + first / STRIP) * p->keys * STRIP;
+  }
 }
 
-static void multiply_panels(struct block block, isize columns) {
-  struct lookahead none = {0};
-  block.next = &none;
-  isize width = columns % MAX_WIDTH ? MAX_WIDTH - LANES : MAX_WIDTH;
-  for (; block.origin < columns; block.origin += width, block.b += width) {
-    isize own = lesser(width, columns - block.origin);
-    if (own % LANES) {
-      multiply_through_spill(&block, own, 0);
-    } else {
-      multiply_block(&block, own);
+NOINLINE const isize *query_offsets(struct strip *s, const struct head_strides *of) {
+  isize group = s->p->group, member = s->first % group, head = of->head, time = of->time;
+  isize at = s->sample * of->batch + s->head * group * head + s->first / group * time;
+  for (isize i = 0, count = s->count; i < count; i++) {
+    s->query_at[i] = at + member * head;
+    if (++member == group) member = 0, at += time;
+  }
+  for (isize i = s->count; i < s->columns; i++) s->query_at[i] = s->query_at[i - 1];
+  return s->query_at;
+}
+
+NOINLINE const isize *key_offsets(struct strip *s, const struct head_strides *of) {
+  isize at = s->sample * of->batch + s->head * of->head, time = of->time;
+  for (isize j = 0, end = s->seen + SPARE_KEYS; j < end; j++) s->key_at[j] = at + s->key[j] * time;
+  return s->key_at;
+}
+
+/* Transposes the first `length` floats of each query's row of `x`. */
+NOINLINE void turn_queries(struct strip *s, float *to, const f32 *x, const struct head_strides *of,
+                           isize length) {
+  const isize *rows = query_offsets(s, of);
+  for (isize i = 0; i < s->columns; i += 4) {
+    const isize four[4] = {rows[i], rows[i + 1], rows[i + 2], rows[i + 3]};
+    isize j = 0;
+    for (; j + 4 <= length; j += 4) transpose_quads(to + j * STRIP + i, STRIP, x + j, four);
+    for (; j < length; j++) {
+      for (isize k = 0; k < 4; k++) to[j * STRIP + i + k] = x[four[k] + j];
     }
   }
 }
 
-/* Copies the strip's rows of a tensor, each times its factor, to `rows`, and their transpose to `turned`. */
-static void read_strip(struct strip *s, float *rows, const f32 *from, float scale, const float *factors) {
-  for (isize i = 0; i < s->columns; i++) {
-    const f32 *row = from + s->query_at[i];
-    float factor = factors ? factors[i] : scale;
-    FOR_VECTORS(j, n, 0, s->p->size, store(rows + i * s->pitch + j, load_first(row + j, n) * factor));
+#define EACH_SUM UNROLL for (int i = 0; i < rows; i++) UNROLL for (int j = 0; j < vectors; j++)
+
+INLINE void score_panel(const struct strip *s, float *out, const f32 *x, isize column, const int vectors) {
+  const int rows = REGISTERS == 32 || vectors == 1 ? 8 : 12 / vectors;
+  const isize size = s->p->size, seen = s->seen;
+  for (isize at = 0; at < seen; at += rows) {
+    const f32 *key[SPARE_KEYS], *turned = s->turned + column;
+    vf32 sums[SPARE_KEYS][3], queries[3];
+    UNROLL for (int i = 0; i < rows; i++) {
+      key[i] = x + s->key_at[at + i];
+      /* Hides the common base, or the compiler adds it again for every broadcast. */
+      __asm__("" : "+r"(key[i]));
+    }
+    EACH_SUM sums[i][j] = splat(0);
+    isize k = 0;
+    do {
+      UNROLL for (int j = 0; j < vectors; j++) queries[j] = load(turned + j * LANES);
+      EACH_SUM sums[i][j] += key[i][k] * queries[j];
+    } while (turned += STRIP, ++k < size);
+    EACH_SUM if (at + i < seen) store(out + (at + i) * STRIP + column + j * LANES, sums[i][j]);
   }
-  transpose_block(s->turned, STRIP, rows, s->pitch, s->p->size, s->columns);
 }
 
 /* out[key, query] = the dot product of that key's row of `x` with the query's column of `turned`. */
-static void score_keys(const struct strip *s, float *out, const f32 *x) {
-  multiply_panels((struct block){.a = x,
-                                 .a_rows = s->key_at,
-                                 .a_depth = s->features,
-                                 .b = s->turned,
-                                 .b_depth = s->turned_rows,
-                                 .out_rows = s->key_rows,
-                                 .rows = s->seen,
-                                 .depth = s->p->size,
-                                 .post_ops = {.out = out}},
-                  s->columns);
-}
-
-/* Writes for each query the keys' rows of `x`, summed by `weights`, times its factor. */
-static void mix_keys(struct strip *s, f32 *out, const f32 *x, const float *weights, float scale,
-                     const float *factors) {
-  multiply_panels((struct block){.a = x,
-                                 .a_rows = s->features,
-                                 .a_depth = s->key_at,
-                                 .b = weights,
-                                 .b_depth = s->key_rows,
-                                 .out_rows = s->turned_rows,
-                                 .rows = s->p->size,
-                                 .depth = s->seen,
-                                 .post_ops = {.out = s->turned}},
-                  s->columns);
-  transpose_block(s->rows, s->pitch, s->turned, STRIP, s->count, s->p->size);
-  for (isize i = 0; i < s->count; i++) {
-    float *row = out + s->query_at[i], factor = factors ? factors[i] : scale;
-    FOR_VECTORS(j, n, 0, s->p->size,
-                store_first(row + j, load_first(s->rows + i * s->pitch + j, n) * factor, n));
+NOINLINE void score_keys(struct strip *s, float *out, const f32 *x, const struct head_strides *of) {
+  key_offsets(s, of);
+  for (isize column = 0; column < s->columns; column += 3 * LANES) {
+    switch ((s->columns - column) / LANES) {
+      case 1: score_panel(s, out, x, column, 1); break;
+      case 2: score_panel(s, out, x, column, 2); break;
+      default: score_panel(s, out, x, column, 3);
+    }
   }
 }
 
-/* Adds to each key's row of `out` the queries' `rows`, summed by `weights`. */
-static void mix_queries(const struct strip *s, float *out, const float *rows, const float *weights) {
-  multiply_panels((struct block){.a = weights,
-                                 .a_rows = s->key_rows,
-                                 .a_depth = s->counting,
-                                 .b = rows,
-                                 .b_depth = s->pitch_rows,
-                                 .out_rows = s->key_at,
-                                 .rows = s->seen,
-                                 .depth = s->count,
-                                 .post_ops = {.out = out, .addend = out}},
-                  s->p->size);
+/* Each row of `out` becomes, or gains, a weighted sum of the rows of `x`, times a factor. */
+struct mixture {
+  float *out;
+  const f32 *x, *weights;
+  const isize *out_rows, *x_rows;
+  isize rows, depth;
+  float factor;
+  bool adds;
+};
+
+/* Does `vectors` vectors of features, of `n` floats each. The weights of rows past the last are read in vain. */
+INLINE void mix_panel(struct mixture m, isize feature, const int vectors, isize n, const bool by_key) {
+  const int rows = MIXED_ROWS, row_step = by_key ? STRIP : 1, depth_step = by_key ? 1 : STRIP;
+  for (isize row = 0; row < m.rows; row += rows) {
+    const f32 *weights = m.weights + row * row_step;
+    vf32 sums[MIXED_ROWS][2], x[2];
+    EACH_SUM sums[i][j] = splat(0);
+    for (isize k = 0; k < m.depth; k++, weights += depth_step) {
+      UNROLL for (int j = 0; j < vectors; j++) x[j] = load_first(m.x + feature + m.x_rows[k] + j * LANES, n);
+      EACH_SUM sums[i][j] += weights[i * row_step] * x[j];
+    }
+    UNROLL for (int i = 0; i < rows; i++) {
+      if (row + i >= m.rows) continue;
+      float *out = m.out + feature + m.out_rows[row + i];
+      UNROLL for (int j = 0; j < vectors; j++) {
+        vf32 before = m.adds ? load_first(out + j * LANES, n) : splat(0);
+        store_first(out + j * LANES, before + sums[i][j] * m.factor, n);
+      }
+    }
+  }
 }
 
-/* Leaves the softmax's numerators in `weights`. A query that sees no key gets zeros, and a reciprocal of
- * zero. */
-static void weigh_keys(struct strip *s, const struct call *call, const struct head *h) {
+INLINE void mix_rows(struct mixture m, isize size, const bool by_key) {
+  isize feature = 0;
+  for (; feature + 2 * LANES <= size; feature += 2 * LANES) mix_panel(m, feature, 2, LANES, by_key);
+  for (; feature < size; feature += LANES) mix_panel(m, feature, 1, size - feature, by_key);
+}
+
+/* Writes for each query the keys' rows of `x`, summed by `weights`. */
+NOINLINE void mix_keys(struct strip *s, float *out, const f32 *x, const struct head_strides *of,
+                       const float *weights, float factor) {
+  const isize *out_rows = query_offsets(s, &s->p->out), *x_rows = key_offsets(s, of);
+  for (isize at = 0; at == 0 || at < s->seen; at += MIXED_DEPTH) {
+    isize depth = lesser(MIXED_DEPTH, s->seen - at);
+    mix_rows((struct mixture){out, x, weights + at * STRIP, out_rows, x_rows + at, s->count, depth, factor,
+                              at > 0},
+             s->p->size, false);
+  }
+}
+
+/* Adds to each key's row of `out` the queries' rows of `x`, summed by `weights`. */
+NOINLINE void mix_queries(struct strip *s, float *out, const struct head_strides *of_out, const f32 *x,
+                          const struct head_strides *of, const float *weights, float factor) {
+  const isize *out_rows = key_offsets(s, of_out), *x_rows = query_offsets(s, of);
+  for (isize at = 0; at < s->seen; at += STRIP) {
+    isize rows = lesser(STRIP, s->seen - at);
+    mix_rows((struct mixture){out, x, weights + at * STRIP, out_rows + at, x_rows, rows, s->count, factor, true},
+             s->p->size, true);
+  }
+}
+
+/* As vector_exp, for x <= 0, where one factor 2^n will do; the series is fitted. It gives no denormal. */
+INLINE vf32 falling_exp(vf32 x) {
+  const float rounder = 0x1.8p23f + 127, ln2_high = 0x1.63p-1f, ln2_low = -2.12194440e-4f;
+  x = at_least(x, splat(-88));
+  vf32 shifted = x * 1.44269504f + rounder, n = shifted - rounder;
+  vf32 r = x - n * ln2_high - n * ln2_low;
+  vf32 tail = ((r * 1.38992e-3f + 8.3689e-3f) * r + 4.166685e-2f) * r + 0.16666519f;
+  return (((tail * r + 0.5f) * r + 1) * r + 1) * (vf32)(((vi32)shifted & 255) << 23);
+}
+
+INLINE vf32 bias_of(const struct strip *s, isize at, isize column) {
+  if (s->p->bias_per_query) return load(s->biases + at * STRIP + column);
+  return splat(s->bias ? s->bias[s->key[at]] : 0);
+}
+
+INLINE void read_biases(struct strip *s, const struct call *call) {
+  if (s->p->bias_per_query) turn_queries(s, s->biases, call->tensors[SCORE_BIAS], &s->p->bias, s->seen);
+}
+
+static void mask_scores(const struct strip *s, isize column) {
   const struct attention_parameters *p = s->p;
-  read_strip(s, s->q, call->tensors[QUERIES], (float)p->scale, NULL);
-  score_keys(s, s->weights, call->tensors[KEYS]);
-  const vf32 hidden = splat(-INFINITY);
-  for (isize i = 0; i < s->columns; i += LANES) {
-    const vi32 time = load_integers(s->time + i), position = load_integers(s->position + i);
-    float *column = s->weights + i;
-    vf32 top = hidden, sum = {0};
-    for (isize at = 0; at < s->seen; at++) {
+  for (isize at = 0; at < s->seen; at++) {
+    float *scores = s->weights + at * STRIP + column;
+    vf32 bias = bias_of(s, at, column);
+    vf32 score = (p->bias_replaces ? only(bias == 0, load(scores)) : load(scores)) + bias;
+    if (p->causal) {
+      const vi32 time = load_integers(s->time + column);
       isize j = s->key[at];
-      vi32 sees = time >= (p->causal ? (int32_t)j : INT32_MIN);
-      if (h->ends) sees &= time < integer_at(h->ends, j);
-      if (h->positions) {
-        int64_t last = integer_at(h->positions, j) + p->window - 1;
-        sees &= position <= (int32_t)(last < INT32_MAX ? last : INT32_MAX);
+      vi32 sees = time >= (int32_t)j;
+      if (s->ends) sees &= time < integer_at(s->ends, j);
+      if (s->positions) {
+        int64_t last = integer_at(s->positions, j) + p->window - 1;
+        sees &= load_integers(s->position + column) <= (int32_t)(last < INT32_MAX ? last : INT32_MAX);
       }
-      vf32 score = where(sees, load(column + at * STRIP) + (h->bias ? h->bias[j] : 0), hidden);
-      store(column + at * STRIP, score);
-      top = at_least(top, score);
+      score = where(sees, score, splat(-INFINITY));
     }
-    top = only(top != hidden, top);
-    for (isize at = 0; at < s->seen; at++) {
-      vf32 score = load(column + at * STRIP);
-      /* Masked beforehand too, since exp is slow where it underflows. */
-      vf32 weight = only(score != hidden, vector_exp(only(score != hidden, score - top)));
-      store(column + at * STRIP, weight);
+    store(scores, score);
+  }
+}
+
+static void weigh_keys(struct strip *s, const struct call *call) {
+  const struct attention_parameters *p = s->p;
+  const float scale = (float)p->scale;
+  const isize end = s->seen * STRIP;
+  turn_queries(s, s->turned, call->tensors[QUERIES], &p->q, p->size);
+  for (float *row = s->turned; row < s->turned + p->size * STRIP; row += STRIP) {
+    for (isize i = 0; i < s->columns; i += LANES) store(row + i, load(row + i) * scale);
+  }
+  score_keys(s, s->weights, call->tensors[KEYS], &p->k);
+  read_biases(s, call);
+  for (isize i = 0; i < s->columns; i += LANES) {
+    if (p->causal || call->tensors[SCORE_BIAS]) mask_scores(s, i);
+    float *column = s->weights + i;
+    vf32 top = splat(-INFINITY), sum = {0};
+    for (isize at = 0; at < end; at += STRIP) top = at_least(top, load(column + at));
+    top = only(top != -INFINITY, top);
+    for (isize at = 0; at < end; at += STRIP) {
+      vf32 weight = falling_exp(load(column + at) - top);
+      store(column + at, weight);
       sum += weight;
     }
-    store(s->reciprocal + i, only(sum != 0, 1 / sum));
+    vf32 reciprocal = p->zeroes_blind ? only(sum != 0, 1 / sum) : 1 / sum;
+    for (isize at = 0; at < end; at += STRIP) store(column + at, load(column + at) * reciprocal);
   }
+}
+
+/* With no key to sum over, this is what a row of weights of 0 / 0 would give. */
+INLINE float unless_blind(const struct strip *s, float factor) {
+  return s->seen || s->p->zeroes_blind ? factor : NAN;
 }
 
 static void attention_kernel(const struct call *call) {
@@ -252,26 +322,40 @@ static void attention_kernel(const struct call *call) {
   const struct attention_parameters *p = s.p;
   struct range own = share(call, p->batch * p->key_heads * p->parts, 1);
   for (isize task = own.first; task < own.end; task++) {
-    struct head h = head_at(call, task / p->parts);
+    choose_head(&s, call, task / p->parts);
     for (isize first = task % p->parts * STRIP; first < p->queries * p->group; first += p->parts * STRIP) {
-      choose_strip(&s, &h, first);
-      weigh_keys(&s, call, &h);
-      mix_keys(&s, call->tensors[OUT], call->tensors[VALUES], s.weights, 0, s.reciprocal);
+      choose_strip(&s, call, first);
+      weigh_keys(&s, call);
+      mix_keys(&s, call->tensors[OUT], call->tensors[VALUES], &p->v, s.weights, unless_blind(&s, 1));
     }
   }
 }
 
-/* Turns the weights' gradient in `slopes` into the scores'. Both dy and it carry the softmax's denominator.
- */
-static void through_softmax(const struct strip *s) {
+/* Turns the weights' gradient in `slopes` into the scores'. */
+static void through_softmax(struct strip *s, const struct call *call) {
+  const isize end = s->seen * STRIP;
+  if (s->p->bias_replaces) read_biases(s, call);
   for (isize i = 0; i < s->columns; i += LANES) {
-    const isize end = s->seen * STRIP;
-    vf32 mean = {0};
-    for (isize at = i; at < end; at += STRIP) mean += load(s->weights + at) * load(s->slopes + at);
-    mean *= load(s->reciprocal + i);
-    for (isize at = i; at < end; at += STRIP) {
-      store(s->slopes + at, load(s->weights + at) * (load(s->slopes + at) - mean));
+    const float *weights = s->weights + i;
+    float *slopes = s->slopes + i;
+    vf32 mean = {0}, odd = {0};
+    isize at = 0;
+    for (; at + STRIP < end; at += 2 * STRIP) {
+      mean += load(weights + at) * load(slopes + at);
+      odd += load(weights + at + STRIP) * load(slopes + at + STRIP);
     }
+    mean += at < end ? odd + load(weights + at) * load(slopes + at) : odd;
+    for (at = 0; at < end; at += STRIP) store(slopes + at, load(weights + at) * (load(slopes + at) - mean));
+    for (isize j = 0; s->p->bias_replaces && j < s->seen; j++) {
+      store(slopes + j * STRIP, only(bias_of(s, j, i) == 0, load(slopes + j * STRIP)));
+    }
+  }
+}
+
+static void zero_keys(const struct strip *s, float *x, const struct head_strides *of) {
+  x += s->sample * of->batch + s->head * of->head;
+  for (isize j = 0; j < s->p->keys; j++, x += of->time) {
+    FOR_VECTORS(i, n, 0, s->p->size, store_first(x + i, splat(0), n));
   }
 }
 
@@ -279,26 +363,26 @@ static void attention_gradient_kernel(const struct call *call) {
   struct strip s;
   prepare_strip(&s, call);
   const struct attention_parameters *p = s.p;
+  const f32 *dy = call->tensors[UPSTREAM];
   isize key_size = p->batch * p->key_heads * p->keys * p->size;
   struct range own = share(call, p->batch * p->key_heads * p->parts, 1);
   for (isize task = own.first; task < own.end; task++) {
-    struct head h = head_at(call, task / p->parts);
+    choose_head(&s, call, task / p->parts);
     isize part = task % p->parts;
     float *dk = call->tensors[KEY_GRADIENT], *dv = call->tensors[VALUE_GRADIENT];
     if (part) dk = call->tensors[WORKSPACE] + p->partials + 2 * (part - 1) * key_size, dv = dk + key_size;
-    for (isize j = 0; j < p->keys; j++) {
-      memset(dk + h.k + j * p->k.time, 0, (size_t)p->size * sizeof(float));
-      memset(dv + h.k + j * p->k.time, 0, (size_t)p->size * sizeof(float));
-    }
+    const struct head_strides *of_dk = part ? &p->partial : &p->dk, *of_dv = part ? &p->partial : &p->dv;
+    zero_keys(&s, dk, of_dk);
+    zero_keys(&s, dv, of_dv);
     for (isize first = part * STRIP; first < p->queries * p->group; first += p->parts * STRIP) {
-      choose_strip(&s, &h, first);
-      weigh_keys(&s, call, &h);
-      read_strip(&s, s.dy, call->tensors[UPSTREAM], 0, s.reciprocal);
-      mix_queries(&s, dv, s.dy, s.weights);
-      score_keys(&s, s.slopes, call->tensors[VALUES]);
-      through_softmax(&s);
-      mix_queries(&s, dk, s.q, s.slopes);
-      mix_keys(&s, call->tensors[OUT], call->tensors[KEYS], s.slopes, (float)p->scale, NULL);
+      choose_strip(&s, call, first);
+      if (!call->tensors[SAVED_WEIGHTS]) weigh_keys(&s, call);
+      turn_queries(&s, s.turned, dy, &p->dy, p->size);
+      mix_queries(&s, dv, of_dv, dy, &p->dy, s.weights, 1);
+      score_keys(&s, s.slopes, call->tensors[VALUES], &p->v);
+      through_softmax(&s, call);
+      mix_queries(&s, dk, of_dk, call->tensors[QUERIES], &p->q, s.slopes, (float)p->scale);
+      mix_keys(&s, call->tensors[OUT], call->tensors[KEYS], &p->k, s.slopes, (float)p->scale);
     }
   }
 }
