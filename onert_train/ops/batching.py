@@ -6,20 +6,31 @@ from collections.abc import Mapping
 from math import gcd
 
 from onert_train.ir import Graph, Operation
+from onert_train.ops.movement import Concat
 
 
 def batch_axes(
-    graph: Graph, copies: int, given: Mapping[int, int]
+    graph: Graph, copies: int, given: Mapping[int, int], spreads: bool = False
 ) -> tuple[list[Operation], dict[int, int]] | None:
     """Returns the operations that do `copies` invocations at once, and each batched operand's batch axis.
 
-    `given` holds those of the inputs. None if an operation might mix the invocations.
+    `given` holds those of the inputs. None if an operation might mix the invocations. If it `spreads`, the
+    caller will broadcast along the batch what a Concat joins to every invocation, such as a class token.
     """
     batch_axis, operations = dict(given), []
     for operation in graph.operations:
         if not batch_axis.keys().isdisjoint(operation.inputs):
             axes = tuple([batch_axis.get(operand) for operand in operation.inputs])
-            rule = operation.op.rebatch(copies, axes, graph.types(operation.inputs))
+            types = graph.types(operation.inputs)
+            if spreads and isinstance(operation.op, Concat):
+                common = next(axis for axis in axes if axis is not None)
+                axes = tuple(
+                    [
+                        common if x.shape[common] == 1 and axis is None else axis
+                        for x, axis in zip(types, axes, strict=True)
+                    ]
+                )
+            rule = operation.op.rebatch(copies, axes, types)
             if rule is None:
                 return None
             operation = operation if rule[0] is operation.op else operation._replace(op=rule[0])
@@ -33,7 +44,7 @@ def follow_batch(graph: Graph, copies: int) -> tuple[list[Operation], dict[int, 
     """Returns the `batch_axes` of a graph whose inputs and outputs are all joined along axis 0."""
     if any(graph.operands[operand].type.rank == 0 for operand in graph.inputs):
         return None
-    followed = batch_axes(graph, copies, dict.fromkeys(graph.inputs, 0))
+    followed = batch_axes(graph, copies, dict.fromkeys(graph.inputs, 0), spreads=True)
     return followed if followed and all(followed[1].get(output) == 0 for output in graph.outputs) else None
 
 
