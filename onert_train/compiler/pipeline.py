@@ -43,7 +43,6 @@ from onert_train.compiler.passes.attention import recognise_attention
 from onert_train.compiler.passes.constants import make_variables
 from onert_train.compiler.passes.frozen import Halves, cut_off_frozen
 from onert_train.compiler.passes.modes import inference_mode, with_batch_statistics, with_dropout
-from onert_train.compiler.passes.narrowing import narrow
 from onert_train.compiler.passes.output_layer import fuse_output_layer
 from onert_train.compiler.passes.outputs import separate_outputs
 from onert_train.compiler.passes.quantization import (
@@ -55,6 +54,7 @@ from onert_train.compiler.passes.quantization import (
 from onert_train.compiler.passes.rebatch import rebatch
 from onert_train.compiler.passes.simplify import simplify
 from onert_train.compiler.passes.transposes import put_channels_first
+from onert_train.compiler.passes.unread_rows import skip_unread_rows
 from onert_train.compiler.target import Target
 from onert_train.compiler.training.interface import StepInterface
 from onert_train.compiler.training.objective import Objective
@@ -327,7 +327,7 @@ def _simplified(
     if any(observer.needs_values for observer in target.observers):
         return forms[whole]
     wider = replace(forms[whole], outputs=(*graph.outputs, *also_needed))
-    shorter = narrow(recognise_attention(wider, target, trained))
+    shorter = skip_unread_rows(recognise_attention(wider, target, trained))
     if shorter is wider or (follow_batch(shorter, 2) is None and follow_batch(wider, 2) is not None):
         return forms[whole]
     return replace(shorter, outputs=graph.outputs)

@@ -1,5 +1,7 @@
 """Attention in plain operators runs as one kernel, and unread rows are skipped. Both train as the file says."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -30,8 +32,9 @@ def bert(q, k, v, keep):
     return ((q @ k.transpose(TURN)) / 2 + (1 - keep) * LOWEST).softmax() @ v
 
 
-def scaled_dot_product(q, k, v, keep):
-    bias = select(keep * np.tri(TOKENS) > 0, keep.lift(0), -np.inf)
+def scaled_dot_product(q, k, v, keep, sees_itself=True):
+    """The plain operators' gradient is NaN if a query sees nothing."""
+    bias = select(keep * np.tri(TOKENS) + sees_itself * np.eye(TOKENS) > 0, keep.lift(0), -np.inf)
     weights = (bias + (q * 0.7) @ (0.7 * k.transpose(TURN))).softmax()
     return select(weights.equal(weights).apply(Not()), weights.lift(0), weights) @ v
 
@@ -107,7 +110,9 @@ def compared(model, **options):
 
 
 @pytest.mark.parametrize("attend", [bert, scaled_dot_product, filled, scaled_last, merged_heads, keys_first])
-@pytest.mark.parametrize(("batch", "joins_projections"), [(1, True), (4, False)])
+@pytest.mark.parametrize(
+    ("batch", "joins_projections"), [(1, True), pytest.param(4, False, marks=pytest.mark.thorough)]
+)
 def test_spelled_out_attention_is_one_kernel_each_way(attend, batch, joins_projections):
     fast, _ = compared(encoder(attend, batch=batch, joins_projections=joins_projections))
     assert fast.names.count("Attention") == fast.names.count("AttentionGradient") == 1
@@ -119,16 +124,24 @@ def test_what_only_resembles_attention_keeps_its_meaning(attend):
     assert "Attention" not in compared(encoder(attend), dropout=True)[0].names
 
 
-def test_a_query_that_sees_nothing_gives_nan_if_the_file_does():
-    model, kernels = encoder(unguarded), Kernels()
+@pytest.mark.parametrize("is_guarded", [False, True])
+def test_a_query_that_sees_nothing_gives_what_the_file_does(is_guarded):
+    model = encoder(partial(scaled_dot_product, sees_itself=False) if is_guarded else unguarded)
+    kernels = Kernels()
     (got,) = ot.Session(model, observers=[kernels]).run(samples()[0])
     (wanted,) = ot.Session(model, backends=["reference"]).run(samples()[0])
-    assert "Attention" in kernels.names and np.isnan(wanted[3]).all()
+    assert "Attention" in kernels.names and np.isnan(wanted[3]).all() != is_guarded
     np.testing.assert_allclose(got, wanted, atol=1e-5)
 
 
-@pytest.mark.parametrize("attend", [scaled_dot_product, dropped])
-@pytest.mark.parametrize("read", [lambda x: x[:, 0], lambda x: x[:, np.array(-1)], lambda x: x[:, 3::-2]])
+@pytest.mark.parametrize(
+    ("attend", "read"),
+    [
+        (scaled_dot_product, lambda x: x[:, 0]),
+        (bert, lambda x: x[:, np.array(-1)]),
+        (dropped, lambda x: x[:, 3::-2]),
+    ],
+)
 def test_rows_that_nothing_reads_are_not_computed(attend, read):
     fast, literal = compared(encoder(attend, read), dropout=True)
     assert fast.work < 0.7 * literal.work

@@ -52,7 +52,7 @@ class _Rows(NamedTuple):
         )
 
 
-def narrow(graph: Graph) -> Graph:
+def skip_unread_rows(graph: Graph) -> Graph:
     activations = graph.downstream(graph.inputs)
     graph = rewrite(graph, [Rule(Gather, _slice)], scope=lambda each: each.inputs[0] in activations)
     # For each operand, the rows that all its readers want, or None for all rows.
