@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple
 
 from onert_train.backends.native.commands import (
@@ -20,28 +20,29 @@ from onert_train.backends.native.commands import (
 from onert_train.backends.native.fused import LatePack, Order, Pack, StridedMatMul
 from onert_train.backends.native.library import Isa
 from onert_train.ir import Op, Shape, TensorType
-from onert_train.ir.types import ceil_div
+from onert_train.ir.types import ceil_div, round_up
 from onert_train.ops.convolution import Conv2D
 from onert_train.ops.matmul import MatMul
 
 # These follow gemm.h.
 IN_PLACE, STAGED, PACKED = range(3)
 BY_BATCH, BY_ROWS, BY_COLUMNS = range(3)
-MAX_BLOCK_ROWS, MAX_BLOCK_DEPTH, SPILL_ROWS = 384, 256, 48
-PANEL_SIZE, STAGED_A_SIZE, TILE_ROWS_MULTIPLE = 6144, 18432, 24
+NEXT_A, NEXT_B, NEXT_OUT, NEXT_PANEL = 1, 2, 4, 8
+MAX_BLOCK_ROWS, TILE_ROWS_MULTIPLE, CACHE_LINE = 384, 24, 16
+MAX_BLOCK_DEPTH, PANEL_SIZE = 512, 12288  # A small stack has half of each.
 
-# In floats: a block of a and the output fit in a small L2 cache, and a larger b is not expected there.
-BLOCK_SIZE = 131072
+# In floats: a larger weight is not expected in the cache.
 CACHED_SIZE = 65536
-# With fewer rows, rearranging b costs more than it saves; likewise for a.
+# With fewer rows, rearranging b costs more than it saves.
 MANY_ROWS = 48
-MANY_PANELS = 6
 # With this many, packing b for a single GEMM is a small part of it.
 ROWS_FOR_LATE_PACKING = 256
-# A staged block of a is shallow, so that it has enough rows to pay for staging b.
-STAGED_A_DEPTH = 128
-# Steps of this many floats leave half of the cache's sets unused.
-LONG_STRIDE = 32
+# In a shallower block, reading and writing the output shows.
+MIN_BLOCK_DEPTH = 64
+# With fewer rows than TALL, a deeper panel of b is not fetched in time.
+TALL, SHALLOW_DEPTH = 160, 128
+# A way of the L1 cache is a page, so rows that are so many floats apart fall into the same set.
+WAY_SIZE = 1024
 MULTIPLY_ADDS_PER_MOVE = 8
 
 
@@ -98,36 +99,51 @@ class Blocking(NamedTuple):
     block_rows: int
     block_depth: int
     source: int
-    stages_a: bool
-    prefetches: bool
+    fetches: int
+
+
+def _even(count: int, most: int) -> int:
+    """Returns the size of the fewest equal parts that are no larger than `most`."""
+    return max(1, ceil_div(count, ceil_div(count, most) or 1))
+
+
+def _rows_in_l1(stride: int, isa: Isa) -> int:
+    """Counts the lines, `stride` floats apart, that fill the sets of the L1 cache that they fall into."""
+    return isa.l1_size // max(gcd(stride, WAY_SIZE), CACHE_LINE)
 
 
 def _blocking(
     rows: Sequence[Level], columns: Sequence[Level], depth: Sequence[Level], site: Site
 ) -> Blocking:
-    height, breadth, length = _count(rows), _count(columns), _count(depth)
-    _, _, a_step, b_step = merged(depth)[-1]
-    # As in the gradient of a weight, where both factors are read across their rows.
-    a_is_transposed = merged((size, 0, a, 0) for size, _, a, _ in rows) == [(height, 0, 1, 0)]
-    width, widest = panel_width(breadth, site.isa), site.isa.tile_vectors * site.isa.lanes
-    if a_is_transposed and not site.packed and breadth % widest == 0:
-        width = widest
-    # Rows that lie far apart fall into few sets of the cache, and evict each other.
-    stages_a = a_is_transposed and a_step >= LONG_STRIDE and breadth >= MANY_PANELS * width
-    stages_a &= not site.isa.has_small_stack
-    source = PACKED if site.packed else IN_PLACE
-    if not site.packed and height >= MANY_ROWS and abs(b_step) > 4 * width:
-        source = STAGED
-    deepest = min(STAGED_A_DEPTH if stages_a else MAX_BLOCK_DEPTH, PANEL_SIZE // width)
-    block_depth = max(1, ceil_div(length, ceil_div(length, deepest) or 1))
-    block_rows = MAX_BLOCK_ROWS
-    if stages_a:
-        block_rows = STAGED_A_SIZE // block_depth // TILE_ROWS_MULTIPLE * TILE_ROWS_MULTIPLE
-    elif source != STAGED:
-        block_rows = max(BLOCK_SIZE // (block_depth + breadth) // SPILL_ROWS, 1) * SPILL_ROWS
-    b_is_rows = site.packed or merged((size, 0, 0, b) for size, _, _, b in columns) == [(breadth, 0, 0, 1)]
-    prefetches = b_is_rows and length * breadth >= CACHED_SIZE
-    return Blocking(width, min(block_rows, MAX_BLOCK_ROWS), block_depth, source, stages_a, prefetches)
+    """Keeps a panel of b in the L1 cache, and a block of a and of the output in the L2 cache."""
+    height, breadth, length, isa = _count(rows), _count(columns), _count(depth), site.isa
+    run, _, a_step, b_step = merged(depth)[-1]
+    widest, stack = isa.tile_vectors * isa.lanes, 2 if isa.has_small_stack else 1
+    width = panel_width(breadth, isa) if site.packed or breadth < 2 * widest else widest
+    deepest = min(MAX_BLOCK_DEPTH // stack, min(PANEL_SIZE // stack, isa.l1_size * 3 // 4) // width)
+    b_is_rows = merged((size, 0, 0, b) for size, _, _, b in columns) == [(breadth, 0, 0, 1)]
+    fetches = NEXT_A | NEXT_OUT if length < MIN_BLOCK_DEPTH else NEXT_A
+    if not site.packed and b_is_rows:
+        if height < TALL:
+            deepest = min(deepest, SHALLOW_DEPTH)
+        if a_step > 1 and length > MIN_BLOCK_DEPTH and height * breadth <= isa.l2_size // 3:
+            # As in the gradient of a small weight, which stays while both factors stream past.
+            fetches = NEXT_A | NEXT_B
+            deepest = min(deepest, SHALLOW_DEPTH, max(MIN_BLOCK_DEPTH, isa.l2_size // 3 // (height + breadth + 1)))
+    is_large = length * breadth >= isa.l2_size // 8 and (breadth > height or not fetches & NEXT_B)
+    if is_large and (site.packed or (b_is_rows and breadth > 2 * width)):
+        fetches = NEXT_PANEL
+    block_depth = _even(length, deepest)
+    if MIN_BLOCK_DEPTH <= run < length:
+        # Blocks that lie within a run need no tables.
+        sizes = (size for size in range(deepest, MIN_BLOCK_DEPTH - 1, -1) if run % size == 0)
+        block_depth = next(sizes, block_depth)
+    is_evicted = 2 * block_depth > _rows_in_l1(b_step, isa) and height >= MANY_ROWS
+    source = STAGED if abs(b_step) > 2 * width and (is_evicted or height >= TALL) else IN_PLACE
+    source = PACKED if site.packed else source
+    kept = block_depth + (breadth if fetches & NEXT_OUT else 0)
+    most = min(max(isa.l2_size // 2 // kept // TILE_ROWS_MULTIPLE, 2) * TILE_ROWS_MULTIPLE, MAX_BLOCK_ROWS)
+    return Blocking(width, round_up(_even(height, most), TILE_ROWS_MULTIPLE), block_depth, source, fetches)
 
 
 def gemm(

@@ -10,6 +10,7 @@ from itertools import count, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
+from onert_train.backends.machine import data_cache_bytes
 from onert_train.ir.errors import Error, OptionError
 
 PATH = Path(__file__).with_name("_kernels.abi3.so")
@@ -21,6 +22,9 @@ class Isa(NamedTuple):
     lanes: int  # Floats in a vector.
     tile_vectors: int  # The widest tile of a matmul.
     has_small_stack: bool = False  # The kernels will be compiled with SMALL_STACK.
+    # The floats in the data caches of a core. These serve where the machine is not known.
+    l1_size: int = 2**13
+    l2_size: int = 2**17
 
 
 class Library(NamedTuple):
@@ -64,4 +68,5 @@ def chosen_isa() -> Isa:
     name = os.environ.get(ISA_VARIABLE) or next(reversed(isas))
     if name not in isas:
         raise OptionError(f"{ISA_VARIABLE} is {name!r}, but this CPU runs only {', '.join(isas)}")
-    return isas[name]
+    sizes = data_cache_bytes()
+    return isas[name]._replace(**{f"l{level}_size": sizes[level] // 4 for level in (1, 2) if level in sizes})

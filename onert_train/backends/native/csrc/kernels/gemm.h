@@ -3,25 +3,24 @@
  * Each of the four indices is a strided loop, so this is every matmul and all three passes of a
  * convolution. Elements of a are broadcast from where they lie; b is read a panel of columns at a time. */
 #pragma once
+#include "lookahead.h"
 #include "post_ops.h"
 
 /* The accumulators, one row of b and one broadcast must fit in the registers. */
 #define TILE_ROWS(vectors) (REGISTERS == 32 ? ((vectors) < 4 ? 8 : 6) : (vectors) == 1 ? 8 : 12 / (vectors))
 
 enum { MAX_TILE_ROWS = 8, MAX_WIDTH = TILE_VECTORS * LANES, MAX_BLOCK_ROWS = 384, MAX_BLOCK_DEPTH = 256 };
-enum { SPILL_ROWS = 48 };                          /* A multiple of every tile's rows, and of LANES. */
-/* In floats. */
-enum { PANEL_SIZE = MAX_BLOCK_DEPTH * MAX_WIDTH < 6144 ? MAX_BLOCK_DEPTH * MAX_WIDTH : 6144 };
-enum { STAGED_A_SIZE = SMALL_STACK ? 1 : 18432 };
-enum { STEPS_PER_FETCH = 6 }; /* Of the depth, for each row of the next panel that is fetched. */
+enum { SPILL_ROWS = 48 }; /* A multiple of every tile's rows, and of LANES. */
+/* The deepest block of a GEMM, and the floats in its panel. */
+enum { GEMM_DEPTH = SMALL_STACK ? MAX_BLOCK_DEPTH : 512, PANEL_SIZE = SMALL_STACK ? 6144 : 12288 };
+enum fetches { NEXT_A = 1, NEXT_B = 2, NEXT_OUT = 4, NEXT_PANEL = 8 };
 enum source { IN_PLACE, STAGED, PACKED };
 enum split { BY_BATCH, BY_ROWS, BY_COLUMNS };
 
 struct gemm_parameters {
   struct post_op_parameters post_ops;
   int64_t width, block_rows, block_depth, source;
-  int64_t stages_a;   /* Only if a is contiguous along the rows. */
-  int64_t prefetches; /* Whether b is too large to be in the cache. */
+  int64_t fetches; /* What is not expected in the cache. */
   int64_t split;
   int64_t transposed; /* The output, and the bias, are contiguous along the rows and not the columns. */
   int64_t bias_step;  /* From one batch index to the next. */
@@ -32,16 +31,10 @@ struct gemm_parameters {
 struct block {
   const f32 *a, *b;
   const isize *a_rows, *out_rows, *a_depth, *b_depth;
+  isize a_step, b_step; /* Along the depth. Unless `a_step` is zero, they replace its tables, and are faster. */
   isize rows, depth, origin, channel;
   struct post_ops post_ops;
   struct lookahead *next;
-};
-
-/* The rows of the next panel of b that are still to be fetched. */
-struct lookahead {
-  const f32 *b;
-  const isize *b_depth;
-  isize left;
 };
 
 #define EACH_ACCUMULATOR UNROLL for (int i = 0; i < rows; i++) UNROLL for (int j = 0; j < vectors; j++)
@@ -53,67 +46,95 @@ INLINE void multiply_add(vf32 sums[][TILE_VECTORS], const f32 *const *a, isize a
   EACH_ACCUMULATOR sums[i][j] += a[i][a_at] * b[j];
 }
 
-/* Rows beyond the block repeat its last row. They store the same values again, since all loads come first. */
-INLINE void tile(const struct block *block, isize row, const int rows, const int vectors) {
-  const struct post_ops *f = &block->post_ops;
-  const f32 *a[MAX_TILE_ROWS];
-  vf32 sums[MAX_TILE_ROWS][TILE_VECTORS];
+/* Adds the products over the block's depth. Unrolled, these loops spill sums. */
+INLINE void multiply_depth(vf32 sums[][TILE_VECTORS], const struct block *block, isize row, const int rows,
+                           const int vectors) {
+  const f32 *a[MAX_TILE_ROWS], *b = block->b;
+  isize a_step = block->a_step, b_step = block->b_step, length = block->depth * a_step;
+  uintptr_t end = (uintptr_t)block->a + (uintptr_t)length * sizeof(float), ahead = (uintptr_t)b, pace = 0;
   UNROLL for (int i = 0; i < rows; i++) {
-    a[i] = block->a + block->a_rows[row + i];
+    a[i] = (const f32 *)(end + (uintptr_t)block->a_rows[row + i] * sizeof(float));
     /* Hides the common base, or the compiler adds it again for every broadcast. */
     __asm__("" : "+r"(a[i]));
   }
+  if (length) {
+    if (block->next->left) {
+      ahead = block->next->at, pace = block->next->step;
+      pass_to_next_tile(block->next);
+    }
+    for (isize at = -length; at != 0; at += a_step, b += b_step, ahead += pace) {
+      __builtin_prefetch((const void *)ahead, 0, 2);
+      multiply_add(sums, a, at, b, rows, vectors);
+    }
+  } else {
+    const isize *a_depth = block->a_depth + block->depth, *b_depth = block->b_depth + block->depth;
+    for (isize k = -block->depth; k != 0; k++) multiply_add(sums, a, a_depth[k], b + b_depth[k], rows, vectors);
+  }
+}
+
+/* Runs the statement for each sum, with `at` its address in `tensor`. Hiding the table has it read again each
+ * time, which costs less than the spills of offsets that are kept. */
+#define EACH_ELEMENT(tensor, ...)                 \
+  do {                                            \
+    const isize *table_ = block->out_rows + row;  \
+    __auto_type origin_ = tensor + block->origin; \
+    __asm__ volatile("" : "+r"(table_), "+r"(origin_)); \
+    UNROLL for (int i = 0; i < rows; i++) {       \
+      __auto_type row_ = origin_ + table_[i];     \
+      UNROLL for (int j = 0; j < vectors; j++) {  \
+        __auto_type at = row_ + j * LANES;        \
+        __VA_ARGS__;                              \
+      }                                           \
+    }                                             \
+  } while (0)
+
+INLINE bool ends_line(int j, int vectors) { return j == vectors - 1 || (j + 1) * LANES % CACHE_LINE == 0; }
+
+/* Rows beyond the block repeat its last row. They store the same values again, since all loads come first. */
+INLINE void tile(const struct block *block, isize row, const int rows, const int vectors) {
+  /* For the same reason, nothing of the block is kept from one tile to the next, or across the depth. */
+  __asm__ volatile("" : "+r"(block));
+  const struct post_ops *f = &block->post_ops;
+  vf32 sums[MAX_TILE_ROWS][TILE_VECTORS];
   UNROLL for (int j = 0; j < vectors; j++) {
     vf32 bias = f->bias ? load(f->bias + block->channel + j * LANES) : splat(0);
     UNROLL for (int i = 0; i < rows; i++) sums[i][j] = bias;
   }
-  /* Accumulators are seldom in the cache, and the loop below has time to fetch them. */
-  const f32 *cold = f->addend ? f->addend : f->out;
-  UNROLL for (int i = 0; i < rows; i++) {
-    prefetch(cold, block->origin + block->out_rows[row + i] + vectors * LANES - 1);
-  }
-  const isize *a_depth = block->a_depth + block->depth, *b_depth = block->b_depth + block->depth;
-  const f32 *panel = block->b;
-  isize k = -block->depth;
-  struct lookahead *next = block->next;
-  if (next->left) {
-    /* Spread among the arithmetic, since a burst of fetches stalls the core. */
-    isize count = lesser(next->left, block->depth / STEPS_PER_FETCH);
-    const isize *row_ahead = next->b_depth, *end = next->b_depth += count;
-    next->left -= count;
-    for (const f32 *ahead = next->b; row_ahead != end; row_ahead++) {
-      UNROLL for (int j = 0; j < vectors * LANES; j += CACHE_LINE) prefetch(ahead, *row_ahead + j);
-      for (isize stop = k + STEPS_PER_FETCH; k != stop; k++) {
-        multiply_add(sums, a, a_depth[k], panel + b_depth[k], rows, vectors);
-      }
-    }
-  }
-  for (; k != 0; k++) multiply_add(sums, a, a_depth[k], panel + b_depth[k], rows, vectors);
-  isize at[MAX_TILE_ROWS];
-  UNROLL for (int i = 0; i < rows; i++) at[i] = block->origin + block->out_rows[row + i];
-  if (f->addend) EACH_ACCUMULATOR sums[i][j] += load(f->addend + at[i] + j * LANES);
+  /* These are seldom in the cache, and there is time to fetch them. */
+  EACH_ELEMENT((f->addend ? f->addend : f->out), if (ends_line(j, vectors)) prefetch(at, LANES - 1));
+  if (f->mask) EACH_ELEMENT(f->mask, if (ends_line(j, vectors)) prefetch(at, LANES - 1));
+  multiply_depth(sums, block, row, rows, vectors);
+  __asm__ volatile("" : "+r"(block));
+  f = &block->post_ops;
+  if (f->addend) EACH_ELEMENT(f->addend, sums[i][j] += load(at));
   if (f->clips) EACH_ACCUMULATOR sums[i][j] = clamp(sums[i][j], f->low, f->high);
-  if (f->mask) EACH_ACCUMULATOR sums[i][j] = masked(f, sums[i][j], at[i] + j * LANES, LANES);
-  float *out = f->out;
-  EACH_ACCUMULATOR store(out + at[i] + j * LANES, sums[i][j]);
+  if (f->mask && f->mask_is_factor) {
+    EACH_ELEMENT(f->mask, sums[i][j] *= load(at));
+  } else if (f->mask) {
+    EACH_ELEMENT(f->mask, sums[i][j] = only(between(load(at), f->mask_low, f->mask_high), sums[i][j]));
+  }
+  EACH_ELEMENT(f->out, store(at, sums[i][j]));
 }
 
+/* A low tile has too few sums to keep the multipliers busy, so several that lack one row take its place. */
 INLINE void tiles(const struct block *block, const int vectors) {
-  isize row = 0;
-  for (; block->rows - row > 4; row += TILE_ROWS(vectors)) tile(block, row, TILE_ROWS(vectors), vectors);
-  if (block->rows - row > 2) {
-    tile(block, row, 4, vectors);
-  } else if (block->rows > row) {
-    tile(block, row, 2, vectors);
-  }
+  const int full = TILE_ROWS(vectors), lower = full == 8 ? 4 : full - 1;
+  isize row = 0, in_lower = (full - block->rows % full) % full * lower;
+  if (full == 8 || in_lower > block->rows) in_lower = lower;
+  for (; block->rows - row > in_lower; row += full) tile(block, row, TILE_ROWS(vectors), vectors);
+  for (; block->rows - row > 2; row += lower) tile(block, row, lower, vectors);
+  if (block->rows > row) tile(block, row, 2, vectors);
 }
 
 NOINLINE void multiply_block(const struct block *block, isize columns) {
-  switch (divide_up(columns, LANES)) {
-    case 1: tiles(block, 1); break;
-    case 2: tiles(block, 2); break;
-    case 3: tiles(block, 3); break;
-    default: tiles(block, TILE_VECTORS);
+  if (columns <= LANES) {
+    tiles(block, 1);
+  } else if (columns <= 2 * LANES) {
+    tiles(block, 2);
+  } else if (TILE_VECTORS == 3 || columns <= 3 * LANES) {
+    tiles(block, 3);
+  } else {
+    tiles(block, TILE_VECTORS);
   }
 }
 
@@ -190,109 +211,144 @@ NOINLINE void stage(float *panel, isize width, const f32 *b, const isize *b_dept
   });
 }
 
-/* One thread's view of a GEMM. */
+/* One thread's view of a GEMM, at one index of the batch. */
 struct gemm {
   const struct gemm_parameters *p;
   const struct loop *batch, *rows, *columns, *depth;
   struct range own_rows, own_columns;
+  const f32 *a, *b;
+  isize origin, channel;
+  struct post_ops whole;
+  struct lookahead next, queue[5];
   isize a_rows[MAX_BLOCK_ROWS + MAX_TILE_ROWS], out_rows[MAX_BLOCK_ROWS + MAX_TILE_ROWS];
-  isize a_depth[MAX_BLOCK_DEPTH], b_depth[MAX_BLOCK_DEPTH], panel_depth[MAX_BLOCK_DEPTH];
-  _Alignas(64) float panel[PANEL_SIZE], staged_a[STAGED_A_SIZE];
+  isize a_depth[GEMM_DEPTH], b_depth[GEMM_DEPTH], panel_depth[GEMM_DEPTH];
+  _Alignas(64) float panel[PANEL_SIZE];
 };
 
-INLINE void copy_strips(float *to, const f32 *a, const isize *a_depth, isize depth, isize rows,
-                        const int strip) {
-  for (isize k = 0; k < depth; k++) {
-    const f32 *from = a + a_depth[k];
-    for (isize row = 0; row < rows; row += CACHE_LINE) prefetch(a, a_depth[lesser(k + 8, depth - 1)] + row);
-    isize row = 0;
-    for (; row + strip <= rows; row += strip) {
-      memcpy(to + row * depth + k * strip, from + row, (size_t)strip * sizeof(float));
-    }
-    for (isize i = 0; row + i < rows; i++) to[row * depth + k * strip + i] = from[row + i];
-  }
+/* The bytes to fetch at each step, so that the tiles for so many columns fetch these floats in good time. */
+INLINE isize pace_of(const struct block *block, isize columns, isize floats) {
+  isize tiles = greater(block->rows * columns / (TILE_ROWS(TILE_VECTORS) * MAX_WIDTH) - 1, 1);
+  return divide_up(floats * (isize)sizeof(float), tiles * block->depth);
 }
 
-/* Copies a block of a into strips as high as a tile, which then reads its elements in order. */
-NOINLINE void stage_a(struct gemm *s, struct block *block, const f32 *a, isize k) {
-  isize strip = TILE_ROWS(s->p->width / LANES), depth = block->depth;
-  list_offsets(s->depth, k, depth, A, s->a_depth);
-  switch (strip) {
-    case 4: copy_strips(s->staged_a, a, s->a_depth, depth, block->rows, 4); break;
-    case 6: copy_strips(s->staged_a, a, s->a_depth, depth, block->rows, 6); break;
-    default: copy_strips(s->staged_a, a, s->a_depth, depth, block->rows, 8);
-  }
-  for (isize i = 0; i < depth; i++) s->a_depth[i] = i * strip;
-  for (isize row = 0; row < block->rows; row += strip) {
-    for (isize i = 0; i < strip; i++) s->a_rows[row + i] = row * depth + i;
-  }
-  block->a = s->staged_a;
-}
-
-/* Has the block's tiles fetch the panel at `column` while they work on their own. */
-INLINE void plan_lookahead(struct gemm *s, struct block *block, const f32 *b, isize k, isize column) {
+/* Has the tiles of the block at `row` and `k` fetch what the next block reads. */
+static void look_to_next_block(struct gemm *s, const struct block *block, isize row, isize k) {
   const struct gemm_parameters *p = s->p;
-  bool packed = p->source == PACKED;
-  *block->next = (struct lookahead){
-      .b = b + (packed ? column * s->depth->count + k * p->width : offset_at(s->columns, column, B)),
-      .b_depth = packed ? s->panel_depth : s->b_depth,
-      .left = block->depth,
-  };
+  isize count = 0, floats = 0, breadth = s->own_columns.end - s->own_columns.first;
+  if ((k += block->depth) == s->depth->count) k = 0, row += block->rows;
+  isize rows = lesser(p->block_rows, s->own_rows.end - row), depth = lesser(p->block_depth, s->depth->count - k);
+  if (rows == 0 || depth == 0 || breadth == 0) return;
+  struct runs runs[5];
+  if (p->fetches & NEXT_A) {
+    runs[count++] = rectangle(s->a, extent_of(s->rows, row, rows, A), extent_of(s->depth, k, depth, A));
+  }
+  if (p->fetches & NEXT_B) {
+    struct extent columns = extent_of(s->columns, s->own_columns.first, breadth, B);
+    runs[count++] = rectangle(s->b, columns, extent_of(s->depth, k, depth, B));
+  }
+  if (p->fetches & NEXT_OUT && k == 0) {
+    struct extent x = extent_of(s->columns, s->own_columns.first, breadth, OUT);
+    struct extent y = extent_of(s->rows, row, rows, OUT);
+    x.first += s->origin;
+    runs[count++] = rectangle(s->whole.mask, x, y);
+    runs[count++] = rectangle(s->whole.addend == s->whole.out ? NULL : s->whole.addend, x, y);
+    runs[count++] = rectangle(s->whole.out, x, y);
+  }
+  for (isize i = 0; i < count; i++) floats += runs[i].count * runs[i].length;
+  isize pace = pace_of(block, breadth, floats);
+  const struct lookahead *then = NULL;
+  while (count--) {
+    if (runs[count].count == 0) continue;
+    s->queue[count] = fetching(runs[count], block->depth, pace);
+    s->queue[count].then = then;
+    then = &s->queue[count];
+  }
+  if (then) s->next = *then;
+}
+
+/* Has the tiles fetch the panel of b that follows, which starts at `column` unless the columns end there. */
+INLINE void look_to_next_panel(struct gemm *s, const struct block *block, isize column, isize k) {
+  isize width = s->p->width, length = s->depth->count;
+  if (column == s->own_columns.end) column = s->own_columns.first, k += block->depth;
+  if (k == length) k = 0;
+  if (s->p->source == PACKED) {
+    struct runs panel = {s->b + column * length + k * width, 1, lesser(s->p->block_depth, length - k) * width, 0};
+    s->next = fetching(panel, block->depth, pace_of(block, width, panel.length));
+  } else {
+    /* Each tile goes down one line of the rows. The first line is mostly that of the panel before. */
+    const f32 *first = s->b + offset_at(s->columns, column, B) + offset_at(s->depth, k, B);
+    isize lines = divide_up(width, CACHE_LINE), line = CACHE_LINE * sizeof(float);
+    s->next = (struct lookahead){(uintptr_t)first + (uintptr_t)((width - 1) % CACHE_LINE) * sizeof(float),
+                                 (uintptr_t)innermost(s->depth)->stride[B] * sizeof(float), line, lines, NULL};
+  }
 }
 
 /* Points the block at `columns` columns of b, from depth `k` on. */
-INLINE void find_panel(struct gemm *s, struct block *block, const f32 *b, isize k, isize column,
-                       isize columns) {
+INLINE void find_panel(struct gemm *s, struct block *block, isize k, isize column, isize columns) {
   block->b_depth = s->panel_depth;
+  block->b_step = s->p->width;
   if (s->p->source == PACKED) {
-    block->b = b + column * s->depth->count + k * s->p->width;
+    block->b = s->b + column * s->depth->count + k * s->p->width;
     return;
   }
   isize b_columns[MAX_WIDTH];
   list_offsets(s->columns, column, columns, B, b_columns);
   if (s->p->source == IN_PLACE && columns % LANES == 0 && consecutive(b_columns, columns)) {
-    block->b = b + b_columns[0];
+    block->b = s->b + b_columns[0] + (block->a_step ? s->b_depth[0] : 0);
     block->b_depth = s->b_depth;
+    block->b_step = innermost(s->depth)->stride[B];
   } else {
-    stage(s->panel, s->p->width, b, s->b_depth, block->depth, b_columns, columns);
+    stage(s->panel, s->p->width, s->b, s->b_depth, block->depth, b_columns, columns);
     block->b = s->panel;
   }
 }
 
-static void multiply_depth_block(struct gemm *s, struct block *block, const f32 *a, const f32 *b,
-                                 isize batch, isize k) {
+static void multiply_panels_of_b(struct gemm *s, struct block *block, isize row, isize k) {
   const struct gemm_parameters *p = s->p;
-  isize origin = offset_at(s->batch, batch, OUT), column_step = innermost(s->columns)->stride[OUT];
-  block->a = a;
-  if (!p->stages_a) list_offsets(s->depth, k, block->depth, A, s->a_depth);
+  const struct level *run = innermost(s->depth);
+  bool is_one_run = block->depth > 0 && k % run->size + block->depth <= run->size;
+  block->a_step = is_one_run ? run->stride[A] : 0;
+  block->a = s->a + (block->a_step ? offset_at(s->depth, k, A) : 0);
+  if (!block->a_step) list_offsets(s->depth, k, block->depth, A, s->a_depth);
   if (p->source != PACKED) list_offsets(s->depth, k, block->depth, B, s->b_depth);
-  for (isize row = s->own_rows.first; row < s->own_rows.end; row += p->block_rows) {
-    isize rows = block->rows = lesser(p->block_rows, s->own_rows.end - row);
-    if (!SMALL_STACK && p->stages_a) {
-      stage_a(s, block, a + row, k);
+  s->next.left = 0;
+  if (p->fetches & ~NEXT_PANEL) look_to_next_block(s, block, row, k);
+  isize column_step = innermost(s->columns)->stride[OUT];
+  for (isize column = s->own_columns.first, columns; column < s->own_columns.end; column += columns) {
+    isize left = s->own_columns.end - column;
+    columns = lesser(p->width, left);
+    /* A tile of one vector is slow, so none is left over. */
+    if (p->source != PACKED && p->width > 2 * LANES && left > p->width && left <= p->width + LANES) columns -= LANES;
+    find_panel(s, block, k, column, columns);
+    if (p->fetches & NEXT_PANEL) look_to_next_panel(s, block, column + columns, k);
+    block->origin = s->origin + column * column_step;
+    block->channel = s->channel + (p->transposed ? row : column);
+    if (p->transposed || columns % LANES) {
+      multiply_through_spill(block, columns, p->transposed ? column_step : 0);
     } else {
-      list_offsets(s->rows, row, rows, A, s->a_rows);
+      multiply_block(block, columns);
     }
-    list_offsets(s->rows, row, rows, OUT, s->out_rows);
-    for (isize i = rows; i < rows + MAX_TILE_ROWS; i++) {
-      s->a_rows[i] = s->a_rows[rows - 1];
-      s->out_rows[i] = s->out_rows[rows - 1];
-    }
-    for (isize column = s->own_columns.first; column < s->own_columns.end; column += p->width) {
-      isize columns = lesser(p->width, s->own_columns.end - column);
-      find_panel(s, block, b, k, column, columns);
-      block->next->left = 0;
-      if (p->prefetches && column + columns < s->own_columns.end) {
-        plan_lookahead(s, block, b, k, column + columns);
-      }
-      block->origin = origin + column * column_step;
-      block->channel = batch * p->bias_step + (p->transposed ? row : column);
-      if (p->transposed || columns % LANES) {
-        multiply_through_spill(block, columns, p->transposed ? column_step : 0);
-      } else {
-        multiply_block(block, columns);
-      }
-    }
+  }
+}
+
+/* The block's part of the output stays in the cache for all of the depth. */
+static void multiply_rows(struct gemm *s, isize row) {
+  isize rows = lesser(s->p->block_rows, s->own_rows.end - row), length = s->depth->count;
+  list_offsets(s->rows, row, rows, A, s->a_rows);
+  list_offsets(s->rows, row, rows, OUT, s->out_rows);
+  for (isize i = rows; i < rows + MAX_TILE_ROWS; i++) {
+    s->a_rows[i] = s->a_rows[rows - 1];
+    s->out_rows[i] = s->out_rows[rows - 1];
+  }
+  struct block block = {
+      .a_rows = s->a_rows, .out_rows = s->out_rows, .a_depth = s->a_depth, .rows = rows, .next = &s->next};
+  /* A depth of zero still writes the output. */
+  for (isize k = 0; k == 0 || k < length; k += s->p->block_depth) {
+    block.depth = lesser(s->p->block_depth, length - k);
+    block.post_ops = s->whole;
+    if (k > 0) block.post_ops.bias = NULL, block.post_ops.addend = s->whole.out;
+    if (k + block.depth < length) block.post_ops.clips = false, block.post_ops.mask = NULL;
+    multiply_panels_of_b(s, &block, row, k);
   }
 }
 
@@ -307,22 +363,15 @@ static void gemm_kernel(const struct call *call) {
       p->split == BY_BATCH ? share(call, s.batch->count, 1) : (struct range){0, s.batch->count};
   s.own_rows = p->split == BY_ROWS ? share(call, s.rows->count, 4) : (struct range){0, s.rows->count};
   s.own_columns =
-      p->split == BY_COLUMNS ? share(call, s.columns->count, p->width) : (struct range){0, s.columns->count};
+      p->split == BY_COLUMNS ? share(call, s.columns->count, p->source == PACKED ? p->width : CACHE_LINE) : (struct range){0, s.columns->count};
   for (isize k = 0; k < p->block_depth; k++) s.panel_depth[k] = k * p->width;
-  const struct post_ops whole = post_ops_of(call);
-  struct lookahead next = {0};
-  struct block block = {.a_rows = s.a_rows, .out_rows = s.out_rows, .a_depth = s.a_depth, .next = &next};
+  s.whole = post_ops_of(call);
   for (isize batch = batches.first; batch < batches.end; batch++) {
-    const f32 *a = call->tensors[A] + offset_at(s.batch, batch, A);
-    const f32 *b = call->tensors[B] + offset_at(s.batch, batch, B);
-    /* A depth of zero still writes the output. */
-    for (isize k = 0; k == 0 || k < s.depth->count; k += p->block_depth) {
-      block.depth = lesser(p->block_depth, s.depth->count - k);
-      block.post_ops = whole;
-      if (k > 0) block.post_ops.bias = NULL, block.post_ops.addend = whole.out;
-      if (k + block.depth < s.depth->count) block.post_ops.clips = false, block.post_ops.mask = NULL;
-      multiply_depth_block(&s, &block, a, b, batch, k);
-    }
+    s.a = call->tensors[A] + offset_at(s.batch, batch, A);
+    s.b = call->tensors[B] + offset_at(s.batch, batch, B);
+    s.origin = offset_at(s.batch, batch, OUT);
+    s.channel = batch * p->bias_step;
+    for (isize row = s.own_rows.first; row < s.own_rows.end; row += p->block_rows) multiply_rows(&s, row);
   }
 }
 
