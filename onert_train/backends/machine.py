@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from math import inf
 from pathlib import Path
 
@@ -36,3 +37,18 @@ def memory_bytes(root: Path = Path("/")) -> float:
                 int((folder / ("memory.max" if version == 2 else "memory.limit_in_bytes")).read_text())
             )
     return min(limits) + sizes.get("SwapTotal", 0)
+
+
+@cache
+def data_cache_bytes(root: Path = Path("/")) -> dict[int, int]:
+    """Returns by level a core's share of each data cache that the system reports."""
+    sizes = {}
+    for folder in root.glob("sys/devices/system/cpu/cpu0/cache/index*"):
+        with suppress(OSError, ValueError):  # Many Arm boards list their caches without a size.
+            kind, level, size, cores = [
+                (folder / name).read_text().strip() for name in ("type", "level", "size", "shared_cpu_map")
+            ]
+            if kind != "Instruction":
+                sharers = max(int(cores.replace(",", ""), 16).bit_count(), 1)
+                sizes[int(level)] = 1024 * int(size.removesuffix("K")) // sharers
+    return sizes

@@ -9,7 +9,7 @@ import numpy as np
 from onert_train.backends.contract import Team
 from onert_train.backends.memory import Memory, Place, Variables, aligned_zeros
 from onert_train.backends.native.backend import NativeBackend, NativeContext
-from onert_train.backends.native.library import Isa
+from onert_train.backends.native.library import L1_SIZE, L2_SIZE, Isa
 from onert_train.compiler.artifact import Artifact
 from onert_train.compiler.target import Target
 from onert_train.ir import Array, Stage
@@ -25,9 +25,8 @@ class _Native(NativeBackend):
 
 def device_target(isa: Isa, threads: int, budget: str | int | None, weights: int, state: int) -> Target:
     """Describes the device. The arena starts with so many bytes of `weights`, and then of other `state`."""
-    target = Target.parse(
-        [_Native(isa._replace(has_small_stack=True))], threads=threads, memory_budget=budget
-    )
+    isa = isa._replace(has_small_stack=True, l1_size=L1_SIZE, l2_size=L2_SIZE)
+    target = Target.parse([_Native(isa)], threads=threads, memory_budget=budget)
     return replace(
         target,
         planner="squeeze",

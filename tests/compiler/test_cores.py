@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from onert_train.backends.machine import data_cache_bytes
 from onert_train.compiler.target import usable_cores
 
 
@@ -50,3 +51,17 @@ def test_little_cores_count_only_where_they_shorten_equal_shares(
         (folder := tmp_path / f"sys/devices/system/cpu/cpu{core}").mkdir(parents=True)
         (folder / "cpu_capacity").write_text(f"{capacity}\n")
     assert usable_cores(tmp_path) == cores
+
+
+def test_cores_divide_the_data_caches_that_they_share(tmp_path):
+    caches = [
+        ("Data", 1, "48K", "00000001,00000001"),
+        ("Instruction", 1, "32K", "1"),
+        ("Unified", 2, "2048K", "f"),
+        ("Unified", 3, "", "ff"),
+    ]
+    for index, values in enumerate(caches):
+        (folder := tmp_path / f"sys/devices/system/cpu/cpu0/cache/index{index}").mkdir(parents=True)
+        for name, value in zip(("type", "level", "size", "shared_cpu_map"), values, strict=True):
+            (folder / name).write_text(f"{value}\n")
+    assert data_cache_bytes(tmp_path) == {1: 24 * 1024, 2: 512 * 1024}

@@ -129,7 +129,9 @@ def _blocking(
         if a_step > 1 and length > MIN_BLOCK_DEPTH and height * breadth <= isa.l2_size // 3:
             # As in the gradient of a small weight, which stays while both factors stream past.
             fetches = NEXT_A | NEXT_B
-            deepest = min(deepest, SHALLOW_DEPTH, max(MIN_BLOCK_DEPTH, isa.l2_size // 3 // (height + breadth + 1)))
+            deepest = min(
+                deepest, SHALLOW_DEPTH, max(MIN_BLOCK_DEPTH, isa.l2_size // 3 // (height + breadth + 1))
+            )
     is_large = length * breadth >= isa.l2_size // 8 and (breadth > height or not fetches & NEXT_B)
     if is_large and (site.packed or (b_is_rows and breadth > 2 * width)):
         fetches = NEXT_PANEL

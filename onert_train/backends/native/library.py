@@ -15,6 +15,8 @@ from onert_train.ir.errors import Error, OptionError
 
 PATH = Path(__file__).with_name("_kernels.abi3.so")
 ISA_VARIABLE = "ONERT_TRAIN_ISA"
+# The floats in the data caches of a core, where the machine does not say or is another one.
+L1_SIZE, L2_SIZE = 2**13, 2**17
 
 
 class Isa(NamedTuple):
@@ -22,9 +24,8 @@ class Isa(NamedTuple):
     lanes: int  # Floats in a vector.
     tile_vectors: int  # The widest tile of a matmul.
     has_small_stack: bool = False  # The kernels will be compiled with SMALL_STACK.
-    # The floats in the data caches of a core. These serve where the machine is not known.
-    l1_size: int = 2**13
-    l2_size: int = 2**17
+    l1_size: int = L1_SIZE
+    l2_size: int = L2_SIZE
 
 
 class Library(NamedTuple):
@@ -68,5 +69,9 @@ def chosen_isa() -> Isa:
     name = os.environ.get(ISA_VARIABLE) or next(reversed(isas))
     if name not in isas:
         raise OptionError(f"{ISA_VARIABLE} is {name!r}, but this CPU runs only {', '.join(isas)}")
-    sizes = data_cache_bytes()
-    return isas[name]._replace(**{f"l{level}_size": sizes[level] // 4 for level in (1, 2) if level in sizes})
+    # Virtual machines make sizes up, so only likely ones are believed.
+    sizes = {level: size // 4 for level, size in data_cache_bytes().items()}
+    return isas[name]._replace(
+        l1_size=min(max(sizes.get(1, L1_SIZE), L1_SIZE // 2), 2 * L1_SIZE),
+        l2_size=min(max(sizes.get(2, L2_SIZE), L2_SIZE // 4), 4 * L2_SIZE),
+    )

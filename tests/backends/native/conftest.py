@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from onert_train.backends.native import available_isas
+from onert_train.backends.native import available_isas, library
 from tests.backends.native.driver import Driver
 
 # `make test` names those that it has just compiled, so that a stale one is never tested.
@@ -28,6 +28,7 @@ def build(request, monkeypatch, drivers):
 
 @pytest.fixture(params=[*available_isas(), *BUILDS])
 def isa(request, monkeypatch, drivers):
+    monkeypatch.setattr(library, "data_cache_bytes", dict)  # The same blocks on every machine.
     if request.param in drivers:
         drivers[request.param].stand_in(monkeypatch)
     else:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from onert_train.backends.native import program
+from onert_train.backends.native import library, program
 from onert_train.backends.native.fused import Pack
 from onert_train.ops import convolution, elementwise, movement, pooling, reduction, step
 from onert_train.ops.matmul import MatMul
@@ -98,7 +98,11 @@ def test_matrix_product(seed):
 @pytest.mark.parametrize("transpose_a", [False, True])
 @pytest.mark.parametrize("transpose_b", [False, True])
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(151, 259, 384), (49, 131, 523), (389, 7, 400)])
-def test_product_large_enough_to_stage_and_prefetch(rows, depth, columns, transpose_a, transpose_b):
+def test_product_large_enough_to_stage_and_prefetch(
+    rows, depth, columns, transpose_a, transpose_b, monkeypatch
+):
+    caches = {1: 2**14, 2: 2**17} if transpose_a == (rows > 100) else {1: 2**16, 2: 2**21}
+    monkeypatch.setattr(library, "data_cache_bytes", lambda: caches)
     case = Case(rows + transpose_a + 2 * transpose_b)
     a = case.normal(*((depth, rows) if transpose_a else (rows, depth)))
     b = case.normal(*((columns, depth) if transpose_b else (depth, columns)))

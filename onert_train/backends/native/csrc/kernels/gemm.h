@@ -31,7 +31,8 @@ struct gemm_parameters {
 struct block {
   const f32 *a, *b;
   const isize *a_rows, *out_rows, *a_depth, *b_depth;
-  isize a_step, b_step; /* Along the depth. Unless `a_step` is zero, they replace its tables, and are faster. */
+  isize a_step,
+      b_step; /* Along the depth. Unless `a_step` is zero, they replace its tables, and are faster. */
   isize rows, depth, origin, channel;
   struct post_ops post_ops;
   struct lookahead *next;
@@ -68,24 +69,25 @@ INLINE void multiply_depth(vf32 sums[][TILE_VECTORS], const struct block *block,
     }
   } else {
     const isize *a_depth = block->a_depth + block->depth, *b_depth = block->b_depth + block->depth;
-    for (isize k = -block->depth; k != 0; k++) multiply_add(sums, a, a_depth[k], b + b_depth[k], rows, vectors);
+    for (isize k = -block->depth; k != 0; k++)
+      multiply_add(sums, a, a_depth[k], b + b_depth[k], rows, vectors);
   }
 }
 
 /* Runs the statement for each sum, with `at` its address in `tensor`. Hiding the table has it read again each
  * time, which costs less than the spills of offsets that are kept. */
-#define EACH_ELEMENT(tensor, ...)                 \
-  do {                                            \
-    const isize *table_ = block->out_rows + row;  \
-    __auto_type origin_ = tensor + block->origin; \
+#define EACH_ELEMENT(tensor, ...)                       \
+  do {                                                  \
+    const isize *table_ = block->out_rows + row;        \
+    __auto_type origin_ = tensor + block->origin;       \
     __asm__ volatile("" : "+r"(table_), "+r"(origin_)); \
-    UNROLL for (int i = 0; i < rows; i++) {       \
-      __auto_type row_ = origin_ + table_[i];     \
-      UNROLL for (int j = 0; j < vectors; j++) {  \
-        __auto_type at = row_ + j * LANES;        \
-        __VA_ARGS__;                              \
-      }                                           \
-    }                                             \
+    UNROLL for (int i = 0; i < rows; i++) {             \
+      __auto_type row_ = origin_ + table_[i];           \
+      UNROLL for (int j = 0; j < vectors; j++) {        \
+        __auto_type at = row_ + j * LANES;              \
+        __VA_ARGS__;                                    \
+      }                                                 \
+    }                                                   \
   } while (0)
 
 INLINE bool ends_line(int j, int vectors) { return j == vectors - 1 || (j + 1) * LANES % CACHE_LINE == 0; }
@@ -236,7 +238,8 @@ static void look_to_next_block(struct gemm *s, const struct block *block, isize 
   const struct gemm_parameters *p = s->p;
   isize count = 0, floats = 0, breadth = s->own_columns.end - s->own_columns.first;
   if ((k += block->depth) == s->depth->count) k = 0, row += block->rows;
-  isize rows = lesser(p->block_rows, s->own_rows.end - row), depth = lesser(p->block_depth, s->depth->count - k);
+  isize rows = lesser(p->block_rows, s->own_rows.end - row),
+        depth = lesser(p->block_depth, s->depth->count - k);
   if (rows == 0 || depth == 0 || breadth == 0) return;
   struct runs runs[5];
   if (p->fetches & NEXT_A) {
@@ -272,14 +275,16 @@ INLINE void look_to_next_panel(struct gemm *s, const struct block *block, isize 
   if (column == s->own_columns.end) column = s->own_columns.first, k += block->depth;
   if (k == length) k = 0;
   if (s->p->source == PACKED) {
-    struct runs panel = {s->b + column * length + k * width, 1, lesser(s->p->block_depth, length - k) * width, 0};
+    struct runs panel = {s->b + column * length + k * width, 1, lesser(s->p->block_depth, length - k) * width,
+                         0};
     s->next = fetching(panel, block->depth, pace_of(block, width, panel.length));
   } else {
     /* Each tile goes down one line of the rows. The first line is mostly that of the panel before. */
     const f32 *first = s->b + offset_at(s->columns, column, B) + offset_at(s->depth, k, B);
     isize lines = divide_up(width, CACHE_LINE), line = CACHE_LINE * sizeof(float);
-    s->next = (struct lookahead){(uintptr_t)first + (uintptr_t)((width - 1) % CACHE_LINE) * sizeof(float),
-                                 (uintptr_t)innermost(s->depth)->stride[B] * sizeof(float), line, lines, NULL};
+    s->next =
+        (struct lookahead){(uintptr_t)first + (uintptr_t)((width - 1) % CACHE_LINE) * sizeof(float),
+                           (uintptr_t)innermost(s->depth)->stride[B] * sizeof(float), line, lines, NULL};
   }
 }
 
@@ -318,7 +323,8 @@ static void multiply_panels_of_b(struct gemm *s, struct block *block, isize row,
     isize left = s->own_columns.end - column;
     columns = lesser(p->width, left);
     /* A tile of one vector is slow, so none is left over. */
-    if (p->source != PACKED && p->width > 2 * LANES && left > p->width && left <= p->width + LANES) columns -= LANES;
+    if (p->source != PACKED && p->width > 2 * LANES && left > p->width && left <= p->width + LANES)
+      columns -= LANES;
     find_panel(s, block, k, column, columns);
     if (p->fetches & NEXT_PANEL) look_to_next_panel(s, block, column + columns, k);
     block->origin = s->origin + column * column_step;
@@ -362,8 +368,9 @@ static void gemm_kernel(const struct call *call) {
   struct range batches =
       p->split == BY_BATCH ? share(call, s.batch->count, 1) : (struct range){0, s.batch->count};
   s.own_rows = p->split == BY_ROWS ? share(call, s.rows->count, 4) : (struct range){0, s.rows->count};
-  s.own_columns =
-      p->split == BY_COLUMNS ? share(call, s.columns->count, p->source == PACKED ? p->width : CACHE_LINE) : (struct range){0, s.columns->count};
+  s.own_columns = p->split == BY_COLUMNS
+                      ? share(call, s.columns->count, p->source == PACKED ? p->width : CACHE_LINE)
+                      : (struct range){0, s.columns->count};
   for (isize k = 0; k < p->block_depth; k++) s.panel_depth[k] = k * p->width;
   s.whole = post_ops_of(call);
   for (isize batch = batches.first; batch < batches.end; batch++) {
