@@ -170,7 +170,7 @@ def gemm(
         batch, columns, rows, depth = map(_exchanged, loops)
     batches, height, breadth = _count(batch), _count(rows), _count(columns)
     blocking = _blocking(rows, columns, depth, site)
-    split = _split(site.threads, batches, height, breadth, blocking.width)
+    split = _split(site.threads, batches, height, breadth, blocking.width if site.packed else CACHE_LINE)
     parameters = integers(*blocking, split, transposed, bias_step)
     return Command(
         "gemm",
@@ -180,7 +180,7 @@ def gemm(
     )
 
 
-def _split(threads: int, batches: int, height: int, breadth: int, width: int) -> int:
+def _split(threads: int, batches: int, height: int, breadth: int, grain: int) -> int:
     """Chooses the loop to share: the one that leaves the busiest thread least to compute and to read."""
     if threads == 1:
         return BY_BATCH
@@ -191,7 +191,7 @@ def _split(threads: int, batches: int, height: int, breadth: int, width: int) ->
     loads = [
         load(ceil_div(batches, threads), height, breadth),
         load(batches, min(height, ceil_div(height, 4 * threads) * 4), breadth),
-        load(batches, height, min(breadth, ceil_div(breadth, width * threads) * width)),
+        load(batches, height, min(breadth, ceil_div(breadth, grain * threads) * grain)),
     ]
     return loads.index(min(loads))
 
