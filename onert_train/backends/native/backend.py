@@ -9,6 +9,7 @@ from onert_train.backends.contract import Backend, BackendContext, PartialGraph,
 from onert_train.backends.memory import Memory
 from onert_train.backends.native.activations import WithSlope
 from onert_train.backends.native.attention import ATTENTION_RULES
+from onert_train.backends.native.chains import Chain, fuse_chains
 from onert_train.backends.native.commands import ELEMENT_BYTES, LOWERINGS, SCRATCH, Command, Site, reals
 from onert_train.backends.native.convolution import bordered_size
 from onert_train.backends.native.fused import UNFUSED, Fused
@@ -35,6 +36,7 @@ class NativeContext(BackendContext):
             for rule in ATTENTION_RULES:
                 part.rewrite([rule])
         part.rewrite(fusion_rules(self.isa))
+        fuse_chains(part)
 
     def scratch_bytes(self, graph: Graph, operation: Operation) -> int:
         threads = self.team.threads_for(operation.stage)
@@ -45,6 +47,8 @@ class NativeContext(BackendContext):
     def overwritable(self, graph: Graph, operation: Operation) -> Sequence[int]:
         if isinstance(operation.op, RoPE | BatchNormGradient | WithSlope | PackedRecurrent):
             return operation.inputs[:1]
+        if isinstance(operation.op, Chain):
+            return operation.inputs if operation.op.result else ()
         # Select takes two passes, and the first would overwrite what the second reads.
         return (
             operation.inputs

@@ -22,6 +22,7 @@ PRAGMA(GCC target(TARGET))
 #include "attention.h"
 #include "batch_norm.h"
 #include "concat.h"
+#include "chain.h"
 #include "depthwise.h"
 #include "elementwise.h"
 #include "indexing.h"
