@@ -14,6 +14,7 @@ from onert_train.backends.native.commands import ELEMENT_BYTES, LOWERINGS, SCRAT
 from onert_train.backends.native.convolution import bordered_size
 from onert_train.backends.native.fused import UNFUSED, Fused
 from onert_train.backends.native.fusion import fusion_rules
+from onert_train.backends.native.gemm import matmul_scratch
 from onert_train.backends.native.library import Isa, chosen_isa
 from onert_train.backends.native.paging import with_evictions
 from onert_train.backends.native.program import SECTIONS, Program
@@ -40,9 +41,10 @@ class NativeContext(BackendContext):
 
     def scratch_bytes(self, graph: Graph, operation: Operation) -> int:
         threads = self.team.threads_for(operation.stage)
-        if size := SCRATCH.get(type(operation.op)):
-            return size(operation.op, graph.types(operation.inputs), threads) * ELEMENT_BYTES
-        return bordered_size(graph, operation, self.isa, threads) * ELEMENT_BYTES
+        if size_of := SCRATCH.get(type(operation.op)):
+            return size_of(operation.op, graph.types(operation.inputs), threads) * ELEMENT_BYTES
+        size = matmul_scratch(graph, operation, threads) or bordered_size(graph, operation, self.isa, threads)
+        return size * ELEMENT_BYTES
 
     def overwritable(self, graph: Graph, operation: Operation) -> Sequence[int]:
         if isinstance(operation.op, RoPE | BatchNormGradient | WithSlope | PackedRecurrent):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from onert_train.backends.native import winograd
 from onert_train.backends.native.commands import Command, Site, Tensor, integers, lowers
 from onert_train.backends.native.fused import Fused
-from onert_train.backends.native.gemm import gemm, panel_width
+from onert_train.backends.native.gemm import gemm, panel_width, partial_sums_size
 from onert_train.backends.native.library import Isa
 from onert_train.backends.native.sweeps import Sweep, backward, forward
 from onert_train.ir import Graph, Op, Operation, Shape
@@ -45,7 +45,7 @@ class Bordered(NamedTuple):
         return height * width * channels, width * channels, channels
 
     def fill(self, site: Site) -> Iterator[Command]:
-        if site.scratch is not None:
+        if site.scratch is not None and self.shape != site.shapes[0]:
             images, height, width, channels = site.shapes[0]
             rows = (images, height, self.top, self.shape[1])
             parameters = integers(*rows, width * channels, self.left * channels, self.shape[2] * channels)
@@ -53,7 +53,7 @@ class Bordered(NamedTuple):
 
     def start(self, site: Site, y: Sweep, x: Sweep) -> Tensor:
         _, row, pixel = self.strides
-        operand = site.inputs[0] if site.scratch is None else site.scratch
+        operand = site.inputs[0] if site.scratch is None or self.shape == site.shapes[0] else site.scratch
         return operand, (self.top + y.origin) * row + (self.left + x.origin) * pixel
 
 
@@ -67,7 +67,7 @@ def _extent(sweeps: list[Sweep]) -> tuple[int, int]:
 
 
 def bordered_size(graph: Graph, operation: Operation, isa: Isa, threads: int) -> int:
-    """Counts the elements of scratch for an operation's image with a border, or for Winograd's planes."""
+    """Counts the elements of scratch for an image with a border and partial sums, or for Winograd's planes."""
     op = operation.op
     if not isinstance(
         op.head if isinstance(op, Fused) else op, Conv2D | Conv2DFilterGradient | Conv2DInputGradient
@@ -80,7 +80,7 @@ def bordered_size(graph: Graph, operation: Operation, isa: Isa, threads: int) ->
     shapes = tuple([x.shape for x in inputs])
     padded = _padded_size(op, shapes, output.shape)
     plan = winograd.plan(op, shapes, output.shape, isa, threads, padded)
-    return plan.scratch_size if plan else padded
+    return plan.scratch_size if plan else padded + partial_sums_size(op, shapes, output.shape, threads)
 
 
 @lru_cache(256)
@@ -116,7 +116,7 @@ def convolve(op: Conv2D, site: Site) -> Iterator[Command]:
         [(y.taps, 0, y.tap_step * row, 0), (x.taps, 0, x.tap_step * pixel, 0), (inputs, 0, 1, 0)],
     )
     yield from bordered.fill(site)
-    yield gemm(site, bordered.start(site, y, x), (site.inputs[1], 0), loops, bias_step=outputs)
+    yield from gemm(site, bordered.start(site, y, x), (site.inputs[1], 0), loops, bias_step=outputs)
 
 
 @lowers(Conv2DInputGradient)
@@ -148,7 +148,7 @@ def input_gradient(op: Conv2DInputGradient, site: Site) -> Iterator[Command]:
             )
             weights = site.inputs[1], (y.first_weight * filter_width + x.first_weight) * inputs
             at = (y.first * width + x.first) * channels
-            yield gemm(site, bordered.start(site, y, x), weights, loops, at=at, bias_step=inputs)
+            yield from gemm(site, bordered.start(site, y, x), weights, loops, at=at, bias_step=inputs)
 
 
 @lowers(Conv2DFilterGradient)
@@ -176,4 +176,8 @@ def filter_gradient(op: Conv2DFilterGradient, site: Site) -> Iterator[Command]:
         ],
     )
     yield from bordered.fill(site)
-    yield gemm(site, (site.inputs[1], 0), bordered.start(site, y, x), loops, reversible=True)
+    sums = None
+    if site.scratch is not None and partial_sums_size(op, site.shapes, site.out_shape, site.threads):
+        sums = site.scratch, _padded_size(op, tuple(site.shapes), site.out_shape)
+    start = bordered.start(site, y, x)
+    yield from gemm(site, (site.inputs[1], 0), start, loops, reversible=True, partial_sums=sums)

@@ -17,16 +17,15 @@ from onert_train.backends.native.commands import (
     merged,
     strides,
 )
-from onert_train.backends.native.fused import LatePack, Order, Pack, StridedMatMul
+from onert_train.backends.native.fused import Accumulated, LatePack, Order, Pack, StridedMatMul
 from onert_train.backends.native.library import Isa
-from onert_train.ir import Op, Shape, TensorType
+from onert_train.ir import Graph, Op, Operation, Shape, TensorType
 from onert_train.ir.types import ceil_div, round_up
-from onert_train.ops.convolution import Conv2D
+from onert_train.ops.convolution import Conv2D, Conv2DFilterGradient
 from onert_train.ops.matmul import MatMul
 
 # These follow gemm.h.
 IN_PLACE, STAGED, PACKED = range(3)
-BY_BATCH, BY_ROWS, BY_COLUMNS = range(3)
 NEXT_A, NEXT_B, NEXT_OUT, NEXT_PANEL = 1, 2, 4, 8
 MAX_BLOCK_ROWS, TILE_ROWS_MULTIPLE, CACHE_LINE = 384, 24, 16
 MAX_BLOCK_DEPTH, PANEL_SIZE = 512, 12288  # A small stack has half of each.
@@ -92,6 +91,55 @@ def _exchanged(levels: Sequence[Level]) -> list[Level]:
     return [(size, out, b, a) for size, out, a, b in levels]
 
 
+class Parts(NamedTuple):
+    """Into how many parts each loop is cut, for the threads."""
+
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+
+
+def depth_parts(rows: int, columns: int, depth: int, threads: int) -> int:
+    """Chooses how to cut the depth of a weight's gradient, so that each thread reads only its own samples.
+
+    Every further part takes an output of scratch, so these must be small beside the factors.
+    """
+    return max(
+        parts
+        for parts in _divisors(threads)
+        if parts == 1
+        or (depth >= parts * MIN_BLOCK_DEPTH and 4 * parts * rows * columns <= depth * (rows + columns))
+    )
+
+
+def partial_sums_size(op: Op, inputs: Sequence[Shape], output: Shape, threads: int) -> int:
+    """Counts the elements of scratch for cutting the depth of an operation with no post-op but Accumulate."""
+    if type(op) is MatMul and op.transpose_a and len(output) == 2:
+        rows, columns, depth = *output, inputs[0][0]
+    elif type(op) is Conv2DFilterGradient:
+        rows, columns, depth = output[0] // op.groups, prod(output[1:]), prod(inputs[1][:3])
+    else:
+        return 0
+    return (depth_parts(rows, columns, depth, threads) - 1) * prod(output)
+
+
+def _divisors(count: int) -> list[int]:
+    return [each for each in range(1, count + 1) if count % each == 0]
+
+
+def _parts(threads: int, batches: int, height: int, breadth: int, grain: int) -> tuple[int, int, int]:
+    """Cuts the batch, rows and columns so that the busiest thread has least to compute and to read."""
+
+    def load(parts: tuple[int, int, int]) -> int:
+        rows = min(height, ceil_div(height, 4 * parts[1]) * 4)
+        columns = min(breadth, ceil_div(breadth, grain * parts[2]) * grain)
+        return ceil_div(batches, parts[0]) * (rows * columns + 4 * (rows + columns))
+
+    ways = [(threads // x // y, x, y) for y in _divisors(threads) for x in _divisors(threads // y)]
+    return min(ways, key=load)
+
+
 class Blocking(NamedTuple):
     """The start of a `struct gemm_parameters`."""
 
@@ -113,15 +161,18 @@ def _rows_in_l1(stride: int, isa: Isa) -> int:
 
 
 def _blocking(
-    rows: Sequence[Level], columns: Sequence[Level], depth: Sequence[Level], site: Site
+    rows: Sequence[Level], columns: Sequence[Level], depth: Sequence[Level], parts: Parts, site: Site
 ) -> Blocking:
     """Keeps a panel of b in the L1 cache, and a block of a and of the output in the L2 cache."""
-    height, breadth, length, isa = _count(rows), _count(columns), _count(depth), site.isa
+    height, breadth, length = map(ceil_div, map(_count, (rows, columns, depth)), parts[1:])
+    isa = site.isa
     run, _, a_step, b_step = merged(depth)[-1]
     widest, stack = isa.tile_vectors * isa.lanes, 2 if isa.has_small_stack else 1
-    width = panel_width(breadth, isa) if site.packed or breadth < 2 * widest else widest
+    width = panel_width(_count(columns) if site.packed else breadth, isa)
+    if not site.packed and breadth >= 2 * widest:
+        width = widest
     deepest = min(MAX_BLOCK_DEPTH // stack, min(PANEL_SIZE // stack, isa.l1_size * 3 // 4) // width)
-    b_is_rows = merged((size, 0, 0, b) for size, _, _, b in columns) == [(breadth, 0, 0, 1)]
+    b_is_rows = merged((size, 0, 0, b) for size, _, _, b in columns) == [(_count(columns), 0, 0, 1)]
     fetches = NEXT_A | NEXT_OUT if length < MIN_BLOCK_DEPTH else NEXT_A
     if not site.packed and b_is_rows:
         if height < TALL:
@@ -157,10 +208,12 @@ def gemm(
     at: int = 0,
     bias_step: int = 0,
     reversible: bool = False,
-) -> Command:
+    partial_sums: Tensor | None = None,
+) -> Iterator[Command]:
     """Makes a GEMM over `loops`: the batch, rows, columns and depth. The output is dense along the columns.
 
     If `reversible`, the rows have one stride in the output, so that a and b may change places.
+    `partial_sums` is the scratch of `partial_sums_size`, unless that is zero.
     """
     batch, rows, columns, depth = loops
     length, isa = _count(depth), site.isa
@@ -169,37 +222,38 @@ def gemm(
         a, b = b, a
         batch, columns, rows, depth = map(_exchanged, loops)
     batches, height, breadth = _count(batch), _count(rows), _count(columns)
-    blocking = _blocking(rows, columns, depth, site)
-    split = _split(site.threads, batches, height, breadth, blocking.width if site.packed else CACHE_LINE)
-    parameters = integers(*blocking, split, transposed, bias_step)
-    return Command(
+    cuts = depth_parts(height, breadth, length, site.threads) if partial_sums else 1
+    grain = panel_width(breadth, isa) if site.packed else CACHE_LINE
+    parts = Parts(*_parts(site.threads // cuts, batches, height, breadth, grain), cuts)
+    blocking = _blocking(rows, columns, depth, parts, site)
+    parameters = integers(*blocking, *parts, transposed, bias_step)
+    tensors, size = site.with_post_ops(a, b, at), batches * height * breadth
+    yield Command(
         "gemm",
-        site.with_post_ops(a, b, at),
+        [*tensors, partial_sums] if partial_sums else tensors,
         b"".join([site.post_ops, parameters, loop(batch), loop(rows), loop(columns), loop(depth)]),
-        batches * height * breadth * (1 + length // MULTIPLY_ADDS_PER_MOVE),
+        size * (1 + length // MULTIPLY_ADDS_PER_MOVE),
+        writes=len(tensors) + 1 if partial_sums else 1,
     )
-
-
-def _split(threads: int, batches: int, height: int, breadth: int, grain: int) -> int:
-    """Chooses the loop to share: the one that leaves the busiest thread least to compute and to read."""
-    if threads == 1:
-        return BY_BATCH
-
-    def load(batches: int, rows: int, columns: int) -> int:
-        return batches * (rows * columns + 4 * (rows + columns))
-
-    loads = [
-        load(ceil_div(batches, threads), height, breadth),
-        load(batches, min(height, ceil_div(height, 4 * threads) * 4), breadth),
-        load(batches, height, min(breadth, ceil_div(breadth, grain * threads) * grain)),
-    ]
-    return loads.index(min(loads))
+    if partial_sums:
+        yield Command("add_partial_sums", [tensors[0], partial_sums], integers(size, cuts - 1), size * cuts)
 
 
 def _view(shape: Shape, order: Order, rank: int) -> tuple[list[int], list[int]]:
     """Returns the shape of a dense tensor transposed by `order`, and its strides broadcast to `rank` axes."""
     axes, steps = order or range(len(shape)), strides(shape)
     return [shape[axis] for axis in axes], [0] * (rank - len(shape)) + [steps[axis] for axis in axes]
+
+
+def matmul_scratch(graph: Graph, operation: Operation, threads: int) -> int:
+    """Counts the elements of scratch for an operation that is a matmul."""
+    op = operation.op
+    if isinstance(op, Accumulated) and type(op.head) is MatMul and not op.packed:
+        return partial_sums_size(op.head, [x.shape for x in op.inputs], op.natural.shape, threads)
+    if type(op) is MatMul:
+        *inputs, output = [x.shape for x in graph.types((*operation.inputs, *operation.outputs))]
+        return partial_sums_size(op, inputs, output, threads)
+    return 0
 
 
 @lowers(MatMul)
@@ -228,4 +282,6 @@ def multiply_strided(strided: StridedMatMul, site: Site) -> Iterator[Command]:
         # The transpose of a matmul is the matmul of the transposes, the other way round.
         left, right = right, left
         batch, columns, rows, depth = map(_exchanged, (batch, rows, columns, depth))
-    yield gemm(site, left, right, (batch, rows, columns, depth), reversible=not site.packed)
+    sums = None if site.scratch is None else (site.scratch, 0)
+    loops = batch, rows, columns, depth
+    yield from gemm(site, left, right, loops, reversible=not site.packed, partial_sums=sums)

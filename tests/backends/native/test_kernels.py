@@ -109,6 +109,16 @@ def test_product_large_enough_to_stage_and_prefetch(
     case.check(finished(case, a.apply(MatMul(transpose_a, transpose_b), b)))
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_threads_share_the_depth_of_a_small_gradient(seed):
+    case = Case(seed)
+    dy, x = case.normal(401, case.pick(3, 24)), case.normal(401, case.pick(5, 50))
+    window = case.pick(Window((1, 1)), Window((3, 3), (2, 2))).same((19, 22))
+    op, image, w = convolution.Conv2D(window, 2), case.normal(2, 19, 22, 6), case.normal(10, *window.size, 3)
+    operations = case.check(accumulated(case, dy.apply(MatMul(True), x)), three_passes(case, op, image, w)[2])
+    assert all(each.scratch is not None for each in operations if "MatMul" in each.op.name)
+
+
 @seeds
 def test_pooling(seed):
     case = Case(seed)

@@ -9,16 +9,17 @@
 enum { GEMM_DEPTH = SMALL_STACK ? MAX_BLOCK_DEPTH : 512, PANEL_SIZE = SMALL_STACK ? 6144 : 12288 };
 enum fetches { NEXT_A = 1, NEXT_B = 2, NEXT_OUT = 4, NEXT_PANEL = 8 };
 enum source { IN_PLACE, STAGED, PACKED };
-enum split { BY_BATCH, BY_ROWS, BY_COLUMNS };
+enum { BATCH, ROWS, COLUMNS, DEPTH, LOOPS };
+enum { PARTIAL_SUMS = KEEP + 1 }; /* An output for each part of the depth but the first. */
 
 struct gemm_parameters {
   struct post_op_parameters post_ops;
   int64_t width, block_rows, block_depth, source;
-  int64_t fetches; /* What is not expected in the cache. */
-  int64_t split;
-  int64_t transposed; /* The output, and the bias, are contiguous along the rows and not the columns. */
-  int64_t bias_step;  /* From one batch index to the next. */
-  int64_t loops[];    /* Batch, rows, columns, depth. */
+  int64_t fetches;      /* What is not expected in the cache. */
+  int64_t parts[LOOPS]; /* Into which each loop is cut, for the threads. */
+  int64_t transposed;   /* The output, and the bias, are contiguous along the rows and not the columns. */
+  int64_t bias_step;    /* From one batch index to the next. */
+  int64_t loops[];      /* Batch, rows, columns, depth. */
 };
 
 INLINE bool consecutive(const isize *offsets, isize count) {
@@ -66,7 +67,7 @@ NOINLINE void stage(float *panel, isize width, const f32 *b, const isize *b_dept
 struct gemm {
   const struct gemm_parameters *p;
   const struct loop *batch, *rows, *columns, *depth;
-  struct range own_rows, own_columns;
+  struct range own_rows, own_columns, own_depth;
   const f32 *a, *b;
   isize origin, channel;
   struct post_ops whole;
@@ -86,9 +87,9 @@ INLINE isize pace_of(const struct block *block, isize columns, isize floats) {
 static void look_to_next_block(struct gemm *s, const struct block *block, isize row, isize k) {
   const struct gemm_parameters *p = s->p;
   isize count = 0, floats = 0, breadth = s->own_columns.end - s->own_columns.first;
-  if ((k += block->depth) == s->depth->count) k = 0, row += block->rows;
+  if ((k += block->depth) == s->own_depth.end) k = s->own_depth.first, row += block->rows;
   isize rows = lesser(p->block_rows, s->own_rows.end - row);
-  isize depth = lesser(p->block_depth, s->depth->count - k);
+  isize depth = lesser(p->block_depth, s->own_depth.end - k);
   if (rows == 0 || depth == 0 || breadth == 0) return;
   struct runs runs[5];
   if (p->fetches & NEXT_A) {
@@ -98,7 +99,7 @@ static void look_to_next_block(struct gemm *s, const struct block *block, isize 
     struct extent columns = extent_of(s->columns, s->own_columns.first, breadth, B);
     runs[count++] = rectangle(s->b, columns, extent_of(s->depth, k, depth, B));
   }
-  if (p->fetches & NEXT_OUT && k == 0) {
+  if (p->fetches & NEXT_OUT && k == s->own_depth.first) {
     struct extent x = extent_of(s->columns, s->own_columns.first, breadth, OUT);
     struct extent y = extent_of(s->rows, row, rows, OUT);
     x.first += s->origin;
@@ -122,7 +123,7 @@ static void look_to_next_block(struct gemm *s, const struct block *block, isize 
 INLINE void look_to_next_panel(struct gemm *s, const struct block *block, isize column, isize k) {
   isize width = s->p->width, length = s->depth->count;
   if (column == s->own_columns.end) column = s->own_columns.first, k += block->depth;
-  if (k == length) k = 0;
+  if (k == s->own_depth.end) k = s->own_depth.first;
   if (s->p->source == PACKED) {
     isize depth = lesser(s->p->block_depth, length - k);
     struct runs panel = {s->b + column * length + k * width, 1, depth * width, 0};
@@ -188,7 +189,7 @@ static void multiply_panels_of_b(struct gemm *s, struct block *block, isize row,
 
 /* The block's part of the output stays in the cache for all of the depth. */
 static void multiply_rows(struct gemm *s, isize row) {
-  isize rows = lesser(s->p->block_rows, s->own_rows.end - row), length = s->depth->count;
+  isize rows = lesser(s->p->block_rows, s->own_rows.end - row);
   list_offsets(s->rows, row, rows, A, s->a_rows);
   list_offsets(s->rows, row, rows, OUT, s->out_rows);
   for (isize i = rows; i < rows + MAX_TILE_ROWS; i++) {
@@ -198,13 +199,21 @@ static void multiply_rows(struct gemm *s, isize row) {
   struct block block = {
       .a_rows = s->a_rows, .out_rows = s->out_rows, .a_depth = s->a_depth, .rows = rows, .next = &s->next};
   /* A depth of zero still writes the output. */
-  for (isize k = 0; k == 0 || k < length; k += s->p->block_depth) {
-    block.depth = lesser(s->p->block_depth, length - k);
+  for (isize k = s->own_depth.first; k == s->own_depth.first || k < s->own_depth.end;
+       k += s->p->block_depth) {
+    block.depth = lesser(s->p->block_depth, s->own_depth.end - k);
     block.post_ops = s->whole;
-    if (k > 0) block.post_ops.bias = NULL, block.post_ops.addend = s->whole.out;
-    if (k + block.depth < length) block.post_ops.clips = false, block.post_ops.mask = NULL;
+    if (k > s->own_depth.first) block.post_ops.bias = NULL, block.post_ops.addend = s->whole.out;
+    if (k + block.depth < s->own_depth.end) block.post_ops.clips = false, block.post_ops.mask = NULL;
     multiply_panels_of_b(s, &block, row, k);
   }
+}
+
+/* Takes one loop's digit off the number of a part, and returns that range of the loop. */
+static struct range cut(isize *part, isize parts, const struct loop *loop, isize grain) {
+  struct call among = {.thread = *part % parts, .threads = parts};
+  *part /= parts;
+  return share(&among, loop->count, grain);
 }
 
 static void gemm_kernel(const struct call *call) {
@@ -214,21 +223,38 @@ static void gemm_kernel(const struct call *call) {
   s.rows = next_loop(s.batch);
   s.columns = next_loop(s.rows);
   s.depth = next_loop(s.columns);
-  struct range batches =
-      p->split == BY_BATCH ? share(call, s.batch->count, 1) : (struct range){0, s.batch->count};
-  s.own_rows = p->split == BY_ROWS ? share(call, s.rows->count, 4) : (struct range){0, s.rows->count};
-  isize grain = p->source == PACKED ? p->width : CACHE_LINE;
-  s.own_columns =
-      p->split == BY_COLUMNS ? share(call, s.columns->count, grain) : (struct range){0, s.columns->count};
+  if (!s.rows->count || !s.columns->count) return;
   for (isize k = 0; k < p->block_depth; k++) s.panel_depth[k] = k * p->width;
-  s.whole = post_ops_of(call);
-  for (isize batch = batches.first; batch < batches.end; batch++) {
-    s.a = call->tensors[A] + offset_at(s.batch, batch, A);
-    s.b = call->tensors[B] + offset_at(s.batch, batch, B);
-    s.origin = offset_at(s.batch, batch, OUT);
-    s.channel = batch * p->bias_step;
-    for (isize row = s.own_rows.first; row < s.own_rows.end; row += p->block_rows) multiply_rows(&s, row);
+  struct range own = share(call, p->parts[BATCH] * p->parts[ROWS] * p->parts[COLUMNS] * p->parts[DEPTH], 1);
+  for (; own.first < own.end; own.first++) {
+    isize part = own.first, size = s.batch->count * s.rows->count * s.columns->count;
+    s.own_columns = cut(&part, p->parts[COLUMNS], s.columns, p->source == PACKED ? p->width : CACHE_LINE);
+    s.own_rows = cut(&part, p->parts[ROWS], s.rows, 4);
+    struct range batches = cut(&part, p->parts[BATCH], s.batch, 1);
+    s.whole =
+        part ? (struct post_ops){.out = call->tensors[PARTIAL_SUMS] + (part - 1) * size} : post_ops_of(call);
+    s.own_depth = cut(&part, p->parts[DEPTH], s.depth, 1);
+    for (isize batch = batches.first; batch < batches.end; batch++) {
+      s.a = call->tensors[A] + offset_at(s.batch, batch, A);
+      s.b = call->tensors[B] + offset_at(s.batch, batch, B);
+      s.origin = offset_at(s.batch, batch, OUT);
+      s.channel = batch * p->bias_step;
+      for (isize row = s.own_rows.first; row < s.own_rows.end; row += p->block_rows) multiply_rows(&s, row);
+    }
   }
+}
+
+/* Adds to the output of a GEMM the sums over the other parts of its depth, in order. */
+static void add_partial_sums_kernel(const struct call *call) {
+  const struct {
+    int64_t size, count;
+  } *p = call->parameters;
+  struct range own = share(call, p->size, CACHE_LINE);
+  FOR_VECTORS(i, n, own.first, own.end, {
+    vf32 sum = load_first(call->tensors[OUT] + i, n);
+    for (isize part = 0; part < p->count; part++) sum += load_first(call->tensors[A] + part * p->size + i, n);
+    store_first(call->tensors[OUT] + i, sum, n);
+  });
 }
 
 /* [groups, columns, depth] to [groups, panels, depth, width]. */
