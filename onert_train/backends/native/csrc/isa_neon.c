@@ -6,6 +6,7 @@
 #define ISA neon
 #define LANES 4
 #define REGISTERS 32
+#define ELEMENTS_AHEAD 4 /* The registers that the largest tile leaves. */
 #define VECTOR_MAX vmaxq_f32
 #define VECTOR_MIN vminq_f32
 #define VECTOR_SQRT vsqrtq_f32
