@@ -110,6 +110,7 @@ class Deferred(Op):
 
     specialize: Callable[[Sequence[Array]], Specialized] = field(repr=False)
     outputs: tuple[TensorType, ...]
+    kind: str = ""  # The operator's, where an importer has a use for it.
     allows_dynamic = True
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:

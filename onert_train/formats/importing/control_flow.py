@@ -19,6 +19,8 @@ from onert_train.ops.value import Value
 
 Branch: TypeAlias = Callable[[], Sequence[Value]]
 Step: TypeAlias = Callable[[Sequence[Value]], Sequence[Value]]
+# Emits something better than the loop, given its condition, body and carried values, or returns None.
+Recogniser: TypeAlias = Callable[[Step, Step, Sequence[Value]], Sequence[Value] | None]
 
 # Beyond these, compiling an unrolled loop costs more than running it as a While.
 MAX_UNROLLED_TRIPS = 256
@@ -32,6 +34,14 @@ class _Region(NamedTuple):
     results: Sequence[Value]
 
 
+class Rolled(NamedTuple):
+    """A loop, traced once."""
+
+    parameters: dict[int, Value]  # For the carried values that the body changes, by position.
+    condition: _Region
+    body: _Region  # Gives the next value of each parameter.
+
+
 def trace_if(condition: Value, then: Branch, otherwise: Branch) -> Sequence[Value]:
     """Traces an If, or inlines the branch that is taken if the condition is known now."""
     if (holds := _decision(condition)) is not None:
@@ -40,7 +50,9 @@ def trace_if(condition: Value, then: Branch, otherwise: Branch) -> Sequence[Valu
     return _emit(tracer, If, [set_aside(tracer, then), set_aside(tracer, otherwise)], [], [condition])
 
 
-def trace_while(condition: Step, body: Step, carried: Sequence[Value]) -> Sequence[Value]:
+def trace_while(
+    condition: Step, body: Step, carried: Sequence[Value], recognise: Recogniser | None = None
+) -> Sequence[Value]:
     """Traces a loop and returns the last carried values. A short one with a known trip count is unrolled."""
     if not carried:
         raise ShapeError("the loop carries no values")
@@ -56,11 +68,16 @@ def trace_while(condition: Step, body: Step, carried: Sequence[Value]) -> Sequen
             raise ShapeError(f"the loop carries {len(state)} value(s), but its body gives {len(results)}")
         return results
 
+    if recognise and (final := recognise(test, advance, carried)) is not None:
+        return final
     start = len(tracer.operations)
     if (unrolled := _unroll(tracer, test, advance, carried)) is not None:
         return unrolled
     del tracer.operations[start:]
-    return _roll(tracer, test, advance, carried)
+    parameters, *regions = roll(test, advance, carried)
+    outputs = _emit(tracer, While, regions, list(parameters.values()), [carried[at] for at in parameters])
+    changed = dict(zip(parameters, outputs, strict=True))
+    return [changed.get(at, value) for at, value in enumerate(carried)]
 
 
 def _decision(condition: Value) -> bool | None:
@@ -96,9 +113,9 @@ def as_initial_state(tracer: FileTracer, advance: Step, state: Sequence[Value]) 
     ]
 
 
-def _roll(tracer: FileTracer, test: Step, advance: Step, initial: Sequence[Value]) -> Sequence[Value]:
+def roll(test: Step, advance: Step, initial: Sequence[Value]) -> Rolled:
     """Traces the body until the types that it carries settle."""
-    types = {at: value.type for at, value in enumerate(initial)}
+    tracer, types = tracer_of(initial[0]), {at: value.type for at, value in enumerate(initial)}
     while True:
         parameters = {at: tracer.parameter(type, like=initial[at]) for at, type in types.items()}
         state = [parameters.get(at, value) for at, value in enumerate(initial)]
@@ -110,13 +127,8 @@ def _roll(tracer: FileTracer, test: Step, advance: Step, initial: Sequence[Value
         if settled == types:
             break
         types = settled
-    regions = [
-        set_aside(tracer, lambda: test(state)),
-        body._replace(results=[body.results[at] for at in types]),
-    ]
-    outputs = _emit(tracer, While, regions, list(parameters.values()), [initial[at] for at in types])
-    final = dict(zip(types, outputs, strict=True))
-    return [final.get(at, value) for at, value in enumerate(initial)]
+    changed = body._replace(results=[body.results[at] for at in types])
+    return Rolled(parameters, set_aside(tracer, lambda: test(state)), changed)
 
 
 def set_aside(tracer: FileTracer, trace: Branch) -> _Region:

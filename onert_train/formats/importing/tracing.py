@@ -150,6 +150,7 @@ class FileTracer(Tracer):
         declared: tuple[TensorType, ...],
         place: str = "",
         allows_dynamic: bool = False,
+        kind: str = "",
     ) -> Sequence[Value]:
         """Emits `convert`, or a placeholder if it is unsupported or has to wait for its inputs."""
         start = len(self.operations)
@@ -172,7 +173,7 @@ class FileTracer(Tracer):
         if reason is not None:
             return self.placeholder(reason, inputs, declared, place)
         specialize = partial(_specialize, self._evaluate, convert, self.origin)
-        return self.emit(Deferred(specialize, tuple([type.made_dynamic() for type in declared])), *inputs)
+        return self.emit(Deferred(specialize, tuple([type.made_dynamic() for type in declared]), kind), *inputs)
 
     def placeholder(
         self, reason: str, inputs: Sequence[Value], declared: tuple[TensorType, ...], place: str = ""

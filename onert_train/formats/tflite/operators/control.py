@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from onert_train.formats.importing.control_flow import trace_if, trace_while
+from onert_train.formats.tflite.operators.keras_loops import as_recurrent_layer
 from onert_train.formats.tflite.operators.registry import Site, operator
 from onert_train.formats.tflite.parsing.schema import Options
 from onert_train.formats.wire.flatbuffer import Table
@@ -34,7 +35,7 @@ def branch(options: Table, condition: Value, *arguments: Value, site: Site) -> S
 @operator("WHILE", WHILE, allows_dynamic=True)
 def loop(options: Table, *carried: Value, site: Site) -> Sequence[Value]:
     condition, body = options["cond_subgraph_index"], options["body_subgraph_index"]
-    return trace_while(partial(site.call, condition), partial(site.call, body), carried)
+    return trace_while(partial(site.call, condition), partial(site.call, body), carried, as_recurrent_layer)
 
 
 @operator("STABLEHLO_COMPOSITE", COMPOSITE, allows_dynamic=True)

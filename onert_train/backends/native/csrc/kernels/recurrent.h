@@ -5,6 +5,7 @@
  */
 #pragma once
 #include "loop.h"
+#include "maths.h"
 
 enum cell { TANH_CELL, RELU_CELL, LSTM_CELL, GRU_RESET_AFTER, GRU_RESET_BEFORE };
 
@@ -17,9 +18,7 @@ enum { SEQ_DX = SEQ_Y, SEQ_DY = SEQ_X, SEQ_DSUMS = SEQ_LAST_C };
 
 /* The accumulators, one row of the kernel and one broadcast must fit in the registers. */
 enum { STEP_VECTORS = 3, STEP_WIDTH = STEP_VECTORS * LANES, STEP_ROWS = REGISTERS / 4 };
-enum {
-  STEP_DEPTH = 3072 / STEP_WIDTH
-}; /* So that a block of the kernel, and the next, fit in the L1 cache. */
+enum { STEP_DEPTH = 6144 / STEP_WIDTH }; /* A block of the kernel stays in the L1 cache. */
 
 struct sequence_parameters {
   int64_t cell, rows, steps, size, gates, backwards;
@@ -36,24 +35,21 @@ struct step_product {
   const f32 *a, *b;
   isize out_row, a_row, rows, columns, depth;
   bool adds;
-  const f32 *ahead; /* What to fetch meanwhile. */
-  isize ahead_step;
 };
 
 INLINE void step_tile(const struct step_product *m, isize row, const int rows, const int vectors) {
   vf32 sums[STEP_ROWS][STEP_VECTORS];
   float *out = m->out + row * m->out_row;
-  const f32 *a[STEP_ROWS], *b = m->b, *ahead = m->ahead;
-  isize depth = m->depth, ahead_step = m->ahead_step, fetched = row / STEP_ROWS * depth * ahead_step;
+  const f32 *a[STEP_ROWS], *b = m->b;
+  isize depth = m->depth;
   UNROLL for (int i = 0; i < rows; i++) {
     a[i] = m->a + (row + i) * m->a_row + depth;
     UNROLL for (int j = 0; j < vectors; j++) {
       sums[i][j] = m->adds ? load(out + i * m->out_row + j * LANES) : splat(0);
     }
   }
-  for (isize k = -depth; k != 0; k++, b += vectors * LANES, fetched += ahead_step) {
+  for (isize k = -depth; k != 0; k++, b += vectors * LANES) {
     vf32 weights[STEP_VECTORS];
-    UNROLL for (int j = 0; j + CACHE_LINE / 2 < STEP_WIDTH; j += CACHE_LINE) prefetch(ahead, fetched + j);
     UNROLL for (int j = 0; j < vectors; j++) weights[j] = load(b + j * LANES);
     UNROLL for (int i = 0; i < rows; i++) {
       UNROLL for (int j = 0; j < vectors; j++) sums[i][j] += a[i][k] * weights[j];
@@ -72,22 +68,18 @@ INLINE void step_tiles(const struct step_product *m, const int vectors) {
   if (m->rows > row) step_tile(m, row, 1, vectors);
 }
 
-/* Odd steps take the panels from the last to the first, and so start with those that the cache still holds.
- */
+/* Odd steps take the panels in reverse, and so start with those that the cache still holds. */
 NOINLINE void multiply_step(struct step_product whole, isize step) {
   isize panels = divide_up(whole.columns, STEP_WIDTH), panel_size = whole.depth * STEP_WIDTH;
   isize block_depth = divide_up(whole.depth, divide_up(whole.depth, STEP_DEPTH)), way = step % 2 ? -1 : 1;
   struct step_product m = whole;
-  m.ahead_step = divide_up(STEP_WIDTH, divide_up(m.rows, STEP_ROWS));
   for (isize panel = step % 2 ? panels - 1 : 0; 0 <= panel && panel < panels; panel += way) {
     isize vectors = lesser(STEP_VECTORS, divide_up(whole.columns - panel * STEP_WIDTH, LANES));
     m.out = whole.out + panel * STEP_WIDTH;
     for (isize k = 0; k < whole.depth; k += block_depth) {
-      isize next = panel + way < 0 || panel + way == panels ? panel : panel + way;
       m.depth = lesser(block_depth, whole.depth - k);
       m.a = whole.a + k;
       m.b = whole.b + panel * panel_size + k * vectors * LANES;
-      m.ahead = k + m.depth < whole.depth ? m.b + m.depth * vectors * LANES : whole.b + next * panel_size;
       m.adds = whole.adds || k > 0;
       switch (vectors) {
         case 1: step_tiles(&m, 1); break;
@@ -96,25 +88,6 @@ NOINLINE void multiply_step(struct step_product whole, isize step) {
       }
     }
   }
-}
-
-/* exp(x) - 1 = 2^n (exp(r) - 1) + (2^n - 1), which stays accurate near zero. It saturates beyond +-80. */
-INLINE vf32 exp_minus_one(vf32 x) {
-  const float rounder = 0x1.8p23f + 127, ln2_high = 0x1.63p-1f, ln2_low = -2.12194440e-4f;
-  typedef uint32_t bits __attribute__((vector_size(sizeof(vf32))));
-  x = clamp(x, -80, 80);
-  vf32 shifted = x * 1.44269504f + rounder, n = shifted - rounder, power = (vf32)((bits)shifted << 23);
-  vf32 r = x - n * ln2_high - n * ln2_low, q = r * r;
-  vf32 tail =
-      ((r * (1.f / 5040) + 1.f / 720) * q + (r * (1.f / 120) + 1.f / 24)) * q + (r * (1.f / 6) + 0.5f);
-  return power * (tail * q + r) + (power - 1);
-}
-
-INLINE vf32 cell_sigmoid(vf32 x) { return 1 / (2 + exp_minus_one(-x)); }
-
-INLINE vf32 cell_tanh(vf32 x) {
-  vf32 e = exp_minus_one(x + x);
-  return e / (e + 2);
 }
 
 /* One sample at one step. `h` and `c` are the running state, or its derivative. */
@@ -188,10 +161,10 @@ INLINE void lstm_forward(const struct sequence *s, const struct cell_row r) {
   isize i = s->p->order[0], f = s->p->order[1], g = s->p->order[2], o = s->p->order[3];
   float clip = (float)s->p->clip;
   EACH_UNIT {
-    vf32 write = cell_sigmoid(GET(r.x + i) + GET(r.sums + i)),
-         keep = cell_sigmoid(GET(r.x + f) + GET(r.sums + f));
-    vf32 fresh = cell_tanh(GET(r.x + g) + GET(r.sums + g)),
-         read = cell_sigmoid(GET(r.x + o) + GET(r.sums + o));
+    vf32 write = vector_sigmoid(GET(r.x + i) + GET(r.sums + i)),
+         keep = vector_sigmoid(GET(r.x + f) + GET(r.sums + f));
+    vf32 fresh = vector_tanh(GET(r.x + g) + GET(r.sums + g)),
+         read = vector_sigmoid(GET(r.x + o) + GET(r.sums + o));
     PUT(r.gates + i, write), PUT(r.gates + f, keep), PUT(r.gates + g, fresh), PUT(r.gates + o, read);
     vf32 c = load(r.c + j);
     if (r.kept) PUT(r.kept, c);
@@ -199,7 +172,7 @@ INLINE void lstm_forward(const struct sequence *s, const struct cell_row r) {
   }
   /* A loop of its own, since one long chain of dependent instructions would leave the core idle. */
   EACH_UNIT {
-    vf32 h = GET(r.gates + o) * cell_tanh(load(r.c + j));
+    vf32 h = GET(r.gates + o) * vector_tanh(load(r.c + j));
     store(r.h + j, h), PUT(r.y, h);
   }
 }
@@ -211,8 +184,8 @@ INLINE vf32 biased_sum(const struct cell_row *r, isize at, isize n) {
 /* The update and reset gates. If the reset comes before the product, its factor waits in `c`. */
 INLINE void gru_open(const struct sequence *s, const struct cell_row r) {
   EACH_UNIT {
-    vf32 update = cell_sigmoid(GET(r.x) + biased_sum(&r, j, n));
-    vf32 reset = cell_sigmoid(GET(r.x + size) + biased_sum(&r, size + j, n));
+    vf32 update = vector_sigmoid(GET(r.x) + biased_sum(&r, j, n));
+    vf32 reset = vector_sigmoid(GET(r.x + size) + biased_sum(&r, size + j, n));
     PUT(r.gates, update), PUT(r.gates + size, reset);
     store(r.c + j, reset * load(r.h + j));
   }
@@ -221,7 +194,7 @@ INLINE void gru_open(const struct sequence *s, const struct cell_row r) {
 INLINE void gru_close(const struct sequence *s, const struct cell_row r, bool resets_after) {
   EACH_UNIT {
     vf32 sum = biased_sum(&r, 2 * size + j, n);
-    vf32 fresh = cell_tanh(GET(r.x + 2 * size) + (resets_after ? GET(r.gates + size) * sum : sum));
+    vf32 fresh = vector_tanh(GET(r.x + 2 * size) + (resets_after ? GET(r.gates + size) * sum : sum));
     vf32 h = fresh + GET(r.gates) * (load(r.h + j) - fresh);
     if (r.kept) PUT(r.kept, resets_after ? sum : load(r.c + j));
     PUT(r.gates + 2 * size, fresh), store(r.h + j, h), PUT(r.y, h);
@@ -230,7 +203,7 @@ INLINE void gru_close(const struct sequence *s, const struct cell_row r, bool re
 
 INLINE void rnn_forward(const struct sequence *s, const struct cell_row r) {
   EACH_UNIT {
-    vf32 sum = GET(r.x) + GET(r.sums), h = s->p->cell == RELU_CELL ? at_least(sum, splat(0)) : cell_tanh(sum);
+    vf32 sum = GET(r.x) + GET(r.sums), h = s->p->cell == RELU_CELL ? at_least(sum, splat(0)) : vector_tanh(sum);
     PUT(r.gates, h), store(r.h + j, h), PUT(r.y, h);
   }
 }
@@ -279,7 +252,7 @@ INLINE void lstm_backward(const struct sequence *s, const struct cell_row r) {
   float clip = (float)s->p->clip;
   EACH_UNIT {
     vf32 c = clamp(GET(r.gates + f) * GET(r.kept) + GET(r.gates + i) * GET(r.gates + g), -clip, clip);
-    store(r.sums + j, cell_tanh(c));
+    store(r.sums + j, vector_tanh(c));
     store(r.sums + s->padded + j, only(magnitude(c) != clip, splat(1)));
   }
   EACH_UNIT {

@@ -1,0 +1,248 @@
+"""Recognises the WHILE loops that Keras's LSTM, GRU and SimpleRNN become, and emits the layers instead.
+
+The body is traced once, with a parameter for each value that it changes. A loop is replaced only if the
+structure of its condition and of each such value proves it to be the layer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from onert_train.formats.importing.control_flow import Rolled, Step, roll
+from onert_train.formats.importing.tracing import tracer_of
+from onert_train.ir import FLOAT32, INT32, Graph, Op, Operation
+from onert_train.ops.comparison import And, Less
+from onert_train.ops.composites.recurrent import (
+    GRU,
+    LSTM,
+    MAX_STEPS,
+    RNN,
+    Recurrent,
+    project,
+    run_layer,
+    stored_state,
+)
+from onert_train.ops.composites.shapes import concat
+from onert_train.ops.control import Deferred
+from onert_train.ops.elementwise import Add, BiasAdd, Clip, Mul, Sigmoid, Sub
+from onert_train.ops.indexing import Gather
+from onert_train.ops.maths import Tanh
+from onert_train.ops.matmul import MatMul
+from onert_train.ops.movement import Concat, Reshape, Slice
+from onert_train.ops.value import Value
+
+# A name for an operand; a list that a constant must hold; or an operation and its inputs. The operation is
+# itself, its class, or the kind of a deferred operator. A name that stands twice is one operand.
+Form: TypeAlias = str | list[int] | tuple[Any, ...]
+Names: TypeAlias = dict[str, int]
+
+_DENSE = MatMul(transpose_b=True)
+
+
+class _Differs(Exception):
+    """The loop is not one of these layers."""
+
+
+class _Dense(NamedTuple):
+    """A sum of products with kernels, and of biases."""
+
+    kernels: dict[int, int]  # By what they multiply.
+    biases: list[tuple[Op, int]]
+
+
+class _Cell(NamedTuple):
+    layer: Recurrent
+    state: list[int]  # The parameters.
+    projection: _Dense  # Of the step's input.
+    kernels: list[int]
+    bias: list[int]  # The recurrent one, if any.
+
+
+def as_recurrent_layer(condition: Step, body: Step, initial: Sequence[Value]) -> Sequence[Value] | None:
+    """Emits the layer that a loop stands for, and returns the last carried values. None for any other loop."""
+    ranks = [x.rank for x in initial if x.dtype == FLOAT32 and not x.type.is_dynamic]
+    if 2 in ranks and ranks.count(3) >= 2:  # A state, the sequence and the list of outputs.
+        with suppress(_Differs):
+            return _Loop(roll(condition, body, initial), initial).replaced()
+    return None
+
+
+class _Loop:
+    def __init__(self, rolled: Rolled, initial: Sequence[Value]) -> None:
+        self._tracer, self._initial, self._rolled = tracer_of(initial[0]), initial, rolled
+        operations = (*rolled.condition.operations, *rolled.body.operations)
+        self._makers = {y: each for each in operations for y in each.outputs}
+        self._position = {x.index: at for at, x in rolled.parameters.items()}
+        self._next = dict(zip(self._position, (y.index for y in rolled.body.results), strict=True))
+        self._varying = Graph((), operations, (), ()).downstream(self._position)
+        self._counters = {
+            x
+            for x, at in self._position.items()
+            if not initial[at].rank and self._holds(initial[at].index, [0])
+            if initial[at].dtype == INT32 and self._find((Add, "t", [1]), self._next[x], t=x)
+        }
+
+    def replaced(self) -> Sequence[Value]:
+        tracer = self._tracer
+        cell = next((cell for h in self._position for cell in self._cells(h)), None)
+        if cell is None or len(cell.projection.kernels) != 1 or len(self._rolled.condition.results) != 1:
+            raise _Differs
+        ((step, kernel),), h = cell.projection.kernels.items(), tracer.value(cell.state[0])
+        taken = self._require((Gather(0), "sequence", "t"), step)
+        sequence, steps = tracer.value(taken["sequence"]), self._trips(self._rolled.condition.results[0].index)
+        fits = sequence.rank == 3 and sequence.shape[:2] == (steps, h.shape[0]) and 0 < steps <= MAX_STEPS
+        fits &= all(tracer.value(x).type == h.type for x in cell.state) and h.type.size > 0
+        fits &= sum(tracer.value(x).shape[0] for x in cell.kernels) == tracer.value(kernel).shape[0]
+        fixed = (sequence.index, kernel, *cell.kernels, *cell.bias, *(x for _, x in cell.projection.biases))
+        if not fits or taken["t"] not in self._counters or not self._varying.isdisjoint(fixed):
+            raise _Differs
+        others = self._position.keys() - self._counters - set(cell.state)
+        collects = {x: self._collects(x, self._next[h.index], steps) for x in others}
+
+        # What the body makes of the weights alone, as by dequantizing them, is now made once.
+        tracer.operations += Graph((), self._rolled.body.operations, (), fixed).pruned().operations
+        x = project(self._batch_first(sequence), tracer.value(kernel))
+        for op, bias in cell.projection.biases:
+            x = x.apply(op, tracer.value(bias))
+        kernels, state = list(map(tracer.value, cell.kernels)), map(self._first_state, cell.state)
+        y, last = run_layer(cell.layer, x, concat(kernels, 0), *state, *map(tracer.value, cell.bias))
+        final = dict(zip(cell.state, last, strict=True))
+        final |= dict.fromkeys(self._counters, tracer.constant(np.array(steps, INT32)))
+        final |= {x: _swapped(y) if is_all else last[0].reshape((1, *h.shape)) for x, is_all in collects.items()}
+        changed = {self._position[x]: value for x, value in final.items()}
+        return [changed.get(at, value) for at, value in enumerate(self._initial)]
+
+    def _cells(self, h: int) -> Iterator[_Cell]:
+        """Yields the cell whose output this parameter is, if there is one."""
+        type, new = self._tracer.value(h).type, self._next[h]
+        if type.rank != 2 or type.is_dynamic or type.dtype != FLOAT32:
+            return
+        rows, size = type.shape
+
+        def gate(sums: str, at: int) -> Form:
+            return Slice((range(rows), range(at * size, (at + 1) * size))), sums
+
+        def joint(layer: Recurrent, sums: int, *memory: int) -> _Cell:
+            dense = self._dense(sums, layer.gate_count * size)
+            if h not in dense.kernels:
+                raise _Differs
+            kernel = dense.kernels.pop(h)
+            return _Cell(layer, [h, *memory], dense, [kernel], [])
+
+        write, keep, read = ((Sigmoid, gate("sums", at)) for at in (0, 1, 3))
+        if found := self._find((Mul, read, (Tanh, "memory")), new):
+            memory = (Add, (Mul, keep, "c"), (Mul, write, (Tanh, gate("sums", 2))))
+            c = self._require(memory, found["memory"], **found)["c"]
+            if self._next.get(c) == found["memory"]:
+                yield joint(LSTM(), found["sums"], c)
+        for activation in (Tanh(), Clip(0.0, np.inf)):
+            if found := self._find((activation, "sums"), new):
+                yield joint(RNN(rectifies=isinstance(activation, Clip)), found["sums"])
+        update, reset = ((Sigmoid, (Add, gate("x", at), gate("sums", at))) for at in (0, 1))
+        for recurrent in ((Mul, reset, gate("sums", 2)), (_DENSE, (Mul, reset, "h"), "second")):
+            mixed = (Add, (Mul, update, "h"), (Mul, (Sub, [1], update), (Tanh, (Add, gate("x", 2), recurrent))))
+            if found := self._find(mixed, new, h=h):
+                second = [found["second"]] if "second" in found else []
+                kernels, biases = self._dense(found["sums"], (3 - len(second)) * size)
+                is_whole = all(self._tracer.value(x).shape == (size, size) for x in second)
+                if is_whole and list(kernels) == [h] and len(biases) + len(second) <= 1:
+                    layer = GRU(resets_after=not second, has_bias=bool(biases))
+                    projection = self._dense(found["x"], 3 * size)
+                    yield _Cell(layer, [h], projection, [kernels[h], *second], [x for _, x in biases])
+
+    def _dense(self, x: int, width: int) -> _Dense:
+        """Takes a sum apart. Each bias comes with the operation that added it."""
+        dense, pending = _Dense({}, []), list[tuple[Op, int]]([(BiasAdd(), x)])
+        while pending and len(dense.biases) <= 2:
+            added_by, x = pending.pop()
+            maker, shape = self._makers.get(x), self._tracer.value(x).shape
+            if x not in self._varying and shape == (width,):
+                dense.biases.append((added_by, x))
+            elif maker and isinstance(maker.op, Add):
+                pending += [(maker.op, each) for each in maker.inputs]
+            elif maker and maker.op == _DENSE and shape[1:] == (width,) and maker.inputs[0] not in dense.kernels:
+                dense.kernels[maker.inputs[0]] = maker.inputs[1]
+            else:
+                raise _Differs
+        if pending:
+            raise _Differs
+        return dense
+
+    def _trips(self, condition: int) -> int:
+        """Counts the trips, given that the condition is one bound on a counter, or two."""
+        both = self._find((And, "a", "b"), condition)
+        bounds = [self._require((Less, "t", "end"), x) for x in (both.values() if both else [condition])]
+        ends = [self._tracer.known(self._tracer.value(each["end"])) for each in bounds]
+        if any(each["t"] not in self._counters for each in bounds):
+            raise _Differs
+        return min(0 if end is None or end.size != 1 else int(end.item()) for end in ends)
+
+    def _collects(self, outputs: int, y: int, steps: int) -> bool:
+        """Tells whether a parameter collects every step's output, and not only the last. It must do one of these."""
+        step = (Reshape((1, *self._tracer.value(y).shape)), "y")
+        if self._find(step, self._next[outputs], y=y):
+            return False
+        before = ("SLICE", "outputs", [0, 0, 0], (Concat(0), (Reshape, "t"), [-1, -1]))
+        after = ("SLICE", "outputs", (Concat(0), (Reshape, (Add, "t", [1])), [0, 0]), [-1, -1, -1])
+        found = self._require(("CONCATENATION", before, step, after), self._next[outputs], y=y, outputs=outputs)
+        join, first = self._makers[self._next[outputs]].op, self._initial[self._position[outputs]]
+        assert isinstance(join, Deferred)
+        joined = [each.op for each in join.specialize([np.zeros((1, 1, 1), FLOAT32)] * 3).graph.operations]
+        fits = first.shape == (steps, *self._tracer.value(y).shape)
+        if not fits or found["t"] not in self._counters or joined != [Concat(0)]:
+            raise _Differs
+        return True
+
+    def _first_state(self, parameter: int) -> Value:
+        value = self._initial[self._position[parameter]]
+        content = self._tracer.known(value)
+        return value if content is None else stored_state(self._tracer, content)
+
+    def _batch_first(self, sequence: Value) -> Value:
+        """Swaps before any reversal of time, which would hide where the samples of a larger batch lie."""
+        maker = next((x for x in reversed(self._tracer.operations) if sequence.index in x.outputs), None)
+        if maker and isinstance(maker.op, Slice):
+            return _swapped(self._tracer.value(maker.inputs[0])).apply(maker.op.permuted((1, 0, 2)))
+        return _swapped(sequence)
+
+    def _holds(self, x: int, numbers: list[int]) -> bool:
+        value = self._tracer.value(x)
+        is_small = x not in self._varying and value.type.size == len(numbers) and value.rank <= 1
+        content = self._tracer.known(value) if is_small else None
+        return content is not None and content.ravel().tolist() == numbers
+
+    def _require(self, form: Form, x: int, /, **names: int) -> Names:
+        if (found := self._find(form, x, **names)) is None:
+            raise _Differs
+        return found
+
+    def _find(self, form: Form, x: int, /, **names: int) -> Names | None:
+        return next(self._matches(form, x, names), None)
+
+    def _matches(self, form: Form, x: int, names: Names) -> Iterator[Names]:
+        if isinstance(form, str):
+            yield from [names | {form: x}] if names.get(form, x) == x else []
+        elif isinstance(form, list):
+            yield from [names] if self._holds(x, form) else []
+        elif (maker := self._makers.get(x)) and _is(maker, form[0]) and len(maker.inputs) == len(form) - 1:
+            for inputs in (maker.inputs, maker.inputs[::-1])[: 1 + isinstance(maker.op, Add | Mul)]:
+                found = [names]
+                for inner, operand in zip(form[1:], inputs, strict=True):
+                    found = [more for each in found for more in self._matches(inner, operand, each)]
+                yield from found
+
+
+def _is(operation: Operation, wanted: Op | type[Op] | str) -> bool:
+    op = operation.op
+    if isinstance(wanted, str):
+        return isinstance(op, Deferred) and op.kind == wanted
+    return isinstance(op, wanted) if isinstance(wanted, type) else op == wanted
+
+
+def _swapped(x: Value) -> Value:
+    """Swaps the first two axes. Converters write a reshape where one of them is one, and so must this."""
+    return x.reshape((x.shape[1], x.shape[0], x.shape[2])) if 1 in x.shape[:2] else x.transpose((1, 0, 2))
