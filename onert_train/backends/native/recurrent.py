@@ -167,7 +167,7 @@ def recurrent(op: PackedRecurrent, site: Site) -> Iterator[Command]:
     order = [layer.order.index(gate) * size for gate in "ifco"] if isinstance(layer, LSTM) else [0] * 4
     row_strides = [0 if each is None else strides(shapes[each])[0] for each in tensors[-3:]]
     parameters = integers(
-        *(_cell(layer), rows, steps, size, layer.gate_count, layer.backwards, *order),
+        *(_cell(layer), rows, steps, size, layer.gate_count, layer.backwards, layer.repeats, *order),
         *(*strides(shapes[x])[:2], *row_strides, op.pack.packed_size(2 * size) * (len(op.pack.parts) - 1)),
         op.pitch,
     )

@@ -173,7 +173,9 @@ class FileTracer(Tracer):
         if reason is not None:
             return self.placeholder(reason, inputs, declared, place)
         specialize = partial(_specialize, self._evaluate, convert, self.origin)
-        return self.emit(Deferred(specialize, tuple([type.made_dynamic() for type in declared]), kind), *inputs)
+        return self.emit(
+            Deferred(specialize, tuple([type.made_dynamic() for type in declared]), kind), *inputs
+        )
 
     def placeholder(
         self, reason: str, inputs: Sequence[Value], declared: tuple[TensorType, ...], place: str = ""

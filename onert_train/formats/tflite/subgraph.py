@@ -142,7 +142,12 @@ class _Walk:
         else:
             convert = partial(_convert, self.subgraphs, layer, self.subgraph, None if present else tracer)
             results = tracer.attempt(
-                convert, known, declared, place, OPERATORS[layer.origin.kind].allows_dynamic, layer.origin.kind
+                convert,
+                known,
+                declared,
+                place,
+                OPERATORS[layer.origin.kind].allows_dynamic,
+                layer.origin.kind,
             )
         for index, result in zip(layer.outputs, results, strict=True):
             if tensor(index).table["is_variable"]:

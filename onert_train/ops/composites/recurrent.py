@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -39,10 +39,12 @@ def unroll(
     state: Sequence[Value],
     backwards: bool = False,
     is_real: Value | None = None,
+    repeats: bool = False,
 ) -> tuple[Value, Sequence[Value]]:
     """Returns every step's output, and the last state.
 
-    Where the boolean [batch, time, 1] `is_real` is false, the state is kept and the output is zero.
+    Where the boolean [batch, time, 1] `is_real` is false, the state is kept. The output is zero there, unless it
+    `repeats`.
     """
     _count_steps(projected.type)
     inputs = unstack(projected, 1)
@@ -50,8 +52,8 @@ def unroll(
     outputs = {}
     for time in range(len(inputs))[:: -1 if backwards else 1]:
         new = cell(inputs[time], state)
-        outputs[time] = new[0] if flags is None else select(flags[time], new[0], 0)
         state = new if flags is None else [select(flags[time], a, b) for a, b in zip(new, state, strict=True)]
+        outputs[time] = state[0] if flags is None or repeats else select(flags[time], new[0], 0)
     return stack([outputs[time] for time in range(len(inputs))], 1), state
 
 
@@ -143,6 +145,7 @@ class Recurrent(Composite):
     """
 
     backwards: bool = False
+    repeats: bool = field(default=False, kw_only=True)
     gate_count: ClassVar[int] = 1
     state_count: ClassVar[int] = 1
     # Each step reads the whole kernel again, so only more rows can pay for that.
@@ -198,7 +201,7 @@ class RNN(Recurrent):
             summed = x + project(state[0], kernel)
             return [summed.clip(0.0) if self.rectifies else tanh(summed)]
 
-        y, state = unroll(cell, x, [h], self.backwards, is_real)
+        y, state = unroll(cell, x, [h], self.backwards, is_real, self.repeats)
         return [*state, y]
 
 
@@ -217,7 +220,7 @@ class LSTM(Recurrent):
             summed = dict(zip(self.order, gates(x + project(state[0], kernel), 4), strict=True))
             return lstm_step([summed[gate] for gate in "ifco"], state[1], limit_memory=limit(self.cell_clip))
 
-        y, state = unroll(cell, x, [h, c], self.backwards, is_real)
+        y, state = unroll(cell, x, [h, c], self.backwards, is_real, self.repeats)
         return [*state, y]
 
 
@@ -231,7 +234,8 @@ class GRU(Recurrent):
 
     def decompose(self, x: Value, kernel: Value, h: Value, *rest: Value) -> list[Value]:
         cell = gru_cell(kernel, rest[0] if self.has_bias else None, self.resets_after)
-        y, state = unroll(cell, x, [h], self.backwards, *rest[self.has_bias :])
+        is_real = rest[-1] if len(rest) > self.has_bias else None
+        y, state = unroll(cell, x, [h], self.backwards, is_real, self.repeats)
         return [*state, y]
 
 

@@ -12,11 +12,11 @@ from tests.backends.native.fenced import Case, run
 
 pytestmark = pytest.mark.usefixtures("isa")
 LAYERS = [
-    LSTM(),
+    LSTM(repeats=True),
     LSTM(backwards=True, order="iofc", cell_clip=0.8),
     GRU(has_bias=True),
     GRU(backwards=True),
-    GRU(resets_after=False, has_bias=True),
+    GRU(resets_after=False, has_bias=True, repeats=True),
     GRU(backwards=True, resets_after=False),
     RNN(),
     RNN(backwards=True, rectifies=True),

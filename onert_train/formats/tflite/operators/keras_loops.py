@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,7 +16,7 @@ import numpy as np
 from onert_train.formats.importing.control_flow import Rolled, Step, roll
 from onert_train.formats.importing.tracing import tracer_of
 from onert_train.ir import FLOAT32, INT32, Graph, Op, Operation
-from onert_train.ops.comparison import And, Less
+from onert_train.ops.comparison import And, Less, Select
 from onert_train.ops.composites.recurrent import (
     GRU,
     LSTM,
@@ -79,6 +80,10 @@ class _Loop:
         self._position = {x.index: at for at, x in rolled.parameters.items()}
         self._next = dict(zip(self._position, (y.index for y in rolled.body.results), strict=True))
         self._varying = Graph((), operations, (), ()).downstream(self._position)
+        # Where its mask is false, a parameter stays as it is, and does not take its new value.
+        kept = {x: self._find((Select, "mask", "new", "x"), y, x=x) or {} for x, y in self._next.items()}
+        self._new = {x: kept[x].get("new", y) for x, y in self._next.items()}
+        self._masks = {x: each.get("mask") for x, each in kept.items()}
         self._counters = {
             x
             for x, at in self._position.items()
@@ -87,38 +92,62 @@ class _Loop:
         }
 
     def replaced(self) -> Sequence[Value]:
-        tracer = self._tracer
-        cell = next((cell for h in self._position for cell in self._cells(h)), None)
-        if cell is None or len(cell.projection.kernels) != 1 or len(self._rolled.condition.results) != 1:
-            raise _Differs
-        ((step, kernel),), h = cell.projection.kernels.items(), tracer.value(cell.state[0])
-        taken = self._require((Gather(0), "sequence", "t"), step)
-        sequence, steps = tracer.value(taken["sequence"]), self._trips(self._rolled.condition.results[0].index)
-        fits = sequence.rank == 3 and sequence.shape[:2] == (steps, h.shape[0]) and 0 < steps <= MAX_STEPS
-        fits &= all(tracer.value(x).type == h.type for x in cell.state) and h.type.size > 0
-        fits &= sum(tracer.value(x).shape[0] for x in cell.kernels) == tracer.value(kernel).shape[0]
-        fixed = (sequence.index, kernel, *cell.kernels, *cell.bias, *(x for _, x in cell.projection.biases))
-        if not fits or taken["t"] not in self._counters or not self._varying.isdisjoint(fixed):
-            raise _Differs
-        others = self._position.keys() - self._counters - set(cell.state)
-        collects = {x: self._collects(x, self._next[h.index], steps) for x in others}
+        tracer, cell = self._tracer, self._cell()
+        ((step, kernel),), h, mask = (
+            cell.projection.kernels.items(),
+            cell.state[0],
+            self._masks[cell.state[0]],
+        )
+        steps, type = self._trips(), tracer.value(h).type
+        fixed = (kernel, *cell.kernels, *cell.bias, *(x for _, x in cell.projection.biases))
+        _check(0 < steps <= MAX_STEPS and type.size > 0 and self._varying.isdisjoint(fixed))
+        _check(all(tracer.value(x).type == type and self._masks[x] == mask for x in cell.state))
+        _check(mask is None or tracer.value(mask).shape == (type.shape[0], 1))
+        sequence, *masks = (self._sequence(x, steps, type.shape[0]) for x in (step, mask) if x is not None)
+        # With a mask, Keras carries the last output apart from the state.
+        outputs = {x for x in self._position if x == h or self._is_twin(x, h)}
+        others = self._position.keys() - self._counters - outputs - set(cell.state)
+        collects = {x: self._collects(x, {self._next[y] for y in outputs}, steps) for x in others}
 
         # What the body makes of the weights alone, as by dequantizing them, is now made once.
         tracer.operations += Graph((), self._rolled.body.operations, (), fixed).pruned().operations
         x = project(self._batch_first(sequence), tracer.value(kernel))
         for op, bias in cell.projection.biases:
             x = x.apply(op, tracer.value(bias))
-        kernels, state = list(map(tracer.value, cell.kernels)), map(self._first_state, cell.state)
-        y, last = run_layer(cell.layer, x, concat(kernels, 0), *state, *map(tracer.value, cell.bias))
-        final = dict(zip(cell.state, last, strict=True))
+        joined, state = concat(list(map(tracer.value, cell.kernels)), 0), map(self._first_state, cell.state)
+        rest = *map(tracer.value, cell.bias), *map(self._batch_first, masks)
+        y, last = run_layer(replace(cell.layer, repeats=True), x, joined, *state, *rest)
+        final = dict.fromkeys(outputs, last[0]) | dict(zip(cell.state, last, strict=True))
         final |= dict.fromkeys(self._counters, tracer.constant(np.array(steps, INT32)))
-        final |= {x: _swapped(y) if is_all else last[0].reshape((1, *h.shape)) for x, is_all in collects.items()}
-        changed = {self._position[x]: value for x, value in final.items()}
+        for each, is_all in collects.items():
+            final[each] = _swapped(y) if is_all else last[0].reshape((1, *type.shape))
+        changed = {self._position[each]: value for each, value in final.items()}
         return [changed.get(at, value) for at, value in enumerate(self._initial)]
+
+    def _cell(self) -> _Cell:
+        for h in self._position:
+            with suppress(_Differs):
+                for cell in self._cells(h):
+                    _check(len(cell.projection.kernels) == 1)
+                    return cell
+        raise _Differs
+
+    def _sequence(self, step: int, steps: int, rows: int) -> Value:
+        """Returns the [time, batch, features] of which each trip takes the next step."""
+        found = self._require((Gather(0), "sequence", "t"), step)
+        x = self._tracer.value(found["sequence"])
+        _check(found["t"] in self._counters and x.index not in self._varying)
+        _check(x.rank == 3 and x.shape[:2] == (steps, rows))
+        return x
+
+    def _is_twin(self, x: int, h: int) -> bool:
+        """Tells whether two parameters start alike, and change alike."""
+        first, second = (self._initial[self._position[each]].index for each in (x, h))
+        return first == second and self._new[x] == self._new[h] and self._masks[x] == self._masks[h]
 
     def _cells(self, h: int) -> Iterator[_Cell]:
         """Yields the cell whose output this parameter is, if there is one."""
-        type, new = self._tracer.value(h).type, self._next[h]
+        type, new = self._tracer.value(h).type, self._new[h]
         if type.rank != 2 or type.is_dynamic or type.dtype != FLOAT32:
             return
         rows, size = type.shape
@@ -128,8 +157,7 @@ class _Loop:
 
         def joint(layer: Recurrent, sums: int, *memory: int) -> _Cell:
             dense = self._dense(sums, layer.gate_count * size)
-            if h not in dense.kernels:
-                raise _Differs
+            _check(h in dense.kernels)
             kernel = dense.kernels.pop(h)
             return _Cell(layer, [h, *memory], dense, [kernel], [])
 
@@ -137,14 +165,18 @@ class _Loop:
         if found := self._find((Mul, read, (Tanh, "memory")), new):
             memory = (Add, (Mul, keep, "c"), (Mul, write, (Tanh, gate("sums", 2))))
             c = self._require(memory, found["memory"], **found)["c"]
-            if self._next.get(c) == found["memory"]:
+            if self._new.get(c) == found["memory"]:
                 yield joint(LSTM(), found["sums"], c)
         for activation in (Tanh(), Clip(0.0, np.inf)):
             if found := self._find((activation, "sums"), new):
                 yield joint(RNN(rectifies=isinstance(activation, Clip)), found["sums"])
         update, reset = ((Sigmoid, (Add, gate("x", at), gate("sums", at))) for at in (0, 1))
         for recurrent in ((Mul, reset, gate("sums", 2)), (_DENSE, (Mul, reset, "h"), "second")):
-            mixed = (Add, (Mul, update, "h"), (Mul, (Sub, [1], update), (Tanh, (Add, gate("x", 2), recurrent))))
+            mixed = (
+                Add,
+                (Mul, update, "h"),
+                (Mul, (Sub, [1], update), (Tanh, (Add, gate("x", 2), recurrent))),
+            )
             if found := self._find(mixed, new, h=h):
                 second = [found["second"]] if "second" in found else []
                 kernels, biases = self._dense(found["sums"], (3 - len(second)) * size)
@@ -164,37 +196,44 @@ class _Loop:
                 dense.biases.append((added_by, x))
             elif maker and isinstance(maker.op, Add):
                 pending += [(maker.op, each) for each in maker.inputs]
-            elif maker and maker.op == _DENSE and shape[1:] == (width,) and maker.inputs[0] not in dense.kernels:
+            elif (
+                maker
+                and maker.op == _DENSE
+                and shape[1:] == (width,)
+                and maker.inputs[0] not in dense.kernels
+            ):
                 dense.kernels[maker.inputs[0]] = maker.inputs[1]
             else:
                 raise _Differs
-        if pending:
-            raise _Differs
+        _check(not pending)
         return dense
 
-    def _trips(self, condition: int) -> int:
+    def _trips(self) -> int:
         """Counts the trips, given that the condition is one bound on a counter, or two."""
+        condition = self._rolled.condition.results[0].index
         both = self._find((And, "a", "b"), condition)
         bounds = [self._require((Less, "t", "end"), x) for x in (both.values() if both else [condition])]
+        _check(all(each["t"] in self._counters for each in bounds))
         ends = [self._tracer.known(self._tracer.value(each["end"])) for each in bounds]
-        if any(each["t"] not in self._counters for each in bounds):
-            raise _Differs
         return min(0 if end is None or end.size != 1 else int(end.item()) for end in ends)
 
-    def _collects(self, outputs: int, y: int, steps: int) -> bool:
+    def _collects(self, x: int, outputs: set[int], steps: int) -> bool:
         """Tells whether a parameter collects every step's output, and not only the last. It must do one of these."""
-        step = (Reshape((1, *self._tracer.value(y).shape)), "y")
-        if self._find(step, self._next[outputs], y=y):
+        shape = self._tracer.value(min(outputs)).shape
+        step = (Reshape((1, *shape)), "y")
+        if found := self._find(step, self._next[x]):
+            _check(found["y"] in outputs)
             return False
-        before = ("SLICE", "outputs", [0, 0, 0], (Concat(0), (Reshape, "t"), [-1, -1]))
-        after = ("SLICE", "outputs", (Concat(0), (Reshape, (Add, "t", [1])), [0, 0]), [-1, -1, -1])
-        found = self._require(("CONCATENATION", before, step, after), self._next[outputs], y=y, outputs=outputs)
-        join, first = self._makers[self._next[outputs]].op, self._initial[self._position[outputs]]
+        before = ("SLICE", "list", [0, 0, 0], (Concat(0), (Reshape, "t"), [-1, -1]))
+        after = ("SLICE", "list", (Concat(0), (Reshape, (Add, "t", [1])), [0, 0]), [-1, -1, -1])
+        found = self._require(("CONCATENATION", before, step, after), self._next[x], list=x)
+        _check(found["y"] in outputs and found["t"] in self._counters)
+        _check(self._initial[self._position[x]].shape == (steps, *shape))
+        join = self._makers[self._next[x]].op
         assert isinstance(join, Deferred)
-        joined = [each.op for each in join.specialize([np.zeros((1, 1, 1), FLOAT32)] * 3).graph.operations]
-        fits = first.shape == (steps, *self._tracer.value(y).shape)
-        if not fits or found["t"] not in self._counters or joined != [Concat(0)]:
-            raise _Differs
+        # Its options show only once it is traced.
+        traced = join.specialize([np.zeros((1, 1, 1), FLOAT32)] * 3).graph
+        _check([each.op for each in traced.operations] == [Concat(0)])
         return True
 
     def _first_state(self, parameter: int) -> Value:
@@ -234,6 +273,11 @@ class _Loop:
                 for inner, operand in zip(form[1:], inputs, strict=True):
                     found = [more for each in found for more in self._matches(inner, operand, each)]
                 yield from found
+
+
+def _check(holds: bool) -> None:
+    if not holds:
+        raise _Differs
 
 
 def _is(operation: Operation, wanted: Op | type[Op] | str) -> bool:

@@ -22,6 +22,7 @@ enum { STEP_DEPTH = 6144 / STEP_WIDTH }; /* A block of the kernel stays in the L
 
 struct sequence_parameters {
   int64_t cell, rows, steps, size, gates, backwards;
+  int64_t repeats;  /* Whether a step that is not real gives the last output again, and not zeros. */
   int64_t order[4]; /* Where an LSTM's input, forget, cell and output gates start. */
   int64_t x_row, x_step, h_row, c_row, real_row; /* Strides, which are zero where an input is broadcast. */
   int64_t second;                                /* Where GRU_RESET_BEFORE's second kernel starts. */
@@ -203,7 +204,8 @@ INLINE void gru_close(const struct sequence *s, const struct cell_row r, bool re
 
 INLINE void rnn_forward(const struct sequence *s, const struct cell_row r) {
   EACH_UNIT {
-    vf32 sum = GET(r.x) + GET(r.sums), h = s->p->cell == RELU_CELL ? at_least(sum, splat(0)) : vector_tanh(sum);
+    vf32 sum = GET(r.x) + GET(r.sums),
+         h = s->p->cell == RELU_CELL ? at_least(sum, splat(0)) : vector_tanh(sum);
     PUT(r.gates, h), store(r.h + j, h), PUT(r.y, h);
   }
 }
@@ -229,7 +231,8 @@ static void recurrent_kernel(const struct call *call) {
         r.y = s.tensors[SEQ_Y] + (row * p->steps + s.time) * s.size;
         if (!pass) copy_floats(r.previous, r.h, s.size);
         if (!r.is_real) {
-          zero_floats(r.y, s.size), zero_floats(r.kept, s.size), zero_floats(r.gates, p->gates * s.size);
+          p->repeats ? copy_floats(r.y, r.h, s.size) : zero_floats(r.y, s.size);
+          zero_floats(r.kept, s.size), zero_floats(r.gates, p->gates * s.size);
         } else if (p->cell == LSTM_CELL) {
           lstm_forward(&s, r);
         } else if (p->cell >= GRU_RESET_AFTER) {
@@ -318,6 +321,7 @@ static void recurrent_gradient_kernel(const struct call *call) {
         r.y = s.tensors[SEQ_DX] + at, r.dsums = dsums ? dsums + at : NULL;
         if (!r.is_real) {
           zero_floats(r.y, width), zero_floats(r.dsums, width);
+          for (isize j = 0; p->repeats && !pass && j < s.size; j++) r.h[j] += r.x[j];
         } else if (p->cell == LSTM_CELL) {
           lstm_backward(&s, r);
         } else if (p->cell >= GRU_RESET_AFTER) {
