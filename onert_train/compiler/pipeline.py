@@ -6,6 +6,7 @@
 | ------------- | ------------------- | ------------------------------------------------------------------ |
 | modes         | a graph as imported | dropout and batch statistics as plain operations, where they apply |
 | `_simplified` | the backends        | unfused composites in parts, in the fastest form; once for a graph |
+| integers      | the trained weights | frozen 8-bit layers as integer operations                          |
 | `_trace`      | a micro-batch size  | the trainable graph (forward, loss, backward, update), placed      |
 | `_lower`      | a replica count     | a candidate: fused kernels and their scratch, in linear order      |
 | `plan`        | a candidate         | an artifact: op sequences, and a place in memory for each operand  |
@@ -30,7 +31,12 @@ from onert_train.compiler.lowering.lowered_graph import LoweredGraph, add_scratc
 from onert_train.compiler.lowering.micro_batches import Choices, can_run_replicas, fastest_choices, unpadded
 from onert_train.compiler.lowering.order import linearize, precompute_setup, prepare_in_body, update_early
 from onert_train.compiler.lowering.permutes import insert_permutes
-from onert_train.compiler.lowering.placement import backends_by_layer, decompose_unfused, place
+from onert_train.compiler.lowering.placement import (
+    backends_by_layer,
+    decompose_unfused,
+    integer_support,
+    place,
+)
 from onert_train.compiler.lowering.sequences import find_sequences
 from onert_train.compiler.memory.budget import fit_budget
 from onert_train.compiler.memory.footprint import fixed_bytes, with_arena
@@ -42,6 +48,7 @@ from onert_train.compiler.memory.verifier import verify_no_races, verify_plan
 from onert_train.compiler.passes.attention import recognise_attention
 from onert_train.compiler.passes.constants import make_variables
 from onert_train.compiler.passes.frozen import Halves, cut_off_frozen
+from onert_train.compiler.passes.integers import run_in_integers
 from onert_train.compiler.passes.modes import inference_mode, with_batch_statistics, with_dropout
 from onert_train.compiler.passes.output_layer import fuse_output_layer
 from onert_train.compiler.passes.outputs import separate_outputs
@@ -71,7 +78,7 @@ Arguments = ParamSpec("Arguments")
 # The passes that only save time or memory, and so may be named in `Target.skipped`.
 OPTIONAL_PASSES = frozenset(
     {"simplify", "update_early", "fuse", "prepare_in_body", "recompute", "save_in_16_bits"}
-    | {"fuse_output_layer", "join_in_place", "write_in_place"}
+    | {"fuse_output_layer", "join_in_place", "write_in_place", "run_in_integers"}
 )
 
 # Training, evaluation and prediction compile the same graph, and share its simple form while it lives.
@@ -151,6 +158,10 @@ def compile(
     if objective is not None and objective.relates_samples:
         graph = _whole_batch(graph, batch, "a loss that relates samples needs")
         batch = batch._replace(model_batch_size=batch.size)
+
+    if run_in_integers.__name__ not in target.skipped:
+        trained, is_watched = objective.weights if objective else (), target.shows_values
+        graph = run_in_integers(graph, trained, integer_support(graph, target), is_watched)
 
     stages = _Stages(graph, objective, target, batch)
     artifact = fit_budget(stages.fastest(), stages.lower, stages.plan, target)

@@ -115,6 +115,10 @@ class Target:
         return any(observer.watches_layers for observer in self.observers)
 
     @property
+    def shows_values(self) -> bool:
+        return any(observer.needs_values for observer in self.observers)
+
+    @property
     def allows_whole_steps(self) -> bool:
         """Tells whether a backend may be handed the whole body as one kernel."""
         return self.executor == "linear" and self.sequence_limit is None and not self.is_watched

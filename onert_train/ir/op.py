@@ -43,6 +43,8 @@ class Op:
     overwrites = 0
     # Its inputs and outputs may have shapes that are known only at run time.
     allows_dynamic: ClassVar[bool] = False
+    # It only lays a weight out anew. If memory is short, it runs before each use and not once.
+    is_second_form: ClassVar[bool] = False
     # The operation runs no earlier than this, whatever its inputs allow.
     earliest_stage: ClassVar[Stage] = Stage.SETUP
     # With fewer rows along axis 0 of its result, it runs well below its full speed.

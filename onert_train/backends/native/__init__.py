@@ -6,6 +6,7 @@ from onert_train.backends.native import (  # noqa: F401 (they register)
     convolution,
     gemm,
     indexing,
+    integer,
     loops,
     low_precision,
     output_layer,

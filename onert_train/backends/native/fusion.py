@@ -14,6 +14,7 @@ from onert_train.backends.native.fused import (
     LatePack,
 )
 from onert_train.backends.native.gemm import CACHED_SIZE, ROWS_FOR_LATE_PACKING, packing
+from onert_train.backends.native.integer import in_blocks
 from onert_train.backends.native.library import Isa
 from onert_train.backends.native.output_layer import fuse_loss_decoding
 from onert_train.backends.native.patterns import PATTERNS
@@ -26,6 +27,7 @@ from onert_train.ops.composites.cross_entropy import LinearCrossEntropy
 from onert_train.ops.composites.resize import Resample
 from onert_train.ops.elementwise import Add, BiasAdd, Clip, ClipGradient, Mul
 from onert_train.ops.indexing import Gather, ScatterAdd
+from onert_train.ops.integer import IntegerLayer
 from onert_train.ops.matmul import MatMul
 from onert_train.ops.reduction import Mean, Sum
 from onert_train.ops.rewriting import (
@@ -67,6 +69,7 @@ def fusion_rules(isa: Isa) -> list[Rule]:
         Rule((MatMul, Gather), fuse_decoding),
         Rule(LinearCrossEntropy, fuse_loss_decoding),
         Rule(PASSES, partial(pack_kernel, isa)),
+        Rule(IntegerLayer, partial(in_blocks, isa)),
         Rule(SumReplicas, _fuse_check),
     ]
 

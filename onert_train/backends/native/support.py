@@ -19,11 +19,12 @@ from onert_train.ops.composites.attention import Attention, AttentionGradient, R
 from onert_train.ops.composites.cross_entropy import LinearCrossEntropy
 from onert_train.ops.composites.resize import Resample
 from onert_train.ops.indexing import Gather, ScatterAdd
+from onert_train.ops.integer import IntegerAdd, IntegerLayer, IntegerPool2D
 from onert_train.ops.labels import AgainstLabels, OneHot
 from onert_train.ops.low_precision import From16Bits
 from onert_train.ops.movement import BroadcastTo, Movement, Slice
 from onert_train.ops.normalization import DropoutMask
-from onert_train.ops.quantization import Dequantize
+from onert_train.ops.quantization import Dequantize, Quantize
 from onert_train.ops.step import Assign
 from onert_train.ops.stored import Decode
 
@@ -60,6 +61,10 @@ def _has_scalar_kernel(op: Op, inputs: Types) -> str | None:
     return f"computes only in {', '.join(map(str, ELEMENTS))}, not {others[0]}" if others else None
 
 
+def _quantizes_to_bytes(op: Quantize, inputs: Types) -> str | None:
+    return None if op.dtype.itemsize == inputs[1].size == 1 else "quantizes only to 8 bits, with one scale"
+
+
 def _has_known_scales(op: Op, inputs: Types) -> str | None:
     others = [x.dtype for x in inputs[1:] if x.dtype not in PARAMETER_TYPES]
     return f"takes no scales or zero points of {others[0]}" if others else None
@@ -82,6 +87,8 @@ REQUIREMENTS: dict[type[Op], tuple[Requirement, ...]] = {
     OneHot: (_gives_elements, _takes(0, [INT32], _NOT_ONE_HOT), _gives_float32(_NOT_ONE_HOT)),
     AgainstLabels: (_takes(1, [INT32], "needs int32 labels"), _FLOAT32),
     Dequantize: (_takes(0, STORED_TYPES, "cannot dequantize {}"), _takes(1, [FLOAT32], _NOT_FLOAT32)),
+    Quantize: (_quantizes_to_bytes, _FLOAT32),
+    **dict.fromkeys((IntegerLayer, IntegerPool2D, IntegerAdd), ()),
     Decode: (_has_known_scales,),
     DropoutMask: (_gives_elements, _gives_float32(_NOT_FLOAT32)),
     From16Bits: (),

@@ -5,6 +5,7 @@ from onert_train.backends.reference import (  # noqa: F401
     comparison,
     detection,
     indexing,
+    integer,
     low_precision,
     maths,
     movement,

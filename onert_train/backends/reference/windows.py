@@ -116,16 +116,16 @@ def max_pool_gradient(xp: ArrayLibrary, op: pooling.MaxPool2DGradient, dy: Array
     return _scatter(op.window, x.shape, dy, lambda i, j: np.where(winner == i * op.window.size[1] + j, dy, 0))
 
 
-def _window_sums(window: Window, x: Array) -> Any:
+def window_sums(window: Window, x: Array) -> Any:
     return reduce(np.add, (pixels for _, _, pixels in _taps(window, _pad(window, x))))
 
 
 @kernel(pooling.AveragePool2D, numpy_only=True)
 def average_pool(xp: ArrayLibrary, op: pooling.AveragePool2D, x: Array) -> Any:
-    return _window_sums(op.window, x) / _window_sums(op.window, np.ones((1, *x.shape[1:3], 1), x.dtype))
+    return window_sums(op.window, x) / window_sums(op.window, np.ones((1, *x.shape[1:3], 1), x.dtype))
 
 
 @kernel(pooling.AveragePool2DGradient, numpy_only=True)
 def average_pool_gradient(xp: ArrayLibrary, op: pooling.AveragePool2DGradient, dy: Array) -> Array:
-    share = dy / _window_sums(op.window, np.ones((1, *op.shape[1:3], 1), dy.dtype))
+    share = dy / window_sums(op.window, np.ones((1, *op.shape[1:3], 1), dy.dtype))
     return _scatter(op.window, op.shape, dy, lambda i, j: share)

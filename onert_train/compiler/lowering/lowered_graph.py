@@ -30,9 +30,7 @@ class LoweredGraph:
 
 def optimize(graph: Graph, contexts: Mapping[str, BackendContext], target: Target) -> Graph:
     """Lets each backend fuse its operations and pack their weights."""
-    watched: Iterable[int] = (
-        _layer_results(graph) if any(observer.needs_values for observer in target.observers) else ()
-    )
+    watched: Iterable[int] = _layer_results(graph) if target.shows_values else ()
     if "fuse" in target.skipped:
         watched = graph.producer  # Kernels rely on the packing, so that is still done.
     for name, context in contexts.items():

@@ -65,10 +65,11 @@ def prepare_in_body(graph: Graph, is_one_micro_batch: bool) -> Graph:
 
 
 def _doubles(graph: Graph, operation: Operation) -> bool:
-    """Tells whether set-up makes a second form of a frozen weight that the body reads as it is, too."""
+    """Tells whether set-up makes a second form of a frozen weight whose first stays in memory, too."""
     if operation.stage is not Stage.SETUP or not operation.op.has_kernel or len(operation.inputs) != 1:
         return False
-    return any(graph.operations[at].stage is Stage.BODY for at in graph.users[operation.inputs[0]])
+    readers = graph.users[operation.inputs[0]]
+    return operation.op.is_second_form or any(graph.operations[at].stage is Stage.BODY for at in readers)
 
 
 def update_early(graph: Graph) -> Graph:

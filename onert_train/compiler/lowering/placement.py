@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 
+from onert_train.backends.memory import STREAMED_BYTES
+from onert_train.compiler.passes.integers import Accepts
 from onert_train.compiler.passes.modes import inference_mode
 from onert_train.compiler.target import Target
-from onert_train.ir import Graph, Operation, Origin, Phase
+from onert_train.ir import Graph, Op, Operation, Origin, Phase, TensorType
 from onert_train.ir.errors import OptionError, UnsupportedError
 from onert_train.ops.base import Unsupported
 from onert_train.ops.composite import Composite, decompose
@@ -71,6 +73,22 @@ def decompose_unfused(graph: Graph, target: Target, trained: Collection[int] = (
         return x < len(graph.operands) and x not in active
 
     return decompose(graph, is_fused)
+
+
+def integer_support(graph: Graph, target: Target) -> Accepts:
+    """Returns the test of whether the backend that a layer is bound for takes an integer operation in its stead."""
+    chosen = _chosen_backends(graph, target)
+
+    def accepts(origin: Origin, op: Op, inputs: tuple[TensorType, ...]) -> bool:
+        if origin in chosen and target.placement.keys().isdisjoint((origin.position, origin.kind)):
+            return False  # It is placed by the name of a float operation.
+        if target.memory_budget is not None and any(
+            x.nbytes > STREAMED_BYTES for x in inputs[1:2] if inputs[2:]
+        ):
+            return False  # As floats, such a weight is read a part at a time, and never copied.
+        return target.backends[chosen.get(origin, next(iter(target.backends)))].refusal(op, inputs) is None
+
+    return accepts
 
 
 def backends_by_layer(placed: Graph) -> dict[int, tuple[str, ...]]:

@@ -4,7 +4,7 @@
 #include <immintrin.h>
 
 #define ISA avx512
-#define TARGET "avx512f,avx2,fma"
+#define TARGET "avx512f,avx512bw,avx2,fma"
 #define LANES 16
 #define REGISTERS 32
 #define VECTOR_MAX _mm512_max_ps
@@ -17,5 +17,10 @@
 #define LOAD_HALVES(p) _mm512_cvtph_ps(_mm256_loadu_si256(p))
 #define SPLAT_HALF(bits) _mm512_cvtph_ps(_mm256_set1_epi16(bits))
 #define LOOK_UP(table, v) _mm512_permutexvar_epi32((__m512i)(v), WIDEN_BYTES(table))
+#define ADD_PAIRS(sums, x, w) _mm512_add_epi32((__m512i)(sums), _mm512_madd_epi16((__m512i)(x), (__m512i)(w)))
+#define ADD_QUADS(sums, x, w) _mm512_dpbusd_epi32((__m512i)(sums), (__m512i)(x), (__m512i)(w))
+#define QUADS_TARGET __attribute__((target("avx512vnni," TARGET)))
+#define QUADS_OFFSET 0
+#define HAS_QUADS() __builtin_cpu_supports("avx512vnni")
 #include "kernels/all.h"
 #endif

@@ -24,7 +24,7 @@ static const struct ot_kernels *kernels_for(int64_t index) {
 #if defined(__x86_64__)
   bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (index == 1 && avx2) return &ot_avx2;
-  if (index == 2 && avx2 && __builtin_cpu_supports("avx512f")) return &ot_avx512;
+  if (index == 2 && avx2 && __builtin_cpu_supports("avx512bw")) return &ot_avx512;
 #elif defined(__aarch64__)
   if (index == 1) return &ot_neon;
 #endif

@@ -30,12 +30,6 @@ INLINE vi32 lane_numbers(void) {
   return lane;
 }
 
-INLINE int32_t word_at(const uint8_t *p) {
-  int32_t word;
-  memcpy(&word, p, sizeof word);
-  return word;
-}
-
 INLINE vi32 widen_bytes(const uint8_t *p) {
 #ifdef WIDEN_BYTES
   return (vi32)WIDEN_BYTES((const void *)p);

@@ -1,6 +1,7 @@
 /* Quantization, real and simulated. The tensors are dense, and the loop's B strides are the scale's. */
 #pragma once
 #include "elementwise.h"
+#include "integer.h"
 
 enum { SCALED_SCALE = 1, SCALED_ZERO_POINT, SCALED_FIRST, SCALED_SECOND };
 enum { STORED_INT8, STORED_UINT8, STORED_INT16, STORED_INT32, STORED_FLOAT16 };
@@ -33,7 +34,7 @@ INLINE vf32 load_stored(const void *from, int64_t type, isize at, isize n) {
   vi32 whole;
   switch (type) {
     case STORED_INT8: LOAD_STORED(int8_t); break;
-    case STORED_UINT8: LOAD_STORED(uint8_t); break;
+    case STORED_UINT8: whole = load_levels((const uint8_t *)bytes + at, n); break;
     case STORED_INT32: LOAD_STORED(int32_t); break;
     default: LOAD_STORED(int16_t);
   }

@@ -35,6 +35,12 @@ INLINE void store(float *p, vf32 v) { *(unaligned_vf32 *)p = v; }
 INLINE vf32 where(vi32 mask, vf32 a, vf32 b) { return (vf32)((mask & (vi32)a) | (~mask & (vi32)b)); }
 INLINE vf32 only(vi32 mask, vf32 a) { return (vf32)(mask & (vi32)a); }
 
+INLINE int32_t word_at(const uint8_t *p) {
+  int32_t word;
+  memcpy(&word, p, sizeof word);
+  return word;
+}
+
 /* The address need not be inside the tensor. */
 INLINE void prefetch(const f32 *p, isize at) {
   __builtin_prefetch((void *)((uintptr_t)p + (uintptr_t)at * sizeof *p));
