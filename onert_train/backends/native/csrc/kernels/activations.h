@@ -9,49 +9,51 @@ struct activation_parameters {
   double beta; /* SiLU's. */
 };
 
-/* The activation is x times the `gate`, whose derivative is `rate`. */
-struct gate {
-  vf32 gate, rate;
+struct activated {
+  vf32 y, slope;
 };
 
-INLINE struct gate sigmoid_gate(vf32 u, vf32 rate_of_u) {
-  vf32 gate = vector_sigmoid(u);
-  return (struct gate){gate, gate * (1 - gate) * rate_of_u};
+/* x sigmoid(u), given -u log2(e) and the derivative of u. */
+INLINE struct activated times_sigmoid(vf32 x, vf32 z, vf32 rate) {
+  vf32 gate = logistic(z), y = x * gate;
+  return (struct activated){y, gate + y * (rate - rate * gate)};
 }
 
-INLINE struct gate normal_gate(vf32 x) {
+INLINE struct activated times_normal(vf32 x) {
   struct normal normal = standard_normal(x);
-  return (struct gate){where(x < 0, normal.tail, 1 - normal.tail), normal.density};
+  vf32 gate = where(x < 0, normal.tail, 1 - normal.tail);
+  return (struct activated){x * gate, gate + x * normal.density};
 }
 
-/* (1 + tanh(u)) / 2 is the sigmoid of 2u. The square is capped where the gate has long been flat. */
-INLINE struct gate tanh_gate(vf32 x) {
+/* (1 + tanh(u)) / 2 is the sigmoid of 2u, which is flat long before the square is capped. */
+INLINE struct activated times_tanh(vf32 x) {
   const float linear = 1.59576912f, cubic = 0.044715f * linear;
   vf32 square = at_most(x * x, splat(400));
-  return sigmoid_gate(x * (linear + cubic * square), linear + 3 * cubic * square);
+  return times_sigmoid(x, x * (-LOG2_E * linear - LOG2_E * cubic * square), linear + 3 * cubic * square);
 }
 
-INLINE struct gate hard_gate(vf32 x) {
-  return (struct gate){clamp(x + 3, 0, 6) * (1.f / 6), only(magnitude(x) < 3, splat(1.f / 6))};
+INLINE struct activated times_ramp(vf32 x) {
+  vf32 gate = clamp(x + 3, 0, 6) * (1.f / 6);
+  return (struct activated){x * gate, gate + only(magnitude(x) < 3, x * (1.f / 6))};
 }
 
 /* (y, slope, x). Either output may be absent. */
-#define ACTIVATION(name, expression)                                       \
-  static void name##_kernel(const struct call *call) {                     \
-    const struct activation_parameters *p = call->parameters;              \
-    __attribute__((unused)) const float beta = (float)p->beta;             \
-    f32 *ys = call->tensors[0], *slopes = call->tensors[1];                \
-    const f32 *xs = call->tensors[2];                                      \
-    struct range own = share(call, p->count, CACHE_LINE);                  \
-    FOR_VECTORS(i, n, own.first, own.end, {                                \
-      vf32 x = load_first(xs + i, n);                                      \
-      struct gate gate = expression;                                       \
-      if (ys) store_first(ys + i, x * gate.gate, n);                       \
-      if (slopes) store_first(slopes + i, gate.gate + x * gate.rate, n);   \
-    });                                                                    \
+#define ACTIVATION(name, expression)                           \
+  static void name##_kernel(const struct call *call) {         \
+    const struct activation_parameters *p = call->parameters;  \
+    __attribute__((unused)) const float beta = (float)p->beta; \
+    f32 *ys = call->tensors[0], *slopes = call->tensors[1];    \
+    const f32 *xs = call->tensors[2];                          \
+    struct range own = share(call, p->count, CACHE_LINE);      \
+    FOR_VECTORS(i, n, own.first, own.end, {                    \
+      vf32 x = load_first(xs + i, n);                          \
+      struct activated result = expression;                    \
+      if (ys) store_first(ys + i, result.y, n);                \
+      if (slopes) store_first(slopes + i, result.slope, n);    \
+    });                                                        \
   }
 
-ACTIVATION(silu, sigmoid_gate(beta * x, splat(beta)))
-ACTIVATION(gelu, normal_gate(x))
-ACTIVATION(tanh_gelu, tanh_gate(x))
-ACTIVATION(hard_swish, hard_gate(x))
+ACTIVATION(silu, times_sigmoid(x, x * (-LOG2_E * beta), splat(beta)))
+ACTIVATION(gelu, times_normal(x))
+ACTIVATION(tanh_gelu, times_tanh(x))
+ACTIVATION(hard_swish, times_ramp(x))

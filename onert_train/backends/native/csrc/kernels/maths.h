@@ -31,27 +31,32 @@ INLINE vf32 vector_softplus(vf32 x) {
   return at_least(x, splat(0)) + (vector_log(sum) + (small - (sum - 1)) / sum);
 }
 
-/* exp(x) = scale (even + odd) / (even - odd), for x from -88 to 89: a power of two times a Pade approximant.
+#define LOG2_E 1.44269504f
+
+/* 2^z = scale (even + odd) / (even - odd), for z from -127 to 128: a whole power times a Pade approximant.
  * A function that divides anyway gets it for half the work of a polynomial. */
-struct exp_fraction {
+struct power_fraction {
   vf32 scale, even, odd;
 };
 
-INLINE struct exp_fraction exp_as_fraction(vf32 x) {
-  vf32 rounded = x * 1.44269504f + ROUNDER, r = x - (rounded - ROUNDER) * 0.693147181f, q = r * r;
-  return (struct exp_fraction){power_of_two(rounded), 12 * q + 120, r * (q + 60)};
+INLINE struct power_fraction power_as_fraction(vf32 z) {
+  vf32 rounded = z + ROUNDER, r = z - (rounded - ROUNDER), q = r * r;
+  return (struct power_fraction){power_of_two(rounded), 17.3123405f * q + 360.333685f, r * (q + 124.882139f)};
+}
+
+/* 1 / (1 + 2^z) */
+INLINE vf32 logistic(vf32 z) {
+  struct power_fraction e = power_as_fraction(clamp(z, -127, 128));
+  vf32 above = e.even - e.odd;
+  return above / (above + e.scale * (e.even + e.odd));
 }
 
 /* Within 2e-7, and relatively within 3e-7 + 1e-7 |x|. Below 1e-36 it may be zero. */
-INLINE vf32 vector_sigmoid(vf32 x) {
-  struct exp_fraction e = exp_as_fraction(clamp(-x, -88, 89));
-  vf32 below = e.even - e.odd;
-  return below / (below + e.scale * (e.even + e.odd));
-}
+INLINE vf32 vector_sigmoid(vf32 x) { return logistic(x * -LOG2_E); }
 
 /* Relatively within 4e-7, also near zero, where the scale is one and nothing cancels. */
 INLINE vf32 vector_tanh(vf32 x) {
-  struct exp_fraction e = exp_as_fraction(at_most(magnitude(x + x), splat(20)));
+  struct power_fraction e = power_as_fraction(at_most(magnitude(x) * (2 * LOG2_E), splat(30)));
   vf32 less = e.scale - 1, more = e.scale + 1;
   return with_sign_of(at_most((less * e.even + more * e.odd) / (more * e.even + less * e.odd), splat(1)), x);
 }
