@@ -80,6 +80,13 @@ class HardSwish(Activation):
 
 
 @dataclass(frozen=True)
+class LeakyRelu(Activation):
+    """A PRelu whose slope is one fixed number."""
+
+    alpha: float
+
+
+@dataclass(frozen=True)
 class Slope(FloatFunction):
     """The derivative of an activation."""
 

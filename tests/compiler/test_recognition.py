@@ -3,7 +3,7 @@ import pytest
 
 import onert_train as ot
 from onert_train.compiler.passes.simplify import simplify
-from onert_train.ops.maths import Erf
+from onert_train.ops.maths import Erf, PRelu
 from onert_train.ops.reduction import Max
 from tests.ops.harness import interpret
 
@@ -94,6 +94,8 @@ def shared_inside(x, gamma, beta):
         (lambda x, gamma, beta: x * (x + 3).clip(0, 6) / 6, ["HardSwish"]),
         (lambda x, gamma, beta: x * (x * 0.2 + 0.5).clip(0, 1), None),
         (lambda x, gamma, beta: x * (x + 3).clip(0) / 6, None),
+        (lambda x, gamma, beta: x.apply(PRelu(), 0.2), ["LeakyRelu"]),
+        (lambda x, gamma, beta: x.apply(PRelu(), gamma), None),
         (scaled_rows, None),
         (across_rows, None),
         (epsilon_outside, None),

@@ -8,7 +8,7 @@ from math import prod
 
 from onert_train.backends.native.commands import Command, Site, integers, lowers, reals
 from onert_train.ir import Op, TensorType
-from onert_train.ops.maths import Activation, Gelu, HardSwish, Silu, Slope
+from onert_train.ops.maths import Activation, Gelu, HardSwish, LeakyRelu, Silu, Slope
 from onert_train.ops.rewriting import Match, Replacement, Rewriter, Rule
 
 
@@ -43,13 +43,25 @@ def _take_slope(rewriter: Rewriter, match: Match) -> Replacement:
 
 
 SLOPE_RULE = Rule((Activation, Slope), _take_slope)
-_KERNELS: dict[Op, str] = {Gelu(): "gelu", Gelu(approximate=True): "tanh_gelu", HardSwish(): "hard_swish"}
 
 
-@lowers(Gelu, Silu, HardSwish, Slope, WithSlope)
+def _kernel(op: Activation) -> tuple[str, float]:
+    match op:
+        case Silu(beta):
+            return "silu", beta
+        case LeakyRelu(alpha):
+            return "leaky_relu", alpha
+        case Gelu(approximate):
+            return "tanh_gelu" if approximate else "gelu", 0
+    return "hard_swish", 0
+
+
+@lowers(Gelu, Silu, HardSwish, LeakyRelu, Slope, WithSlope)
 def activate(op: Activation | Slope | WithSlope, site: Site) -> Iterator[Command]:
-    activation, size = op if isinstance(op, Activation) else op.activation, prod(site.out_shape)
-    kernel, beta = ("silu", activation.beta) if isinstance(activation, Silu) else (_KERNELS[activation], 0)
+    kernel, factor = _kernel(op if isinstance(op, Activation) else op.activation)
+    size = prod(site.out_shape)
     y = None if isinstance(op, Slope) else (site.out, 0)
     slope = None if isinstance(op, Activation) else (site.outputs[-1], 0)
-    yield Command(kernel, [y, slope, *site.whole_inputs()], integers(size) + reals(beta), 3 * size, writes=2)
+    yield Command(
+        kernel, [y, slope, *site.whole_inputs()], integers(size) + reals(factor), 3 * size, writes=2
+    )

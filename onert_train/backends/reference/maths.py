@@ -12,6 +12,7 @@ from onert_train.ir import Array
 from onert_train.ops import maths
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+_ACTIVATIONS = maths.Gelu, maths.Silu, maths.HardSwish, maths.LeakyRelu
 
 kernels(
     {
@@ -21,7 +22,7 @@ kernels(
         maths.Cos: lambda xp, op, x: xp.cos(x),
         maths.Floor: lambda xp, op, x: xp.floor(x),
         maths.Round: lambda xp, op, x: xp.rint(x),
-        **dict.fromkeys((maths.Gelu, maths.Silu, maths.HardSwish), lambda xp, op, x: x * _gate(xp, op, x)),
+        **dict.fromkeys(_ACTIVATIONS, lambda xp, op, x: x * _gate(xp, op, x)),
         maths.SwiGLU: lambda xp, op, gate, x: gate * _sigmoid(xp, gate) * x,
         maths.PRelu: lambda xp, op, x, slope: xp.where(x > 0, x, slope * x),
         maths.Maximum: lambda xp, op, a, b: xp.maximum(a, b),
@@ -55,6 +56,8 @@ def _gate(xp: ArrayLibrary, op: maths.Activation, x: Array) -> Any:
     match op:
         case maths.Silu(beta):
             return _sigmoid(xp, beta * x)
+        case maths.LeakyRelu(alpha):
+            return xp.where(x > 0, 1, xp.asarray(alpha, x.dtype))
         case maths.Gelu(approximate=True):
             return 0.5 + 0.5 * xp.tanh(_GELU_SCALE * (x + _GELU_CUBIC * x * x * x))
         case maths.Gelu():
@@ -72,6 +75,8 @@ def slope(xp: ArrayLibrary, op: maths.Slope, x: Array) -> Any:
             rate = 2 * gate * (1 - gate) * _GELU_SCALE * (1 + 3 * _GELU_CUBIC * x * x)
         case maths.Gelu():
             rate = xp.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
+        case maths.LeakyRelu():
+            return gate
         case _:
             rate = (xp.abs(x) < 3).astype(x.dtype) / 6
     return gate + x * rate

@@ -9,6 +9,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import permutations, product
 from math import isfinite, pi, sqrt
 from typing import NamedTuple
@@ -57,19 +58,21 @@ class _Found(NamedTuple):
 
 def recognise(graph: Graph) -> Graph:
     """Replaces each spelled-out formula by its fused operation. Scalar constants must have been folded."""
-    gates = (Pattern(elementwise.Mul, "x", "beta"), "x")
-    rules = [Rule(Pattern(elementwise.Mul, "x", Pattern(elementwise.Sigmoid, x)), _silu) for x in gates]
+    sigmoids = [Pattern(elementwise.Sigmoid, x) for x in (Pattern(elementwise.Mul, "x", "number"), "x")]
+    rules = [Rule(Pattern(elementwise.Mul, "x", gate), partial(_activation, maths.Silu)) for gate in sigmoids]
+    rules.append(Rule(Pattern(maths.PRelu, "x", "number"), partial(_activation, maths.LeakyRelu)))
     return rewrite(_recognise_formulas(graph), rules)
 
 
-def _silu(rewriter: Rewriter, match: Match) -> Value | None:
+def _activation(kind: Callable[[float], Op], rewriter: Rewriter, match: Match) -> Value | None:
+    """Applies an activation of this kind, if the match's number is a constant. Without a number, that is one."""
     x = rewriter.value(match.operands["x"])
-    if "beta" not in match.operands:
-        return x.apply(maths.Silu())
-    beta = rewriter.operands[match.operands["beta"]].data
-    if beta is None or beta.size != 1 or beta.ndim > x.rank:
+    if "number" not in match.operands:
+        return x.apply(kind(1.0))
+    number = rewriter.operands[match.operands["number"]].data
+    if number is None or number.size != 1 or number.ndim > x.rank:
         return None
-    return x.apply(maths.Silu(float(beta.item())))
+    return x.apply(kind(float(number.item())))
 
 
 def _has_formula(op: Op) -> bool:

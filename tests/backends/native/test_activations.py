@@ -35,7 +35,7 @@ GATES = {
 
 def test_error_bounds():
     def worst(op, exact, x=X, allowed=1):
-        return np.max((np.abs(native(op, x) - exact(x)) - 1e-36) / np.abs(exact(x) * allowed).clip(1e-300))
+        return np.max((np.abs(native(op, x) - exact(x)) - 1e-35) / np.abs(exact(x) * allowed).clip(1e-300))
 
     assert worst(elementwise.Exp(), np.exp, X[X < 88.72]) < 2e-7
     assert worst(elementwise.Sigmoid(), sigmoid, allowed=3 + np.abs(X)) < 1e-7

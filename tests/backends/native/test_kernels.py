@@ -154,6 +154,12 @@ def test_broadcasting_and_movement(seed):
     )
 
 
+def test_transposes_with_ragged_edges():
+    case = Case(0)
+    shapes = [(3, 1500), (2, 8), (1500, 3), (9, 70), (70, 9), (66, 67), (5, 4)]
+    case.check(*(case.normal(2, *shape).transpose([0, 2, 1]) for shape in shapes))
+
+
 @seeds
 def test_reductions(seed):
     case = Case(seed)

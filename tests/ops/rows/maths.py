@@ -37,6 +37,7 @@ ACTIVATIONS = {
     maths.Silu(): jax.nn.silu,
     maths.Silu(1.702): lambda x: jax.nn.silu(1.702 * x) / 1.702,
     maths.HardSwish(): jax.nn.hard_swish,
+    maths.LeakyRelu(0.1): lambda x: jax.nn.leaky_relu(x, 0.1),
 }
 
 
@@ -58,7 +59,7 @@ ROWS = [
     function(maths.Cos, jnp.cos),
     function(maths.Floor, jnp.floor, Sample(maths.Floor(), HALVES, smooth=False)),
     function(maths.Round, jnp.round, Sample(maths.Round(), HALVES, smooth=False)),
-    *map(activation, (maths.Gelu, maths.Silu, maths.HardSwish)),
+    *map(activation, (maths.Gelu, maths.Silu, maths.HardSwish, maths.LeakyRelu)),
     OpCase(
         maths.Slope,
         lambda op, x: jax.grad(lambda x: ACTIVATIONS[op.activation](x).sum())(x),

@@ -6,7 +6,7 @@
 
 struct activation_parameters {
   int64_t count;
-  double beta; /* SiLU's. */
+  double factor; /* SiLU's beta, or a leaky ReLU's alpha. */
 };
 
 struct activated {
@@ -37,11 +37,13 @@ INLINE struct activated times_ramp(vf32 x) {
   return (struct activated){x * gate, gate + only(magnitude(x) < 3, x * (1.f / 6))};
 }
 
+INLINE struct activated times_constant(vf32 x, vf32 gate) { return (struct activated){x * gate, gate}; }
+
 /* (y, slope, x). Either output may be absent. */
 #define ACTIVATION(name, expression)                           \
   static void name##_kernel(const struct call *call) {         \
     const struct activation_parameters *p = call->parameters;  \
-    __attribute__((unused)) const float beta = (float)p->beta; \
+    __attribute__((unused)) float factor = (float)p->factor;   \
     f32 *ys = call->tensors[0], *slopes = call->tensors[1];    \
     const f32 *xs = call->tensors[2];                          \
     struct range own = share(call, p->count, CACHE_LINE);      \
@@ -53,7 +55,8 @@ INLINE struct activated times_ramp(vf32 x) {
     });                                                        \
   }
 
-ACTIVATION(silu, times_sigmoid(x, x * (-LOG2_E * beta), splat(beta)))
+ACTIVATION(silu, times_sigmoid(x, x * (-LOG2_E * factor), splat(factor)))
 ACTIVATION(gelu, times_normal(x))
 ACTIVATION(tanh_gelu, times_tanh(x))
 ACTIVATION(hard_swish, times_ramp(x))
+ACTIVATION(leaky_relu, times_constant(x, where(x > 0, splat(1), splat(factor))))

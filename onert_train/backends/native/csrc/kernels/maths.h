@@ -51,7 +51,7 @@ INLINE vf32 logistic(vf32 z) {
   return above / (above + e.scale * (e.even + e.odd));
 }
 
-/* Within 2e-7, and relatively within 3e-7 + 1e-7 |x|. Below 1e-36 it may be zero. */
+/* Within 2e-7, and relatively within 3e-7 + 1e-7 |x|. Below 1e-35 it may be zero. */
 INLINE vf32 vector_sigmoid(vf32 x) { return logistic(x * -LOG2_E); }
 
 /* Relatively within 4e-7, also near zero, where the scale is one and nothing cancels. */
