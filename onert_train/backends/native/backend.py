@@ -17,6 +17,7 @@ from onert_train.backends.native.fusion import fusion_rules
 from onert_train.backends.native.gemm import matmul_scratch
 from onert_train.backends.native.library import Isa, chosen_isa
 from onert_train.backends.native.paging import with_evictions
+from onert_train.backends.native.patterns import NORM_SUMS
 from onert_train.backends.native.program import SECTIONS, Program
 from onert_train.backends.native.recurrent import PackedRecurrent
 from onert_train.backends.native.support import unsupported_reason
@@ -25,6 +26,7 @@ from onert_train.ops.comparison import Select
 from onert_train.ops.composites.attention import Attention, AttentionGradient, RoPE
 from onert_train.ops.composites.batch_norm import BatchNormGradient
 from onert_train.ops.elementwise import Elementwise
+from onert_train.ops.normalization import NormalizeGradient
 
 
 class NativeContext(BackendContext):
@@ -33,7 +35,10 @@ class NativeContext(BackendContext):
         self.isa = isa
 
     def optimize(self, part: PartialGraph) -> None:
-        if any(isinstance(each.op, Attention | AttentionGradient) for each in part.graph.operations):
+        kinds = {type(each.op) for each in part.graph.operations}
+        if NormalizeGradient in kinds:
+            part.rewrite([NORM_SUMS])
+        if not kinds.isdisjoint((Attention, AttentionGradient)):
             for rule in ATTENTION_RULES:
                 part.rewrite([rule])
         part.rewrite(fusion_rules(self.isa))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
 from onert_train.ir import Op, Stage, TensorType
 from onert_train.ir.types import ceil_div
@@ -15,9 +15,9 @@ from onert_train.ops.normalization import Normalize, NormalizeGradient
 from onert_train.ops.step import SumReplicas
 
 Bounds: TypeAlias = tuple[float, float]
-Scaling: TypeAlias = Literal["multiply", "divide"]
 Order: TypeAlias = tuple[int, ...] | None
 UNFUSED: Bounds = (-inf, inf)
+SUMMED_ROWS = 16  # As in rows.h.
 FACTOR: Bounds = (inf, -inf)  # Of a mask that multiplies the result.
 
 
@@ -104,29 +104,26 @@ class Affine(OnRows):
 
 
 @dataclass(frozen=True)
-class ScaledNormalizeGradient(OnRows):
-    """(dy, x, scale, [addend]): `gradient` of dy times a scale for each channel, plus the addend."""
+class ScaledNormalizeGradient(Op):
+    """(dy, x, scale, [addend]): `gradient` of dy times a scale for each channel, plus the addend.
+
+    Further outputs hold sums over each SUMMED_ROWS rows: of dy times the normalised x, and then of dy.
+    """
 
     gradient: NormalizeGradient
+    sums: int = 0
+
+    def infer(self, dy: TensorType, *others: TensorType) -> tuple[TensorType, ...]:
+        width = dy.shape[-1]
+        return (dy, *[dy.with_shape((ceil_div(dy.size // width, SUMMED_ROWS), width))] * self.sums)
 
     @property
     def name(self) -> str:
         return self.gradient.name
 
 
-@dataclass(frozen=True)
-class MaskedSoftmax(OnRows):
-    """(x, [mask], [scalar]): Softmax, along the last axis, of x scaled by the scalar plus the mask."""
-
-    masked: bool
-    scaling: Scaling | None
-
-
-@dataclass(frozen=True)
 class SoftmaxGradient(OnRows):
-    """(dy, y, [scalar]): y (dy - sum(dy y)) along the last axis, scaled by the scalar."""
-
-    scaling: Scaling | None
+    """(dy, y): y (dy - sum(dy y)) along the last axis."""
 
 
 @dataclass(frozen=True)

@@ -6,20 +6,19 @@ from collections.abc import Sequence
 
 from onert_train.backends.native.fused import (
     Affine,
-    MaskedSoftmax,
     Order,
     ScaledNormalizeGradient,
-    Scaling,
     SoftmaxGradient,
     StridedMatMul,
 )
-from onert_train.ir import FLOAT32, Op, Operation
-from onert_train.ops.elementwise import Add, BiasAdd, Div, Mul, Sub
+from onert_train.ir import FLOAT32, Op, Operand, Operation, TensorType
+from onert_train.ops.elementwise import Add, BiasAdd, Mul, Sub
 from onert_train.ops.matmul import MatMul
-from onert_train.ops.movement import Transpose
+from onert_train.ops.movement import Reshape, Transpose
 from onert_train.ops.normalization import Normalize, NormalizeGradient
 from onert_train.ops.reduction import Softmax, Sum
 from onert_train.ops.rewriting import Match, Pattern, Rewriter, Rule
+from onert_train.ops.value import Value
 
 # With fewer channels, a row fills no vector.
 MIN_CHANNELS = 4
@@ -29,8 +28,7 @@ def _fused(rewriter: Rewriter, match: Match, op: Op, *names: str) -> Operation |
     """Makes the operation on those of the named operands that the match has. The first has the result's type."""
     inputs = tuple([match.operands[name] for name in names if name in match.operands])
     x, y = rewriter.graph.types((inputs[0], *match.operation.outputs))
-    scalar = match.operands.get("scalar")
-    if x != y or y.dtype != FLOAT32 or (scalar is not None and rewriter.operands[scalar].type.size != 1):
+    if x != y or y.dtype != FLOAT32:
         return None
     first = rewriter.graph.operations[min(match.members)]
     return first._replace(op=op, inputs=inputs, outputs=match.operation.outputs)
@@ -39,26 +37,6 @@ def _fused(rewriter: Rewriter, match: Match, op: Op, *names: str) -> Operation |
 def _op(rewriter: Rewriter, match: Match, name: str) -> Op | None:
     operation = rewriter.graph.definition(match.operands.get(name, -1))
     return operation.op if operation else None
-
-
-def _scaled(x: Pattern | str) -> Pattern:
-    return Pattern((Mul, Div), x, "scalar", name="scaled")
-
-
-def _scaling(rewriter: Rewriter, match: Match) -> Scaling | None:
-    op = _op(rewriter, match, "scaled")
-    return None if op is None else "divide" if isinstance(op, Div) else "multiply"
-
-
-def _softmax(rewriter: Rewriter, match: Match) -> Operation | None:
-    shape, mask = rewriter.shape(match.operation.outputs[0]), match.operands.get("mask")
-    # The matmul of a dense layer takes in its bias itself.
-    if match.operation.op != Softmax(len(shape) - 1) or (
-        mask is not None and (len(shape) <= 2 or rewriter.shape(mask)[-1:] != shape[-1:])
-    ):
-        return None
-    op = MaskedSoftmax(mask is not None, _scaling(rewriter, match))
-    return _fused(rewriter, match, op, "x", "mask", "scalar")
 
 
 def _softmax_gradient(rewriter: Rewriter, match: Match) -> Operation | None:
@@ -70,7 +48,7 @@ def _softmax_gradient(rewriter: Rewriter, match: Match) -> Operation | None:
         len(shape) - 1
     ):  # The kernel takes each row of y to sum to one.
         return None
-    return _fused(rewriter, match, SoftmaxGradient(_scaling(rewriter, match)), "dy", "y", "scalar")
+    return _fused(rewriter, match, SoftmaxGradient(), "dy", "y")
 
 
 def _has_channel_vectors(rewriter: Rewriter, match: Match) -> bool:
@@ -86,6 +64,56 @@ def _normalize_gradient(rewriter: Rewriter, match: Match) -> Operation | None:
     if not (is_dense and _has_channel_vectors(rewriter, match)):
         return None
     return _fused(rewriter, match, ScaledNormalizeGradient(gradient), "dy", "x", "scale", "addend")
+
+
+def _normalize_gradient_with_sums(rewriter: Rewriter, match: Match) -> list[Value] | None:
+    """Sums for the gradients of the scale and the offset on the way, so that nothing saves the normalised x."""
+    graph, (dy, x, scale) = rewriter.graph, (match.operands[name] for name in ("dy", "x", "scale"))
+    gradient, shape, last = match.operation.op, rewriter.shape(x), match.operation
+    assert isinstance(gradient, NormalizeGradient)
+
+    def sum_of(operand: int) -> int | None:
+        """Returns the position of the operand's sum over all rows."""
+        for at in graph.users[operand]:
+            op, result = graph.operations[at].op, graph.operations[at].outputs[0]
+            is_sum = type(op) is Sum and len(shape) - 1 not in op.axes and rewriter.can_join(at, last)
+            if is_sum and rewriter.operands[result].type.size == shape[-1]:
+                return at
+        return None
+
+    def is_product(at: int) -> bool:
+        op, inputs, *_ = graph.operations[at]
+        source = graph.definition(inputs[-1]) if type(op) is Mul and inputs[0] == dy else None
+        return source is not None and source[:2] == (Normalize(gradient.epsilon, gradient.centers), (x,))
+
+    if rewriter.shape(dy) != shape or not _has_channel_vectors(rewriter, match):
+        return None
+    products = [graph.operations[at].outputs[0] for at in filter(is_product, graph.users[dy])]
+    if not products or (for_scale := sum_of(products[0])) is None:
+        return None
+    sums = [at for at in (for_scale, sum_of(dy)) if at is not None]
+    # It moves to the first of them, so what it reads must be there by then, and its readers must follow.
+    start, inputs = min(sums), [dy, x, scale]
+    if start > match.at or any(graph.producer.get(each, -1) > start for each in inputs):
+        return None
+    if (at := rewriter.sole_user(last)) is not None and type((add := graph.operations[at]).op) is Add:
+        (addend,) = set(add.inputs) - set(last.outputs)
+        if rewriter.shape(addend) == shape and graph.producer.get(addend, -1) < start:
+            rewriter.put(at)
+            last, inputs = add, [*inputs, addend]
+    op = ScaledNormalizeGradient(gradient, len(sums))
+    partials = [rewriter.add_operand(Operand(type)) for type in op.infer(rewriter.operands[dy].type)[1:]]
+    placed = {
+        start: [match.operation._replace(op=op, inputs=tuple(inputs), outputs=(*last.outputs, *partials))]
+    }
+    for at, partial in zip(sums, partials, strict=True):
+        old = graph.operations[at]
+        total = rewriter.add_operand(Operand(TensorType(FLOAT32, (1, shape[-1]))))
+        placed.setdefault(at, []).append(old._replace(op=Sum((0,)), inputs=(partial,), outputs=(total,)))
+        placed[at].append(old._replace(op=Reshape(rewriter.shape(old.outputs[0])), inputs=(total,)))
+    for at, operations in placed.items():
+        rewriter.put(at, *operations)
+    return []
 
 
 def _affine(rewriter: Rewriter, match: Match) -> Operation | None:
@@ -154,11 +182,9 @@ _SOFTMAX_GRADIENT = Pattern(Mul, "y", Pattern(Sub, "dy", Pattern(Sum, Pattern(Mu
 _NORMALIZED = Pattern(Normalize, "x", name="normalized")
 _NORM_GRADIENT = Pattern(NormalizeGradient, Pattern(Mul, "dy", "scale"), "x", name="gradient")
 
+# For a sweep before the others, after which the forward pass has no other reader of the normalised x.
+NORM_SUMS = Rule(_NORM_GRADIENT, _normalize_gradient_with_sums)
 PATTERNS = [
-    Rule(Pattern(Softmax, Pattern(Add, _scaled("x"), "mask")), _softmax),
-    Rule(Pattern(Softmax, Pattern(Add, "x", "mask")), _softmax),
-    Rule(Pattern(Softmax, _scaled("x")), _softmax),
-    Rule(_scaled(_SOFTMAX_GRADIENT), _softmax_gradient),
     Rule(_SOFTMAX_GRADIENT, _softmax_gradient),
     Rule(Pattern((Add, BiasAdd), Pattern(Mul, _NORMALIZED, "scale"), "offset"), _affine),
     Rule(Pattern((Add, BiasAdd), Pattern(Mul, "x", "scale"), "offset"), _affine),

@@ -3,26 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import repeat
 from math import prod
 
-from onert_train.backends.native.commands import Command, Site, integers, loop, lowers, reals, strides
-from onert_train.backends.native.fused import Affine, MaskedSoftmax, ScaledNormalizeGradient, SoftmaxGradient
+from onert_train.backends.native.commands import Command, Site, integers, lowers, reals
+from onert_train.backends.native.fused import Affine, ScaledNormalizeGradient, SoftmaxGradient
 from onert_train.ops.normalization import DropoutMask, Normalize, NormalizeGradient
 
 
 def _on_rows(
-    kernel: str,
-    site: Site,
-    inputs: Sequence[int | None],
-    option: bool = False,
-    epsilon: float = 0,
-    rest: bytes = b"",
+    kernel: str, site: Site, inputs: Sequence[int], centers: bool = False, epsilon: float = 0, writes: int = 1
 ) -> list[Command]:
     *outer, length = site.out_shape
-    tensors = [None if x is None else (x, 0) for x in (site.out, *inputs)]
-    parameters = integers(prod(outer), length, option) + reals(epsilon) + rest
-    return [Command(kernel, tensors, parameters, 3 * prod(site.out_shape))]
+    outputs = (*site.outputs, *[None] * writes)[:writes]
+    tensors = [None if x is None else (x, 0) for x in (*outputs, *inputs)]
+    parameters = integers(prod(outer), length, centers) + reals(epsilon)
+    return [Command(kernel, tensors, parameters, 3 * prod(site.out_shape), writes)]
 
 
 @lowers(Normalize)
@@ -32,7 +27,7 @@ def normalize(op: Normalize, site: Site) -> list[Command]:
 
 @lowers(NormalizeGradient)
 def normalize_gradient(op: NormalizeGradient, site: Site) -> list[Command]:
-    return _on_rows("normalize_gradient", site, site.inputs, op.centers, op.epsilon)
+    return _on_rows("normalize_gradient", site, site.inputs, op.centers, op.epsilon, writes=3)
 
 
 @lowers(ScaledNormalizeGradient)
@@ -45,18 +40,9 @@ def affine(op: Affine, site: Site) -> list[Command]:
     return normalize(op.first, site) if op.first else _on_rows("affine", site, site.inputs)
 
 
-@lowers(MaskedSoftmax)
-def masked_softmax(op: MaskedSoftmax, site: Site) -> list[Command]:
-    x, *rest = site.inputs
-    mask, scale = rest[0] if op.masked else None, rest[-1] if op.scaling else None
-    steps = strides(site.shapes[1] if op.masked else (), len(site.out_shape))
-    rows = loop(zip(site.out_shape[:-1], repeat(0), repeat(0), steps))
-    return _on_rows("masked_softmax", site, [x, mask, scale], op.scaling == "divide", rest=rows)
-
-
 @lowers(SoftmaxGradient)
 def softmax_gradient(op: SoftmaxGradient, site: Site) -> list[Command]:
-    return _on_rows("softmax_gradient", site, site.inputs, op.scaling == "divide")
+    return _on_rows("softmax_gradient", site, site.inputs)
 
 
 @lowers(DropoutMask)

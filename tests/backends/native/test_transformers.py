@@ -114,7 +114,7 @@ def test_a_product_reads_and_writes_through_transposes(seed):
 
 
 @pytest.mark.parametrize("divides", [False, True])
-def test_attention_and_its_gradient_copy_nothing(divides):
+def test_attention_in_parts_and_its_gradient_copy_nothing(divides):
     case = Case(0)
 
     def scaled(x):
@@ -128,7 +128,7 @@ def test_attention_and_its_gradient_copy_nothing(divides):
     (d_scores,) = reduction.Softmax(3).gradient(case.normal(*weights.shape), weights, scores)
     dk = q.apply(MatMul(transpose_a=True), scaled(d_scores)).transpose((0, 3, 1, 2))
     operations = case.check(weights.apply(MatMul(), v).transpose((0, 2, 1, 3)), dk)
-    assert names(operations) == ["MatMul", "MaskedSoftmax", "SoftmaxGradient", "MatMul", "MatMul"]
+    assert "SoftmaxGradient" in names(operations) and "Transpose" not in names(operations)
 
 
 @pytest.mark.parametrize("keeps_normalized", [False, True])
@@ -162,6 +162,26 @@ def test_a_norm_with_a_scale_is_one_kernel_each_way(centers, adds):
     y = x.apply(Normalize(1e-5, centers)) * scale
     dx = (case.normal(5, 37) * scale).apply(NormalizeGradient(1e-5, centers), x)
     assert len(case.check(y, case.normal(5, 37) + dx if adds else dx)) == 2
+
+
+@pytest.mark.parametrize(("shape", "centers"), [((3, 23, 37), True), ((1, 5, 16), False), ((2, 1100), True)])
+def test_a_norms_gradient_sums_for_its_scale_and_offset(shape, centers):
+    case, rows = Case(0), range(len(shape) - 1)
+    x, dy, addend, scale = (
+        case.normal(*shape),
+        case.normal(*shape),
+        case.normal(*shape),
+        case.normal(shape[-1]),
+    )
+    normalized = x.apply(Normalize(1e-5, centers))
+    y = normalized * scale
+    sums = [dy.sum(rows)] * centers + [(dy * normalized).sum(rows)]
+    dx = (dy * scale).apply(NormalizeGradient(1e-5, centers), x) + addend
+    assert sorted(set(names(case.check(y, dx, *sums))) - {"Reshape"}) == [
+        "Normalize",
+        "NormalizeGradient",
+        "Sum",
+    ]
 
 
 @pytest.mark.parametrize("keep", [0, 1])

@@ -245,16 +245,6 @@ NOINLINE void mix_queries(struct strip *s, float *out, const struct head_strides
   }
 }
 
-/* As vector_exp, for x <= 0, where one factor 2^n will do; the series is fitted. It gives no denormal. */
-INLINE vf32 falling_exp(vf32 x) {
-  const float rounder = 0x1.8p23f + 127, ln2_high = 0x1.63p-1f, ln2_low = -2.12194440e-4f;
-  x = at_least(x, splat(-88));
-  vf32 shifted = x * 1.44269504f + rounder, n = shifted - rounder;
-  vf32 r = x - n * ln2_high - n * ln2_low;
-  vf32 tail = ((r * 1.38992e-3f + 8.3689e-3f) * r + 4.166685e-2f) * r + 0.16666519f;
-  return (((tail * r + 0.5f) * r + 1) * r + 1) * (vf32)(((vi32)shifted & 255) << 23);
-}
-
 INLINE vf32 bias_of(const struct strip *s, isize at, isize column) {
   if (s->p->bias_per_query) return load(s->biases + at * STRIP + column);
   return splat(s->bias ? s->bias[s->key[at]] : 0);
@@ -302,7 +292,7 @@ static void weigh_keys(struct strip *s, const struct call *call) {
     for (isize at = 0; at < end; at += STRIP) top = at_least(top, load(column + at));
     top = only(top != -INFINITY, top);
     for (isize at = 0; at < end; at += STRIP) {
-      vf32 weight = falling_exp(load(column + at) - top);
+      vf32 weight = vector_exp(load(column + at) - top);
       store(column + at, weight);
       sum += weight;
     }

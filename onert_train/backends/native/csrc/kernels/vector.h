@@ -24,6 +24,8 @@ typedef ptrdiff_t isize;
 typedef float vf32 __attribute__((vector_size(LANES * sizeof(float))));
 typedef int32_t vi32 __attribute__((vector_size(LANES * sizeof(float))));
 typedef float unaligned_vf32 __attribute__((vector_size(LANES * sizeof(float)), aligned(1)));
+/* Four floats make a vector on every instruction set, and its shuffles are cheap on all of them. */
+typedef float quad __attribute__((vector_size(4 * sizeof(float)), aligned(1)));
 
 INLINE isize lesser(isize a, isize b) { return a < b ? a : b; }
 INLINE isize greater(isize a, isize b) { return a > b ? a : b; }
@@ -94,9 +96,10 @@ INLINE float lane_sum(vf32 v) {
 #ifdef LANE_SUM
   return LANE_SUM(v);
 #else
-  float sum = 0;
-  UNROLL for (int i = 0; i < LANES; i++) sum += v[i];
-  return sum;
+  quad parts[LANES / 4];
+  memcpy(parts, &v, sizeof v);
+  UNROLL for (int i = 1; i < LANES / 4; i++) parts[0] += parts[i];
+  return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
 #endif
 }
 
@@ -128,9 +131,6 @@ INLINE vf32 vector_exp(vf32 x) {
   vf32 tail = ((r * 1.91253356e-3f + 7.86834839e-3f) * r + 4.18550286e-2f) * r + 0.166631903f;
   return (((tail * r + 0.500002286f) * r + 1) * r + 1) * power_of_two(rounded);
 }
-
-/* Four floats make a vector on every instruction set, and its shuffles are cheap on all of them. */
-typedef float quad __attribute__((vector_size(4 * sizeof(float)), aligned(1)));
 
 INLINE quad interleave(quad a, quad b, const int half) {
 #ifdef INTERLEAVE
