@@ -60,6 +60,7 @@ from onert_train.compiler.passes.quantization import (
 )
 from onert_train.compiler.passes.rebatch import rebatch
 from onert_train.compiler.passes.simplify import simplify
+from onert_train.compiler.passes.transformers import keep_batch_first
 from onert_train.compiler.passes.transposes import put_channels_first
 from onert_train.compiler.passes.unread_rows import skip_unread_rows
 from onert_train.compiler.target import Target
@@ -70,7 +71,6 @@ from onert_train.ir import Graph, Storage, verify
 from onert_train.ir.errors import DataError
 from onert_train.ir.quantization import Quantization
 from onert_train.ir.types import ceil_div
-from onert_train.ops.batching import follow_batch
 from onert_train.ops.composite import Composite
 
 Arguments = ParamSpec("Arguments")
@@ -339,6 +339,9 @@ def _simplified(
         return forms[whole]
     wider = replace(forms[whole], outputs=(*graph.outputs, *also_needed))
     shorter = skip_unread_rows(recognise_attention(wider, target, trained))
-    if shorter is wider or (follow_batch(shorter, 2) is None and follow_batch(wider, 2) is not None):
+    if shorter is wider:
         return forms[whole]
-    return replace(shorter, outputs=graph.outputs)
+    # Neither pass is worth the loss of micro-batches.
+    candidates = (keep_batch_first(shorter), shorter, wider)
+    best = next((each for each in candidates if rebatch(each, 2) is not None), shorter)
+    return replace(best, outputs=graph.outputs)

@@ -164,3 +164,20 @@ def test_arithmetic_on_the_batch_size_does_not_hide_that_samples_stay_apart():
     assert is_rebatched(traced(4), traced(1), 4)
     assert not is_rebatched(traced(4, order=slice(None, None, -1)), traced(1), 4)
     assert not is_rebatched(traced(4, scale=4), traced(1), 4)
+
+
+def test_attention_with_time_before_the_batch_runs_in_micro_batches():
+    def traced(batch):
+        b = ot.Builder(0)
+        x, _ = b.input([batch, TOKENS - 1, WIDTH]), b.input([batch, TOKENS])
+        joined = (
+            b.dense(x.transpose((1, 0, 2)), 3 * WIDTH).reshape((-1, batch, 3, WIDTH)).transpose((2, 0, 1, 3))
+        )
+        q, k, v = (joined[at].reshape((-1, batch * HEADS, SIZE)).transpose((1, 0, 2)) for at in range(3))
+        rows = ((q @ k.transpose((0, 2, 1))).softmax() @ v).transpose((1, 0, 2)).reshape((-1, WIDTH))
+        return b.finish(b.dense(rows, 2).reshape((-1, batch, 2)).transpose((1, 0, 2)).mean(1))
+
+    assert is_rebatched(traced(4).graph, traced(1).graph, 4)
+    assert "Attention" in compared(traced(1))[0].names
+    (got,), (wanted,) = (ot.Session(traced(batch)).run(samples()[0]) for batch in (1, 4))
+    np.testing.assert_allclose(got, wanted, atol=1e-5)

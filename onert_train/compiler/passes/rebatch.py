@@ -26,7 +26,9 @@ def rebatch(graph: Graph, copies: int) -> Graph | None:
     """Returns the graph that maps `copies` inputs, joined along axis 0, to their outputs, joined likewise."""
     if copies == 1:
         return graph
-    if (followed := follow_batch(graph, copies) or follow_batch(graph := _plain(graph), copies)) is None:
+    if (followed := follow_batch(graph, copies, joins=True)) is None:
+        followed = follow_batch(graph := _plain(graph), copies, joins=True)
+    if followed is None:
         return None
     operations, batch_axis = followed
     operands = list(graph.operands)

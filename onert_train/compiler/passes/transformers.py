@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from onert_train.compiler.passes.transposes import transposed
 from onert_train.ir import Graph
-from onert_train.ops.composites.attention import SWAP_HEADS_AND_TIME, RoPE
+from onert_train.ops.composites.attention import SWAP_HEADS_AND_TIME, Attention, RoPE
 from onert_train.ops.elementwise import Mul
 from onert_train.ops.maths import Silu, SwiGLU
 from onert_train.ops.movement import Transpose
@@ -18,6 +19,25 @@ def fuse_blocks(graph: Graph) -> Graph:
     rotated = Pattern(RoPE, Pattern(Transpose, "x"), "cos", "sin")
     fused = rewrite(graph, [Rule(gated, _swiglu), Rule(rotated, _rotate_first)])
     return graph if fused is graph else fused.pruned()
+
+
+def keep_batch_first(graph: Graph) -> Graph:
+    """Leaves a batch of one in front, where PyTorch's attention turns to [time, batch] and back."""
+    if not any(isinstance(each.op, Attention) for each in graph.operations):
+        return graph
+    activations = graph.downstream(graph.inputs)
+
+    def turn(rewriter: Rewriter, match: Match) -> Value | None:
+        op, (x,), (y,), *_ = match.operation
+        assert isinstance(op, Transpose)
+        order, source = op.order, graph.definition(graph.viewed(x))
+        if x not in activations or order[0] == 0:
+            return None
+        if source and isinstance(source.op, Attention) and rewriter.shape(x)[0] == 1:
+            order = (0, *filter(None, order))
+        return transposed(rewriter.value(x), order).reshape(rewriter.shape(y))
+
+    return rewrite(graph, [Rule(Transpose, turn)])
 
 
 def _swiglu(rewriter: Rewriter, match: Match) -> Value | None:

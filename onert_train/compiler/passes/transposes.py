@@ -52,21 +52,21 @@ def sink_transposes(
             return x.tracer.value(before.get(x.index, x.index))
         if x.index not in made:
             # Broadcasting aligns the last axes, so an operand of lower rank gets its leading ones first.
-            made[x.index] = _transposed(x.reshape((1,) * (len(order) - x.rank) + x.shape), back).index
+            made[x.index] = transposed(x.reshape((1,) * (len(order) - x.rank) + x.shape), back).index
         return x.tracer.value(made[x.index])
 
     def merge(rewriter: Rewriter, match: Match) -> Value:
         op, (x,), (y,), *_ = match.operation
         assert isinstance(op, Transpose)
         if x in before:
-            return _transposed(rewriter.value(before[x]), reordered(order, op.order))
+            return transposed(rewriter.value(before[x]), reordered(order, op.order))
         if op.order == back and x in made:
             return rewriter.value(made[x]).apply(Reshape(rewriter.shape(y)))
         if op.order == order:
             before[y] = x
         elif op.order == back:
             made[x] = y
-        return _transposed(rewriter.value(x), op.order)
+        return transposed(rewriter.value(x), op.order)
 
     def sink(rewriter: Rewriter, match: Match) -> Value | None:
         op, inputs, outputs, *_ = match.operation
@@ -76,11 +76,12 @@ def sink_transposes(
             return None
         (y,) = rewriter.emit(permuted, *map(untransposed, rewriter.values(inputs)))
         before[outputs[0]] = y.index
-        return _transposed(y, order)
+        return transposed(y, order)
 
     return rewrite(graph, [Rule(Transpose, merge), Rule(Op, sink)], scope=scope).pruned()
 
 
-def _transposed(x: Value, order: tuple[int, ...]) -> Value:
+def transposed(x: Value, order: tuple[int, ...]) -> Value:
+    """Transposes, by a view if only axes of size one move."""
     moved = [axis for axis in order if x.shape[axis] != 1]
     return x.apply(Reshape(reordered(x.shape, order)) if moved == sorted(moved) else Transpose(order))

@@ -8,6 +8,7 @@ from __future__ import annotations
 from math import prod
 from typing import NamedTuple
 
+from onert_train.compiler.passes.transposes import transposed
 from onert_train.ir import Graph, Op, Operation, Shape
 from onert_train.ops.composites.attention import Attention
 from onert_train.ops.elementwise import Elementwise
@@ -92,9 +93,11 @@ def skip_unread_rows(graph: Graph) -> Graph:
         )
         rows = wanted[y]
         assert rows is not None
-        parts[y, rows] = first.apply(
-            Reshape(rows.shape(op.shape)) if isinstance(op, Reshape) else op, *others
-        ).index
+        if isinstance(op, Transpose):
+            part = transposed(first, op.order)
+        else:
+            part = first.apply(Reshape(rows.shape(op.shape)) if isinstance(op, Reshape) else op, *others)
+        parts[y, rows] = part.index
         return operation  # It stays, until it is found to have no reader.
 
     return rewrite(graph, [Rule(Op, shorten)]).pruned()
