@@ -84,6 +84,7 @@ def sigmoid(g):
         lambda: _nearly(g, 1.0) / (g.call("Exp", -x) + _nearly(g, 1.0)),
         lambda: (powers := g.call("Exp", x)) / (powers + _nearly(g, 1.0)),
         lambda: g.call("Tanh", x * _nearly(g, 0.5)) * 0.5 + 0.5,
+        lambda: g.call("Sigmoid", x * 1.702 if g.chance() else x),
     )()
     return _capped(g, x * y) if g.chance() else y
 

@@ -44,7 +44,7 @@ INLINE struct activated times_constant(vf32 x, vf32 gate) { return (struct activ
   static void name##_kernel(const struct call *call) {         \
     const struct activation_parameters *p = call->parameters;  \
     __attribute__((unused)) float factor = (float)p->factor;   \
-    f32 *ys = call->tensors[0], *slopes = call->tensors[1];    \
+    float *ys = call->tensors[0], *slopes = call->tensors[1];  \
     const f32 *xs = call->tensors[2];                          \
     struct range own = share(call, p->count, CACHE_LINE);      \
     FOR_VECTORS(i, n, own.first, own.end, {                    \

@@ -23,13 +23,12 @@ struct chain_parameters {
 
 /* Where each link finds its operand: at the block's offset or its phase, as far as the masks let them through. */
 struct stream {
-  struct source_of_link {
+  struct link_source {
     const f32 *start;
     isize at_mask, phase_mask;
     float low, high;
   } sources[MAX_LINKS];
-  f32 *out;
-  float *sums;
+  float *out, *sums;
   isize period;
 };
 
@@ -44,7 +43,7 @@ INLINE void run_links(const struct chain_parameters *p, const struct stream *s, 
     }                                                                           \
     break
   vf32 v[CHAIN_VECTORS];
-  const struct source_of_link *source = s->sources;
+  const struct link_source *source = s->sources;
   const f32 *from = source->start + (at & source->at_mask) + (phase & source->phase_mask);
   EACH_VECTOR_OF_BLOCK v[j] = load_first(from + j * LANES, n);
   for (isize i = 1; i < p->count; i++) {
@@ -62,8 +61,7 @@ INLINE void run_links(const struct chain_parameters *p, const struct stream *s, 
       LINK(MASKED, only(between(b, source->low, source->high), a));
     }
   }
-  f32 *out = s->out;
-  float *sums = s->sums;
+  float *out = s->out, *sums = s->sums;
   if (out) EACH_VECTOR_OF_BLOCK store_first(out + at + j * LANES, v[j], n);
   if (sums) {
     EACH_VECTOR_OF_BLOCK {
@@ -83,7 +81,7 @@ NOINLINE void run_stream(const struct chain_parameters *p, const struct stream *
   for (; at < end; at += LANES, phase += LANES) run_links(p, s, at, phase, 1, lesser(LANES, end - at));
 }
 
-/* Both may write a vector beyond what they are asked for. */
+/* These two may write up to a vector beyond `length`. */
 NOINLINE void repeat_row(float *to, isize length, const f32 *row, isize width) {
   for (isize at = 0; at < length; at += width) {
     FOR_VECTORS(c, n, 0, lesser(width, length - at), store(to + at + c, load_first(row + c, n)));
@@ -94,7 +92,7 @@ NOINLINE void repeat_number(float *to, isize length, float number) {
   for (isize at = 0; at < length; at += LANES) store(to + at, splat(number));
 }
 
-NOINLINE void fold_sums(f32 *to, const float *sums, isize length, isize width) {
+NOINLINE void fold_sums(float *to, const float *sums, isize length, isize width) {
   FOR_VECTORS(c, n, 0, width, {
     vf32 total = splat(0);
     for (isize at = c; at < length; at += width) total += load(sums + at);
@@ -105,7 +103,7 @@ NOINLINE void fold_sums(f32 *to, const float *sums, isize length, isize width) {
 static void chain_kernel(const struct call *call) {
   const struct chain_parameters *p = call->parameters;
   _Alignas(64) float copies[MAX_LINKS + 1][CHAIN_STRIP + CHAIN_BLOCK + 2 * CACHE_LINE];
-  f32 *sums = call->tensors[CHAIN_SUMS];
+  float *sums = call->tensors[CHAIN_SUMS];
   struct stream s = {.out = call->tensors[CHAIN_OUT], .sums = sums ? copies[MAX_LINKS] : NULL};
   isize strips = divide_up(p->columns, CHAIN_STRIP);
   struct range own = share(call, p->outer * p->bands * strips, 1);
@@ -119,8 +117,8 @@ static void chain_kernel(const struct call *call) {
     for (isize i = 0; i < p->count; i++) {
       const struct link *link = &p->links[i];
       const f32 *operand = call->tensors[CHAIN_OPERANDS + i];
-      struct source_of_link *source = &s.sources[i];
-      *source = (struct source_of_link){copies[i], 0, 0, (float)link->low, (float)link->high};
+      struct link_source *source = &s.sources[i];
+      *source = (struct link_source){copies[i], 0, 0, (float)link->low, (float)link->high};
       if (link->spread == EVERY_ELEMENT) {
         source->start = operand, source->at_mask = -1;
       } else if (link->spread == EVERY_COLUMN) {
