@@ -24,11 +24,16 @@ CACHE_LINE = 16
 BANDS, BLOCK_DEPTHS = (6, 12, 24, 54), (16, 32, 64)
 # In floats: the most that a thread's planes may take, unless the filter is larger, and on a small device.
 MAX_PART_SIZE, SMALL_SCRATCH = 196608, 49152
+# A filter that is not packed, and whose rows are this long, is read along them: down a panel, each tap would be in
+# another page. A span has about so many floats in each plane.
+LONG_ROW, SPAN_SIZE = 256, 2048
 # Cycles to take a vector of a tile or of a filter to its planes, and back.
 TILE_CYCLES, FILTER_CYCLES = (160, 230), (90, 150)
+RAGGED_CYCLES = 120  # More, for a vector that the channels do not fill.
 # Starting and ending a tile of products costs as much as this many steps of its depth.
 TILE_STEPS = 5
-DIRECT_EFFICIENCY = 0.9
+# The share of the peak that a GEMM reaches with one vector of columns, and with more.
+DIRECT_EFFICIENCY = (0.6, 0.9)
 # What the largest planes cost by crowding the cache.
 SIZE_PENALTY = 0.1
 # With fewer, the transforms work on mostly empty vectors.
@@ -76,11 +81,12 @@ class Problem(NamedTuple):
 
 class Winograd(NamedTuple):
     problem: Problem
-    band: int
+    band: int  # The tiles that go through the planes at once.
     block_depth: int
-    width: int
+    width: int  # Of a panel.
+    span: int  # The panels that take each block of the depth in turn.
     keeps: bool  # Whether the whole filter's planes stay from one band to the next.
-    tile_parts: int
+    tile_parts: int  # Each thread takes a part of the tiles, and a part of the columns.
     column_parts: int
 
     @property
@@ -99,7 +105,7 @@ class Winograd(NamedTuple):
     def part_size(self) -> int:
         (deep, panel, taps), blocks = self.planes, ceil_div(self.problem.depth, self.block_depth)
         kept = blocks * self.own_columns // self.width if self.keeps else 1
-        return PLANES * (blocks * deep + panel + kept * taps)
+        return PLANES * (blocks * deep + self.span * panel + kept * taps)
 
     @property
     def partials(self) -> range:
@@ -113,13 +119,14 @@ class Winograd(NamedTuple):
 
     def cycles(self, lanes: int) -> float:
         """Estimates the time of the busiest thread, at two multiply-adds of a vector each cycle."""
-        problem, backward = self.problem, self.problem.is_filter_gradient
+        problem, is_gradient = self.problem, self.problem.is_filter_gradient
         tiles = ceil_div(prod(problem.grid), self.tile_parts)
         bands, vectors = ceil_div(tiles, self.band), ceil_div(min(self.own_columns, problem.columns), lanes)
-        steps = self.band if backward else min(self.block_depth, problem.depth)
+        steps = self.band if is_gradient else min(self.block_depth, problem.depth)
         products = PLANES * (tiles + (bands if self.keeps else 0) + tiles % 2) / 2 * (1 + TILE_STEPS / steps)
-        taps = FILTER_CYCLES[backward] * (1 if self.keeps else bands) + 9 * len(self.partials)
-        images = TILE_CYCLES[0] * ceil_div(problem.depth, lanes) + TILE_CYCLES[not backward] * vectors
+        taps = FILTER_CYCLES[is_gradient] * (1 if self.keeps else bands) + 9 * len(self.partials)
+        images = TILE_CYCLES[0] * ceil_div(problem.depth, lanes) + TILE_CYCLES[not is_gradient] * vectors
+        images += RAGGED_CYCLES * sum(channels % lanes > 0 for channels in (problem.depth, problem.columns))
         return (products + taps) * problem.depth * vectors + tiles * images
 
     def commands(self, site: Site) -> Iterator[Command]:
@@ -150,6 +157,7 @@ class Winograd(NamedTuple):
 
 def _plans(problem: Problem, isa: Isa, threads: int) -> Iterator[Winograd]:
     tiles, width = prod(problem.grid), panel_width(problem.columns, isa)
+    is_wide = problem.columns >= LONG_ROW and not isinstance(problem.op, Conv2D)
     for sharing in range(1, min(threads, ceil_div(problem.columns, width)) + 1):
         tile_parts = min(threads // sharing, tiles)
         own = ceil_div(tiles, tile_parts)
@@ -157,8 +165,11 @@ def _plans(problem: Problem, isa: Isa, threads: int) -> Iterator[Winograd]:
             blocks = ceil_div(problem.depth, depth)
             depth = round_up(ceil_div(problem.depth, blocks), isa.lanes)
             band = min(round_up(ceil_div(own, ceil_div(own, band)), TILE_ROWS), own)
+            span = (
+                min(ceil_div(problem.columns, width * sharing), SPAN_SIZE // (band * width)) if is_wide else 1
+            )
             for keeps in {False, band < own}:
-                yield Winograd(problem, band, depth, width, keeps, tile_parts, sharing)
+                yield Winograd(problem, band, depth, width, max(span, 1), keeps, tile_parts, sharing)
 
 
 @lru_cache(256)
@@ -180,10 +191,9 @@ def plan(
         return each.part_size <= max(MAX_PART_SIZE, 2 * problem.filter_size)
 
     def cost(each: Winograd) -> float:
-        return each.cycles(isa.lanes) * (1 + SIZE_PENALTY * min(each.part_size / MAX_PART_SIZE, 1))
+        return each.cycles(isa.lanes) * (1 + SIZE_PENALTY * min(each.part_size / isa.l2_size, 1))
 
     best = min(filter(fits, _plans(problem, isa, threads)), key=cost, default=None)
-    products = (
-        prod(problem.tiled[:3]) * problem.size**2 * problem.depth * ceil_div(problem.columns, isa.lanes)
-    )
-    return best if best and cost(best) < products / 2 / threads / DIRECT_EFFICIENCY else None
+    vectors = ceil_div(problem.columns, isa.lanes)
+    products = prod(problem.tiled[:3]) * problem.size**2 * problem.depth * vectors
+    return best if best and cost(best) < products / 2 / threads / DIRECT_EFFICIENCY[vectors > 1] else None

@@ -24,7 +24,8 @@ def any_plan(monkeypatch):
 
     monkeypatch.setattr(winograd, "_plans", one_plan)
     monkeypatch.setattr(winograd, "plan", winograd.plan.__wrapped__)
-    monkeypatch.setattr(winograd, "DIRECT_EFFICIENCY", 1e-9)
+    monkeypatch.setattr(winograd, "DIRECT_EFFICIENCY", (1e-9, 1e-9))
+    monkeypatch.setattr(winograd, "LONG_ROW", 50)
     monkeypatch.setattr(program, "SHARED_WORK", 64)
 
 

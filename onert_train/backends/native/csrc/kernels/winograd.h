@@ -2,15 +2,16 @@
  * the transforms and the products, in planes of its own:
  *
  *   deep [tile, depth]     the first image, in blocks of the depth
- *   panel [tile, column]   the second image, a panel of columns at a time
+ *   panel [tile, column]   the second image, a span of panels of columns at a time
  *   taps [depth, column]   the filter, a block of a panel at a time, or all of it if it is kept between bands
  *
  * A convolution is panel = deep taps, and the gradient of its filter is taps = transposed(deep) panel. */
 #pragma once
 #include "post_ops.h"
+#include "winograd_products.h"
 #include "winograd_tiles.h"
 
-enum { PRODUCT_ROWS = 6, ROWS_AHEAD = 4 };
+enum { ROWS_AHEAD = 4, PANELS_AHEAD = 2 }; /* Of the filter, when it is fetched. */
 
 struct tiled_image {
   int64_t height, width, image_step, row_step, pixel_step;
@@ -22,9 +23,9 @@ struct winograd_parameters {
   struct tiled_image first, second;
   int64_t size, down, across, tiles; /* The filter's side; the tiles in an image, and in all. */
   int64_t depth, columns;
-  int64_t depth_step, tap_step, panel_step; /* In the filter. */
-  int64_t band, block_depth, width, keeps, tile_parts, column_parts;
-  int64_t deep_plane, panel_plane, taps_plane, part_size; /* In floats. */
+  int64_t depth_step, tap_step, panel_step;                                /* In the filter. */
+  int64_t band, block_depth, width, span, keeps, tile_parts, column_parts; /* As in winograd.py. */
+  int64_t deep_plane, panel_plane, taps_plane, part_size;                  /* In floats. */
 };
 
 /* One part's view of the pass, at a band and a panel. */
@@ -33,6 +34,7 @@ struct winograd {
   float *deep, *panel, *taps;
   struct range own_tiles, own_columns;
   isize tile, tiles, column, columns;
+  struct lookahead ahead[4];
 };
 
 struct tile_cursor {
@@ -52,7 +54,8 @@ struct corner {
 INLINE struct corner next_tile(const struct winograd_parameters *p, const struct tiled_image *image,
                                struct tile_cursor *cursor) {
   isize side = POINTS + 1 - p->size;
-  struct corner corner = {cursor->image * image->image_step, image->top + cursor->y * side, image->left + cursor->x * side};
+  struct corner corner = {cursor->image * image->image_step, image->top + cursor->y * side,
+                          image->left + cursor->x * side};
   if (++cursor->x == p->across) {
     cursor->x = 0;
     if (++cursor->y == p->down) cursor->y = 0, cursor->image++;
@@ -61,20 +64,23 @@ INLINE struct corner next_tile(const struct winograd_parameters *p, const struct
 }
 
 /* Copies the last, partial vector of each pixel, which spares a second form of each transform. */
-NOINLINE void gather_tile(float *to, const f32 *row, isize row_step, isize rows, const isize *columns, isize size, isize n) {
+NOINLINE void gather_tile(float *to, const f32 *row, isize row_step, isize rows, const isize *columns,
+                          isize size, isize n) {
   for (isize i = 0; i < rows; i++) {
-    for (isize j = 0; j < size; j++) store(to + (i * POINTS + j) * LANES, load_first(row + i * row_step + columns[j], n));
+    for (isize j = 0; j < size; j++)
+      store(to + (i * POINTS + j) * LANES, load_first(row + i * row_step + columns[j], n));
   }
 }
 
-INLINE void channels_to_planes(float *to, isize plane, const f32 *row, struct tile_pixels tile, isize channels,
-                               const int size) {
+INLINE void channels_to_planes(float *to, isize plane, const f32 *row, struct tile_pixels tile,
+                               isize channels, const int size) {
   _Alignas(64) float gathered[PLANES * LANES];
   for (isize c = 0; c < channels; c += LANES, row += LANES) {
     if (__builtin_expect(channels - c < LANES, 0)) {
       isize columns[POINTS];
       UNROLL for (int j = 0; j < size; j++) columns[j] = tile.columns[j], tile.columns[j] = j * LANES;
-      gather_tile(gathered, row, tile.row_step, lesser(tile.end_row, size) - tile.first_row, columns, size, channels - c);
+      gather_tile(gathered, row, tile.row_step, lesser(tile.end_row, size) - tile.first_row, columns, size,
+                  channels - c);
       row = gathered, tile.row_step = POINTS * LANES;
     }
     to_planes(to + c, plane, row, &tile, size);
@@ -87,13 +93,15 @@ INLINE void tiles_to_planes(const struct winograd *s, float *to, isize plane, is
   for (isize i = 0; i < s->tiles; i++) {
     const struct corner corner = next_tile(s->p, layout, &cursor);
     struct tile_pixels tile;
-    tile.first_row = greater(-corner.y, 0), tile.end_row = layout->height - corner.y, tile.row_step = layout->row_step;
+    tile.first_row = greater(-corner.y, 0), tile.end_row = layout->height - corner.y,
+    tile.row_step = layout->row_step;
     UNROLL for (int j = 0; j < size; j++) {
       bool inside = (size_t)(corner.x + j) < (size_t)layout->width;
       tile.columns[j] = inside ? (corner.x + j) * layout->pixel_step : 0;
       tile.masks[j] = (vi32){0} - (int)inside;
     }
-    const f32 *row = image + corner.image_at + lesser(greater(corner.y, 0), layout->height - 1) * layout->row_step;
+    const f32 *row =
+        image + corner.image_at + lesser(greater(corner.y, 0), layout->height - 1) * layout->row_step;
     channels_to_planes(to + i * pitch, plane, row, tile, channels, size);
   }
 }
@@ -109,6 +117,11 @@ NOINLINE void transform_band(const struct winograd *s, float *to, isize plane, i
 
 INLINE float *deep_block(const struct winograd *s, isize k) {
   return s->deep + k / s->p->block_depth * PLANES * s->p->deep_plane;
+}
+
+INLINE float *panel_of(const struct winograd *s) {
+  return s->panel +
+         (s->column - s->own_columns.first) / s->p->width % s->p->span * PLANES * s->p->panel_plane;
 }
 
 INLINE float *taps_block(const struct winograd *s, isize k) {
@@ -129,7 +142,10 @@ static void transform_deep(const struct winograd *s, const f32 *image, isize siz
 /* A large filter comes from memory, in pieces too small for the hardware to foresee. */
 INLINE void prefetch_taps(const struct winograd *s, const f32 *w, const int size) {
   for (isize c = 0; c < s->columns; c += CACHE_LINE) {
-    uintptr_t tap = (uintptr_t)w + (uintptr_t)(ROWS_AHEAD * s->p->depth_step + c) * sizeof *w;
+    uintptr_t tap =
+        (uintptr_t)w +
+        (uintptr_t)((s->p->span > 1 ? PANELS_AHEAD * s->p->width : ROWS_AHEAD * s->p->depth_step) + c) *
+            sizeof *w;
     UNROLL for (int i = 0; i < size * size; i++) {
       __builtin_prefetch((void *)tap);
       ADVANCE(tap, (uintptr_t)s->p->tap_step * sizeof *w);
@@ -157,67 +173,8 @@ NOINLINE void transform_filter(const struct winograd *s, const f32 *w, isize k, 
   }
 }
 
-/* out = a b, or out += a b, in each plane. The rows of b and of out are `pitch` apart. */
-struct products {
-  float *out;
-  const f32 *a, *b;
-  isize out_plane, a_plane, b_plane;
-  isize rows, depth, a_row_step, a_depth_step, pitch;
-  bool adds;
-};
-
-INLINE void product_tile(const struct products *m, float *out, const f32 *a, const f32 *b, const int rows,
-                         const int vectors) {
-  const isize row_step = m->a_row_step, depth_step = m->a_depth_step, pitch = m->pitch;
-  vf32 sums[PRODUCT_ROWS][TILE_VECTORS];
-  UNROLL for (int i = 0; i < rows; i++) UNROLL for (int j = 0; j < vectors; j++) sums[i][j] = splat(0);
-  const f32 *end = b + m->depth * pitch;
-  do {
-    vf32 row[TILE_VECTORS];
-    UNROLL for (int j = 0; j < vectors; j++) row[j] = load(b + j * LANES);
-    UNROLL for (int i = 0; i < rows; i++) UNROLL for (int j = 0; j < vectors; j++) {
-      sums[i][j] += a[i * row_step] * row[j];
-    }
-    a += depth_step, b += pitch;
-  } while (b != end);
-  const bool adds = m->adds;
-  UNROLL for (int i = 0; i < rows; i++) {
-    UNROLL for (int j = 0; j < vectors; j++) {
-      store(out + j * LANES, adds ? load(out + j * LANES) + sums[i][j] : sums[i][j]);
-    }
-    ADVANCE(out, pitch);
-  }
-}
-
-/* Rows go in pairs, and the planes have room for the spare one. */
-INLINE void product_tiles(const struct products *m, const int vectors) {
-  for (isize plane = 0; plane < PLANES; plane++) {
-    float *out = m->out + plane * m->out_plane;
-    const f32 *a = m->a + plane * m->a_plane, *b = m->b + plane * m->b_plane;
-    isize left = m->rows + m->rows % 2;
-    for (; (PRODUCT_ROWS + 1) * vectors < REGISTERS && left >= PRODUCT_ROWS && left != 8; left -= PRODUCT_ROWS) {
-      product_tile(m, out, a, b, PRODUCT_ROWS, vectors);
-      out += PRODUCT_ROWS * m->pitch, a += PRODUCT_ROWS * m->a_row_step;
-    }
-    for (; left >= 4; left -= 4) {
-      product_tile(m, out, a, b, 4, vectors);
-      out += 4 * m->pitch, a += 4 * m->a_row_step;
-    }
-    if (left) product_tile(m, out, a, b, 2, vectors);
-  }
-}
-
-NOINLINE void multiply_planes(struct products m, isize columns) {
-  switch (divide_up(columns, LANES)) {
-    case 1: product_tiles(&m, 1); break;
-    case 2: product_tiles(&m, 2); break;
-    case 3: product_tiles(&m, 3); break;
-    default: product_tiles(&m, TILE_VECTORS);
-  }
-}
-
-/* Zeroes the pixels whose channels are all within rounding of zero, as where a window holds only zeros: a ReLU
- * would pass a gradient there. Returns whether there were any. */
+/* Zeroes the pixels whose channels are all within rounding of zero, as where a window holds only zeros: a
+ * ReLU would pass a gradient there. Returns whether there were any. */
 INLINE bool silence(vf32 *pixels, vf32 noise, const int count) {
   vi32 bits = {0};
   UNROLL for (int i = 0; i < count; i++) bits |= (pixels[i] * pixels[i] <= noise) & 1 << i;
@@ -236,21 +193,26 @@ INLINE void planes_to_image(const struct winograd *s, const struct post_ops *giv
   struct tile_cursor cursor = first_tile(s);
   for (isize t = 0; t < s->tiles; t++) {
     const struct corner corner = next_tile(p, &p->second, &cursor);
-    const isize rows = lesser(side, p->second.height - corner.y), columns = lesser(side, p->second.width - corner.x);
+    const isize rows = lesser(side, p->second.height - corner.y),
+                columns = lesser(side, p->second.width - corner.x);
     bool may_be_quiet = true;
     for (isize c = 0; c < s->columns; c += LANES) {
-      const f32 *from = s->panel + t * p->width + c;
+      const f32 *from = panel_of(s) + t * p->width + c;
       vf32 pixels[4 * 4];
       from_planes(pixels, from, p->panel_plane, side);
       if (may_be_quiet) may_be_quiet = silence(pixels, squared_noise(from, p->panel_plane), side * side);
       isize channel = s->column + c, n = s->columns - c;
       isize at = corner.image_at + corner.y * row_step + corner.x * pixel_step + channel;
-      for (isize i = 0; i < rows; i++, at += row_step) {
-        if (columns == side && n >= LANES) {
-          store_pixels_with_post_ops(&f, pixels + i * side, at, pixel_step, channel, side);
-          continue;
+      if (columns == side && n >= LANES) {
+        UNROLL for (int i = 0; i < side; i++, at += row_step) {
+          if (i < rows) store_pixels_with_post_ops(&f, pixels + i * side, at, pixel_step, channel, side);
         }
-        for (isize j = 0; j < columns; j++) store_with_post_ops(&f, pixels[i * side + j], at + j * pixel_step, channel, n);
+        continue;
+      }
+      for (isize i = 0; i < rows; i++, at += row_step) {
+        for (isize j = 0; j < columns; j++) {
+          store_with_post_ops(&f, pixels[i * side + j], at + j * pixel_step, channel, n);
+        }
       }
     }
   }
@@ -283,7 +245,9 @@ INLINE void planes_to_filter(const struct winograd *s, float *dw, isize k, isize
       isize n = s->columns - c;
       if (n >= LANES) {
         UNROLL for (int tap = 0; tap < size * size; tap++) {
- store(to, adds ? load(to) + taps[tap] : taps[tap]); ADVANCE(to, tap_step); }
+          store(to, adds ? load(to) + taps[tap] : taps[tap]);
+          ADVANCE(to, tap_step);
+        }
       } else {
         vf32 last[5 * 5];
         UNROLL for (int tap = 0; tap < size * size; tap++) last[tap] = taps[tap];
@@ -307,9 +271,11 @@ static struct winograd start_part(const struct call *call, isize part) {
   const struct winograd_parameters *p = call->parameters;
   struct winograd s = {.p = p, .deep = call->tensors[0] + part * p->part_size};
   s.panel = deep_block(&s, p->depth + p->block_depth - 1);
-  s.taps = s.panel + PLANES * p->panel_plane;
-  s.own_tiles = share(&(struct call){.thread = part / p->column_parts, .threads = p->tile_parts}, p->tiles, 1);
-  s.own_columns = share(&(struct call){.thread = part % p->column_parts, .threads = p->column_parts}, p->columns, p->width);
+  s.taps = s.panel + p->span * PLANES * p->panel_plane;
+  s.own_tiles =
+      share(&(struct call){.thread = part / p->column_parts, .threads = p->tile_parts}, p->tiles, 1);
+  s.own_columns = share(&(struct call){.thread = part % p->column_parts, .threads = p->column_parts},
+                        p->columns, p->width);
   return s;
 }
 
@@ -320,12 +286,38 @@ static struct call without_scratch(const struct call *call) {
   return rest;
 }
 
-#define EACH_BAND(s)                                                                                  \
+#define EACH_BAND(s)                                                                            \
   for (s.tile = s.own_tiles.first; (s.tiles = lesser(s.p->band, s.own_tiles.end - s.tile)) > 0; \
        s.tile += s.tiles)
-#define EACH_PANEL(s)                                                                                        \
-  for (s.column = s.own_columns.first; (s.columns = lesser(s.p->width, s.own_columns.end - s.column)) > 0; \
-       s.column += s.columns)
+/* Has the band's products, in tiles of this depth, fetch the next band of the first image and of up to three
+ * like the second. Tiles overlap, so their share of an image is taken a row of them further on. */
+static void plan_fetches(struct winograd *s, const f32 *const images[4], isize depth) {
+  const struct winograd_parameters *p = s->p;
+  isize first = s->tile + s->tiles + p->across, end = lesser(first + p->band, s->own_tiles.end);
+  isize count = 0, floats = 0, per_image = p->down * p->across;
+  struct runs runs[4];
+  for (int i = 0; i < 4 && first < end; i++) {
+    int64_t step = i ? p->second.image_step : p->first.image_step;
+    if (!images[i]) continue;
+    runs[count] = (struct runs){images[i] + first * step / per_image, 1,
+                                (isize)((end - first) * step / per_image) + 1, 0};
+    floats += runs[count++].length;
+  }
+  isize steps = PLANES * s->tiles / PRODUCT_ROWS * p->depth *
+                divide_up(s->own_columns.end - s->own_columns.first, p->width);
+  s->ahead[0].left = 0;
+  for (isize i = 0; i < count; i++) {
+    s->ahead[i] = fetching(runs[i], depth, divide_up(floats * (isize)sizeof(float), steps));
+    if (i) s->ahead[i - 1].then = &s->ahead[i];
+  }
+}
+
+#define EACH_SPAN(s)                           \
+  for (isize first = s.own_columns.first, end; \
+       (end = lesser(first + s.p->span * s.p->width, s.own_columns.end)) > first; first = end)
+#define EACH_PANEL(s) \
+  for (s.column = first; (s.columns = lesser(s.p->width, end - s.column)) > 0; s.column += s.columns)
+#define EACH_BLOCK(p) for (isize k = 0, depth; (depth = lesser(p->block_depth, p->depth - k)) > 0; k += depth)
 
 static void winograd_kernel(const struct call *call) {
   const struct winograd_parameters *p = call->parameters;
@@ -335,13 +327,19 @@ static void winograd_kernel(const struct call *call) {
     struct winograd s = start_part(call, part);
     EACH_BAND(s) {
       transform_deep(&s, rest.tensors[A], POINTS);
-      EACH_PANEL(s) {
-        for (isize k = 0; k < p->depth; k += p->block_depth) {
-          isize depth = lesser(p->block_depth, p->depth - k);
-          if (!p->keeps || s.tile == s.own_tiles.first) transform_filter(&s, rest.tensors[B], k, depth);
-          multiply_planes((struct products){s.panel, deep_block(&s, k), taps_block(&s, k), p->panel_plane, p->deep_plane, p->taps_plane, s.tiles, depth, p->block_depth, 1, p->width, k > 0}, s.columns);
-        }
-        write_band(&s, &f);
+      plan_fetches(&s, (const f32 *[]){rest.tensors[A], f.out, f.mask, f.addend}, p->block_depth);
+      EACH_SPAN(s) {
+        EACH_BLOCK(p)
+          EACH_PANEL(s) {
+            if (!p->keeps || s.tile == s.own_tiles.first) transform_filter(&s, rest.tensors[B], k, depth);
+            const struct products m = {panel_of(&s),      deep_block(&s, k), taps_block(&s, k),
+                                       p->panel_plane,    p->deep_plane,     p->taps_plane,
+                                       .rows = s.tiles,   .depth = depth,    .a_row_step = p->block_depth,
+                                       .a_depth_step = 1, .pitch = p->width, .adds = k > 0,
+                                       .next = s.ahead};
+            multiply_planes(m, s.columns);
+          }
+        EACH_PANEL(s) write_band(&s, &f);
       }
     }
   }
@@ -351,23 +349,41 @@ static void winograd_kernel(const struct call *call) {
 static void winograd_filter_gradient_kernel(const struct call *call) {
   const struct winograd_parameters *p = call->parameters;
   const struct call rest = without_scratch(call);
+  const f32 *dy = rest.tensors[A], *x = rest.tensors[B];
   const isize parts = p->tile_parts * p->column_parts;
   for (isize part = call->thread; part < parts; part += call->threads) {
     struct winograd s = start_part(call, part);
     isize copy = part / p->column_parts;
-    float *dw = copy ? call->tensors[0] + parts * p->part_size + (copy - 1) * p->depth * p->depth_step : rest.tensors[OUT];
+    float *dw = copy ? call->tensors[0] + parts * p->part_size + (copy - 1) * p->depth * p->depth_step
+                     : rest.tensors[OUT];
     bool accumulates = !copy && post_ops_of(&rest).addend;
     EACH_BAND(s) {
       bool is_later = s.tile > s.own_tiles.first, is_last = s.tile + s.tiles == s.own_tiles.end;
-      transform_deep(&s, rest.tensors[A], POINTS + 1 - p->size);
-      EACH_PANEL(s) {
-        transform_band(&s, s.panel, p->panel_plane, p->width, rest.tensors[B] + s.column, &p->second, s.columns, POINTS);
-        for (isize k = 0; k < p->depth; k += p->block_depth) {
-          isize depth = lesser(p->block_depth, p->depth - k);
-          multiply_planes((struct products){taps_block(&s, k), deep_block(&s, k), s.panel, p->taps_plane, p->deep_plane, p->panel_plane, depth, s.tiles, 1, p->block_depth, p->width, p->keeps && is_later}, s.columns);
-          if (!p->keeps || is_last) write_filter(&s, dw, k, depth, accumulates || (is_later && !p->keeps));
+      transform_deep(&s, dy, POINTS + 1 - p->size);
+      plan_fetches(&s, (const f32 *[]){dy, x, NULL, NULL}, s.tiles);
+      EACH_SPAN(s) {
+        EACH_PANEL(s) {
+          transform_band(&s, panel_of(&s), p->panel_plane, p->width, x + s.column, &p->second, s.columns,
+                         POINTS);
         }
+        EACH_BLOCK(p)
+          EACH_PANEL(s) {
+            const struct products m = {taps_block(&s, k), deep_block(&s, k),
+                                       panel_of(&s),      p->taps_plane,
+                                       p->deep_plane,     p->panel_plane,
+                                       .rows = depth,     .depth = s.tiles,
+                                       .a_row_step = 1,   .a_depth_step = p->block_depth,
+                                       .pitch = p->width, .adds = p->keeps && is_later,
+                                       .next = s.ahead};
+            multiply_planes(m, s.columns);
+            if (!p->keeps || is_last) write_filter(&s, dw, k, depth, accumulates || (is_later && !p->keeps));
+          }
       }
     }
   }
 }
+
+#undef EACH_BAND
+#undef EACH_SPAN
+#undef EACH_PANEL
+#undef EACH_BLOCK

@@ -12,7 +12,8 @@ enum { POINTS = 6, PLANES = POINTS * POINTS };
 #define NEAR (1 / FAR)
 #define POWER(x, n) (float)((n) == 2 ? (x) * (x) : (n) == 3 ? (x) * (x) * (x) : (x) * (x) * (x) * (x))
 
-/* Without this, the compiler works out all the addresses of an unrolled loop ahead, and keeps them on the stack. */
+/* Without this, the compiler works out all the addresses of an unrolled loop ahead, and keeps them on the
+ * stack. */
 #define ADVANCE(pointer, step) __asm__("" : "=r"(pointer) : "0"((pointer) + (step)))
 
 /* The pixels of a tile. Those of its columns that are outside the image repeat one inside, and are masked. */
@@ -38,7 +39,8 @@ INLINE void weigh_pair(vf32 *out, const vf32 *d, const double x, const double ot
   out[1] = even - odd * (float)(scale * x);
 }
 
-/* Evaluates fewer than six coefficients at the points. Six pixels are weighed by Lagrange's polynomials instead. */
+/* Evaluates fewer than six coefficients at the points. Six pixels are weighed by Lagrange's polynomials
+ * instead. */
 INLINE void to_points(vf32 out[POINTS], const vf32 *in, const int size) {
   if (size == POINTS) {
     const float squares = (float)(NEAR * NEAR + FAR * FAR);
@@ -68,8 +70,10 @@ INLINE void from_points(vf32 *out, const vf32 in[POINTS], const int size) {
   }
 }
 
-/* Transforms a vector of each of `size` x `size` pixels into one in each plane. `row` is the first in the image. */
-INLINE void to_planes(float *to, isize plane, const f32 *row, const struct tile_pixels *tile, const int size) {
+/* Transforms a vector of each of `size` x `size` pixels into one in each plane. `row` is the first in the
+ * image. */
+INLINE void to_planes(float *to, isize plane, const f32 *row, const struct tile_pixels *tile,
+                      const int size) {
   vf32 half[POINTS][POINTS];
   UNROLL for (int i = 0; i < size; i++) {
     if (__builtin_expect(i < tile->first_row || i >= tile->end_row, 0)) {
