@@ -36,7 +36,7 @@ TILE_STEPS = 5
 DIRECT_EFFICIENCY = (0.6, 0.9)
 # What the largest planes cost by crowding the cache.
 SIZE_PENALTY = 0.1
-# With fewer, the transforms work on mostly empty vectors.
+# With fewer, a GEMM fills its vectors and the transforms do not.
 MIN_CHANNELS = 8
 
 
@@ -182,7 +182,8 @@ def plan(
     if (op.groups, window.stride, window.dilation) != (1, (1, 1), (1, 1)) or window.size not in SIZES:
         return None
     problem = Problem(op, *(inputs[::-1] if isinstance(op, Conv2DFilterGradient) else (inputs[0], output)))
-    if min(problem.depth, problem.columns) < MIN_CHANNELS or not prod(problem.first) * prod(problem.second):
+    channels = min(problem.depth, problem.columns) if problem.is_filter_gradient else problem.depth
+    if channels < MIN_CHANNELS or not prod(problem.first) * prod(problem.second):
         return None
 
     def fits(each: Winograd) -> bool:

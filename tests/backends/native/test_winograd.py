@@ -38,7 +38,7 @@ def test_three_passes(seed):
     size = case.pick(3, 3, 5)
     padding = tuple((case.integer(0, size - 1), case.integer(0, size - 1)) for _ in "yx")
     image = [max(size - sum(sides), 1) + case.integer(0, 16) for sides in padding]
-    inputs, outputs = (case.pick(8, 13, 16, 24, 35, 72) for _ in "io")
+    inputs, outputs = (case.pick(1, 8, 13, 16, 24, 35, 72) for _ in "io")
     x, w = case.normal(case.integer(1, 2), *image, inputs), case.normal(outputs, size, size, inputs)
     case.check(*three_passes(case, Conv2D(Window((size, size))._replace(padding=padding), 1), x, w))
 
