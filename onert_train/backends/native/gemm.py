@@ -38,10 +38,14 @@ MANY_ROWS = 48
 ROWS_FOR_LATE_PACKING = 256
 # In a shallower block, reading and writing the output shows.
 MIN_BLOCK_DEPTH = 64
-# With fewer rows than TALL, a deeper panel of b is not fetched in time.
-TALL, SHALLOW_DEPTH = 160, 128
+# A deeper panel, read where it lies, leaves the L1 cache between two tiles.
+SHALLOW_DEPTH = 128
+# With so many rows, staging b always pays.
+TALL = 160
 # A way of the L1 cache is a page, so rows that are so many floats apart fall into the same set.
 WAY_SIZE = 1024
+# In a shorter dot product, adding up the lanes costs more than a transpose.
+MIN_DOT_VECTORS = 8
 MULTIPLY_ADDS_PER_MOVE = 8
 
 
@@ -171,11 +175,13 @@ def _blocking(
     width = panel_width(_count(columns) if site.packed else breadth, isa)
     if not site.packed and breadth >= 2 * widest:
         width = widest
-    deepest = min(MAX_BLOCK_DEPTH // stack, min(PANEL_SIZE // stack, isa.l1_size * 3 // 4) // width)
+    # Staging a deeper panel than the L1 cache holds still pays, as it saves passes over the output.
+    panel_size = min(PANEL_SIZE // stack, isa.l1_size * (3 if site.packed else 5) // 4)
+    deepest = min(MAX_BLOCK_DEPTH // stack, panel_size // width)
     b_is_rows = merged((size, 0, 0, b) for size, _, _, b in columns) == [(_count(columns), 0, 0, 1)]
     fetches = NEXT_A | NEXT_OUT if length < MIN_BLOCK_DEPTH else NEXT_A
     if not site.packed and b_is_rows:
-        if height < TALL:
+        if height < 2 * MANY_ROWS:
             deepest = min(deepest, SHALLOW_DEPTH)
         if a_step > 1 and length > MIN_BLOCK_DEPTH and height * breadth <= isa.l2_size // 3:
             # As in the gradient of a small weight, which stays while both factors stream past.
@@ -258,7 +264,16 @@ def matmul_scratch(graph: Graph, operation: Operation, threads: int) -> int:
 
 @lowers(MatMul)
 def multiply(op: MatMul, site: Site) -> Iterator[Command]:
-    return multiply_strided(StridedMatMul(op, None, None, None), site)
+    (columns, depth), isa = site.shapes[1][-2:], site.isa
+    rows = prod(site.out_shape[:-1])
+    is_layer = op.transpose_b and not op.transpose_a and len(site.shapes[1]) == 2 and not site.packed
+    if is_layer and 0 < rows < MANY_ROWS and depth >= MIN_DOT_VECTORS * isa.lanes:
+        block_depth = round_up(_even(depth, isa.l1_size // 8), CACHE_LINE)
+        parameters = site.post_ops + integers(rows, columns, depth, block_depth)
+        work = rows * columns * (1 + depth // MULTIPLY_ADDS_PER_MOVE)
+        yield Command("dot_products", site.with_post_ops(*site.whole_inputs()), parameters, work)
+    else:
+        yield from multiply_strided(StridedMatMul(op, None, None, None), site)
 
 
 @lowers(StridedMatMul)

@@ -35,6 +35,7 @@ PRAGMA(GCC target(TARGET))
 #include "output_layer.h"
 #include "paging.h"
 #include "pooling.h"
+#include "dot_products.h"
 #include "gemm.h"
 #include "quantization.h"
 #include "recurrent.h"
