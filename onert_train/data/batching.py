@@ -146,7 +146,7 @@ class TensorSpec:
         bounds = self.bounds
         if bounds is None and self.dtype.kind in "iu" and given.dtype != self.dtype:
             bounds = np.iinfo(self.dtype).min, np.iinfo(self.dtype).max
-        if bounds is not None and given.size and not bounds[0] <= given.min() <= given.max() <= bounds[1]:
+        if bounds is not None and given.size and not _is_within(given, *bounds):
             bad = given[~((given >= bounds[0]) & (given <= bounds[1]))]
             if (bad := bad if self.ignored is None else bad[bad != self.ignored]).size:
                 raise DataError(f"{self} must be from {bounds[0]} to {bounds[1]}, but holds {bad[0]}")
@@ -176,6 +176,11 @@ def with_names(tensor_specs: Sequence[TensorSpec], model: Model) -> list[TensorS
         return list(tensor_specs)
     names = model.preprocessing.get("columns") if tensor_specs[0].role == "input" else model.classes
     return [replace(tensor_specs[0], names=tuple(map(str, names)) if isinstance(names, list | tuple) else ())]
+
+
+def _is_within(values: Array, low: int, high: int) -> bool:
+    # `min` and `max` take ten times as long to start, which shows in a small model's step.
+    return bool(low <= values.item(values.argmin()) <= values.item(values.argmax()) <= high)
 
 
 def _is_text(data: Any) -> bool:

@@ -48,14 +48,27 @@ class Signals:
     def _handle(self, number: int, frame: Any) -> None:
         if self._depth:
             self._waiting.append((number, frame))
-        elif callable(usual := self._usual[number]):
-            usual(number, frame)
         else:
-            raise SystemExit(128 + number)
+            _deliver(self._usual[number], number, frame)
 
 
-@contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Holds back Ctrl-C until the block ends."""
-    with Signals().watching((signal.SIGINT,)) as signals, signals:
-        yield
+class uninterrupted:
+    """Holds back Ctrl-C until the block ends. Every step enters one, so it has no generator."""
+
+    def __enter__(self) -> None:
+        self._waiting: list[Any] = []
+        self._usual = signal.getsignal(signal.SIGINT) if current_thread() is main_thread() else None
+        if self._usual not in (signal.SIG_IGN, None):
+            signal.signal(signal.SIGINT, lambda number, frame: self._waiting.append(frame))
+
+    def __exit__(self, *exception: object) -> None:
+        if self._usual not in (signal.SIG_IGN, None):
+            signal.signal(signal.SIGINT, self._usual)
+        for frame in self._waiting:
+            _deliver(self._usual, signal.SIGINT, frame)
+
+
+def _deliver(usual: Any, number: int, frame: Any) -> None:
+    if not callable(usual):
+        raise SystemExit(128 + number)
+    usual(number, frame)

@@ -38,8 +38,8 @@ MANY_ROWS = 48
 ROWS_FOR_LATE_PACKING = 256
 # In a shallower block, reading and writing the output shows.
 MIN_BLOCK_DEPTH = 64
-# A deeper panel, read where it lies, leaves the L1 cache between two tiles.
-SHALLOW_DEPTH = 128
+# A block of factors that stream past, and the next one, lie in the cache together.
+STREAMED_DEPTH = 160
 # With so many rows, staging b always pays.
 TALL = 160
 # A way of the L1 cache is a page, so rows that are so many floats apart fall into the same set.
@@ -171,36 +171,43 @@ def _blocking(
     height, breadth, length = map(ceil_div, map(_count, (rows, columns, depth)), parts[1:])
     isa = site.isa
     run, _, a_step, b_step = merged(depth)[-1]
-    widest, stack = isa.tile_vectors * isa.lanes, 2 if isa.has_small_stack else 1
-    width = panel_width(_count(columns) if site.packed else breadth, isa)
-    if not site.packed and breadth >= 2 * widest:
+    b_is_rows = merged((size, 0, 0, b) for size, _, _, b in columns) == [(_count(columns), 0, 0, 1)]
+    is_short, is_large = height < 2 * MANY_ROWS + CACHE_LINE, length * breadth >= isa.l2_size // 8
+    # As in the gradient of a small weight, which stays in the cache while both factors stream past.
+    streams = b_is_rows and a_step > 1 and length > STREAMED_DEPTH and height * breadth <= isa.l2_size // 3
+    streams &= breadth <= height or height < 2 * MANY_ROWS
+    width, widest = (
+        panel_width(_count(columns) if site.packed else breadth, isa),
+        isa.tile_vectors * isa.lanes,
+    )
+    # The widest tile reads a least often. Where b or the output come from afar, whole lines matter more.
+    is_far = is_large and not streams and (is_short or length < MIN_BLOCK_DEPTH // 2)
+    if not site.packed and breadth >= 2 * widest and not (is_far and widest % CACHE_LINE):
         width = widest
     # Staging a deeper panel than the L1 cache holds still pays, as it saves passes over the output.
-    panel_size = min(PANEL_SIZE // stack, isa.l1_size * (3 if site.packed else 5) // 4)
-    deepest = min(MAX_BLOCK_DEPTH // stack, panel_size // width)
-    b_is_rows = merged((size, 0, 0, b) for size, _, _, b in columns) == [(_count(columns), 0, 0, 1)]
+    stack, panel_size = 1 + isa.has_small_stack, isa.l1_size * (3 if site.packed or is_short else 5) // 4
+    deepest = min(MAX_BLOCK_DEPTH // stack, min(PANEL_SIZE // stack, panel_size) // width)
     fetches = NEXT_A | NEXT_OUT if length < MIN_BLOCK_DEPTH else NEXT_A
-    if not site.packed and b_is_rows:
-        if height < 2 * MANY_ROWS:
-            deepest = min(deepest, SHALLOW_DEPTH)
-        if a_step > 1 and length > MIN_BLOCK_DEPTH and height * breadth <= isa.l2_size // 3:
-            # As in the gradient of a small weight, which stays while both factors stream past.
-            fetches = NEXT_A | NEXT_B
-            deepest = min(
-                deepest, SHALLOW_DEPTH, max(MIN_BLOCK_DEPTH, isa.l2_size // 3 // (height + breadth + 1))
-            )
-    is_large = length * breadth >= isa.l2_size // 8 and (breadth > height or not fetches & NEXT_B)
-    if is_large and (site.packed or (b_is_rows and breadth > 2 * width)):
+    if streams:
+        fetches = NEXT_A | NEXT_B
+        fitting = min(
+            isa.l2_size // 3 // (height + breadth + 1), _rows_in_l1(b_step, isa) // (2 if is_short else 1)
+        )
+        if run >= MIN_BLOCK_DEPTH or height > MANY_ROWS:
+            deepest = min(deepest, STREAMED_DEPTH, max(MIN_BLOCK_DEPTH, fitting))
+    elif is_large and (site.packed or (b_is_rows and breadth > 2 * width)):
         fetches = NEXT_PANEL
     block_depth = _even(length, deepest)
     if MIN_BLOCK_DEPTH <= run < length:
         # Blocks that lie within a run need no tables.
         sizes = (size for size in range(deepest, MIN_BLOCK_DEPTH - 1, -1) if run % size == 0)
         block_depth = next(sizes, block_depth)
-    is_evicted = 2 * block_depth > _rows_in_l1(b_step, isa) and height >= MANY_ROWS
+    is_evicted = 2 * block_depth > _rows_in_l1(b_step, isa) and height >= TILE_ROWS_MULTIPLE
     source = STAGED if abs(b_step) > 2 * width and (is_evicted or height >= TALL) else IN_PLACE
     source = PACKED if site.packed else source
-    kept = block_depth + (breadth if fetches & NEXT_OUT else 0)
+    kept = block_depth + (
+        breadth if fetches & NEXT_OUT or (source == IN_PLACE and length < MIN_BLOCK_DEPTH) else 0
+    )
     most = min(max(isa.l2_size // 2 // kept // TILE_ROWS_MULTIPLE, 2) * TILE_ROWS_MULTIPLE, MAX_BLOCK_ROWS)
     return Blocking(width, round_up(_even(height, most), TILE_ROWS_MULTIPLE), block_depth, source, fetches)
 

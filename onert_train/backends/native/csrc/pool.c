@@ -13,6 +13,7 @@
  * yields, which hands its core to any thread that wants it, for longer than Python takes between two steps.
  */
 enum { SPINS = 200, YIELDING_NANOSECONDS = 2000000 };
+enum { GENERATION = 1 << 24 }; /* In a barrier's count. More than there are threads. */
 
 static long long nanoseconds(void) {
   struct timespec now;
@@ -28,11 +29,14 @@ static void relax(void) {
 #endif
 }
 
-void ot_barrier_wait(struct ot_barrier *barrier, int threads) {
-  unsigned generation = atomic_load(&barrier->generation);
-  if (atomic_fetch_add(&barrier->arrived, 1) == threads - 1) {
-    atomic_store_explicit(&barrier->arrived, 0, memory_order_relaxed);
-    atomic_fetch_add(&barrier->generation, 1);
+static unsigned generation_of(struct ot_barrier *barrier) { return atomic_load(&barrier->count) / GENERATION; }
+
+/* The threads' amounts add up to a generation, so the last one opens the barrier by arriving. That is one
+ * transfer of a cache line between cores, which may take a quarter of a microsecond. */
+void ot_barrier_wait(struct ot_barrier *barrier, int thread, int threads) {
+  unsigned amount = thread ? 1 : GENERATION - (unsigned)(threads - 1);
+  unsigned before = atomic_fetch_add(&barrier->count, amount), generation = before / GENERATION;
+  if ((before + amount) % GENERATION == 0) {
     if (atomic_load(&barrier->sleepers) == 0) return;
     pthread_mutex_lock(&barrier->mutex);
     pthread_cond_broadcast(&barrier->opened);
@@ -40,16 +44,15 @@ void ot_barrier_wait(struct ot_barrier *barrier, int threads) {
     return;
   }
   for (int spin = 0; spin < SPINS; spin++) {
-    if (atomic_load(&barrier->generation) != generation) return;
+    if (generation_of(barrier) != generation) return;
     relax();
   }
   for (long long end = nanoseconds() + YIELDING_NANOSECONDS; nanoseconds() < end; sched_yield()) {
-    if (atomic_load(&barrier->generation) != generation) return;
+    if (generation_of(barrier) != generation) return;
   }
   pthread_mutex_lock(&barrier->mutex);
   atomic_fetch_add(&barrier->sleepers, 1);
-  while (atomic_load(&barrier->generation) == generation)
-    pthread_cond_wait(&barrier->opened, &barrier->mutex);
+  while (generation_of(barrier) == generation) pthread_cond_wait(&barrier->opened, &barrier->mutex);
   atomic_fetch_sub(&barrier->sleepers, 1);
   pthread_mutex_unlock(&barrier->mutex);
 }
@@ -96,9 +99,9 @@ static void forget_pools(void) {
 static void watch_forks(void) { pthread_atfork(lock_registry, unlock_registry, forget_pools); }
 
 static void take_part(struct pool *pool, int thread) {
-  ot_barrier_wait(&pool->gate, pool->threads);
+  ot_barrier_wait(&pool->gate, thread, pool->threads);
   pool->job(pool->argument, thread, pool->barriers);
-  ot_barrier_wait(&pool->gate, pool->threads);
+  ot_barrier_wait(&pool->gate, thread, pool->threads);
 }
 
 static void *work(void *argument) {

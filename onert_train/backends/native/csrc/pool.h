@@ -7,15 +7,14 @@
 #include <stdbool.h>
 
 struct ot_barrier {
-  _Alignas(64) atomic_int arrived;
-  atomic_uint generation;
+  _Alignas(64) atomic_uint count;
   atomic_int sleepers;
   pthread_mutex_t mutex;
   pthread_cond_t opened;
 };
 
-/* Returns once `threads` threads have called it. */
-void ot_barrier_wait(struct ot_barrier *barrier, int threads);
+/* Returns once each of the threads, numbered from 0, has called it. */
+void ot_barrier_wait(struct ot_barrier *barrier, int thread, int threads);
 
 /* `barriers` holds one barrier for each thread, for the job to use as it likes. */
 typedef void ot_job(void *argument, int thread, struct ot_barrier *barriers);

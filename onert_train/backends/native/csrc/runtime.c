@@ -10,7 +10,7 @@
 struct ot_barrier {
   char unused;
 };
-#define ot_barrier_wait(barrier, threads) ((void)0)
+#define ot_barrier_wait(barrier, thread, threads) ((void)0)
 #define ot_parallel(threads, job, argument) false
 #else
 #include "pool.h"
@@ -79,7 +79,7 @@ struct crew {
 };
 
 static void synchronize(struct crew crew) {
-  if (crew.threads > 1) ot_barrier_wait(crew.barrier, crew.threads);
+  if (crew.threads > 1) ot_barrier_wait(crew.barrier, crew.thread, crew.threads);
 }
 
 static void run_command(struct execution *run, const struct ot_command *command, struct crew crew,

@@ -167,7 +167,7 @@ static void multiply_panels_of_b(struct gemm *s, struct block *block, isize row,
   if (!block->a_step) list_offsets(s->depth, k, block->depth, A, s->a_depth);
   if (p->source != PACKED) list_offsets(s->depth, k, block->depth, B, s->b_depth);
   s->next.left = 0;
-  if (p->fetches & ~NEXT_PANEL) look_to_next_block(s, block, row, k);
+  if (block->a_step && p->fetches & ~NEXT_PANEL) look_to_next_block(s, block, row, k);
   isize column_step = innermost(s->columns)->stride[OUT];
   for (isize column = s->own_columns.first, columns; column < s->own_columns.end; column += columns) {
     isize left = s->own_columns.end - column;
@@ -176,7 +176,7 @@ static void multiply_panels_of_b(struct gemm *s, struct block *block, isize row,
     if (p->source != PACKED && p->width > 2 * LANES && left > p->width && left <= p->width + LANES)
       columns -= LANES;
     find_panel(s, block, k, column, columns);
-    if (p->fetches & NEXT_PANEL) look_to_next_panel(s, block, column + columns, k);
+    if (block->a_step && p->fetches & NEXT_PANEL) look_to_next_panel(s, block, column + columns, k);
     block->origin = s->origin + column * column_step;
     block->channel = s->channel + (p->transposed ? row : column);
     if (p->transposed || columns % LANES) {

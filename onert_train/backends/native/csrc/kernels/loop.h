@@ -34,6 +34,9 @@ static void list_offsets(const struct loop *loop, isize first, isize count, int 
   for (isize done = 0; done < count;) {
     isize offset = offset_at(loop, first + done, operand);
     isize end = lesser(count, done + size - (done ? 0 : first % size));
+    for (; done + 4 <= end; done += 4, offset += 4 * stride) {
+      UNROLL for (int i = 0; i < 4; i++) offsets[done + i] = offset + i * stride;
+    }
     for (; done < end; done++, offset += stride) offsets[done] = offset;
   }
 }

@@ -96,9 +96,11 @@ INLINE void tile(const struct block *block, isize row, const int rows, const int
     vf32 bias = f->bias ? load(f->bias + block->channel + j * LANES) : splat(0);
     UNROLL for (int i = 0; i < rows; i++) sums[i][j] = bias;
   }
-  /* These are seldom in the cache, and there is time to fetch them. */
-  EACH_ELEMENT((f->addend ? f->addend : f->out), if (ends_line(j, vectors)) prefetch(at, LANES - 1));
-  if (f->mask) EACH_ELEMENT(f->mask, if (ends_line(j, vectors)) prefetch(at, LANES - 1));
+  /* These are seldom in the cache, and a deep tile has time to fetch them. */
+  if (block->depth > CACHE_LINE) {
+    EACH_ELEMENT((f->addend ? f->addend : f->out), if (ends_line(j, vectors)) prefetch(at, LANES - 1));
+    if (f->mask) EACH_ELEMENT(f->mask, if (ends_line(j, vectors)) prefetch(at, LANES - 1));
+  }
   multiply_depth(sums, block, row, rows, vectors);
   __asm__ volatile("" : "+r"(block));
   f = &block->post_ops;
