@@ -12,6 +12,7 @@ from onert_train.backends.native.attention import ATTENTION_RULES
 from onert_train.backends.native.chains import Chain, fuse_chains
 from onert_train.backends.native.commands import ELEMENT_BYTES, LOWERINGS, SCRATCH, Command, Site, reals
 from onert_train.backends.native.convolution import bordered_size
+from onert_train.backends.native.depthwise import fuse_depthwise_gradients
 from onert_train.backends.native.fused import UNFUSED, Fused
 from onert_train.backends.native.fusion import fusion_rules
 from onert_train.backends.native.gemm import matmul_scratch
@@ -42,6 +43,7 @@ class NativeContext(BackendContext):
             for rule in ATTENTION_RULES:
                 part.rewrite([rule])
         part.rewrite(fusion_rules(self.isa))
+        fuse_depthwise_gradients(part, self.team)
         fuse_chains(part)
 
     def scratch_bytes(self, graph: Graph, operation: Operation) -> int:

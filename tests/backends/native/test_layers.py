@@ -1,4 +1,4 @@
-"""The kernels of batch normalisation, resizing and joining, against their definitions in float64."""
+"""The kernels of batch normalisation, resizing, joining and depthwise layers, against their definitions in float64."""
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +9,12 @@ from onert_train.backends.native import program
 from onert_train.ops.composite import decompose
 from onert_train.ops.composites.batch_norm import BatchNormalize, Moments
 from onert_train.ops.composites.resize import Resample, Taps
-from onert_train.ops.elementwise import ClipGradient
+from onert_train.ops.convolution import DepthwiseConv2D
+from onert_train.ops.elementwise import BiasAdd, ClipGradient, Mul
 from onert_train.ops.movement import Concat
+from onert_train.ops.window import Window
 from tests.backends.native import fenced
+from tests.backends.native.test_kernels import accumulated
 from tests.ops.harness import assert_close, interpret, widened
 
 pytestmark = pytest.mark.usefixtures("isa")
@@ -107,3 +110,29 @@ def test_joining_and_splitting_channels(lengths):
     first, *others = (case.normal(3, 7, length) for length in lengths)
     joined = first.apply(Concat(2), *others)
     case.check(joined, joined[..., 1:-1], joined[:, :, :2], joined[:, 2])
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_the_gradients_of_a_3x3_depthwise_convolution_in_one_pass(seed):
+    case = fenced.Case(seed)
+    padding = tuple((case.integer(0, 1), case.integer(0, 1)) for _ in "yx")
+    sizes = np.maximum((case.integer(1, 6), case.pick(1, 2, 4, 7, 131)), 3 - np.sum(padding, 1)).tolist()
+    op = DepthwiseConv2D(Window((3, 3), (1 + seed % 2,) * 2, padding=padding))
+    x = case.normal(
+        case.integer(1, 2),
+        *sizes,
+        case.pick(3, 16, 37),
+    )
+    w = case.normal(1, 3, 3, x.shape[3])
+    y = x.apply(op, w)
+    dy = case.normal(*y.shape)
+    bias_gradient = accumulated(case, dy.sum((0, 1, 2)))
+    dx, dw = op.gradient(dy, y, x, w)
+    dw = accumulated(case, dw)
+    dx = dx + case.normal(*x.shape) if case.pick(True, False, False) else dx
+    dx = dx.apply(case.pick(ClipGradient(0, 1), Mul()), case.pick(x, case.normal(*x.shape)))
+    ran = case.check(y.apply(BiasAdd(), case.normal(x.shape[3])).clip(0, 1), dx, dw, bias_gradient)
+    assert [each.op.name for each in ran if "Depthwise" in each.op.name] == [
+        "DepthwiseGradients",
+        "DepthwiseConv2D",
+    ]

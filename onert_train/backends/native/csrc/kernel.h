@@ -14,7 +14,7 @@
   X(gemm) X(pack) X(pad_image) X(depthwise) X(depthwise_filter_gradient) \
   X(winograd) X(winograd_filter_gradient) \
   X(moment_parts) X(gradient_parts) X(join_parts) X(batch_norm) X(batch_norm_gradient) \
-  X(resample) X(concat) \
+  X(resample) X(concat) X(depthwise_gradients) \
   X(add_partial_sums) X(dot_products) \
   X(max_pool) X(max_pool_gradient) X(average_pool) X(average_pool_gradient) \
   X(fill) X(copy) X(add) X(subtract) X(multiply) X(divide) X(negate) X(absolute) X(sign) X(square_root) \

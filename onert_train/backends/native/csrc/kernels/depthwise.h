@@ -3,9 +3,9 @@
  * All three passes work on runs of neighbouring positions in a row. A run's sums, or gradients, stay in
  * registers beside a row of the filter, so each pixel is loaded once for all the taps that lie on it. */
 #pragma once
-#include "window.h"
+#include "depthwise_3x3.h"
 
-enum { RUN = 8, MAX_TAPS = 5, CHANNEL_BLOCK = SMALL_STACK ? 64 : 512 };
+enum { RUN = 8, MAX_TAPS = 7, PART_FLOATS = SMALL_STACK ? 1600 : 12800 };
 
 #define EACH_POSITION UNROLL for (int i = 0; i < RUN; i++)
 #define EACH_TAP UNROLL for (int j = 0; j < taps; j++)
@@ -16,9 +16,9 @@ enum { RUN = 8, MAX_TAPS = 5, CHANNEL_BLOCK = SMALL_STACK ? 64 : 512 };
   do {                                      \
     bool dense = (x)->tap_step == 1;        \
     WITH_THESE(dense, x, 3, 1, __VA_ARGS__) \
-    WITH_THESE(dense, x, 3, 2, __VA_ARGS__) \
     WITH_THESE(dense, x, 5, 1, __VA_ARGS__) \
     WITH_THESE(dense, x, 5, 2, __VA_ARGS__) \
+    WITH_THESE(dense, x, 7, 1, __VA_ARGS__) \
     WITH_THESE(dense, x, 2, 1, __VA_ARGS__) \
     const int taps = 1, step = 1;           \
     __VA_ARGS__;                            \
@@ -83,6 +83,14 @@ INLINE void prefetch_pixels(const struct window_parameters *p, const f32 *image,
       prefetch_run(image, run.pixel + tap_offset(p, run.rows + i, 0) + columns.first, c, step);
 }
 
+/* Partial vectors take much code to store, so all windows share this. */
+NOINLINE void store_ragged_run(const struct post_ops *f, const vf32 *sums, isize count, isize at, isize stride,
+                               isize n) {
+  struct post_ops rest = *f;
+  rest.bias = NULL;
+  for (isize i = 0; i < count; i++) store_with_post_ops(&rest, sums[i], at + i * stride, 0, n);
+}
+
 INLINE void convolve_run(const struct call *call, const struct window_parameters *p, const struct post_ops *f,
                          struct run run, struct columns columns, isize c, isize n, const int taps,
                          const int step) {
@@ -102,6 +110,12 @@ INLINE void convolve_run(const struct call *call, const struct window_parameters
       EACH_TAP w[j] = load_first(weights + j * p->x.filter_stride, n);
       EACH_PRODUCT(image + run.pixel + ty * row_step + c, columns, n, sums[i] += pixel * w[j]);
     }
+  }
+  if (n < LANES) {
+    vf32 results[RUN];
+    EACH_POSITION results[i] = sums[i];
+    store_ragged_run(f, results, run.count, run.position + c, stride, n);
+    return;
   }
 #define EACH_RESULT(...)                              \
   do {                                                \
@@ -150,6 +164,7 @@ INLINE void convolve_row(const struct call *call, const struct window_parameters
 static void depthwise_kernel(const struct call *call) {
   const struct window_parameters *phases = call->parameters;
   const struct post_ops f = post_ops_of(call);
+  const bool slides = phases->phases == 1 && can_slide(phases, &f);
   struct range own = share(call, phases->images * phases->y.count, 1);
   for (isize row = own.first; row < own.end; row++) {
     isize image = row / phases->y.count, y = row % phases->y.count;
@@ -157,6 +172,10 @@ static void depthwise_kernel(const struct call *call) {
       if (y >= p->y.count) continue;
       struct run run = first_run(p, image, y, taps_inside(&p->y, y));
       run.half = (p - phases) % 2 * (RUN - 1) * p->channels;
+      if (slides && run.rows >= 2) {
+        slide_row(p, &f, call->tensors[A] + run.pixel, call->tensors[B] + run.filter, f.out + run.position, run.rows);
+        continue;
+      }
       WITH_TAPS(&p->x, convolve_row(call, p, &f, run, taps, step));
     }
   }
@@ -166,7 +185,7 @@ static void depthwise_kernel(const struct call *call) {
 struct filter_part {
   struct range rows, channels;
   isize column;
-  vf32 sums[CHANNEL_BLOCK / LANES * MAX_TAPS * MAX_TAPS];
+  vf32 sums[PART_FLOATS / LANES];
 };
 
 INLINE void correlate_run(const struct call *call, struct run run, struct columns columns, vf32 *totals,
@@ -231,10 +250,11 @@ static void depthwise_filter_gradient_kernel(const struct call *call) {
   /* Summing in bands keeps rounding errors small. */
   isize rows = p->images * p->y.count, height = divide_up(64 * RUN, p->x.count);
   struct filter_part part;
+  isize block = PART_FLOATS / (lesser(p->y.taps, MAX_TAPS) * lesser(p->x.taps, MAX_TAPS)) / LANES * LANES;
   for (isize y = 0; y < rows; y += height) {
     struct range band = {y, lesser(y + height, rows)};
-    for (isize c = own.first; c < own.end; c += CHANNEL_BLOCK) {
-      part.channels = (struct range){c, lesser(c + CHANNEL_BLOCK, own.end)};
+    for (isize c = own.first; c < own.end; c += block) {
+      part.channels = (struct range){c, lesser(c + block, own.end)};
       for (isize ty = 0; ty < p->y.taps; ty += MAX_TAPS) {
         part.rows = (struct range){ty, lesser(ty + MAX_TAPS, p->y.taps)};
         WITH_TAPS(&p->x, for (part.column = 0; part.column < p->x.taps; part.column += taps)
