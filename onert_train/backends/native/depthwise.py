@@ -1,4 +1,4 @@
-"""Fuses the gradients of a 3x3 depthwise convolution's image, filter and bias into one kernel."""
+"""Fuses the gradients of a 3x3 depthwise convolution's image and filter, and of the biases around it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from math import prod
 from onert_train.backends.contract import PartialGraph, Team
 from onert_train.backends.native.commands import Command, Site, integers, lowers, reals
 from onert_train.backends.native.fused import UNFUSED, Bounds, Fused
-from onert_train.ir import Op, Operation, TensorType
+from onert_train.ir import Graph, Op, Operation, Shape, TensorType
 from onert_train.ops.convolution import DepthwiseConv2DFilterGradient, DepthwiseConv2DInputGradient
 from onert_train.ops.movement import Reshape
 from onert_train.ops.reduction import Sum
@@ -22,17 +22,18 @@ from onert_train.ops.window import Window
 
 @dataclass(frozen=True)
 class DepthwiseGradients(Op):
-    """(dy, w, x, [addend], [mask]) to dx after its post-ops, and to dw and the sum of dy in `parts` parts each."""
+    """(dy, w, x, [addend], [mask]) to dx after its post-ops, and to dw and the sums of dx and dy, in parts."""
 
     window: Window
     output: TensorType
     parts: int
     addend: bool
     mask: Bounds | None
-    sums: bool  # Whether anything reads the sum of dy.
+    sums_dy: bool  # Otherwise nothing reads the last output.
 
     def infer(self, dy: TensorType, w: TensorType, *others: TensorType) -> tuple[TensorType, ...]:
-        return self.output, w.with_shape((self.parts, w.size)), w.with_shape((self.parts, w.shape[3]))
+        sums = w.with_shape((self.parts, w.shape[3]))
+        return self.output, w.with_shape((self.parts, w.size)), sums, sums
 
     def multiply_adds(self, inputs: tuple[TensorType, ...], output: TensorType) -> int:
         return 2 * inputs[0].size * prod(self.window.size)
@@ -56,32 +57,37 @@ def _fuse(team: Team, rewriter: Rewriter, match: Match) -> Operation | None:
     if fused and (fused.overwrites or fused.bias or fused.clip != UNFUSED):
         return None
     dy, w, *extras = image.inputs
-    readers = {
-        _head(graph.operations[at]): at
-        for at in graph.users[dy]
-        if rewriter.can_join(at, image) and _can_wait(rewriter, at, match.at)
-    }
-    if (at := readers.get(DepthwiseConv2DFilterGradient(head.window))) is None:
+    # The bias gradient of the layer before, if that is the first to read dx.
+    first = graph.users[image.outputs[0]][:1]
+    of_dx = [at for at in first if rewriter.can_join(at, image) and _sums_pixels(graph, at, head.shape)]
+    until = max([match.at, *of_dx])
+    readers = [at for at in graph.users[dy] if rewriter.can_join(at, image) and _can_wait(graph, at, until)]
+    wanted = DepthwiseConv2DFilterGradient(head.window)
+    if (at := next((at for at in readers if _head(graph.operations[at]) == wanted), None)) is None:
         return None
-    x, *rest = graph.operations[at].inputs[graph.operations[at].op.overwrites :]
-    if rest[0] != dy or rewriter.shape(x) != head.shape or head.shape[3] != rewriter.shape(dy)[3]:
+    x, gradient, *_ = graph.operations[at].inputs[graph.operations[at].op.overwrites :]
+    if gradient != dy or rewriter.shape(x) != head.shape or head.shape[3] != rewriter.shape(dy)[3]:
         return None
-    pixels = {axis for axis in range(3) if rewriter.shape(dy)[axis] > 1}
-    members = [
-        at,
-        *(at for op, at in readers.items() if type(op) is Sum and pixels <= {*op.axes} <= {0, 1, 2}),
-    ][:2]
-    rewriter.absorb(members)
+    of_dy = [at for at in readers if _sums_pixels(graph, at, rewriter.shape(dy))][:1]
+    rewriter.absorb([at, *of_dx, *of_dy])
     (dx,), parts = graph.types(image.outputs), min(team.threads_for(image.stage), prod(head.shape[:2]))
     addend, mask = (fused.addend, fused.mask) if fused else (False, None)
-    op = DepthwiseGradients(head.window, dx, parts, addend, mask, len(members) > 1)
-    _, *sums = rewriter.emit(op, *rewriter.values((dy, w, x, *extras)))
-    rewriter.operations[-1] = image._replace(
-        op=op, inputs=(dy, w, x, *extras), outputs=(*image.outputs, *(each.index for each in sums))
-    )
-    for member, each in zip(members, sums, strict=False):
-        rewriter.operations.append(_joined(graph.operations[member], each, rewriter))
+    op, inputs = DepthwiseGradients(head.window, dx, parts, addend, mask, bool(of_dy)), (dy, w, x, *extras)
+    _, *sums = rewriter.emit(op, *rewriter.values(inputs))
+    outputs = (*image.outputs, *(each.index for each in sums))
+    rewriter.operations[-1] = image._replace(op=op, inputs=inputs, outputs=outputs)
+    for members, each in zip(([at], of_dx, of_dy), sums, strict=True):
+        for member in members:
+            rewriter.operations.append(_joined(graph.operations[member], each, rewriter))
     return rewriter.operations.pop()
+
+
+def _sums_pixels(graph: Graph, at: int, image: Shape) -> bool:
+    operation = graph.operations[at]
+    if type(op := _head(operation)) is not Sum:
+        return False
+    shape = graph.operands[operation.inputs[operation.op.overwrites]].type.shape
+    return shape == image and {axis for axis in range(3) if shape[axis] > 1} <= {*op.axes} <= {0, 1, 2}
 
 
 def _has_kernel(window: Window) -> bool:
@@ -89,9 +95,8 @@ def _has_kernel(window: Window) -> bool:
     return is_3x3 and window.stride in ((1, 1), (2, 2))
 
 
-def _can_wait(rewriter: Rewriter, at: int, until: int) -> bool:
+def _can_wait(graph: Graph, at: int, until: int) -> bool:
     """Tells whether an operation can move down to a later position."""
-    graph = rewriter.graph
     return at < until and all(user > until for y in graph.operations[at].outputs for user in graph.users[y])
 
 
@@ -110,6 +115,6 @@ def gradients(op: DepthwiseGradients, site: Site) -> Iterator[Command]:
     post_ops = [extras[0] if op.addend else None, extras[-1] if op.mask else None]
     sizes = op.parts, images, channels, op.window.stride[0], height, width, top, left, *site.shapes[0][1:3]
     parameters = reals(*UNFUSED, *(op.mask or UNFUSED)) + integers(*sizes)
-    dx, dw, total = ((y, 0) for y in site.outputs)
-    tensors = [dx, dw, total if op.sums else None, dy, w, x, *post_ops]
-    yield Command("depthwise_gradients", tensors, parameters, 10 * prod(site.shapes[0]), writes=3)
+    dx, dw, dx_sum, dy_sum = ((y, 0) for y in site.outputs)
+    tensors = [dx, dw, dx_sum, dy_sum if op.sums_dy else None, dy, w, x, *post_ops]
+    yield Command("depthwise_gradients", tensors, parameters, 10 * prod(site.shapes[0]), writes=4)

@@ -131,7 +131,8 @@ def test_the_gradients_of_a_3x3_depthwise_convolution_in_one_pass(seed):
     dw = accumulated(case, dw)
     dx = dx + case.normal(*x.shape) if case.pick(True, False, False) else dx
     dx = dx.apply(case.pick(ClipGradient(0, 1), Mul()), case.pick(x, case.normal(*x.shape)))
-    ran = case.check(y.apply(BiasAdd(), case.normal(x.shape[3])).clip(0, 1), dx, dw, bias_gradient)
+    bias_gradients = bias_gradient, accumulated(case, dx.sum((0, 1, 2)))
+    ran = case.check(y.apply(BiasAdd(), case.normal(x.shape[3])).clip(0, 1), dx, dw, *bias_gradients)
     assert [each.op.name for each in ran if "Depthwise" in each.op.name] == [
         "DepthwiseGradients",
         "DepthwiseConv2D",

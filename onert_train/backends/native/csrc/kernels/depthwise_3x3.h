@@ -93,7 +93,7 @@ struct depthwise_gradient_parameters {
 struct gradient_row {
   struct post_ops f;
   const f32 *x, *dy, *filter;
-  float *totals;
+  float *totals, *dx_sum;
   isize at; /* Of the row, in x and dx. */
   isize channels, width, left, dy_width;
 };
@@ -101,7 +101,7 @@ struct gradient_row {
 INLINE void slide_image_gradient(const struct gradient_row *g, isize c, isize n, int rows, const int step) {
   const isize channels = g->channels, dy_row = g->dy_width * channels, start = g->at + c;
   const isize ahead = g->at + g->width * channels + c * g->width, end = start + g->width * channels;
-  vf32 w[3][3] = {0}, open[2] = {0};
+  vf32 w[3][3] = {0}, open[2] = {0}, total = {0};
   EACH_ROW UNROLL for (int j = 0; j < 3; j++) w[r][j] = load_first(g->filter + (3 * step * r + j) * channels + c, n);
   isize at = start - g->left * channels, fetched = 0;
   for (isize from = c; from < dy_row; from += channels, at += step * channels, fetched += step * LANES) {
@@ -111,11 +111,12 @@ INLINE void slide_image_gradient(const struct gradient_row *g, isize c, isize n,
       vf32 dy = load_first(g->dy + from - r * dy_row, n);
       UNROLL for (int j = 0; j < 3; j++) sums[j] += dy * w[r][j];
     }
-    if (at >= start) store_with_post_ops(&g->f, sums[0], at, 0, n);
-    if (step == 2) store_with_post_ops(&g->f, sums[1], at + channels, 0, n);
+    if (at >= start) total += store_with_post_ops(&g->f, sums[0], at, 0, n);
+    if (step == 2) total += store_with_post_ops(&g->f, sums[1], at + channels, 0, n);
     open[0] = sums[step], open[1] = step == 1 ? sums[2] : splat(0);
   }
-  for (; at < end; at += channels, open[0] = open[1]) store_with_post_ops(&g->f, open[0], at, 0, n);
+  for (; at < end; at += channels, open[0] = open[1]) total += store_with_post_ops(&g->f, open[0], at, 0, n);
+  store_first(g->dx_sum + c, load_first(g->dx_sum + c, n) + total, n);
 }
 
 INLINE void correlate_column(vf32 sums[][3], const vf32 *pixels, const f32 *dy, isize dy_row, isize n, int rows) {
@@ -174,26 +175,27 @@ NOINLINE void slide_any_gradients(const struct gradient_row *row, isize c, int r
   if (step == 2) slide_filter_gradient(&g, c, n, rows, 2), slide_image_gradient(&g, c, n, rows, 2);
 }
 
-/* (dx, parts of dw, [parts of the sum of dy], dy, w, x, [addend], [mask]). Each part is a share of the rows. */
+/* (dx, parts of dw, of the sum of dx, [and of the sum of dy], dy, w, x, [addend], [mask]). A part has some rows. */
 static void depthwise_gradients_kernel(const struct call *call) {
   const struct depthwise_gradient_parameters *p = call->parameters;
   float *const *t = call->tensors;
-  const struct call as_layer = {.tensors = {[OUT] = t[0], [ADDEND] = t[6], [MASK] = t[7]}, .parameters = p};
+  const struct call as_layer = {.tensors = {[OUT] = t[0], [ADDEND] = t[7], [MASK] = t[8]}, .parameters = p};
   const isize channels = p->channels, step = p->step, dy_row = p->dy_width * channels;
-  struct gradient_row g = {post_ops_of(&as_layer), t[5], NULL, NULL, NULL, 0, channels, p->width, p->left, p->dy_width};
+  struct gradient_row g = {.f = post_ops_of(&as_layer), .x = t[6], .channels = channels, .width = p->width, .left = p->left, .dy_width = p->dy_width};
   struct range own = share(call, p->parts, 1);
   for (isize part = own.first; part < own.end; part++) {
-    float *dw = t[1] + part * 9 * channels, *sum = t[2] ? t[2] + part * channels : NULL;
+    float *dw = t[1] + part * 9 * channels, *sum = t[3] ? t[3] + part * channels : NULL;
     memset(dw, 0, (size_t)(9 * channels) * sizeof(float));
+    memset(g.dx_sum = t[2] + part * channels, 0, (size_t)channels * sizeof(float));
     if (sum) memset(sum, 0, (size_t)channels * sizeof(float));
     isize end = p->images * p->height * (part + 1) / p->parts;
     for (isize row = p->images * p->height * part / p->parts; row < end; row++) {
       isize y = row % p->height, lowest = lesser((y + p->top) / step, p->dy_height - 1);
       isize tap = y + p->top - lowest * step;
       int rows = tap > 2 ? 0 : (int)lesser((2 - tap) / step, lowest) + 1;
-      const f32 *dy = t[3] + row / p->height * p->dy_height * dy_row;
+      const f32 *dy = t[4] + row / p->height * p->dy_height * dy_row;
       g.at = row * p->width * channels, g.dy = dy + lowest * dy_row;
-      g.filter = t[4] + lesser(tap, 2) * 3 * channels, g.totals = dw + lesser(tap, 2) * 3 * channels;
+      g.filter = t[5] + lesser(tap, 2) * 3 * channels, g.totals = dw + lesser(tap, 2) * 3 * channels;
       isize c = rows + step >= 3 && !g.f.addend ? channels - channels % LANES : 0;
       if (c && step == 1) (rows == 3 ? slide_gradients_3_1 : slide_gradients_2_1)(&g, c);
       if (c && step == 2) (rows == 2 ? slide_gradients_2_2 : slide_gradients_1_2)(&g, c);

@@ -35,12 +35,13 @@ INLINE vf32 masked(const struct post_ops *f, vf32 v, isize at, isize n) {
 }
 
 /* Applies the post-ops to, and stores, n floats at offset `at`, the first of which is in `channel`. */
-INLINE void store_with_post_ops(const struct post_ops *f, vf32 v, isize at, isize channel, isize n) {
+INLINE vf32 store_with_post_ops(const struct post_ops *f, vf32 v, isize at, isize channel, isize n) {
   if (f->bias) v += load_first(f->bias + channel, n);
   if (f->addend) v += load_first(f->addend + at, n);
   if (f->clips) v = clamp(v, f->low, f->high);
   if (f->mask) v = masked(f, v, at, n);
   store_first(f->out + at, v, n);
+  return v;
 }
 
 /* The same for a whole vector of each of up to four pixels, which share the tests. */
