@@ -166,7 +166,7 @@ INLINE void score_panel(const struct strip *s, float *out, const f32 *x, isize c
     isize k = 0;
     do {
       UNROLL for (int j = 0; j < vectors; j++) queries[j] = load(turned + j * LANES);
-      EACH_SUM sums[i][j] += key[i][k] * queries[j];
+      ADD_PRODUCTS(sums, rows, vectors, key[i][k], queries);
     } while (turned += STRIP, ++k < size);
     EACH_SUM if (at + i < seen) store(out + (at + i) * STRIP + column + j * LANES, sums[i][j]);
   }
@@ -203,7 +203,7 @@ INLINE void mix_panel(struct mixture m, isize feature, const int vectors, isize 
     EACH_SUM sums[i][j] = splat(0);
     for (isize k = 0; k < m.depth; k++, weights += depth_step) {
       UNROLL for (int j = 0; j < vectors; j++) x[j] = load_first(m.x + feature + m.x_rows[k] + j * LANES, n);
-      EACH_SUM sums[i][j] += weights[i * row_step] * x[j];
+      ADD_PRODUCTS(sums, rows, vectors, weights[i * row_step], x);
     }
     UNROLL for (int i = 0; i < rows; i++) {
       if (row + i >= m.rows) continue;

@@ -52,9 +52,7 @@ INLINE void step_tile(const struct step_product *m, isize row, const int rows, c
   for (isize k = -depth; k != 0; k++, b += vectors * LANES) {
     vf32 weights[STEP_VECTORS];
     UNROLL for (int j = 0; j < vectors; j++) weights[j] = load(b + j * LANES);
-    UNROLL for (int i = 0; i < rows; i++) {
-      UNROLL for (int j = 0; j < vectors; j++) sums[i][j] += a[i][k] * weights[j];
-    }
+    ADD_PRODUCTS(sums, rows, vectors, a[i][k], weights);
   }
   UNROLL for (int i = 0; i < rows; i++) {
     UNROLL for (int j = 0; j < vectors; j++) store(out + i * m->out_row + j * LANES, sums[i][j]);

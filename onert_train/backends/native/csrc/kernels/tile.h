@@ -25,20 +25,7 @@ INLINE void multiply_add(vf32 sums[][TILE_VECTORS], const f32 *const *a, isize a
                          const int rows, const int vectors) {
   vf32 b[TILE_VECTORS];
   UNROLL for (int j = 0; j < vectors; j++) b[j] = load(b_row + j * LANES);
-#ifdef ELEMENTS_AHEAD
-  /* Each row's element is loaded a few rows before its use. Left to itself, gcc loads all first and spills sums. */
-  float x[MAX_TILE_ROWS];
-  UNROLL for (int i = 0; i < ELEMENTS_AHEAD; i++) x[i] = i < rows ? a[i][a_at] : 0;
-  UNROLL for (int i = 0; i < rows; i++) {
-    UNROLL for (int j = 0; j < vectors; j++) sums[i][j] += x[i] * b[j];
-    if (i + ELEMENTS_AHEAD < rows) {
-      __asm__ volatile("");
-      x[i + ELEMENTS_AHEAD] = a[i + ELEMENTS_AHEAD][a_at];
-    }
-  }
-#else
-  EACH_ACCUMULATOR sums[i][j] += a[i][a_at] * b[j];
-#endif
+  ADD_PRODUCTS(sums, rows, vectors, a[i][a_at], b);
 }
 
 /* Adds the products over the block's depth. Unrolled, these loops spill sums. */

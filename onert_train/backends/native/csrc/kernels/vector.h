@@ -103,6 +103,28 @@ INLINE float lane_sum(vf32 v) {
 #endif
 }
 
+/* One step of a tile: sums[i][j] += element * b[j], where `element` is an expression in i. */
+#ifdef ELEMENTS_AHEAD
+/* Loads each element a few rows before its use. Left to itself, gcc loads all first, and spills sums. */
+#define ADD_PRODUCTS(sums, rows, vectors, element, b)                        \
+  do {                                                                       \
+    float loaded_[ELEMENTS_AHEAD] = {0};                                     \
+    UNROLL for (int i = 0; i < (rows) + ELEMENTS_AHEAD; i++) {               \
+      float *slot_ = &loaded_[i % ELEMENTS_AHEAD];                           \
+      if (i >= ELEMENTS_AHEAD) {                                             \
+        vf32 *row_ = sums[i - ELEMENTS_AHEAD];                               \
+        UNROLL for (int j = 0; j < (vectors); j++) row_[j] += *slot_ * b[j]; \
+        if (i < (rows)) __asm__ volatile("");                                \
+      }                                                                      \
+      if (i < (rows)) *slot_ = (element);                                    \
+    }                                                                        \
+  } while (0)
+#else
+#define ADD_PRODUCTS(sums, rows, vectors, element, b)                                              \
+  UNROLL for (int i = 0; i < (rows); i++) UNROLL for (int j = 0; j < (vectors); j++) sums[i][j] += \
+      (element) * b[j]
+#endif
+
 INLINE vf32 each_lane(float function(float), vf32 v) {
   for (int i = 0; i < LANES; i++) v[i] = function(v[i]);
   return v;

@@ -30,9 +30,7 @@ INLINE void product_tile(const struct products *m, float *out, const f32 *a, con
     __builtin_prefetch((const void *)ahead, 0, 2);
     vf32 row[TILE_VECTORS];
     UNROLL for (int j = 0; j < vectors; j++) row[j] = load(b + j * LANES);
-    UNROLL for (int i = 0; i < rows; i++) UNROLL for (int j = 0; j < vectors; j++) {
-      sums[i][j] += a[i * row_step] * row[j];
-    }
+    ADD_PRODUCTS(sums, rows, vectors, a[i * row_step], row);
     a += depth_step, b += pitch, ahead += pace;
   } while (b != end);
   const bool adds = m->adds;
