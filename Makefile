@@ -10,6 +10,7 @@ demo: $(VENV)/.installed
 	$(BIN)/python recipes/train.py --epochs 3
 
 include tests/backends/native/builds.mk
+include tests/aarch64/aarch64.mk
 
 # Those whose tools are installed. A build that is named, as in `make test BUILDS=neon`, is never skipped.
 ifeq ($(origin BUILDS) $(if $(filter test builds,$(MAKECMDGOALS)),wanted),undefined wanted)

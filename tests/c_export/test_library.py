@@ -1,6 +1,7 @@
 """Exported libraries, built and run, against the trainer that they came from."""
 
 import ctypes
+import os
 import re
 import shutil
 import subprocess
@@ -30,7 +31,7 @@ SAMPLES = Path(__file__).parents[1] / "formats" / "samples"
 OK, BAD_ARENA, BAD_ARGUMENT, NOT_FINITE, DAMAGED, FOREIGN = range(6)
 X, Y = classifier_data(8)
 Y = Y.astype(np.int32)
-QUICKEST = TARGETS["clang" if TARGETS["clang"].can_build else "gcc"]
+QUICKEST = Target(os.environ.get("CC", "clang" if TARGETS["clang"].can_build else "gcc"))
 
 
 class Loaded:

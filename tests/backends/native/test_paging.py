@@ -50,6 +50,10 @@ def run(graph, allowance):
     return ExecutorFactory(target, Variables({})).inference(graph).run([INDICES], 1)[0]
 
 
+def test_eviction_changes_no_result(graph):
+    np.testing.assert_array_equal(run(graph, 8 * MIB), run(graph, None))
+
+
 @pytest.mark.skipif(not Path("/proc/self/smaps").exists(), reason="needs Linux")
 @pytest.mark.parametrize(("allowance", "kept"), [(8 * MIB, 0), (14 * MIB, 6 * MIB)])
 def test_a_step_holds_no_more_than_its_allowance(monkeypatch, weight, graph, allowance, kept):
