@@ -250,10 +250,11 @@ static void add_partial_sums_kernel(const struct call *call) {
     int64_t size, count;
   } *p = call->parameters;
   struct range own = share(call, p->size, CACHE_LINE);
+  float *out = call->tensors[OUT];
   FOR_VECTORS(i, n, own.first, own.end, {
-    vf32 sum = load_first(call->tensors[OUT] + i, n);
+    vf32 sum = load_first(out + i, n);
     for (isize part = 0; part < p->count; part++) sum += load_first(call->tensors[A] + part * p->size + i, n);
-    store_first(call->tensors[OUT] + i, sum, n);
+    store_first(out + i, sum, n);
   });
 }
 

@@ -57,18 +57,18 @@ INLINE void multiply_depth(vf32 sums[][TILE_VECTORS], const struct block *block,
 
 /* Runs the statement for each sum, with `at` its address in `tensor`. Hiding the table has it read again each
  * time, which costs less than the spills of offsets that are kept. */
-#define EACH_ELEMENT(tensor, ...)                       \
-  do {                                                  \
-    const isize *table_ = block->out_rows + row;        \
-    __auto_type origin_ = tensor + block->origin;       \
-    __asm__ volatile("" : "+r"(table_), "+r"(origin_)); \
-    UNROLL for (int i = 0; i < rows; i++) {             \
-      __auto_type row_ = origin_ + table_[i];           \
-      UNROLL for (int j = 0; j < vectors; j++) {        \
-        __auto_type at = row_ + j * LANES;              \
-        __VA_ARGS__;                                    \
-      }                                                 \
-    }                                                   \
+#define EACH_ELEMENT(tensor, ...)                            \
+  do {                                                       \
+    const isize *table_ = block->out_rows + row;             \
+    __typeof__(tensor + 0) origin_ = tensor + block->origin; \
+    __asm__ volatile("" : "+r"(table_), "+r"(origin_));      \
+    UNROLL for (int i = 0; i < rows; i++) {                  \
+      __typeof__(origin_) row_ = origin_ + table_[i];        \
+      UNROLL for (int j = 0; j < vectors; j++) {             \
+        __typeof__(origin_) at = row_ + j * LANES;           \
+        __VA_ARGS__;                                         \
+      }                                                      \
+    }                                                        \
   } while (0)
 
 INLINE bool ends_line(int j, int vectors) { return j == vectors - 1 || (j + 1) * LANES % CACHE_LINE == 0; }
