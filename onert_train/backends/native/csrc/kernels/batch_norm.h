@@ -85,7 +85,7 @@ INLINE void sum_deviations(const struct call *call, const bool weighted) {
 static void moment_parts_kernel(const struct call *call) { sum_deviations(call, false); }
 static void gradient_parts_kernel(const struct call *call) { sum_deviations(call, true); }
 
-INLINE vf32 reciprocal_deviation(const struct batch_norm_parameters *p, const f32 *moments, isize c) {
+INLINE vf32 channel_reciprocals(const struct batch_norm_parameters *p, const f32 *moments, isize c) {
   return 1 / VECTOR_SQRT(load_first(moments + p->channels + c, p->channels - c) + (float)p->epsilon);
 }
 
@@ -106,7 +106,7 @@ static void join_parts_kernel(const struct call *call) {
       first += d.first, second += d.second;
     }
     if (moments) {
-      second *= reciprocal_deviation(p, moments, c);
+      second *= channel_reciprocals(p, moments, c);
     } else {
       vf32 shift = first / (float)p->rows;
       first = centre + shift, second = at_least(second / (float)p->rows - shift * shift, splat(0));
@@ -132,7 +132,7 @@ static void batch_norm_kernel(const struct call *call) {
     } terms[NORM_STRIP / LANES], *t = terms;
     for (isize c = strip; c < strip + width; c += LANES, t++) {
       t->mean = load_first(moments + c, channels - c);
-      t->factor = load_first(scale + c, channels - c) * reciprocal_deviation(p, moments, c);
+      t->factor = load_first(scale + c, channels - c) * channel_reciprocals(p, moments, c);
       t->offset = load_first(offset + c, channels - c);
     }
     for (isize row = own.first; row < own.end; row++) {
@@ -159,7 +159,7 @@ static void batch_norm_gradient_kernel(const struct call *call) {
       vf32 mean, factor, along_ones, along_x;
     } terms[NORM_STRIP / LANES], *t = terms;
     for (isize c = strip; c < strip + width; c += LANES, t++) {
-      vf32 reciprocal = reciprocal_deviation(p, moments, c);
+      vf32 reciprocal = channel_reciprocals(p, moments, c);
       t->mean = load_first(moments + c, channels - c);
       t->factor = load_first(scale + c, channels - c) * reciprocal;
       t->along_ones = load_first(sums + c, channels - c) / (float)p->rows;
