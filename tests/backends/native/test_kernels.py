@@ -128,7 +128,8 @@ def test_pooling(seed):
     op = case.pick(pooling.MaxPool2D, pooling.AveragePool2D)(window)
     y = x.apply(op)
     (dx,) = op.gradient(case.normal(*y.shape), y, x)
-    case.check(y, case.pick(dx, dx.apply(elementwise.ClipGradient(0, 2), x)))
+    dx = dx + x if seed % 2 else dx
+    case.check(y, case.pick(dx, dx.apply(case.pick(elementwise.ClipGradient(0, 2), elementwise.Mul()), x)))
 
 
 def random_shape(case):
@@ -249,7 +250,7 @@ def test_abutting_patches_that_leave_pixels_over(kind, window):
     x = case.given(case.random.integers(-2, 3, (2, 7, 9, 19)))
     y = x.apply(op)
     (dx,) = op.gradient(case.normal(*y.shape), y, x)
-    case.check(y, dx.apply(elementwise.ClipGradient(0, 2), case.pick(x, case.normal(*x.shape))))
+    case.check(y, (dx + x).apply(elementwise.ClipGradient(0, 2), case.pick(x, case.normal(*x.shape))))
 
 
 def test_sums_of_long_rows():

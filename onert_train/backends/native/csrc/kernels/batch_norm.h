@@ -92,6 +92,7 @@ INLINE vf32 channel_reciprocals(const struct batch_norm_parameters *p, const f32
 /* (moments, parts), or (the gradients of the offset and the scale, parts, moments) */
 static void join_parts_kernel(const struct call *call) {
   const struct batch_norm_parameters *p = call->parameters;
+  float *out = call->tensors[OUT];
   const f32 *parts = call->tensors[A], *moments = call->tensors[B];
   struct range own = share(call, p->channels, CACHE_LINE);
   for (isize c = own.first; c < own.end; c += LANES) {
@@ -111,8 +112,8 @@ static void join_parts_kernel(const struct call *call) {
       vf32 shift = first / (float)p->rows;
       first = centre + shift, second = at_least(second / (float)p->rows - shift * shift, splat(0));
     }
-    store_first(call->tensors[OUT] + c, first, n);
-    store_first(call->tensors[OUT] + p->channels + c, second, n);
+    store_first(out + c, first, n);
+    store_first(out + p->channels + c, second, n);
   }
 }
 
