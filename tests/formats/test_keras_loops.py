@@ -104,7 +104,8 @@ def gradients(path, x):
 )
 def test_a_layer_is_recognised(tmp_path, monkeypatch, kind, twist):
     path, x = keras_file(tmp_path / "model.tflite", kind, twist, steps=3), normal(2, 3, FEATURES)
-    assert kind in names(model := ot.load(path))
+    model = ot.load(path)
+    assert kind in names(model)
     assert_runs_like_litert(ot.Session(model), path, x)
     fused = gradients(path, x)
     monkeypatch.setattr(control, "as_recurrent_layer", None)
@@ -117,7 +118,8 @@ def test_a_layer_is_recognised(tmp_path, monkeypatch, kind, twist):
 )
 def test_a_loop_that_differs_stays_what_it_is(tmp_path, kind, twist):
     path = keras_file(tmp_path / "model.tflite", kind, twist)
-    assert kind not in names(model := ot.load(path))
+    model = ot.load(path)
+    assert kind not in names(model)
     assert_runs_like_litert(ot.Session(model), path, normal(2, 5, FEATURES))
 
 

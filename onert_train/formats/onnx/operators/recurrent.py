@@ -198,8 +198,11 @@ def _layer(
             build(_Direction(at, projected, recurrent_kernels[at], biases[1], functions[own], *rest))
         )
     y = stack([outputs for outputs, _ in results], 2)
-    states = [stack(parts, state_axis) for parts in zip(*(state for _, state in results), strict=True)]
-    return [y if is_batch_first else y.transpose((1, 2, 0, 3)), *states]
+    states = [stack(parts, 1) for parts in zip(*(state for _, state in results), strict=True)]
+    if is_batch_first:
+        return [y, *states]
+    # Even in a batch of one, a transpose says where the samples of a larger batch go.
+    return [y.transpose((1, 2, 0, 3)), *(each.transpose((1, 0, 2)) for each in states)]
 
 
 def _require_shape(x: Value | None, shape: Shape, role: str) -> None:
