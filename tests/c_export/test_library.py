@@ -16,6 +16,7 @@ from onert_train.backends.native.library import load as load_kernels
 from onert_train.c_export import sources
 from onert_train.formats.state.c_state import VERSION
 from recipes.benchmarks.c_targets import TARGETS, Target, losses, write_batches
+from tests.compiler.test_recurrent import stacked
 from tests.durability.jobs import with_dropout_and_batch_norm
 from tests.formats.onnx import files
 from tests.formats.test_quantized_tflite import network
@@ -120,6 +121,9 @@ CASES = {
         loaded(with_dropout_and_batch_norm),
         {"batch_norm": "update", "seed": 2**40},
         {},
+    ),
+    "recurrent layers": pytest.param(
+        lambda folder: ot.load(stacked(folder / "model.onnx", "LSTM", 5)), {}, {}, marks=pytest.mark.thorough
     ),
     "dropout in slices": (loaded(with_dropout_and_batch_norm), {}, {"memory_budget": True}),
     "adapters on int8 weights": (

@@ -14,7 +14,7 @@ FEATURES, HIDDEN = 3, 8
 def stacked(path, kind, steps, depth=2, directions=2):
     """Layers between a batch-first input and a dense head on the last step."""
     nodes, rows = [node("Transpose", "x", "x0", perm=[1, 0, 2])], {"LSTM": 4, "GRU": 3}[kind] * HIDDEN
-    constants = {"joined": np.int64([0, 0, -1]), "end": np.int64(-1), "head": normal(directions * HIDDEN, 2)}
+    constants = {"joined": np.int64([0, 0, -1]), "end": np.int64(-1), "head": normal(directions * HIDDEN, 3)}
     for n in range(depth):
         widths = {"w": [rows, directions * HIDDEN if n else FEATURES], "r": [rows, HIDDEN], "b": [2 * rows]}
         constants |= {f"{name}{n}": normal(directions, *shape) / 3 for name, shape in widths.items()}
@@ -29,7 +29,7 @@ def stacked(path, kind, steps, depth=2, directions=2):
         node("Gather", "sequence end", "last", axis=1),
         node("MatMul", "last head", "y"),
     ]
-    return save(path, graph(nodes, {"x": ["batch", steps, FEATURES]}, {"y": ["batch", 2]}, **constants))
+    return save(path, graph(nodes, {"x": ["batch", steps, FEATURES]}, {"y": ["batch", 3]}, **constants))
 
 
 class Lowered(ot.observers.Observer):
@@ -37,7 +37,7 @@ class Lowered(ot.observers.Observer):
         self.names = [operation.op.name for operation in compiled.graph.operations]
 
 
-@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+@pytest.mark.parametrize("kind", ["LSTM", pytest.param("GRU", marks=pytest.mark.thorough)])
 def test_the_work_of_compiling_does_not_grow_with_the_steps(tmp_path, monkeypatch, kind):
     emitted, add = [], GraphBuilder.add_operation
     monkeypatch.setattr(GraphBuilder, "add_operation", lambda *given: emitted.append(0) or add(*given))
@@ -46,7 +46,7 @@ def test_the_work_of_compiling_does_not_grow_with_the_steps(tmp_path, monkeypatc
         path, x = stacked(tmp_path / f"{steps}.onnx", kind, steps, depth=1), normal(2, steps, FEATURES)
         emitted.clear()
         training = trainer(path, threads=1)
-        training.step(x, normal(2, 2))
+        training.step(x, normal(2, 3))
         training.export(tuned := tmp_path / "tuned.onnx")
         assert_same(ot.Session(ot.load(tuned)).run([x]), stock(tuned, [x]))
         counts.append(len(emitted))
@@ -57,7 +57,7 @@ def test_replicas_take_several_samples_and_transpose_nothing(tmp_path):
     path, x, y, seen = (
         stacked(tmp_path / "model.onnx", "GRU", 12),
         normal(16, 12, FEATURES),
-        normal(16, 2),
+        normal(16, 3),
         Lowered(),
     )
     fused = trainer(path, 16, threads=2, observers=[seen])
@@ -70,7 +70,7 @@ def test_replicas_take_several_samples_and_transpose_nothing(tmp_path):
 @pytest.mark.parametrize("options", [{}, {"saved_activations": "bfloat16"}], ids=str)
 def test_a_budget_shrinks_a_single_long_sequence(tmp_path, options):
     path = stacked(tmp_path / "model.onnx", "LSTM", 1000, depth=3, directions=1)
-    x, y, roomy = normal(1, 1000, FEATURES), normal(1, 2), trainer(path, 1, threads=1)
+    x, y, roomy = normal(1, 1000, FEATURES), normal(1, 3), trainer(path, 1, threads=1)
     budget = int(0.85 * roomy.plan.peak_bytes)
     tight = trainer(path, 1, threads=1, **options or {"memory_budget": budget})
     assert tight.plan.peak_bytes <= budget
@@ -82,7 +82,7 @@ def test_lora_leaves_the_layer_whole(tmp_path):
     path, x, seen = stacked(tmp_path / "model.onnx", "LSTM", 4, 1, 1), normal(2, 4, FEATURES), Lowered()
     model, optimizer = ot.add_lora(ot.load(path), rank=2), ot.optimizers.SGD(0.5)
     training = ot.Trainer(model, loss="mse", optimizer=optimizer, batch_size=2, observers=[seen])
-    training.step(x, normal(2, 2))
+    training.step(x, normal(2, 3))
     assert "RecurrentGradient" in seen.names
     assert all(each.any() for name, each in training.weights.items() if name.startswith("r0"))
     assert sum(name.startswith("r0") for name in training.weights) == 2

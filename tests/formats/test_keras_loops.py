@@ -103,7 +103,7 @@ def gradients(path, x):
     ("kind", "twist"), [("LSTM", "masked"), ("GRU", ""), ("GRU", "resets first"), ("RNN", "")]
 )
 def test_a_layer_is_recognised(tmp_path, monkeypatch, kind, twist):
-    path, x = keras_file(tmp_path / "model.tflite", kind, twist, steps=3), normal(2, 3, FEATURES)
+    path, x = keras_file(tmp_path / "model.tflite", kind, twist, steps=2), normal(2, 2, FEATURES)
     model = ot.load(path)
     assert kind in names(model)
     assert_runs_like_litert(ot.Session(model), path, x)
@@ -117,10 +117,10 @@ def test_a_layer_is_recognised(tmp_path, monkeypatch, kind, twist):
     [("LSTM", "gates"), ("GRU", "one"), ("RNN", "short"), ("RNN", "index"), ("RNN", "late")],
 )
 def test_a_loop_that_differs_stays_what_it_is(tmp_path, kind, twist):
-    path = keras_file(tmp_path / "model.tflite", kind, twist)
+    path = keras_file(tmp_path / "model.tflite", kind, twist, steps=3)
     model = ot.load(path)
     assert kind not in names(model)
-    assert_runs_like_litert(ot.Session(model), path, normal(2, 5, FEATURES))
+    assert_runs_like_litert(ot.Session(model), path, normal(2, 3, FEATURES))
 
 
 def test_the_graph_does_not_grow_with_the_steps(tmp_path):

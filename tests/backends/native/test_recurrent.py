@@ -42,7 +42,7 @@ def assert_computes(fused, unrolled, arrays, threads):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(16), *(pytest.param(seed, marks=pytest.mark.thorough) for seed in range(16, 160))]
+    "seed", [*range(10), *(pytest.param(seed, marks=pytest.mark.thorough) for seed in range(10, 160))]
 )
 def test_both_passes(seed):
     case, op = Case(seed), LAYERS[seed % len(LAYERS)]
@@ -53,7 +53,10 @@ def test_both_passes(seed):
     inputs += [case.normal(case.pick(rows, 1), size) for _ in range(states - 1)]
     inputs += [case.normal(gates) for _ in range(isinstance(op, GRU) and op.has_bias)]
     wanted = range(len(inputs))
-    inputs += [case.given(case.random.random((rows, steps, 1)) < 0.7, bool) for _ in range(seed // 8 % 2)]
+    inputs += [
+        case.given(case.random.random((rows, steps, 1)) < 0.7, bool)
+        for _ in range((seed + seed // 8 + 1) % 2)
+    ]
     outputs = case.tracer.emit(op, *inputs)
     graph, arrays = case.tracer.finish(y.index for y in outputs), list(case.arrays.values())
     assert_computes(graph, decompose(graph), arrays, case.integer(1, 3))

@@ -122,7 +122,7 @@ INLINE struct cell_row cell_row_at(const struct sequence *s, isize row) {
   };
 }
 
-static void copy_floats(float *to, const f32 *from, isize count) {
+static void copy_floats(f32 *to, const f32 *from, isize count) {
   if (to) memcpy(to, from, (size_t)count * sizeof(float));
 }
 
