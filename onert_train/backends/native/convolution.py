@@ -8,9 +8,10 @@ from math import prod
 from typing import NamedTuple
 
 from onert_train.backends.native import winograd
+from onert_train.backends.native.blocking import panel_width
 from onert_train.backends.native.commands import Command, Site, Tensor, integers, lowers
 from onert_train.backends.native.fused import Fused
-from onert_train.backends.native.gemm import gemm, panel_width, partial_sums_size
+from onert_train.backends.native.gemm import gemm, partial_sums_size
 from onert_train.backends.native.library import Isa
 from onert_train.backends.native.sweeps import Sweep, backward, forward
 from onert_train.ir import Graph, Op, Operation, Shape

@@ -8,8 +8,8 @@ from itertools import product
 from math import prod
 from typing import NamedTuple
 
+from onert_train.backends.native.blocking import panel_width
 from onert_train.backends.native.commands import Command, Site, integers, loop
-from onert_train.backends.native.gemm import panel_width
 from onert_train.backends.native.library import Isa
 from onert_train.backends.native.loops import NO_PARAMETERS
 from onert_train.ir import Op, Shape

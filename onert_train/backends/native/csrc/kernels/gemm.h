@@ -22,11 +22,13 @@ struct gemm_parameters {
   int64_t loops[];      /* Batch, rows, columns, depth. */
 };
 
-INLINE bool consecutive(const isize *offsets, isize count) {
+INLINE bool are_apart(const isize *offsets, isize count, isize step) {
   isize differences = 0;
-  for (isize i = 1; i < count; i++) differences |= offsets[i] - offsets[0] - i;
+  for (isize i = 1; i < count; i++) differences |= offsets[i] - offsets[i - 1] - step;
   return differences == 0;
 }
+
+INLINE bool consecutive(const isize *offsets, isize count) { return are_apart(offsets, count, 1); }
 
 /* Copies a panel of b into rows `width` apart, filling the last vector of each with zeros. */
 NOINLINE void stage(float *panel, isize width, const f32 *b, const isize *b_depth, isize depth,
@@ -158,13 +160,22 @@ INLINE void find_panel(struct gemm *s, struct block *block, isize k, isize colum
   }
 }
 
+/* Points the block at a, from depth `k` on: with a step if both factors have one there, or else with a table.
+ */
+INLINE void find_depth_of_a(struct gemm *s, struct block *block, isize k) {
+  const struct level *run = innermost(s->depth);
+  isize step = block->depth > 0 ? run->stride[A] : 0;
+  if (!step || k % run->size + block->depth > run->size) {
+    list_offsets(s->depth, k, block->depth, A, s->a_depth);
+    if (s->p->source == IN_PLACE || !are_apart(s->a_depth, block->depth, step)) step = 0;
+  }
+  block->a_step = step;
+  block->a = s->a + (step ? offset_at(s->depth, k, A) : 0);
+}
+
 static void multiply_panels_of_b(struct gemm *s, struct block *block, isize row, isize k) {
   const struct gemm_parameters *p = s->p;
-  const struct level *run = innermost(s->depth);
-  bool is_one_run = block->depth > 0 && k % run->size + block->depth <= run->size;
-  block->a_step = is_one_run ? run->stride[A] : 0;
-  block->a = s->a + (block->a_step ? offset_at(s->depth, k, A) : 0);
-  if (!block->a_step) list_offsets(s->depth, k, block->depth, A, s->a_depth);
+  find_depth_of_a(s, block, k);
   if (p->source != PACKED) list_offsets(s->depth, k, block->depth, B, s->b_depth);
   s->next.left = 0;
   if (block->a_step && p->fetches & ~NEXT_PANEL) look_to_next_block(s, block, row, k);
