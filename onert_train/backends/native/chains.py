@@ -12,7 +12,7 @@ from onert_train.backends.contract import PartialGraph
 from onert_train.backends.native.commands import Command, Site, Tensor, integers, lowers, reals
 from onert_train.backends.native.fused import UNFUSED, Bounds, Fused
 from onert_train.ir import FLOAT32, Op, Operation, Shape, TensorType
-from onert_train.ir.types import ceil_div
+from onert_train.ir.types import ceil_div, round_up
 from onert_train.ops.elementwise import Add, BiasAdd, Clip, ClipGradient, Div, Mul, Neg, Sub
 from onert_train.ops.movement import BroadcastTo
 from onert_train.ops.reduction import Sum
@@ -182,6 +182,7 @@ def _sum_of(view: Rewriter, last: Operation) -> int | None:
 
 
 def _fuse(part: PartialGraph, view: Rewriter, members: list[int]) -> bool:
+    """Replaces the members by a chain, unless their shapes do not suit one or it would save nothing."""
     graph = view.graph
     *_, last = operations = [graph.operations[at] for at in members]
     (result,), steps = last.outputs, list(_steps(operations))
@@ -232,5 +233,7 @@ def run_chain(op: Chain, site: Site) -> Iterator[Command]:
     tensors: list[Tensor | None] = [(next(outputs), 0) if x else None for x in (op.result, op.sums)]
     tensors += [None if link.spread == NO_OPERAND else next(inputs) for link in op.links]
     links = [integers(*link[:3]) + reals(link.low, link.high) for link in op.links]
-    parameters = b"".join([integers(*op.layout, op.layout.bands, len(links)), *links])
+    # Where the sums do not fix their number, the bands are shared evenly.
+    bands = op.layout.bands if op.sums else min(round_up(op.layout.bands, site.threads), op.layout.rows)
+    parameters = b"".join([integers(*op.layout, bands, len(links)), *links])
     yield Command("chain", tensors, parameters, prod(op.layout), writes=2)

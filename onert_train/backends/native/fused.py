@@ -94,13 +94,13 @@ class OnRows(Op):
 
 @dataclass(frozen=True)
 class Affine(OnRows):
-    """(x, scale, [offset]): `first`, if any, then a scale and an offset for each channel."""
+    """(x, scale, [offset]): `first`, then a scale and an offset for each channel."""
 
-    first: Normalize | None
+    first: Normalize
 
     @property
     def name(self) -> str:
-        return self.first.name if self.first else "Affine"
+        return self.first.name
 
 
 @dataclass(frozen=True)

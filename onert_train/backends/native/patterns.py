@@ -119,14 +119,8 @@ def _normalize_gradient_with_sums(rewriter: Rewriter, match: Match) -> list[Valu
 def _affine(rewriter: Rewriter, match: Match) -> Operation | None:
     if not _has_channel_vectors(rewriter, match):
         return None
-    # In a sum of two single rows, as in a recurrent cell, the first is the activation.
-    augend = match.operation.inputs[0]
-    if augend == match.operands.get("offset") and rewriter.shape(augend) == rewriter.shape(
-        match.operands["x"]
-    ):
-        return None
     first = _op(rewriter, match, "normalized")
-    assert first is None or isinstance(first, Normalize)
+    assert isinstance(first, Normalize)
     return _fused(rewriter, match, Affine(first), "x", "scale", "offset")
 
 
@@ -187,7 +181,6 @@ NORM_SUMS = Rule(_NORM_GRADIENT, _normalize_gradient_with_sums)
 PATTERNS = [
     Rule(_SOFTMAX_GRADIENT, _softmax_gradient),
     Rule(Pattern((Add, BiasAdd), Pattern(Mul, _NORMALIZED, "scale"), "offset"), _affine),
-    Rule(Pattern((Add, BiasAdd), Pattern(Mul, "x", "scale"), "offset"), _affine),
     Rule(Pattern(Mul, _NORMALIZED, "scale"), _affine),
     Rule(Pattern(Add, _NORM_GRADIENT, "addend"), _normalize_gradient),
     Rule(_NORM_GRADIENT, _normalize_gradient),

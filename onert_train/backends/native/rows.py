@@ -37,7 +37,7 @@ def scaled_normalize_gradient(op: ScaledNormalizeGradient, site: Site) -> list[C
 
 @lowers(Affine)
 def affine(op: Affine, site: Site) -> list[Command]:
-    return normalize(op.first, site) if op.first else _on_rows("affine", site, site.inputs)
+    return normalize(op.first, site)
 
 
 @lowers(SoftmaxGradient)

@@ -137,7 +137,7 @@ def test_layer_normalisation_takes_in_its_scale_and_offset(keeps_normalized):
     normalized = case.normal(2, 5, 37).apply(Normalize(1e-5))
     y = case.normal(37) + normalized * case.normal(1, 37)
     operations = case.check(y, *[normalized] * keeps_normalized)
-    assert names(operations) == ["Normalize", *["Affine"] * keeps_normalized]
+    assert names(operations) == ["Normalize", *["Mul"] * keeps_normalized]
 
 
 def test_a_vector_added_to_a_product_is_its_bias():

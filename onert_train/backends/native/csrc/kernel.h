@@ -22,7 +22,7 @@
   X(tanh) X(erf) X(sine) X(cosine) X(floor) X(round) X(maximum) X(minimum) X(power) X(prelu) X(atan2) \
   X(chain) X(silu) X(gelu) X(tanh_gelu) X(hard_swish) X(leaky_relu) X(remainder) X(modulo) \
   X(scalar) X(transpose) X(gather) X(scatter_add) X(argmax) X(max_columns) X(max_rows) \
-  X(normalize) X(normalize_gradient) X(affine) X(softmax_gradient) X(dropout_mask) \
+  X(normalize) X(normalize_gradient) X(softmax_gradient) X(dropout_mask) \
   X(attention) X(attention_gradient) X(rope) X(swiglu) X(swiglu_gradient) \
   X(recurrent) X(recurrent_gradient) \
   X(take_scored_rows) X(softmax_chunk) X(put_scored_rows) \

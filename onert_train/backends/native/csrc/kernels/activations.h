@@ -1,5 +1,5 @@
-/* Activations that are x times a gate. One pass gives the result and the slope, which share most of their work.
- * That work takes longer than moving the data, so the write-back of a product would do it no faster. */
+/* Activations that are x times a gate. One pass gives the result and the slope, which share most of their
+ * work. That work takes longer than moving the data, so the write-back of a product would do it no faster. */
 #pragma once
 #include "loop.h"
 #include "maths.h"
@@ -40,19 +40,19 @@ INLINE struct activated times_ramp(vf32 x) {
 INLINE struct activated times_constant(vf32 x, vf32 gate) { return (struct activated){x * gate, gate}; }
 
 /* (y, slope, x). Either output may be absent. */
-#define ACTIVATION(name, expression)                           \
-  static void name##_kernel(const struct call *call) {         \
-    const struct activation_parameters *p = call->parameters;  \
-    __attribute__((unused)) float factor = (float)p->factor;   \
-    float *ys = call->tensors[0], *slopes = call->tensors[1];  \
-    const f32 *xs = call->tensors[2];                          \
-    struct range own = share(call, p->count, CACHE_LINE);      \
-    FOR_VECTORS(i, n, own.first, own.end, {                    \
-      vf32 x = load_first(xs + i, n);                          \
-      struct activated result = expression;                    \
-      if (ys) store_first(ys + i, result.y, n);                \
-      if (slopes) store_first(slopes + i, result.slope, n);    \
-    });                                                        \
+#define ACTIVATION(name, expression)                          \
+  static void name##_kernel(const struct call *call) {        \
+    const struct activation_parameters *p = call->parameters; \
+    __attribute__((unused)) float factor = (float)p->factor;  \
+    float *ys = call->tensors[0], *slopes = call->tensors[1]; \
+    const f32 *xs = call->tensors[2];                         \
+    struct range own = share(call, p->count, CACHE_LINE);     \
+    FOR_VECTORS(i, n, own.first, own.end, {                   \
+      vf32 x = load_first(xs + i, n);                         \
+      struct activated result = expression;                   \
+      if (ys) store_first(ys + i, result.y, n);               \
+      if (slopes) store_first(slopes + i, result.slope, n);   \
+    });                                                       \
   }
 
 ACTIVATION(silu, times_sigmoid(x, x * (-LOG2_E * factor), splat(factor)))

@@ -1,8 +1,8 @@
 /* A run of arithmetic on each element, in one pass: a block of the result stays in registers while each link
  * combines it with one more operand. The result is stored, or summed over rows, or both.
  *
- * The result is [outer, rows, columns]. Short rows run together as one stream, against which an operand that is
- * the same for every row repeats: a copy of it that goes on past its end serves a block at any phase. */
+ * The result is [outer, rows, columns]. Short rows run together as one stream, against which an operand that
+ * is the same for every row repeats: a copy of it that goes on past its end serves a block at any phase. */
 #pragma once
 #include "loop.h"
 
@@ -21,7 +21,8 @@ struct chain_parameters {
   } links[];
 };
 
-/* Where each link finds its operand: at the block's offset or its phase, as far as the masks let them through. */
+/* Where each link finds its operand: at the block's offset or its phase, as far as the masks let them
+ * through. */
 struct stream {
   struct link_source {
     const f32 *start;
@@ -35,12 +36,12 @@ struct stream {
 INLINE void run_links(const struct chain_parameters *p, const struct stream *s, isize at, isize phase,
                       const int vectors, isize n) {
 #define EACH_VECTOR_OF_BLOCK UNROLL for (int j = 0; j < vectors; j++)
-#define LINK(name, expression)                                                  \
-  case name:                                                                    \
-    EACH_VECTOR_OF_BLOCK {                                                      \
+#define LINK(name, expression)                                                    \
+  case name:                                                                      \
+    EACH_VECTOR_OF_BLOCK {                                                        \
       __attribute__((unused)) vf32 a = v[j], b = load_first(from + j * LANES, n); \
-      v[j] = expression;                                                        \
-    }                                                                           \
+      v[j] = expression;                                                          \
+    }                                                                             \
     break
   vf32 v[CHAIN_VECTORS];
   const struct link_source *source = s->sources;

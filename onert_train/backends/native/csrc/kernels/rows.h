@@ -45,7 +45,7 @@ INLINE vf32 standardized(const f32 *x, isize n, struct moments m) {
 }
 
 /* (out, x, [scale, [offset]]) */
-INLINE void scale_rows(const struct call *call, const bool normalizes) {
+static void normalize_kernel(const struct call *call) {
   const struct row_parameters *p = call->parameters;
   const f32 *scale = call->tensors[B], *offset = call->tensors[C];
   const isize length = p->length;
@@ -54,9 +54,9 @@ INLINE void scale_rows(const struct call *call, const bool normalizes) {
     const isize rows = lesser(ROW_GROUP, own.end - first);
     const f32 *group = call->tensors[A] + first * length;
     struct moments moments[ROW_GROUP];
-    for (isize row = 0; normalizes && row < rows; row++) moments[row].mean = mean_of(group + row * length, p);
+    for (isize row = 0; row < rows; row++) moments[row].mean = mean_of(group + row * length, p);
     /* A pass of its own, since the mean square less the squared mean cancels. */
-    for (isize row = 0; normalizes && row < rows; row++) {
+    for (isize row = 0; row < rows; row++) {
       const f32 *x = group + row * length;
       float squares, mean = moments[row].mean;
       ROW_SUM(squares, length, (load_first(x + i, n) - mean) * (load_first(x + i, n) - mean));
@@ -64,7 +64,7 @@ INLINE void scale_rows(const struct call *call, const bool normalizes) {
     }
     for (isize row = 0; row < rows; row++) {
       float *out = call->tensors[OUT] + (first + row) * length;
-      const struct moments m = normalizes ? moments[row] : (struct moments){0, 1};
+      const struct moments m = moments[row];
       FOR_VECTORS(i, n, 0, length, {
         vf32 y = standardized(group + row * length + i, n, m);
         if (scale) y = y * load_first(scale + i, n) + (offset ? load_first(offset + i, n) : splat(-0.f));
@@ -73,9 +73,6 @@ INLINE void scale_rows(const struct call *call, const bool normalizes) {
     }
   }
 }
-
-static void normalize_kernel(const struct call *call) { scale_rows(call, true); }
-static void affine_kernel(const struct call *call) { scale_rows(call, false); }
 
 INLINE vf32 scaled_by(const f32 *x, const f32 *scale, isize i, isize n) {
   return scale ? load_first(x + i, n) * load_first(scale + i, n) : load_first(x + i, n);
