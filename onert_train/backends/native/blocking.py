@@ -149,7 +149,7 @@ class _Part(NamedTuple):
             return even(self.length, most)
         if self.keeps_output and not is_packed:
             most = min(most, STRIDED_DEPTH)
-        if self.height < SHORT and self.b_is_rows and not is_packed:
+        if self.height < (SHORT if fetches & NEXT_B else SHORT // 2) and self.b_is_rows and not is_packed:
             most = min(most, max(MIN_BLOCK_DEPTH, self.rows_in_l1 // 2))
         if fetches & NEXT_B:
             most = min(most, max(MIN_BLOCK_DEPTH, self.isa.l2_size // 3 // (self.height + self.breadth)))
@@ -183,7 +183,9 @@ def blocking(
     block_depth = part.block_depth(width, fetches, is_packed)
     source = PACKED if is_packed else STAGED if part.should_stage(width, block_depth) else IN_PLACE
     row_size = block_depth * (2 if fetches == NEXT_A and source != STAGED else 1)
-    if fetches & NEXT_OUT or (source == IN_PLACE and length < MIN_BLOCK_DEPTH):
+    if fetches & NEXT_OUT or (
+        source == IN_PLACE and length < MIN_BLOCK_DEPTH and SHORT * breadth < isa.l2_size
+    ):
         row_size += breadth
     most = min(
         max(isa.l2_size // 2 // row_size // TILE_ROWS_MULTIPLE, 2) * TILE_ROWS_MULTIPLE, MAX_BLOCK_ROWS
