@@ -18,18 +18,23 @@
 #define LOAD_HALVES(p) vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(p)))
 #define SPLAT_HALF(bits) vcvt_f32_f16(vreinterpret_f16_s16(vdup_n_s16(bits)))
 #define LOOK_UP(table, v) vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)(v))
-/* A tile's rows share the two unzips. */
-#define ADD_PAIRS(sums, x, w)                                                                                \
-  vmlal_laneq_s16(vmlal_laneq_s16(sums, vget_low_s16(vuzp1q_s16((int16x8_t)(w), (int16x8_t)(w))), (int16x8_t)(x), 0), \
-                  vget_low_s16(vuzp2q_s16((int16x8_t)(w), (int16x8_t)(w))), (int16x8_t)(x), 1)
-#define ROUND_TO_BYTES(a, b, zero, lowest)                                                                  \
-  vmax_u8(vqmovun_s16(vqaddq_s16(vqmovn_high_s32(vqmovn_s32(vcvtnq_s32_f32(a)), vcvtnq_s32_f32(b)),         \
-                                 vdupq_n_s16((int16_t)(zero)))),                                            \
+/* The first of each pair, then the second, in one register that a tile's rows share. */
+#define UNZIP(w) vshrn_high_n_s32(vmovn_s32(w), w, 16)
+#define ADD_PAIRS(sums, x, w)                                                                      \
+  vmlal_high_laneq_s16(vmlal_laneq_s16(sums, vget_low_s16(UNZIP(w)), (int16x8_t)(x), 0), UNZIP(w), \
+                       (int16x8_t)(x), 1)
+#define ROUND_TO_BYTES(a, b, zero, lowest)                                                          \
+  vmax_u8(vqmovun_s16(vqaddq_s16(vqmovn_high_s32(vqmovn_s32(vcvtnq_s32_f32(a)), vcvtnq_s32_f32(b)), \
+                                 vdupq_n_s16((int16_t)(zero)))),                                    \
           vdup_n_u8((uint8_t)(lowest)))
 #if defined(__ARM_FEATURE_DOTPROD) || defined(__linux__)
-/* Not the intrinsic, which older compilers declare only if the whole file may use it. */
-#define ADD_QUADS(sums, x, w) \
-  __extension__({ __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(x), "w"(w)); sums; })
+/* Not the intrinsic, which older compilers declare only if the whole file may use it. All lanes of x are
+ * alike. */
+#define ADD_QUADS(sums, x, w)                                                   \
+  __extension__({                                                               \
+    __asm__("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sums) : "w"(w), "w"((x)[0])); \
+    sums;                                                                       \
+  })
 #define QUADS_OFFSET 128
 #if defined(__ARM_FEATURE_DOTPROD)
 #define QUADS_TARGET

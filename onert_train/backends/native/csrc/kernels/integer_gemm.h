@@ -126,6 +126,9 @@ INLINE void sum_products(vi32 sums[INTEGER_ROWS][INTEGER_VECTORS], const any_wor
       if (in_pairs) weights[j] = (vi32)(((pairs)weights[j] >> 8) - weight_zero);
     }
     UNROLL for (int i = 0; i < rows; i++) {
+#ifdef ELEMENTS_AHEAD /* As in ADD_PRODUCTS. */
+      if (i == INTEGER_ROWS / 2) __asm__ volatile("");
+#endif
       vi32 word = x[i * quads] - (vi32){0};
       UNROLL for (int j = 0; j < vectors; j++) sums[i][j] = add(sums[i][j], word, weights[j]);
     }
