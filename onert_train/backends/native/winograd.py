@@ -22,8 +22,8 @@ SIZES = ((3, 3), (5, 5))
 CACHE_LINE = 16
 # The tiles in a band, and the depth of a block.
 BANDS, BLOCK_DEPTHS = (6, 12, 24, 54), (16, 32, 64)
-# In floats: the most that a thread's planes may take, unless the filter is larger, and on a small device.
-MAX_PART_SIZE, SMALL_SCRATCH = 196608, 49152
+# In floats: the scratch that each thread may add to twice the filter's size, and all of it on a small device.
+MAX_PART_SIZE, SMALL_SCRATCH = 153600, 49152
 # A filter that is not packed, and whose rows are this long, is read along them: down a panel, each tap would be in
 # another page. A span has about so many floats in each plane.
 LONG_ROW, SPAN_SIZE = 256, 2048
@@ -34,7 +34,7 @@ RAGGED_CYCLES = 120  # More, for a vector that the channels do not fill.
 TILE_STEPS = 5
 # The share of the peak that a GEMM reaches with one vector of columns, and with more.
 DIRECT_EFFICIENCY = (0.6, 0.9)
-# What the largest planes cost by crowding the cache.
+# What planes as large as the L2 cache cost by crowding it.
 SIZE_PENALTY = 0.1
 # With fewer, a GEMM fills its vectors and the transforms do not.
 MIN_CHANNELS = 8
@@ -189,7 +189,7 @@ def plan(
     def fits(each: Winograd) -> bool:
         if isa.has_small_stack:
             return each.scratch_size <= min(direct_scratch, SMALL_SCRATCH)
-        return each.part_size <= max(MAX_PART_SIZE, 2 * problem.filter_size)
+        return each.scratch_size <= threads * MAX_PART_SIZE + 2 * problem.filter_size
 
     def cost(each: Winograd) -> float:
         return each.cycles(isa.lanes) * (1 + SIZE_PENALTY * min(each.part_size / isa.l2_size, 1))

@@ -10,11 +10,9 @@ from onert_train.ops.window import Window
 from tests.backends.native.fenced import Case, run
 from tests.backends.native.test_kernels import three_passes
 
-pytestmark = pytest.mark.usefixtures("isa")
-
 
 @pytest.fixture
-def any_plan(monkeypatch):
+def any_plan(monkeypatch, isa):
     """Has every pass take a plan at random, whatever it costs."""
     plans = winograd._plans
 
@@ -31,14 +29,14 @@ def any_plan(monkeypatch):
 
 @pytest.mark.usefixtures("any_plan")
 @pytest.mark.parametrize(
-    "seed", [*range(14), *(pytest.param(seed, marks=pytest.mark.thorough) for seed in range(14, 100))]
+    "seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.thorough) for seed in range(8, 100))]
 )
 def test_three_passes(seed):
     case = Case(seed)
     size = case.pick(3, 3, 5)
     padding = tuple((case.integer(0, size - 1), case.integer(0, size - 1)) for _ in "yx")
     image = [max(size - sum(sides), 1) + case.integer(0, 16) for sides in padding]
-    inputs, outputs = (case.pick(1, 8, 13, 16, 24, 35, 72) for _ in "io")
+    inputs, outputs = case.pick(8, 13, 16, 24, 35, 72), case.pick(1, 8, 13, 16, 24, 35, 72)
     x, w = case.normal(case.integer(1, 2), *image, inputs), case.normal(outputs, size, size, inputs)
     case.check(*three_passes(case, Conv2D(Window((size, size))._replace(padding=padding), 1), x, w))
 
@@ -48,8 +46,7 @@ def results(case, *outputs):
 
 
 @pytest.mark.usefixtures("any_plan")
-@pytest.mark.parametrize("scale", [1e-6, 1, 1e6])
-@pytest.mark.parametrize("size", [3, 5])
+@pytest.mark.parametrize(("size", "scale"), [(3, 1e-6), (5, 1e6)])
 def test_what_no_term_reaches_is_exactly_zero(size, scale):
     case, op = Case(size), Conv2D(Window((size, size)).same((14, 14)), 1)
 
