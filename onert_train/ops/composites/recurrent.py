@@ -1,4 +1,4 @@
-"""Recurrent layers, and their unrolling over time. Sequences are [batch, time, features]."""
+"""Recurrent layers, their unrolling over time, and their gradients. Sequences are [batch, time, features]."""
 
 from __future__ import annotations
 
