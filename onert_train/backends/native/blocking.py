@@ -14,7 +14,8 @@ from onert_train.ir.types import ceil_div, round_up
 IN_PLACE, STAGED, PACKED = range(3)
 NEXT_A, NEXT_B, NEXT_OUT, NEXT_PANEL = 1, 2, 4, 8
 MAX_BLOCK_ROWS, TILE_ROWS_MULTIPLE, CACHE_LINE = 384, 24, 16
-MAX_BLOCK_DEPTH, PANEL_SIZE = 512, 12288  # A small stack has half of each.
+MAX_BLOCK_DEPTH, STAGING_SIZE = 512, 21504
+SMALL_BLOCK_DEPTH, SMALL_STAGING_SIZE = 256, 6144
 
 # In a shallower block, reading and writing the output shows.
 MIN_BLOCK_DEPTH = 64
@@ -26,6 +27,9 @@ SHORT, TALL = 64, 160
 TINY_OUTPUT = 1024
 # A way of the L1 cache is a page, so rows that are so many floats apart fall into the same set.
 WAY_SIZE = 1024
+CROWDED = 256
+# Whole tiles, and an odd number of lines, so that the steps of a staged a fall into all the sets.
+STAGED_ROWS = 144
 
 
 def count(levels: Sequence[Level]) -> int:
@@ -91,6 +95,7 @@ class Blocking(NamedTuple):
     block_depth: int
     source: int
     fetches: int
+    a_pitch: int = 0
 
 
 class _Part(NamedTuple):
@@ -139,10 +144,12 @@ class _Part(NamedTuple):
     def block_depth(self, width: int, fetches: int, is_packed: bool) -> int:
         # Between many rows, a staged panel may outgrow the L1 cache: that saves passes over the output.
         quarters = 5 if self.height > MAX_BLOCK_ROWS // 2 and not is_packed else 3
-        stack = 2 if self.isa.has_small_stack else 1
-        most = min(
-            MAX_BLOCK_DEPTH // stack, min(PANEL_SIZE // stack, self.isa.l1_size * quarters // 4) // width
+        most, room = (
+            (SMALL_BLOCK_DEPTH, SMALL_STAGING_SIZE)
+            if self.isa.has_small_stack
+            else (MAX_BLOCK_DEPTH, STAGING_SIZE)
         )
+        most = min(most, min(room, self.isa.l1_size * quarters // 4) // width)
         if not is_packed and (
             self.height * self.breadth <= TINY_OUTPUT or (self.run < MIN_BLOCK_DEPTH and not self.a_is_even)
         ):
@@ -156,6 +163,10 @@ class _Part(NamedTuple):
         # Blocks that lie within a run need no tables.
         sizes = range(most, MIN_BLOCK_DEPTH - 1, -1) if self.run < self.length else ()
         return next((size for size in sizes if self.run % size == 0), even(self.length, most))
+
+    def should_stage_a(self, width: int) -> bool:
+        is_crowded = self.a_step % CROWDED == 0 and self.length >= MIN_BLOCK_DEPTH
+        return is_crowded and self.breadth >= 5 * width and not self.isa.has_small_stack
 
     def should_stage(self, width: int, block_depth: int) -> bool:
         if self.a_is_even and self.run < block_depth:
@@ -180,6 +191,11 @@ def blocking(
     part = _Part(height, breadth, length, run, a_step, b_step, a_is_even, b_is_rows, isa)
     fetches = part.fetches(is_packed)
     width = panel_width(count(columns), isa) if is_packed else part.unpacked_width(fetches)
+    a_is_rows = merged((size, 0, a, 0) for size, _, a, _ in rows) == [(count(rows), 0, 1, 0)]
+    if a_is_rows and part.should_stage_a(width) and not is_packed:
+        block_depth = even(length, STAGING_SIZE // (STAGED_ROWS + width))
+        block_rows = round_up(even(height, STAGED_ROWS), TILE_ROWS_MULTIPLE)
+        return Blocking(width, block_rows, block_depth, STAGED, fetches, STAGED_ROWS)
     block_depth = part.block_depth(width, fetches, is_packed)
     source = PACKED if is_packed else STAGED if part.should_stage(width, block_depth) else IN_PLACE
     row_size = block_depth * (2 if fetches == NEXT_A and source != STAGED else 1)

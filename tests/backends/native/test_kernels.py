@@ -97,7 +97,10 @@ def test_matrix_product(seed):
 
 @pytest.mark.parametrize("transpose_a", [False, True])
 @pytest.mark.parametrize("transpose_b", [False, True])
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(151, 259, 384), (49, 131, 523), (389, 7, 400)])
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"),
+    [(151, 259, 384), (49, 131, 523), (389, 7, 400), (256, 131, 333), (13, 1100, 37)],
+)
 def test_product_large_enough_to_stage_and_prefetch(
     rows, depth, columns, transpose_a, transpose_b, monkeypatch
 ):

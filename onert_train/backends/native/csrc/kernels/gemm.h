@@ -5,8 +5,8 @@
 #pragma once
 #include "tile.h"
 
-/* The deepest block of a GEMM, and the floats in its panel. */
-enum { GEMM_DEPTH = SMALL_STACK ? MAX_BLOCK_DEPTH : 512, PANEL_SIZE = SMALL_STACK ? 6144 : 12288 };
+/* The deepest block of a GEMM, and the floats for its staged factors. */
+enum { GEMM_DEPTH = SMALL_STACK ? MAX_BLOCK_DEPTH : 512, STAGING_SIZE = SMALL_STACK ? 6144 : 21504 };
 enum fetches { NEXT_A = 1, NEXT_B = 2, NEXT_OUT = 4, NEXT_PANEL = 8 };
 enum source { IN_PLACE, STAGED, PACKED };
 enum { BATCH, ROWS, COLUMNS, DEPTH, LOOPS };
@@ -16,6 +16,7 @@ struct gemm_parameters {
   struct post_op_parameters post_ops;
   int64_t width, block_rows, block_depth, source;
   int64_t fetches;      /* What is not expected in the cache. */
+  int64_t a_pitch;      /* Unless zero, a is consecutive along the rows, and is staged with this step. */
   int64_t parts[LOOPS]; /* Into which each loop is cut, for the threads. */
   int64_t transposed;   /* The output, and the bias, are contiguous along the rows and not the columns. */
   int64_t bias_step;    /* From one batch index to the next. */
@@ -76,7 +77,7 @@ struct gemm {
   struct lookahead next, queue[5];
   isize a_rows[MAX_BLOCK_ROWS + MAX_TILE_ROWS], out_rows[MAX_BLOCK_ROWS + MAX_TILE_ROWS];
   isize a_depth[GEMM_DEPTH], b_depth[GEMM_DEPTH], panel_depth[GEMM_DEPTH];
-  _Alignas(64) float panel[PANEL_SIZE];
+  _Alignas(64) float panel[STAGING_SIZE]; /* Then the staged block of a. */
 };
 
 /* The bytes to fetch at each step, so that the tiles for so many columns fetch these floats in good time. */
@@ -173,9 +174,27 @@ INLINE void find_depth_of_a(struct gemm *s, struct block *block, isize k) {
   block->a = s->a + (step ? offset_at(s->depth, k, A) : 0);
 }
 
+/* Copies a block of a whose steps are so long that its lines would evict each other from the caches. */
+NOINLINE void stage_a(struct gemm *s, struct block *block, isize row, isize k) {
+  float *to = s->panel + s->p->block_depth * s->p->width;
+  block->a = to;
+  block->a_step = s->p->a_pitch;
+  list_offsets(s->depth, k, block->depth, A, s->a_depth);
+  for (isize i = 0; i < block->depth; i++, to += block->a_step) {
+    const f32 *from = s->a + row + s->a_depth[i];
+    isize ahead = row + s->a_depth[lesser(i + 4, block->depth - 1)];
+    for (isize j = 0; j < block->rows; j += CACHE_LINE) prefetch(s->a, ahead + j);
+    FOR_VECTORS(j, n, 0, block->rows, store(to + j, load_first(from + j, n)));
+  }
+}
+
 static void multiply_panels_of_b(struct gemm *s, struct block *block, isize row, isize k) {
   const struct gemm_parameters *p = s->p;
-  find_depth_of_a(s, block, k);
+  if (p->a_pitch) {
+    stage_a(s, block, row, k);
+  } else {
+    find_depth_of_a(s, block, k);
+  }
   if (p->source != PACKED) list_offsets(s->depth, k, block->depth, B, s->b_depth);
   s->next.left = 0;
   if (block->a_step && p->fetches & ~NEXT_PANEL) look_to_next_block(s, block, row, k);
@@ -201,7 +220,7 @@ static void multiply_panels_of_b(struct gemm *s, struct block *block, isize row,
 /* The block's part of the output stays in the cache for all of the depth. */
 static void multiply_rows(struct gemm *s, isize row) {
   isize rows = lesser(s->p->block_rows, s->own_rows.end - row);
-  list_offsets(s->rows, row, rows, A, s->a_rows);
+  list_offsets(s->rows, s->p->a_pitch ? 0 : row, rows, A, s->a_rows);
   list_offsets(s->rows, row, rows, OUT, s->out_rows);
   for (isize i = rows; i < rows + MAX_TILE_ROWS; i++) {
     s->a_rows[i] = s->a_rows[rows - 1];
