@@ -10,6 +10,7 @@ from math import prod
 from onert_train.backends.contract import PartialGraph, Team
 from onert_train.backends.native.commands import Command, Site, integers, lowers, reals
 from onert_train.backends.native.fused import UNFUSED, Bounds, Fused
+from onert_train.backends.native.windows import slides_down
 from onert_train.ir import Graph, Op, Operation, Shape, TensorType
 from onert_train.ops.convolution import DepthwiseConv2DFilterGradient, DepthwiseConv2DInputGradient
 from onert_train.ops.movement import Reshape
@@ -113,7 +114,10 @@ def gradients(op: DepthwiseGradients, site: Site) -> Iterator[Command]:
     (dy, w, x, *extras), (top, _), (left, _) = site.whole_inputs(), *op.window.padding
     images, height, width, channels = site.shapes[2]
     post_ops = [extras[0] if op.addend else None, extras[-1] if op.mask else None]
-    sizes = op.parts, images, channels, op.window.stride[0], height, width, top, left, *site.shapes[0][1:3]
+    dy_sizes = site.shapes[0][1:3]
+    if is_swapped := slides_down(op.window, site.shapes[2]):
+        height, width = dy_sizes = width, height
+    sizes = op.parts, images, channels, op.window.stride[0], height, width, top, left, *dy_sizes, is_swapped
     parameters = reals(*UNFUSED, *(op.mask or UNFUSED)) + integers(*sizes)
     dx, dw, dx_sum, dy_sum = ((y, 0) for y in site.outputs)
     tensors = [dx, dw, dx_sum, dy_sum if op.sums_dy else None, dy, w, x, *post_ops]

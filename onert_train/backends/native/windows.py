@@ -12,6 +12,16 @@ from onert_train.ir import Shape
 from onert_train.ops import convolution, pooling
 from onert_train.ops.window import Window
 
+# In elements: the largest image that can wait in the cache, and a stride that falls on few of its sets.
+_SMALL_IMAGE, _ALIASING_STRIDE = 2**14, 256
+
+
+def slides_down(window: Window, image: Shape) -> bool:
+    """Tells whether depthwise_3x3.h should swap the axes, as it has a cost for starting each row."""
+    _, height, width, channels = image
+    is_narrow = 2 * width <= min(height, 14) and width * channels % _ALIASING_STRIDE != 0
+    return is_narrow and prod(image[1:]) <= _SMALL_IMAGE and window == Window((3, 3)).same((height, width))
+
 
 def _command(
     kernel: str, site: Site, window: Window, image: Shape, result: Shape, *phases: tuple[Sweep, Sweep]
@@ -20,15 +30,17 @@ def _command(
     (images, _, _, channels), filter_width = image, window.size[1]
     parameters, work = b"", 0
     for y, x in phases:
+        down = image[2], y.spacing * result[2], y.weight_step * filter_width
+        axes = [
+            integers(*y[:6], *(channels * each for each in down)),
+            integers(*x[:6], channels, x.spacing * channels, x.weight_step * channels),
+        ]
         parameters += site.post_ops + integers(
             *(len(phases), images, channels, prod(image[1:]), prod(result[1:])),
             (y.first * result[2] + x.first) * channels,
             (y.first_weight * filter_width + x.first_weight) * channels,
-            *y[:6],
-            *(image[2] * channels, y.spacing * result[2] * channels, y.weight_step * filter_width * channels),
-            *x[:6],
-            *(channels, x.spacing * channels, x.weight_step * channels),
         )
+        parameters += b"".join(axes[::-1] if kernel == "depthwise" and slides_down(window, image) else axes)
         work += images * y.positions * x.positions * channels * (1 + y.taps * x.taps // 2)
     a, *b = site.whole_inputs()
     return Command(kernel, site.with_post_ops(a, b[0] if b else None), parameters, work)

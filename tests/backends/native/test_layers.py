@@ -117,6 +117,8 @@ def test_the_gradients_of_a_3x3_depthwise_convolution_in_one_pass(seed):
     case = fenced.Case(seed)
     padding = tuple((case.integer(0, 1), case.integer(0, 1)) for _ in "yx")
     sizes = np.maximum((case.integer(1, 6), case.pick(1, 2, 4, 7, 131)), 3 - np.sum(padding, 1)).tolist()
+    if seed % 6 == 0:  # The kernels slide down a narrow image.
+        padding, sizes = ((1, 1), (1, 1)), (case.pick(9, 63), seed // 6 + 1)
     op = DepthwiseConv2D(Window((3, 3), (1 + seed % 2,) * 2, padding=padding))
     x = case.normal(
         case.integer(1, 2),

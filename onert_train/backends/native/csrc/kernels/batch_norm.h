@@ -1,5 +1,5 @@
-/* Batch normalisation of [rows, channels]. Threads take rows, as in the layers on either side, so that each finds
- * its samples in its own cache. Sums over the rows thus come in parts, which a second command joins. */
+/* Batch normalisation of [rows, channels]. Threads take rows, as in the layers on either side, so that each
+ * finds its samples in its own cache. Sums over the rows thus come in parts, which a second command joins. */
 #pragma once
 #include "post_ops.h"
 
@@ -17,7 +17,8 @@ struct deviations {
   vf32 centre, first, second;
 };
 
-/* The same sums of `count` values about another centre. Near the mean, the variance is free of cancellation. */
+/* The same sums of `count` values about another centre. Near the mean, the variance is free of cancellation.
+ */
 INLINE struct deviations recentred(struct deviations d, vf32 centre, float count) {
   vf32 shift = d.centre - centre, first = d.first + count * shift;
   return (struct deviations){centre, first, d.second + shift * (d.first + first)};

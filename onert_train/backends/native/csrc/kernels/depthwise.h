@@ -11,23 +11,24 @@ enum { RUN = 8, MAX_TAPS = 7, PART_FLOATS = SMALL_STACK ? 1600 : 12800 };
 #define EACH_TAP UNROLL for (int j = 0; j < taps; j++)
 
 /* Runs the statement with constants for the `taps` of a row that are taken at once, and for the `step` from
- * one position to the next, counted in columns. Uncommon windows go a tap at a time. */
-#define WITH_TAPS(x, ...)                   \
-  do {                                      \
-    bool dense = (x)->tap_step == 1;        \
-    WITH_THESE(dense, x, 3, 1, __VA_ARGS__) \
-    WITH_THESE(dense, x, 5, 1, __VA_ARGS__) \
-    WITH_THESE(dense, x, 5, 2, __VA_ARGS__) \
-    WITH_THESE(dense, x, 7, 1, __VA_ARGS__) \
-    WITH_THESE(dense, x, 2, 1, __VA_ARGS__) \
-    const int taps = 1, step = 1;           \
-    __VA_ARGS__;                            \
+ * one position to the next, counted in columns. Other wide rows go in pieces of 7, filled with zeros.
+ * Uncommon windows go a tap at a time. */
+#define WITH_TAPS(x, ...)                           \
+  do {                                              \
+    isize all = (x)->tap_step == 1 ? (x)->taps : 1; \
+    WITH_THESE(all == 2, x, 2, 1, __VA_ARGS__)      \
+    WITH_THESE(all == 3, x, 3, 1, __VA_ARGS__)      \
+    WITH_THESE(all == 5, x, 5, 1, __VA_ARGS__)      \
+    WITH_THESE(all > 3, x, 7, 1, __VA_ARGS__)       \
+    WITH_THESE(all == 5, x, 5, 2, __VA_ARGS__)      \
+    const int taps = 1, step = 1;                   \
+    __VA_ARGS__;                                    \
   } while (0)
-#define WITH_THESE(dense, x, TAPS, STEP, ...)            \
-  if (dense && (x)->taps == TAPS && (x)->step == STEP) { \
-    const int taps = TAPS, step = STEP;                  \
-    __VA_ARGS__;                                         \
-    break;                                               \
+#define WITH_THESE(fits, x, TAPS, STEP, ...) \
+  if ((fits) && (x)->step == STEP) {         \
+    const int taps = TAPS, step = STEP;      \
+    __VA_ARGS__;                             \
+    break;                                   \
   }
 
 /* The columns of pixels that a run reads: a bit for each that is inside the image, and where they lie. */
@@ -84,8 +85,8 @@ INLINE void prefetch_pixels(const struct window_parameters *p, const f32 *image,
 }
 
 /* Partial vectors take much code to store, so all windows share this. */
-NOINLINE void store_ragged_run(const struct post_ops *f, const vf32 *sums, isize count, isize at, isize stride,
-                               isize n) {
+NOINLINE void store_ragged_run(const struct post_ops *f, const vf32 *sums, isize count, isize at,
+                               isize stride, isize n) {
   struct post_ops rest = *f;
   rest.bias = NULL;
   for (isize i = 0; i < count; i++) store_with_post_ops(&rest, sums[i], at + i * stride, 0, n);
@@ -93,7 +94,7 @@ NOINLINE void store_ragged_run(const struct post_ops *f, const vf32 *sums, isize
 
 INLINE void convolve_run(const struct call *call, const struct window_parameters *p, const struct post_ops *f,
                          struct run run, struct columns columns, isize c, isize n, const int taps,
-                         const int step) {
+                         const int step, const bool pieces) {
   const f32 *image = call->tensors[A], *filter = call->tensors[B];
   isize row_step = tap_offset(p, 1, 0), stride = p->x.position_stride;
   isize next = run.position + p->y.position_stride + run.half;
@@ -102,12 +103,13 @@ INLINE void convolve_run(const struct call *call, const struct window_parameters
   if (f->mask) prefetch_run(f->mask, next, c, 1);
   vf32 sums[RUN], bias = f->bias ? load_first(f->bias + c, n) : splat(0);
   EACH_POSITION sums[i] = bias;
-  for (isize tx = 0; tx < (taps == 1 ? p->x.taps : 1); tx++) {
+  for (isize tx = 0; tx < (pieces || taps == 1 ? p->x.taps : 1); tx += taps) {
     if (tx) columns = columns_of(&p->x, run.x, run.count, tx, taps, step);
     for (isize ty = 0; ty < run.rows; ty++) {
       const f32 *weights = filter + run.filter + ty * p->y.filter_stride + tx * p->x.filter_stride + c;
       vf32 w[MAX_TAPS];
-      EACH_TAP w[j] = load_first(weights + j * p->x.filter_stride, n);
+      EACH_TAP w[j] =
+          !pieces || tx + j < p->x.taps ? load_first(weights + j * p->x.filter_stride, n) : splat(0);
       EACH_PRODUCT(image + run.pixel + ty * row_step + c, columns, n, sums[i] += pixel * w[j]);
     }
   }
@@ -155,7 +157,11 @@ INLINE void convolve_row(const struct call *call, const struct window_parameters
                          struct run run, const int taps, const int step) {
   EACH_RUN(run, p) {
     struct columns columns = columns_of(&p->x, run.x, run.count, 0, taps, step);
-    FOR_VECTORS(c, n, 0, p->channels, convolve_run(call, p, f, run, columns, c, n, taps, step));
+    isize whole = taps == MAX_TAPS && p->x.taps == taps ? p->channels - p->channels % LANES : 0;
+    for (isize c = 0; c < whole; c += LANES)
+      convolve_run(call, p, f, run, columns, c, LANES, taps, step, false);
+    FOR_VECTORS(c, n, whole, p->channels,
+                convolve_run(call, p, f, run, columns, c, n, taps, step, taps == MAX_TAPS));
   }
 }
 
@@ -164,7 +170,7 @@ INLINE void convolve_row(const struct call *call, const struct window_parameters
 static void depthwise_kernel(const struct call *call) {
   const struct window_parameters *phases = call->parameters;
   const struct post_ops f = post_ops_of(call);
-  const bool slides = phases->phases == 1 && can_slide(phases, &f);
+  const bool slides = can_slide(phases, &f);
   struct range own = share(call, phases->images * phases->y.count, 1);
   for (isize row = own.first; row < own.end; row++) {
     isize image = row / phases->y.count, y = row % phases->y.count;
@@ -173,7 +179,7 @@ static void depthwise_kernel(const struct call *call) {
       struct run run = first_run(p, image, y, taps_inside(&p->y, y));
       run.half = (p - phases) % 2 * (RUN - 1) * p->channels;
       if (slides && run.rows >= 2) {
-        slide_row(p, &f, call->tensors[A] + run.pixel, call->tensors[B] + run.filter, f.out + run.position, run.rows);
+        slide_row(call, &f, row, (struct patch){run.rows, 3, run.pixel, run.filter, run.position});
         continue;
       }
       WITH_TAPS(&p->x, convolve_row(call, p, &f, run, taps, step));
@@ -229,6 +235,7 @@ INLINE void correlate_rows(const struct call *call, struct filter_part *part, st
     }
   }
   for (isize tap = 0; tap < size; tap++) {
+    if (part->column + tap % taps >= p->x.taps) continue;
     float *out = call->tensors[OUT] + (part->rows.first + tap / taps) * p->y.filter_stride +
                  (part->column + tap % taps) * p->x.filter_stride;
     FOR_VECTORS(
@@ -250,7 +257,7 @@ static void depthwise_filter_gradient_kernel(const struct call *call) {
   /* Summing in bands keeps rounding errors small. */
   isize rows = p->images * p->y.count, height = divide_up(64 * RUN, p->x.count);
   struct filter_part part;
-  isize block = PART_FLOATS / (lesser(p->y.taps, MAX_TAPS) * lesser(p->x.taps, MAX_TAPS)) / LANES * LANES;
+  isize block = PART_FLOATS / (lesser(p->y.taps, MAX_TAPS) * (p->x.taps > 3 ? MAX_TAPS : 3)) / LANES * LANES;
   for (isize y = 0; y < rows; y += height) {
     struct range band = {y, lesser(y + height, rows)};
     for (isize c = own.first; c < own.end; c += block) {

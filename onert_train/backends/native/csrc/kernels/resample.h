@@ -50,7 +50,8 @@ static void resample_kernel(const struct call *call) {
     for (isize x = 0; x < p->width; x++) {
       struct resample_taps xs = taps_of(columns, p->width, x);
       isize at = (row * p->width + x) * p->channels, whole = p->channels - p->channels % (4 * LANES);
-      for (isize c = 0; c < whole; c += 4 * LANES) resample_vectors(p, &f, image + c, ys, xs, at + c, LANES, 4);
+      for (isize c = 0; c < whole; c += 4 * LANES)
+        resample_vectors(p, &f, image + c, ys, xs, at + c, LANES, 4);
       FOR_VECTORS(c, n, whole, p->channels, resample_vectors(p, &f, image + c, ys, xs, at + c, n, 1));
     }
   }
