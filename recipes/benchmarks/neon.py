@@ -14,7 +14,9 @@ from onert_train.backends import native
 SOURCE = Path(native.__file__).with_name("csrc") / "isa_neon.c"
 # Those of setup.py that bear on the code.
 FLAGS = "-std=c11 -O2 -fPIC -fvisibility=hidden -ffp-contract=fast -fno-math-errno"
-MAIN_LOOPS = "^multiply_block|^depthwise|^winograd|^adam_kernel"
+MAIN_LOOPS = (
+    "^multiply_(block|planes|step|quads|pairs)|score_keys|transform_band|slide_row|^(depthwise|adam)_kernel"
+)
 ITERATIONS = 100
 
 
@@ -58,20 +60,20 @@ class Loop(NamedTuple):
 
 
 def loops(assembly: str) -> Iterator[Loop]:
-    """Finds the innermost loops: code from a label to a branch back to it, with no jump or loop between."""
+    """Finds the innermost loops: code from a label to a branch back to it, with no jump, call or loop between."""
     function, body, labels = "", list[str](), dict[str, int]()
     for text in assembly.splitlines():
         line = text.split("//")[0].strip()
         if line.startswith(".L") and line.endswith(":"):
             labels[line[:-1]] = len(body)
         elif line.endswith(":"):
-            function, body, labels = line[:-1], [], {}
+            function, body, labels = line[:-1].split(".")[0], [], {}
         elif line and line[0] not in ".#":
             body.append(line)
             name, target = line.split()[0], line.split()[-1]
             if target in labels:
                 yield Loop(function, body[labels[target] :])
-            if target in labels or name in ("b", "br", "ret"):
+            if target in labels or name in ("b", "bl", "blr", "br", "ret"):
                 labels = {}
 
 
@@ -84,7 +86,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         "--compiler", default="aarch64-linux-gnu-gcc", help="or 'clang --target=aarch64-linux-gnu'"
     )
     parser.add_argument("--assembly", type=Path, help="read this output of a compiler instead")
-    parser.add_argument("--mca", default="llvm-mca", help="of LLVM 17 or later, which model the Neoverse N1")
+    parser.add_argument(
+        "--mca", default="llvm-mca", help="a recent one; LLVM 14 has no model of the Neoverse N1"
+    )
     parser.add_argument(
         "--loops", type=int, default=1, help="of each function, those with the most arithmetic"
     )
