@@ -60,7 +60,7 @@ from onert_train.compiler.passes.quantization import (
 )
 from onert_train.compiler.passes.rebatch import rebatch
 from onert_train.compiler.passes.simplify import simplify
-from onert_train.compiler.passes.transformers import keep_batch_first
+from onert_train.compiler.passes.transformers import keep_batch_first, save_attention_weights
 from onert_train.compiler.passes.transposes import put_channels_first
 from onert_train.compiler.passes.unread_rows import skip_unread_rows
 from onert_train.compiler.target import Target
@@ -162,6 +162,9 @@ def compile(
     if run_in_integers.__name__ not in target.skipped:
         trained, is_watched = objective.weights if objective else (), target.shows_values
         graph = run_in_integers(graph, trained, integer_support(graph, target), is_watched)
+    is_bounded = target.memory_budget or target.memory_limit or target.constants_in_rom
+    if objective is not None and objective.saved_activations == "float32" and not is_bounded:
+        graph = save_attention_weights(graph)
 
     stages = _Stages(graph, objective, target, batch)
     artifact = fit_budget(stages.fastest(), stages.lower, stages.plan, target)

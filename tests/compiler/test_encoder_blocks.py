@@ -181,3 +181,8 @@ def test_attention_with_time_before_the_batch_runs_in_micro_batches():
     assert "Attention" in compared(traced(1))[0].names
     (got,), (wanted,) = (ot.Session(traced(batch)).run(samples()[0]) for batch in (1, 4))
     np.testing.assert_allclose(got, wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize("options", [{"memory_budget": "1MB"}, {"executor": "dataflow"}])
+def test_other_ways_to_run_agree(options):
+    compared(encoder(bert, lambda x: x[:, 0]), **options)

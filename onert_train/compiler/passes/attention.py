@@ -21,9 +21,6 @@ from onert_train.ops.reduction import Softmax
 from onert_train.ops.rewriting import Match, Rewriter, Rule, rewrite, walk_back
 from onert_train.ops.value import Value
 
-# Up to here, the weights take about as much memory as a block's other activations.
-_MOST_KEYS_SAVED = 256
-
 
 @dataclass
 class _Scores:
@@ -76,7 +73,6 @@ def recognise_attention(graph: Graph, target: Target, trained: Collection[int]) 
             scores.scale * a_scale * b_scale,
             bias_replaces=scores.mask is not None and isinstance(scores.mask.op, Select),
             zeroes_blind=zeroes_blind,
-            saves_weights=scores.shape[-1] <= _MOST_KEYS_SAVED,
         )
         inputs += [_bias(rewriter, scores, masks)] if masks else []
         if backend.refusal(attention, tuple([x.type for x in inputs])) is not None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from onert_train.compiler.passes.transposes import transposed
-from onert_train.ir import Graph
+from onert_train.ir import Graph, Operation
 from onert_train.ops.composites.attention import SWAP_HEADS_AND_TIME, Attention, RoPE
 from onert_train.ops.elementwise import Mul
 from onert_train.ops.maths import Silu, SwiGLU
@@ -12,6 +14,8 @@ from onert_train.ops.rewriting import Match, Pattern, Rewriter, Rule, rewrite
 from onert_train.ops.value import Value
 
 _SWAP = Transpose(SWAP_HEADS_AND_TIME)
+# Up to here, the weights take less memory than a block's other activations.
+_MOST_KEYS_SAVED = 256
 
 
 def fuse_blocks(graph: Graph) -> Graph:
@@ -38,6 +42,19 @@ def keep_batch_first(graph: Graph) -> Graph:
         return transposed(rewriter.value(x), order).reshape(rewriter.shape(y))
 
     return rewrite(graph, [Rule(Transpose, turn)])
+
+
+def save_attention_weights(graph: Graph) -> Graph:
+    """Lets attention on short sequences keep its weights for the gradient, which saves a sixth of its time."""
+
+    def mark(rewriter: Rewriter, match: Match) -> Operation | None:
+        op, (_, keys, *_), *_ = match.operation
+        assert isinstance(op, Attention)
+        if op.causal or rewriter.shape(keys)[2] > _MOST_KEYS_SAVED:
+            return None
+        return match.operation._replace(op=replace(op, saves_weights=True))
+
+    return rewrite(graph, [Rule(Attention, mark)])
 
 
 def _swiglu(rewriter: Rewriter, match: Match) -> Value | None:

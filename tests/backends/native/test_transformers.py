@@ -10,11 +10,14 @@ from onert_train.backends.reference import evaluate
 from onert_train.ir import FLOAT32, INT32, INT64, Phase, Storage, TensorType
 from onert_train.ir.errors import DataError
 from onert_train.ops import comparison, elementwise, maths, movement, reduction, step
+from onert_train.ops.composite import decompose
+from onert_train.ops.composites.attention import Attention
 from onert_train.ops.indexing import Gather, ScatterAdd
 from onert_train.ops.matmul import MatMul
 from onert_train.ops.normalization import Normalize, NormalizeGradient
 from onert_train.ops.value import Tracer
 from tests.backends.native.fenced import Case, run
+from tests.ops.harness import interpret
 from tests.support import run_graph
 
 pytestmark = pytest.mark.usefixtures("isa")
@@ -129,6 +132,28 @@ def test_attention_in_parts_and_its_gradient_copy_nothing(divides):
     dk = q.apply(MatMul(transpose_a=True), scaled(d_scores)).transpose((0, 3, 1, 2))
     operations = case.check(weights.apply(MatMul(), v).transpose((0, 2, 1, 3)), dk)
     assert "SoftmaxGradient" in names(operations) and "Transpose" not in names(operations)
+
+
+@pytest.mark.parametrize("saves", [False, True])
+@pytest.mark.parametrize(
+    ("order", "shape"), [((2, 0, 3, 1, 4), (1, 101, 3, 1, 20)), ((3, 1, 2, 0, 4), (7, 2, 2, 3, 5))]
+)
+def test_attention_reads_and_writes_a_joint_projection_in_place(order, shape, saves):
+    case, op = Case(0), Attention(0.3, saves_weights=saves)
+    joined = case.normal(*shape).transpose(order)
+    q, k, v = (joined[at] for at in range(3))
+    y = q.apply(op, k, v)
+    dy = case.normal(*y.shape[2::-1], y.shape[3]).transpose((2, 1, 0, 3))
+    dq, *others = (x.reshape((1, *x.shape)) for x in op.gradient(dy, y, q, k, v))
+    dx = dq.apply(movement.Concat(0), *others).transpose(np.argsort(order))
+    graph = case.tracer.finish([y.transpose((0, 2, 1, 3)).index, dx.index])
+    expected = interpret(decompose(graph), [case.arrays[x] for x in graph.inputs])
+    for threads in (1, 3):
+        results, operations = run(graph, case.arrays, threads)
+        assert names(operations) == ["Attention", "AttentionGradient"]
+        assert len(operations[0].outputs) == 1 + saves
+        for result, reference in zip(results, expected, strict=True):
+            np.testing.assert_allclose(result, reference, atol=1e-5)
 
 
 @pytest.mark.parametrize("keeps_normalized", [False, True])
