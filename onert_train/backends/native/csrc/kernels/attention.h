@@ -1,8 +1,8 @@
 /* Attention and its gradient, on one strip of queries at a time against the keys that any of them sees.
  *
- * Unless the weights are saved, only a strip's exist, so memory is linear in the length, and the gradient makes
- * them again. Queries lie along the vectors, which makes the mask and the softmax plain loops over the keys.
- * The query heads that share a key head fill a strip together. */
+ * Unless the weights are saved, only a strip's exist, so memory is linear in the length, and the gradient
+ * makes them again. Queries lie along the vectors, which makes the mask and the softmax plain loops over the
+ * keys. The query heads that share a key head fill a strip together. */
 #pragma once
 #include "loop.h"
 
@@ -42,10 +42,10 @@ struct attention_parameters {
 
 struct strip {
   const struct attention_parameters *p;
-  isize sample, head;                 /* A key head. */
-  const f32 *bias, *ends, *positions; /* The sample's, or NULL. */
-  float negligible;                   /* A key with no higher a bias than this has no weight. */
-  isize first, count, columns;        /* Queries; and the count rounded up to vectors. */
+  isize sample, head;                   /* A key head. */
+  const f32 *bias, *ends, *positions;   /* The sample's, or NULL. */
+  float negligible;                     /* A key with no higher a bias than this has no weight. */
+  isize first, count, columns;          /* Queries; and the count rounded up to vectors. */
   int32_t time[STRIP], position[STRIP]; /* Among the keys. */
   isize seen, *key;                     /* Tiles read past the last key, and find it repeated. */
   isize *key_at, query_at[STRIP];       /* Offsets, in whichever tensor is being read or written. */
@@ -194,7 +194,8 @@ struct mixture {
   bool adds;
 };
 
-/* Does `vectors` vectors of features, of `n` floats each. The weights of rows past the last are read in vain. */
+/* Does `vectors` vectors of features, of `n` floats each. The weights of rows past the last are read in vain.
+ */
 INLINE void mix_panel(struct mixture m, isize feature, const int vectors, isize n, const bool by_key) {
   const int rows = MIXED_ROWS, row_step = by_key ? STRIP : 1, depth_step = by_key ? 1 : STRIP;
   for (isize row = 0; row < m.rows; row += rows) {
@@ -240,8 +241,9 @@ NOINLINE void mix_queries(struct strip *s, float *out, const struct head_strides
   const isize *out_rows = key_offsets(s, of_out), *x_rows = query_offsets(s, of);
   for (isize at = 0; at < s->seen; at += STRIP) {
     isize rows = lesser(STRIP, s->seen - at);
-    mix_rows((struct mixture){out, x, weights + at * STRIP, out_rows + at, x_rows, rows, s->count, factor, true},
-             s->p->size, true);
+    mix_rows(
+        (struct mixture){out, x, weights + at * STRIP, out_rows + at, x_rows, rows, s->count, factor, true},
+        s->p->size, true);
   }
 }
 
