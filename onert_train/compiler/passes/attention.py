@@ -21,6 +21,10 @@ from onert_train.ops.reduction import Softmax
 from onert_train.ops.rewriting import Match, Rewriter, Rule, rewrite, walk_back
 from onert_train.ops.value import Value
 
+# Where a number that scales may stand among an operation's inputs, and where scores that are masked may.
+_FACTORS: dict[type[Op], tuple[int, ...]] = {Mul: (1, 0), Div: (1,)}
+_MASKED: dict[type[Op], tuple[int, ...]] = {Add: (0, 1), Select: (1, 2)}
+
 
 @dataclass
 class _Scores:
@@ -117,7 +121,7 @@ def _softmax(graph: Graph, weights: int) -> tuple[Operation | None, bool]:
 
 def _scaling(graph: Graph, operation: Operation) -> tuple[int, float] | None:
     """Returns the operand and the factor, if the operation multiplies by a number."""
-    for at in {Mul: (1, 0), Div: (1,)}.get(type(operation.op), ()):
+    for at in _FACTORS.get(type(operation.op), ()):
         x, number = operation.inputs[1 - at], _number(graph, operation.inputs[at])
         if number and isfinite(number) and graph.types((x,)) == graph.types(operation.outputs):
             return x, 1 / number if isinstance(operation.op, Div) else number
@@ -140,7 +144,7 @@ def _scores(graph: Graph, operand: int, may_mask: bool = True) -> _Scores | None
         if found := _scores(graph, inputs[0], False):
             found.shape, found.is_transposed = shape, not found.is_transposed
         return found
-    for at in {Add: (0, 1), Select: (1, 2)}.get(type(op), ()) if may_mask else ():
+    for at in _MASKED.get(type(op), ()) if may_mask else ():
         # A fill of zero could not be told from no fill.
         is_mask = isinstance(op, Add) or _number(graph, inputs[3 - at])
         is_whole = graph.operands[inputs[at]].type.shape == shape

@@ -224,7 +224,7 @@ INLINE void mix_rows(struct mixture m, isize size, const bool by_key) {
 }
 
 /* Writes for each query the keys' rows of `x`, summed by `weights`. */
-NOINLINE void mix_keys(struct strip *s, float *out, const f32 *x, const struct head_strides *of,
+NOINLINE void mix_keys(struct strip *s, f32 *out, const f32 *x, const struct head_strides *of,
                        const float *weights, float factor) {
   const isize *out_rows = query_offsets(s, &s->p->out), *x_rows = key_offsets(s, of);
   for (isize at = 0; at == 0 || at < s->seen; at += MIXED_DEPTH) {
