@@ -91,7 +91,6 @@ static void run_command(struct execution *run, const struct ot_command *command,
       .thread = shared ? crew.thread : 0,
       .threads = shared ? crew.threads : 1,
       .replicas = run->program->replicas,
-      .replica_stride = run->regions[command->places[0].region].replica_stride / (int64_t)sizeof(float),
       .not_finite = &run->not_finite,
       .out_of_range = &run->out_of_range,
       .lookup = run->lookup,
@@ -100,6 +99,7 @@ static void run_command(struct execution *run, const struct ot_command *command,
     struct ot_place place = command->places[i];
     if (place.region == OT_NO_REGION) continue;
     struct ot_region region = run->regions[place.region];
+    if (i == 0) call.replica_stride = region.replica_stride / (int64_t)sizeof(float);
     int64_t address =
         region.base + crew.replica * region.replica_stride + micro_batch * region.micro_batch_stride;
     call.tensors[i] = (float *)(uintptr_t)(address + place.offset);
