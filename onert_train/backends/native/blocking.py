@@ -149,7 +149,7 @@ class _Part(NamedTuple):
             if self.isa.has_small_stack
             else (MAX_BLOCK_DEPTH, STAGING_SIZE)
         )
-        most = min(most, min(room, self.isa.l1_size * quarters // 4) // width)
+        most = min(most, room // width, max(self.isa.l1_size * quarters // 4 // width, 2 * MIN_BLOCK_DEPTH))
         if not is_packed and (
             self.height * self.breadth <= TINY_OUTPUT or (self.run < MIN_BLOCK_DEPTH and not self.a_is_even)
         ):

@@ -4,7 +4,8 @@
 #include <immintrin.h>
 
 #define ISA avx2
-#define TARGET "avx2,fma,f16c" /* F16C is older than the other two, and every CPU with them has it. */
+/* Every CPU with AVX2 and FMA has F16C, and either has PREFETCHW or ignores it. */
+#define TARGET "avx2,fma,f16c,prfchw"
 #define LANES 8
 #define REGISTERS 16
 #define VECTOR_MAX _mm256_max_ps

@@ -4,7 +4,7 @@
 #include <immintrin.h>
 
 #define ISA avx512
-#define TARGET "avx512f,avx512bw,avx2,fma"
+#define TARGET "avx512f,avx512bw,avx2,fma,prfchw"
 #define LANES 16
 #define REGISTERS 32
 #define VECTOR_MAX _mm512_max_ps

@@ -83,9 +83,13 @@ INLINE void tile(const struct block *block, isize row, const int rows, const int
     vf32 bias = f->bias ? load(f->bias + block->channel + j * LANES) : splat(0);
     UNROLL for (int i = 0; i < rows; i++) sums[i][j] = bias;
   }
-  /* These are seldom in the cache, and a deep tile has time to fetch them. */
-  if (block->depth > CACHE_LINE) {
-    EACH_ELEMENT((f->addend ? f->addend : f->out), if (ends_line(j, vectors)) prefetch(at, LANES - 1));
+  /* These are seldom in the cache, and a deep tile has time to fetch them. Other cores may hold the output.
+   */
+  if (block->depth >= CACHE_LINE) {
+    EACH_ELEMENT(f->out, if (ends_line(j, vectors)) __builtin_prefetch(at + LANES - 1, 1));
+    if (f->addend && f->addend != f->out) {
+      EACH_ELEMENT(f->addend, if (ends_line(j, vectors)) prefetch(at, LANES - 1));
+    }
     if (f->mask) EACH_ELEMENT(f->mask, if (ends_line(j, vectors)) prefetch(at, LANES - 1));
   }
   multiply_depth(sums, block, row, rows, vectors);
