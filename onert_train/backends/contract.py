@@ -121,6 +121,10 @@ class Backend(ABC):
         if option:
             raise OptionError(f"the backend {self.name} takes no options, but was given {option!r}")
 
+    def in_bfloat16(self) -> Backend | None:
+        """Returns this backend with its matmuls' factors rounded to bfloat16, or None without hardware for that."""
+        return None
+
     @abstractmethod
     def refusal(self, op: Op, inputs: tuple[TensorType, ...]) -> str | None:
         """Says why this backend cannot run `op` on these types, or None if it can."""

@@ -160,8 +160,10 @@ def compile(
         batch = batch._replace(model_batch_size=batch.size)
 
     if run_in_integers.__name__ not in target.skipped:
-        trained, is_watched = objective.weights if objective else (), target.shows_values
-        graph = run_in_integers(graph, trained, integer_support(graph, target), is_watched)
+        trained, accepts = objective.weights if objective else (), integer_support(graph, target)
+        graph = run_in_integers(
+            graph, trained, accepts, is_watched=target.shows_values, refuses_nan=objective is not None
+        )
     is_bounded = target.memory_budget or target.memory_limit or target.constants_in_rom
     if objective is not None and objective.saved_activations == "float32" and not is_bounded:
         graph = save_attention_weights(graph)

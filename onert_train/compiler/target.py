@@ -18,8 +18,10 @@ from onert_train.compiler.observer import Observer
 from onert_train.ir import Graph
 from onert_train.ir.arguments import parse_size, whole_number
 from onert_train.ir.errors import OptionError
+from onert_train.model.metadata import warn
 
 MAX_THREADS = 256
+PRECISIONS = ("float32", "bf16")
 EXECUTORS = ("linear", "dataflow", "parallel")
 _PLANNERS = ("wic", "firstfit", "bump")
 
@@ -50,6 +52,7 @@ class RuntimeArguments(TypedDict, total=False):
     observers: Sequence[Observer]
     memory_budget: str | int | None
     memory_limit: str | int | None
+    precision: str
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,7 @@ class Target:
         observers: Sequence[Observer] = (),
         memory_budget: str | int | None = None,
         memory_limit: str | int | MemoryLimit | None = None,
+        precision: str = "float32",
         **unknown: object,
     ) -> Target:
         if unknown:
@@ -92,9 +96,12 @@ class Target:
         if not isinstance(observers, Iterable) or not all(isinstance(each, Observer) for each in observers):
             raise OptionError(f"observers must be a list of ot.observers.Observer, but is {observers!r}")
         loaded = load_backends(backends)
+        placed = _placement(placement, loaded)
         return Target(
-            placement=_placement(placement, loaded),
-            backends=loaded,
+            placement=placed,
+            backends=_in_bfloat16(loaded)
+            if _one_of("precision", precision, PRECISIONS) == "bf16"
+            else loaded,
             executor=_one_of("executor", executor, EXECUTORS),
             threads=min(usable_cores(), MAX_THREADS)
             if threads is None
@@ -146,6 +153,16 @@ def _one_of(role: str, name: object, choices: Collection[str]) -> str:
     if not isinstance(name, str) or name.lower() not in choices:
         raise OptionError(f"there is no {role} {name!r}; choose from {', '.join(choices)}")
     return name.lower()
+
+
+def _in_bfloat16(backends: Mapping[str, Backend]) -> dict[str, Backend]:
+    rounding = {name: found for name, backend in backends.items() if (found := backend.in_bfloat16())}
+    if not rounding:
+        warn(
+            "precision bf16 needs the native backend on a CPU with AVX512-BF16 or Arm's BF16 extension. "
+            "Here it would only be slower, so this run computes in float32"
+        )
+    return {**backends, **rounding}
 
 
 def _placement(given: Mapping[Any, str] | None, backends: dict[str, Backend]) -> dict[int | str, str]:

@@ -36,6 +36,9 @@ class Quantize(Scaled):
     """(x, scale, zero point): the integers that stand for x."""
 
     dtype: DType
+    refuses_nan: bool = (
+        False  # No integer stands for NaN, so a step would not notice it. Raises `NonFiniteError`.
+    )
 
     def result_dtype(self, *inputs: TensorType) -> DType:
         require_float(*inputs)

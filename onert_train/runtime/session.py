@@ -17,6 +17,7 @@ from onert_train.ir import Array
 from onert_train.ir.errors import DataError
 from onert_train.ir.types import LazyBatch, ceil_div
 from onert_train.model.model import Model, require_model
+from onert_train.ops.quantization import FakeQuantize
 from onert_train.ops.subgraphs import flattened
 from onert_train.runtime.executor_factory import ExecutorFactory
 from onert_train.runtime.executors.base import Executor, repeated
@@ -36,6 +37,7 @@ class Predictor:
         self._input_types = graph.types(graph.inputs)
         self._is_scalar = [type.rank == 0 for type in graph.types(graph.outputs)]
         self._is_dynamic = any(type.is_dynamic for type in graph.types(graph.outputs))
+        self._is_quantized = any(isinstance(each.op, FakeQuantize) for each in graph.operations)
         self._model_batch_size = specialization.model_batch_size
         self._executor = cache(partial(factory.inference, graph))
 
@@ -76,6 +78,8 @@ class Predictor:
                 out.reshape(invocations * model_batch_size, out.shape[1] // model_batch_size)[:count]
                 for out in executor.run(arrays, invocations)
             ]
+            if self._is_quantized:
+                _restore_nan(parts, arrays, invocations * model_batch_size)
             if count == total:
                 joined = parts
             else:
@@ -96,6 +100,15 @@ class Predictor:
             )
         pairs = zip(samples.take(), self._input_types, strict=True)
         return self._executor(1).run_once(*[array.reshape(type.shape) for array, type in pairs])
+
+
+def _restore_nan(outputs: Sequence[Array], inputs: Sequence[Array], samples: int) -> None:
+    """Gives NaN for each sample that holds one, which integer layers have turned into some number."""
+    for x in inputs:
+        if x.dtype.kind == "f" and x.size and np.isnan(x.min()):
+            is_spoilt = np.isnan(x.reshape(samples, -1)).any(axis=1)
+            for y in (y for y in outputs if y.dtype.kind == "f"):
+                y[is_spoilt[: len(y)]] = np.nan
 
 
 class Session:

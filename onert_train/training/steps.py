@@ -15,7 +15,7 @@ from onert_train.compiler.training.objective import Objective
 from onert_train.compiler.training.updates import Update
 from onert_train.ir import Array, Graph
 from onert_train.ir.caching import cached_method
-from onert_train.ir.errors import BudgetError
+from onert_train.ir.errors import BudgetError, NonFiniteError
 from onert_train.ir.types import LazyBatch, ceil_div
 from onert_train.runtime.executor_factory import ExecutorFactory
 from onert_train.runtime.executors.trainable import StepResult, TrainableExecutor
@@ -81,7 +81,12 @@ class CompiledSteps:
     ) -> StepResult:
         """Scores a batch. With `predicts`, the result has what metrics need."""
         size = count if self._objective.relates_samples else self._batch_size
-        return self._evaluator(predicts, size).step(arrays, count, sample_weights)
+        try:
+            return self._evaluator(predicts, size).step(arrays, count, sample_weights)
+        except NonFiniteError:
+            raise NonFiniteError(
+                "NaN reaches a quantized layer, so no score can be measured. Clean the data"
+            ) from None
 
     @cached_property
     def from_features(self) -> CachedSteps | None:

@@ -34,6 +34,7 @@ SECTIONS = {
     ),
     "published": Section("benchmarks --peak --workloads minilm resnet18", 2),
     "photos": Section("benchmarks.photos {jobs}/models/mobilenet_v1_float.tflite {jobs}/photos"),
+    "quantized": Section("benchmarks.quantized {jobs}/models/mobilenet_v1_uint8.tflite"),
     "budget": Section(
         "benchmarks.memory curves --curves-of mobilenet_v2 --models={models}", chart="budget.svg"
     ),

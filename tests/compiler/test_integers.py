@@ -102,3 +102,16 @@ def test_a_layer_that_is_placed_by_its_float_operation_stays_one(int8):
     seen = Integers()
     ot.Session(ot.load(int8), placement={"Conv2D": "reference"}, observers=[seen]).run([X])
     assert seen.kinds[0] == ["MAX_POOL_2D", "FULLY_CONNECTED"]
+
+
+def test_nan_in_a_sample_is_not_lost_among_the_integers(int8):
+    x, model = X[:8].copy(), ot.load(int8)
+    x[5, 1, 2, 0] = np.nan
+    assert np.isnan(ot.Session(model).run([x])[0]).any(axis=1).tolist() == [at == 5 for at in range(8)]
+    for backend in ("native", "reference"):
+        settings = {"optimizer": ot.optimizers.SGD(0.1), "trainable": ["dense"], "backends": [backend]}
+        trainer = ot.Trainer(model, loss="sparse_categorical_crossentropy", batch_size=8, **settings)
+        with pytest.raises(ot.NonFiniteError, match="holds nan in sample 5"):
+            trainer.step(x, Y[:8])
+        with pytest.raises(ot.NonFiniteError, match="NaN reaches a quantized layer"):
+            trainer.evaluate(x, Y[:8])

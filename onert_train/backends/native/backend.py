@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from copy import copy
 from typing import Any
 
 from onert_train.backends.contract import Backend, BackendContext, PartialGraph, Team
@@ -118,6 +119,7 @@ class NativeBackend(Backend):
     name = "native"
     runs_micro_batches = True
     evicts_pages = True
+    uses_bfloats = False
 
     def refusal(self, op: Op, inputs: tuple[TensorType, ...]) -> str | None:
         return None if op.is_view else unsupported_reason(op, inputs)
@@ -126,4 +128,9 @@ class NativeBackend(Backend):
         return 0
 
     def context(self, team: Team) -> BackendContext:
-        return NativeContext(team, chosen_isa())
+        return NativeContext(team, chosen_isa()._replace(uses_bfloats=self.uses_bfloats))
+
+    def in_bfloat16(self) -> Backend | None:
+        rounding = copy(self)
+        rounding.uses_bfloats = True
+        return rounding if chosen_isa().has_bfloats else None

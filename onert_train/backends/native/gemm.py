@@ -8,6 +8,9 @@ from math import prod
 from onert_train.backends.native.blocking import (
     CACHE_LINE,
     MAX_BLOCK_DEPTH,
+    PACKED,
+    STAGED,
+    Blocking,
     Parts,
     blocking,
     count,
@@ -43,6 +46,8 @@ ROWS_FOR_LATE_PACKING = 256
 # In a shorter dot product, adding up the lanes costs more than a transpose.
 MIN_DOT_VECTORS = 8
 MULTIPLY_ADDS_PER_MOVE = 8
+# The block of bfloat_gemm.h. With fewer rows or columns than MANY_ROWS, rounding would cost more than it saves.
+BFLOAT_ROWS, BFLOAT_DEPTH = 96, 128
 
 
 def packing(op: Op, inputs: tuple[TensorType, ...], isa: Isa) -> Pack | None:
@@ -117,10 +122,13 @@ def gemm(
     grain = panel_width(breadth, isa) if site.packed else CACHE_LINE
     parts = Parts(*output_parts(site.threads // cuts, batches, height, breadth, grain), cuts)
     blocks = blocking(rows, columns, depth, parts, site.packed, isa)
+    is_rounded = isa.uses_bfloats and not transposed and min(height, breadth, length) >= MANY_ROWS
+    if is_rounded:
+        blocks = Blocking(blocks.width, BFLOAT_ROWS, BFLOAT_DEPTH, PACKED if site.packed else STAGED, 0)
     parameters = integers(*blocks, *parts, transposed, bias_step)
     tensors, size = site.with_post_ops(a, b, at), batches * height * breadth
     yield Command(
-        "gemm",
+        "bfloat_gemm" if is_rounded else "gemm",
         [*tensors, partial_sums] if partial_sums else tensors,
         b"".join([site.post_ops, parameters, loop(batch), loop(rows), loop(columns), loop(depth)]),
         size * (1 + length // MULTIPLY_ADDS_PER_MOVE),

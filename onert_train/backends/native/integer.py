@@ -179,5 +179,5 @@ def add(op: IntegerAdd, site: Site) -> Iterator[Command]:
 @lowers(Quantize)
 def quantize(op: Quantize, site: Site) -> Iterator[Command]:
     count = prod(site.out_shape)
-    parameters = integers(count, 128 if op.dtype == INT8 else 0)
+    parameters = integers(count, 128 if op.dtype == INT8 else 0, op.refuses_nan)
     yield Command("quantize", [(site.out, 0), *site.whole_inputs()], parameters, count)

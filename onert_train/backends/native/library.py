@@ -26,6 +26,8 @@ class Isa(NamedTuple):
     has_small_stack: bool = False  # The kernels will be compiled with SMALL_STACK.
     l1_size: int = L1_SIZE
     l2_size: int = L2_SIZE
+    has_bfloats: bool = False  # The CPU has a dot product of bfloat16,
+    uses_bfloats: bool = False  # and the user asked for it.
 
 
 class Library(NamedTuple):
@@ -35,7 +37,12 @@ class Library(NamedTuple):
 
 
 class _IsaInfo(ctypes.Structure):
-    _fields_ = (("name", ctypes.c_char_p), ("lanes", ctypes.c_int), ("tile_vectors", ctypes.c_int))
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("lanes", ctypes.c_int),
+        ("tile_vectors", ctypes.c_int),
+        ("has_bfloats", ctypes.CFUNCTYPE(ctypes.c_int)),
+    )
 
 
 @cache
@@ -54,7 +61,9 @@ def load() -> Library:
     isas: dict[str, Isa] = {}
     for number, found in enumerate(takewhile(bool, map(c.ot_isa, count()))):
         info = found.contents
-        isas[info.name.decode()] = Isa(number, info.lanes, info.tile_vectors)
+        isas[info.name.decode()] = Isa(
+            number, info.lanes, info.tile_vectors, has_bfloats=bool(info.has_bfloats())
+        )
     names = c.ot_kernel_names().decode().split()
     return Library(c.ot_run, {name: number for number, name in enumerate(names)}, isas)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from onert_train.backends.reference.registry import ArrayLibrary, kernel
 from onert_train.ir import Array
+from onert_train.ir.errors import NonFiniteError
 from onert_train.ops.quantization import (
     FLOAT16_MAX,
     Dequantize,
@@ -22,6 +23,8 @@ from onert_train.ops.stored import Decode
 @kernel(Quantize)
 def quantize(xp: ArrayLibrary, op: Quantize, x: Array, scale: Array, zero_point: Array) -> Any:
     limits = np.iinfo(op.dtype)
+    if op.refuses_nan and xp.isnan(x).any():
+        raise NonFiniteError
     return xp.clip(xp.rint(x / scale) + zero_point, limits.min, limits.max).astype(op.dtype)
 
 

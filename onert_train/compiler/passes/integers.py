@@ -61,7 +61,9 @@ class _Layer(NamedTuple):
     constants: Sequence[Array] = ()
 
 
-def run_in_integers(graph: Graph, trained: Collection[int], accepts: Accepts, is_watched: bool) -> Graph:
+def run_in_integers(
+    graph: Graph, trained: Collection[int], accepts: Accepts, *, is_watched: bool, refuses_nan: bool
+) -> Graph:
     """Rewrites each layer between 8-bit roundings whose weights and ranges are constant, if no gradient passes.
 
     The real values of its result stay defined, by a Dequantize that is dropped if only integer layers follow.
@@ -70,13 +72,14 @@ def run_in_integers(graph: Graph, trained: Collection[int], accepts: Accepts, is
     if not any(isinstance(each.op, FakeQuantize) for each in graph.operations):
         return graph
     frozen = graph.downstream(graph.inputs) - graph.downstream(trained)
-    rules = [Rule(FakeQuantize, _Layers(graph, accepts, is_watched).replace)]
+    rules = [Rule(FakeQuantize, _Layers(graph, accepts, is_watched, Quantize(UINT8, refuses_nan)).replace)]
     result = rewrite(graph, rules, scope=lambda each: frozen.issuperset(each.outputs))
     return graph if result is graph else result.pruned()
 
 
 class _Layers:
-    def __init__(self, graph: Graph, accepts: Accepts, is_watched: bool) -> None:
+    def __init__(self, graph: Graph, accepts: Accepts, is_watched: bool, quantize: Quantize) -> None:
+        self._quantize = quantize
         self._graph, self._accepts, self._is_watched = graph, accepts, is_watched
         self._stored: dict[int, Value] = {}  # The integers of the activations so far.
         self._results: dict[tuple[int, _Grid], Value | None] = {}
@@ -308,7 +311,7 @@ class _Layers:
     def _integers(self, rewriter: Rewriter, operand: int, grid: _Grid) -> Value:
         """Returns an activation as uint8: from the integer layer that made it, or else quantized here."""
         if self._is_watched:
-            return rewriter.value(operand).apply(Quantize(UINT8), *_parameters(rewriter, grid))
+            return rewriter.value(operand).apply(self._quantize, *_parameters(rewriter, grid))
         source, _ = walk_back(
             self._graph,
             operand,
@@ -318,9 +321,7 @@ class _Layers:
         if source in self._stored and self._rounding(source)[0] == grid:
             return self._stored[source]
         if operand not in self._stored:
-            self._stored[operand] = rewriter.value(source).apply(
-                Quantize(UINT8), *_parameters(rewriter, grid)
-            )
+            self._stored[operand] = rewriter.value(source).apply(self._quantize, *_parameters(rewriter, grid))
         return self._stored[operand]
 
 

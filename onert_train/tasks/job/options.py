@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from onert_train.compiler.memory.planners import PLANNERS
-from onert_train.compiler.target import EXECUTORS
+from onert_train.compiler.target import EXECUTORS, PRECISIONS
 from onert_train.data.annotations.source import ANNOTATIONS
 from onert_train.data.audio.front_ends import CHOICES
 from onert_train.data.dataset import parse_kinds
@@ -215,6 +215,8 @@ class Options:
     schedule: Path | None = _placing(p.path, "FILE", "or place them among `backends` by the times that "
         "`onert-train profile` wrote with `exec_time`")
     executor: str = _placing(p.one_of(*EXECUTORS), "NAME", f"{', '.join(EXECUTORS)} (default: linear)", "linear")
+    precision: str = _placing(p.one_of(*PRECISIONS), "TYPE", "float32, or bf16 to round the factors of large matmuls "
+        "and convolutions, on a CPU with instructions for that (default: float32)", "float32")
     planner: str = _placing(p.one_of(*PLANNERS), "NAME", f"of memory: {', '.join(PLANNERS)} (default: wic)", "wic")
     sequence_limit: int | None = _placing(p.at_least(1), "N", "the most operations in one kernel call (default: no "
         "limit)")

@@ -110,7 +110,11 @@ def runtime_keywords(job: Job, model: Model, losses: Sequence[Any]) -> dict[str,
         listed = ", ".join(f"{count(number, 'operator')} on {name}" for name, number in shares)
         job.fact("Schedule", listed, f"by the times in {path}")
         chosen.update(scheduled.items())
-    return {"placement": chosen, **job.resources, **job.options.pick("executor", "planner", "sequence_limit")}
+    return {
+        "placement": chosen,
+        **job.resources,
+        **job.options.pick("executor", "planner", "sequence_limit", "precision"),
+    }
 
 
 def workload(job: Job, losses: Sequence[Any]) -> dict[str, Any]:

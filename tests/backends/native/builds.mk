@@ -26,11 +26,11 @@ tsan.isa := $(asan.isa)
 tsan.run := env TSAN_OPTIONS=halt_on_error=1
 tsan.needs := $(asan.needs)
 
-# The VNNI instructions that the ISA files name, emulated by SIMDe. These builds run only where BUILDS names them.
-primitives = $(shell sed -En "s/^.define (ADD_(PAIRS|QUADS)\(sums, x, w\)) (.*)/'-D\1=\3'/p" $(CSRC)/isa_$1.c \
+# The VNNI and BF16 instructions that the ISA files name, emulated by SIMDe. These builds run only where BUILDS names them.
+primitives = $(shell sed -En "s/^.define (ADD_(PAIRS|QUADS|BFLOATS)\(sums, x, w\)) (.*)/'-D\1=\3'/p" $(CSRC)/isa_$1.c \
   | sed -E 's/\b_(mm|_m)/simde&/g; s/_avx_/_/')
 SIMDE := -D_POSIX_C_SOURCE=200809L -include simde/x86/avx512.h -DQUADS_TARGET= -DQUADS_OFFSET=0 '-DHAS_QUADS()=1'
-avx512-vnni.compile = $(asan-wide.compile) $(SIMDE) $(call primitives,avx512)
+avx512-vnni.compile = $(asan-wide.compile) $(SIMDE) $(call primitives,avx512) -DBFLOATS_TARGET= '-DHAS_BFLOATS()=1'
 avx512-vnni.isa := baseline
 avx-vnni.compile = $(asan.compile) -DLANES=8 -DREGISTERS=16 -Wno-psabi $(SIMDE) $(call primitives,avx2)
 avx-vnni.isa := baseline

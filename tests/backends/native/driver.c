@@ -101,7 +101,7 @@ static void serve(struct request request) {
 
 int main(void) {
   const struct ot_isa_info *isa = ot_isa(0);
-  printf("%s %d %d %s\n", isa->name, isa->lanes, isa->tile_vectors, ot_kernel_names());
+  printf("%s %d %d %d %s\n", isa->name, isa->lanes, isa->tile_vectors, isa->has_bfloats(), ot_kernel_names());
   struct request request;
   while (fflush(stdout) == 0 && fread(&request, sizeof request, 1, stdin) == 1) serve(request);
   return 0;

@@ -59,9 +59,9 @@ class Driver:
         greeting = self._process.stdout.readline().decode()
         if not greeting:
             self.stop()
-        name, lanes, tile_vectors, *kernels = greeting.split()
+        name, lanes, tile_vectors, has_bfloats, *kernels = greeting.split()
         numbers = {kernel: number for number, kernel in enumerate(kernels)}
-        isas = {name: library.Isa(0, int(lanes), int(tile_vectors))}
+        isas = {name: library.Isa(0, int(lanes), int(tile_vectors), has_bfloats=has_bfloats == "1")}
         self._library = library.load()._replace(kernels=numbers, isas=isas)
 
     def _run(self, words, memory, _program_address, _table_address, first, end, lookup):

@@ -22,5 +22,8 @@
 #define QUADS_TARGET __attribute__((target("avx512vnni," TARGET)))
 #define QUADS_OFFSET 0
 #define HAS_QUADS() __builtin_cpu_supports("avx512vnni")
+#define ADD_BFLOATS(sums, x, w) _mm512_dpbf16_ps((__m512)(sums), (__m512bh)(x), (__m512bh)(w))
+#define BFLOATS_TARGET __attribute__((target("avx512bf16," TARGET)))
+#define HAS_BFLOATS() __builtin_cpu_supports("avx512bf16")
 #include "kernels/all.h"
 #endif

@@ -49,5 +49,16 @@
 #define HAS_QUADS() (getauxval(AT_HWCAP) & HWCAP_ASIMDDP)
 #endif
 #endif
+#ifdef __linux__
+#include <sys/auxv.h>
+#define ADD_BFLOATS(sums, x, w) \
+  __extension__({ __asm__("bfdot %0.4s, %1.8h, %2.8h" : "+w"(sums) : "w"(x), "w"(w)); sums; })
+#ifdef __clang__
+#define BFLOATS_TARGET __attribute__((target("bf16")))
+#else
+#define BFLOATS_TARGET __attribute__((target("arch=armv8.2-a+bf16")))
+#endif
+#define HAS_BFLOATS() (getauxval(AT_HWCAP2) & 1 << 14) /* HWCAP2_BF16, which older headers lack. */
+#endif
 #include "kernels/all.h"
 #endif

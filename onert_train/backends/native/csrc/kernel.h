@@ -29,6 +29,7 @@
   X(sum_columns) X(sum_rows) X(softmax) \
   X(one_hot) X(same_argmax) X(is_argmax) X(cross_entropy) X(cross_entropy_gradient) \
   X(to_16_bits) X(from_16_bits) X(adam_8_bit) \
+  X(bfloat_gemm) \
   X(quantize) X(integer_add) X(integer_pool) X(integer_layer) X(integer_pack) X(integer_gemm) X(integer_depthwise) \
   X(dequantize) X(fake_quantize) X(fake_quantize_gradient) X(fake_half) \
   X(decode) X(stored_gather) X(stored_matmul) X(stored_matmul_transposed) X(evict) \

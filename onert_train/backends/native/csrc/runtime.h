@@ -52,6 +52,7 @@ struct ot_isa_info {
   const char *name;
   int lanes;        /* Floats in a vector. */
   int tile_vectors; /* The widest tile of a matmul. */
+  int (*has_bfloats)(void); /* Whether this CPU has the dot product that `bfloat_gemm` needs. */
 };
 
 /* The instruction sets that this CPU runs, slowest first; NULL past the last. */

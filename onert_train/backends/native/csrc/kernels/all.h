@@ -23,6 +23,7 @@ PRAGMA(GCC target(TARGET))
 #include "batch_norm.h"
 #include "concat.h"
 #include "chain.h"
+#include "bfloat_gemm.h"
 #include "depthwise.h"
 #include "elementwise.h"
 #include "indexing.h"
@@ -57,6 +58,11 @@ PRAGMA(GCC target(TARGET))
 #define ENTRY(kernel) kernel##_kernel,
 static void (*const table[])(const struct call *) = {OT_KERNELS(ENTRY)};
 
-#define DEFINE_NAMED(isa) const struct ot_kernels ot_##isa = {{#isa, LANES, TILE_VECTORS}, table}
+#ifndef HAS_BFLOATS
+#define HAS_BFLOATS() 0
+#endif
+static int has_bfloats(void) { return HAS_BFLOATS() != 0; }
+
+#define DEFINE_NAMED(isa) const struct ot_kernels ot_##isa = {{#isa, LANES, TILE_VECTORS, has_bfloats}, table}
 #define DEFINE(isa) DEFINE_NAMED(isa)
 DEFINE(ISA);

@@ -217,8 +217,10 @@ static void multiply_panels_of_b(struct gemm *s, struct block *block, isize row,
   }
 }
 
+typedef void block_multiplier(struct gemm *s, struct block *block, isize row, isize k);
+
 /* The block's part of the output stays in the cache for all of the depth. */
-static void multiply_rows(struct gemm *s, isize row) {
+static void multiply_rows(struct gemm *s, isize row, block_multiplier multiply) {
   isize rows = lesser(s->p->block_rows, s->own_rows.end - row);
   list_offsets(s->rows, s->p->a_pitch ? 0 : row, rows, A, s->a_rows);
   list_offsets(s->rows, row, rows, OUT, s->out_rows);
@@ -235,7 +237,7 @@ static void multiply_rows(struct gemm *s, isize row) {
     block.post_ops = s->whole;
     if (k > s->own_depth.first) block.post_ops.bias = NULL, block.post_ops.addend = s->whole.out;
     if (k + block.depth < s->own_depth.end) block.post_ops.clips = false, block.post_ops.mask = NULL;
-    multiply_panels_of_b(s, &block, row, k);
+    multiply(s, &block, row, k);
   }
 }
 
@@ -246,7 +248,7 @@ static struct range cut(isize *part, isize parts, const struct loop *loop, isize
   return share(&among, loop->count, grain);
 }
 
-static void gemm_kernel(const struct call *call) {
+static void run_gemm(const struct call *call, block_multiplier multiply) {
   struct gemm s;
   const struct gemm_parameters *p = s.p = call->parameters;
   s.batch = (const void *)p->loops;
@@ -269,10 +271,13 @@ static void gemm_kernel(const struct call *call) {
       s.b = call->tensors[B] + offset_at(s.batch, batch, B);
       s.origin = offset_at(s.batch, batch, OUT);
       s.channel = batch * p->bias_step;
-      for (isize row = s.own_rows.first; row < s.own_rows.end; row += p->block_rows) multiply_rows(&s, row);
+      for (isize row = s.own_rows.first; row < s.own_rows.end; row += p->block_rows)
+        multiply_rows(&s, row, multiply);
     }
   }
 }
+
+static void gemm_kernel(const struct call *call) { run_gemm(call, multiply_panels_of_b); }
 
 /* Adds to the output of a GEMM the sums over the other parts of its depth, in order. */
 static void add_partial_sums_kernel(const struct call *call) {

@@ -67,6 +67,7 @@ INLINE void store_levels(uint8_t *p, pair_bytes levels, const int first, const i
 
 struct quantize_parameters {
   int64_t count, offset; /* What makes the stored type unsigned: 128 for int8. */
+  int64_t refuses_nan;
 };
 
 /* Tensors: out, x, and one scale and zero point. */
@@ -77,11 +78,14 @@ static void quantize_kernel(const struct call *call) {
   const float scale = *call->tensors[2];
   const struct requantizer r = requantizer_for((struct levels){(int)*call->tensors[3] + p.offset, 0, 255});
   struct range own = share(call, p.count, CACHE_LINE * sizeof(float));
+  vi32 is_nan = {0};
   for (isize i = own.first; i < own.end; i += 2 * LANES) {
     isize n = own.end - i;
     vf32 a = load_first(x + i, n), b = n > LANES ? load_first(x + i + LANES, n - LANES) : a;
     store_levels(out + i, to_levels(a / scale, b / scale, &r) ^ (uint8_t)p.offset, 0, 2 * LANES, n);
+    is_nan |= (a != a) | (b != b);
   }
+  if (p.refuses_nan && lane_sum(as_floats(is_nan)) != 0) atomic_store(call->not_finite, true);
 }
 
 struct integer_add_parameters {
