@@ -106,7 +106,7 @@ def _restore_nan(outputs: Sequence[Array], inputs: Sequence[Array], samples: int
     """Gives NaN for each sample that holds one, which integer layers have turned into some number."""
     for x in inputs:
         if x.dtype.kind == "f" and x.size and np.isnan(x.min()):
-            is_spoilt = np.isnan(x.reshape(samples, -1)).any(axis=1)
+            is_spoilt = np.isnan(x.reshape(samples, -1).min(axis=1))
             for y in (y for y in outputs if y.dtype.kind == "f"):
                 y[is_spoilt[: len(y)]] = np.nan
 

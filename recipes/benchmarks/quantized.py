@@ -36,7 +36,8 @@ def litert(path: Path, threads: int, batch: int) -> tuple[Array, Callable[[], Ar
     def invoke(samples: Array) -> Array:
         interpreter.set_tensor(given["index"], samples)
         interpreter.invoke()
-        return (interpreter.get_tensor(result["index"]) - np.float32(zero_point)) * np.float32(scale or 1)
+        stored = np.asarray(interpreter.get_tensor(result["index"]), np.float32)
+        return np.asarray((stored - zero_point) * (scale or 1))
 
     # Many files fix their batch size in a reshape. Sample by sample, the activations also stay in the cache.
     return x, lambda: np.concatenate([invoke(each) for each in np.split(x, batch)])

@@ -34,7 +34,8 @@ BFLOATS_TARGET INLINE void bfloat_tile(const struct block *block, isize row, isi
     /* As integers, since a pair may look like a NaN or a denormal. */
     EACH_ACCUMULATOR {
       vi32 x = word_at((const uint8_t *)(a + i)) - (vi32){0}, w = (vi32)load(b + j * LANES);
-      sums[i][j] = (vf32)ADD_BFLOATS(sums[i][j], x, w);
+      vf32 sum = sums[i][j];
+      sums[i][j] = (vf32)ADD_BFLOATS(sum, x, w);
     }
   }
   EACH_ACCUMULATOR staged[i][j] = sums[i][j];
