@@ -145,31 +145,14 @@ def pack(op: PackRecurrent, site: Site) -> Iterator[Command]:
 
 @lowers(PackedRecurrent, *PASSES)
 def recurrent(op: PackedRecurrent, site: Site) -> Iterator[Command]:
-    layer, size, (rows, steps) = op.layer, op.pack.size, op.sequence
-    inputs, outputs, shapes = (
-        list(site.inputs),
-        list(site.outputs),
-        dict(zip(site.inputs, site.shapes, strict=True)),
-    )
-    is_real = inputs.pop() if site.dtypes[-1] == BOOL else None
-    saved: list[int] = []
-    if op.pack.is_backward:
-        gates, kernel, x, *given = inputs
-        saved, given = [gates, *given[layer.state_count :]], given[: layer.state_count]
-        if isinstance(layer, LSTM):
-            saved.insert(1, None)
-        y, *last = outputs
-    else:
-        x, kernel, *given = inputs
-        *saved, y = outputs
-        saved, last = saved[: -layer.state_count], saved[-layer.state_count :]
-    tensors = [*_padded(saved, 3), y, *_padded(last, 2), site.scratch, kernel, x, *_padded(given, 2), is_real]
+    layer, size, (rows, steps), tensors = op.layer, op.pack.size, op.sequence, _tensors(op, site)
+    steps_of = {x: strides(shape) for x, shape in zip(site.inputs, site.shapes, strict=True)}
+    x, *others = ([0] if each is None else steps_of[each] for each in tensors[-4:])
     order = [layer.order.index(gate) * size for gate in "ifco"] if isinstance(layer, LSTM) else [0] * 4
-    row_strides = [0 if each is None else strides(shapes[each])[0] for each in tensors[-3:]]
+    second = sum(map(op.pack.packed_size, op.pack.parts[:-1]))
     parameters = integers(
         *(_cell(layer), rows, steps, size, layer.gate_count, layer.backwards, layer.repeats, *order),
-        *(*strides(shapes[x])[:2], *row_strides, op.pack.packed_size(2 * size) * (len(op.pack.parts) - 1)),
-        op.pitch,
+        *(*x[:2], *(each[0] for each in others), second, op.pitch),
     )
     yield Command(
         "recurrent_gradient" if op.pack.is_backward else "recurrent",
@@ -178,6 +161,20 @@ def recurrent(op: PackedRecurrent, site: Site) -> Iterator[Command]:
         (rows - 1) * steps * layer.gate_count * size * ceil_div(size, 8),  # One sample has nothing to share.
         writes=7,
     )
+
+
+def _tensors(op: PackedRecurrent, site: Site) -> list[int | None]:
+    """Lists the operands in the order of recurrent.h."""
+    inputs, count = list[int | None](site.inputs), op.layer.state_count
+    is_real = inputs.pop() if site.dtypes[-1] == BOOL else None
+    if op.pack.is_backward:
+        (gates, kernel, x, *rest), (y, *last) = inputs, site.outputs
+        # An LSTM's gradient does not read the earlier outputs.
+        given, saved = rest[:count], [gates, *[None] * isinstance(op.layer, LSTM), *rest[count:]]
+    else:
+        (x, kernel, *given), (*earlier, y) = inputs, site.outputs
+        saved, last = [*earlier[:-count]], earlier[-count:]
+    return [*_padded(saved, 3), y, *_padded(last, 2), site.scratch, kernel, x, *_padded(given, 2), is_real]
 
 
 def _padded(operands: Sequence[int | None], count: int) -> list[int | None]:

@@ -263,23 +263,23 @@ class SavingRecurrent(Differentiable):
 
     def gradient(self, *values: Any) -> list[Value | None]:
         layer, count = self.layer, self.layer.state_count
-        outputs = count + (3 if isinstance(layer, RNN) else 4)
-        (*dstate, dy), (gates, previous, *kept), (_, kernel, *rest) = (
-            values[outputs - count - 1 : outputs],
-            values[outputs : 2 * outputs - count - 1],
-            values[2 * outputs :],
-        )
+        saves = 2 if isinstance(layer, RNN) else 3
+        outputs = saves + count + 1
+        *dstate, dy = values[saves:outputs]
+        gates, previous, *kept = values[outputs : outputs + saves]
+        _, kernel, *rest = values[2 * outputs :]
         size, masks = kernel.shape[1], [each for each in rest if each.dtype == BOOL]
         seeds = [kernel.lift(np.zeros((1, size))) if each is None else each for each in dstate]
         dy = kernel.lift(np.zeros((1, 1, size))) if dy is None else dy
-        is_split = isinstance(layer, GRU) and not layer.resets_after
-        saved = [previous, *kept][isinstance(layer, LSTM) : 2 - is_split] if kept else []
+        resets_before = isinstance(layer, GRU) and not layer.resets_after
+        saved = [previous] if resets_before else [previous, *kept] if isinstance(layer, GRU) else kept
         dx, *dstate = gates.tracer.emit(RecurrentGradient(layer), gates, kernel, dy, *seeds, *saved, *masks)
         dsums = dstate.pop() if len(dstate) > count else dx
-        factors = zip(
-            split(dsums, 2, [2 * size, size]) if is_split else [dsums], (previous, *kept), strict=False
-        )
-        dkernel = concat([_rows(a).apply(MatMul(transpose_a=True), _rows(b)) for a, b in factors], 0)
+        if resets_before:
+            opening, closing = split(dsums, 2, [2 * size, size])
+            dkernel = concat([_outer_sum(opening, previous), _outer_sum(closing, *kept)], 0)
+        else:
+            dkernel = _outer_sum(dsums, previous)
         dbias = [dsums] if isinstance(layer, GRU) and layer.has_bias else []
         return [dx, dkernel, *dstate, *dbias, *[None] * len(masks)]
 
@@ -301,8 +301,9 @@ class RecurrentGradient(Op):
         return output.size * inputs[1].shape[1]
 
 
-def _rows(sequence: Value) -> Value:
-    return sequence.reshape((-1, sequence.shape[2]))
+def _outer_sum(a: Value, b: Value) -> Value:
+    """Sums the outer products of two sequences, over all samples and steps, in one matmul."""
+    return a.reshape((-1, a.shape[2])).apply(MatMul(transpose_a=True), b.reshape((-1, b.shape[2])))
 
 
 def limit(bound: float) -> Activation:
