@@ -165,7 +165,7 @@ class _Part(NamedTuple):
         return next((size for size in sizes if self.run % size == 0), even(self.length, most))
 
     def should_stage_a(self, width: int) -> bool:
-        is_crowded = self.a_step % CROWDED == 0 and self.length >= MIN_BLOCK_DEPTH
+        is_crowded = self.a_step % CROWDED == 0 and self.length > 2 * self.isa.l1_size // WAY_SIZE
         return is_crowded and self.breadth >= 5 * width and not self.isa.has_small_stack
 
     def should_stage(self, width: int, block_depth: int) -> bool:
