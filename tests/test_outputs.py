@@ -51,7 +51,10 @@ def cross_entropy(scores, labels, are_probabilities):
         (lambda a, b: normalised(a.sigmoid()), "probabilities"),
         (lambda a, b: normalised(a * a + 0.1, 1e-6), "probabilities"),
         (lambda a, b: 1 / (powers := a.sigmoid()).sum(-1, keepdims=True) * powers, "probabilities"),
-        (lambda a, b: resize.linear(a.softmax(), 1, np.arange(4) * 0.7), "probabilities"),
+        (
+            lambda a, b: resize.resample(a.softmax(), {1: resize.linear(3, np.arange(4) * 0.7)}),
+            "probabilities",
+        ),
     ],
 )
 def test_cross_entropy_is_right_for_logits_and_for_probabilities(head, values):

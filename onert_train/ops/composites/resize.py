@@ -32,7 +32,7 @@ class Taps:
     @staticmethod
     def of(size: int, indices: Array, weights: Array) -> Taps:
         """Makes the edges repeat, and drops the taps that have no weight."""
-        used = weights.any(1)
+        used = np.count_nonzero(weights, 1) > 0
         used[0] |= not used.any()
         inside = np.clip(indices[used], 0, size - 1).astype(INT32)
         return Taps(size, len(inside), inside.tobytes(), weights[used].astype(float).tobytes())
