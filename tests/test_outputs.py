@@ -52,7 +52,7 @@ def cross_entropy(scores, labels, are_probabilities):
         (lambda a, b: normalised(a * a + 0.1, 1e-6), "probabilities"),
         (lambda a, b: 1 / (powers := a.sigmoid()).sum(-1, keepdims=True) * powers, "probabilities"),
         (
-            lambda a, b: resize.resample(a.softmax(), {1: resize.linear(3, np.arange(4) * 0.7)}),
+            lambda a, b: resize.resample(a.softmax(), {1: resize.linear(4, np.arange(4) * 0.7)}),
             "probabilities",
         ),
     ],
