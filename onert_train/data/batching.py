@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 import numpy as np
 
 from onert_train.data import buckets
-from onert_train.data.naming import ClassIndex, column_key, listed
 from onert_train.ir import Array, DType, Shape, TensorType
 from onert_train.ir.errors import DataError
 from onert_train.ir.quantization import Quantization
@@ -69,6 +68,8 @@ class TensorSpec:
 
     def _by_name(self, frame: Any) -> Any:
         """Picks the model's columns from a DataFrame, or from a Series that is one of its rows."""
+        from onert_train.data.naming import column_key, listed
+
         axis = frame.ndim - 1
         given = list(map(str, frame.axes[axis]))
         keys, wanted = list(map(column_key, given)), list(map(column_key, self.names))
@@ -86,6 +87,8 @@ class TensorSpec:
         return frame.astype(self.dtype) if is_mixed and self.dtype.kind == "f" else frame
 
     def _class_numbers(self, labels: Array) -> Array:
+        from onert_train.data.naming import ClassIndex, listed
+
         texts, codes = distinct_texts(labels, str(self))
         index = ClassIndex(self.names)
         numbers = np.array([index.find(text, str(self)) for text in texts])

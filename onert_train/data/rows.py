@@ -6,15 +6,17 @@ import os
 import weakref
 from collections.abc import Iterator
 from math import prod
-from typing import IO, TypeAlias
+from typing import IO, TYPE_CHECKING, TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
 
 from onert_train.files.pages import evict_pages
 from onert_train.files.scratch import ScratchFile
 from onert_train.ir import Array, DType, Shape
 from onert_train.ir.errors import FileError
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, DTypeLike
 
 # Up to this size an array may be resident, which makes its batches faster to gather.
 SMALL_BYTES = 4 << 20

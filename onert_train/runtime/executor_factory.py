@@ -18,7 +18,6 @@ from onert_train.compiler.training.objective import Objective
 from onert_train.ir import Array, Graph
 from onert_train.runtime.binding import bind
 from onert_train.runtime.executors.base import Executor, LinearExecutor
-from onert_train.runtime.executors.dataflow import DataflowExecutor
 from onert_train.runtime.executors.trainable import TrainableExecutor
 
 
@@ -84,4 +83,8 @@ class ExecutorFactory:
             from onert_train.runtime.executors.parallel import ParallelExecutor
 
             return ParallelExecutor(program)
-        return LinearExecutor(program) if artifact.target.executor == "linear" else DataflowExecutor(program)
+        if artifact.target.executor == "linear":
+            return LinearExecutor(program)
+        from onert_train.runtime.executors.dataflow import DataflowExecutor
+
+        return DataflowExecutor(program)

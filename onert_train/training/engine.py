@@ -30,7 +30,6 @@ from onert_train.runtime.executors.trainable import StepResult
 from onert_train.runtime.specializations import Specializations
 from onert_train.training.calibration import Calibration
 from onert_train.training.diagnosis import non_finite_cause
-from onert_train.training.evaluation.evaluator import Evaluator
 from onert_train.training.loading.loaders import Batch, DataLoader
 from onert_train.training.signals import uninterrupted
 from onert_train.training.spec import TrainingSpec
@@ -39,6 +38,7 @@ from onert_train.training.steps import CompiledSteps
 
 if TYPE_CHECKING:
     from onert_train.training.checkpoints.manager import Checkpoints
+    from onert_train.training.evaluation.evaluator import Evaluator
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,7 +104,6 @@ class Engine:
         self.steps = Specializations(
             model, lambda each: CompiledSteps(spec.at(each), factory, *modes), factory.shapes_kept
         )
-        self.evaluator = Evaluator(model, self.steps, self.losses, self.batch_size, self.allowance, self.lock)
         self.calibration = Calibration(spec, self.state, factory, self.allowance)
         self._latest: CompiledSteps | None = None
         self._has_skipped = False
@@ -131,6 +130,14 @@ class Engine:
     def plan(self) -> Plan:
         with self.lock:
             return (self._latest or self.steps.for_own_shapes(self.batch_size)).plan
+
+    @cached_property
+    def evaluator(self) -> Evaluator:
+        from onert_train.training.evaluation.evaluator import Evaluator
+
+        return Evaluator(
+            self.settings.model, self.steps, self.losses, self.batch_size, self.allowance, self.lock
+        )
 
     @cached_property
     def checkpoints(self) -> Checkpoints:

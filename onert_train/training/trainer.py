@@ -25,15 +25,14 @@ from onert_train.losses import Losses
 from onert_train.metrics.base import MetricList
 from onert_train.model.model import Model, as_path, destination
 from onert_train.optimizers import Optimizer, as_optimizer
-from onert_train.training.checkpoints.autosave import previous
 from onert_train.training.engine import Engine, TrainerSettings
-from onert_train.training.evaluation.scores import Scores
-from onert_train.training.fit.loop import FitSettings, History, Loop
 from onert_train.training.loading.loaders import Batch
 from onert_train.training.signals import uninterrupted
 
 if TYPE_CHECKING:
     from onert_train.training.evaluation.guard import Comparison
+    from onert_train.training.evaluation.scores import Scores
+    from onert_train.training.fit.loop import History
 
 
 class Callback:
@@ -166,6 +165,9 @@ class Trainer:
         the best is kept all the same if `keep(its score, the best score)` says so. With `resume`,
         it goes on from that checkpoint, or from `checkpoint` if there is one yet, and `epochs` is that run's.
         """
+        from onert_train.training.checkpoints.autosave import previous
+        from onert_train.training.fit.loop import FitSettings, Loop
+
         if not isinstance(callbacks, Sequence) or not all(isinstance(x, Callback) for x in callbacks):
             raise OptionError(f"callbacks must be a list of ot.Callback, but is {callbacks!r}")
         settings = FitSettings(

@@ -11,12 +11,17 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from onert_train.ir import Array, Op, TensorType
+from onert_train.ir.lazy_table import LazyTable
 from onert_train.ir.limits import out_of_memory
 
 ArrayLibrary: TypeAlias = Any
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-KERNELS: dict[type[Op], Callable[..., Any]] = {}
+_FAMILIES = (
+    "movement arithmetic comparison indexing maths quantization normalization step windows "
+    "low_precision integer detection"
+)
+KERNELS = LazyTable[type[Op], Callable[..., Any]]("onert_train.backends.reference", _FAMILIES.split())
 # Kernels that work on NumPy arrays alone. All others can also be traced with `jax.numpy` as `xp`.
 NUMPY_ONLY: set[type[Op]] = set()
 

@@ -66,7 +66,6 @@ SCALAR_SLOTS = (
     "0771163251221454103111020001210360010200100000000510000101420100"
     "200006460021010110000002000022100000032100830000002010000000000"
 )
-_DECLARED = {(each.options.union, each.options.tag): each.options for each in OPERATORS.values()}
 
 
 def export(
@@ -380,5 +379,6 @@ def _union(table: Table, name: str) -> Table:
     count = int(SCALAR_SLOTS[tag : tag + 1] or 0) if name == "builtin_options" else 0
     scalars = table.union(name, TableLayout("Options", **dict.fromkeys(map(str, range(count)), "B")))
     if scalars.has_unknown_fields:
-        return table.union(name, _DECLARED.get((name, tag), scalars.layout))
+        declared = {(each.options.union, each.options.tag): each.options for each in OPERATORS.values()}
+        return table.union(name, declared.get((name, tag), scalars.layout))
     return scalars.as_numbers()

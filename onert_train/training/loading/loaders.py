@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from itertools import product
 from numbers import Number
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from zlib import crc32
 
 import numpy as np
@@ -23,10 +23,12 @@ from onert_train.ir.progress import tracked
 from onert_train.ir.types import LazyBatch
 from onert_train.runtime.executors.trainable import StepResult
 from onert_train.runtime.specializations import Specializations, with_batch
-from onert_train.training.checkpoints.provenance import Digests, combined, sample_digests
-from onert_train.training.loading.feature_cache import FeatureCache
 from onert_train.training.loading.samplers import Epoch, Sampler
 from onert_train.training.steps import CachedSteps, CompiledSteps
+
+if TYPE_CHECKING:
+    from onert_train.training.checkpoints.provenance import Digests
+    from onert_train.training.loading.feature_cache import FeatureCache
 
 _SAMPLES_IN_FINGERPRINT = 8
 
@@ -199,6 +201,8 @@ class _ArrayLoader(DataLoader):
         self.fingerprint = f"{count} samples, {_fingerprint(steady, len(spread))}"
 
     def digests(self) -> Digests:
+        from onert_train.training.checkpoints.provenance import Digests, combined, sample_digests
+
         samples, inputs = self._samples, self._inputs
         steady = [
             column if _is_repeatable(data, is_training=False) else None
@@ -212,6 +216,8 @@ class _ArrayLoader(DataLoader):
         return Digests(x[:0] if None in steady[:inputs] else x, combined([x, y]), is_split)
 
     def cache_features(self, memory: int, is_training: bool, lock: AbstractContextManager[object]) -> int:
+        from onert_train.training.loading.feature_cache import FeatureCache
+
         inputs = self._samples.data[: self._inputs]
         if all(_is_repeatable(data, is_training) for data in inputs) and (cached := self._cached_steps()):
             self._lock = lock
@@ -283,6 +289,8 @@ class _StreamLoader(DataLoader):
             next(self.read())
 
     def digests(self) -> Digests:
+        from onert_train.training.checkpoints.provenance import Digests
+
         # Any other iterable may shuffle, augment or never end.
         return Digests(
             whole=f"{_checksum(0, self._source):08x}" if type(self._source) in (list, tuple) else ""

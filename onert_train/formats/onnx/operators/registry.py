@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 from onert_train.formats.onnx.operators.node import Node
 from onert_train.ir.errors import FileError
+from onert_train.ir.lazy_table import LazyTable
 from onert_train.ops.value import Value
 
 Importer: TypeAlias = Callable[..., Value | Sequence[Value | None]]
@@ -43,7 +44,11 @@ class Operator(NamedTuple):
                 raise FileError(f"its input {position} is absent")
 
 
-OPERATORS: dict[str, Operator] = {}
+_FAMILIES = (
+    "constants elementwise matrices movement windows reductions normalization indexing quantization resize "
+    "recurrent control attention fused fused_attention integer_layers stored images sampling fourier losses"
+)
+OPERATORS = LazyTable[str, Operator]("onert_train.formats.onnx.operators", _FAMILIES.split())
 
 
 def operator(kind: str, allows_dynamic: bool = False) -> Callable[[Function], Function]:

@@ -7,7 +7,6 @@ from io import BytesIO
 from struct import error as StructError
 from struct import unpack_from
 
-from onert_train.files.zips import ZipReader
 from onert_train.ir import Array
 from onert_train.ir.errors import FileError
 
@@ -33,6 +32,8 @@ def archive_start(data: Array) -> int:
 def unzipped(content: bytes) -> dict[str, bytes]:
     if not content:
         return {}
+    from onert_train.files.zips import ZipReader
+
     archive = ZipReader(BytesIO(content), "the zip behind the model")
     if archive.nbytes > max(_MAX_BYTES, len(content)):
         raise FileError(f"the zip behind the model unpacks to over {_MAX_BYTES:,} bytes")

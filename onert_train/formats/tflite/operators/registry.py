@@ -16,6 +16,7 @@ from onert_train.formats.tflite.parsing.schema import CLIPS, OTHER_ACTIVATIONS, 
 from onert_train.formats.wire.flatbuffer import Table
 from onert_train.ir import TensorType
 from onert_train.ir.errors import FileError, ShapeError, UnsupportedError
+from onert_train.ir.lazy_table import LazyTable
 from onert_train.ops.value import Value
 
 Importer: TypeAlias = Callable[..., Value | Sequence[Value]]
@@ -58,7 +59,11 @@ class Operator(NamedTuple):
         return (outputs,) if isinstance(outputs, Value) else outputs
 
 
-OPERATORS: dict[str, Operator] = {}
+_FAMILIES = (
+    "layers movement arithmetic quantization reductions shapes functions images lookups "
+    "recurrent control state fourier volumes circle"
+)
+OPERATORS = LazyTable[str, Operator]("onert_train.formats.tflite.operators", _FAMILIES.split())
 
 
 def operator(
