@@ -164,7 +164,9 @@ def multiply(op: MatMul, site: Site) -> Iterator[Command]:
         block_depth = round_up(even(depth, isa.l1_size // 8), CACHE_LINE)
         parameters = site.post_ops + integers(rows, columns, depth, block_depth)
         work = rows * columns * (1 + depth // MULTIPLY_ADDS_PER_MOVE)
-        yield Command("dot_products", site.with_post_ops(*site.whole_inputs()), parameters, work)
+        yield Command(
+            "dot_products", site.with_post_ops((site.inputs[0], 0), (site.inputs[1], 0)), parameters, work
+        )
     else:
         yield from multiply_strided(StridedMatMul(op, None, None, None), site)
 
