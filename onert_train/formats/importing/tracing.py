@@ -48,6 +48,7 @@ class FileTracer(Tracer):
         super().__init__()
         self.scope: Mapping[Any, Value | None] = {}  # The tensors of the graph whose walk ended last.
         self.stored_tensors: dict[int, object] = {}  # The file's own, by the operands that stand for them.
+        self.unsalted = 0  # Operands that must not move the dropout masks of stored checkpoints.
         self._evaluate = evaluate
         self._definitions: dict[int, Operation] = {}  # Of the operands that depend on constants alone.
         self._computed: dict[int, Array] = {}

@@ -311,12 +311,13 @@ def limit(bound: float) -> Activation:
     return lambda x: x.clip(-bound, bound) if bound > 0 else x
 
 
-def stored_state(tracer: Tracer, rows: Array) -> Value:
+def stored_state(tracer: Tracer, content: Array, batch_axis: int = 0) -> Value:
     """Makes an initial state, without a name: the first step would make that a weight.
 
     Equal rows become one, which serves a batch of any size.
     """
-    return tracer.constant(np.array(rows[:1] if (rows == rows[:1]).all() else rows, order="C"))
+    first = content[(*[slice(None)] * batch_axis, slice(1))]
+    return tracer.constant(np.array(first if (content == first).all() else content, order="C"))
 
 
 def run_layer(op: Recurrent, x: Value, *others: Value | None) -> tuple[Value, Sequence[Value]]:

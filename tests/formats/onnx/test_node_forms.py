@@ -221,6 +221,7 @@ def test_a_bad_node_is_refused_with_its_cause(form, cause, tmp_path):
     [
         (Form("LSTM", (5, 2, 3), normal(1, 16, 3), normal(1, 16, 4), hidden_size=4), 109),
         (Form("GRU", (5, 2, 3), normal(1, 12, 3), normal(1, 12, 4), hidden_size=4), 120),
+        (Form("RNN", (5, 2, 3), normal(1, 4, 3), normal(1, 4, 4), hidden_size=4), 48),
         (Form("RotaryEmbedding", (2, 3, 5, 4), normal(2, 5, 2), normal(2, 5, 2), opset=23), 18),
         (Form("Attention", (2, 3, 8), normal(2, 5, 4), normal(2, 5, 6), opset=23, q_num_heads=4, kv_num_heads=2,
               is_causal=1), 46),

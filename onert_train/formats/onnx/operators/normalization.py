@@ -132,4 +132,5 @@ def dropout(
     rate = node.float("ratio", 0.5) if ratio is None else scalar(ratio, "ratio")
     kept = x.tracer.constant(np.ones((), BOOL if node.opset >= 10 else x.dtype)).broadcast_to(x.shape)
     always_drops = is_training is not None and _holds_only(is_training, 1)
-    return [x.apply(Dropout(rate, always_drops, tracer_of(x).inner_operands())) if rate else x, kept]
+    offset = tracer_of(x).inner_operands() - tracer_of(x).unsalted
+    return [x.apply(Dropout(rate, always_drops, offset)) if rate else x, kept]

@@ -202,6 +202,7 @@ def _layer(
     if is_batch_first:
         return [y, *states]
     # Even in a batch of one, a transpose says where the samples of a larger batch go.
+    node.tracer.unsalted += len(states)
     return [y.transpose((1, 2, 0, 3)), *(each.transpose((1, 0, 2)) for each in states)]
 
 
@@ -212,9 +213,8 @@ def _require_shape(x: Value | None, shape: Shape, role: str) -> None:
 
 def _initial(node: Node, state: Value, axis: int) -> list[Value]:
     """Returns each direction's initial state."""
-    if (content := node.tracer.known(state)) is None:
-        return unstack(state, axis)
-    return [stored_state(node.tracer, rows) for rows in content.swapaxes(0, axis)]
+    content = node.tracer.known(state)
+    return unstack(state if content is None else stored_state(node.tracer, content, 1 - axis), axis)
 
 
 def _real_steps(node: Node, lengths: Value | None, x: Value) -> Value | None:
