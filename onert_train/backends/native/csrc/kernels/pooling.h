@@ -72,6 +72,9 @@ INLINE void spread(const struct window_parameters *p, const struct post_ops *f, 
   vf32 gradient = load_first(dy + patch.position + c, n);
   vf32 best = x ? patch_maximum(p, x + patch.pixel + c, patch, n) : splat(0);
   if (!x) gradient /= (float)(patch.rows * patch.columns);
+  /* Where x is the mask and the addend is masked already, only the maximum's mask matters. */
+  const bool masks_once = adds && x && f->mask == x && !f->mask_is_factor;
+  if (masks_once) gradient = only(between(best, f->mask_low, f->mask_high), gradient);
   EACH_TAP_OF(patch) {
     isize at = patch.pixel + c + tap_offset(p, i, j);
     vf32 part = gradient;
@@ -83,7 +86,7 @@ INLINE void spread(const struct window_parameters *p, const struct post_ops *f, 
       gradient = only(~wins, gradient);
     }
     if (!adds && f->addend) part += load_first(f->addend + at, n);
-    if (f->mask) part = masked(f, part, at, n);
+    if (f->mask && !masks_once) part = masked(f, part, at, n);
     store_first(f->out + at, adds ? load_first(f->out + at, n) + part : part, n);
   }
 }
@@ -172,6 +175,10 @@ INLINE void pool_gradient(const struct call *call, const f32 *x, const bool maxi
         isize first = own.first;
         for (; is_large && first + 2 * LANES <= own.end; first += 2 * LANES)
           add_to_maxima(p, &f, dy, x, patch, first);
+        if (maximum && patch.rows == 3 && patch.columns == 3) {
+          struct patch common = {3, 3, patch.pixel, patch.filter, patch.position};
+          for (; first + LANES <= own.end; first += LANES) spread(p, &f, dy, x, common, first, LANES, true);
+        }
         FOR_VECTORS(c, n, first, own.end, spread(p, &f, dy, x, patch, c, n, true));
       }
     }
