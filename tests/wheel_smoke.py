@@ -11,7 +11,7 @@ import numpy as np
 
 import onert_train as ot
 from onert_train.backends.native import available_isas
-from onert_train.cli.commands import demo
+from onert_train.demo import MODEL
 
 
 def trainer(backend):
@@ -37,5 +37,5 @@ if __name__ == "__main__":
     # These need the files that are not Python, and the command.
     with TemporaryDirectory() as folder:
         ot.export_c(trainer("native"), Path(folder, "c"), isa=available_isas()[-1])
-    subprocess.run([Path(sysconfig.get_path("scripts"), "onert-train"), "inspect", demo.MODEL], check=True)
+    subprocess.run([Path(sysconfig.get_path("scripts"), "onert-train"), "inspect", MODEL], check=True)
     print("The wheel works with", *available_isas())
