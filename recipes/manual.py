@@ -15,7 +15,7 @@ from typing import Any
 from onert_train import ops
 from onert_train.backends.native.commands import LOWERINGS
 from onert_train.backends.reference.registry import KERNELS
-from onert_train.cli import COMMANDS
+from onert_train.cli import COMMANDS, command_module
 from onert_train.cli.flags.spelling import negated, with_flags
 from onert_train.formats.onnx.operators import OPERATORS as ONNX
 from onert_train.formats.tflite.operators import OPERATORS as TFLITE
@@ -82,10 +82,11 @@ def _flags() -> Iterator[str]:
     groups = defaultdict(list)
     for name, option in TABLE.items():
         groups[option.group].append(name)
-    takers = Counter(name for command in COMMANDS.values() for name in command.FLAGS.names)
+    takers = Counter(name for command in map(command_module, COMMANDS) for name in command.FLAGS.names)
     ungrouped = [name for name in (*groups.pop("model"), *groups.pop("this command")) if name != "model"]
     own = [name for name in ungrouped if takers[name] < 3]  # These are described under their commands.
-    for title, command in COMMANDS.items():
+    for title in COMMANDS:
+        command = command_module(title)
         flags = command.FLAGS
         whole = [group for group, names in groups.items() if set(names) <= set(flags.names)]
         apart = [name for name in flags.names if name in own or name in flags.help]

@@ -25,8 +25,6 @@ from onert_train.backends.reference import evaluate
 from onert_train.compiler.training.weights import find_weights
 from onert_train.data.naming import ClassIndex
 from onert_train.formats.exporting.editor import FileEditor, Pooling, Role
-from onert_train.formats.onnx.editor import OnnxEditor
-from onert_train.formats.onnx.reader import OnnxSource
 from onert_train.formats.tflite.editor import TfliteEditor
 from onert_train.formats.tflite.reader import TfliteSource
 from onert_train.formats.tflite.writer import GraphSource
@@ -37,7 +35,6 @@ from onert_train.model.metadata import class_names
 from onert_train.model.model import Changes, FileInfo, Model, require_model
 from onert_train.ops.detection import post_process
 
-_EDITORS: dict[type, Callable[..., FileEditor[Any]]] = {TfliteSource: TfliteEditor, OnnxSource: OnnxEditor}
 _SHAPE_SLOTS = {Role.SIZED_LAYER: 0, Role.RESHAPE: 1, Role.RESIZE: 3}
 # Wide enough for a sure softmax, since the range of an integer output cannot follow the training.
 _LOGITS = np.array(-16, FLOAT32), np.array(16, FLOAT32)
@@ -183,11 +180,16 @@ def editor_of(model: Model) -> FileEditor[Any]:
         raise UnsupportedError("the model has adapters. Change its head first, and then add them")
     if isinstance(source := model.whole_source, GraphSource):
         source = source.as_file(evaluate)
-    if type(source) not in _EDITORS:
+    if isinstance(source, TfliteSource):
+        return TfliteEditor(source, model.traced_shapes)
+    from onert_train.formats.onnx.editor import OnnxEditor
+    from onert_train.formats.onnx.reader import OnnxSource
+
+    if not isinstance(source, OnnxSource):
         raise UnsupportedError(
             f"{model.name} is not a single file, so it cannot be changed. Load one model's own file"
         )
-    return _EDITORS[type(source)](source, model.traced_shapes)
+    return OnnxEditor(source, model.traced_shapes)
 
 
 def _open(model: Model, output: str | int | None) -> tuple[FileEditor[Any], int]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from hashlib import sha256
-
 import numpy as np
 
 from onert_train.compiler.training.weights import find_weights
@@ -29,6 +27,8 @@ def weight_digests(model: Model) -> dict[str, str]:
 
 
 def digest_of(weight: Operand) -> str:
+    from hashlib import sha256
+
     assert weight.data is not None
     digest, own = sha256(f"{weight.data.dtype.name}{weight.data.shape}".encode()), weight.quantization
     # A format that states roles has files of gigabytes. Training changes a tensor throughout, so rows will do.

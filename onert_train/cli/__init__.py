@@ -7,21 +7,10 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from difflib import get_close_matches
 from functools import cache
+from importlib import import_module
+from types import ModuleType
 
-from onert_train.cli.commands import (
-    demo,
-    evaluate,
-    export_c,
-    gradcheck,
-    inspect,
-    plan,
-    predict,
-    profile,
-    train,
-    verify,
-)
 from onert_train.cli.flags.parser import add_flags, options_of
 from onert_train.cli.output.display import Terminal, complain, warn
 from onert_train.cli.output.streams import Stream, guarded_streams
@@ -29,18 +18,19 @@ from onert_train.ir.errors import Error
 from onert_train.tasks.job.job import Job
 from onert_train.tasks.job.options import Options
 
-COMMANDS = {
-    "train": train,
-    "evaluate": evaluate,
-    "predict": predict,
-    "inspect": inspect,
-    "plan": plan,
-    "profile": profile,
-    "gradcheck": gradcheck,
-    "verify": verify,
-    "export-c": export_c,
-    "demo": demo,
-}
+COMMANDS = (
+    "train",
+    "evaluate",
+    "predict",
+    "inspect",
+    "plan",
+    "profile",
+    "gradcheck",
+    "verify",
+    "export-c",
+    "demo",
+)
+_HELP = ("-h", "--help", "--version")
 _WRITERS = ("train", "export-c", "demo")
 # A shell's statuses for a process ended by SIGINT and by SIGPIPE.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
@@ -56,6 +46,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _run(list(sys.argv[1:] if argv is None else argv), output)
 
 
+def command_module(name: str) -> ModuleType:
+    """Imports a subcommand, so that a run holds no other's code."""
+    return import_module(f"onert_train.cli.commands.{name.replace('-', '_')}")
+
+
 def _run(words: list[str], output: Stream) -> int:
     try:
         command, options = parse(words)
@@ -64,7 +59,7 @@ def _run(words: list[str], output: Stream) -> int:
         with warnings.catch_warnings():
             once = cache(warn)  # Python forgets what it has shown whenever a library changes the filters.
             warnings.showwarning = lambda message, *details: once(str(message))
-            return int(COMMANDS[command].run(Job(options, Terminal())))
+            return int(command_module(command).run(Job(options, Terminal())))
     except Error as error:
         complain("\n".join([str(error), *getattr(error, "__notes__", ())]))
         return 1
@@ -83,13 +78,16 @@ def _run(words: list[str], output: Stream) -> int:
 def parse(words: list[str]) -> tuple[str, Options]:
     """Returns the subcommand and its options, or exits with help or an error."""
     parser, subparsers = _parsers(words, is_brief="--help-all" not in words)
-    if not words or words[0] in ("-h", "--help", "--version"):
+    if not words or words[0] in _HELP:
         parser.parse_args(words[:1] or ["--help"])
     if words[0] not in COMMANDS:
-        if (meant := get_close_matches(words[0], COMMANDS, 1, 0.75)) and not os.path.lexists(words[0]):
-            parser.error(f"{words[0]!r} is neither a command nor a file. Did you mean {meant[0]!r}?")
+        if not os.path.lexists(words[0]):
+            from difflib import get_close_matches
+
+            for meant in get_close_matches(words[0], COMMANDS, 1, 0.75):
+                parser.error(f"{words[0]!r} is neither a command nor a file. Did you mean {meant!r}?")
         words = ["train", *words]
-    return words[0], options_of(subparsers[words[0]], COMMANDS[words[0]].FLAGS, words[1:])
+    return words[0], options_of(subparsers[words[0]], command_module(words[0]).FLAGS, words[1:])
 
 
 def _parsers(
@@ -103,7 +101,10 @@ def _parsers(
     )
     parser.add_argument("--version", action="version", version=_version() if "--version" in words else "")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", prog="onert-train", required=True)
-    for name, command in COMMANDS.items():
+    for name in (
+        COMMANDS if not words or words[0] in _HELP else [words[0] if words[0] in COMMANDS else "train"]
+    ):
+        command = command_module(name)
         subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
         add_flags(subparser, command.FLAGS, is_brief)
     return parser, subparsers.choices

@@ -18,8 +18,11 @@ from onert_train.ir.errors import BudgetError, OptionError
 from onert_train.ir.types import ceil_div
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # From glibc's malloc.h.
-# Code is never written, so its pages come back from the file. NumPy's generators load OpenSSL.
-_FINISHED_CODE = re.compile(r"(\w+)-(\w+) r-xp .*/(?:libcrypto|tokenizers)[^/]*$")
+# Neither code nor the linker's tables at a library's start are ever written, so their pages come back from the file.
+# NumPy's generators load OpenSSL, and its linear algebra loads Fortran's libraries.
+_FINISHED_CODE = re.compile(
+    r"(\w+)-(\w+) (?:r--p 0+ .*\.so[.\d]*|r-xp .*/(?:libcrypto|libgfortran|libquadmath|tokenizers)[^/]*)$"
+)
 _MIB = 2**20
 _SPREAD = _MIB  # What the process holds differs by this much between two runs.
 _limit = ContextVar[float]("memory limit", default=inf)

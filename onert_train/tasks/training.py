@@ -9,13 +9,13 @@ from typing import Any, get_args
 import numpy as np
 
 from onert_train.adapt.selectors import list_weights
+from onert_train.compiler.observer import Observer
 from onert_train.data import Dataset
 from onert_train.ir.errors import OptionError
 from onert_train.ir.types import ceil_div
 from onert_train.metrics.base import Metric, MetricList
 from onert_train.metrics.streaming import TOTALS, Kind, applies, higher_is_better
 from onert_train.model.model import Model
-from onert_train.observers import Observer
 from onert_train.tasks.job import facts, optimizer, setup
 from onert_train.tasks.job.job import Job
 from onert_train.tasks.job.reporting import Curve

@@ -5,12 +5,10 @@ from __future__ import annotations
 import json
 import os
 import signal
-import subprocess
 import sys
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from hashlib import blake2b
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -110,6 +108,8 @@ def encode(records: Records, vocabulary: Vocabulary, template: str, has_answers:
 
 
 def _hash(value: Any) -> int:
+    from hashlib import blake2b
+
     return int.from_bytes(blake2b(json.dumps(value).encode(), digest_size=8).digest())
 
 
@@ -122,6 +122,8 @@ def _lines(file: ScratchFile) -> Iterator[Any]:
 def _run(request: ScratchFile, results: ScratchFile) -> None:
     os.lseek(request.fileno(), 0, os.SEEK_SET)
     search = os.pathsep.join(os.path.abspath(each) for each in sys.path)  # noqa: PTH100 (they may be any strings)
+    import subprocess
+
     done = subprocess.run(
         [sys.executable, "-P", "-m", "onert_train.data.chat.worker"],
         stdin=request.fileno(),

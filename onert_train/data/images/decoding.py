@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -67,9 +66,6 @@ _TRANSPOSES = {
 }
 _LETTERBOX_GREY = 114  # As YOLO models are trained.
 _FAINT = 176  # White strokes are never darker on white, even if their edges were blended with black.
-
-# Without a handler, Pillow's logger would print the faults that are reported here with the file's name.
-logging.getLogger("PIL").addHandler(logging.NullHandler())
 
 
 class Decoding(NamedTuple):
@@ -292,8 +288,13 @@ def _decoding_bytes(path: str, layout: ImageLayout) -> int:
 
 
 def opened(stream: BinaryIO, path: str) -> ImageFile:
+    import logging
+
     from PIL import Image, JpegImagePlugin, UnidentifiedImageError
 
+    # Without a handler, Pillow's logger would print the faults that are reported here with the file's name.
+    if not (logger := logging.getLogger("PIL")).handlers:
+        logger.addHandler(logging.NullHandler())
     try:
         return Image.open(stream, formats=_FORMATS)
     except Image.DecompressionBombError:

@@ -6,7 +6,6 @@ import csv
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from hashlib import blake2b
 from itertools import chain, islice
 from typing import Any
 
@@ -262,4 +261,6 @@ class TextTable:
 
 
 def _hash(text: str) -> int:
+    from hashlib import blake2b
+
     return int.from_bytes(blake2b(folded(text).encode(errors="replace"), digest_size=7).digest())

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from hashlib import sha256
 from pathlib import Path
 from struct import Struct
 from typing import NamedTuple
@@ -92,5 +91,7 @@ def read_c_state(path: Path) -> SavedState:
 
 
 def _identity(owner: str, arrays: Mapping[str, Array]) -> bytes:
+    from hashlib import sha256
+
     described = [owner, *([name, arrays[name].dtype.name, arrays[name].shape] for name in sorted(arrays))]
     return sha256(json.dumps(described).encode()).digest()[:8]

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from onert_train.compiler.memory.limit import measured, refuse_jax
 from onert_train.compiler.target import MemoryLimit
-from onert_train.files.resident import limiting, peak_resident_bytes
+from onert_train.files.resident import evict_finished_code, limiting, peak_resident_bytes
 from onert_train.ir.text import size
 from onert_train.tasks.job.job import Job
 
@@ -17,6 +17,9 @@ def limited(job: Job) -> Iterator[None]:
     if job.options.memory_limit is not None:
         refuse_jax()
         job.earlier_peak = peak_resident_bytes()
+        import numpy.random  # noqa: F401 (it loads OpenSSL, most of which can then go before the data comes)
+
+        evict_finished_code()
     with limiting(job.options.memory_limit):
         yield
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -284,6 +283,8 @@ def flag(name: str) -> str:
 
 def similar(wrong: str, known: Collection[str]) -> list[str]:
     """Finds the options that a wrong keyword or flag may have meant: by its initials, its start or its spelling."""
+    from difflib import get_close_matches
+
     word = wrong.lstrip("-").replace("_", "-").lower().removeprefix("no-")
     names = {flag(name).removeprefix("--"): name for name in known}
     found = (

@@ -14,7 +14,6 @@ from warnings import warn
 from onert_train.adapt.adapter_files import is_folder, require_writable
 from onert_train.data import Dataset
 from onert_train.files.atomic import staged_file
-from onert_train.formats.nnpackage.members import MANIFEST
 from onert_train.ir.errors import Error, FileError, NonFiniteError, OptionError, WorseModelError
 from onert_train.ir.text import size
 from onert_train.metrics.base import MetricList
@@ -44,7 +43,7 @@ def check_destination(
             )
         if as_folder and path.is_file():
             raise FileError(f"`{name}` {path} is a file, and would be a folder. Choose another name.")
-        if path.is_dir() and not as_folder and not (name == "export" and (path / MANIFEST).is_file()):
+        if path.is_dir() and not as_folder and not (name == "export" and _is_package(path)):
             raise FileError(f"`{name}` {path} is a folder. Name a file in it.")
         if not path.parent.is_dir():
             raise FileError(f"`{name}` {path}: the folder {path.parent} does not exist. Make it first.")
@@ -190,3 +189,9 @@ def _rescue(job: Job, trainer: Trainer) -> Path | None:
         warn(f"the run so far could not be saved: {error}", stacklevel=2)
         return None
     return path
+
+
+def _is_package(folder: Path) -> bool:
+    from onert_train.formats.nnpackage.members import MANIFEST
+
+    return (folder / MANIFEST).is_file()

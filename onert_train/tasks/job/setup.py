@@ -9,17 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from onert_train.adapt.lora import add_lora, load_adapter
+from onert_train.compiler.observer import Observer
 from onert_train.ir import Shape
 from onert_train.ir.errors import OptionError
 from onert_train.ir.text import count
 from onert_train.ir.types import fits, shown
 from onert_train.loading import load
 from onert_train.model.model import Model, require_model
-from onert_train.observers import Dump, Log, MinMax, Observer, Trace
 from onert_train.tasks.job.job import Job
 from onert_train.tasks.job.saving import check_destination
-from onert_train.training.scheduling import schedule
 from onert_train.training.trainer import Trainer
 
 
@@ -35,6 +33,8 @@ def open_model(job: Job) -> Model:
     if options.input_shape:
         model = replace(model, graph=model.graph_at(_shapes(model, options.input_shape)))
     if options.adapter:
+        from onert_train.adapt.lora import load_adapter
+
         model = load_adapter(model, options.adapter)
     if options.outputs:
         model = model.with_outputs(options.outputs)
@@ -76,6 +76,8 @@ def with_adapters(job: Job, model: Model) -> Model:
         if options.lora_alpha or options.lora_layers or (options.save_adapter and not model.is_adapted):
             raise OptionError("`lora_alpha`, `lora_layers` and `save_adapter` need adapters. Add `lora=8`.")
         return model
+    from onert_train.adapt.lora import add_lora
+
     layers, alpha = options.lora_layers or "all", options.lora_alpha or options.lora
     adapted = add_lora(model, rank=options.lora, alpha=alpha, layers=layers, seed=options.seed)
     kernels = (len(adapted.added) - len(model.added)) // 2
@@ -105,6 +107,8 @@ def runtime_keywords(job: Job, model: Model, losses: Sequence[Any]) -> dict[str,
     """Places the operators of a trainer with these losses, or of a session if there are none."""
     chosen = dict(job.options.place or {})
     if path := job.options.schedule:
+        from onert_train.training.scheduling import schedule
+
         scheduled = schedule(model, path, **workload(job, losses))
         shares = Counter(scheduled.values()).items()
         listed = ", ".join(f"{count(number, 'operator')} on {name}" for name, number in shares)
@@ -136,7 +140,13 @@ class Watchers(NamedTuple):
 @contextmanager
 def watching(job: Job) -> Iterator[Watchers]:
     """Makes the observers that the options ask for. What they recorded is kept if the block fails."""
-    options, ranges = job.options, MinMax()
+    options = job.options
+    if not (options.minmax or options.trace or options.verbose or options.dump):
+        yield Watchers([], [], [])
+        return
+    from onert_train.observers import Dump, Log, MinMax, Trace
+
+    ranges = MinMax()
     check_destination(job, "minmax", ranges.save)
     check_destination(job, "trace")
     compiling: list[Observer] = [Log()] if options.verbose else []
