@@ -47,6 +47,6 @@ def _note_kernels(monkeypatch):
 
 
 def pytest_sessionfinish(session):
-    if unused and not session.testsfailed:
+    if unused:
         print(f"\nNo test ran these kernels; add one to tests/aarch64/quick.txt: {' '.join(sorted(unused))}")
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
