@@ -62,6 +62,7 @@ ARM_CASES := $(abspath $(wildcard ../shared/check_cases.py))
 test-aarch64: $(ARM)/wheel/.installed
 	mkdir -p $(ARM)/tests && ln -sf $(abspath tests recipes pyproject.toml) $(ARM)/tests
 	$(ARM_RUN) QEMU_CPU=cortex-a76 $(ARM_PYTHON) -m pytest $(AARCH64_TESTS)
+	$(ARM_RUN) QEMU_CPU=max,pauth=off $(ARM_PYTHON) -m pytest --quiet -k neon tests/backends/native/test_bfloat16.py
 	$(ARM_RUN) QEMU_CPU=cortex-a53 $(ARM_PYTHON) -m pytest --quiet -k neon tests/backends/native/test_integer.py::test_convolutions
 	$(ARM_RUN) QEMU_CPU=cortex-a53 $(ARM_PYTHON) tests/wheel_smoke.py
 	$(if $(ARM_CASES),$(ARM_RUN) QEMU_CPU=cortex-a53 $(ARM_PYTHON) $(ARM_CASES))

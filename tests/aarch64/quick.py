@@ -14,7 +14,10 @@ NOT_EMULATED = {
     "test_a_forked_child_gets_its_own_workers": "qemu 7 aborts when a forked child starts a thread",
     "test_a_step_holds_no_more_than_its_allowance": "it counts on files being mapped at multiples of 2 MiB",
 }
-unused = set(library.load().kernels)
+# No other test reaches its kernel, which only `baseline` has a use for.
+ONLY_PORTABLE = "test_a_small_device_needs_no_scratch_and_no_packing"
+# aarch64.mk tests bfloat16 on another core.
+unused = set(library.load().kernels) - {"bfloat_gemm"}
 
 
 def pytest_report_header():
@@ -28,7 +31,8 @@ def pytest_collection_modifyitems(config, items):
         if reason := NOT_EMULATED.get(item.originalname):
             item.add_marker(pytest.mark.skip(reason))
         given = getattr(getattr(item, "callspec", None), "params", {})
-        if not LEFT_OUT & {given.get(key) for key in ("isa", "backend")}:
+        names = {given.get(key) for key in ("isa", "backend")}
+        if item.originalname == ONLY_PORTABLE or not LEFT_OUT & names:
             groups[item.function, id(given.get("row"))].append(item)
     kept = {item for cases in groups.values() for item in cases[:: -(-len(cases) // MOST_CASES)]}
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
