@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from math import inf
 from typing import Any
 
 from onert_train.data import Dataset
@@ -11,6 +12,7 @@ from onert_train.ir.errors import WorseModelError
 from onert_train.ir.progress import showing
 from onert_train.model.model import Model
 from onert_train.tasks.job import facts, limit, reading, saving, setup
+from onert_train.tasks.job.clock import Clock
 from onert_train.tasks.job.job import Job, Listener, listener_for
 from onert_train.tasks.job.options import FINETUNE, Options
 from onert_train.tasks.job.reporting import write_report
@@ -30,14 +32,15 @@ def finetune(
     exported: that raises `WorseModelError`, whose `result` is what would have been returned.
     """
     given = Options.parse({"model": model, "data": data, **options}, FINETUNE)
-    job = Job(given, listener_for(listener, progress))
+    job = Job(given, listener_for(listener, progress), clock=Clock(given.time_limit or inf))
     with limit.limited(job):
         return _run(job, progress)
 
 
 def _run(job: Job, progress: bool) -> Result:
     model = setup.open_model(job)
-    saving.check_destinations(job, model)
+    with job.clock.rehearsing(2):
+        saving.check_destinations(job, model)
     with showing(progress), setup.watching(job) as watchers:
         facts.state_model(job, model)
         saving.state_unsaved(job, model)
@@ -54,10 +57,10 @@ def _run(job: Job, progress: bool) -> Result:
         saving.check_adapter(job, trainer)
         judge = training.start()
         with saving.rescuing(job, trainer):
+            told = len(job.facts)
             history = training.fit(progress)
 
             trainer.engine.factory.make_room()
-            told = len(job.facts)
             if recorded := task.record(job, trainer, judge.data):
                 tuned = trainer.engine.model
                 trainer.engine.model = tuned.with_preprocessing({**tuned.preprocessing, **recorded})

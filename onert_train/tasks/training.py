@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from math import inf
 from typing import Any, get_args
 
@@ -11,13 +12,14 @@ import numpy as np
 from onert_train.adapt.selectors import list_weights
 from onert_train.compiler.observer import Observer
 from onert_train.data import Dataset
-from onert_train.ir.errors import OptionError
+from onert_train.ir.errors import Error, OptionError
 from onert_train.ir.types import ceil_div
 from onert_train.metrics.base import Metric, MetricList
 from onert_train.metrics.streaming import TOTALS, Kind, applies, higher_is_better
 from onert_train.model.model import Model
 from onert_train.tasks.job import facts, optimizer, setup
 from onert_train.tasks.job.job import Job
+from onert_train.tasks.job.options import Options
 from onert_train.tasks.job.reporting import Curve
 from onert_train.tasks.job.saving import Judge
 from onert_train.tasks.recipe.rates import Plateaus, choose_rate, keeps_within_noise
@@ -25,6 +27,8 @@ from onert_train.tasks.task import DecidingScore, Task
 from onert_train.training.evaluation.scores import Scorer
 from onert_train.training.fit.loop import History
 from onert_train.training.trainer import Callback, Trainer
+
+_CHOSEN_RATE = "chosen learning rate"
 
 
 class Training:
@@ -79,7 +83,9 @@ class Training:
             *self._metrics,
             *(x for x in extras if any(applies(x, loss.kind) for loss in self._losses)),
         ]
-        before = untuned = self.trainer.evaluate(data, metrics=metrics)
+        # The last epoch, the task's own checks, the guard and the report score these samples again.
+        with self._job.clock.rehearsing((5 if is_held_out else 2) + 2 * bool(options.report)):
+            before = untuned = self.trainer.evaluate(data, metrics=metrics)
         if self._initial:
             untuned = self._initialized(self.trainer).evaluate(data, metrics=metrics)
         if deciding := self._deciding:
@@ -106,10 +112,20 @@ class Training:
             baseline=not self._is_manual and self._monitor.startswith("val_"),
             keep=self._keep,
             callbacks=[*self._callbacks, *([self.curve] if options.report else [])],
+            time_limit=self._job.clock.for_training(),
             progress=progress,
             **options.pick("log", "cache", "checkpoint", "checkpoint_every", "resume"),
         )
         self._job.listener.on_section()
+        if history.is_out_of_time:
+            more = (
+                "`resume` goes on from the checkpoint"
+                if options.checkpoint
+                else "with `checkpoint`, it could go on"
+            )
+            self._job.fact(
+                "Stopped", f"by `time_limit`, in epoch {history.epochs.stop - 1} of {self._epochs}", more
+            )
         return history
 
     def _choose_duration(self) -> None:
@@ -134,12 +150,13 @@ class Training:
     def _recipe_trainer(self, observers: Sequence[Observer]) -> Trainer:
         options, rates = self._job.options, self._recipe.rates
         samples = options.batch_size * options.accumulate
-        rate = choose_rate(
+        rate = _saved_rate(options, rates) or choose_rate(
             lambda schedule: self._initialized(self._trainer(optimizer.make(options, schedule))),
             rates,
             self._train,
             samples,
             options.seed,
+            self._job.clock.end_of_trials(),
         )
         ends_run = not (options.epochs or options.patience)
         updates = ceil_div(self._train.size, samples)
@@ -152,6 +169,7 @@ class Training:
         source = "chosen in short trials" if len(rates) > 1 else "the task's own"
         self._job.fact("Optimizer", description, f"{source}; `learning_rate` sets it")
         trainer = self._trainer(optimizer.make(options, plateaus), observers)
+        trainer.engine.choices = {_CHOSEN_RATE: repr(rate)}
         plateaus.history, self._callbacks = lambda: trainer.history, [plateaus]
         return trainer
 
@@ -165,6 +183,20 @@ class Training:
             trainer.set_weights(self._initial)
             trainer.engine.calibrate(self._train)
         return trainer
+
+
+def _saved_rate(options: Options, rates: Sequence[float]) -> float | None:
+    """Returns what the trials chose in the run that is resumed. A time limit may have cut them short."""
+    path = options.checkpoint if options.resume is True else options.resume
+    if path and len(rates) > 1:
+        from onert_train.formats.state.checkpoint import read_checkpoint
+
+        with suppress(Error):  # Resuming says what is wrong with it.
+            progress = read_checkpoint(path).progress
+            return next(
+                (x for x in rates if progress and progress.settings.get(_CHOSEN_RATE) == repr(x)), None
+            )
+    return None
 
 
 def _with_monitored(metrics: MetricList, monitor: str) -> MetricList:

@@ -6,9 +6,10 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from math import nan
+from math import inf, nan
 from pathlib import Path
 from threading import Lock
+from time import monotonic
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Unpack
 from warnings import warn
@@ -19,7 +20,7 @@ from onert_train.adapt.selectors import Trainable, with_frozen
 from onert_train.compiler.artifact import Plan
 from onert_train.compiler.target import RuntimeArguments, Target
 from onert_train.ir import Array
-from onert_train.ir.arguments import whole_number
+from onert_train.ir.arguments import parse_time_limit, whole_number
 from onert_train.ir.errors import FileError, OptionError
 from onert_train.losses import Losses
 from onert_train.metrics.base import MetricList
@@ -153,6 +154,7 @@ class Trainer:
         checkpoint: str | os.PathLike[str] | None = None,
         checkpoint_every: int | str = "1min",
         resume: bool | str | os.PathLike[str] = False,
+        time_limit: float | str | None = None,
         shuffle: bool = True,
         cache: bool = True,
         progress: bool = True,
@@ -164,6 +166,7 @@ class Trainer:
         `baseline` the starting weights if none beats them on the validation data. A later epoch that is not
         the best is kept all the same if `keep(its score, the best score)` says so. With `resume`,
         it goes on from that checkpoint, or from `checkpoint` if there is one yet, and `epochs` is that run's.
+        No step starts once `time_limit` has passed, in seconds or as '10min'; the checkpoint can go on from there.
         """
         from onert_train.training.checkpoints.autosave import previous
         from onert_train.training.fit.loop import FitSettings, Loop
@@ -183,6 +186,7 @@ class Trainer:
             checkpoint=checkpoint,
             checkpoint_every=checkpoint_every,
             resume=resume,
+            deadline=inf if time_limit is None else monotonic() + parse_time_limit(time_limit),
             shuffle=shuffle,
             cache=cache,
             progress=progress,

@@ -11,6 +11,7 @@ from onert_train.adapt.selectors import Trainable, with_frozen
 from onert_train.compiler.target import MemoryLimit
 from onert_train.ir.text import aligned, printable
 from onert_train.model.model import Model
+from onert_train.tasks.job.clock import Clock
 from onert_train.tasks.job.options import TABLE, Options
 from onert_train.tasks.job.result import Fact, Result
 from onert_train.training.evaluation.evaluator import shown_score
@@ -82,6 +83,7 @@ class Job:
     cautions: list[str] = field(default_factory=list)
     memo: dict[object, Any] = field(default_factory=dict)
     limit: MemoryLimit | None = None  # Once the data is read: what all the job's trainers and sessions share.
+    clock: Clock = field(default_factory=Clock)
     earlier_peak: int = 0  # The process's, which a caller may have reached before the job.
 
     def once(self, make: Callable[[Job, Model], Made], model: Model) -> Made:

@@ -17,6 +17,7 @@ from onert_train.data.images.augmentation import KINDS
 from onert_train.data.images.source import CHANNEL_ORDERS, RESIZES
 from onert_train.data.tables.windows import LAYOUTS
 from onert_train.ir import Shape
+from onert_train.ir.arguments import parse_time_limit
 from onert_train.ir.errors import OptionError
 from onert_train.tasks.job import parsers as p
 
@@ -149,6 +150,8 @@ class Options:
 
     epochs: int | None = _training(p.at_least(1), "N", "passes over the data (default: while the held-out scores "
         "improve; 1 with `learning_rate`)", is_common=True)
+    time_limit: float | None = _training(parse_time_limit, "TIME", "end the whole run after about so long, such as "
+        "10min, with the best model so far; `checkpoint` keeps the rest for later")
     augment: tuple[str, ...] = _training(lambda kinds: parse_kinds(p.several(kinds)), "KIND,...", "change training "
         f"images at random, by any of {', '.join(KINDS)}; sounds by shift and noise; or none (default: the task's)", ())
     class_weights: str | tuple[float, ...] | None = _training(p.class_weights, "X,...", "one for each class; "

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from math import cos, inf, isfinite, pi
+from time import monotonic
 
 import numpy as np
 
@@ -34,10 +35,12 @@ def choose_rate(
     data: Dataset,
     batch_size: int,
     seed: int,
+    deadline: float = inf,
 ) -> float:
     """Finds the gentlest rate that, in a short trial, lowers the training loss nearly as much as any.
 
     Good rates differ a hundredfold between models. The held-out data has no say, so that it can judge the result.
+    A trial that `time.monotonic` finds unfinished at the deadline does not count.
     """
     if len(rates) == 1:
         return rates[0]
@@ -51,13 +54,19 @@ def choose_rate(
     steps, losses, start = epochs * batches, dict[int, float](), list[float]()
 
     def trial(at: int) -> float:
+        if monotonic() >= deadline:
+            return inf
         rise = steps / 4
         trainer = make_trainer(
             lambda done: rates[at] * min((done + 1) / rise, abs(steps - done) / (steps - rise))
         )
         start[:] = start or [trainer.evaluate(judged)["loss"]]
         try:
-            trainer.fit(sample, epochs=epochs, callbacks=[counter], progress=False)
+            left = max(deadline - monotonic(), 1e-3)
+            if trainer.fit(
+                sample, epochs=epochs, callbacks=[counter], time_limit=left, progress=False
+            ).is_out_of_time:
+                return inf
             loss = trainer.evaluate(judged)["loss"]
         except NonFiniteError:
             loss = inf
@@ -67,8 +76,10 @@ def choose_rate(
     counter = _StepCounter(Meter("trying learning rates", steps * len(rates), is_bound=True))
     with closing(counter.meter), showing(False):
         for at in range(first, len(rates)):
-            if not trial(at) <= 1.1 * min(*losses.values(), *start):
+            if not trial(at) <= 1.1 * min([*losses.values(), *start], default=0):
                 break
+        if not losses:
+            return rates[first]
         for at in reversed(range(first)):
             if min(losses, key=lambda each: (losses[each], each)) > at + 1:
                 break

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from numbers import Integral
 from pathlib import Path
 from time import monotonic
 
+from onert_train.ir.arguments import parse_seconds
 from onert_train.ir.errors import OptionError
 from onert_train.training.state import TrainState
-
-_SECONDS = {"s": 1, "min": 60, "h": 3600}
 
 
 def previous(path: Path) -> Path:
@@ -61,9 +59,8 @@ def parse_interval(every: object) -> tuple[int, float]:
     """Returns steps and seconds, of which at most one is above 0."""
     if isinstance(every, Integral) and not isinstance(every, bool) and int(every) > 0:
         return int(every), 0
-    found = re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?) ?(s|min|h)", every) if isinstance(every, str) else None
-    if found and float(found[1]):
-        return 0, float(found[1]) * _SECONDS[found[2]]
+    if seconds := parse_seconds(every):
+        return 0, seconds
     if every != "epoch":
         raise OptionError(
             f"checkpoints are taken every so many steps, every '30s', '10min' or '2h', or every 'epoch', not {every!r}"

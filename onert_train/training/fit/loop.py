@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from math import isnan, nan
-from time import perf_counter
+from time import monotonic, perf_counter
 from typing import TypeAlias
 from warnings import warn
 
@@ -36,6 +36,7 @@ class History(dict[str, list[float]]):
 
     epochs = range(0)  # The number of each entry's epoch. A trainer counts them from 1, over all its runs.
     best_epoch: int | None = None  # With `patience`: the one whose weights the trainer ends with.
+    is_out_of_time = False  # `time_limit` ended the run, perhaps within its last epoch.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +55,7 @@ class FitSettings:
     checkpoint: str | os.PathLike[str] | None
     checkpoint_every: int | str
     resume: bool | str | os.PathLike[str]
+    deadline: float  # By `time.monotonic`.
     shuffle: bool
     cache: bool
     progress: bool
@@ -71,7 +73,7 @@ class Loop:
         self._check_settings()
         self._schedule = self._log = None
         self._epoch_seconds: list[float] = []
-        self._is_first_epoch = True
+        self._is_first_epoch, self._is_out_of_time = True, False
         if settings.checkpoint is not None:
             self._schedule = self._engine.checkpoints.schedule(settings.checkpoint, settings.checkpoint_every)
         if settings.log is not None:
@@ -144,6 +146,8 @@ class Loop:
                 with self._signals, self._engine.lock:
                     self._judge(scores[self._monitor], state.epochs)
             while state.epochs < last_epoch and not (progress.has_ended or self._is_out_of_patience()):
+                if not self._is_first_epoch and self._stops_for_time():
+                    break
                 self._epoch(progress, last_epoch)
             with self._engine.lock:
                 state.require_finite("the run has failed")
@@ -162,6 +166,7 @@ class Loop:
         names = dict.fromkeys(name for record in records for name in record)
         history = History({name: [record.get(name, nan) for record in records] for name in names})
         history.epochs = range(epochs - len(records) + 1, epochs + 1)
+        history.is_out_of_time = self._is_out_of_time
         history.best_epoch = self._return_to_best()
         return history
 
@@ -187,7 +192,7 @@ class Loop:
             progress.position = progress.skipped = progress.scored = 0
             progress.history.append(record)
             progress.has_ended = is_stopped
-            if self._log is not None:
+            if self._log is not None and not self._is_out_of_time:  # A resumed run logs the whole epoch.
                 self._log.add(event)
         self._is_first_epoch = False
         self._epoch_seconds += [record["seconds"]] * is_typical
@@ -205,11 +210,13 @@ class Loop:
         return {f"val_{name}": value for name, value in scores.items()}
 
     def _steps(self, progress: Progress, meter: Meter) -> tuple[Tally, bool]:
-        """Runs the rest of an epoch. Returns its totals, and whether a callback stopped it."""
-        state, tally = self._state, Tally(self._engine.losses, progress)
+        """Runs the rest of an epoch. Returns its totals, and whether a callback or the clock stopped it."""
+        state, tally, first = self._state, Tally(self._engine.losses, progress), progress.position
         for batch in self._data.read(
             Epoch(self._engine.seed, state.epochs, self._settings.shuffle, progress.position)
         ):
+            if progress.position > first and tally.samples and self._stops_for_time():
+                return tally, True
             if progress.position and progress.settings["data"] != self._data.fingerprint:
                 warn(f"{NOT_THE_SAME}: the iterable starts with another batch than it did", stacklevel=6)
             with self._signals, self._engine.lock:
@@ -228,6 +235,17 @@ class Loop:
                     return tally, True
             self._save_if_due()
         return tally, False
+
+    def _stops_for_time(self) -> bool:
+        """Saves for the last time if it does, so that the checkpoint knows nothing of an epoch that was cut short."""
+        if monotonic() < self._settings.deadline:
+            return False
+        if self._schedule is not None:
+            with self._signals, self._engine.lock:
+                self._schedule.save()
+        self._schedule, self._is_out_of_time = None, True
+        self._say(f"out of time after step {self._state.steps:,}")
+        return True
 
     def _save_if_due(self) -> None:
         if self._schedule is not None:

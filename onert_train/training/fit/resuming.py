@@ -29,7 +29,7 @@ def begin_run(engine: Engine, data: DataLoader, given: RunData, is_resumed: bool
     if old is not None:
         if data.size is None and is_resumed:
             new.settings["data"] = old.settings.get("data", "")  # An iterable's first batch will tell.
-        changed = [name for name, value in new.settings.items() if old.settings.get(name) != value]
+        changed = [name for name, value in new.settings.items() if old.settings.get(name, value) != value]
         goes_on = old.seed == engine.seed and order.keys().isdisjoint(changed)
         goes_on &= not given.is_other_data(state.provenance, old)
         if changed and is_resumed:
@@ -55,6 +55,7 @@ def _settings(engine: Engine) -> dict[str, str]:
     return {
         "batch size": str(engine.batch_size),
         "optimizer's settings": ", ".join(f"{name} {x}" for name, x in numbers if isinstance(x, int | float)),
+        **engine.choices,
         "threads": str(target.threads),
         "backends": ", ".join(target.backends),
         "memory budget": str(target.memory_budget)
