@@ -45,7 +45,7 @@ from onert_train.compiler.memory.plan import plan_memory
 from onert_train.compiler.memory.planners import PLANNERS
 from onert_train.compiler.memory.recompute import recompute
 from onert_train.compiler.memory.verifier import verify_no_races, verify_plan
-from onert_train.compiler.passes.attention import recognise_attention
+from onert_train.compiler.passes.attention import recognise_attention, stop_blind_gradients
 from onert_train.compiler.passes.constants import make_variables
 from onert_train.compiler.passes.frozen import Halves, cut_off_frozen
 from onert_train.compiler.passes.integers import run_in_integers
@@ -154,13 +154,14 @@ def compile(
         objective = replace(objective, statistics=statistics if objective.update else ())
         batch = batch._replace(model_batch_size=batch.size)
     measured = [each.measured for each in objective.statistics] if objective else []
-    graph = _simplified(target.show("model", graph), target, objective.weights if objective else (), measured)
+    trained = objective.weights if objective else ()
+    graph = stop_blind_gradients(_simplified(target.show("model", graph), target, trained, measured), trained)
     if objective is not None and objective.relates_samples:
         graph = _whole_batch(graph, batch, "a loss that relates samples needs")
         batch = batch._replace(model_batch_size=batch.size)
 
     if run_in_integers.__name__ not in target.skipped:
-        trained, accepts = objective.weights if objective else (), integer_support(graph, target)
+        accepts = integer_support(graph, target)
         graph = run_in_integers(
             graph, trained, accepts, is_watched=target.shows_values, refuses_nan=objective is not None
         )
@@ -340,7 +341,7 @@ def _simplified(
         wider = replace(parts, outputs=(*graph.outputs, *also_needed))
         forms[whole] = replace(simplify(wider), outputs=graph.outputs)
     # Both passes below take away values that layers give.
-    if any(observer.needs_values for observer in target.observers):
+    if target.shows_values:
         return forms[whole]
     wider = replace(forms[whole], outputs=(*graph.outputs, *also_needed))
     shorter = skip_unread_rows(recognise_attention(wider, target, trained))

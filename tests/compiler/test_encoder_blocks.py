@@ -9,6 +9,7 @@ import onert_train as ot
 from onert_train.compiler.passes.rebatch import is_rebatched
 from onert_train.ops.comparison import Not
 from onert_train.ops.composites.activations import select
+from onert_train.ops.elementwise import BiasAdd
 from onert_train.ops.matmul import MatMul
 from onert_train.ops.normalization import Dropout, Normalize
 from tests.support import assert_close
@@ -33,7 +34,6 @@ def bert(q, k, v, keep):
 
 
 def scaled_dot_product(q, k, v, keep, sees_itself=True):
-    """The plain operators' gradient is NaN if a query sees nothing."""
     bias = select(keep * np.tri(TOKENS) + sees_itself * np.eye(TOKENS) > 0, keep.lift(0), -np.inf)
     weights = (bias + (q * 0.7) @ (0.7 * k.transpose(TURN))).softmax()
     return select(weights.equal(weights).apply(Not()), weights.lift(0), weights) @ v
@@ -134,6 +134,12 @@ def test_a_query_that_sees_nothing_gives_what_the_file_does(is_guarded):
     np.testing.assert_allclose(got, wanted, atol=1e-5)
 
 
+def test_a_query_that_sees_nothing_passes_no_gradient_whether_fused_or_not():
+    model = encoder(partial(scaled_dot_product, sees_itself=False))
+    assert "Attention" in compared(model)[0].names
+    assert "Attention" not in compared(model, placement={"SOFTMAX": "native"})[0].names
+
+
 @pytest.mark.parametrize(
     ("attend", "read"),
     [
@@ -164,6 +170,15 @@ def test_arithmetic_on_the_batch_size_does_not_hide_that_samples_stay_apart():
     assert is_rebatched(traced(4), traced(1), 4)
     assert not is_rebatched(traced(4, order=slice(None, None, -1)), traced(1), 4)
     assert not is_rebatched(traced(4, scale=4), traced(1), 4)
+
+
+def test_a_bias_on_a_broadcast_trains_where_samples_cannot_be_joined():
+    b = ot.Builder(0)
+    x, table = b.input([1, 4]), b.constant(np.eye(4, dtype=np.float32))
+    y = x[:, :1].broadcast_to((1, 4)).apply(BiasAdd(), b.weight(np.ones(4, np.float32), "bias"))
+    model = b.finish((y * table).sum(0, keepdims=True))
+    trainer = ot.Trainer(model, loss="mse", optimizer=ot.optimizers.SGD(0.1), batch_size=2, trainable="all")
+    assert_close(trainer.gradients(*np.ones((2, 2, 4), np.float32)), {"bias": np.full(4, 0.5)})
 
 
 def test_attention_with_time_before_the_batch_runs_in_micro_batches():

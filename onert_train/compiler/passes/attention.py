@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from math import isfinite, prod
+from math import inf, isfinite, nan, prod
 
 from onert_train.compiler.target import Target
 from onert_train.ir import FLOAT32, Graph, Op, Operation, Shape
@@ -85,6 +85,25 @@ def recognise_attention(graph: Graph, target: Target, trained: Collection[int]) 
 
     fused = rewrite(graph, [Rule(MatMul, fuse)])
     return graph if fused is graph else fused.pruned()
+
+
+def stop_blind_gradients(graph: Graph, trained: Collection[int]) -> Graph:
+    """Passes no gradient through a row of -inf, where a Select may discard the NaN that a softmax makes of it.
+
+    The gradient would be zero times NaN. Every value stays as it was.
+    """
+
+    def guard(rewriter: Rewriter, match: Match) -> Value | None:
+        op, (operand,), (y,), *_ = match.operation
+        assert isinstance(op, Softmax)
+        readers = {type(graph.operations[at].op) for at in graph.users[y]}
+        if readers - {Equal} != {Select} or y not in graph.downstream(trained):
+            return None
+        x = rewriter.value(operand)
+        is_blind = x.max(op.axis, keepdims=True).equal(-inf)
+        return is_blind.apply(Select(), x.lift(nan), is_blind.apply(Select(), x.lift(0), x).apply(op))
+
+    return rewrite(graph, [Rule(Softmax, guard)])
 
 
 def _number(graph: Graph, operand: int) -> float | None:
@@ -164,7 +183,8 @@ def _bias(rewriter: Rewriter, scores: _Scores, masks: list[int]) -> Value:
     *outer, heads, queries, _ = (1,) * (len(scores.shape) - bias.rank) + bias.shape
     if prod(outer) > 1:
         outer = list(scores.shape[:-3])
-    if (whole := (*outer, heads, queries, scores.shape[-1])) and prod(whole) > bias.type.size:
+    whole = (*outer, heads, queries, scores.shape[-1])
+    if prod(whole) > bias.type.size:
         bias = bias.broadcast_to(whole)
     return bias.reshape((prod(outer), *whole[-3:]))
 
@@ -184,12 +204,10 @@ def _unscaled(rewriter: Rewriter, operand: int) -> tuple[Value, float]:
     for operation in passed:
         if scaling := _scaling(graph, operation):
             scale *= scaling[1]
+        elif x.index == operation.inputs[0]:
+            x = rewriter.value(operation.outputs[0])
         else:
-            x = (
-                x.apply(operation.op)
-                if x.index != operation.inputs[0]
-                else rewriter.value(operation.outputs[0])
-            )
+            x = x.apply(operation.op)
     return x, scale
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from onert_train.backends.reference import evaluate
 from onert_train.backends.reference.registry import KERNELS
 from onert_train.ir import Graph, Op, Operand, Operation, Stage, Storage
-from onert_train.ir.errors import DataError
+from onert_train.ir.errors import DataError, ShapeError
 from onert_train.ops.base import scaled
 from onert_train.ops.batching import follow_batch
 from onert_train.ops.elementwise import Elementwise
@@ -102,7 +102,11 @@ def _plain(graph: Graph) -> Graph:
                 return None
         if not isinstance(op, Gather | Elementwise) or tuple([x.index for x in smaller]) == inputs:
             return None
-        if (computed := smaller[0].apply(op, *smaller[1:])).shape != result.shape:
+        try:
+            computed = smaller[0].apply(op, *smaller[1:])
+        except ShapeError:  # A bias or a scale for each channel needs all the channels.
+            return None
+        if computed.shape != result.shape:
             before_broadcast[y] = computed.index
         return computed.broadcast_to(result.shape)
 

@@ -85,6 +85,14 @@ def test_a_gradient_that_blew_up_is_not_taken_for_noise(bad):
     assert np.isfinite(np.delete(dw, 5, 0)).all()
 
 
+@pytest.mark.usefixtures("any_plan")
+def test_results_whose_squares_underflow_are_not_taken_for_noise():
+    case, op = Case(0), Conv2D(Window((3, 3)).same((8, 8)), 1)
+    x, w = case.random.normal(size=(1, 8, 8, 16)), case.normal(16, 3, 3, 16)
+    usual, tiny = results(case, *(case.given(x * scale).apply(op, w) for scale in (1, 2.0**-70)))
+    np.testing.assert_allclose(tiny * 2.0**70, usual, atol=1e-4)
+
+
 @pytest.mark.parametrize("lanes", [4, 8, 16])
 def test_plans_follow_the_shapes(lanes):
     def plan(side, channels, small=False):

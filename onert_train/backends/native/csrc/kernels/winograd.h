@@ -177,7 +177,7 @@ NOINLINE void transform_filter(const struct winograd *s, const f32 *w, isize k, 
  * ReLU would pass a gradient there. Returns whether there were any. */
 INLINE bool silence(vf32 *pixels, vf32 noise, const int count) {
   vi32 bits = {0};
-  UNROLL for (int i = 0; i < count; i++) bits |= (pixels[i] * pixels[i] <= noise) & 1 << i;
+  UNROLL for (int i = 0; i < count; i++) bits |= (magnitude(pixels[i]) <= noise) & 1 << i;
   int quiet = -1;
   UNROLL for (int lane = 0; lane < LANES; lane++) quiet &= bits[lane];
   for (int i = 0; quiet >> i; i++) {
@@ -200,7 +200,7 @@ INLINE void planes_to_image(const struct winograd *s, const struct post_ops *giv
       const f32 *from = panel_of(s) + t * p->width + c;
       vf32 pixels[4 * 4];
       from_planes(pixels, from, p->panel_plane, side);
-      if (may_be_quiet) may_be_quiet = silence(pixels, squared_noise(from, p->panel_plane), side * side);
+      if (may_be_quiet) may_be_quiet = silence(pixels, rounding_noise(from, p->panel_plane), side * side);
       isize channel = s->column + c, n = s->columns - c;
       isize at = corner.image_at + corner.y * row_step + corner.x * pixel_step + channel;
       if (columns == side && n >= LANES) {
@@ -236,10 +236,10 @@ INLINE void planes_to_filter(const struct winograd *s, float *dw, isize k, isize
     isize at = (k + i) * p->depth_step + s->column;
     prefetch_taps(s, dw + at, size);
     for (isize c = 0; c < s->columns; c += LANES) {
-      vf32 taps[5 * 5], noise = squared_noise(from + i * p->width + c, p->taps_plane);
+      vf32 taps[5 * 5], noise = rounding_noise(from + i * p->width + c, p->taps_plane);
       from_planes(taps, from + i * p->width + c, p->taps_plane, size);
       UNROLL for (int tap = 0; tap < size * size; tap++) {
-        taps[tap] = only(~(taps[tap] * taps[tap] < noise), taps[tap]);
+        taps[tap] = only(~(magnitude(taps[tap]) < noise), taps[tap]);
       }
       float *to = dw + at + c;
       isize n = s->columns - c;

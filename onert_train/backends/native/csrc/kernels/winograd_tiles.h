@@ -116,15 +116,15 @@ INLINE void from_planes(vf32 *results, const f32 *from, isize plane, const int s
   }
 }
 
-/* The square below which a result of these planes may be only the rounding errors of terms that cancel. */
-INLINE vf32 squared_noise(const f32 *from, isize plane) {
+/* The size below which a result of these planes may be only the rounding errors of terms that cancel. */
+INLINE vf32 rounding_noise(const f32 *from, isize plane) {
   vf32 sums[POINTS] = {0};
   UNROLL for (int j = 0; j < POINTS; j++) UNROLL for (int i = 0; i < POINTS; i++) {
     sums[i] += load(from) * load(from);
     ADVANCE(from, plane);
   }
   vf32 total = (sums[0] + sums[1]) + (sums[2] + sums[3]) + (sums[4] + sums[5]);
-  return only(total < INFINITY, total) * 0x1p-40f;
+  return VECTOR_SQRT(only(total < INFINITY, total)) * 0x1p-20f;
 }
 
 #undef FAR
