@@ -26,6 +26,7 @@ _FINISHED_CODE = re.compile(
 _MIB = 2**20
 _SPREAD = _MIB  # What the process holds differs by this much between two runs.
 _limit = ContextVar[float]("memory limit", default=inf)
+_postponed = ContextVar[tuple[int, str]]("what did not fit", default=(0, ""))
 
 
 def resident_bytes() -> int:
@@ -97,11 +98,34 @@ def limiting(nbytes: int | None) -> Iterator[None]:
     """Tells the readers of data within the block, which know no plan, of the process's limit."""
     if nbytes is not None:
         keep_heap_small()
-    token = _limit.set(inf if nbytes is None else nbytes)
+    token, refusal = _limit.set(inf if nbytes is None else nbytes), _postponed.set((0, ""))
     try:
         yield
+        _refuse_postponed(0)
+    except Exception as error:  # Any other fault may be due to the data that was left out.
+        _refuse_postponed(error.smallest_bytes - _SPREAD if isinstance(error, BudgetError) else 0)
+        raise
     finally:
         _limit.reset(token)
+        _postponed.reset(refusal)
+
+
+def postpone_refusal(needed: int, cause: str) -> None:
+    """Notes that a reader left out what would have taken the process to `needed` bytes.
+
+    The step is then refused with a figure that serves both. Failing that, the end of `limiting` refuses.
+    """
+    _postponed.set(max(_postponed.get(), (needed, cause)))
+
+
+def postponed_bytes() -> int:
+    return _postponed.get()[0]
+
+
+def _refuse_postponed(for_step: int) -> None:
+    needed, cause = _postponed.get()
+    if needed and for_step < needed + _MIB:
+        raise limit_refused(int(_limit.get()), max(needed, for_step), cause) from None
 
 
 def present_limit() -> float:

@@ -127,7 +127,7 @@ def test_a_photograph_beyond_pillows_limit_is_read(write, monkeypatch):
 
 
 def test_a_picture_that_memory_cannot_hold_is_named(write, monkeypatch):
-    monkeypatch.setattr(images, "_resized", lambda *_: bytearray(1 << 62))
+    monkeypatch.setattr(images, "resized", lambda *_, **__: bytearray(1 << 62))
     with pytest.raises(ot.Error, match=r"a\.png: it is too large for the memory"):
         load_inputs(write("a.png", picture("PNG")), model_of())
 

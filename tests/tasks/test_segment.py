@@ -11,6 +11,7 @@ from PIL import Image
 import onert_train as ot
 from onert_train import cli
 from onert_train.data.images.augmentation import MOVES
+from onert_train.data.images.file import open_image
 from onert_train.data.masks.decoding import COLOUR, Mask
 from onert_train.ir.errors import DataError, FileError
 from onert_train.tasks.table import allowed_tasks
@@ -241,7 +242,9 @@ def test_predict_writes_masks_that_lie_over_their_images(tmp_path, values, resiz
         wanted = np.array([COLOUR + int(x[1:], 16) if isinstance(x, str) else x for x in values])[classes]
         if resize == "crop":
             wanted[:, :16] = wanted[:, -16:] = 255
-        assert (Mask.read(tmp_path / f"found/{at}/a.png").values == wanted).mean() > 0.98
+        with open_image(tmp_path / f"found/{at}/a.png") as image:
+            assert image.frame[:2] == wanted.shape
+            assert (Mask.read(image, *map(np.arange, wanted.shape)).values == wanted).mean() > 0.98
     assert cli.main(words) != 0  # It could be the folder of the true masks.
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from onert_train.data.annotations.formats import Annotation
 from onert_train.data.images.augmentation import Move, drawn
-from onert_train.data.images.decoding import Frame
+from onert_train.data.images.file import Frame
 from onert_train.data.rows import FileRows
 from onert_train.data.view import ImageLayout, SampleView
 from onert_train.files.scratch import ScratchFile

@@ -14,7 +14,7 @@ from onert_train.data.annotations.boxes import in_fractions, move_boxes, placeme
 from onert_train.data.annotations.formats import Annotation
 from onert_train.data.annotations.layout import FORMATS, Found, find_annotations
 from onert_train.data.classes import Labels, class_numbers, named_labels
-from onert_train.data.images.decoding import read_frame
+from onert_train.data.images.file import read_frame
 from onert_train.data.images.source import ImagePreprocessing, Images
 from onert_train.data.kinds import Inputs, Request, Split, Splits
 from onert_train.data.matching import NEW_CLASSES

@@ -4,54 +4,84 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from onert_train.data.images.decoding import opened, read_frame, upright
+from onert_train.data.images.file import (
+    Frame,
+    ImageFileInStrips,
+    open_image,
+    read_frame,
+    without_pillow_warnings,
+)
+from onert_train.data.images.resizing import spans
 from onert_train.data.view import ImageLayout
 from onert_train.ir import INT32, Array
 from onert_train.ir.errors import DataError
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
 IGNORED = 255
 COLOUR = 1 << 24  # Added to 0xRRGGBB, so that no colour is taken for a grey level.
 _VOC_VOID = COLOUR + 0xE0E0C0
-_PADDING = -1
+_MOST_VALUES, _MOST_ALPHAS = 256, 256
 _EDGE = 32  # JPEG and smoothing leave most of a binary mask this close to black or white.
 _ASPECT_SLACK = 0.02
+_TOO_MANY = f"it has more than {_MOST_VALUES} colours. Save it as PNG, without smoothing"
+_NONE = np.empty(0, INT32)
 
 
 class Mask(NamedTuple):
-    values: Array  # [height, width]
+    frame: Frame
+    counts: Counter[int]  # The pixels of each value.
+    values: Array  # Those of the rows and columns that were asked for.
     palette: Array | None = None  # The colour of each value, if those are indices.
     is_lossy: bool = False
 
     @staticmethod
-    def read(path: str) -> Mask:
-        with Path(path).open("rb") as stream:
-            file = opened(stream, path)
-            file.load()
-            image = upright(file, file)
-        if image.mode == "P":
-            indices = np.asarray(image)
-            palette = colour_values(np.resize(image.getpalette() or [0], (256, 3)))
-            used = palette[_counted(indices)[0]]
+    def read(image: ImageFileInStrips, rows: Array = _NONE, columns: Array = _NONE) -> Mask:
+        """Goes through the strips once. Only all of them show what a palette or transparency means."""
+        counts, values, has_colour = Counter[int](), np.empty((len(rows), len(columns)), INT32), False
+        for top, strip in image.strips():
+            keys, is_coloured = _keys(strip)
+            has_colour |= is_coloured
+            counts.update(dict(zip(*(each.tolist() for each in _counted(keys)), strict=True)))
+            if len(counts) > _MOST_VALUES + _MOST_ALPHAS:
+                raise ValueError(_TOO_MANY)
+            is_here = (top <= rows) & (rows < top + len(keys))
+            values[is_here] = keys[np.ix_(rows[is_here] - top, columns)]
+        keys = np.array(sorted(counts))
+        meant, palette = keys, None
+        if strip.mode == "P":
+            palette = colour_values(np.resize(strip.getpalette() or [0], (256, 3)))
             # Optimizers store grey levels as a palette, in any order.
-            is_grey = palette.max() < COLOUR and len(set(used)) == len(used)
-            return Mask(palette[indices]) if is_grey else Mask(indices, palette)
-        if image.mode.startswith(("I", "F")):
-            values = np.asarray(image)
-            if not ((values == np.rint(values)) & (values >= 0) & (values < 1 << 16)).all():
-                raise ValueError("its values are not whole numbers from 0 to 65,535")
-            return Mask(values)
-        is_lossy = file.format in ("JPEG", "MPO")
-        if image.mode in ("1", "L"):
-            return Mask(np.asarray(image.convert("L")), None, is_lossy)
-        pixels = np.asarray(image.convert("RGBA"))
-        values, alpha = colour_values(pixels), pixels[..., 3]
-        is_cut_out = alpha.min() == 0 < alpha.max() and not values.any()
-        return Mask(alpha if is_cut_out else values * (alpha >= 128), None, is_lossy)
+            if palette.max() < COLOUR and len(set(palette[keys])) == len(keys):
+                meant, palette = palette[keys], None
+        elif keys[0] < 0:
+            is_cut_out = not has_colour and keys[-1] == 0
+            meant = -keys if is_cut_out else keys.clip(0)
+        merged = Counter[int]()
+        for key, value in zip(keys.tolist(), meant.tolist(), strict=True):
+            merged[value] += counts[key]
+        if len(merged) > _MOST_VALUES:
+            raise ValueError(_TOO_MANY)
+        return Mask(image.frame, merged, meant[np.searchsorted(keys, values)], palette, image.is_jpeg)
+
+
+def _keys(strip: Image) -> tuple[Array, bool]:
+    """Returns the values, with black as minus its alpha, and tells whether any pixel has another colour."""
+    if strip.mode.startswith(("I", "F")):
+        values = np.asarray(strip)
+        if not ((values == np.rint(values)) & (values >= 0) & (values < 1 << 16)).all():
+            raise ValueError("its values are not whole numbers from 0 to 65,535")
+        return values, True
+    if strip.mode in ("1", "L", "P"):
+        return np.asarray(strip.convert("L") if strip.mode == "1" else strip), True
+    pixels = np.asarray(strip.convert("RGBA"))
+    values, alpha = colour_values(pixels), pixels[..., 3].astype(INT32)
+    return np.where(values, values * (alpha >= 128), -alpha), bool(values.any())
 
 
 def colour_values(pixels: Array) -> Array:
@@ -77,7 +107,7 @@ def require_same_shape(mask: Mask, image: str) -> None:
         height, width, _ = read_frame(image)
     except Exception:  # Decoding the image names the fault.
         return
-    rows, columns = mask.values.shape
+    rows, columns = mask.frame[:2]
     if abs(rows * width - columns * height) > _ASPECT_SLACK * rows * width + max(width, height) * (
         rows != height
     ):
@@ -92,15 +122,14 @@ class Survey:
         self._lossy, self._most = "", (0, "")
 
     def add(self, mask: Mask, path: str) -> None:
-        values, counts = _counted(mask.values)
-        if len(values) > 256:
-            raise ValueError(f"it has {len(values):,} colours. Save it as PNG, without smoothing")
         if mask.palette is None:
-            self._direct.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
+            self._direct.update(mask.counts)
         else:
-            pairs = zip(values.tolist(), mask.palette[values].tolist(), strict=True)
-            self._indexed.update(dict(zip(pairs, counts.tolist(), strict=True)))
-        self._lossy, self._most = self._lossy or path * mask.is_lossy, max(self._most, (len(values), path))
+            self._indexed.update({(x, int(mask.palette[x])): pixels for x, pixels in mask.counts.items()})
+        self._lossy, self._most = (
+            self._lossy or path * mask.is_lossy,
+            max(self._most, (len(mask.counts), path)),
+        )
 
     def coding(self, by_colour: bool = False) -> Coding:
         # Palettes that differ from file to file, as image editors write them, leave the indices no meaning.
@@ -141,24 +170,23 @@ class Coding(NamedTuple):
 
     def labels(self, path: str, table: Sequence[int | None], layout: ImageLayout, resize: str) -> Array:
         """Fits a mask as its image is fitted, and gives each pixel the position of its value in `table`."""
-        from PIL import Image, ImageOps
-
-        values, palette, _ = Mask.read(path)
-        values = palette[values] if self.by_colour and palette is not None else values
+        with without_pillow_warnings(), open_image(path) as image:
+            down, across = spans(frame := image.frame, layout.height, layout.width, resize)
+            mask = Mask.read(image, down.nearest(frame.height), across.nearest(frame.width))
+        values = stored = np.array(sorted(mask.counts))
+        values = mask.palette[values] if self.by_colour and mask.palette is not None else values
         values = (values >= 128) * 255 if self.is_soft else values
         positions = {value: at for at, value in enumerate(table)}
-        for value in _counted(values)[0].tolist():
+        for value in sorted(values.tolist()):
             if value not in positions and value not in (IGNORED, _VOC_VOID):
                 known = ", ".join(str(spelled(x)) for x in table if x is not None)
                 raise DataError(
                     f"{path} has the value {spelled(value)}, which is none of the classes ({known:.200}). "
                     "Correct the mask, or train on masks that have that class, with `new_head=True`."
                 )
-        image, size, nearest = Image.fromarray(values.astype(INT32)), layout[1::-1], Image.Resampling.NEAREST
-        if resize == "pad":
-            image = ImageOps.pad(image, size, nearest, _PADDING)
-        else:
-            image = ImageOps.fit(image, size, nearest) if resize == "crop" else image.resize(size, nearest)
-        distinct = _counted(fitted := np.asarray(image))[0]
-        numbers = np.array([positions.get(value, IGNORED) for value in distinct.tolist()], np.uint8)
-        return numbers[np.searchsorted(distinct, fitted)]
+        numbers = np.array([positions.get(value, IGNORED) for value in values.tolist()], np.uint8)
+        fitted = np.full(layout[:2], IGNORED, np.uint8)
+        fitted[down.offset :, across.offset :][: down.size, : across.size] = numbers[
+            np.searchsorted(stored, mask.values)
+        ]
+        return fitted

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Sequence
 
 import numpy as np
 
 from onert_train.data.annotations.boxes import placement
-from onert_train.data.images.decoding import Frame
+from onert_train.data.images import png
+from onert_train.data.images.file import Frame
 from onert_train.data.masks.decoding import IGNORED
 from onert_train.ir import Array
 
@@ -22,13 +22,16 @@ def as_png(
 
     `palette` has 256 colours, which show small values that would all look black.
     """
-    from PIL import Image
-
     scale, offset = placement(frame, classes.shape, resize)
-    top, left, bottom, right = (offset + scale * (0, 0, 1, 1)) * np.tile(classes.shape, 2)
-    placed = Image.fromarray(classes.astype(np.uint8)).transform(
-        (frame.width, frame.height), Image.Transform.EXTENT, (left, top, right, bottom), fillcolor=len(values)
+    rows, columns = (
+        np.floor((offset[axis] + scale[axis] * (np.arange(side) + 0.5) / side) * own)
+        .astype(int)
+        .clip(-1, own)
+        for axis, (side, own) in enumerate(zip(frame[:2], classes.shape, strict=True))
     )
+    framed = np.pad(
+        classes, (0, 1), constant_values=len(values)
+    )  # Positions -1 and `own` both find the frame.
     known = [x for x in values if x is not None]
     if any(isinstance(x, str) for x in known):
         spelled = (f"#{x:02x}{x:02x}{x:02x}" if isinstance(x, int) else x or _VOID for x in (*values, None))
@@ -36,8 +39,5 @@ def as_png(
     else:
         numbers = [x if x is not None else 0 if IGNORED in known else IGNORED for x in (*values, None)]
         table = np.array(numbers, np.uint16 if np.max(numbers) > IGNORED else np.uint8)
-    image = Image.fromarray(table[np.asarray(placed)])
-    if image.mode == "L" and IGNORED not in known:
-        image.putpalette(palette.astype(np.uint8).tobytes())
-    image.save(file := io.BytesIO(), "PNG")
-    return file.getvalue()
+    has_palette = table.ndim == table.itemsize == 1 and IGNORED not in known
+    return png.encoded((table[framed[row]][columns] for row in rows), palette if has_palette else None)

@@ -13,6 +13,8 @@ import numpy as np
 from onert_train.data.classes import Labels
 from onert_train.data.folders.labels import Labelled
 from onert_train.data.images.augmentation import move_mask
+from onert_train.data.images.decoding import Room
+from onert_train.data.images.file import open_image, without_pillow_warnings
 from onert_train.data.images.source import ImagePreprocessing, Images
 from onert_train.data.kinds import Inputs, Request, Split, Splits
 from onert_train.data.masks.decoding import COLOUR, Coding, Mask, Survey, require_same_shape, spelled
@@ -91,12 +93,17 @@ class _Masks:
     def _surveyed(self) -> tuple[Survey, list[str], Labelled]:
         """Reads every mask once. Returns the good ones too, and their images."""
         survey, images, masks, faults = Survey(), [], [], []
+        room = Room()
         for image, path in tracked(self.pairs, "checking masks", len(self.pairs)):
             if path is None:
                 faults.append(f"{image}: it has no mask of the same name")
                 continue
             try:
-                require_same_shape(mask := Mask.read(path), image)
+                with without_pillow_warnings(), open_image(path) as file:
+                    if not room.admits(file.peak_bytes(), path):
+                        continue
+                    mask = Mask.read(file)
+                require_same_shape(mask, image)
                 survey.add(mask, path)
             except UnsupportedError:
                 raise
@@ -105,6 +112,7 @@ class _Masks:
             else:
                 images.append(image)
                 masks.append(path)
+        room.postpone_any_refusal()
         if faults:
             Images(self.origin, images, self.skips_bad, (), self._labelled(images, (), faults)).leave_out({})
             require_few_bad(len(faults), len(self.pairs), f"masks in {self.origin}", faults[0])

@@ -10,7 +10,7 @@ import numpy as np
 
 from onert_train.data import Dataset
 from onert_train.data.annotations.boxes import padded, placement
-from onert_train.data.images.decoding import Frame, read_frame
+from onert_train.data.images.file import Frame, read_frame
 from onert_train.data.images.source import ImagePreprocessing
 from onert_train.data.kinds import Inputs
 from onert_train.data.naming import ClassIndex

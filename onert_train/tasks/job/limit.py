@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from onert_train.compiler.memory.limit import measured, refuse_jax
 from onert_train.compiler.target import MemoryLimit
-from onert_train.files.resident import evict_finished_code, limiting, peak_resident_bytes
+from onert_train.files.resident import evict_finished_code, limiting, peak_resident_bytes, postponed_bytes
 from onert_train.ir.text import size
 from onert_train.tasks.job.job import Job
 
@@ -27,7 +27,7 @@ def limited(job: Job) -> Iterator[None]:
 def settle(job: Job) -> None:
     """Measures once for all the job's steps, so that the figure in a refusal serves every later stage too."""
     if (nbytes := job.options.memory_limit) is not None:
-        job.limit = measured(MemoryLimit(nbytes, peak=_own_peak(job)))
+        job.limit = measured(MemoryLimit(nbytes, peak=max(_own_peak(job), postponed_bytes())))
 
 
 def state_peak(job: Job) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from onert_train.adapt.heads import replace_head
 from onert_train.adapt.selectors import select_weights
 from onert_train.data import Dataset
-from onert_train.data.images.decoding import Frame, read_frame
+from onert_train.data.images.file import Frame, read_frame
 from onert_train.data.kinds import Inputs, NoLabelError
 from onert_train.data.masks.decoding import IGNORED
 from onert_train.data.masks.encoding import as_png
