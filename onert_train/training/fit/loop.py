@@ -197,7 +197,8 @@ class Loop:
         self._is_first_epoch = False
         self._epoch_seconds += [record["seconds"]] * is_typical
         more = 0 if is_stopped or self._is_out_of_patience() else last - state.epochs
-        left = time_left(self._epoch_seconds, more, self._settings.patience is not None)
+        may_stop = self._settings.patience is not None
+        left = time_left(self._epoch_seconds, more, may_stop, self._settings.deadline - monotonic())
         self._say(f"{title}  {describe(record)}  {left}".rstrip())
         answers = [hook(event) for hook in self._settings.on_epoch]
         progress.has_ended = is_stopped or any(answers)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
-from math import isfinite
+from math import inf, isfinite
 from pathlib import Path
 
 from onert_train.files.atomic import append_line
@@ -26,11 +26,12 @@ def describe(scores: Mapping[str, float]) -> str:
     return "  ".join(one(name, value) for name, value in scores.items())
 
 
-def time_left(seconds: Sequence[float], epochs: int, may_stop: bool) -> str:
+def time_left(seconds: Sequence[float], epochs: int, may_stop: bool, most: float = inf) -> str:
     """Estimates what `epochs` more will take, from the `seconds` of typical ones. Empty if there are none."""
     if not (seconds and epochs):
         return ""
-    return f"({'at most' if may_stop else 'about'} {duration(sum(seconds) / len(seconds) * epochs)} left)"
+    left = min(sum(seconds) / len(seconds) * epochs, most)
+    return f"({'at most' if may_stop else 'about'} {duration(left)} left)"
 
 
 class Log:
