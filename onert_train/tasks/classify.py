@@ -69,7 +69,7 @@ class Classify(Task):
         return sound_recipe(job, model) if is_sound else Recipe()
 
     def change_head(self, job: Job, model: Model) -> Model:
-        if not (classes := job.once(reading.Files, model).source.classes):
+        if not (classes := reading.head_classes(job, model)):
             option = "new_head" if job.options.new_head else "add_classes"
             raise OptionError(
                 f"`{option}=True` needs labels that are class names or numbers, and these are real values."

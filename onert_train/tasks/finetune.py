@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from math import inf
 from typing import Any
@@ -33,26 +34,19 @@ def finetune(
     """
     given = Options.parse({"model": model, "data": data, **options}, FINETUNE)
     job = Job(given, listener_for(listener, progress), clock=Clock(given.time_limit or inf))
-    with limit.limited(job):
-        return _run(job, progress)
+    return limit.keep(job, lambda job: run_job(job, progress))
 
 
-def _run(job: Job, progress: bool) -> Result:
+def run_job(job: Job, progress: bool, begin: Callable[..., Training] = Training) -> Result:
     model = setup.open_model(job)
     with job.clock.rehearsing(2):
         saving.check_destinations(job, model)
     with showing(progress), setup.watching(job) as watchers:
         facts.state_model(job, model)
         saving.state_unsaved(job, model)
-        task = choose_task(job, model)
+        task, model, train, held_out = prepare(job, model)
 
-        if job.options.new_head or job.options.add_classes:
-            model = task.change_head(job, model)
-        model, train, held_out = _read(job, task, task.attach(job, model))
-        model = setup.with_adapters(job, model)
-        limit.settle(job)
-
-        training = Training(job, task, model, train, held_out, watchers.all)  # Compiles the step.
+        training = begin(job, task, model, train, held_out, watchers.all)  # Compiles the step.
         trainer, planned = training.trainer, tuple(job.facts)
         saving.check_adapter(job, trainer)
         judge = training.start()
@@ -90,6 +84,19 @@ def _run(job: Job, progress: bool) -> Result:
     return result
 
 
+def prepare(job: Job, model: Model) -> tuple[Task, Model, Dataset, Dataset | None]:
+    """Returns the task, the model with its head and adapters, and the training and held-out samples."""
+    task = choose_task(job, model)
+    if job.options.new_head or job.options.add_classes:
+        model = task.change_head(job, model)
+    if job.is_node:  # The server has settled what the head's outputs stand for, so readers must not.
+        model = replace(model, changes=model.changes._replace(head_calls=()))
+    model, train, held_out = _read(job, task, task.attach(job, model))
+    model = setup.with_adapters(job, model)
+    limit.settle(job)
+    return task, model, train, held_out
+
+
 def _read(job: Job, task: Task, model: Model) -> tuple[Model, Dataset, Dataset | None]:
     """Reads the training and held-out samples, and gives the model their shapes, classes and preprocessing."""
     train = task.read(job, model)
@@ -102,7 +109,7 @@ def _read(job: Job, task: Task, model: Model) -> tuple[Model, Dataset, Dataset |
     else:
         train, held_out = task.split(job, train)
     model = sized_for(model, [x.shape for x in train.x])
-    if not job.options.force:
+    if not (job.options.force or job.is_node):
         task.check(job, model, train)
     return (
         replace(model, classes=train.classes or model.classes, preprocessing=train.preprocessing),

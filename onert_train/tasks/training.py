@@ -58,19 +58,14 @@ class Training:
         self._initial = task.initial_weights(job, model, train, self._losses[0])
         self._callbacks: list[Callback] = []
         self._keep: Any = None
+        self.rate = optimizer.peak_rate(options)  # Until the recipe chooses.
         self.curve = Curve(train.size, {})
 
         optimizer.check(options, train.size, self._epochs)
         self.trainer = (self._manual_trainer if self._is_manual else self._recipe_trainer)(observers)
         for group, factor in (options.lr_factor or {}).items():
             job.fact("", f"times {factor:g} for {group}")
-        if not (options.epochs or self._is_manual) and self._recipe.fewest_epochs == self._recipe.most_epochs:
-            job.fact("Epochs", f"{self._epochs}, by the size of the data", "`epochs` sets them")
-        elif not (options.epochs or self._is_manual):
-            kind = "held-out" if self._watched.startswith("val_") else "training"
-            job.fact(
-                "Epochs", f"until the {kind} scores stop improving, keeping the best", "`epochs` sets them"
-            )
+        self._state_epochs()
         facts.state_trained(job, self.trainer, list_weights(model))
         facts.state_memory(job, self.trainer.plan)
 
@@ -128,6 +123,19 @@ class Training:
             )
         return history
 
+    def _state_epochs(self) -> None:
+        job, options = self._job, self._job.options
+        if not (options.epochs or self._is_manual) and self._recipe.fewest_epochs == self._recipe.most_epochs:
+            job.fact("Epochs", f"{self._epochs}, by the size of the data", "`epochs` sets them")
+        elif not (options.epochs or self._is_manual):
+            kind = "held-out" if self._watched.startswith("val_") else "training"
+            job.fact(
+                "Epochs", f"until the {kind} scores stop improving, keeping the best", "`epochs` sets them"
+            )
+
+    def _course(self) -> str:
+        return "falling to zero" if self._recipe.updates else "lower when progress stalls"
+
     def _choose_duration(self) -> None:
         options, is_validated = self._job.options, self._held_out is not None
         self._watched = options.monitor or ("val_loss" if is_validated or options.patience else "loss")
@@ -150,7 +158,7 @@ class Training:
     def _recipe_trainer(self, observers: Sequence[Observer]) -> Trainer:
         options, rates = self._job.options, self._recipe.rates
         samples = options.batch_size * options.accumulate
-        rate = _saved_rate(options, rates) or choose_rate(
+        self.rate = rate = _saved_rate(options, rates) or choose_rate(
             lambda schedule: self._initialized(self._trainer(optimizer.make(options, schedule))),
             rates,
             self._train,
@@ -164,8 +172,7 @@ class Training:
         plateaus.horizon = updates * self._epochs if self._recipe.updates else inf
         if self._recipe.warmup:
             plateaus.warmup = max(self._recipe.warmup * updates * self._epochs, 1)
-        course = "falling to zero" if self._recipe.updates else "lower when progress stalls"
-        description = optimizer.description(options, f"learning rate {rate:g}, {course}")
+        description = optimizer.description(options, f"learning rate {rate:g}, {self._course()}")
         source = "chosen in short trials" if len(rates) > 1 else "the task's own"
         self._job.fact("Optimizer", description, f"{source}; `learning_rate` sets it")
         trainer = self._trainer(optimizer.make(options, plateaus), observers)

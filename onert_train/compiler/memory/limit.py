@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 
 from onert_train.backends.memory import STREAMED_BYTES
@@ -24,6 +27,8 @@ _WORKING_BYTES = 9 * MIB // 2
 # A sample is read, augmented and hashed beside those that the plan counts.
 _SAMPLE_COPIES = 5
 _ROUNDING_COPIES = 3
+_ARRAY_COPIES = 2  # Of the one that is being encoded or decoded, beside a whole message.
+_for_messages = ContextVar("bytes for messages", default=0)
 # Fitting a linear model holds so many bytes for each value of its features.
 _BYTES_PER_FITTED_VALUE = 16
 _FOLIO_BYTES = 2 * MIB  # Reading a piece of a large file may map this much more.
@@ -58,7 +63,17 @@ def within_limit(target: Target, graph: Graph) -> Target:
     reserved = _WORKING_BYTES + _BYTES_PER_THREAD * target.threads + _SAMPLE_COPIES * sample
     reserved += _compiled_bytes(graph) + min(_compiled_bytes(graph), _FOR_OTHER_SHAPES)
     reserved += min(sum(x.data.nbytes for x in graph.operands if x.data is not None), _FOLIO_BYTES)
-    return _reserving(target, measured(target.memory_limit), reserved)
+    return _reserving(target, measured(target.memory_limit), reserved + _for_messages.get())
+
+
+@contextmanager
+def room_for_messages(array_bytes: Sequence[int]) -> Iterator[None]:
+    """Has trainers that are made within the block leave room to decode, encode and send arrays of these sizes."""
+    token = _for_messages.set(sum(array_bytes) + _ARRAY_COPIES * max(array_bytes, default=0))
+    try:
+        yield
+    finally:
+        _for_messages.reset(token)
 
 
 def _compiled_bytes(graph: Graph) -> int:

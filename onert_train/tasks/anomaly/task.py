@@ -103,7 +103,8 @@ class Anomaly(Task):
 
     def metrics(self, job: Job, model: Model) -> MetricList:
         scored = job.memo.get(Separation if job.purpose == "train" else _everything)
-        kinds = [] if scored is None else np.unique(abnormal(scored)).tolist()
+        # A fleet's nodes must all report the same scores, whichever of them have abnormal samples.
+        kinds = [] if scored is None or job.is_node else np.unique(abnormal(scored)).tolist()
         metrics: list[Metric] = [Separation()] if len(kinds) == 2 else []
         if job.purpose == "evaluate" and (threshold := _threshold(model)) is not None:
             job.fact("Threshold", f"{threshold:.4g}", "saved with the model")

@@ -58,7 +58,7 @@ class Detect(Task):
         return Recipe(options, rates=detector.rates, most_epochs=40, updates=300)
 
     def change_head(self, job: Job, model: Model) -> Model:
-        detector, names = job.once(_recognised, model), job.once(reading.Files, model).source.classes
+        detector, names = job.once(_recognised, model), reading.head_classes(job, model)
         new = job.once(_new_classes, model)
         if job.options.add_classes:
             if not model.classes:
@@ -165,7 +165,7 @@ def _recognised(job: Job, model: Model) -> Detector:
 
 
 def _new_classes(job: Job, model: Model) -> list[str]:
-    index, names = ClassIndex(model.classes), job.once(reading.Files, model).source.classes
+    index, names = ClassIndex(model.classes), reading.head_classes(job, model)
     return [name for name in names if index.find(name, "the data") < 0]
 
 

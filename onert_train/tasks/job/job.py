@@ -79,6 +79,8 @@ class Job:
     options: Options
     listener: Listener
     purpose: str = "train"  # Or "evaluate", or "predict", whose data has no labels.
+    is_node: bool = False  # Of a federated fleet, so that its data is only a part, and may lack classes.
+    classes: Sequence[str] = ()  # A new head's, if they are not for the data to decide.
     facts: list[Fact] = field(default_factory=list)
     cautions: list[str] = field(default_factory=list)
     memo: dict[object, Any] = field(default_factory=dict)

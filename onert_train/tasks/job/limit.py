@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 from onert_train.compiler.memory.limit import measured, refuse_jax
 from onert_train.compiler.target import MemoryLimit
 from onert_train.files.resident import evict_finished_code, limiting, peak_resident_bytes, postponed_bytes
 from onert_train.ir.text import size
 from onert_train.tasks.job.job import Job
+
+Outcome = TypeVar("Outcome")
+
+
+def keep(job: Job, run: Callable[[Job], Outcome]) -> Outcome:
+    """Runs a job within its limit."""
+    with limited(job):
+        return run(job)
 
 
 @contextmanager

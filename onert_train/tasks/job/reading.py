@@ -47,6 +47,11 @@ def _reading(job: Job) -> Reading:
     return cast(Reading, job.options.pick(*(name for name in Reading.__annotations__ if name in TABLE)))
 
 
+def head_classes(job: Job, model: Model) -> Sequence[str]:
+    """Returns the classes that a new or widened head must have."""
+    return job.classes or job.once(Files, model).source.classes
+
+
 def read(job: Job, model: Model) -> Dataset:
     """Matches the job's data to the model, and states how its inputs and labels were understood."""
     opened = job.once(Files, model)

@@ -68,7 +68,8 @@ class Segment(Task):
         return Recipe({"batch_size": 4}, _RATES, _MOST_EPOCHS, _MOST_EPOCHS, _UPDATES)
 
     def change_head(self, job: Job, model: Model) -> Model:
-        classes = _files(job, model).source.classes
+        _files(job, model)
+        classes = reading.head_classes(job, model)
         if job.options.add_classes:
             return with_more_classes(job, model, classes, _scores(model).classes)
         return replace_head(model, classes, output=_scores(model).output, seed=job.options.seed)
