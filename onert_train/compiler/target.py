@@ -97,11 +97,11 @@ class Target:
             raise OptionError(f"observers must be a list of ot.observers.Observer, but is {observers!r}")
         loaded = load_backends(backends)
         placed = _placement(placement, loaded)
+        if _one_of("precision", precision, PRECISIONS) == "bf16":
+            loaded = _in_bfloat16(loaded)
         return Target(
             placement=placed,
-            backends=_in_bfloat16(loaded)
-            if _one_of("precision", precision, PRECISIONS) == "bf16"
-            else loaded,
+            backends=loaded,
             executor=_one_of("executor", executor, EXECUTORS),
             threads=min(usable_cores(), MAX_THREADS)
             if threads is None

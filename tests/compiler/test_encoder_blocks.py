@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import onert_train as ot
-from onert_train.compiler.passes.rebatch import is_rebatched
+from onert_train.compiler.passes.rebatch import is_rebatched, rebatch
 from onert_train.ops.comparison import Not
 from onert_train.ops.composites.activations import select
 from onert_train.ops.elementwise import BiasAdd
@@ -172,13 +172,11 @@ def test_arithmetic_on_the_batch_size_does_not_hide_that_samples_stay_apart():
     assert not is_rebatched(traced(4, scale=4), traced(1), 4)
 
 
-def test_a_bias_on_a_broadcast_trains_where_samples_cannot_be_joined():
+def test_a_bias_keeps_the_broadcast_that_gives_it_its_channels():
     b = ot.Builder(0)
     x, table = b.input([1, 4]), b.constant(np.eye(4, dtype=np.float32))
     y = x[:, :1].broadcast_to((1, 4)).apply(BiasAdd(), b.weight(np.ones(4, np.float32), "bias"))
-    model = b.finish((y * table).sum(0, keepdims=True))
-    trainer = ot.Trainer(model, loss="mse", optimizer=ot.optimizers.SGD(0.1), batch_size=2, trainable="all")
-    assert_close(trainer.gradients(*np.ones((2, 2, 4), np.float32)), {"bias": np.full(4, 0.5)})
+    assert rebatch(b.finish((y * table).sum(0, keepdims=True)).graph, 2) is None
 
 
 def test_attention_with_time_before_the_batch_runs_in_micro_batches():

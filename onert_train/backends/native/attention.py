@@ -8,6 +8,7 @@ from itertools import repeat
 from math import gcd, prod
 
 from onert_train.backends.native.commands import (
+    CACHE_LINE,
     SCRATCH,
     Command,
     Site,
@@ -26,8 +27,8 @@ from onert_train.ir.types import ceil_div, round_up
 from onert_train.ops.composites.attention import Attention, AttentionGradient, RoPE
 from onert_train.ops.rewriting import Match, Rewriter, Rule
 
-# These follow attention.h and loop.h.
-STRIP, SPARE_KEYS, CACHE_LINE = 48, 8, 16
+# These follow attention.h.
+STRIP, SPARE_KEYS = 48, 8
 
 
 @dataclass(frozen=True)

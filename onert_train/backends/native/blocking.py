@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from math import gcd, prod
 from typing import NamedTuple
 
-from onert_train.backends.native.commands import Level, merged
+from onert_train.backends.native.commands import CACHE_LINE, Level, merged
 from onert_train.backends.native.library import Isa
 from onert_train.ir.types import ceil_div, round_up
 
 # These follow gemm.h.
 IN_PLACE, STAGED, PACKED = range(3)
 NEXT_A, NEXT_B, NEXT_OUT, NEXT_PANEL = 1, 2, 4, 8
-MAX_BLOCK_ROWS, TILE_ROWS_MULTIPLE, CACHE_LINE = 384, 24, 16
+MAX_BLOCK_ROWS, TILE_ROWS_MULTIPLE = 384, 24
 MAX_BLOCK_DEPTH, STAGING_SIZE = 512, 21504
 SMALL_BLOCK_DEPTH, SMALL_STAGING_SIZE = 256, 6144
 

@@ -15,6 +15,7 @@ Tensor: TypeAlias = tuple[int, int]
 Level: TypeAlias = tuple[int, int, int, int]
 
 ELEMENT_BYTES = 4
+CACHE_LINE = 16  # In elements, as in loop.h.
 MAX_TENSORS = 12  # Of one command, as in runtime.h.
 
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from math import prod
 
 from onert_train.backends.native.blocking import (
-    CACHE_LINE,
     MAX_BLOCK_DEPTH,
     PACKED,
     STAGED,
@@ -20,6 +19,7 @@ from onert_train.backends.native.blocking import (
     panel_width,
 )
 from onert_train.backends.native.commands import (
+    CACHE_LINE,
     Command,
     Level,
     Site,
@@ -135,7 +135,11 @@ def gemm(
         writes=len(tensors) + 1 if partial_sums else 1,
     )
     if partial_sums:
-        yield Command("add_partial_sums", [tensors[0], partial_sums], integers(size, cuts - 1), size * cuts)
+        yield add_partial_sums((site.out, at), partial_sums, size, cuts - 1)
+
+
+def add_partial_sums(out: Tensor, sums: Tensor, size: int, parts: int) -> Command:
+    return Command("add_partial_sums", [out, sums], integers(size, parts), size * (parts + 1))
 
 
 def _view(shape: Shape, order: Order, rank: int) -> tuple[list[int], list[int]]:

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from onert_train.backends.native.attention import CACHE_LINE
-from onert_train.backends.native.commands import SCRATCH, Command, Site, integers, lowers
+from onert_train.backends.native.commands import CACHE_LINE, SCRATCH, Command, Site, integers, lowers
 from onert_train.backends.native.stored import Matrix, multiply_stored, stored_inputs
 from onert_train.ir import Op, Operation, TensorType
 from onert_train.ir.types import round_up

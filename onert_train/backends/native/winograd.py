@@ -9,9 +9,9 @@ from math import prod
 from typing import NamedTuple
 
 from onert_train.backends.native.blocking import panel_width
-from onert_train.backends.native.commands import Command, Site, integers, loop
+from onert_train.backends.native.commands import CACHE_LINE, Command, Site, integers
+from onert_train.backends.native.gemm import add_partial_sums
 from onert_train.backends.native.library import Isa
-from onert_train.backends.native.loops import NO_PARAMETERS
 from onert_train.ir import Op, Shape
 from onert_train.ir.types import ceil_div, round_up
 from onert_train.ops.convolution import Conv2D, Conv2DFilterGradient, Conv2DInputGradient
@@ -19,7 +19,6 @@ from onert_train.ops.convolution import Conv2D, Conv2DFilterGradient, Conv2DInpu
 # These follow winograd.h.
 POINTS, PLANES, TILE_ROWS = 6, 36, 6
 SIZES = ((3, 3), (5, 5))
-CACHE_LINE = 16
 # The tiles in a band, and the depth of a block.
 BANDS, BLOCK_DEPTHS = (6, 12, 24, 54), (16, 32, 64)
 # In floats: the scratch that each thread may add to twice the filter's size, and all of it on a small device.
@@ -150,9 +149,10 @@ class Winograd(NamedTuple):
         parameters = site.post_ops + integers(*words, *self[1:], *self.planes, self.part_size)
         work = PLANES * prod(problem.grid) * (depth + columns)
         yield Command(kernel, [(site.scratch, 0), *site.with_post_ops(a, b)], parameters, work, writes=2)
-        total, dense = (site.out, 0), NO_PARAMETERS + loop([(problem.filter_size, 1, 1, 1)])
-        for start in self.partials:
-            yield Command("add", [total, total, (site.scratch, start)], dense, problem.filter_size)
+        if partials := self.partials:
+            yield add_partial_sums(
+                (site.out, 0), (site.scratch, partials.start), partials.step, len(partials)
+            )
 
 
 def _plans(problem: Problem, isa: Isa, threads: int) -> Iterator[Winograd]:

@@ -76,9 +76,8 @@ def roundable(graph: Graph, format: str) -> dict[int, To16Bits]:
     activations, found = graph.downstream(graph.inputs), {}
     for operation in graph.operations:
         # A backend may compute a slope in the forward pass.
-        if (operation.phase is Phase.FORWARD and not operation.op.overwrites) or isinstance(
-            operation.op, Slope
-        ):
+        is_slope = isinstance(operation.op, Slope)
+        if is_slope or (operation.phase is Phase.FORWARD and not operation.op.overwrites):
             for value in activations.intersection(operation.outputs).difference(exact):
                 bounds, *others = masks[value] or [(-inf, inf)]
                 type = graph.operands[value].type

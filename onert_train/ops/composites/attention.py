@@ -42,9 +42,8 @@ class Attention(Composite):
     window: int = 0
     bias_replaces: bool = False  # Where the bias is not zero, it takes the score's place.
     zeroes_blind: bool = True
-    saves_weights: bool = (
-        False  # A backend may keep them for the gradient, in memory that grows as the length squared.
-    )
+    # A backend may keep them for the gradient, in memory that grows as the length squared.
+    saves_weights: bool = False
     differentiated = 3
 
     def decompose(self, q: Value, k: Value, v: Value, *masks: Value) -> Value:

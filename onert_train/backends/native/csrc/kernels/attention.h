@@ -194,8 +194,7 @@ struct mixture {
   bool adds;
 };
 
-/* Does `vectors` vectors of features, of `n` floats each. The weights of rows past the last are read in vain.
- */
+/* Does `vectors` vectors of `n` features each. The weights of rows past the last are read in vain. */
 INLINE void mix_panel(struct mixture m, isize feature, const int vectors, isize n, const bool by_key) {
   const int rows = MIXED_ROWS, row_step = by_key ? STRIP : 1, depth_step = by_key ? 1 : STRIP;
   for (isize row = 0; row < m.rows; row += rows) {

@@ -17,8 +17,7 @@ struct deviations {
   vf32 centre, first, second;
 };
 
-/* The same sums of `count` values about another centre. Near the mean, the variance is free of cancellation.
- */
+/* The same sums of `count` values about another centre. Near the mean, the variance has no cancellation. */
 INLINE struct deviations recentred(struct deviations d, vf32 centre, float count) {
   vf32 shift = d.centre - centre, first = d.first + count * shift;
   return (struct deviations){centre, first, d.second + shift * (d.first + first)};

@@ -170,8 +170,7 @@ INLINE void slide_filter_gradient(const struct gradient_row *g, isize c, isize n
   }
 }
 
-/* For the whole vectors before `end`, with no addend. One loop for both gradients would run out of registers.
- */
+/* For the whole vectors before `end`, with no addend. One loop for both gradients would spill registers. */
 #define COMMON_SLIDE(rows, step)                                                             \
   NOINLINE void slide_gradients_##rows##_##step(const struct gradient_row *row, isize end) { \
     struct gradient_row g = *row;                                                            \

@@ -5,8 +5,8 @@
 #pragma once
 #include "tile.h"
 
-/* The deepest block of a GEMM, and the floats for its staged factors. */
-enum { GEMM_DEPTH = SMALL_STACK ? MAX_BLOCK_DEPTH : 512, STAGING_SIZE = SMALL_STACK ? 6144 : 21504 };
+enum { MAX_BLOCK_ROWS = 384, MAX_BLOCK_DEPTH = SMALL_STACK ? 256 : 512 };
+enum { STAGING_SIZE = SMALL_STACK ? 6144 : 21504 }; /* In floats, for both factors. */
 enum fetches { NEXT_A = 1, NEXT_B = 2, NEXT_OUT = 4, NEXT_PANEL = 8 };
 enum source { IN_PLACE, STAGED, PACKED };
 enum { BATCH, ROWS, COLUMNS, DEPTH, LOOPS };
@@ -76,7 +76,7 @@ struct gemm {
   struct post_ops whole;
   struct lookahead next, queue[5];
   isize a_rows[MAX_BLOCK_ROWS + MAX_TILE_ROWS], out_rows[MAX_BLOCK_ROWS + MAX_TILE_ROWS];
-  isize a_depth[GEMM_DEPTH], b_depth[GEMM_DEPTH], panel_depth[GEMM_DEPTH];
+  isize a_depth[MAX_BLOCK_DEPTH], b_depth[MAX_BLOCK_DEPTH], panel_depth[MAX_BLOCK_DEPTH];
   _Alignas(64) float panel[STAGING_SIZE]; /* Then the staged block of a. */
 };
 
@@ -161,8 +161,7 @@ INLINE void find_panel(struct gemm *s, struct block *block, isize k, isize colum
   }
 }
 
-/* Points the block at a, from depth `k` on: with a step if both factors have one there, or else with a table.
- */
+/* Points the block at a, from depth `k` on: with a step if both factors have one, or else with a table. */
 INLINE void find_depth_of_a(struct gemm *s, struct block *block, isize k) {
   const struct level *run = innermost(s->depth);
   isize step = block->depth > 0 ? run->stride[A] : 0;
@@ -279,7 +278,7 @@ static void run_gemm(const struct call *call, block_multiplier multiply) {
 
 static void gemm_kernel(const struct call *call) { run_gemm(call, multiply_panels_of_b); }
 
-/* Adds to the output of a GEMM the sums over the other parts of its depth, in order. */
+/* Adds to a result the sums over the other parts of its depth, in order. */
 static void add_partial_sums_kernel(const struct call *call) {
   const struct {
     int64_t size, count;
@@ -295,19 +294,20 @@ static void add_partial_sums_kernel(const struct call *call) {
 
 /* [groups, columns, depth] to [groups, panels, depth, width]. */
 static void pack_kernel(const struct call *call) {
+  enum { PACKED_DEPTH = 256 }; /* At a time. */
   const struct {
     int64_t groups, columns, depth, width;
   } *p = call->parameters;
-  isize panels = divide_up(p->columns, p->width), b_depth[MAX_BLOCK_DEPTH], b_columns[MAX_WIDTH];
-  for (isize k = 0; k < MAX_BLOCK_DEPTH; k++) b_depth[k] = k;
+  isize panels = divide_up(p->columns, p->width), b_depth[PACKED_DEPTH], b_columns[MAX_WIDTH];
+  for (isize k = 0; k < PACKED_DEPTH; k++) b_depth[k] = k;
   for (isize j = 0; j < p->width; j++) b_columns[j] = j * p->depth;
   struct range own = share(call, p->groups * panels, 1);
   for (isize panel = own.first; panel < own.end; panel++) {
     isize column = panel % panels * p->width;
     const f32 *b = call->tensors[A] + (panel / panels * p->columns + column) * p->depth;
-    for (isize k = 0; k < p->depth; k += MAX_BLOCK_DEPTH) {
+    for (isize k = 0; k < p->depth; k += PACKED_DEPTH) {
       float *out = call->tensors[OUT] + (panel * p->depth + k) * p->width;
-      stage(out, p->width, b + k, b_depth, lesser(MAX_BLOCK_DEPTH, p->depth - k), b_columns,
+      stage(out, p->width, b + k, b_depth, lesser(PACKED_DEPTH, p->depth - k), b_columns,
             lesser(p->width, p->columns - column));
     }
   }

@@ -90,8 +90,7 @@ INLINE bool all_lanes(vi32 mask) {
   return all;
 }
 
-/* Small whole powers are products. exp(b log a) serves where its error stays near 1e-6, and libm elsewhere.
- */
+/* Small whole powers are products. exp(b log a) serves where its error is near 1e-6, and libm elsewhere. */
 INLINE vf32 vector_power(vf32 a, vf32 b) {
   vi32 done = (b == 1) | (b == 2) | (b == 3);
   vf32 result = a * where(b > 1, a, splat(1)) * where(b > 2, a, splat(1));

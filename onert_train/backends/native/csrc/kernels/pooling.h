@@ -65,8 +65,7 @@ INLINE void pool(const struct call *call, const bool maximum) {
 static void max_pool_kernel(const struct call *call) { pool(call, true); }
 static void average_pool_kernel(const struct call *call) { pool(call, false); }
 
-/* Gives one position's gradient to its patch: all to the first maximum of `x`, or evenly if there is no `x`.
- */
+/* Gives one position's gradient to its patch: all to the first maximum of `x`, or evenly without `x`. */
 INLINE void spread(const struct window_parameters *p, const struct post_ops *f, const f32 *dy, const f32 *x,
                    struct patch patch, isize c, isize n, const bool adds) {
   vf32 gradient = load_first(dy + patch.position + c, n);
@@ -91,8 +90,7 @@ INLINE void spread(const struct window_parameters *p, const struct post_ops *f, 
   }
 }
 
-/* In a large patch, it is faster to find each channel's maximum and to add to that alone. Takes two vectors.
- */
+/* Finds each channel's maximum and adds to that alone, for two vectors. In a large patch this is faster. */
 INLINE void add_to_maxima(const struct window_parameters *p, const struct post_ops *f, const f32 *dy,
                           const f32 *x, struct patch patch, isize c) {
   vf32 best[2] = {splat(-INFINITY), splat(-INFINITY)}, places[2] = {0};

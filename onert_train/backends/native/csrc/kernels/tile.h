@@ -6,7 +6,7 @@
 /* The accumulators, one row of b and one broadcast must fit in the registers. */
 #define TILE_ROWS(vectors) (REGISTERS == 32 ? ((vectors) < 4 ? 8 : 6) : (vectors) == 1 ? 8 : 12 / (vectors))
 
-enum { MAX_TILE_ROWS = 8, MAX_WIDTH = TILE_VECTORS * LANES, MAX_BLOCK_ROWS = 384, MAX_BLOCK_DEPTH = 256 };
+enum { MAX_TILE_ROWS = 8, MAX_WIDTH = TILE_VECTORS * LANES };
 enum { SPILL_ROWS = 48 }; /* A multiple of every tile's rows, and of LANES. */
 
 /* A block of rows against one panel of b, over a block of the depth. */
@@ -83,8 +83,7 @@ INLINE void tile(const struct block *block, isize row, const int rows, const int
     vf32 bias = f->bias ? load(f->bias + block->channel + j * LANES) : splat(0);
     UNROLL for (int i = 0; i < rows; i++) sums[i][j] = bias;
   }
-  /* These are seldom in the cache, and a deep tile has time to fetch them. Other cores may hold the output.
-   */
+  /* These are seldom in the cache, or are in another core's, and a deep tile has time to fetch them. */
   if (block->depth >= CACHE_LINE) {
     EACH_ELEMENT(f->out, if (ends_line(j, vectors)) __builtin_prefetch(at + LANES - 1, 1));
     if (f->addend && f->addend != f->out) {

@@ -29,12 +29,6 @@ INLINE struct range taps_inside(const struct sweep *s, isize position) {
   return inside(s->origin + position * s->step, s->tap_step, s->taps, s->size);
 }
 
-/* The positions at which all of these taps are inside the image. */
-INLINE struct range positions_inside(const struct sweep *s, struct range taps) {
-  isize span = (taps.end - 1 - taps.first) * s->tap_step;
-  return inside(s->origin + taps.first * s->tap_step, s->step, s->count, s->size - span);
-}
-
 INLINE isize pixel_offset(const struct sweep *s, isize position, isize tap) {
   return (s->origin + position * s->step + tap * s->tap_step) * s->pixel_stride;
 }

@@ -345,7 +345,7 @@ static void winograd_kernel(const struct call *call) {
   }
 }
 
-/* The parts with later tiles write filters of their own behind the planes, which other commands add up. */
+/* The parts with later tiles write filters of their own behind the planes, which another command adds up. */
 static void winograd_filter_gradient_kernel(const struct call *call) {
   const struct winograd_parameters *p = call->parameters;
   const struct call rest = without_scratch(call);
