@@ -36,9 +36,8 @@ class Quantize(Scaled):
     """(x, scale, zero point): the integers that stand for x."""
 
     dtype: DType
-    refuses_nan: bool = (
-        False  # No integer stands for NaN, so a step would not notice it. Raises `NonFiniteError`.
-    )
+    # Raises `NonFiniteError`. No integer stands for NaN, so a step would not notice it.
+    refuses_nan: bool = False
 
     def result_dtype(self, *inputs: TensorType) -> DType:
         require_float(*inputs)

@@ -8,6 +8,7 @@ from math import inf
 from typing import TypeAlias
 
 from onert_train.backends.native.commands import (
+    CACHE_LINE,
     SCRATCH,
     Command,
     Site,
@@ -24,9 +25,9 @@ from onert_train.ir.types import ceil_div, round_up
 from onert_train.ops.composites.recurrent import GRU, LSTM, RNN, Recurrent, RecurrentGradient, SavingRecurrent
 from onert_train.ops.rewriting import Match, Rewriter
 
-# These follow recurrent.h and loop.h.
+# These follow recurrent.h.
 TANH_CELL, RELU_CELL, LSTM_CELL, GRU_RESET_AFTER, GRU_RESET_BEFORE = range(5)
-STEP_VECTORS, CACHE_LINE = 3, 16
+STEP_VECTORS = 3
 
 Pass: TypeAlias = Recurrent | SavingRecurrent | RecurrentGradient
 PASSES = (RNN, LSTM, GRU, SavingRecurrent, RecurrentGradient)

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from math import prod
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from onert_train.backends.native.commands import strides
-from onert_train.ir import Op, Operation, Shape
-from onert_train.ops.base import inverse, reordered
+from onert_train.ir import Operation, Shape
+from onert_train.ops.base import inverse
 from onert_train.ops.movement import BroadcastTo, Concat, Reshape, Slice, Transpose
 from onert_train.ops.rewriting import Rewriter, walk_back
-
-# Nested loops, each a size and a stride, with the outermost first.
-Levels: TypeAlias = tuple[tuple[int, int], ...]
+from onert_train.ops.strided_view import StridedView
 
 
 class Layout(NamedTuple):
@@ -27,64 +24,12 @@ class Layout(NamedTuple):
         return Layout(0, tuple(strides(shape)))
 
 
-class _View(NamedTuple):
-    """Visits the elements in their order. An axis may take several levels, so any reshape keeps a view."""
-
-    offset: int
-    levels: Levels
-
-    @staticmethod
-    def dense(shape: Shape) -> _View:
-        return _View(0, ((prod(shape), 1),))
-
-    def axes(self, shape: Shape) -> list[Levels] | None:
-        """Deals the levels to the axes, if none of them ends partway through a level's step."""
-        left: list[tuple[int, int]] = []
-        for size, stride in self.levels:
-            if left and left[-1][1] == size * stride:
-                left[-1] = (left[-1][0] * size, stride)
-            elif size > 1:
-                left.append((size, stride))
-        axes: list[Levels] = []
-        for wanted in reversed(shape):
-            own: Levels = ()
-            while wanted > 1:
-                size, stride = left.pop()
-                if max(size, wanted) % (taken := min(size, wanted)):
-                    return None
-                if taken < size:
-                    left.append((size // taken, stride * taken))
-                own, wanted = ((taken, stride), *own), wanted // taken
-            axes.append(own)
-        return axes[::-1]
-
-    def moved(self, op: Op, shape: Shape) -> _View | None:
-        """Returns the view of what `op` makes of this tensor of `shape`."""
-        if op.is_view:
-            return self
-        if (axes := self.axes(shape)) is None:
-            return None
-        offset = self.offset
-        if isinstance(op, Transpose):
-            axes = list(reordered(axes, op.order))
-        elif isinstance(op, BroadcastTo):
-            padded = [()] * (len(op.shape) - len(shape)) + axes
-            axes = [own or ((size, 0),) for own, size in zip(padded, op.shape, strict=True)]
-        elif isinstance(op, Slice):
-            for axis, taken in enumerate(op.ranges):
-                if taken != range(shape[axis]):
-                    if len(axes[axis]) != 1 or not taken:
-                        return None
-                    ((_, stride),) = axes[axis]
-                    offset, axes[axis] = offset + taken.start * stride, ((len(taken), taken.step * stride),)
-        return _View(offset, sum(axes, ()))
-
-    def layout(self, shape: Shape) -> Layout | None:
-        """Returns a stride for each axis, if that is enough and the last axis is contiguous."""
-        if (axes := self.axes(shape)) is None or any(len(own) > 1 for own in axes):
-            return None
-        steps = tuple([own[0][1] if own else 0 for own in axes])
-        return Layout(self.offset, steps) if shape[-1] == 1 or steps[-1] == 1 else None
+def _layout(view: StridedView, shape: Shape) -> Layout | None:
+    """Returns a stride for each axis, if that is enough and the last axis is contiguous."""
+    if (axes := view.axes(shape)) is None or any(len(own) > 1 for own in axes):
+        return None
+    steps = tuple([own[0][1] if own else 0 for own in axes])
+    return Layout(view.offset, steps) if shape[-1] == 1 or steps[-1] == 1 else None
 
 
 def read_through(rewriter: Rewriter, reader: Operation, operand: int, at: int) -> tuple[int, Layout]:
@@ -96,10 +41,10 @@ def read_through(rewriter: Rewriter, reader: Operation, operand: int, at: int) -
 
     _, passed = walk_back(rewriter.graph, operand, moves)
     for first, source in enumerate(each.inputs[0] for each in passed):
-        view: _View | None = _View.dense(rewriter.shape(source))
+        view: StridedView | None = StridedView.dense(rewriter.shape(source))
         for op, (x,), *_ in passed[first:]:
             view = view and view.moved(op, rewriter.shape(x))
-        if view and (layout := view.layout(rewriter.shape(operand))) and rewriter.can_read([source], at):
+        if view and (layout := _layout(view, rewriter.shape(operand))) and rewriter.can_read([source], at):
             return source, layout
     return operand, Layout.dense(rewriter.shape(operand))
 
@@ -111,7 +56,7 @@ def write_through(rewriter: Rewriter, writer: Operation) -> tuple[dict[int, tupl
     for result in writer.outputs:
         for target in reversed([result, *_moved_to(rewriter, writer, result)]):
             if result not in places:
-                view = _View.dense(rewriter.shape(target))
+                view = StridedView.dense(rewriter.shape(target))
                 if found := _filled_by(rewriter, writer, set(writer.outputs) - set(places), target, view):
                     places |= {x: (target, layout) for x, layout in found[0].items()}
                     saved += found[1]
@@ -132,14 +77,14 @@ def _moved_to(rewriter: Rewriter, writer: Operation, operand: int) -> Iterator[i
 
 
 def _filled_by(
-    rewriter: Rewriter, writer: Operation, results: Collection[int], operand: int, view: _View | None
+    rewriter: Rewriter, writer: Operation, results: Collection[int], operand: int, view: StridedView | None
 ) -> tuple[dict[int, Layout], list[int]] | None:
     """Follows a view back through the moves that make `operand` of the results alone."""
     shape, move = rewriter.shape(operand), rewriter.graph.definition(operand)
     if view is None or move is None:
         return None
     if operand in results:
-        return ({operand: layout}, []) if (layout := view.layout(shape)) else None
+        return ({operand: layout}, []) if (layout := _layout(view, shape)) else None
     layouts: dict[int, Layout] = {}
     saved, op, start = [rewriter.graph.producer[operand]], move.op, 0
     for x in move.inputs:

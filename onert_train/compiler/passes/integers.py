@@ -247,9 +247,8 @@ class _Layers:
         """Returns the grid that an operand's values lie on, and the lowest integer of the file's type for it."""
         source, _ = walk_back(self._graph, operand, _keeps_grid)
         rounding = self._graph.definition(source)
-        return self._grid_of(rounding), rounding.op.low if rounding and isinstance(
-            rounding.op, FakeQuantize
-        ) else 0
+        low = rounding.op.low if rounding and isinstance(rounding.op, FakeQuantize) else 0
+        return self._grid_of(rounding), low
 
     def _activation(self, operand: int) -> _Activation | None:
         grid, _ = self._rounding(operand)

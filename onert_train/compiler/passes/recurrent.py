@@ -10,10 +10,8 @@ from onert_train.ops.composites.recurrent import Recurrent
 from onert_train.ops.elementwise import BiasAdd
 from onert_train.ops.movement import Reshape, Transpose
 from onert_train.ops.rewriting import Match, Pattern, Rewriter, Rule, rewrite, walk_back
+from onert_train.ops.strided_view import StridedView
 from onert_train.ops.value import Value
-
-# The runs of memory that each axis of a rearranged tensor is made of, outermost first: (size, stride).
-_Runs = list[tuple[int, int]]
 
 
 def tidy_sequences(graph: Graph) -> Graph:
@@ -46,27 +44,9 @@ def _rearranges(operation: Operation) -> bool:
 
 
 def _keeps_order(rewriter: Rewriter, shape: Shape, chain: list[Operation]) -> bool:
-    runs = [(prod(shape), 1)]
+    if not (size := prod(shape)):
+        return False
+    view: StridedView | None = StridedView.dense(shape)
     for op, (x,), *_ in chain:
-        if isinstance(op, Transpose):
-            if (axes := _by_axis(runs, rewriter.shape(x))) is None:
-                return False
-            runs = [run for axis in op.order for run in axes[axis]]
-    strides = [stride for _, stride in runs]
-    return strides == sorted(strides, reverse=True)
-
-
-def _by_axis(runs: _Runs, shape: Shape) -> list[_Runs] | None:
-    """Deals the runs to the axes. None if an axis ends in the middle of a run that it does not divide."""
-    left, axes = list(runs), list[_Runs]()
-    for size in shape:
-        axes.append([])
-        while size > 1:
-            length, stride = left.pop(0)
-            taken = min(size, length)
-            if not taken or max(size, length) % taken:
-                return None
-            axes[-1].append((taken, stride * length // taken))
-            left[:0] = [(length // taken, stride)] if length > taken else []
-            size //= taken
-    return axes
+        view = view and view.moved(op, rewriter.shape(x))
+    return view is not None and view.axes((size,)) == StridedView.dense(shape).axes((size,))

@@ -1,8 +1,7 @@
 /* A recurrent layer over a whole sequence, and its gradient.
  *
  * Each step multiplies the state by a packed kernel, and does the gates' arithmetic on the sums while they
- * are in the cache. Samples never meet, so each thread takes its own through all the steps, with no barrier.
- */
+ * are in the cache. Samples never meet, so each thread takes its own through all steps, with no barrier. */
 #pragma once
 #include "loop.h"
 #include "maths.h"
@@ -14,7 +13,7 @@ enum { SEQ_GATES, SEQ_PREVIOUS, SEQ_KEPT, SEQ_Y, SEQ_LAST_H, SEQ_LAST_C, SEQ_SCR
 enum { SEQ_KERNEL = SEQ_SCRATCH + 1, SEQ_X, SEQ_H, SEQ_C, SEQ_IS_REAL, SEQ_BIAS = SEQ_C };
 /* The gradient's have the same scratch, kernel and mask. It reads derivatives at SEQ_X, SEQ_H and SEQ_C, and
  * writes them at SEQ_LAST_H and SEQ_LAST_C. Here are the others. */
-enum { SEQ_DX = SEQ_Y, SEQ_DY = SEQ_X, SEQ_DSUMS = SEQ_LAST_C };
+enum { SEQ_DX = SEQ_Y, SEQ_DSUMS = SEQ_LAST_C };
 
 /* The accumulators, one row of the kernel and one broadcast must fit in the registers. */
 enum { STEP_VECTORS = 3, STEP_WIDTH = STEP_VECTORS * LANES, STEP_ROWS = REGISTERS / 4 };
