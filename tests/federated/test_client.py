@@ -8,14 +8,13 @@ import sys
 import numpy as np
 import optax
 import pytest
-from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.clientapp.mod import fixedclipping_mod
-from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.serverapp import strategy as stock
-from flwr.supercore.task_identity import TaskIdentity
 
 import onert_train as ot
 from onert_train.federated import Node, client_app, get_arrays, set_arrays
+from tests.federated.fleets import Grid, ask, context, numbers, trained
 from tests.formats import test_quantized_tflite as quantized
 from tests.support import (
     assert_close,
@@ -31,59 +30,13 @@ X, Y = classifier_data(60)
 MODEL = small_classifier()
 
 
-@pytest.fixture(autouse=True)
-def _in_a_run(monkeypatch):
-    for name in ("_task_id", "_run_id", "_node_id"):
-        monkeypatch.setattr(TaskIdentity, name, 1)
-
-
-def context(node=0):
-    return Context(run_id=1, node_id=node + 2, node_config={"share": node}, state=RecordDict(), run_config={})
-
-
-def sent(message):
-    return message_from_proto(message_to_proto(message))
-
-
-class Grid:
-    """What a strategy needs of Flower's grid."""
-
-    def __init__(self, app):
-        self.app, self.contexts = app, {node + 2: context(node) for node in range(3)}
-
-    def get_node_ids(self):
-        return list(self.contexts)
-
-    def send_and_receive(self, messages, timeout):
-        replies = [sent(self.app(sent(each), self.contexts[each.metadata.dst_node_id])) for each in messages]
-        assert not [reply.error.reason for reply in replies if reply.has_error()]
-        return replies
-
-
 def skewed_node(context):
     rows = context.node_config["share"] != Y
     return Node(classifier_trainer(MODEL, optimizer=SGD(0.1), threads=1), (X[rows], Y[rows]), (X, Y))
 
 
-def ask(make_node, arrays=None, kind="train", on=None, **config):
-    arrays = get_arrays(make_node(None).trainer) if arrays is None else arrays
-    config = ConfigRecord({key.replace("__", "-"): value for key, value in config.items()})
-    message = Message(RecordDict({"arrays": arrays, "config": config}), dst_node_id=2, message_type=kind)
-    return sent(client_app(make_node)(sent(message), on or context()))
-
-
 def node(data=(X, Y), model=MODEL, **options):
     return lambda _: Node(classifier_trainer(model, **options), data, data)
-
-
-def numbers(arrays):
-    return {name: array.numpy() for name, array in arrays.items()}
-
-
-def trained(*arguments, **config):
-    reply = ask(*arguments, **config)
-    assert not reply.has_error(), reply.error.reason
-    return numbers(reply.content["arrays"])
 
 
 @pytest.mark.parametrize(
@@ -98,6 +51,15 @@ def trained(*arguments, **config):
         stock.FedTrimmedAvg(),
         stock.FedProx(proximal_mu=0.1),
         stock.QFedAvg(client_learning_rate=0.1, q=0.01),
+        stock.DifferentialPrivacyServerSideFixedClipping(stock.FedAvg(), 1e-4, 10, 3),
+        *(
+            pytest.param(each, marks=pytest.mark.thorough)
+            for each in (
+                stock.MultiKrum(num_nodes_to_select=3),
+                stock.Bulyan(),
+                stock.DifferentialPrivacyServerSideAdaptiveClipping(stock.FedAvg(), 1e-4, 3, 10),
+            )
+        ),
         stock.FedAvg(arrayrecord_key="weights", configrecord_key="settings"),
     ],
     ids=lambda strategy: type(strategy).__name__,
@@ -107,6 +69,7 @@ def test_stock_strategies_learn(strategy):
     before = server.evaluate(X, Y)["loss"]
     config = ConfigRecord({"epochs": 2})
     result = strategy.start(Grid(client_app(skewed_node)), get_arrays(server), 2, train_config=config)
+    assert list(result.arrays) == list(get_arrays(server))  # With the terms.
     set_arrays(server, result.arrays)
     after = server.evaluate(X, Y)["loss"]
     assert after < before - 0.02
