@@ -14,6 +14,7 @@ from onert_train.backends.contract import Backend
 from onert_train.backends.machine import control_groups
 from onert_train.backends.memory import Space
 from onert_train.backends.registry import canonical_name, load_backend, load_backends
+from onert_train.compiler.memory.planners import PLANNERS
 from onert_train.compiler.observer import Observer
 from onert_train.ir import Graph
 from onert_train.ir.arguments import parse_size, whole_number
@@ -23,7 +24,6 @@ from onert_train.model.metadata import warn
 MAX_THREADS = 256
 PRECISIONS = ("float32", "bf16")
 EXECUTORS = ("linear", "dataflow", "parallel")
-_PLANNERS = ("wic", "firstfit", "bump")
 
 
 class MemoryLimit(NamedTuple):
@@ -106,7 +106,7 @@ class Target:
             threads=min(usable_cores(), MAX_THREADS)
             if threads is None
             else whole_number("threads", threads, 1, MAX_THREADS),
-            planner=_one_of("planner", planner, _PLANNERS),
+            planner=_one_of("planner", planner, PLANNERS),
             sequence_limit=None
             if sequence_limit is None
             else whole_number("sequence_limit", sequence_limit, 1),

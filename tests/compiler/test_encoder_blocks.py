@@ -196,6 +196,8 @@ def test_attention_with_time_before_the_batch_runs_in_micro_batches():
     np.testing.assert_allclose(got, wanted, atol=1e-5)
 
 
-@pytest.mark.parametrize("options", [{"memory_budget": "1MB"}, {"executor": "dataflow"}])
+@pytest.mark.parametrize(
+    "options", [{"memory_budget": "1MB"}, {"executor": "dataflow"}, {"planner": "squeeze"}]
+)
 def test_other_ways_to_run_agree(options):
     compared(encoder(bert, lambda x: x[:, 0]), **options)
