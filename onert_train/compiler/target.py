@@ -14,7 +14,6 @@ from onert_train.backends.contract import Backend
 from onert_train.backends.machine import control_groups
 from onert_train.backends.memory import Space
 from onert_train.backends.registry import canonical_name, load_backend, load_backends
-from onert_train.compiler.memory.planners import PLANNERS
 from onert_train.compiler.observer import Observer
 from onert_train.ir import Graph
 from onert_train.ir.arguments import parse_size, whole_number
@@ -24,6 +23,7 @@ from onert_train.model.metadata import warn
 MAX_THREADS = 256
 PRECISIONS = ("float32", "bf16")
 EXECUTORS = ("linear", "dataflow", "parallel")
+PLANNERS = ("wic", "firstfit", "bump", "squeeze")
 
 
 class MemoryLimit(NamedTuple):

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from onert_train.compiler.memory.planners import PLANNERS
-from onert_train.compiler.target import EXECUTORS, PRECISIONS
+from onert_train.compiler.target import EXECUTORS, PLANNERS, PRECISIONS
 from onert_train.data.annotations.source import ANNOTATIONS
 from onert_train.data.audio.front_ends import CHOICES
 from onert_train.data.dataset import parse_kinds
