@@ -23,6 +23,9 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # From glibc's 
 _FINISHED_CODE = re.compile(
     r"(\w+)-(\w+) (?:r--p 0+ .*\.so[.\d]*|r-xp .*/(?:libcrypto|libgfortran|libquadmath|tokenizers)[^/]*)$"
 )
+_UNWRITTEN = re.compile(
+    r"^(\w+)-(\w+) r-.p .*\.so[.\d]*\n(?:\w+:.*\n)*?Anonymous: +0 kB\n(?:\w+:.*\n)*?Swap: +0 kB", re.MULTILINE
+)
 _MIB = 2**20
 _SPREAD = _MIB  # What the process holds differs by this much between two runs.
 _limit = ContextVar[float]("memory limit", default=inf)
@@ -59,10 +62,20 @@ def evict_finished_code() -> None:
     """Evicts the code of libraries that importing and reading have used, and training does not."""
     for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
         if found := _FINISHED_CODE.match(line):
-            start, end = (int(each, 16) for each in found.groups())
-            ctypes.CDLL(None).madvise(
-                ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED
-            )
+            _evict(*found.groups())
+
+
+def evict_libraries() -> None:
+    """Evicts every part of a library that was never written, before a long call that uses little of them."""
+    for found in _UNWRITTEN.finditer(Path("/proc/self/smaps").read_text(errors="replace")):
+        _evict(*found.groups())
+
+
+def _evict(start: str, end: str) -> None:
+    address = int(start, 16)
+    ctypes.CDLL(None).madvise(
+        ctypes.c_void_p(address), ctypes.c_size_t(int(end, 16) - address), mmap.MADV_DONTNEED
+    )
 
 
 @cache

@@ -20,6 +20,7 @@ from onert_train.data.images.resizing import resized
 from onert_train.data.rows import FileRows
 from onert_train.data.view import ImageLayout
 from onert_train.files.resident import (
+    evict_libraries,
     give_back,
     large_blocks_apart,
     postpone_refusal,
@@ -42,7 +43,8 @@ _SUFFIXES = (
 _MOST_THREADS = 4  # Each may hold a whole photograph.
 _FILES_PER_TASK, _BYTES_PER_TASK, _TASKS_PER_THREAD = 8, 1 << 18, 2
 _SMALL_BYTES = 8 << 20  # To decode. The step that follows needs more, so this much is never refused.
-_LIBRARY_BYTES = 2 << 20  # The codecs' code, and the threads' stacks.
+_LIBRARY_BYTES = 3 << 20  # The codecs' code, and the threads' stacks.
+_CODE_BYTES = 8 << 20  # Of libraries, which come back as they run. An image that needs this room runs alone.
 _FULL_16_BITS = 0xFFFF
 _BITS_PER_SAMPLE, _PHOTOMETRIC = 0x102, 0x106  # TIFF tags.
 _FAINT = 176  # White strokes are never darker on white, even if their edges were blended with black.
@@ -90,7 +92,8 @@ class Room:
         if self._limit < inf:
             import PIL.Image  # noqa: F401 (it counts as held)
 
-            give_back(collects=False)
+            give_back()
+            evict_libraries()
             self._held += resident_bytes()
         self._taken, self._changed = 0, Condition()
         self.largest = 0, ""  # The bytes and the path of the largest image that does not fit.
@@ -104,11 +107,13 @@ class Room:
 
     @contextmanager
     def taking(self, nbytes: int) -> Iterator[None]:
+        shared = self._limit - self._held - _CODE_BYTES
         with self._changed:
-            self._changed.wait_for(
-                lambda: not self._taken or self._held + self._taken + nbytes <= self._limit
-            )
+            self._changed.wait_for(lambda: not self._taken or self._taken + nbytes <= shared)
             self._taken += nbytes
+        if nbytes > max(shared, _SMALL_BYTES):
+            give_back(collects=False)
+            evict_libraries()
         try:
             yield
         finally:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, BinaryIO, NamedTuple, TypeAlias
 from onert_train.data.images import png
 from onert_train.files.failures import reading
 from onert_train.ir.errors import UnsupportedError
+from onert_train.ir.types import ceil_div
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -160,14 +161,13 @@ class ImageFileInStrips:
 
     def _coefficient_bytes(self) -> int:
         """Counts what a JPEG of several scans holds until the last: 2 bytes for each sample, at any draft."""
-        samples = [across * down for _, across, down, _ in getattr(self.file, "layer", ())]
-        if not samples:
+        if not (samples := [(across, down) for _, across, down, _ in getattr(self.file, "layer", ())]):
             return 0
         self._stream.seek(self._first_scan - 8 - 2 * len(samples))
         if self._stream.read(2) == b"\xff\xda" and not self.file.info.get("progressive"):
             return 0  # The first scan has all the components.
-        width, height = self._stored_size
-        return 2 * (width + 32) * (height + 32) * sum(samples) // max(samples)
+        units = prod(ceil_div(side, 8 * max(x)) for side, *x in zip(self._stored_size, *samples, strict=True))
+        return 2 * 64 * units * sum(map(prod, samples))
 
 
 def _strip_rows(width: int) -> int:
