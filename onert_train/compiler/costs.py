@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from math import log2
+
 from onert_train.ir import Graph, Operation, Stage
 from onert_train.ir.types import round_up
 
@@ -9,8 +11,8 @@ from onert_train.ir.types import round_up
 _MOVE = 6
 # Starting a kernel, and the barrier after it.
 OPERATION_COST = 20_000
-# Threads that share each operation wait for each other; replicas do not.
-_SHARING = 1.15
+# For each doubling of the threads that share an operation: they wait for each other, and trade cache lines.
+_SHARING = 1.2
 
 
 def cost(graph: Graph, operation: Operation) -> int:
@@ -24,4 +26,4 @@ def stage_weights(micro_batches: int, replicas: int, threads: int) -> dict[Stage
     """Returns how many times an operation's cost counts in a step, by its stage."""
     body = round_up(micro_batches, replicas)
     repeats = {Stage.SETUP: 0, Stage.BODY: body, Stage.EPILOGUE: replicas}
-    return {stage: repeats.get(stage, 1) * (_SHARING if replicas < threads else 1) for stage in Stage}
+    return {stage: repeats.get(stage, 1) * _SHARING ** log2(threads / replicas) for stage in Stage}

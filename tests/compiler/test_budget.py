@@ -112,7 +112,7 @@ def test_a_larger_batch_fits_the_same_budget_and_is_never_held_whole():
     model, (x, y) = deep_model(size=64), deep_data(80, size=64)
     budget = smallest_budget(lambda **budget: classifier_trainer(model, **budget))
     trainer = classifier_trainer(model, batch_size=80, memory_budget=budget)
-    trainer.step(x[:1], y[:1])
+    trainer.fit(x[:1], y[:1], progress=False)  # Its modules are imported on first use.
     tracemalloc.start()
     trainer.fit(x, y, progress=False)
     allocated = tracemalloc.get_traced_memory()[1]
@@ -181,3 +181,19 @@ def test_predictions_further_plans_and_checkpoints_add_little_to_a_step(tmp_path
     tracemalloc.stop()
     # The frozen weights, the inputs as float32 and the checkpoint each take a MiB or more.
     assert allocated < 2**20
+
+
+@pytest.mark.parametrize(("size", "stride"), [((9, 14), 1), ((11, 8), 2), ((40, 2), 1)])
+def test_a_depthwise_layer_writes_its_gradient_over_its_input(size, stride):
+    b = ot.Builder()
+    x = b.conv2d(b.input((1, *size, 3)), 19, 1, activation="relu6")
+    model = b.finish(b.dense(b.flatten(b.depthwise_conv2d(x, 3, stride=stride)), 2))
+    random = np.random.default_rng(0)
+    x, y = random.normal(size=(3, *size, 3)).astype(np.float32), np.ones((3, 2), np.float32)
+    ours, reference = (
+        ot.Trainer(model, loss="mse", optimizer=ot.optimizers.SGD(0.01), batch_size=3, backends=[name])
+        for name in ("native", "reference")
+    )
+    got = ours.gradients(x, y)
+    for name, expected in reference.gradients(x, y).items():
+        np.testing.assert_allclose(got[name], expected, atol=1e-5 * np.abs(expected).max())

@@ -13,7 +13,7 @@ from onert_train.backends.native.attention import ATTENTION_RULES
 from onert_train.backends.native.chains import Chain, fuse_chains
 from onert_train.backends.native.commands import ELEMENT_BYTES, LOWERINGS, SCRATCH, Command, Site, reals
 from onert_train.backends.native.convolution import bordered_size
-from onert_train.backends.native.depthwise import fuse_depthwise_gradients
+from onert_train.backends.native.depthwise import DepthwiseGradients, fuse_depthwise_gradients
 from onert_train.backends.native.fused import UNFUSED, Fused
 from onert_train.backends.native.fusion import fusion_rules
 from onert_train.backends.native.gemm import matmul_scratch
@@ -57,6 +57,8 @@ class NativeContext(BackendContext):
     def overwritable(self, graph: Graph, operation: Operation) -> Sequence[int]:
         if isinstance(operation.op, RoPE | BatchNormGradient | WithSlope | PackedRecurrent):
             return operation.inputs[:1]
+        if isinstance(operation.op, DepthwiseGradients):
+            return [x for x in operation.inputs[2:] if x not in operation.inputs[:2]]
         if isinstance(operation.op, Chain):
             return operation.inputs if operation.op.result else ()
         # Select takes two passes, and the first would overwrite what the second reads.

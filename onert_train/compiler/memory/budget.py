@@ -102,7 +102,10 @@ class _Search:
         base = sum(cost(graph, each) * weights[each.stage] for each in graph.operations)
         if base >= self._least_cost:
             return
-        search, fixed = Recomputation(graph, choices.scheduled_stages), sum(start.fixed_bytes.values())
+        search, fixed = (
+            Recomputation(graph, choices.scheduled_stages, start.contexts),
+            sum(start.fixed_bytes.values()),
+        )
         lowest, share = None, _WORTH_PLANNING * (0.5 if start.roundable else 1)
         for peak in search.peaks():
             lowest = search.schedule

@@ -6,10 +6,11 @@ some more than once, and a reader always takes the latest computation of its ope
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from onert_train.backends.contract import BackendContext
 from onert_train.compiler.costs import cost
 from onert_train.compiler.liveness import find_lives, live_bytes, viewed_operands
 from onert_train.ir import Graph, Operation, Stage
@@ -36,7 +37,12 @@ class _Drop(NamedTuple):
 class Recomputation:
     """Searches for schedules of the operations in `stages` with ever lower peaks."""
 
-    def __init__(self, graph: Graph, stages: tuple[Stage, ...] = (Stage.BODY,)) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        stages: tuple[Stage, ...] = (Stage.BODY,),
+        contexts: Mapping[str, BackendContext] | None = None,
+    ) -> None:
         operands, owners = graph.operands, viewed_operands(graph)
         running = {at: x for at, x in enumerate(graph.operations) if x.stage in stages and x.op.has_kernel}
         self.schedule = list(running)
@@ -61,6 +67,18 @@ class Recomputation:
             )
             for at, each in running.items()
         }
+        self._overwritable = {
+            at: found
+            for at, each in running.items()
+            if contexts and each.outputs and each.outputs[0] in self._bytes
+            if (
+                found := {
+                    owners[x]
+                    for x in contexts[each.backend].overwritable(graph, each)
+                    if operands[x].type == operands[each.outputs[0]].type
+                }
+            )
+        }
         outside = [x for each in graph.operations if each.stage not in stages for x in each.inputs]
         self._lasting = {owners[x] for x in (*graph.outputs, *outside)}
         self._overwriter = {
@@ -82,6 +100,13 @@ class Recomputation:
             blocks = [(self._bytes[value], uses[0], uses[-1]) for value, uses in lives]
             blocks += [(self._scratch[x], at, at) for at, x in enumerate(self.schedule) if x in self._scratch]
             live = live_bytes(blocks, end)
+            # A result that takes its input's place must not hide the real peak.
+            for at, nbytes in {
+                uses[-1]: self._bytes[value]
+                for value, uses in lives
+                if value in self._overwritable.get(self.schedule[uses[-1]], ())
+            }.items():
+                live[at] -= nbytes
             peak = int(live.max())
             if best is None or peak < best:
                 best, misses = peak, 0

@@ -7,11 +7,13 @@ from pathlib import Path
 
 from ..report import figure, table
 from ..workloads import WORKLOADS, Workload
+from .photographs import write_folder
 from .probes import job_for, probe, probes, step_ms
 
 _SHARE, _SLACK_MIB = 0.05, 8
 _STEPS, _EARLY, _LATE = 3, 100, 10_000
 _BUDGET_MIB, _BATCHES, _SECONDS = 64, (8, 80), 2.0
+_LIMIT_MIB = 128
 
 
 def is_as_planned(growth_mib: float, planned_mib: float) -> bool:
@@ -71,3 +73,26 @@ def budget(files: Mapping[str, Path], threads: int) -> str:
                 }
             )
     return f"### MobileNetV2 with and without a budget\n\n{table(rows)}"
+
+
+def limit(files: Mapping[str, Path], threads: int) -> str:
+    workload = WORKLOADS["mobilenet_v2"]
+    with job_for(workload, files["mobilenet_v2"], threads) as job:
+        write_folder(job.folder / "photographs", 2)
+        limited = job._replace(batch=workload.batch, budget=_LIMIT_MIB * 2**20)
+        with probe(job) as free, probe(limited, "photographs_limited") as tight:
+            times = step_ms([free, tight], _SECONDS)
+    rows = [
+        {
+            "Run": name,
+            "Process peak, MiB": f"{trainer.readings[-1].peak_mib:.1f}",
+            "Step, ms": f"{figure(time)} ({time / times[0]:.2f}x)",
+        }
+        for name, trainer, time in zip(
+            ("Steps alone, no limit", f"Decoding, training and export in {_LIMIT_MIB} MiB"),
+            (free, tight),
+            times,
+            strict=True,
+        )
+    ]
+    return f"### MobileNetV2 on 12-megapixel JPEGs and PNGs, batch {workload.batch}\n\n{table(rows)}"

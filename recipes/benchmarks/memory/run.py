@@ -17,6 +17,7 @@ from . import compiling, curves, resident
 _PARTS = {
     "growth": "resident memory beside the plan, and over a long run",
     "budget": "MobileNetV2 in 64 MiB",
+    "limit": "MobileNetV2 on 12-megapixel images, in 128 MiB for the whole process",
     "compile": "the time to compile a short graph and a long one",
     "curves": "step time against budget, beside PyTorch",
 }
@@ -67,6 +68,9 @@ def sections(options: argparse.Namespace) -> Iterator[str]:
     if "budget" in options.parts:
         with ours.model_files(options.models, ["mobilenet_v2"]) as files:
             yield resident.budget(files, threads)
+    if "limit" in options.parts:
+        with ours.model_files(options.models, ["mobilenet_v2"]) as files:
+            yield resident.limit(files, threads)
     if "compile" in options.parts:
         yield compiling.growth(threads)
     if "curves" in options.parts:

@@ -193,7 +193,7 @@ NOINLINE void slide_any_gradients(const struct gradient_row *row, isize c, isize
 }
 
 /* (dx, parts of dw, of the sum of dx, [and of the sum of dy], dy, w, x, [addend], [mask]). A part has some
- * rows. */
+ * rows. dx may lie on x, the addend or the mask: each of their elements is read before it is written. */
 static void depthwise_gradients_kernel(const struct call *call) {
   const struct depthwise_gradient_parameters *p = call->parameters;
   float *const *t = call->tensors;
