@@ -9,6 +9,7 @@ from onert_train.backends.reference import evaluate
 from onert_train.files.snapshots import map_file
 from onert_train.formats.registry import read_file
 from onert_train.ops.base import Unsupported
+from onert_train.ops.composite import decompose
 
 
 def normal(*shape, seed=0):
@@ -153,6 +154,7 @@ def unsupported_reasons(model):
 
 
 def run_graph(graph, inputs, weights=None):
+    graph = decompose(graph)
     values = {
         at: (weights or {}).get(x.name, x.data) for at, x in enumerate(graph.operands) if x.data is not None
     }

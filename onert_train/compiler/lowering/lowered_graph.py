@@ -41,13 +41,14 @@ def optimize(graph: Graph, contexts: Mapping[str, BackendContext], target: Targe
 
 
 def _layer_results(graph: Graph) -> set[int]:
-    """Returns what each layer's forward operations give to other layers."""
+    """Returns what each layer gives to other layers: its results, and the gradients of its inputs."""
     return {
         output
         for operation in graph.operations
-        if operation.phase is Phase.FORWARD
         for output in operation.outputs
-        if any(graph.operations[user].origin != operation.origin for user in graph.users[output])
+        for user in map(graph.operations.__getitem__, graph.users[output])
+        if user.origin != operation.origin
+        and (operation.phase is Phase.FORWARD or operation.phase is user.phase is Phase.BACKWARD)
     }
 
 
