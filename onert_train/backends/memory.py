@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from functools import cached_property
 from math import prod
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
 from onert_train.backends.machine import memory_bytes
+from onert_train.files.pages import MappedArray, copy_into, discard_content, evict_pages, pieces_of
 from onert_train.files.resident import give_back
+from onert_train.files.scratch import ScratchFile
 from onert_train.ir import Array, DType, Graph, Shape
 from onert_train.ir.errors import OptionError
+from onert_train.ir.types import round_up
 
 # A cache line, and the widest vector.
 ALIGNMENT = 64
 
 # What each replica holds of the stored weights that it reads and then evicts.
 STREAMED_BYTES = 8 * 2**20
+
+# Paged tensors start on a page of their file, so that writing one writes no other. Smaller ones are never paged.
+PAGE_BYTES, LEAST_PAGED_BYTES = 2**12, 2**15
 
 # The two regions of the arena.
 SHARED = 0
@@ -76,16 +83,78 @@ class Space(ABC):
         """Returns once the tensors have been computed, if kernels run asynchronously."""
 
 
+Slot: TypeAlias = tuple[ScratchFile | MappedArray, int]  # Where a paged tensor waits, and from which byte on.
+
+
+def _slots_in(file: ScratchFile, sizes: Mapping[str, int]) -> dict[str, tuple[ScratchFile, int]]:
+    """Lays tensors out in a file, and takes the room for them on the disk."""
+    slots, end = {}, 0
+    for name, nbytes in sizes.items():
+        slots[name], end = (file, end), end + round_up(nbytes, PAGE_BYTES)
+    file.allocate(end)
+    return slots
+
+
 class Variables:
     """Weights and optimizer state by name. Other spaces keep copies, and a value moves only when it must.
 
-    Kernels hold the addresses of the `host` arrays, so those are written in place and never replaced.
+    Kernels hold the addresses of the `host` arrays, so those are written in place and never replaced. The array of
+    a paged variable holds nothing, so all but kernels go through `current` and `assign`.
     """
 
-    def __init__(self, host: Mapping[str, Array]) -> None:
+    def __init__(self, host: Mapping[str, Array], pageable: Iterable[str] = ()) -> None:
         self.host = host
+        self.pageable = {
+            name: host[name].nbytes for name in pageable if host[name].nbytes >= LEAST_PAGED_BYTES
+        }
+        self._paged: set[str] = set()
         self._copies: dict[str, dict[str, Any]] = {}
         self._newer_in: dict[str, Space] = {}
+
+    @cached_property
+    def slots(self) -> dict[str, tuple[ScratchFile, int]]:
+        return _slots_in(ScratchFile("the paged weights and optimizer state"), self.pageable)
+
+    @cached_property
+    def _mapped(self) -> Array:
+        return next(iter(self.slots.values()))[0].mapped()
+
+    def current(self, name: str) -> Array:
+        """Returns a variable's value, until the next run. That of a paged one is mapped from its file."""
+        self.update_host([name])
+        array = self.host[name]
+        if name not in self._paged:
+            return array
+        return np.ndarray(array.shape, array.dtype, self._mapped, self.slots[name][1])
+
+    def assign(self, name: str, value: Array) -> None:
+        array = self.host[name]
+        if name in self._paged:
+            file, start = self.slots[name]
+            for piece in pieces_of(np.broadcast_to(value, array.shape)):
+                file.write(data := np.ascontiguousarray(piece, array.dtype).view(np.uint8).data, start)
+                start += len(data)
+        else:
+            copy_into(array, value)
+        self.host_changed([name])
+
+    def start_paged(self) -> None:
+        """Has the variables begin in their file, as zeros, before anything was assigned."""
+        self._paged.update(self.slots)
+
+    def arrange(self, paged: Collection[str], resident: Iterable[str] = ()) -> None:
+        """Moves some variables to their file, and then some to memory. The others stay where they are."""
+        if "_mapped" in vars(self):
+            evict_pages([self._mapped])
+        for name in (x for x in paged if x not in self._paged):
+            file, start = self.slots[name]
+            file.write(self.host[name].reshape(-1).view(np.uint8).data, start)
+            self._paged.add(name)
+            discard_content(self.host[name])
+        for name in self._paged.intersection(resident) if self._paged else ():
+            file, start = self.slots[name]
+            file.read_into(self.host[name].reshape(-1).view(np.uint8).data, start)
+            self._paged.remove(name)
 
     def read(self, name: str, space: Space) -> Any:
         if space.name not in self._copies.get(name, ()):
@@ -125,6 +194,7 @@ class Memory:
         self.places = places
         self.variables = variables
         self.resident_weights: int | None = None  # As in `Target`.
+        self.slots: dict[str, Slot] = {}  # Of the paged tensors, by name.
         # The tensors without a place: those in other spaces, and those whose shape is found as they are made.
         self.loose: dict[int, Any] = {}
         self.table = np.zeros((region_count, 3), np.int64)
@@ -169,6 +239,14 @@ class Workspace:
         """With `is_limited`, nothing that one program made resident stays for the next one's turn."""
         self._bytes, self._is_limited = aligned_bytes(0), is_limited
         self._borrower: Memory | None = None
+
+    @cached_property
+    def _file(self) -> ScratchFile:
+        return ScratchFile("the paged activations and gradients")
+
+    def slots_for(self, sizes: Mapping[str, int]) -> Mapping[str, Slot]:
+        """Finds room in a file for what one program pages out of the arena."""
+        return _slots_in(self._file, sizes) if sizes else {}
 
     def vacate(self) -> None:
         """Ends the present turn."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from onert_train.backends.contract import BackendContext
 from onert_train.backends.memory import REPLICA, Place
@@ -44,6 +45,17 @@ class MemoryPlan:
         return REPLICA + 1 + len(self.regions)
 
 
+class Paging(NamedTuple):
+    """What waits in scratch files while a step runs, as sizes by name, and the bytes that each step moves."""
+
+    variables: Mapping[str, int] = {}
+    others: Mapping[str, int] = {}  # Activations and gradients.
+    constants: Mapping[str, int] = {}  # Their operands. They are read from the model's own file.
+    read_bytes: int = 0
+    written_bytes: int = 0  # In whole pages. The system may merge writes that come within seconds.
+    is_least: bool = False  # Paging more would save nothing.
+
+
 @dataclass(frozen=True)
 class Plan:
     """How one step runs."""
@@ -53,6 +65,7 @@ class Plan:
     lanes: int  # The replicas: how many micro-batches run at once.
     backends_by_layer: Mapping[int, tuple[str, ...]]  # By the layer's position in the file.
     choices: tuple[str, ...] = ()  # What the planner did to save memory, in words.
+    written_bytes: int = 0  # The most that paging writes to the disk in each step.
 
     @property
     def peak_bytes(self) -> int:
@@ -75,6 +88,7 @@ class Artifact:
     backends_by_layer: Mapping[int, tuple[str, ...]]
     savings: tuple[str, ...]  # What was done to save memory, in words.
     with_setup: Graph | None  # For constants in ROM: the graph whose set-up stage computes them.
+    paging: Paging
 
     @property
     def peak_bytes(self) -> int:
@@ -85,4 +99,5 @@ class Artifact:
         """Returns what users are shown of a step."""
         assert self.interface is not None
         samples, replicas = self.interface.micro_batch_size, self.choices.replicas
-        return Plan(self.bytes_by_kind, samples, replicas, self.backends_by_layer, self.savings)
+        written = self.paging.written_bytes
+        return Plan(self.bytes_by_kind, samples, replicas, self.backends_by_layer, self.savings, written)

@@ -13,6 +13,8 @@ _MOVE = 6
 OPERATION_COST = 20_000
 # For each doubling of the threads that share an operation: they wait for each other, and trade cache lines.
 _SHARING = 1.2
+# A byte that is paged. Flash takes about 100 MB a second, and wears; reads mostly come from the system's cache.
+WRITE_COST, READ_COST = 300, 15
 
 
 def cost(graph: Graph, operation: Operation) -> int:

@@ -11,7 +11,8 @@
 | `_lower`      | a replica count     | a candidate: fused kernels and their scratch, in linear order      |
 | `plan`        | a candidate         | an artifact: op sequences, and a place in memory for each operand  |
 
-Under a memory budget, `fit_budget` repeats the last three with other `Choices`. Verification comes last.
+Under a memory budget, `fit_budget` repeats the last three with other `Choices`. If nothing fits a limit, `page`
+takes the place of `plan`. Verification comes last.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from onert_train.backends.contract import Team
 from onert_train.backends.memory import REPLICA, SHARED
-from onert_train.compiler.artifact import Artifact, Candidate, MemoryPlan
+from onert_train.compiler.artifact import Artifact, Candidate, MemoryPlan, Paging
 from onert_train.compiler.lowering.in_place import join_in_place, write_in_place
 from onert_train.compiler.lowering.lowered_graph import LoweredGraph, add_scratch, optimize
 from onert_train.compiler.lowering.micro_batches import Choices, can_run_replicas, fastest_choices, unpadded
@@ -39,12 +40,19 @@ from onert_train.compiler.lowering.placement import (
 )
 from onert_train.compiler.lowering.sequences import find_sequences
 from onert_train.compiler.memory.budget import fit_budget
-from onert_train.compiler.memory.footprint import fixed_bytes, with_arena
+from onert_train.compiler.memory.footprint import (
+    GRADIENTS,
+    PACKED,
+    fixed_bytes,
+    large_constants,
+    with_arena,
+    without_paged,
+)
 from onert_train.compiler.memory.half_precision import describe_format, roundable, save_in_16_bits
 from onert_train.compiler.memory.plan import plan_memory
 from onert_train.compiler.memory.planners import PLANNERS
 from onert_train.compiler.memory.recompute import recompute
-from onert_train.compiler.memory.verifier import verify_no_races, verify_plan
+from onert_train.compiler.memory.verifier import verify_no_races, verify_paging, verify_plan
 from onert_train.compiler.passes.attention import recognise_attention, stop_blind_gradients
 from onert_train.compiler.passes.constants import make_variables
 from onert_train.compiler.passes.frozen import Halves, cut_off_frozen
@@ -170,11 +178,12 @@ def compile(
         graph = save_attention_weights(graph)
 
     stages = _Stages(graph, objective, target, batch)
-    artifact = fit_budget(stages.fastest(), stages.lower, stages.plan, target)
+    artifact = fit_budget(stages.fastest(), stages.lower, stages.plan, stages.page, target)
 
     lowered, memory = artifact.lowered, artifact.memory
     verify(target.show("lowered", lowered.graph))
     verify_plan(lowered.graph, memory.places, {SHARED: memory.shared_bytes, REPLICA: memory.replica_bytes})
+    verify_paging(lowered.graph, artifact.paging)
     verify_no_races(lowered.graph, memory.places, lowered.unordered)
     return artifact
 
@@ -198,12 +207,13 @@ class _Stages:
         """Returns the candidate for these choices, or None if the step cannot run that way."""
         if not self._target.pads:
             choices = unpadded(choices, self._invocations)
-        plain = choices._replace(packs_late=False)
+        plain = choices._replace(packs_late=False, sets_up_late=False)
         if plain not in self._lowered:
             self._lowered = {plain: self._lower(plain)}  # A search asks for each twice in a row.
         if (candidate := self._lowered[plain]) is None or not choices.packs_late:
             return candidate
-        graph = self._optional(prepare_in_body, candidate.graph, choices.optimizer_in_backward)
+        frozen = large_constants(candidate.graph) if choices.sets_up_late else ()
+        graph = self._optional(prepare_in_body, candidate.graph, choices.optimizer_in_backward, frozen)
         sizes = fixed_bytes(graph, self._target, choices.replicas, candidate.micro_batches)
         return replace(candidate, choices=choices, graph=graph, fixed_bytes=sizes)
 
@@ -281,9 +291,34 @@ class _Stages:
                 self._optional(save_in_16_bits, graph, candidate.roundable, target), candidate
             )
             lowered, memory = min((lowered, memory), halved, key=lambda each: each[1].replica_bytes)
+        return self._artifact(candidate, lowered, memory, Paging())
+
+    def page(self, candidate: Candidate, schedule: Sequence[int], goal: int) -> Artifact:
+        """Plans as `plan` does, and pages what should bring the peak down to `goal`."""
+        from onert_train.compiler.memory.paging import page
+
+        graph, target, fixed = candidate.graph, self._target, candidate.fixed_bytes
+        if schedule:
+            graph = self._optional(recompute, graph, schedule, candidate.choices.scheduled_stages)
+        if candidate.roundable:
+            graph = self._optional(save_in_16_bits, graph, candidate.roundable, target)
+        room = goal - sum(fixed.values()) + fixed[GRADIENTS] + fixed[PACKED] + sum(target.pageable.values())
+        in_place = self._optional(write_in_place, graph, candidate.contexts)
+        graph, paging = page(graph, in_place, target.pageable, candidate.micro_batches, room)
+        candidate = replace(
+            candidate,
+            contexts={**candidate.contexts, "builtin": target.backends["builtin"].context(Team(1, 1))},
+            fixed_bytes=without_paged(fixed_bytes(graph, target, 1, candidate.micro_batches), paging),
+        )
+        return self._artifact(candidate, *self._allot(graph, candidate), paging)
+
+    def _artifact(
+        self, candidate: Candidate, lowered: LoweredGraph, memory: MemoryPlan, paging: Paging
+    ) -> Artifact:
+        choices = candidate.choices
         return Artifact(
             kind=self._objective.kind if self._objective else "inference",
-            target=target,
+            target=self._target,
             choices=choices,
             lowered=lowered,
             memory=memory,
@@ -294,6 +329,7 @@ class _Stages:
             backends_by_layer=candidate.backends_by_layer,
             savings=describe_format(lowered.graph, self._format),
             with_setup=candidate.with_setup,
+            paging=paging,
         )
 
     def _allot(self, graph: Graph, candidate: Candidate) -> tuple[LoweredGraph, MemoryPlan]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
@@ -74,6 +74,8 @@ class Target:
     constants_in_rom: bool = False  # They take no memory, and what set-up would make of them lies there too.
     weight_bytes: int = 0  # What the trainable weights take, whether or not a step reads them.
     state_bytes: int = 0  # Likewise for the optimizer's state.
+    pages: bool = False  # What does not fit the budget may wait in a scratch file.
+    pageable: Mapping[str, int] = field(default_factory=dict)  # The sizes of the variables that may.
     skipped: frozenset[str] = frozenset()  # Passes to leave out, from the pipeline's `OPTIONAL_PASSES`.
     purpose: str = "run"  # Completes the error "the model cannot be ...".
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import mmap
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Any
 from weakref import WeakSet
 
@@ -13,6 +14,7 @@ import numpy as np
 from onert_train.ir import Array
 
 PIECE = 2**20
+ADVISED_BYTES = 2**17  # For one request, Linux reads no more than the disk's own read-ahead.
 _mappings = WeakSet[mmap.mmap]()
 
 
@@ -55,6 +57,14 @@ def in_pieces(chunks: Iterable[bytes | memoryview]) -> Iterator[bytes | memoryvi
     evict_pages(used)
 
 
+def pieces_of(array: Array) -> Iterator[Array]:
+    """Yields an array's elements in order, a piece at a time, and evicts the mapped ones after each."""
+    flat, step = array.reshape(-1), PIECE // array.itemsize
+    for start in range(0, flat.size, step):
+        yield flat[start : start + step]
+        evict_pages([array])
+
+
 def copy_into(target: Array, source: Array) -> None:
     """Copies values, and those of a mapped array a piece at a time, so that they are never resident twice."""
     is_dense = target.flags.c_contiguous and source.flags.c_contiguous and target.shape == source.shape
@@ -68,8 +78,37 @@ def copy_into(target: Array, source: Array) -> None:
     evict_pages([source])
 
 
+def copied(array: Array) -> Array:
+    copy_into(copy := np.empty(array.shape, array.dtype), array)
+    return copy
+
+
+class MappedArray:
+    """Reads a mapped array as a scratch file is read: none of it stays resident."""
+
+    def __init__(self, array: Array) -> None:
+        self._bytes = array.reshape(-1).view(np.uint8)
+
+    def read_into(self, data: memoryview, position: int) -> None:
+        copy_into(np.frombuffer(data, np.uint8), self._bytes[position : position + len(data)])
+
+    def read_ahead(self, position: int, nbytes: int) -> None:
+        first = self._bytes.ctypes.data + position
+        for start in range(first - first % mmap.PAGESIZE, first + nbytes, ADVISED_BYTES):
+            _advise(start, min(ADVISED_BYTES, first + nbytes - start), mmap.MADV_WILLNEED)
+
+
+def _advise(address: int, length: int, advice: int) -> None:
+    _libc().madvise(ctypes.c_void_p(address), ctypes.c_size_t(length), advice)
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
 def discard_content(array: Array) -> None:
     """Frees the whole pages within a contiguous array that NumPy allocated. It stays at its address."""
     start = -(-array.ctypes.data // mmap.PAGESIZE) * mmap.PAGESIZE
     if (length := (array.ctypes.data + array.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
+        _advise(start, length, mmap.MADV_DONTNEED)

@@ -2,29 +2,57 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from math import prod
+from pathlib import Path
 from typing import IO, Self
 
 import numpy as np
 
-from onert_train.files.pages import evict_pages, in_pieces, map_for_reading
+from onert_train.files.pages import ADVISED_BYTES, evict_pages, in_pieces, map_for_reading
 from onert_train.ir import Array
 from onert_train.ir.errors import FileError
 
 _SHARE_OF_FREE_DISK = 0.9  # The rest is left for checkpoints, which often share that disk.
 _PIECE = 2**22
+_ON_DISK = "/var/tmp"
+
+
+def scratch_folder() -> str:
+    """Returns the temporary folder. Many systems keep the default one in memory, and have another for large files."""
+    import tempfile
+
+    folder = tempfile.gettempdir()
+    is_default = folder == "/tmp" and not os.environ.get("TMPDIR")
+    return _ON_DISK if is_default and _is_memory(folder) and os.access(_ON_DISK, os.W_OK) else folder
+
+
+def _is_memory(folder: str) -> bool:
+    with suppress(OSError):
+        device = Path(folder).stat().st_dev
+        for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
+            if line.split()[2] == f"{os.major(device)}:{os.minor(device)}":
+                return line.partition(" - ")[2].startswith(("tmpfs ", "ramfs ", "devtmpfs ", "rootfs "))
+    return False
+
+
+def require_disk() -> None:
+    if _is_memory(folder := scratch_folder()):
+        raise FileError(
+            f"the step fits `memory_limit` only by paging to a scratch file, but the files in {folder} are "
+            "kept in memory too. Set TMPDIR to a folder on a disk, or raise the limit."
+        )
 
 
 def require_room(nbytes: int, what: str, written: int = 0) -> None:
     """Checks that the temporary folder can hold `nbytes`, of which `written` are there already."""
     import shutil
-    import tempfile
 
-    folder = tempfile.gettempdir()
+    folder = scratch_folder()
     disk = shutil.disk_usage(folder)
     room = int(_SHARE_OF_FREE_DISK * (disk.free + written))
     if nbytes > room and disk.total:  # Some virtual file systems report no size at all.
@@ -55,8 +83,15 @@ class ScratchFile:
                 if self._in_memory
                 else tempfile.TemporaryFile
             )
-            self._file: IO[bytes] = create()
+            self._file: IO[bytes] = create(dir=scratch_folder())
         self.close = weakref.finalize(self, _close, self._file)
+
+    def allocate(self, nbytes: int) -> None:
+        """Grows the file with zeros to at least this size, and takes its room on the disk now."""
+        if nbytes > self.nbytes:
+            with self._explained():
+                os.posix_fallocate(self._file.fileno(), 0, nbytes)
+            self.nbytes, self._checked = nbytes, max(nbytes, self._checked)
 
     def write(self, data: bytes | memoryview, position: int | None = None) -> None:
         """Writes bytes at `position`, or at the end."""
@@ -81,6 +116,19 @@ class ScratchFile:
         with self._explained():
             self._file.seek(position)
             return self._file.read(nbytes)
+
+    def read_into(self, data: memoryview, position: int) -> None:
+        with self._explained():
+            while data:
+                if not (count := os.preadv(self._file.fileno(), [data], position)):
+                    raise OSError("the file was cut short")
+                data, position = data[count:], position + count
+
+    def read_ahead(self, position: int, nbytes: int) -> None:
+        """Has the system start to fetch these bytes into its cache, and returns at once."""
+        descriptor, end = self.fileno(), position + nbytes
+        for start in range(position, end, ADVISED_BYTES):
+            os.posix_fadvise(descriptor, start, min(ADVISED_BYTES, end - start), os.POSIX_FADV_WILLNEED)
 
     def gather(self, indices: Iterable[int], record_bytes: int) -> bytes:
         """Reads and joins some records of a file that is a table of them."""
@@ -110,7 +158,7 @@ class ScratchFile:
             import tempfile
 
             raise FileError(
-                f"cannot keep {self._what} in {tempfile.tempdir or 'a temporary folder'}: "
+                f"cannot keep {self._what} in {scratch_folder() if tempfile.tempdir else 'a temporary folder'}: "
                 f"{error.strerror or error}. Set TMPDIR to a writable folder with room."
             ) from None
 

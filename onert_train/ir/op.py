@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, IntEnum
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias, cast
 
 from onert_train.ir.types import Array, TensorType
 
@@ -37,6 +37,8 @@ class Op:
 
     # The output is the first input's memory under another shape, so no kernel runs.
     is_view: ClassVar[bool] = False
+    # A view that shows only a part of its input starts at this byte. A subclass may make it a field.
+    part_at = cast("int | None", None)
     # The inputs were written side by side into the output's memory, so no kernel runs.
     is_join: ClassVar[bool] = False
     # The first so many outputs are written over the first so many inputs. A subclass may make it a field.

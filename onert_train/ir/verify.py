@@ -31,7 +31,7 @@ def verify(graph: Graph) -> None:
         if signature not in checked:
             _verify_types(graph, operation)
             checked.add(signature)
-        if operation.op.is_view:
+        if operation.op.is_view and operation.op.part_at is None:
             viewed[operation.outputs[0]] = viewed.get(operation.inputs[0], operation.inputs[0])
     for operand in graph.outputs:
         if operand not in defined:

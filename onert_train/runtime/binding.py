@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from math import inf
 from threading import Lock
 
+import numpy as np
+
 from onert_train.backends.contract import Kernel
 from onert_train.backends.memory import REPLICA, SHARED, Memory, Variables, Workspace
 from onert_train.compiler.artifact import Artifact
@@ -15,7 +17,8 @@ from onert_train.compiler.lowering.sequences import OpSequence
 from onert_train.compiler.observer import Compiled, Event, Observer
 from onert_train.compiler.pipeline import collector_paused
 from onert_train.compiler.target import Target
-from onert_train.files.pages import evict_all_pages
+from onert_train.files.pages import MappedArray, evict_all_pages
+from onert_train.files.scratch import require_disk
 from onert_train.ir import Array, Graph, Phase, Stage, Storage, TensorType
 from onert_train.ops.layout import Permute
 from onert_train.runtime.executors.base import Job, Program
@@ -31,6 +34,11 @@ def bind(artifact: Artifact, variables: Variables, workspace: Workspace) -> Prog
     _show_compiled(artifact)
     memory = Memory(graph, plan.places, plan.region_count, variables)
     memory.resident_weights = target.resident_weights
+    if (paging := artifact.paging).variables or paging.others:
+        require_disk()
+        memory.slots = {**(variables.slots if paging.variables else {}), **workspace.slots_for(paging.others)}
+    for name, index in paging.constants.items():
+        memory.slots[name] = MappedArray(np.asarray(graph.operands[index].data)), 0
     for index, region in plan.regions.items():
         operand = graph.operands[index]
         if operand.data is not None:
@@ -53,6 +61,7 @@ def bind(artifact: Artifact, variables: Variables, workspace: Workspace) -> Prog
         model_inputs=artifact.model_inputs,
         host_reads=tuple({names[x] for each in on_host for x in each.inputs if x in names}),
         host_writes=tuple({names[x] for y in on_host for x in y.inputs[: y.op.overwrites] if x in names}),
+        paged=tuple(paging.variables),
         observers=target.observers,
         stages_inputs=target.stages_inputs,
     )

@@ -45,7 +45,12 @@ class ExecutorFactory:
         sizes = {name: array.nbytes for name, array in self._variables.host.items()}
         state = sum(nbytes for name, nbytes in sizes.items() if name.startswith("\0"))
         self.target = with_builtin(
-            replace(target, weight_bytes=sum(sizes.values()) - state, state_bytes=state)
+            replace(
+                target,
+                weight_bytes=sum(sizes.values()) - state,
+                state_bytes=state,
+                pageable=self._variables.pageable,
+            )
         )
 
     def beside(self, **changes: Any) -> ExecutorFactory:

@@ -16,6 +16,7 @@ import numpy as np
 from onert_train.compiler.memory.allowance import Allowance
 from onert_train.compiler.passes.quantization import HUGE, measuring_ranges, weight_parameters, weight_ranges
 from onert_train.data.batching import Samples
+from onert_train.files.pages import evict_pages
 from onert_train.ir import Array, Graph
 from onert_train.ir.caching import cached_method
 from onert_train.ir.errors import DataError
@@ -111,9 +112,12 @@ class Calibration:
         state, spec = self._state, self._spec
         if spec.rounded_weights or self._float_weights:
             weights = state.constants()
-            state.set_weights(weight_parameters(spec.rounded_weights, weights))
+            for name, rounding in spec.rounded_weights.items():
+                state.set_weights(weight_parameters({name: rounding}, weights))
+                evict_pages([weights[name]])
             for key, name in self._float_weights.items():
                 state.set_weights(spec.ranges[key].covering(weights[name], may_clip=False).named(key))
+                evict_pages([weights[name]])
 
     def _move(self, record: Callable[[], Reaches], shrinking: float, is_tight: bool = False) -> None:
         """Moves each range to where it is wanted: at once if that is wider, or else by this share of the way."""

@@ -17,7 +17,6 @@ from onert_train.compiler.memory.budget import OPTIMIZER_IN_BACKWARD
 from onert_train.compiler.memory.limit import with_rounding, within_limit
 from onert_train.compiler.pipeline import collector_paused
 from onert_train.compiler.target import Target
-from onert_train.files.pages import discard_content
 from onert_train.files.snapshots import originals, require_unchanged
 from onert_train.ir.errors import NonFiniteError, OptionError
 from onert_train.ir.types import UNKNOWN
@@ -31,7 +30,6 @@ from onert_train.runtime.specializations import Specializations
 from onert_train.training.calibration import Calibration
 from onert_train.training.diagnosis import non_finite_cause
 from onert_train.training.loading.loaders import Batch, DataLoader
-from onert_train.training.signals import uninterrupted
 from onert_train.training.spec import TrainingSpec
 from onert_train.training.state import TrainState
 from onert_train.training.steps import CompiledSteps
@@ -121,7 +119,7 @@ class Engine:
             or (has_fixed_samples and not self.allowance.is_unlimited)
         ):
             _ = self.plan  # Where no data is needed to compile, faults show at once.
-        self.state.fill()
+        self.state.fill(paged=bool(is_too_large))
 
     def rebuilt(self, **changes: Any) -> Engine:
         """Returns an engine with a fresh state and other settings, which shares this one's lock."""
@@ -187,16 +185,12 @@ class Engine:
             yield self.factory
             return
         self.factory.make_room()
-        host = self.state.variables.host
-        saved, other = self.allowance.copies(host), ExecutorFactory(self.factory.target)
+        variables, other = self.state.variables, ExecutorFactory(self.factory.target)
+        variables.arrange(paged=variables.pageable)  # The next step fetches what it needs.
         try:
-            for array in host.values():
-                discard_content(array)
             yield other
         finally:
-            with uninterrupted():
-                other.make_room()
-                self.state.set_weights(saved)
+            other.make_room()
 
     def calibrate(self, data: Any) -> None:
         """Measures the quantized ranges on `data`, for weights that were set and not trained."""

@@ -38,11 +38,9 @@ def export_model(
         raise OptionError("metrics and monitor are for scoring the export, which needs `validation` too")
     with engine.lock, ExitStack() as stack:
         engine.state.require_finite("nothing was exported")
-        trained = _trained_constants(engine, calibration)
-        if engine.factory.target.memory_limit is not None:  # Parking empties the state's own arrays.
-            trained = engine.allowance.copies(trained)
-        factory = stack.enter_context(engine.parked())
-        constants = with_copies(engine.model.graph, trained)
+        ranges = _ranges(engine, calibration)
+        factory = stack.enter_context(engine.parked())  # It moves the weights, so they are read afterwards.
+        constants = with_copies(engine.model.graph, {**engine.state.constants(), **ranges})
         if validation is not None:
             with staged_file(target) as staged:
                 engine.model.write(staged, constants, metadata)
@@ -65,7 +63,7 @@ def export_adapter(engine: Engine, target: Path) -> None:
     with engine.lock:
         engine.state.require_finite("nothing was saved")
         engine.factory.make_room()
-        save_adapter(engine.model, _trained_constants(engine), target)
+        save_adapter(engine.model, {**engine.state.constants(), **_ranges(engine)}, target)
 
 
 def compare_file(
@@ -86,10 +84,10 @@ def compare_file(
     return compare(original, exported, batches, metrics, monitor)
 
 
-def _trained_constants(engine: Engine, calibration: Any = None) -> dict[str, Array]:
+def _ranges(engine: Engine, calibration: Any = None) -> dict[str, Array]:
     spec = None if calibration is None else engine.steps.for_inputs(calibration).spec
     samples = None if spec is None else Samples((spec.inputs, calibration))
-    return {**engine.state.constants(), **engine.calibration.ranges(spec, samples)}
+    return engine.calibration.ranges(spec, samples)
 
 
 def _circle_plus_metadata(engine: Engine) -> Mapping[str, bytes]:

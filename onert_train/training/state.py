@@ -18,7 +18,7 @@ from onert_train.compiler.training.updates import (
     pending_variable,
     state_variable,
 )
-from onert_train.files.pages import copy_into, evict_pages
+from onert_train.files.pages import evict_pages, pieces_of
 from onert_train.formats.state.checkpoint import Best, Checkpoint, Progress, Provenance
 from onert_train.ir import FLOAT32, Array, TensorType
 from onert_train.ir.errors import FileError, NonFiniteError, OptionError
@@ -49,22 +49,25 @@ class TrainState:
         self.provenance = Provenance()
         self.best: Best | None = None
         self.best_weights: Mapping[str, Array] = {}
-        self._starts: list[tuple[Array, Array]] = []
         self.steps = 0  # Batches.
         self.epochs = 0
         self.updates = 0
         self.pending = 0  # The batches whose gradients wait for the next update.
-        self.weights = {name: self._reserve(data) for name, data in weights.items()}
-        self._statistics = {name: self._reserve(data) for name, data in statistics.items()}
-        self.scales = {name: self._reserve(data) for name, data in scales.items()}  # And zero points.
+        self.weights = {name: _like(data) for name, data in weights.items()}
+        self._statistics = {name: _like(data) for name, data in statistics.items()}
+        self.scales = {name: _like(data) for name, data in scales.items()}  # And zero points.
         self._optimizer, self._accumulate = optimizer, optimizer.accumulate
         starts = {key: np.asarray(start) for key, start in optimizer.init_all(weights).items()}
-        self._state = {key: self._reserve(start) for key, start in starts.items()}
+        self._state = {key: _like(start) for key, start in starts.items()}
         # Such as the best loss so far, which starts infinite.
         self._unbounded = {f"optimizer/{key}" for key, array in starts.items() if np.isinf(array).any()}
         accumulates = self._accumulate > 1
-        self._sums = {
-            name: aligned_zeros(data.shape, data.dtype) for name, data in weights.items() if accumulates
+        self._sums = {name: _like(data) for name, data in weights.items() if accumulates}
+        self._starts = {
+            **weights,
+            **statistics,
+            **scales,
+            **{state_variable(key): x for key, x in starts.items()},
         }
         self.variables = Variables(
             {
@@ -74,7 +77,8 @@ class TrainState:
                 **{state_variable(key): array for key, array in self._state.items()},
                 **{pending_variable(name): array for name, array in self._sums.items()},
                 **{name: aligned_zeros((), FLOAT32) for name in (RATE, STEP, PENDING)},
-            }
+            },
+            pageable=[*weights, *map(state_variable, self._state), *map(pending_variable, self._sums)],
         )
         types = {key: TensorType.of(array) for key, array in self._state.items()}
         weight_types = {name: TensorType.of(data) for name, data in weights.items()}
@@ -83,17 +87,12 @@ class TrainState:
         )
         self._only_accumulate = replace(self.full_update, applies=False)
 
-    def _reserve(self, start: Array) -> Array:
-        """Allocates an array for `fill` to write. No page is resident until then."""
-        array = aligned_zeros(start.shape, start.dtype)
-        self._starts.append((array, start))
-        return array
-
-    def fill(self) -> None:
+    def fill(self, paged: bool = False) -> None:
         """Gives the arrays their starting values, once it is known that a plan fits."""
-        for array, start in self._starts:
-            copy_into(array, start)
-        self._starts = []
+        if paged:
+            self.variables.start_paged()
+        self.set_weights(self._starts)
+        self._starts = {}
 
     @property
     def _update_is_due(self) -> bool:
@@ -117,13 +116,11 @@ class TrainState:
             self.pending += 1
 
     def current_weights(self) -> Mapping[str, Array]:
-        self.variables.update_host(self.weights)
-        return self.weights
+        return {name: self.variables.current(name) for name in self.weights}
 
     def constants(self) -> Mapping[str, Array]:
         """Returns the weights and running statistics: all that training changes in the model's file."""
-        self.variables.update_host(self._statistics)
-        return {**self.current_weights(), **self._statistics}
+        return {name: self.variables.current(name) for name in (*self.weights, *self._statistics)}
 
     def skip_step(self) -> None:
         self.steps += 1
@@ -131,8 +128,7 @@ class TrainState:
     def set_weights(self, weights: Mapping[str, Array]) -> None:
         """Writes variables by name: weights, statistics, scales or optimizer state."""
         for name, array in weights.items():
-            copy_into(self.variables.host[name], np.asarray(array))
-        self.variables.host_changed(weights)
+            self.variables.assign(name, np.asarray(array))
 
     def keep_as_best(self, best: Best) -> None:
         self.best_weights, self.best = self._copies(self._restorable()), best
@@ -145,8 +141,7 @@ class TrainState:
         self.best, self.best_weights = None, {}
 
     def optimizer_state(self) -> Mapping[str, Array]:
-        self.variables.update_host(map(state_variable, self._state))
-        return self._state
+        return {key: self.variables.current(state_variable(key)) for key in self._state}
 
     def _restorable(self) -> dict[str, Array]:
         return {**self.constants(), **self.scales}
@@ -156,19 +151,20 @@ class TrainState:
         evict_pages(arrays.values())
         return copies
 
-    def _tensors(self, pending: int, best: Mapping[str, Array] = {}) -> dict[str, Array]:
-        """Returns the arrays by their names in a checkpoint. Accumulated gradients count only if some are pending."""
-        self.variables.update_host(self.variables.host)
-        groups = {
-            "weights": self._restorable(),
-            "optimizer": self._state,
-            "pending": self._sums if pending else {},
-            "best": best,
+    def _saved_variables(self, pending: int) -> dict[str, str]:
+        """Maps the names in a checkpoint to variables. Accumulated gradients count only if some are pending."""
+        return {
+            **{f"weights/{name}": name for name in (*self.weights, *self._statistics, *self.scales)},
+            **{f"optimizer/{key}": state_variable(key) for key in self._state},
+            **{f"pending/{name}": pending_variable(name) for name in self._sums if pending},
         }
-        return {f"{group}/{key}": array for group, arrays in groups.items() for key, array in arrays.items()}
+
+    def _tensors(self, pending: int, best: Mapping[str, Array] = {}) -> dict[str, Array]:
+        own = {key: self.variables.current(name) for key, name in self._saved_variables(pending).items()}
+        return {**own, **{f"best/{name}": array for name, array in best.items()}}
 
     def _is_sound(self, key: str, array: Array) -> bool:
-        ends = np.array([array.min(initial=0), array.max(initial=0)])  # A NaN reaches both.
+        ends = np.array([(x.min(), x.max()) for x in pieces_of(array)])  # A NaN reaches both.
         return bool((~np.isnan(ends) if key in self._unbounded else np.isfinite(ends)).all())
 
     def require_finite(self, failure: str) -> None:
@@ -205,9 +201,9 @@ class TrainState:
             self.provenance = replace(checkpoint.provenance, classes=())
             return
         self.best_weights = self._copies({name: saved[f"best/{name}"] for name in best})
-        for key, array in self._tensors(checkpoint.pending).items():
-            copy_into(array, saved[key])
-        self.variables.host_changed(self.variables.host)
+        self.set_weights(
+            {name: saved[key] for key, name in self._saved_variables(checkpoint.pending).items()}
+        )
         self.steps, self.epochs = checkpoint.steps, checkpoint.epochs
         self.updates, self.pending = checkpoint.updates, checkpoint.pending
         self.progress, self.best = checkpoint.progress, checkpoint.best
@@ -223,7 +219,7 @@ class TrainState:
             raise Misfit(problem)
         self.set_weights(weights)
         # State may hold a copy of the weights, which would drag them back.
-        state = self._optimizer.init_all(self.weights) if optimizer is None else optimizer
+        state = self._optimizer.init_all(self.current_weights()) if optimizer is None else optimizer
         self.set_weights({state_variable(key): np.asarray(array) for key, array in state.items()})
         self.updates, self.pending, self.progress = updates, 0, None
         self.forget_best()
@@ -259,9 +255,13 @@ class TrainState:
                 return f"its {key!r} is {theirs}, and the trainer's is {TensorType.of(array)}"
             if not self._is_sound(key, saved[key]):
                 return f"its {key!r} is infinite or NaN"
-            evict_pages([saved[key]])
         extra = [key for key in saved if key not in ours]
         return f"it holds {extra[0]!r}, which the trainer does not train" if extra else None
+
+
+def _like(start: Array) -> Array:
+    """Allocates an array for `fill` to write. No page is resident until then."""
+    return aligned_zeros(start.shape, start.dtype)
 
 
 def _conformed(name: str, value: Any, ours: Array) -> Array:

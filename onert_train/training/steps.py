@@ -110,6 +110,8 @@ class CompiledSteps:
             _ = rest.plan, frozen.executor_for(self._batch_size)
         except BudgetError:
             return None
+        if rest.plan.written_bytes and rest.plan.written_bytes > self.plan.written_bytes:
+            return None  # Saving the frozen layers' work is not worth more wear.
         return CachedSteps(frozen, rest, self._batch_size, reserved)
 
     def _compile_evaluation(self, predicts: bool, count: int) -> TrainableExecutor:

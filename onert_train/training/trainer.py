@@ -19,6 +19,7 @@ import numpy as np
 from onert_train.adapt.selectors import Trainable, with_frozen
 from onert_train.compiler.artifact import Plan
 from onert_train.compiler.target import RuntimeArguments, Target
+from onert_train.files.pages import copied
 from onert_train.ir import Array
 from onert_train.ir.arguments import parse_time_limit, whole_number
 from onert_train.ir.errors import FileError, OptionError
@@ -113,7 +114,7 @@ class Trainer:
         """Returns a copy of the trainable weights, by name and in the file's own layout."""
         with self.engine.lock:
             return MappingProxyType(
-                {name: x.copy() for name, x in self.engine.state.current_weights().items()}
+                {name: copied(x) for name, x in self.engine.state.current_weights().items()}
             )
 
     def set_weights(self, weights: Mapping[str, Any]) -> None:

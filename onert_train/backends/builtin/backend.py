@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from onert_train.backends.builtin import control
+from onert_train.backends.builtin.paging import PageIn, PageOut, transfer
 from onert_train.backends.builtin.services import Function, RunSite, Services
 from onert_train.backends.contract import Backend, BackendContext, Kernel, Team
 from onert_train.backends.memory import Memory
@@ -51,27 +52,32 @@ class BuiltinContext(BackendContext):
         self._services = services
 
     def generate(self, graph: Graph, sequence: Sequence[Operation], memory: Memory) -> Kernel:
-        functions = [self._function(graph, operation) for operation in sequence]
-        steps = list(zip(sequence, functions, _last_uses(graph, sequence), strict=True))
-
-        def compute(operation: Operation, function: Function, index: int) -> None:
-            results = function(*[memory.read(operand, index) for operand in operation.inputs])
-            for operand, result in zip(operation.outputs, results, strict=True):
-                memory.write(operand, result, index)
+        functions = [self._function(graph, operation, memory) for operation in sequence]
+        steps = list(zip(functions, _last_uses(graph, sequence), strict=True))
 
         def run(micro_batches: range) -> None:
-            for operation, function, finished in steps:
-                compute(operation, function, micro_batches.start)
+            for function, finished in steps:
+                function(micro_batches.start)
                 for operand in finished:
                     del memory.loose[operand]
 
         return run
 
-    def _function(self, graph: Graph, operation: Operation) -> Function:
+    def _function(self, graph: Graph, operation: Operation, memory: Memory) -> Callable[[int], None]:
+        """Makes what runs an operation for the micro-batch with a given number."""
+        if isinstance(operation.op, PageIn | PageOut):
+            return transfer(operation, memory)
         constants = [graph.operands[operand].data for operand in operation.inputs]
-        return FUNCTIONS[type(operation.op)](
+        function = FUNCTIONS[type(operation.op)](
             operation.op, RunSite(self._services, operation.origin, constants)
         )
+
+        def compute(index: int) -> None:
+            results = function(*[memory.read(operand, index) for operand in operation.inputs])
+            for operand, result in zip(operation.outputs, results, strict=True):
+                memory.write(operand, result, index)
+
+        return compute
 
 
 def _last_uses(graph: Graph, sequence: Sequence[Operation]) -> list[list[int]]:

@@ -34,6 +34,9 @@ class Choices(NamedTuple):
     replicas: int = 1  # The micro-batches that run at once.
     optimizer_in_backward: bool = False
     packs_late: bool = False  # Weights are packed just before each use.
+    sets_up_late: bool = (
+        False  # So is all else that is made of large frozen weights, which can then be paged.
+    )
 
     @property
     def scheduled_stages(self) -> tuple[Stage, ...]:

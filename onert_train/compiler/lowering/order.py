@@ -34,9 +34,18 @@ def linearize(graph: Graph) -> Graph:
     return graph.with_operations(sorted(operations, key=attrgetter("stage")))
 
 
-def prepare_in_body(graph: Graph, is_one_micro_batch: bool) -> Graph:
-    """Moves what the prologue makes of the weights, such as packed copies, to just before its first use."""
-    prologue = [each for each in graph.operations if each.stage is Stage.PROLOGUE or _doubles(graph, each)]
+def prepare_in_body(graph: Graph, is_one_micro_batch: bool, frozen: Iterable[int] = ()) -> Graph:
+    """Moves what the prologue makes of the weights, such as packed copies, to just before its first use.
+
+    What set-up makes of the constants in `frozen` moves too.
+    """
+    derived = graph.downstream(frozen).difference(graph.outputs)
+
+    def moves(each: Operation) -> bool:
+        is_derived = each.stage is Stage.SETUP and not derived.isdisjoint(each.outputs)
+        return each.stage is Stage.PROLOGUE or is_derived or _doubles(graph, each)
+
+    prologue = list(filter(moves, graph.operations))
     if any(len(operation.outputs) != 1 for operation in prologue):
         return graph
     waiting = {operation.outputs[0]: operation for operation in prologue}
@@ -55,7 +64,7 @@ def prepare_in_body(graph: Graph, is_one_micro_batch: bool) -> Graph:
         # What follows the body must not depend on which micro-batch ran last, so the prologue keeps what it reads.
         make((x for each in graph.operations if each.stage > Stage.BODY for x in each.inputs), Stage.PROLOGUE)
     for operation in graph.operations:
-        if operation.stage is not Stage.PROLOGUE and not _doubles(graph, operation):
+        if not moves(operation):
             make(operation.inputs, operation.stage)
             # Whatever is still to be made of a weight is made before its update.
             for weight in operation.inputs[: operation.op.overwrites]:

@@ -8,9 +8,9 @@ from math import inf
 from typing import NamedTuple, TypeAlias
 
 from onert_train.compiler.artifact import Artifact, Candidate
-from onert_train.compiler.costs import cost, stage_weights
+from onert_train.compiler.costs import READ_COST, WRITE_COST, cost, stage_weights
 from onert_train.compiler.lowering.micro_batches import Choices
-from onert_train.compiler.memory.footprint import ACTIVATIONS, BATCH, GRADIENTS, PACKED
+from onert_train.compiler.memory.footprint import ACTIVATIONS, BATCH, FROZEN, GRADIENTS, PACKED
 from onert_train.compiler.memory.limit import MIB, over_limit
 from onert_train.compiler.memory.recompute import Recomputation
 from onert_train.compiler.target import Target
@@ -21,6 +21,7 @@ from onert_train.ir.types import ceil_div
 # The pipeline's stages: from choices to a candidate, and from that and a recomputation schedule to an artifact.
 Lower: TypeAlias = Callable[[Choices], Candidate | None]
 PlanMemory: TypeAlias = Callable[[Candidate, Sequence[int]], Artifact]
+PageMemory: TypeAlias = Callable[[Candidate, Sequence[int], int], Artifact]
 
 OPTIMIZER_IN_BACKWARD = "each weight is updated as soon as its gradient is complete"
 # Writing in place can take the real plan this far below the peak of live bytes.
@@ -43,7 +44,9 @@ class _Summary(NamedTuple):
         return _Summary(x.target, x.choices, x.micro_batches, x.bytes_by_kind, x.peak_bytes)
 
 
-def fit_budget(first: Candidate, lower: Lower, plan: PlanMemory, target: Target) -> Artifact:
+def fit_budget(
+    first: Candidate, lower: Lower, plan: PlanMemory, page: PageMemory, target: Target
+) -> Artifact:
     """Returns the plan of `first` if that fits, and otherwise the cheapest one that does."""
     artifact = plan(first, ())
     if (budget := target.memory_budget) is None:
@@ -54,8 +57,10 @@ def fit_budget(first: Candidate, lower: Lower, plan: PlanMemory, target: Target)
     fastest, invocations = _Summary.of(artifact), first.invocations
     del artifact, first
     search = _Search(fastest, plan, budget)
-    # The optimizer moves into the backward pass only if nothing else fits.
-    for group in _choices_to_try(fastest, invocations, budget):
+    pages = target.pages and target.executor == "linear"
+    must_page = pages and target.weight_bytes + target.state_bytes > budget and bool(target.pageable)
+    # The optimizer moves into the backward pass only if nothing else fits, and then only paging is left.
+    for group in () if must_page else _choices_to_try(fastest, invocations, budget):
         for start in filter(None, map(lower, group)):
             search.try_schedules(start)
             packs = any(x.stage is Stage.PROLOGUE and x.op.has_kernel for x in start.graph.operations)
@@ -63,7 +68,20 @@ def fit_budget(first: Candidate, lower: Lower, plan: PlanMemory, target: Target)
                 search.try_schedules(late)
         if search.cheapest is not None:
             return search.cheapest
-    raise _over_budget(search.smallest, budget)
+    for start in filter(None, map(lower, _choices_to_page(fastest, invocations, budget) if pages else ())):
+        search.try_paging(start, page)
+    if search.cheapest is None:
+        raise _over_budget(search.smallest, budget)
+    return search.cheapest
+
+
+def _choices_to_page(fastest: _Summary, invocations: int, budget: int) -> list[Choices]:
+    """Lists the optimizer in backward, which writes no gradients, then ever smaller micro-batches."""
+    sizes, at_once = fastest.bytes_by_kind, fastest.choices.invocations * fastest.choices.replicas
+    fitting = budget * at_once // max(2 * (sizes[ACTIVATIONS] + sizes[BATCH]), 1)  # In half of the budget.
+    even = ceil_div(invocations, ceil_div(invocations, max(fitting, 1)))
+    choices = Choices(invocations, optimizer_in_backward=True), *map(Choices, dict.fromkeys((even, 1)))
+    return [each._replace(packs_late=True, sets_up_late=True) for each in choices]
 
 
 def _choices_to_try(fastest: _Summary, invocations: int, budget: int) -> list[list[Choices]]:
@@ -98,8 +116,7 @@ class _Search:
     def try_schedules(self, start: Candidate) -> None:
         """Finds the least recomputation with which a candidate fits."""
         graph, choices = start.graph, start.choices
-        weights = stage_weights(start.micro_batches, choices.replicas, self._fastest.target.threads)
-        base = sum(cost(graph, each) * weights[each.stage] for each in graph.operations)
+        base, weights = self._cost(start)
         if base >= self._least_cost:
             return
         search, fixed = (
@@ -121,15 +138,63 @@ class _Search:
         if is_extreme and (lowest is not None or not search.schedule):
             self._try(start, lowest or [], search.original_length, price if lowest else base)
 
+    def try_paging(self, start: Candidate, page: PageMemory) -> None:
+        """Weighs recomputation against writing, and then pages no more than it must."""
+        base, weights = self._cost(start)
+        search = Recomputation(start.graph, start.choices.scheduled_stages)
+        variables = sum(self._fastest.target.pageable.values())
+        fixed = sum(start.fixed_bytes.values()) - start.fixed_bytes[FROZEN]  # Those are only read.
+        least, best = self._least_cost, None
+        for peak in search.peaks():
+            if (price := base + search.added_cost * weights[Stage.BODY]) >= least:
+                break
+            excess = max(fixed + peak - self._budget, 0)
+            # Variables are written once a step, and all else for each micro-batch.
+            written = excess + max(excess - variables, 0) * (start.micro_batches - 1)
+            if price + WRITE_COST * written < least:
+                least, best = price + WRITE_COST * written, (search.schedule, price)
+        if best and len(best[0]) > search.original_length:
+            self._page(start, page, best[0], len(best[0]) - search.original_length, best[1])
+        if self.cheapest is None or (best and len(best[0]) == search.original_length):
+            self._page(start, page, (), 0, base)
+
+    def _page(
+        self, start: Candidate, page: PageMemory, schedule: Sequence[int], repeats: int, price: float
+    ) -> None:
+        # Gaps in the arena take the real plan above the goal.
+        lowered_by = 0
+        while (artifact := page(start, schedule, self._budget - lowered_by)).peak_bytes > self._budget:
+            if artifact.paging.is_least:
+                # An error must name a size that does not depend on the budget, as the schedule does.
+                if not repeats and (start.choices.invocations == 1 or start.choices.optimizer_in_backward):
+                    self._pass_over(artifact)
+                return
+            lowered_by += max(artifact.peak_bytes - self._budget, lowered_by // 2, self._budget // 100, 1)
+            del artifact
+        price += WRITE_COST * artifact.paging.written_bytes + READ_COST * artifact.paging.read_bytes
+        if price < self._least_cost:
+            self._keep(artifact, repeats, price)
+
+    def _cost(self, start: Candidate) -> tuple[float, Mapping[Stage, float]]:
+        """Returns a candidate's cost without recomputation, and the weight of each stage in that."""
+        weights = stage_weights(start.micro_batches, start.choices.replicas, self._fastest.target.threads)
+        return sum(cost(start.graph, each) * weights[each.stage] for each in start.graph.operations), weights
+
     def _try(self, start: Candidate, schedule: Sequence[int], original_length: int, price: float) -> bool:
         repeats = len(schedule) - original_length
         artifact = self._plan(start, schedule if repeats else ())
         if artifact.peak_bytes > self._budget:
-            self.smallest = min(self.smallest, _Summary.of(artifact), key=lambda each: each.peak_bytes)
+            self._pass_over(artifact)
             return False
+        self._keep(artifact, repeats, price)
+        return True
+
+    def _pass_over(self, artifact: Artifact) -> None:
+        self.smallest = min(self.smallest, _Summary.of(artifact), key=lambda each: each.peak_bytes)
+
+    def _keep(self, artifact: Artifact, repeats: int, price: float) -> None:
         savings = (*artifact.savings, *_savings(artifact, self._fastest, repeats))
         self.cheapest, self._least_cost = replace(artifact, savings=savings), price
-        return True
 
 
 def _savings(chosen: Artifact, fastest: _Summary, repeats: int) -> Iterator[str]:
@@ -148,6 +213,14 @@ def _savings(chosen: Artifact, fastest: _Summary, repeats: int) -> Iterator[str]
         yield "weights are packed just before each use"
     if repeats:
         yield f"{repeats} operation(s) are computed again for the backward pass"
+    paging = chosen.paging
+    if frozen := sum(chosen.lowered.graph.operands[x].type.nbytes for x in paging.constants.values()):
+        yield f"{shown_size(frozen)} of frozen weights are read from the model's file for each use"
+    if paged := sum(paging.variables.values()) + sum(paging.others.values()):
+        yield (
+            f"{shown_size(paged)} wait in a scratch file: each step writes up to "
+            f"{shown_size(paging.written_bytes)} to the disk, which wears flash"
+        )
 
 
 def _require_bounds(candidate: Candidate, target: Target) -> None:

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 
-from onert_train.backends.memory import STREAMED_BYTES
-from onert_train.compiler.artifact import MemoryPlan
+from onert_train.backends.memory import LEAST_PAGED_BYTES, STREAMED_BYTES
+from onert_train.compiler.artifact import MemoryPlan, Paging
 from onert_train.compiler.liveness import viewed_operands
 from onert_train.compiler.target import Target
 from onert_train.files.pages import mapping_of
 from onert_train.ir import Graph, Stage, Storage
 
 ACTIVATIONS, BATCH, GRADIENTS, PACKED = "activations and scratch", "batch", "gradients", "packed weights"
+WEIGHTS, FROZEN, STATE = "trainable weights", "frozen weights", "optimizer state"
 # Samples are gathered from the caller's array, and may then be converted or padded.
 _STAGING_COPIES = 2
 
@@ -44,10 +45,10 @@ def fixed_bytes(graph: Graph, target: Target, replicas: int, micro_batches: int)
         if each.op.has_kernel
     )
     return {
-        "trainable weights": target.weight_bytes,
-        "frozen weights": 0 if target.constants_in_rom else by_storage[Storage.CONSTANT],
+        WEIGHTS: target.weight_bytes,
+        FROZEN: 0 if target.constants_in_rom else by_storage[Storage.CONSTANT],
         PACKED: sum(operands[x].type.nbytes for x in packed if operands[x].is_planned),
-        "optimizer state": target.state_bytes,
+        STATE: target.state_bytes,
         GRADIENTS: by_storage[Storage.ACCUMULATOR] * replicas,
         ACTIVATIONS: 0,
         "outside the arena": max(filter(None, allocated), default=0),
@@ -67,6 +68,19 @@ def _evicted_bytes(graph: Graph, target: Target, replicas: int) -> int:
     arrays = (graph.operands[x].data for x in streamed - whole)
     mapped = sum(data.nbytes for data in arrays if data is not None and mapping_of(data) is not None)
     return max(mapped - max(target.resident_weights, STREAMED_BYTES) - (replicas - 1) * STREAMED_BYTES, 0)
+
+
+def large_constants(graph: Graph) -> list[int]:
+    return [
+        at for at, x in enumerate(graph.operands) if x.data is not None and x.data.nbytes >= LEAST_PAGED_BYTES
+    ]
+
+
+def without_paged(fixed: Mapping[str, int], paging: Paging) -> dict[str, int]:
+    """Takes the paged variables out of `fixed_bytes`."""
+    state = sum(nbytes for name, nbytes in paging.variables.items() if name.startswith("\0"))
+    weights = sum(paging.variables.values()) - state
+    return {**fixed, WEIGHTS: fixed[WEIGHTS] - weights, STATE: fixed[STATE] - state}
 
 
 def with_arena(fixed: Mapping[str, int], memory: MemoryPlan, replicas: int) -> dict[str, int]:

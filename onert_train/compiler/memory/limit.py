@@ -102,6 +102,8 @@ def values_to_fit(limit: object, most: int) -> int:
 def _reserving(target: Target, limit: MemoryLimit, nbytes: int) -> Target:
     limit = limit._replace(reserved=limit.reserved + nbytes)
     budget = max(min(limit.left, target.memory_budget or limit.left), 1)
+    # A budget that the user gave promises a step in memory.
+    target = replace(target, pages=target.pages or budget >= limit.left)
     if limit.peak > limit.nbytes:
         budget = 1  # The refusal then names a limit that also suits the step.
     # Each pass reads all the stored weights in turn, so keeping a part of them would gain little.

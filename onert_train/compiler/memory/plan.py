@@ -48,7 +48,7 @@ def _homes(graph: Graph) -> dict[int, tuple[int, int]]:
         if operation.scratch is not None:
             used[operation.scratch] = None
         for position in range(1 if op.is_view else op.overwrites):
-            inside[operation.outputs[position]] = operation.inputs[position], 0
+            inside[operation.outputs[position]] = operation.inputs[position], op.part_at or 0
         if operation.reuses is not None:
             inside[operation.outputs[0]] = operation.reuses, 0
         for part in operation.inputs if op.is_join else ():

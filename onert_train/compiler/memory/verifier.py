@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
+from onert_train.backends.builtin.paging import Extent, PageIn, PageOut
 from onert_train.backends.memory import ALIGNMENT, REPLICA, SHARED, Place
+from onert_train.compiler.artifact import Paging
 from onert_train.compiler.lowering.sequences import OpSequence
 from onert_train.ir import Graph, Operation, Stage, Storage
+from onert_train.ops.step import SumReplicas
 
 
 class PlanError(AssertionError):
@@ -77,8 +80,10 @@ class _Arena:
     def run(self, operation: Operation) -> None:
         borrowed = 1 if operation.op.is_view else operation.op.overwrites
         for source, output in zip(operation.inputs[:borrowed], operation.outputs, strict=False):
-            if output in self._places and self._places[source] != self._places[output]:
-                raise PlanError(f"{operation} must leave its result where its input is")
+            if output in self._places:
+                region, offset = self._places[source]
+                if self._places[output] != (region, offset + (operation.op.part_at or 0)):
+                    raise PlanError(f"{operation} must leave its result where its input is")
             self._value[output] = self._value.get(source, source)
         if operation.op.is_join:
             self._join(operation)
@@ -104,6 +109,63 @@ class _Arena:
                 raise PlanError(f"operand {part} does not lie where {operation} expects it")
             offset += self._sizes[part]
         self._parts[operation.outputs[0]] = operation.inputs
+
+
+def verify_paging(graph: Graph, paging: Paging) -> None:
+    """Acts out the transfers of a step: no read may find old bytes, and no new value may be lost."""
+    variables, others, operations = paging.variables, paging.others, graph.operations
+    sizes = {
+        **variables,
+        **others,
+        **{name: graph.operands[x].type.nbytes for name, x in paging.constants.items()},
+    }
+    if not sizes:
+        return
+    # The stretches of the files that do not hold their tensor's present value.
+    stale = {name: [(0, nbytes)] if name in others else [] for name, nbytes in sizes.items()}
+    for each in operations:
+        # The first micro-batch ignores what a sum holds, so a sum may be read before it is written.
+        if isinstance(each.op, PageIn) and _is_summed_into(graph, each.outputs[0]):
+            stale[each.op.extent.name] = []
+    sources: dict[int, Extent] = {}
+    body = [each for each in operations if each.stage is Stage.BODY]
+    before = [each for each in operations if each.stage < Stage.BODY]
+    for each in (*before, *body, *body, *operations[len(before) + len(body) :]):
+        op = each.op
+        if any(
+            graph.operands[x].storage is Storage.VARIABLE and graph.operands[x].name in sizes
+            for x in each.inputs
+        ):
+            raise PlanError(f"{each} reads a variable that is not in memory")
+        if isinstance(op, PageIn | PageOut):
+            name, start, nbytes = op.extent
+            if start + nbytes > sizes.get(name, 0):
+                raise PlanError(f"{each} reaches beyond its tensor in the file")
+            rest = _without(stale[name], start, start + nbytes)
+            if isinstance(op, PageIn):
+                if rest != stale[name]:
+                    raise PlanError(f"{each} reads what has not been written")
+                sources[each.outputs[0]] = op.extent
+            elif sources.get(each.inputs[0], op.extent) != op.extent or name in paging.constants:
+                raise PlanError(f"{each} writes to the place of another tensor")
+            stale[name] = rest
+        for source, result in zip(each.inputs[: op.is_view or op.overwrites], each.outputs, strict=False):
+            if (extent := sources.get(source)) is not None:
+                sources[result] = extent
+                if not (op.is_view or isinstance(op, SumReplicas)):
+                    stale[extent.name].append((extent.start, extent.start + extent.nbytes))
+    if lost := [name for name in variables if stale[name]]:
+        raise PlanError(f"the new value of {lost[0]!r} is never written")
+
+
+def _is_summed_into(graph: Graph, operand: int) -> bool:
+    users = (graph.operations[at] for at in graph.users[operand])
+    return any(each.stage is Stage.BODY and operand in each.inputs[: each.op.overwrites] for each in users)
+
+
+def _without(stretches: Collection[tuple[int, int]], start: int, end: int) -> list[tuple[int, int]]:
+    parts = (part for a, b in stretches for part in ((a, min(b, start)), (max(a, end), b)))
+    return [(a, b) for a, b in parts if a < b]
 
 
 def verify_no_races(graph: Graph, places: Mapping[int, Place], jobs: Sequence[OpSequence]) -> None:

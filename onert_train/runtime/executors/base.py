@@ -45,6 +45,7 @@ class Program:
     model_inputs: int  # How many of the graph's inputs are the model's.
     host_reads: tuple[str, ...]  # The variables that kernels read in host memory,
     host_writes: tuple[str, ...]  # and those that they overwrite there.
+    paged: tuple[str, ...]  # The variables that must be in their file.
     observers: tuple[Observer, ...]
     stages_inputs: bool  # A batch is read a micro-batch for each replica at a time, and never held whole.
 
@@ -126,6 +127,7 @@ class Executor(ABC):
             memory, program.shared_bytes, program.replica_bytes, program.replicas
         )
         self._is_set_up &= is_intact or not program.shared_bytes
+        memory.variables.arrange(program.paged, program.host_reads)
         memory.variables.update_host(program.host_reads)
         self._bind(arrays_of(0), micro_batches, announce=True)
         try:
