@@ -46,7 +46,7 @@ from onert_train.compiler.memory.footprint import (
     fixed_bytes,
     large_constants,
     with_arena,
-    without_paged,
+    with_paging,
 )
 from onert_train.compiler.memory.half_precision import describe_format, roundable, save_in_16_bits
 from onert_train.compiler.memory.plan import plan_memory
@@ -297,7 +297,8 @@ class _Stages:
         """Plans as `plan` does, and pages what should bring the peak down to `goal`."""
         from onert_train.compiler.memory.paging import page
 
-        graph, target, fixed = candidate.graph, self._target, candidate.fixed_bytes
+        graph, target = candidate.graph, self._target
+        fixed = with_paging(candidate.fixed_bytes, target, Paging())
         if schedule:
             graph = self._optional(recompute, graph, schedule, candidate.choices.scheduled_stages)
         if candidate.roundable:
@@ -308,7 +309,7 @@ class _Stages:
         candidate = replace(
             candidate,
             contexts={**candidate.contexts, "builtin": target.backends["builtin"].context(Team(1, 1))},
-            fixed_bytes=without_paged(fixed_bytes(graph, target, 1, candidate.micro_batches), paging),
+            fixed_bytes=with_paging(fixed_bytes(graph, target, 1, candidate.micro_batches), target, paging),
         )
         return self._artifact(candidate, *self._allot(graph, candidate), paging)
 

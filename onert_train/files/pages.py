@@ -14,6 +14,8 @@ import numpy as np
 from onert_train.ir import Array
 
 PIECE = 2**20
+# Linux may answer one fault by mapping this much of a file, at a multiple of this offset.
+FOLIO_BYTES = 2**21
 ADVISED_BYTES = 2**17  # For one request, Linux reads no more than the disk's own read-ahead.
 _mappings = WeakSet[mmap.mmap]()
 

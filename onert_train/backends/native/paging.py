@@ -11,12 +11,9 @@ import numpy as np
 
 from onert_train.backends.memory import STREAMED_BYTES
 from onert_train.backends.native.commands import Command, Tensor, integers
-from onert_train.files.pages import mapping_of
+from onert_train.files.pages import FOLIO_BYTES, mapping_of
 from onert_train.ir import Graph
 from onert_train.ir.types import ceil_div
-
-# Linux may answer one fault by mapping this much of a file, at a multiple of this offset.
-FOLIO_BYTES = 2**21
 
 
 class _File(NamedTuple):

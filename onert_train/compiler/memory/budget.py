@@ -141,7 +141,7 @@ class _Search:
     def try_paging(self, start: Candidate, page: PageMemory) -> None:
         """Weighs recomputation against writing, and then pages no more than it must."""
         base, weights = self._cost(start)
-        search = Recomputation(start.graph, start.choices.scheduled_stages)
+        search = Recomputation(start.graph, start.choices.scheduled_stages, start.contexts)
         variables = sum(self._fastest.target.pageable.values())
         fixed = sum(start.fixed_bytes.values()) - start.fixed_bytes[FROZEN]  # Those are only read.
         least, best = self._least_cost, None

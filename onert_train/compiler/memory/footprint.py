@@ -9,11 +9,12 @@ from onert_train.backends.memory import LEAST_PAGED_BYTES, STREAMED_BYTES
 from onert_train.compiler.artifact import MemoryPlan, Paging
 from onert_train.compiler.liveness import viewed_operands
 from onert_train.compiler.target import Target
-from onert_train.files.pages import mapping_of
+from onert_train.files.pages import FOLIO_BYTES, mapping_of
 from onert_train.ir import Graph, Stage, Storage
 
 ACTIVATIONS, BATCH, GRADIENTS, PACKED = "activations and scratch", "batch", "gradients", "packed weights"
 WEIGHTS, FROZEN, STATE = "trainable weights", "frozen weights", "optimizer state"
+OUTSIDE = "outside the arena"
 # Samples are gathered from the caller's array, and may then be converted or padded.
 _STAGING_COPIES = 2
 
@@ -51,7 +52,7 @@ def fixed_bytes(graph: Graph, target: Target, replicas: int, micro_batches: int)
         STATE: target.state_bytes,
         GRADIENTS: by_storage[Storage.ACCUMULATOR] * replicas,
         ACTIVATIONS: 0,
-        "outside the arena": max(filter(None, allocated), default=0),
+        OUTSIDE: max(filter(None, allocated), default=0),
         BATCH: by_storage[Storage.INPUT] * staged if target.pads else 0,
     }
 
@@ -76,11 +77,12 @@ def large_constants(graph: Graph) -> list[int]:
     ]
 
 
-def without_paged(fixed: Mapping[str, int], paging: Paging) -> dict[str, int]:
-    """Takes the paged variables out of `fixed_bytes`."""
+def with_paging(fixed: Mapping[str, int], target: Target, paging: Paging) -> dict[str, int]:
+    """Takes the paged variables out of `fixed_bytes`, and adds the mapped pages through which weights are read."""
     state = sum(nbytes for name, nbytes in paging.variables.items() if name.startswith("\0"))
     weights = sum(paging.variables.values()) - state
-    return {**fixed, WEIGHTS: fixed[WEIGHTS] - weights, STATE: fixed[STATE] - state}
+    outside = fixed[OUTSIDE] + (2 * FOLIO_BYTES if target.memory_limit else 0)
+    return {**fixed, WEIGHTS: fixed[WEIGHTS] - weights, STATE: fixed[STATE] - state, OUTSIDE: outside}
 
 
 def with_arena(fixed: Mapping[str, int], memory: MemoryPlan, replicas: int) -> dict[str, int]:
