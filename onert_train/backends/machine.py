@@ -9,6 +9,13 @@ from functools import cache
 from math import inf
 from pathlib import Path
 
+# By cgroup version: the limits, the use, and how the counts that include the groups below begin.
+_MEMORY_FILES = {
+    1: (("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_"),
+    2: (("memory.max", "memory.high"), "memory.current", ""),
+}
+_RECLAIMABLE = ("active_file", "inactive_file", "slab_reclaimable")
+
 
 def control_groups(controller: str, root: Path) -> Iterator[tuple[Path, int]]:
     """Returns the folder of the process's control group and of each one above it, with its cgroup version."""
@@ -26,10 +33,7 @@ def control_groups(controller: str, root: Path) -> Iterator[tuple[Path, int]]:
 
 def memory_bytes(root: Path = Path("/")) -> float:
     """Returns the most that the process could ever hold, swap included. Infinite if the system does not say."""
-    sizes: dict[str, int] = {}
-    with suppress(OSError):
-        lines = re.findall(r"(\w+): +(\d+) kB", (root / "proc/meminfo").read_text())
-        sizes = {name: 1024 * int(count) for name, count in lines}
+    sizes = _sizes(root / "proc/meminfo")
     limits = [sizes.get("MemTotal", inf)]
     for folder, version in control_groups("memory", root):
         with suppress(OSError, ValueError):  # A missing file and "max" mean that there is no limit.
@@ -37,6 +41,32 @@ def memory_bytes(root: Path = Path("/")) -> float:
                 int((folder / ("memory.max" if version == 2 else "memory.limit_in_bytes")).read_text())
             )
     return min(limits) + sizes.get("SwapTotal", 0)
+
+
+def free_bytes(root: Path = Path("/")) -> float:
+    """Returns what the process can hold without swapping: its own, and what nobody needs. Infinite if unknown."""
+    own = _sizes(root / "proc/self/status")
+    if not {"RssAnon", "VmHWM"} <= own.keys():
+        return inf
+    free = [_sizes(root / "proc/meminfo").get("MemAvailable", inf)]
+    for folder, version in control_groups("memory", root):
+        limits, usage, prefix = _MEMORY_FILES[version]
+        for limit in limits:
+            with suppress(OSError, ValueError):  # A missing file and "max" mean that there is no limit.
+                most, used = (int((folder / name).read_text()) for name in (limit, usage))
+                counts = _sizes(folder / "memory.stat")
+                cached = sum(counts.get(prefix + name, 0) for name in _RECLAIMABLE)
+                # Groups count in batches, so the use that they state may be below the process's own.
+                free.append(most - max(used - cached, own["RssAnon"]))
+    return max(min(free), 0) + own["RssAnon"]
+
+
+def _sizes(path: Path) -> dict[str, int]:
+    """Reads lines of a name and a size. Empty if there is no such file."""
+    with suppress(OSError):
+        lines = re.findall(r"^(\w+):?\s+(\d+)( kB)?$", path.read_text(errors="replace"), re.MULTILINE)
+        return {name: int(count) * (1024 if unit else 1) for name, count, unit in lines}
+    return {}
 
 
 @cache

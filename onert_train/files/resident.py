@@ -14,7 +14,7 @@ from math import inf
 from pathlib import Path
 
 from onert_train.files.pages import evict_all_pages
-from onert_train.ir.errors import BudgetError, OptionError
+from onert_train.ir.errors import LimitError, OptionError
 from onert_train.ir.types import ceil_div
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # From glibc's malloc.h.
@@ -30,6 +30,7 @@ _MIB = 2**20
 _SPREAD = _MIB  # What the process holds differs by this much between two runs.
 _limit = ContextVar[float]("memory limit", default=inf)
 _postponed = ContextVar[tuple[int, str]]("what did not fit", default=(0, ""))
+_peaks_with_children: list[int] = []
 
 
 def resident_bytes() -> int:
@@ -37,7 +38,13 @@ def resident_bytes() -> int:
 
 
 def peak_resident_bytes() -> int:
-    return _status("VmHWM")
+    return max([_status("VmHWM"), *_peaks_with_children])
+
+
+def note_child(peak: int) -> None:
+    """Counts the peak of a child that this process has waited for. They share their libraries."""
+    with suppress(OptionError):
+        _peaks_with_children.append(peak + _status("RssAnon"))
 
 
 def _status(key: str) -> int:
@@ -109,14 +116,12 @@ def _map_apart(nbytes: int) -> None:
 @contextmanager
 def limiting(nbytes: int | None) -> Iterator[None]:
     """Tells the readers of data within the block, which know no plan, of the process's limit."""
-    if nbytes is not None:
-        keep_heap_small()
     token, refusal = _limit.set(inf if nbytes is None else nbytes), _postponed.set((0, ""))
     try:
         yield
         _refuse_postponed(0)
     except Exception as error:  # Any other fault may be due to the data that was left out.
-        _refuse_postponed(error.smallest_bytes - _SPREAD if isinstance(error, BudgetError) else 0)
+        _refuse_postponed(error.smallest_bytes - _SPREAD if isinstance(error, LimitError) else 0)
         raise
     finally:
         _limit.reset(token)
@@ -146,10 +151,11 @@ def present_limit() -> float:
     return _limit.get()
 
 
-def limit_refused(limit: int, needed: int, cause: str) -> BudgetError:
+def limit_refused(limit: int, needed: int, cause: str) -> LimitError:
     least = ceil_div(needed + _SPREAD, _MIB)
-    return BudgetError(
+    return LimitError(
         f"a memory limit of {limit / _MIB:.4g}MiB cannot be kept. The least that would do is "
         f"`memory_limit={least}MiB`: {cause}",
         least * _MIB,
+        cause,
     )

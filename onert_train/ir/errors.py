@@ -50,3 +50,15 @@ class BudgetError(Error):
     def __init__(self, message: str, smallest_bytes: int = 0) -> None:
         super().__init__(message)
         self.smallest_bytes = smallest_bytes
+
+
+class LimitError(BudgetError):
+    """The limit on the whole process cannot be kept, for this `cause`."""
+
+    def __init__(self, message: str, smallest_bytes: int = 0, cause: str = "") -> None:
+        super().__init__(message, smallest_bytes)
+        self.cause = cause
+
+
+class UnboundedError(OptionError):
+    """No budget or limit can be kept, since a part of the step does not say what it allocates."""

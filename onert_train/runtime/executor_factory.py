@@ -12,6 +12,7 @@ from onert_train.backends.builtin.services import Services
 from onert_train.backends.memory import Variables, Workspace
 from onert_train.compiler.artifact import Artifact, Plan
 from onert_train.compiler.memory.limit import shapes_to_keep
+from onert_train.compiler.memory.room import require_room
 from onert_train.compiler.pipeline import Batch, compile
 from onert_train.compiler.target import Target
 from onert_train.compiler.training.objective import Objective
@@ -74,6 +75,7 @@ class ExecutorFactory:
     def _compile(self, graph: Graph, objective: Objective | None, batch: Batch) -> Artifact:
         self.make_room()
         artifact = compile(graph, objective, self.target, batch)
+        require_room(self.target, graph, artifact.peak_bytes)
         self._largest_step = max(self._largest_step, artifact.peak_bytes)
         return artifact
 

@@ -48,8 +48,7 @@ def evaluate(
     """Scores a model on labelled data. The keywords are the flags of `onert-train evaluate`."""
     given = Options.parse({"model": model, "data": data, **options}, EVALUATE)
     job = Job(given, listener_for(listener, progress), "evaluate")
-    with limit.limited(job):
-        return _evaluate(job, progress)
+    return limit.keep(job, lambda job: _evaluate(job, progress))
 
 
 def _evaluate(job: Job, progress: bool) -> Evaluation:
@@ -77,8 +76,7 @@ def predict(
     """Runs a model on data that needs no labels. The keywords are the flags of `onert-train predict`."""
     given = Options.parse({"model": model, "data": data, **options}, PREDICT)
     job = Job(given, listener_for(listener, progress), "predict")
-    with limit.limited(job):
-        return _predict(job, progress)
+    return limit.keep(job, lambda job: _predict(job, progress))
 
 
 def _predict(job: Job, progress: bool) -> Predictions:

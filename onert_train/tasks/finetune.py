@@ -50,6 +50,7 @@ def run_job(job: Job, progress: bool, begin: Callable[..., Training] = Training)
         trainer, planned = training.trainer, tuple(job.facts)
         saving.check_adapter(job, trainer)
         judge = training.start()
+        limit.commit(job)
         with saving.rescuing(job, trainer):
             told = len(job.facts)
             history = training.fit(progress)
@@ -93,7 +94,7 @@ def prepare(job: Job, model: Model) -> tuple[Task, Model, Dataset, Dataset | Non
         model = replace(model, changes=model.changes._replace(head_calls=()))
     model, train, held_out = _read(job, task, task.attach(job, model))
     model = setup.with_adapters(job, model)
-    limit.settle(job)
+    limit.settle(job, model)
     return task, model, train, held_out
 
 

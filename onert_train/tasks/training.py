@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from math import inf
 from typing import Any, get_args
 
@@ -12,14 +11,15 @@ import numpy as np
 from onert_train.adapt.selectors import list_weights
 from onert_train.compiler.observer import Observer
 from onert_train.data import Dataset
-from onert_train.ir.errors import Error, OptionError
+from onert_train.files.resident import give_back, present_limit
+from onert_train.ir import Array
+from onert_train.ir.errors import OptionError
 from onert_train.ir.types import ceil_div
 from onert_train.metrics.base import Metric, MetricList
 from onert_train.metrics.streaming import TOTALS, Kind, applies, higher_is_better
 from onert_train.model.model import Model
-from onert_train.tasks.job import facts, optimizer, setup
+from onert_train.tasks.job import facts, limit, optimizer, setup
 from onert_train.tasks.job.job import Job
-from onert_train.tasks.job.options import Options
 from onert_train.tasks.job.reporting import Curve
 from onert_train.tasks.job.saving import Judge
 from onert_train.tasks.recipe.rates import Plateaus, choose_rate, keeps_within_noise
@@ -55,7 +55,7 @@ class Training:
         self._metrics = _with_monitored([*options.metrics, *task.metrics(job, model)], self._monitor)
         Scorer(self._losses, self._metrics)  # A wrong name must cost no trials.
         self._runtime = setup.runtime_keywords(job, model, self._losses)
-        self._initial = task.initial_weights(job, model, train, self._losses[0])
+        self._initial = self._initial_weights(task)
         self._callbacks: list[Callback] = []
         self._keep: Any = None
         self.rate = optimizer.peak_rate(options)  # Until the recipe chooses.
@@ -63,6 +63,7 @@ class Training:
 
         optimizer.check(options, train.size, self._epochs)
         self.trainer = (self._manual_trainer if self._is_manual else self._recipe_trainer)(observers)
+        self.trainer.engine.choices = {**self.trainer.engine.choices, **limit.to_remember(job)}
         for group, factor in (options.lr_factor or {}).items():
             job.fact("", f"times {factor:g} for {group}")
         self._state_epochs()
@@ -136,6 +137,13 @@ class Training:
     def _course(self) -> str:
         return "falling to zero" if self._recipe.updates else "lower when progress stalls"
 
+    def _initial_weights(self, task: Task) -> Mapping[str, Array]:
+        if present_limit() < inf:
+            # The step needs most, so its refusal comes before any long work, with a figure for the whole job.
+            _ = self._trainer(optimizer.make(self._job.options, 1e-3)).plan
+            give_back()
+        return task.initial_weights(self._job, self._model, self._train, self._losses[0])
+
     def _choose_duration(self) -> None:
         options, is_validated = self._job.options, self._held_out is not None
         self._watched = options.monitor or ("val_loss" if is_validated or options.patience else "loss")
@@ -158,7 +166,7 @@ class Training:
     def _recipe_trainer(self, observers: Sequence[Observer]) -> Trainer:
         options, rates = self._job.options, self._recipe.rates
         samples = options.batch_size * options.accumulate
-        self.rate = rate = _saved_rate(options, rates) or choose_rate(
+        self.rate = rate = _saved_rate(self._job, rates) or choose_rate(
             lambda schedule: self._initialized(self._trainer(optimizer.make(options, schedule))),
             rates,
             self._train,
@@ -192,18 +200,10 @@ class Training:
         return trainer
 
 
-def _saved_rate(options: Options, rates: Sequence[float]) -> float | None:
+def _saved_rate(job: Job, rates: Sequence[float]) -> float | None:
     """Returns what the trials chose in the run that is resumed. A time limit may have cut them short."""
-    path = options.checkpoint if options.resume is True else options.resume
-    if path and len(rates) > 1:
-        from onert_train.formats.state.checkpoint import read_checkpoint
-
-        with suppress(Error):  # Resuming says what is wrong with it.
-            progress = read_checkpoint(path).progress
-            return next(
-                (x for x in rates if progress and progress.settings.get(_CHOSEN_RATE) == repr(x)), None
-            )
-    return None
+    saved = job.resumed_choices.get(_CHOSEN_RATE)
+    return next((rate for rate in rates if repr(rate) == saved), None)
 
 
 def _with_monitored(metrics: MetricList, monitor: str) -> MetricList:

@@ -15,6 +15,7 @@ from onert_train.compiler.artifact import Plan
 from onert_train.compiler.memory.allowance import Allowance
 from onert_train.compiler.memory.budget import OPTIMIZER_IN_BACKWARD
 from onert_train.compiler.memory.limit import with_rounding, within_limit
+from onert_train.compiler.memory.room import require_room
 from onert_train.compiler.pipeline import collector_paused
 from onert_train.compiler.target import Target
 from onert_train.files.snapshots import originals, require_unchanged
@@ -119,6 +120,7 @@ class Engine:
             or (has_fixed_samples and not self.allowance.is_unlimited)
         ):
             _ = self.plan  # Where no data is needed to compile, faults show at once.
+        require_room(factory.target, model.graph, factory.target.weight_bytes + factory.target.state_bytes)
         self.state.fill(paged=bool(is_too_large))
 
     def rebuilt(self, **changes: Any) -> Engine:
@@ -131,6 +133,10 @@ class Engine:
     def plan(self) -> Plan:
         with self.lock:
             return (self._latest or self.steps.for_own_shapes(self.batch_size)).plan
+
+    def cache_bytes(self) -> int:
+        """Returns the memory that cached features may take."""
+        return self.allowance.cache_bytes(None if self.model.dynamic_shapes else lambda: self.plan.peak_bytes)
 
     @cached_property
     def evaluator(self) -> Evaluator:

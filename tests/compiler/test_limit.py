@@ -8,8 +8,6 @@ import numpy as np
 import pytest
 
 import onert_train as ot
-from onert_train.compiler.memory.limit import values_to_fit
-from onert_train.compiler.target import MemoryLimit
 from onert_train.ir.errors import OptionError
 
 MIB = 2**20
@@ -113,8 +111,3 @@ def test_a_limit_is_refused_with_jax_loaded_or_without_a_unit(tmp_path, monkeypa
     monkeypatch.setitem(sys.modules, "jax", sys)
     with pytest.raises(OptionError, match="JAX"):
         ot.Session(model, memory_limit="1GiB")
-
-
-def test_a_head_is_fitted_on_fewer_features_only_if_the_limit_has_no_room_for_them():
-    assert values_to_fit(None, 2**21) == values_to_fit(MemoryLimit(160 * MIB, 60 * MIB), 2**21) == 2**21
-    assert values_to_fit(MemoryLimit(80 * MIB, 60 * MIB), 2**21) == 2**19

@@ -1,6 +1,7 @@
 import numpy as np
 
 from onert_train.tasks.recipe.logistic import fit_logistic
+from onert_train.tasks.recipe.pieces import Pieces
 
 
 def problem(samples, seed=0):
@@ -13,7 +14,9 @@ def problem(samples, seed=0):
 
 
 def fitted_logits(x, labels, weights=(1, 1, 1)):
-    fit = fit_logistic(x, labels, np.array(weights), np.zeros((3, x.shape[1]), "f"), np.zeros(3, "f"))
+    fit = fit_logistic(
+        Pieces([x]), labels, np.array(weights), np.zeros((3, x.shape[1]), "f"), np.zeros(3, "f")
+    )
     logits = x @ fit.kernel.T + fit.bias
     return logits - logits.mean(1, keepdims=True), fit
 

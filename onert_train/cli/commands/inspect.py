@@ -21,7 +21,7 @@ from onert_train.ir.text import count, shortened, size
 from onert_train.ops.composite import outlined
 from onert_train.ops.quantization import FLOAT16
 from onert_train.ops.stored import stored_weights
-from onert_train.tasks.job import facts, setup
+from onert_train.tasks.job import facts, limit, setup
 from onert_train.tasks.job.job import Job
 from onert_train.tasks.job.options import names_in
 from onert_train.tasks.table import allowed_tasks
@@ -34,7 +34,12 @@ FLAGS = Flags("onert-train inspect MODEL [options]", [*TRIAL_FLAGS, *names_in("o
 
 
 def run(job: Job) -> int:
+    return limit.keep(job, _run)
+
+
+def _run(job: Job) -> int:
     model = open_for_training(job)
+    limit.settle(job)
     with setup.watching(job) as watchers:
         _inspect(model, job, watchers)
     return 0
@@ -67,6 +72,7 @@ def _inspect(model: ot.Model, job: Job, watchers: setup.Watchers) -> None:
         raise
 
     plan = trainer.plan
+    limit.commit(job)
     _show_layers(model, plan.backends_by_layer)
     _show_weights(weights, trainer.weights)
     facts.state_losses(job, losses)
@@ -77,6 +83,7 @@ def _inspect(model: ot.Model, job: Job, watchers: setup.Watchers) -> None:
     say()
     show_kinds(plan)
     if running := [*watchers.ranges, *watchers.timing]:
+        del trainer  # The next one takes its place in memory.
         trial.runner(running)()
         say()
         job.fact("Watched", "one step on random data")

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Iterable
 from contextlib import redirect_stdout, suppress
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -23,6 +23,7 @@ from onert_train.ir.errors import OptionError
 from onert_train.ir.progress import showing
 from onert_train.ir.text import count, printable
 from onert_train.tasks.evaluate import predict
+from onert_train.tasks.job import limit
 from onert_train.tasks.job.job import Job
 from onert_train.tasks.job.options import PREDICT
 from onert_train.tasks.job.result import Predictions
@@ -41,6 +42,11 @@ FLAGS = Flags(
 
 
 def run(job: Job) -> int:
+    job.purpose = "predict"
+    return limit.keep(job, _run)  # The model runs only as the rows are written.
+
+
+def _run(job: Job) -> int:
     given, out = dict(job.options.given), job.options.out
     is_raw = out is not None and out.suffix.lower() == ".npy"
     if given.pop("out", None) and out and (out.is_dir() or not out.suffix):
@@ -53,7 +59,7 @@ def run(job: Job) -> int:
     with redirect_stdout(sys.stdout if out else sys.stderr):  # A pipe gets the rows alone.
         predictions = predict(**given, listener=job.listener)
     if not out:
-        _print(predictions, is_ranking=bool(job.options.top))
+        _print(job, predictions, is_ranking=bool(job.options.top))
         return 0
     with showing(True), replacing(out) as file:
         if is_raw:
@@ -80,6 +86,7 @@ def _write_masks(job: Job, folder: Path, given: dict[str, Any]) -> int:
     root = os.path.commonpath([path.parent for path in paths])
     with showing(True):
         for path, content in zip(paths, predictions.masks(), strict=True):
+            limit.commit(job)
             target = folder / path.relative_to(root).with_suffix(".png")
             while target.exists():  # As for 1.jpg beside 1.png.
                 target = target.with_name(f"{target.name}.png")
@@ -91,7 +98,7 @@ def _write_masks(job: Job, folder: Path, given: dict[str, Any]) -> int:
     return 0
 
 
-def _print(predictions: Predictions, is_ranking: bool) -> None:
+def _print(job: Job, predictions: Predictions, is_ranking: bool) -> None:
     """Prints rows as they are computed, in widths that are fixed beforehand."""
     rows = predictions.rows()
     header = list(map(str, next(rows)))
@@ -103,7 +110,9 @@ def _print(predictions: Predictions, is_ranking: bool) -> None:
     of_class = max((len(printable(name)) for name in predictions.classes), default=0)
     least = [longest, *(of_class if x.startswith("class") else len("-1.2345e-06") for x in header[1:shown])]
     widths = [max(len(heading), width) for heading, width in zip(header, least, strict=False)]
-    for row in chain([list[object](header)], rows):
+    first = [list[object](header), *islice(rows, 1)]
+    limit.commit(job)
+    for row in chain(first, rows):
         cells = (f"{cell:.5g}" if isinstance(cell, np.floating) else printable(str(cell)) for cell in row)
         say("  ".join(cell.ljust(width) for width, cell in zip(widths, cells, strict=False)).rstrip())
     if shown < len(header):

@@ -15,9 +15,10 @@ from onert_train.cli.commands.trial import (
 )
 from onert_train.cli.flags.parser import Flags
 from onert_train.cli.output.display import say
+from onert_train.ir.errors import OptionError
 from onert_train.ir.text import count
 from onert_train.observers import Profile
-from onert_train.tasks.job import facts, setup
+from onert_train.tasks.job import facts, limit, setup
 from onert_train.tasks.job.job import Job
 from onert_train.tasks.job.options import names_in
 from onert_train.tasks.job.saving import check_destination
@@ -36,9 +37,18 @@ FLAGS = Flags(
 
 
 def run(job: Job) -> int:
+    if job.options.exec_time and job.options.memory_limit:
+        raise OptionError(
+            "`exec_time` times whole backends, outside any plan, so `memory_limit` cannot be kept."
+        )
+    return limit.keep(job, _run) if job.options.memory_limit else _run(job)
+
+
+def _run(job: Job) -> int:
     if job.options.inference:
         job.options = job.options.with_defaults({"batch_size": 1})
     model = open_without_data(job) if job.options.inference else open_for_training(job)
+    limit.settle(job)
     with setup.watching(job) as watchers:
         losses = [] if job.options.inference else loss_choices(job, model)
         facts.state_losses(job, losses)

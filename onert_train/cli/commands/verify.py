@@ -22,7 +22,7 @@ from onert_train.data.batching import Samples
 from onert_train.data.dataset import load_inputs
 from onert_train.data.matching import sized_for
 from onert_train.ir import Array, TensorType
-from onert_train.ir.errors import DataError, UnsupportedError
+from onert_train.ir.errors import DataError, OptionError, UnsupportedError
 from onert_train.ir.text import count, shortened
 from onert_train.ops.quantization import Dequantize, FakeQuantize
 from onert_train.ops.stored import Decode
@@ -38,16 +38,33 @@ _SMALLEST_SIZE = 1e-3  # Of an output, in root mean square: rounding errors are 
 
 FLAGS = Flags(
     "onert-train verify MODEL [--data FILE] [options]",
-    [*names_in("model"), "data", "scale", "offset", "runs", "tolerance", "input_shape", "backends", "seed"],
+    [
+        *names_in("model"),
+        "data",
+        "scale",
+        "offset",
+        "runs",
+        "tolerance",
+        "input_shape",
+        "backends",
+        "seed",
+        "memory_limit",
+    ],
     help={
         "data": "inputs, as for training (default: random)",
         "scale": "multiply the inputs by this, such as 1/255 (default: 1)",
         "runs": "invocations to compare (default: 8)",
+        "memory_limit": "is refused, as the other runtime's memory has no bound",
     },
 )
 
 
 def run(job: Job) -> int:
+    if job.options.memory_limit:
+        raise OptionError(
+            "`memory_limit` cannot be kept: `verify` loads another runtime, whose memory is not ours to plan. "
+            "Leave it out."
+        )
     job.options = job.options.with_defaults({"runs": 8})
     model = open_without_data(job)
     session = ot.Session(model, backends=job.options.backends)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from onert_train.compiler.memory.room import spare_bytes
 from onert_train.files.pages import mapping_of
 from onert_train.files.scratch import spilled
 from onert_train.ir import Array
@@ -39,9 +40,10 @@ class Allowance:
 
     def cache_bytes(self, step_bytes: Callable[[], int] | None) -> int:
         """Returns what cached features may take. `step_bytes` is None if the step's plan depends on the data."""
+        most = int(min(_MAX_CACHE_BYTES, spare_bytes()))
         if self.budget is None:
-            return _MAX_CACHE_BYTES
-        return min(_MAX_CACHE_BYTES, self.budget - step_bytes()) if step_bytes else 0
+            return most
+        return min(most, self.budget - step_bytes()) if step_bytes else 0
 
     def reserve_features(self, batch_bytes: int) -> tuple[int, int | None]:
         """Returns what reading a batch of cached features takes, and the budget that this leaves to the step."""

@@ -15,7 +15,7 @@ from onert_train.compiler.memory.limit import MIB, over_limit
 from onert_train.compiler.memory.recompute import Recomputation
 from onert_train.compiler.target import Target
 from onert_train.ir import Stage
-from onert_train.ir.errors import BudgetError, OptionError
+from onert_train.ir.errors import BudgetError, UnboundedError
 from onert_train.ir.types import ceil_div
 
 # The pipeline's stages: from choices to a candidate, and from that and a recomputation schedule to an artifact.
@@ -229,7 +229,7 @@ def _require_bounds(candidate: Candidate, target: Target) -> None:
     for operation in sorted(graph.operations, key=lambda each: each.backend == "builtin"):
         backend = target.backends[operation.backend]
         if operation.op.has_kernel and backend.allocated_bytes(graph, operation) is None:
-            raise OptionError(
+            raise UnboundedError(
                 f"a memory {bound} cannot be kept: {operation} runs on the backend {backend.name!r}, which does not "
                 f"say how much it allocates. Leave out the {bound}, or use only native and our own optimizers"
             )

@@ -18,7 +18,8 @@ from onert_train.files.resident import (
     resident_bytes,
 )
 from onert_train.ir import Graph
-from onert_train.ir.errors import BudgetError, OptionError
+from onert_train.ir.errors import LimitError, UnboundedError
+from onert_train.ir.types import round_up
 from onert_train.ops.batching import model_batch_size
 
 MIB = 2**20
@@ -29,18 +30,18 @@ _SAMPLE_COPIES = 5
 _ROUNDING_COPIES = 3
 _ARRAY_COPIES = 2  # Of the one that is being encoded or decoded, beside a whole message.
 _for_messages = ContextVar("bytes for messages", default=0)
-# Fitting a linear model holds so many bytes for each value of its features.
-_BYTES_PER_FITTED_VALUE = 16
+_COPIES_TO_FIT = 16  # Of a linear model's kernel.
 _FOLIO_BYTES = 2 * MIB  # Reading a piece of a large file may map this much more.
 _BYTES_PER_THREAD = MIB // 8
 # For each operation of the model: its compiled steps, and the holes that the search for them leaves in the heap.
 _BYTES_PER_OPERATION = 11 * 2**10
 _FOR_OTHER_SHAPES = 3 * MIB
+_DRIFT, _STEADY_BYTES = MIB, 4 * MIB
 
 
 def refuse_jax() -> None:
     if "jax" in sys.modules:
-        raise OptionError(
+        raise UnboundedError(
             "`memory_limit` cannot be kept with JAX loaded, since its memory is not ours to plan. Leave out "
             "the limit, or else optax, the xla backend and any import of jax"
         )
@@ -52,6 +53,24 @@ def measured(limit: MemoryLimit) -> MemoryLimit:
     give_back()
     evict_finished_code()
     return limit._replace(held=limit.held or resident_bytes())
+
+
+def steadied(limit: MemoryLimit, resumed: MemoryLimit | None) -> MemoryLimit:
+    """Keeps the drift in what the process holds from changing the plan, and with it the order of sums."""
+    held = limit.held or 0
+    if resumed and resumed.nbytes == limit.nbytes and held - _DRIFT <= (resumed.held or 0) <= 2 * held:
+        return limit._replace(held=resumed.held)
+    return limit._replace(held=round_up(held, _STEADY_BYTES)) if limit.is_devices else limit
+
+
+def likely_peak(target: Target, graph: Graph, held: int, step_bytes: int) -> int:
+    """Estimates a job's peak, from what the process holds before its trainer is made."""
+    beside = _WORKING_BYTES + _compiled_bytes(graph)
+    if target.memory_limit is not None:
+        return min(held + beside + step_bytes, target.memory_limit.nbytes)
+    constants = sum(x.data.nbytes for x in graph.operands if x.data is not None)
+    # The best epoch's weights are kept. The guard maps both files, and packs their weights.
+    return held + beside + step_bytes + 2 * target.weight_bytes + 2 * constants
 
 
 def within_limit(target: Target, graph: Graph) -> Target:
@@ -91,12 +110,15 @@ def with_rounding(target: Target, largest_weight: int) -> Target:
     return target if limit is None else _reserving(target, limit, _ROUNDING_COPIES * largest_weight)
 
 
-def values_to_fit(limit: object, most: int) -> int:
-    """Halves a number of features' values until a linear model on them can be fitted within a job's limit."""
-    if isinstance(limit, MemoryLimit):
-        while _BYTES_PER_FITTED_VALUE * most > max(limit.left - _WORKING_BYTES, MIB):
-            most //= 2
-    return most
+def with_work(limit: MemoryLimit, nbytes: int, cause: str) -> MemoryLimit:
+    """Notes work that takes so much while no step holds memory. A limit without room for it is refused."""
+    peak = (limit.held or 0) + _WORKING_BYTES + nbytes
+    return limit._replace(peak=peak, peak_cause=cause) if peak > limit.peak else limit
+
+
+def with_head_fit(limit: MemoryLimit, graph: Graph, kernel_bytes: int) -> MemoryLimit:
+    nbytes = _compiled_bytes(graph) + _COPIES_TO_FIT * kernel_bytes
+    return with_work(limit, nbytes, "fitting the new head takes that much")
 
 
 def _reserving(target: Target, limit: MemoryLimit, nbytes: int) -> Target:
@@ -110,7 +132,7 @@ def _reserving(target: Target, limit: MemoryLimit, nbytes: int) -> Target:
     return replace(target, memory_limit=limit, memory_budget=budget, resident_weights=STREAMED_BYTES)
 
 
-def over_limit(limit: MemoryLimit, step_bytes: int, parts: str) -> BudgetError:
+def over_limit(limit: MemoryLimit, step_bytes: int, parts: str) -> LimitError:
     """Names the least limit that has room for a step of that size."""
     beside = limit.nbytes - limit.left
     cause = (
@@ -118,6 +140,6 @@ def over_limit(limit: MemoryLimit, step_bytes: int, parts: str) -> BudgetError:
         f"compiling, reading and writing, and the smallest step takes {step_bytes / MIB:.1f}MiB ({parts}). "
         "To need less, train fewer layers or use an optimizer with less state"
         if beside + step_bytes >= limit.peak
-        else "opening the model and reading the data took that much"
+        else limit.peak_cause or "opening the model and reading the data took that much"
     )
     return limit_refused(limit.nbytes, max(beside + step_bytes, limit.peak), cause)

@@ -10,12 +10,14 @@ from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
+from math import inf
 from typing import Any, NamedTuple
 
 from onert_train.data.chat.packing import Turn, shared, size_of
 from onert_train.data.chat.records import Records
 from onert_train.data.chat.template import unusable
 from onert_train.data.chat.tokenizer import LISTS, Vocabulary
+from onert_train.files.resident import give_back, note_child, present_limit
 from onert_train.files.scratch import ScratchFile
 from onert_train.ir import errors
 from onert_train.ir.errors import DataError, FileError
@@ -124,6 +126,8 @@ def _run(request: ScratchFile, results: ScratchFile) -> None:
     search = os.pathsep.join(os.path.abspath(each) for each in sys.path)  # noqa: PTH100 (they may be any strings)
     import subprocess
 
+    if present_limit() < inf:
+        give_back()
     done = subprocess.run(
         [sys.executable, "-P", "-m", "onert_train.data.chat.worker"],
         stdin=request.fileno(),
@@ -137,6 +141,8 @@ def _run(request: ScratchFile, results: ScratchFile) -> None:
         },
     )
     last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    if not done.returncode and last.isdecimal():
+        note_child(int(last))
     if done.returncode == -signal.SIGPROF:
         raise unusable("it runs too long on one chat")
     if done.returncode == 3:

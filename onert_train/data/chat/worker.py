@@ -11,7 +11,7 @@ import resource
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from typing import Any
 from onert_train.data.chat.records import Record
 from onert_train.data.chat.template import Template, sandbox
 from onert_train.data.chat.tokenizer import LISTS, Tokenizer, Vocabulary
+from onert_train.files.resident import peak_resident_bytes
 from onert_train.ir.errors import DataError, Error
 
 _TEMPLATE_SECONDS = 2  # Of processor time, for one rendering.
@@ -128,6 +129,8 @@ def main() -> int:
     except Error as error:
         print(json.dumps([type(error).__name__, str(error)]), file=sys.stderr)
         return 3
+    with suppress(Error):  # Not every system counts it.
+        print(peak_resident_bytes(), file=sys.stderr)
     return 0
 
 

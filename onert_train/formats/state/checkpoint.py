@@ -117,6 +117,14 @@ def saved_weights(path: Path) -> tuple[set[str], bool]:
     return weights, metadata.get("version") == "1"
 
 
+def saved_settings(path: Path) -> dict[str, str]:
+    """Reads the settings of a checkpoint's run from its header alone. Empty if that is damaged."""
+    try:
+        return _progress(json.loads(_FORMAT.peek(path)[1]["progress"])).settings
+    except (LookupError, ValueError, TypeError, AttributeError, ArithmeticError, RecursionError):
+        return {}
+
+
 def _provenance(saved: Mapping[str, Any], tensors: dict[str, Array]) -> Provenance:
     """Takes the samples' digests out of `tensors`."""
     trained, shared = (

@@ -67,7 +67,8 @@ def state_memory(job: Job, plan: Plan) -> None:
     backends = sorted({name for names in plan.backends_by_layer.values() for name in names})
     job.fact("Memory", f"{size(plan.peak_bytes)} planned, on {' and '.join(backends)}")
     if (limit := job.options.memory_limit) is not None:
-        job.fact("Limit", f"{size(limit)} for the whole process")
+        source = "by the device's free memory" if job.attempts.has_devices_limit else ""
+        job.fact("Limit", f"{size(limit)} for the whole process", source)
     if (budget := job.options.memory_budget) is not None:
         job.fact("Budget", size(budget), "" if plan.choices else "the fastest plan fits")
     state_choices(job, plan.choices)

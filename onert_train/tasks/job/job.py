@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -73,6 +73,16 @@ class Printer(Listener):
 
 
 @dataclass
+class Attempts:
+    """What lasts when a job starts again under another memory limit."""
+
+    told: set[Fact | str] = field(default_factory=set)
+    earlier_peak: int = 0  # The process's, which a caller may have reached before the job.
+    has_devices_limit: bool = False
+    is_committed: bool = False
+
+
+@dataclass
 class Job:
     """What a task's hooks are given: the `options`, and a place to state facts and cautions."""
 
@@ -86,7 +96,7 @@ class Job:
     memo: dict[object, Any] = field(default_factory=dict)
     limit: MemoryLimit | None = None  # Once the data is read: what all the job's trainers and sessions share.
     clock: Clock = field(default_factory=Clock)
-    earlier_peak: int = 0  # The process's, which a caller may have reached before the job.
+    attempts: Attempts = field(default_factory=Attempts)
 
     def once(self, make: Callable[[Job, Model], Made], model: Model) -> Made:
         """Calls `make` the first time only, so that several hooks can share what it reads."""
@@ -96,11 +106,13 @@ class Job:
 
     def fact(self, label: str, value: str, reason: str = "") -> None:
         self.facts.append(Fact(label, value, reason))
-        self.listener.on_fact(self.facts[-1])
+        if self.facts[-1] not in self.attempts.told:
+            self.listener.on_fact(self.facts[-1])
 
     def caution(self, text: str) -> None:
         self.cautions.append(text)
-        self.listener.on_caution(text)
+        if text not in self.attempts.told:
+            self.listener.on_caution(text)
 
     @property
     def trainable(self) -> Trainable:
@@ -111,6 +123,15 @@ class Job:
         """Returns the keywords of a session that runs beside the training."""
         given = self.options.pick("backends", "threads", "memory_budget", "memory_limit")
         return given | ({"memory_limit": self.limit} if self.limit else {})
+
+    @property
+    def resumed_choices(self) -> Mapping[str, str]:
+        """Returns what the run that is resumed has chosen. Resuming says if its checkpoint is at fault."""
+        if path := self.options.checkpoint if self.options.resume is True else self.options.resume:
+            from onert_train.formats.state.checkpoint import saved_settings
+
+            return saved_settings(path)
+        return {}
 
     def paths(self, *but: str) -> list[Path]:
         """Lists the run's files, apart from those of the named options."""

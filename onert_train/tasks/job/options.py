@@ -204,7 +204,7 @@ class Options:
         "gradient; it never reaches the weights (default: stop)", "stop")
 
     memory_limit: int | None = _runtime(p.memory_size, "SIZE", "the most memory for the whole process, from start to "
-        "exit, such as 192MiB (default: no limit)", is_common=True)
+        "exit, such as 192MiB (default: the device's free memory, if the job would not fit that)", is_common=True)
     memory_budget: int | None = _runtime(p.memory_size, "SIZE", "the most memory for weights, optimizer state and a "
         "step alone, such as 64MiB (default: what `memory_limit` leaves)")
     threads: int | None = _runtime(p.at_least(1), "N", "threads for the kernels (default: one for each fast core)")

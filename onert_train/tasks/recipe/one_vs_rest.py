@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from onert_train.ir import Array
 from onert_train.losses import SparseCategoricalCrossentropy
 from onert_train.losses.base import Output
 from onert_train.ops.value import Value
+from onert_train.tasks.recipe.pieces import Pieces
 
 
 class OneVsRest(SparseCategoricalCrossentropy):
@@ -28,11 +28,11 @@ class OneVsRest(SparseCategoricalCrossentropy):
         return rows if weights is None else rows * (hot * weights).sum(-1)
 
 
-def sigmoid_offset(logits: Array) -> float:
+def sigmoid_offset(logits: Pieces) -> float:
     """Finds what to add to a softmax's logits, so that their sigmoids sum to one on average. The order stays."""
-    low, high = -float(logits.max()) - 20, -float(logits.min()) + 20
+    low, high = -max(float(x.max()) for _, x in logits) - 20, -min(float(x.min()) for _, x in logits) + 20
     for _ in range(40):
         middle = (low + high) / 2
-        total = (1 + np.tanh((logits + middle) / 2)).sum(1).mean() / 2
+        total = sum(float((1 + np.tanh((x + middle) / 2)).sum()) for _, x in logits) / logits.size / 2
         low, high = (middle, high) if total < 1 else (low, middle)
     return low

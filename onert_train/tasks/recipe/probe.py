@@ -14,9 +14,7 @@ import numpy as np
 from onert_train.adapt.head_search import kernel_axis
 from onert_train.adapt.selectors import list_weights
 from onert_train.compiler import output_activation
-from onert_train.compiler.memory.limit import values_to_fit
 from onert_train.data import Dataset
-from onert_train.data.rows import Spool
 from onert_train.formats.exporting.editor import BIAS, KERNEL
 from onert_train.ir import FLOAT32, Array, Graph, Operation
 from onert_train.model.model import Model
@@ -24,6 +22,7 @@ from onert_train.ops.matmul import MatMul
 from onert_train.ops.window import Sliding
 from onert_train.tasks.recipe.logistic import fit_logistic
 from onert_train.tasks.recipe.one_vs_rest import sigmoid_offset
+from onert_train.tasks.recipe.pieces import Pieces
 from onert_train.training.answers import few_of_each, outputs
 
 _MOST_VALUES = 1 << 21  # Of features and logits. Later epochs see any samples that this leaves out.
@@ -58,13 +57,9 @@ def fit_head(
     if len(rows) < 2:
         return None
 
-    most = values_to_fit(runtime.get("memory_limit"), _MOST_VALUES)
-    chosen = few_of_each(labels, max(most // sum(rows.shape) // len(rows), _LEAST_PER_CLASS))
-    spool = Spool(FLOAT32)  # The session's arena is gone before the features are all in memory.
-    for batch in _features(model, kernel.name, data.subset(chosen), runtime):
-        spool.append(batch)
-    features = spool.array().reshape(len(chosen), -1)
-    if not np.isfinite(features).all():
+    chosen = few_of_each(labels, max(_MOST_VALUES // sum(rows.shape) // len(rows), _LEAST_PER_CLASS))
+    features = Pieces(_features(model, kernel.name, data.subset(chosen), runtime), beside=len(rows))
+    if not all(np.isfinite(x).all() for _, x in features):
         return None  # Training names the sample.
     # Each class counts as much as it does in the whole data.
     counts, taken = (np.bincount(each, minlength=len(rows)) for each in (labels, labels[chosen]))
@@ -72,7 +67,8 @@ def fit_head(
     bias = np.sum([start[name].ravel() for name in biases], axis=0) if biases else None
     fit = fit_logistic(features, labels[chosen], shares, rows, bias)
     if biases and not rows.any() and output_activation(model.graph, model.graph.outputs[0]) == "sigmoid":
-        fit = fit._replace(bias=fit.bias + sigmoid_offset(features @ fit.kernel.T + fit.bias))
+        logits = Pieces(x @ fit.kernel.T + fit.bias for _, x in features)
+        fit = fit._replace(bias=fit.bias + sigmoid_offset(logits))
     weights = {kernel.name: np.moveaxis(fit.kernel.reshape(transposed.shape), 0, axis)}
     weights |= {name: (fit.bias / len(biases)).reshape(start[name].shape) for name in biases}
     return FittedHead(weights, fit.correct)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onert_train.adapt.selectors import list_weights
-from onert_train.compiler.memory.limit import values_to_fit
 from onert_train.data import Dataset, SampleView
 from onert_train.data.masks.decoding import IGNORED
 from onert_train.formats.exporting.editor import BIAS, KERNEL
@@ -22,6 +21,7 @@ from onert_train.ops.convolution import Conv2D, Conv2DInputGradient
 from onert_train.ops.movement import Transpose
 from onert_train.runtime.session import Session
 from onert_train.tasks.recipe.logistic import fit_logistic
+from onert_train.tasks.recipe.pieces import Pieces
 
 _MOST_IMAGES, _MOST_PIXELS, _MOST_VALUES = 64, 1 << 13, 1 << 21
 _NEIGHBOURS = 8  # So many adjacent pixels tell little more than one.
@@ -34,7 +34,7 @@ _CHANGES: dict[str, Callable[[Array], Array]] = {
 
 
 class _Pixels(NamedTuple):
-    features: Array
+    features: Pieces
     places: Array  # From -1 to 1, down and across.
     labels: Array
 
@@ -53,25 +53,27 @@ class Probe:
         assert self._layer
         below = replace(model.graph, outputs=self._layer.inputs[:1], state=()).pruned()
         self._open = partial(Session, replace(model, graph=below, dynamic_shapes=(), classes=()), **runtime)
-        self._most_values = values_to_fit(runtime.get("memory_limit"), _MOST_VALUES)
         self._width = model.graph.operands[self._layer.inputs[0]].type.shape[-1]
 
     def _pixels(self, data: Dataset, change: Callable[[Array], Array] = lambda x: x) -> _Pixels:
         """Draws labelled pixels from images that are spread over the data."""
         [x], [y], random, parts = data.x, data.y, np.random.default_rng(self._seed), []
         rows = range(0, data.size, ceil_div(data.size, _MOST_IMAGES))
-        each = max(min(_MOST_PIXELS, self._most_values // self._width) // len(rows), 1)
+        each = max(min(_MOST_PIXELS, _MOST_VALUES // self._width) // len(rows), 1)
         each = min(each, ceil_div(prod(y.sample_shape), _NEIGHBOURS))
-        session = self._open()  # Its arena is gone before any fit.
-        for row in rows:
-            [features] = session.run([_changed(x, row, change)])[0]
-            mask = change(y[row : row + 1][0])
-            places = random.random((each, 2), np.float32)
-            labels, features = (a[tuple((places * a.shape[:2]).astype(int).T)] for a in (mask, features))
-            is_kept = (labels != IGNORED) & np.isfinite(features).all(1)
-            parts.append((features[is_kept].astype(FLOAT32), 2 * places[is_kept] - 1, labels[is_kept]))
-        del session
-        return _Pixels(*map(np.concatenate, zip(*parts, strict=True)))
+
+        def drawn() -> Iterator[Array]:
+            session = self._open()  # Its arena is gone before any fit.
+            for row in rows:
+                [features] = session.run([_changed(x, row, change)])[0]
+                mask = change(y[row : row + 1][0])
+                places = random.random((each, 2), np.float32)
+                labels, features = (a[tuple((places * a.shape[:2]).astype(int).T)] for a in (mask, features))
+                is_kept = (labels != IGNORED) & np.isfinite(features).all(1)
+                parts.append((2 * places[is_kept] - 1, labels[is_kept]))
+                yield features[is_kept]
+
+        return _Pixels(Pieces(drawn(), self._classes), *map(np.concatenate, zip(*parts, strict=True)))
 
     def symmetries(self, data: Dataset) -> list[str]:
         """Finds the changes after which images and masks still look like the data.
@@ -85,18 +87,20 @@ class Probe:
         known = self._pixels(taught)
         if len(np.unique(known.labels)) < 2:
             return []
-        spread = np.sqrt(known.features.var(0).sum()) / 2 or 1
+        spread = known.features.moments()[1] / 2 or 1
 
-        def described(pixels: _Pixels) -> Array:
-            return np.hstack([pixels.features, spread * pixels.places, spread * pixels.places**2])
+        def described(pixels: _Pixels) -> Iterator[Array]:
+            for rows, x in pixels.features:
+                yield np.hstack([x, spread * pixels.places[rows], spread * pixels.places[rows] ** 2])
 
         weights = 1 / np.maximum(np.bincount(known.labels, minlength=self._classes), 10)
         zeros = np.zeros((self._classes, self._width + 4), FLOAT32)
-        fit = fit_logistic(described(known), known.labels, weights, zeros, zeros[:, 0])
+        fit = fit_logistic(Pieces(described(known), self._classes), known.labels, weights, zeros, zeros[:, 0])
 
         def lead(pixels: _Pixels) -> float:
             """Returns the mean recall, less that of guessing."""
-            is_right = (described(pixels) @ fit.kernel.T + fit.bias).argmax(1) == pixels.labels
+            answers = [each for x in described(pixels) for each in (x @ fit.kernel.T + fit.bias).argmax(1)]
+            is_right = np.array(answers, int) == pixels.labels
             recalls = [is_right[pixels.labels == label].mean() for label in np.unique(pixels.labels)]
             return (sum(recalls) - 1) / max(len(recalls), 1)
 

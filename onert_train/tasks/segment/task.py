@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -23,7 +24,7 @@ from onert_train.data.masks.source import MaskLabels, MaskPreprocessing
 from onert_train.data.matching import sized_for
 from onert_train.data.preprocessing import Preprocessing
 from onert_train.ir import Array
-from onert_train.ir.errors import DataError, OptionError
+from onert_train.ir.errors import BudgetError, DataError, OptionError
 from onert_train.ir.text import shortened
 from onert_train.losses import Loss
 from onert_train.metrics.base import MetricList
@@ -94,7 +95,9 @@ class Segment(Task):
         ignored = f"{1 - shares.sum():.1%} of the pixels are ignored" * bool(counts.sum() < total)
         job.fact("Classes", shortened(", ".join(shown), 500), ignored)
         if follows_recipe(job) and "augment" not in job.options.given:
-            found = _probe(job, model, data).symmetries(data)
+            found = []
+            with suppress(BudgetError):  # The trainer needs more, and names the figure for the whole job.
+                found = _probe(job, model, data).symmetries(data)
             job.options = replace(job.options, augment=(*found, *_ALWAYS))
             how = ("neither mirrored nor turned", "mirrored, but not turned", "mirrored and turned")[
                 len(found)

@@ -119,8 +119,7 @@ class Loop:
 
     def _prepare_data(self, stack: ExitStack) -> None:
         engine, caches = self._engine, self._settings.cache
-        step_bytes = None if engine.model.dynamic_shapes else lambda: engine.plan.peak_bytes
-        room = engine.allowance.cache_bytes(step_bytes) if caches else 0
+        room = engine.cache_bytes() if caches else 0
         for loader in filter(None, (self._data, self._validation)):
             loader.prepare(self._settings.epochs, is_training=loader is self._data)
             stack.callback(loader.close)
