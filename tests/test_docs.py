@@ -123,7 +123,12 @@ def test_pages_that_the_code_cites_exist():
 def test_every_documented_flag_exists():
     with contextlib.redirect_stdout(io.StringIO()) as usage, contextlib.suppress(SystemExit):
         compat_command.main(["--help"])
-    known = {"--inplace", "--node-config", "--jinja", "--archs"}  # Of setup.py, Flower, llama.cpp and cibuildwheel.
+    known = {
+        "--inplace",
+        "--node-config",
+        "--jinja",
+        "--archs",
+    }  # Of setup.py, Flower, llama.cpp and cibuildwheel.
     known.update(FLAG.findall(usage.getvalue()), ["--thorough"])
     known.update(["--help-all"], map(flag, TABLE), map(negated, TABLE))
     for folder in ("recipes", "tests/fuzz", "tests/durability"):
