@@ -16,6 +16,7 @@ NEXT_A, NEXT_B, NEXT_OUT, NEXT_PANEL = 1, 2, 4, 8
 MAX_BLOCK_ROWS, TILE_ROWS_MULTIPLE = 384, 24
 MAX_BLOCK_DEPTH, STAGING_SIZE = 512, 21504
 SMALL_BLOCK_DEPTH, SMALL_STAGING_SIZE = 256, 6144
+TINY_BLOCK_ROWS, TINY_BLOCK_DEPTH = 48, 64
 
 # In a shallower block, reading and writing the output shows.
 MIN_BLOCK_DEPTH = 64
@@ -149,6 +150,8 @@ class _Part(NamedTuple):
             if self.isa.has_small_stack
             else (MAX_BLOCK_DEPTH, STAGING_SIZE)
         )
+        if self.isa.has_tiny_stack:
+            return even(self.length, TINY_BLOCK_DEPTH)
         most = min(most, room // width, max(self.isa.l1_size * quarters // 4 // width, 2 * MIN_BLOCK_DEPTH))
         if not is_packed and (
             self.height * self.breadth <= TINY_OUTPUT or (self.run < MIN_BLOCK_DEPTH and not self.a_is_even)
@@ -204,6 +207,7 @@ def blocking(
     ):
         row_size += breadth
     most = min(
-        max(isa.l2_size // 2 // row_size // TILE_ROWS_MULTIPLE, 2) * TILE_ROWS_MULTIPLE, MAX_BLOCK_ROWS
+        max(isa.l2_size // 2 // row_size // TILE_ROWS_MULTIPLE, 2) * TILE_ROWS_MULTIPLE,
+        TINY_BLOCK_ROWS if isa.has_tiny_stack else MAX_BLOCK_ROWS,
     )
     return Blocking(width, round_up(even(height, most), TILE_ROWS_MULTIPLE), block_depth, source, fetches)

@@ -85,7 +85,7 @@ def in_blocks(isa: Isa, rewriter: Rewriter, match: Match) -> Operation | None:
     op, (x, w, *others) = operation.op, rewriter.values(operation.inputs)
     assert isinstance(op, IntegerLayer)
     result = rewriter.shape(operation.outputs[0])
-    if isa.has_small_stack and isa.number == 0:  # The portable kernels, exported.
+    if isa.has_tiny_stack:
         return None
     if not isinstance(op, IntegerConv2D):
         is_exact = prod(op.window.size) <= _MOST_DEPTHWISE_TAPS
@@ -155,7 +155,8 @@ def blocked(op: Blocked, site: Site) -> Iterator[Command]:
 @lowers(PackIntegers)
 def pack(op: PackIntegers, site: Site) -> Iterator[Command]:
     outputs, *rest = site.shapes[0]
-    parameters = integers(op.groups, outputs // op.groups, prod(rest), *_signed(site.dtype, op.weight_zero))
+    sizes = op.groups, outputs // op.groups, prod(rest), op.lanes
+    parameters = integers(*sizes, *_signed(site.dtype, op.weight_zero))
     yield Command("integer_pack", [(site.out, 0), *site.whole_inputs()], parameters, prod(site.out_shape))
 
 

@@ -29,6 +29,15 @@ class Isa(NamedTuple):
     has_bfloats: bool = False  # The CPU has a dot product of bfloat16,
     uses_bfloats: bool = False  # and the user asked for it.
 
+    @property
+    def has_tiny_stack(self) -> bool:
+        """Tells whether these are the portable kernels, exported: a microcontroller's, with TINY_STACK."""
+        return self.has_small_stack and self.number == 0
+
+
+# As the files isa_*.c describe them, whether or not this machine runs them.
+ISAS = {"baseline": Isa(0, 4, 3), "avx2": Isa(1, 8, 3), "avx512": Isa(2, 16, 4), "neon": Isa(1, 4, 4)}
+
 
 class Library(NamedTuple):
     run: Callable[[int, int, int, int, ctypes.Array[ctypes.c_int64]], int]  # `ot_run` in runtime.h.

@@ -5,8 +5,9 @@
 #pragma once
 #include "tile.h"
 
-enum { MAX_BLOCK_ROWS = 384, MAX_BLOCK_DEPTH = SMALL_STACK ? 256 : 512 };
-enum { STAGING_SIZE = SMALL_STACK ? 6144 : 21504 }; /* In floats, for both factors. */
+enum { MAX_BLOCK_ROWS = TINY_STACK ? 48 : 384, MAX_BLOCK_DEPTH = TINY_STACK ? 64 : SMALL_STACK ? 256 : 512 };
+/* In floats, for both factors. */
+enum { STAGING_SIZE = TINY_STACK ? MAX_BLOCK_DEPTH * MAX_WIDTH : SMALL_STACK ? 6144 : 21504 };
 enum fetches { NEXT_A = 1, NEXT_B = 2, NEXT_OUT = 4, NEXT_PANEL = 8 };
 enum source { IN_PLACE, STAGED, PACKED };
 enum { BATCH, ROWS, COLUMNS, DEPTH, LOOPS };
@@ -300,15 +301,22 @@ static void pack_kernel(const struct call *call) {
   } *p = call->parameters;
   isize panels = divide_up(p->columns, p->width), b_depth[PACKED_DEPTH], b_columns[MAX_WIDTH];
   for (isize k = 0; k < PACKED_DEPTH; k++) b_depth[k] = k;
-  for (isize j = 0; j < p->width; j++) b_columns[j] = j * p->depth;
+  for (isize j = 0; j < MAX_WIDTH; j++) b_columns[j] = j * p->depth;
   struct range own = share(call, p->groups * panels, 1);
   for (isize panel = own.first; panel < own.end; panel++) {
     isize column = panel % panels * p->width;
     const f32 *b = call->tensors[A] + (panel / panels * p->columns + column) * p->depth;
+    isize columns = lesser(p->width, p->columns - column);
+    float *out = call->tensors[OUT] + panel * p->depth * p->width;
+    if (p->width > MAX_WIDTH || p->width % LANES) { /* An export packs for another instruction set. */
+      for (isize at = 0; at < p->depth * p->width; at++) {
+        out[at] = at % p->width < columns ? b[at % p->width * p->depth + at / p->width] : 0;
+      }
+      continue;
+    }
     for (isize k = 0; k < p->depth; k += PACKED_DEPTH) {
-      float *out = call->tensors[OUT] + (panel * p->depth + k) * p->width;
-      stage(out, p->width, b + k, b_depth, lesser(PACKED_DEPTH, p->depth - k), b_columns,
-            lesser(p->width, p->columns - column));
+      stage(out + k * p->width, p->width, b + k, b_depth, lesser(PACKED_DEPTH, p->depth - k), b_columns,
+            columns);
     }
   }
 }

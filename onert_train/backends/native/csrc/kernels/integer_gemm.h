@@ -16,7 +16,6 @@ enum {
 enum { COPIED_BYTES = 16 };
 
 typedef int16_t pairs __attribute__((vector_size(VECTOR_BYTES)));
-typedef int32_t any_word __attribute__((aligned(1), may_alias));
 typedef int32_t any_words __attribute__((vector_size(VECTOR_BYTES), aligned(1), may_alias));
 
 /* Adds to each lane of `sums` the products of what that lane holds in x and in w. */
@@ -33,24 +32,27 @@ static inline vi32 add_pairs(vi32 sums, vi32 x, vi32 w) {
 }
 
 struct integer_pack_parameters {
-  int64_t groups, outputs, depth, flip, weight_zero; /* The outputs are those of one group. */
+  int64_t groups, outputs, depth; /* The outputs are those of one group. */
+  int64_t lanes;                  /* An export packs for another instruction set. */
+  int64_t flip, weight_zero;
 };
 
 static void integer_pack_kernel(const struct call *call) {
   const struct integer_pack_parameters p = *(const struct integer_pack_parameters *)call->parameters;
-  const isize panels = divide_up(p.outputs, LANES), quads = divide_up(p.depth, WORD_BYTES), depth = p.depth;
+  const isize panels = divide_up(p.outputs, p.lanes), quads = divide_up(p.depth, WORD_BYTES), depth = p.depth;
+  const isize vector_bytes = WORD_BYTES * p.lanes;
   struct range own = share(call, p.groups * panels, 1);
   for (isize panel = own.first; panel < own.end; panel++) {
-    int8_t *out = (int8_t *)call->tensors[OUT] + panel * (1 + quads) * VECTOR_BYTES;
-    memset(out, (int)p.weight_zero, (size_t)(1 + quads) * VECTOR_BYTES);
-    for (isize lane = 0, output = panel % panels * LANES; lane < LANES; lane++, output++) {
+    int8_t *out = (int8_t *)call->tensors[OUT] + panel * (1 + quads) * vector_bytes;
+    memset(out, (int)p.weight_zero, (size_t)((1 + quads) * vector_bytes));
+    for (isize lane = 0, output = panel % panels * p.lanes; lane < p.lanes; lane++, output++) {
       int32_t sum = 0;
       if (output < p.outputs) {
         const uint8_t *row =
             (const uint8_t *)call->tensors[A] + (panel / panels * p.outputs + output) * depth;
         for (size_t k = 0; k < (size_t)depth; k++) {
           int8_t weight = (int8_t)(row[k] ^ p.flip);
-          out[(1 + k / WORD_BYTES) * VECTOR_BYTES + lane * WORD_BYTES + k % WORD_BYTES] = weight;
+          out[(1 + k / WORD_BYTES) * vector_bytes + lane * WORD_BYTES + k % WORD_BYTES] = weight;
           sum += weight - (int32_t)p.weight_zero;
         }
       }

@@ -3,6 +3,8 @@
 #pragma once
 #include "integer.h"
 
+typedef int32_t any_word __attribute__((aligned(1), may_alias));
+
 enum { LAYER_SCRATCH = 1, LAYER_IMAGES, LAYER_FILTER, LAYER_BIAS, LAYER_SCALES };
 
 struct integer_layer {
@@ -22,79 +24,168 @@ INLINE void *own_scratch(const struct call *call, const struct integer_layer *p)
   return (char *)call->tensors[LAYER_SCRATCH] + call->thread * p->scratch_bytes;
 }
 
-/* Loops of a fixed length over 16-bit factors, which compilers vectorize where the CPU has the means. */
-enum { LAYER_CHUNK = 16 };
-
-struct zeros {
-  int16_t input, weight; /* The weight's is counted from its lowest value, */
-  uint8_t flip;          /* as this makes the bytes. */
+/* Four outputs at one position. They are named, since a build for size would keep an array in memory. */
+struct four_sums {
+  int32_t a, b, c, d;
 };
 
-INLINE int32_t centred_product(uint8_t x, uint8_t w, struct zeros zeros) {
-  return (int16_t)(x - zeros.input) * (int16_t)((uint8_t)(w ^ zeros.flip) - zeros.weight);
+/* What is taken off the bytes. Weights are counted from the lowest, after their bits are flipped. */
+struct byte_zeros {
+  int16_t input, weight;
+  uint8_t flip;
+};
+
+#define FOUR_TIMES(STEP) STEP(a, 0) STEP(b, 1) STEP(c, 2) STEP(d, 3)
+#define PRODUCT(x, w) ((int16_t)((x) - zeros.input) * (int16_t)((uint8_t)((w) ^ zeros.flip) - zeros.weight))
+
+#if defined(__ARM_FEATURE_SIMD32) && defined(__ARM_FEATURE_UNALIGNED) && !defined(__ARM_NEON)
+/* Cortex-M4's widening of two bytes of a word, onto two 16-bit numbers. No intrinsic takes the rotation. */
+#define ADD_TWO_BYTES(pair, word, rotation)                                            \
+  __extension__({                                                                      \
+    int32_t wide;                                                                      \
+    __asm__("uxtab16 %0, %1, %2, ror " #rotation : "=r"(wide) : "r"(pair), "r"(word)); \
+    wide;                                                                              \
+  })
+#include <arm_acle.h>
+#endif
+
+/* Adds the dot products of `length` bytes with four rows of the filter. */
+NOINLINE void add_four_dots(struct four_sums *sums, const uint8_t *x, const uint8_t *w, const isize *rows,
+                            isize length, const struct byte_zeros *given) {
+  const struct byte_zeros zeros = *given;
+  struct four_sums s = *sums;
+  const uint8_t *end = x + length;
+#ifdef ADD_TWO_BYTES
+  const uint32_t inputs = (uint16_t)-zeros.input * 0x10001u, weights = (uint16_t)-zeros.weight * 0x10001u;
+  const uint32_t flips = (uint32_t)zeros.flip * 0x01010101u;
+  for (; end - x >= 4; x += 4, w += 4) {
+    int32_t word = *(const any_word *)x;
+    int32_t even = ADD_TWO_BYTES(inputs, word, 0), odd = ADD_TWO_BYTES(inputs, word, 8);
+#define STEP(sum, k)                                             \
+  word = *(const any_word *)(w + rows[k]) ^ (int32_t)flips;      \
+  s.sum = __smlad(even, ADD_TWO_BYTES(weights, word, 0), s.sum); \
+  s.sum = __smlad(odd, ADD_TWO_BYTES(weights, word, 8), s.sum);
+    FOUR_TIMES(STEP)
+#undef STEP
+  }
+#else
+  /* Whole chunks of 16-bit factors, which compilers vectorize where the CPU has the means. */
+  const isize whole = length & -16;
+  for (isize i = 0; i < whole; i++) {
+#define STEP(sum, k) s.sum += PRODUCT(x[i], w[rows[k] + i]);
+    FOUR_TIMES(STEP)
+#undef STEP
+  }
+  x += whole, w += whole;
+#endif
+  for (; x < end; x++, w++) {
+#define STEP(sum, k) s.sum += PRODUCT(*x, w[rows[k]]);
+    FOUR_TIMES(STEP)
+#undef STEP
+  }
+  *sums = s;
 }
 
-INLINE int32_t centred_dot(const uint8_t *x, const uint8_t *w, isize count, struct zeros zeros) {
-  int32_t sum = 0;
-  const isize whole = count & -LAYER_CHUNK;
-  for (isize i = 0; i < whole; i++) sum += centred_product(x[i], w[i], zeros);
-  for (isize i = whole; i < count; i++) sum += centred_product(x[i], w[i], zeros);
-  return sum;
+/* The taps of a window that lie inside the image, from `first` to `end`. */
+INLINE struct range clipped_taps(const struct integer_axis *axis, isize position) {
+  struct range taps = {0, (isize)axis->taps};
+  while (taps.first < taps.end && !is_inside(axis, pixel_under(axis, position, taps.first))) taps.first++;
+  while (taps.first < taps.end && !is_inside(axis, pixel_under(axis, position, taps.end - 1))) taps.end--;
+  return taps;
 }
 
-/* Adds the products under one position to the sums of `n` outputs from `first` on. */
-INLINE void sum_window(const struct call *call, struct spot spot, isize first, isize n,
-                       int32_t *restrict sums) {
-  const struct integer_layer *p = call->parameters;
-  const struct integer_window *w = &p->window;
-  const struct zeros zeros = {(int16_t)w->input_zero, (int16_t)(p->weight_zero + 128),
-                              (uint8_t)(p->flip ^ 128)};
-  const isize groups = p->groups, inputs = (isize)w->channels / groups, in_group = (isize)w->outputs / groups;
-  const isize filter_stride = p->filter_stride, tap_stride = p->tap_stride, taps = w->x.taps;
-  const bool taps_adjoin = groups == 1 && w->x.dilation == 1 && tap_stride == inputs;
-  const bool is_depthwise = filter_stride == 1 && in_group == 1 && n == LAYER_CHUNK;
-  for (isize i = 0; i < w->y.taps; i++) {
-    for (isize j = 0, y = pixel_under(&w->y, spot.y, i); j < taps && is_inside(&w->y, y); j++) {
-      isize x = pixel_under(&w->x, spot.x, j);
-      if (!is_inside(&w->x, x)) continue;
-      const uint8_t *pixel =
-          (const uint8_t *)call->tensors[LAYER_IMAGES] + first_channel(w, spot.image, y, x);
-      const uint8_t *tap =
-          (const uint8_t *)call->tensors[LAYER_FILTER] + (i * taps + j) * tap_stride + first * filter_stride;
-      if (is_depthwise) {
-        for (int k = 0; k < LAYER_CHUNK; k++) sums[k] += centred_product(pixel[first + k], tap[k], zeros);
-        continue;
+/* A window without its padding: where it starts in the image and in a row of the filter, and its steps there.
+ */
+struct clipped_window {
+  const uint8_t *x, *w;
+  isize rows, columns, x_row, x_column, w_row, w_column;
+};
+
+/* For outputs of different groups, as a depthwise convolution's are. Each reads its own channels. */
+NOINLINE void add_four_groups(struct four_sums *sums, const struct clipped_window *v, const isize *channels,
+                              const isize *rows, isize inputs, const struct byte_zeros *given) {
+  const struct byte_zeros zeros = *given;
+  struct four_sums s = *sums;
+  for (isize c = 0; c < inputs; c++) {
+    for (isize i = 0; i < v->rows; i++) {
+      for (isize j = 0; j < v->columns; j++) {
+        const uint8_t *x = v->x + i * v->x_row + j * v->x_column + c;
+        const uint8_t *w = v->w + i * v->w_row + j * v->w_column + c;
+#define STEP(sum, k) s.sum += PRODUCT(x[channels[k]], w[rows[k]]);
+        FOUR_TIMES(STEP)
+#undef STEP
       }
-      isize run = taps_adjoin ? lesser(taps - j, (isize)w->x.size - x) : 1;
-      for (isize k = 0; k < n; k++) {
-        isize channel = groups == 1 ? 0 : (first + k) / in_group * inputs;
-        sums[k] += centred_dot(pixel + channel, tap + k * filter_stride, run * inputs, zeros);
-      }
-      j += run - 1;
     }
   }
+  *sums = s;
 }
 
-/* Reads the filter as it lies. */
+/* As `to_levels`, for one number. */
+INLINE uint8_t to_level(float steps, float low, float high, int32_t zero) {
+  union {
+    float real;
+    uint32_t bits;
+  } rounded = {(steps < low ? low : steps > high ? high : steps) + 0x1.8p23f};
+  return (uint8_t)(rounded.bits + (uint32_t)zero);
+}
+
+/* Reads the filter as it lies, for four outputs at a time, in scalar arithmetic. */
 static void integer_layer_kernel(const struct call *call) {
-  const struct integer_window *w = call->parameters;
-  const struct requantizer r = requantizer_for(w->output);
-  const isize outputs = w->outputs;
+  const struct integer_layer *p = call->parameters;
+  const struct integer_window *w = &p->window;
+  const isize outputs = w->outputs, inputs = (isize)w->channels / (isize)p->groups;
+  const isize in_group = outputs / (isize)p->groups, filter_stride = p->filter_stride;
+  const struct byte_zeros zeros = {(int16_t)w->input_zero, (int16_t)(p->weight_zero + 128),
+                                   (uint8_t)(p->flip ^ 128)};
+  const int32_t zero = (int32_t)w->output.zero;
+  const float low = (float)((int32_t)w->output.low - zero), high = (float)((int32_t)w->output.high - zero);
+  const any_word *biases = (const any_word *)call->tensors[LAYER_BIAS];
+  const f32 *scales = call->tensors[LAYER_SCALES];
+  struct clipped_window v = {
+      .x_row = w->y.dilation * w->x.size * w->channels,
+      .x_column = w->x.dilation * w->channels,
+      .w_row = w->x.taps * p->tap_stride,
+      .w_column = p->tap_stride,
+  };
+  const bool taps_adjoin = v.x_column == inputs && v.w_column == inputs;
   struct range own = share(call, w->images * w->y.positions * w->x.positions, 1);
   for (isize index = own.first; index < own.end; index++) {
     struct spot spot = spot_at(w, index);
+    struct range ys = clipped_taps(&w->y, spot.y), xs = clipped_taps(&w->x, spot.x);
+    v.columns = xs.end - xs.first, v.rows = v.columns ? ys.end - ys.first : 0;
+    if (v.rows) {
+      isize top = pixel_under(&w->y, spot.y, ys.first), left = pixel_under(&w->x, spot.x, xs.first);
+      v.x = (const uint8_t *)call->tensors[LAYER_IMAGES] + first_channel(w, spot.image, top, left);
+      v.w = (const uint8_t *)call->tensors[LAYER_FILTER] + ys.first * v.w_row + xs.first * v.w_column;
+    }
     uint8_t *out = (uint8_t *)call->tensors[OUT] + index * outputs;
-    for (isize first = 0; first < outputs; first += LAYER_CHUNK) {
-      int32_t sums[LAYER_CHUNK] = {0};
-      isize end = lesser(outputs, first + LAYER_CHUNK);
-      sum_window(call, spot, first, end - first, sums);
-      for (isize at = first; at < end; at += LANES) {
-        vi32 total;
-        memcpy(&total, sums + (at - first), sizeof total);
-        vf32 steps = as_floats(total + load_biases(call, at, end - at));
-        steps *= load_first(call->tensors[LAYER_SCALES] + at, end - at);
-        store_levels(out + at, to_levels(steps, steps, &r), 0, LANES, end - at);
+    for (isize first = 0; first < outputs; first += 4) {
+      /* The last output stands in for those that are missing. */
+      const isize last = outputs - 1;
+      isize at[4], channels[4], rows[4];
+      struct four_sums s;
+#define STEP(sum, k)                           \
+  at[k] = first + k < last ? first + k : last; \
+  channels[k] = at[k] / in_group * inputs, rows[k] = at[k] * filter_stride, s.sum = biases[at[k]];
+      FOUR_TIMES(STEP)
+#undef STEP
+      if (channels[0] != channels[3]) {
+        add_four_groups(&s, &v, channels, rows, inputs, &zeros);
+      } else {
+        const isize together = taps_adjoin ? v.columns : 1;
+        for (isize i = 0; i < v.rows; i++) {
+          for (isize j = 0; j < v.columns; j += together) {
+            add_four_dots(&s, v.x + i * v.x_row + j * v.x_column + channels[0],
+                          v.w + i * v.w_row + j * v.w_column, rows, together * inputs, &zeros);
+          }
+        }
       }
+#define STEP(sum, k) out[at[k]] = to_level((float)s.sum * scales[at[k]], low, high, zero);
+      FOUR_TIMES(STEP)
+#undef STEP
     }
   }
 }
+
+#undef PRODUCT
+#undef FOUR_TIMES

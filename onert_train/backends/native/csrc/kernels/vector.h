@@ -17,6 +17,9 @@
 #ifndef SMALL_STACK /* As `Isa.has_small_stack`, for which the commands must have been made. */
 #define SMALL_STACK 0
 #endif
+#ifndef TINY_STACK /* Likewise `Isa.has_tiny_stack`. */
+#define TINY_STACK 0
+#endif
 
 #define TILE_VECTORS (REGISTERS == 32 ? 4 : 3) /* The widest tile of a GEMM. */
 
