@@ -4,10 +4,15 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml $(wildcard setup.py) $(shell find onert_train -name '*.[ch]')
 
-.PHONY: demo test lint docs tools builds oldest oldest-base
+.PHONY: demo cortex-m test lint docs tools builds oldest oldest-base
 
 demo: $(VENV)/.installed
 	$(BIN)/python recipes/train.py --epochs 3
+
+# Trains on an emulated Cortex-M4: make cortex-m MODEL=kws_int8.tflite DATA=clips FLAGS="--front-end mlperf-kws"
+cortex-m: tools
+	$(BIN)/python -m recipes.cortex_m $(if $(MODEL),--model "$(MODEL)") $(if $(DATA),--data "$(DATA)") \
+		$(if $(TEST),--test "$(TEST)") $(FLAGS)
 
 include tests/backends/native/builds.mk
 include tests/aarch64/aarch64.mk

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onert_train.c_export.library import compile_library
-from onert_train.c_export.sources import BANNER, files
+from onert_train.c_export.sources import BANNER, files, model_file
 from onert_train.files.atomic import replacing
 from onert_train.ir.errors import FileError, OptionError
 from onert_train.model.model import as_path, destination
@@ -25,6 +25,8 @@ class CLibrary:
     input_shapes: tuple[tuple[int, ...], ...]  # Of one sample.
     kernels: tuple[str, ...]
     choices: tuple[str, ...]  # What the planner did to keep the budget.
+    model_file: Path | None = None  # The model to deploy, which the library changes in place,
+    unpatched_because: str = ""  # or why it cannot.
 
 
 def export_c(
@@ -54,12 +56,17 @@ def export_c(
     _require_own(root, name)
     with trainer.engine.lock:
         library = compile_library(trainer, isa, threads, memory_budget)
+    model_path = None if isinstance(library.patch, str) else root / model_file(library.patch, name)
+    if (
+        model_path and model_path.exists()
+    ):  # It may be what was loaded, which must cost none of the other files.
+        destination(model_path, trainer.engine.model)
     for path, content in files(library, trainer.engine.model, name):
         with suppress(OSError):  # `replacing` explains.
             (root / path).parent.mkdir(parents=True, exist_ok=True)
         with replacing(destination(root / path, trainer.engine.model)) as file:
             file.write(content)
-    commands = library.training.words.nbytes + library.prediction.words.nbytes
+    commands = sum(each.words.nbytes for each in library.programs.values())
     return CLibrary(
         arena_bytes=library.arena_bytes,
         state_bytes=len(library.state),
@@ -68,6 +75,8 @@ def export_c(
         input_shapes=tuple(spec.sample_shape for spec in library.inputs),
         kernels=tuple(library.kernels),
         choices=tuple(library.choices),
+        model_file=model_path,
+        unpatched_because=library.patch if isinstance(library.patch, str) else "",
     )
 
 

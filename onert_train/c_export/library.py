@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +12,8 @@ from onert_train.backends.native import library as native
 from onert_train.backends.native.program import KERNEL_WORD, command_starts
 from onert_train.c_export.device import device_target
 from onert_train.c_export.linking import Constants, Linked, Region
+from onert_train.c_export.patching import Patch, find_patch
+from onert_train.c_export.scales import Scales, link_scales
 from onert_train.compiler.pipeline import compile, takes_dropout_keys
 from onert_train.compiler.training.interface import Role
 from onert_train.compiler.training.updates import RATE, STEP, state_variable
@@ -24,6 +26,8 @@ from onert_train.training.spec import TrainingSpec
 from onert_train.training.trainer import Trainer
 
 _WORD = 4  # Bytes in a float, and in a dropout key.
+# These bound each thread's stack, with room for other compilers. The GEMM's panel is most of it.
+BASELINE_STACK_BYTES, _STACK_BYTES = 16 * 1024, 72 * 1024
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,8 @@ class Library:
     kernels: Sequence[str]  # In the order of their numbers in the programs.
     training: Linked
     prediction: Linked
+    scales: Scales
+    patch: Patch | str  # Or why the model's file cannot be changed in place.
     constants: bytes
     state: bytes  # At the start.
     inputs: Sequence[TensorSpec]
@@ -54,12 +60,20 @@ class Library:
 
     @property
     def stack_bytes(self) -> int:
-        """Bounds each thread's stack, with room for other compilers. The GEMM's panel is most of it."""
-        return (40 if self.isa == "baseline" else 72) * 1024
+        return BASELINE_STACK_BYTES if self.isa == "baseline" else _STACK_BYTES
 
     @property
     def arena_bytes(self) -> int:
-        return max(self.training.arena_bytes, self.prediction.arena_bytes)
+        return max(each.arena_bytes for each in self.programs.values())
+
+    @property
+    def programs(self) -> dict[str, Linked]:
+        return _programs(self.training, self.prediction, self.scales)
+
+
+def _programs(training: Linked, prediction: Linked, scales: Scales) -> dict[str, Linked]:
+    measuring = {"measuring": scales.measuring} if scales.measuring else {}
+    return {"training": training, "prediction": prediction, **measuring}
 
 
 def compile_library(trainer: Trainer, isa: str, threads: int, budget: str | int | None) -> Library:
@@ -83,7 +97,7 @@ def compile_library(trainer: Trainer, isa: str, threads: int, budget: str | int 
     }
     state_bytes = round_up(keys + key_count * _WORD, ALIGNMENT)
     weight_bytes = min(optimizer.values(), default=layout.nbytes)
-    target = device_target(native.load().isas[isa], threads, budget, weight_bytes, state_bytes - weight_bytes)
+    target = device_target(native.ISAS[isa], threads, budget, weight_bytes, state_bytes - weight_bytes)
     constants = Constants()
 
     artifact = compile(graph, objective, target, batch)
@@ -100,12 +114,19 @@ def compile_library(trainer: Trainer, isa: str, threads: int, budget: str | int 
     lowered = forward.lowered.graph
     prediction = Linked(forward, [*lowered.inputs, *lowered.outputs], {}, variables, constants)
     keep = constants.add((np.arange(artifact.micro_batches) >= artifact.choices.replicas).astype(FLOAT32))
+    scales = link_scales(single, target, variables, constants)
+    try:
+        patch: Patch | str = find_patch(trainer, weights)
+    except UnsupportedError as error:
+        patch = str(error)
     return Library(
         isa=isa,
         threads=threads,
-        kernels=_renumber_kernels([training, prediction]),
+        kernels=_renumber_kernels(_programs(training, prediction, scales).values()),
         training=training,
         prediction=prediction,
+        scales=scales,
+        patch=patch,
         constants=bytes(constants.content),
         state=bytes(layout.encode(state.steps, state.updates)),
         inputs=spec.inputs,
@@ -128,10 +149,10 @@ def compile_library(trainer: Trainer, isa: str, threads: int, budget: str | int 
 
 def _require_exportable(trainer: Trainer, isa: str, spec: TrainingSpec) -> None:
     model_batch_size = spec.model_batch_size
-    if not isinstance(isa, str) or isa not in native.load().isas:
+    if not isinstance(isa, str) or isa not in native.ISAS:
         raise OptionError(
-            f"the instruction set must be one that this machine runs, {', '.join(native.load().isas)}, and not "
-            f"{isa!r}. baseline compiles for any processor"
+            f"the instruction set must be one of {', '.join(native.ISAS)}, and not {isa!r}. "
+            "baseline compiles for any processor"
         )
     if type(trainer.optimizer).__module__.endswith("from_optax"):
         raise UnsupportedError("an optax optimizer runs in JAX, and has no C. Use one of ot.optimizers")
@@ -148,11 +169,6 @@ def _require_exportable(trainer: Trainer, isa: str, spec: TrainingSpec) -> None:
             "the model keeps variables from one run to the next, and a library would forget them at each call. "
             "Export a form of it that takes the whole sequence, or its state, as an input"
         )
-    if trainer.engine.state.scales:
-        raise UnsupportedError(
-            "quantized layers would train, and a library cannot move their ranges, so they would saturate. Train float "
-            "layers on the frozen quantized ones (ot.add_head with trainable='new'), or export the float model"
-        )
     for tensor_spec in spec.inputs:
         if tensor_spec.dtype.kind not in "iub" and tensor_spec.dtype != FLOAT32:
             raise UnsupportedError(
@@ -161,7 +177,7 @@ def _require_exportable(trainer: Trainer, isa: str, spec: TrainingSpec) -> None:
     trainer.engine.state.require_finite("nothing was exported")
 
 
-def _renumber_kernels(programs: Sequence[Linked]) -> list[str]:
+def _renumber_kernels(programs: Iterable[Linked]) -> list[str]:
     """Numbers the kernels that the programs use from 0, and returns their names."""
     names, used = list(native.load().kernels), dict[str, int]()
     for words in (program.words for program in programs):

@@ -24,7 +24,8 @@ class Region(IntEnum):
     CONSTANTS = 2
     KEEP = 3
     KEYS = 4
-    FIRST_ARGUMENT = 5
+    VARIABLES = 5
+    FIRST_ARGUMENT = 6
 
 
 class Constants:
@@ -67,7 +68,7 @@ class Linked:
             if x in arguments:
                 starts[region] = Place(Region.FIRST_ARGUMENT + arguments.index(x), 0)
             elif graph.operands[x].storage is Storage.VARIABLE:
-                starts[region] = Place(Region.ARENA, variables[graph.operands[x].name])
+                starts[region] = Place(Region.VARIABLES, variables[graph.operands[x].name])
             else:
                 starts[region] = (
                     others[x] if x in others else Place(Region.CONSTANTS, constants.add(values[x]))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import prod
 from pathlib import Path
 from string import Template
@@ -15,6 +15,10 @@ import numpy as np
 from onert_train.backends import native
 from onert_train.c_export.library import Library
 from onert_train.c_export.linking import Linked
+from onert_train.c_export.literals import Code, comment, literal
+from onert_train.c_export.patching import Patch
+from onert_train.c_export.preprocessing import class_lines, macros
+from onert_train.c_export.scales import Scales
 from onert_train.data.batching import TensorSpec
 from onert_train.ir import Array
 from onert_train.model.model import Model
@@ -23,7 +27,6 @@ BANNER = "Written by onert-train export-c"
 _TEMPLATES = Path(__file__).with_name("templates")
 _NATIVE = Path(native.__file__).with_name("csrc")
 _WORDS_IN_A_LINE = 6
-_COMMENT_WIDTH = 110
 
 
 class _Argument(NamedTuple):
@@ -50,14 +53,25 @@ def files(library: Library, model: Model, name: str) -> Iterator[tuple[str, byte
         ("example.c", "example.c"),
         ("CMakeLists.txt", "CMakeLists.txt"),
     ):
-        yield path, Template((_TEMPLATES / f"{template}.in").read_text()).substitute(values).encode()
+        yield path, _filled(template, values).encode()
     yield f"{name}_data.c", "".join(_data(library, name)).encode()
-    yield "ot/driver.h", (_TEMPLATES / "driver.h").read_bytes()
+    if isinstance(library.patch, Patch):
+        yield model_file(library.patch, name), library.patch.content
+    for path in ("driver.h", "scales.h", "patch.h"):
+        yield f"ot/{path}", (_TEMPLATES / path).read_bytes()
     yield "ot/kernels/used.h", "".join(f'#include "{each}"\n' for each in kernel_files).encode()
     pool = ["pool.h", "pool.c"] if library.threads > 1 else []
     common = ["runtime.h", "runtime.c", "kernel.h", f"isa_{library.isa}.c", "kernels/all.h", *pool]
     for path in (*common, *(f"kernels/{each}" for each in kernel_files)):
         yield f"ot/{path}", (_NATIVE / path).read_bytes()
+
+
+def model_file(patch: Patch, name: str) -> str:
+    return f"{name}_model{patch.suffix}"
+
+
+def _filled(template: str, values: Mapping[str, object]) -> str:
+    return Template((_TEMPLATES / f"{template}.in").read_text()).substitute(values)
 
 
 def _kernel_files(kernels: Sequence[str]) -> list[str]:
@@ -104,9 +118,13 @@ def _values(library: Library, model: Model, name: str) -> dict[str, object]:
         "banner": BANNER,
         "name": name,
         "NAME": upper,
-        "model": _comment(model.name),
-        "notes": "".join(f" * {line}\n" for line in _notes(model)),
+        "model": comment(model.name),
+        "notes": " *\n" * bool(model.classes) + "".join(f" * {line}\n" for line in class_lines(model)),
+        "preprocessing": macros(model, {x.name: x.spec for x in inputs}, upper),
+        **_scale_values(library.scales, name),
+        **_patch_values(library.patch, name),
         "isa": library.isa,
+        "tiny_stack": int(library.isa == "baseline"),
         "threads": library.threads,
         "pool": '#include "ot/pool.c"\n' if library.threads > 1 else "",
         "link_threads": _LINK_THREADS.format(name) if library.threads > 1 else "",
@@ -167,8 +185,47 @@ def _plan(program: Linked, words: str) -> str:
     return (
         f"{{\n    .program = {words},\n    .micro_batches = {program.micro_batches},\n"
         f"    .replica_offset = {program.replica_offset},\n    .replica_bytes = {program.replica_bytes},\n"
-        f"    .strides = {{{strides}}},\n}}"
+        f"    .arguments = {len(program.strides)},\n    .strides = {{{strides}}},\n}}"
     )
+
+
+def _table(rows: Iterable[object]) -> str:
+    return "{\n" + "".join(f"    {literal(row)},\n" for row in rows) + "}"
+
+
+def _scale_values(scales: Scales, name: str) -> dict[str, object]:
+    tables = {"scaled_weight scaled_weights[]": _table(scales.weights)} if scales.weights else {}
+    if scales.measuring:
+        tables["plan measuring"] = _plan(scales.measuring, f"{name}_measuring")
+        tables["moving_range ranges[]"] = _table(scales.ranges)
+    return {
+        "scaled_weight_count": len(scales.weights),
+        "range_count": len(scales.ranges),
+        "original": scales.original,
+        "scale_tables": "".join(f"\nstatic const struct {key} = {text};\n" for key, text in tables.items()),
+    }
+
+
+def _patch_values(patch: Patch | str, name: str) -> dict[str, object]:
+    if isinstance(patch, str):
+        text = f"There is no {name}_patch_model: {patch}. Python writes the model from a saved state."
+        lines = "\n * ".join(wrap(comment(text.replace("`", "")), 113))
+        return {"patch_declarations": f"\n/* {lines} */\n", "patching": ""}
+    address = {key: Code(f"patched + {at}") for at, key in enumerate(patch.tensors)}
+    values = {
+        "name": name,
+        "NAME": name.upper(),
+        "file": model_file(patch, name),
+        "model_bytes": len(patch.content),
+        "checksum": patch.checksum,
+        "tensor_count": len(patch.tensors),
+        "tensors": _table(
+            {key: address[x] if isinstance(x, str) else x for key, x in each.items()}
+            for each in patch.tensors.values()
+        ),
+        "fields": _table([*x[:3], Code(x.content), address[x.tensor]] for x in patch.fields),
+    }
+    return {"patch_declarations": _filled("patching.h", values), "patching": _filled("patching.c", values)}
 
 
 def _invented(spec: TensorSpec) -> str:
@@ -181,34 +238,14 @@ def _described(spec: TensorSpec) -> str:
     if spec.bounds:
         kind = "class numbers" if spec.dtype.kind == "i" else "values"
         values = f", {kind} from {spec.bounds[0]} to {spec.bounds[1]}"
-    return f"{_comment(spec.name) or spec.role}: {list(spec.sample_shape) or 'one number'}{values}"
-
-
-def _notes(model: Model) -> Iterator[str]:
-    if model.classes or model.preprocessing:
-        yield ""
-    lines = [f"Class {number}: {each}" for number, each in enumerate(model.classes)]
-    for line in (*lines, *(f"Preprocessing {key}: {value}" for key, value in model.preprocessing.items())):
-        yield from wrap(
-            _comment(line),
-            _COMMENT_WIDTH,
-            subsequent_indent="  ",
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
-
-
-def _comment(text: str) -> str:
-    """Spells as its code what could end a comment or a line: a star, a backslash, a trigraph, a control character."""
-    return re.sub(r"[^\w .,:;()\[\]'/+-]|/$", lambda found: f"<U+{ord(found[0]):04X}>", text)
+    return f"{comment(spec.name) or spec.role}: {list(spec.sample_shape) or 'one number'}{values}"
 
 
 def _data(library: Library, name: str) -> Iterator[str]:
     yield f"/* {BANNER}: the commands, the frozen weights and the first state, as little-endian words. */\n"
     yield "#include <stdint.h>\n"
     for label, content in (
-        ("training", library.training.words.tobytes()),
-        ("prediction", library.prediction.words.tobytes()),
+        *((label, program.words.tobytes()) for label, program in library.programs.items()),
         ("constants", library.constants),
         ("initial_state", library.state.rstrip(b"\0")),
     ):

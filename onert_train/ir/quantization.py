@@ -49,6 +49,14 @@ class Quantization:
         return (low - self.zero_point) * self.scale, (high - self.zero_point) * self.scale
 
     @property
+    def keeps_zero_point(self) -> bool:
+        """Tells whether a new range has the same zero point: it is symmetric, or one for all channels."""
+        # ONNX Runtime's kernels take no other.
+        zero = self.zero_point.flat[0]
+        is_symmetric = self.levels[0] < 0 and not zero
+        return bool((self.zero_point == zero).all() and (self.scale.size > 1 or is_symmetric))
+
+    @property
     def key(self) -> str:
         """Names an activation's range. Those of one group that are quantized alike stay so."""
         return f"{self.dtype.name} {self.scale.item():.9g} {self.zero_point.item():.0f}{_GROUP}{self.group}"
@@ -74,9 +82,8 @@ class Quantization:
     def spanning(self, low: Array, high: Array) -> Quantization:
         """Returns the same scheme over another range, which is stretched to hold zero."""
         (first, last), low, high = self.levels, np.minimum(low, 0), np.maximum(high, 0)
-        zero = self.zero_point.flat[0]
-        # A symmetric scheme stays so, and ONNX Runtime's kernels take one zero point for all channels.
-        if (self.zero_point == zero).all() and (self.scale.size > 1 or (first < 0 and not zero)):
+        if self.keeps_zero_point:
+            zero = self.zero_point.flat[0]
             below = min(zero - first, last - zero) or last - zero
             scale = _divisor(np.maximum(-low / max(below, 1), high / max(last - zero, 1)))
             return replace(self, scale=scale, zero_point=np.full_like(scale, zero))

@@ -2,6 +2,7 @@
 
 A file does not say which edges of a range are clamps that its converter removed. So the ranges follow what training
 changes: the present weights' activations are compared with those of the file's own weights on the same inputs.
+An exported library does the same, in c_export/templates/scales.h.
 """
 
 from __future__ import annotations
@@ -181,14 +182,18 @@ def _wanted(own: Quantization, original: Array, reach: Array, is_tight: bool) ->
     growth = np.maximum(reach / np.maximum(np.maximum(_JITTER * original, edges), tiny), 1)
     # Once that is more than the file clamped, the edge was only the end of the converter's data.
     growth = np.where(growth * edges > original, np.maximum(reach / np.maximum(edges, tiny), 1), growth)
-    is_activation = any(np.allclose(own.bounds, x, rtol=0, atol=1.01 * step) for x in _ACTIVATION_BOUNDS)
-    growth[is_activation | (_is_round(own) & (original > edges + step))] = 1
+    growth[is_activation(own) | (is_round(own) & (original > edges + step))] = 1
     used = edges if is_tight else np.minimum(original, edges)
     share = np.where(reach < used * (1 if is_tight else 0.5), reach / np.maximum(used, tiny), growth)
     return np.asarray(edges * np.maximum(share, 1 / MOST_SHRINKING))
 
 
-def _is_round(own: Quantization) -> bool:
+def is_activation(own: Quantization) -> bool:
+    """Tells whether the range ends at an activation function's bounds."""
+    return any(np.allclose(own.bounds, x, rtol=0, atol=1.01 * float(own.scale)) for x in _ACTIVATION_BOUNDS)
+
+
+def is_round(own: Quantization) -> bool:
     """Tells whether the range is as wide as someone would write, like a Clip's. A measured one has more digits."""
     width = float(own.scale) * (own.levels[1] - own.levels[0])
     return bool(np.isclose(float(f"{width:.2g}"), width, rtol=1e-6, atol=0))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from onert_train.ir import Array
 
-_FLAGS = (
+FLAGS = (
     "-std=c11 -ffp-contract=fast -fno-math-errno -fno-strict-aliasing -Wall -Wextra -Wpedantic -Wvla -Werror"
 )
 CORTEX_M = "arm-none-eabi-gcc -mcpu=cortex-m4 -mthumb -mfloat-abi=hard -mfpu=fpv4-sp-d16"
@@ -19,7 +19,7 @@ _IN_BOARD_MEMORY = (
     "--specs=rdimon.specs -Drename=_rename -Wl,--section-start=.vectors=0,-Ttext-segment=0x21000000"
 )
 # Semihosting gives the program its arguments and the host's files.
-_BOARD = "qemu-system-arm -M mps2-an386 -nographic -monitor none -serial none -nic none -semihosting -kernel"
+BOARD = "qemu-system-arm -M mps2-an386 -nographic -monitor none -serial none -nic none -semihosting -kernel"
 
 
 class Target(NamedTuple):
@@ -39,12 +39,12 @@ class Target(NamedTuple):
         """Builds a program. Any warning is an error."""
         program = folder / "program"
         sources = [main or folder / "example.c", *(x for x in folder.glob("*.c") if x.name != "example.c")]
-        options = f"{self.compiler} {_FLAGS} {flags}".split()
+        options = f"{self.compiler} {FLAGS} {flags}".split()
         _run([*options, "-I", folder, *sources, *self.linked, "-lm", "-o", program])
         return program
 
     def run(self, program: Path, *words: str) -> str:
-        arguments = ("-append", " ".join(words)) if self.emulator == _BOARD else words
+        arguments = ("-append", " ".join(words)) if self.emulator == BOARD else words
         return _run([*self.emulator.split(), program, *arguments], program.parent)
 
 
@@ -52,9 +52,7 @@ TARGETS = {
     "gcc": Target("gcc"),
     "clang": Target("clang"),
     "aarch64": Target("aarch64-linux-gnu-gcc -static", "qemu-aarch64"),
-    "cortex-m4": Target(
-        CORTEX_M, _BOARD, (Path(__file__).with_name("cortex_m.c"), *_IN_BOARD_MEMORY.split())
-    ),
+    "cortex-m4": Target(CORTEX_M, BOARD, (Path(__file__).with_name("cortex_m.c"), *_IN_BOARD_MEMORY.split())),
 }
 
 

@@ -1,7 +1,5 @@
 """Exported libraries, built and run, against the trainer that they came from."""
 
-import ctypes
-import os
 import re
 import shutil
 import subprocess
@@ -12,10 +10,12 @@ import pytest
 
 import onert_train as ot
 from onert_train.backends.native import available_isas
+from onert_train.backends.native.library import ISAS
 from onert_train.backends.native.library import load as load_kernels
 from onert_train.c_export import sources
 from onert_train.formats.state.c_state import VERSION
 from recipes.benchmarks.c_targets import TARGETS, Target, losses, write_batches
+from tests.c_export.loaded import BAD_ARENA, BAD_ARGUMENT, DAMAGED, FOREIGN, NOT_FINITE, OK, Loaded
 from tests.compiler.test_recurrent import stacked
 from tests.durability.jobs import with_dropout_and_batch_norm
 from tests.formats.onnx import files
@@ -29,48 +29,8 @@ from tests.support import (
 )
 
 SAMPLES = Path(__file__).parents[1] / "formats" / "samples"
-OK, BAD_ARENA, BAD_ARGUMENT, NOT_FINITE, DAMAGED, FOREIGN = range(6)
 X, Y = classifier_data(8)
 Y = Y.astype(np.int32)
-QUICKEST = Target(os.environ.get("CC", "clang" if TARGETS["clang"].can_build else "gcc"))
-
-
-class Loaded:
-    """A library in this process. Unoptimised, since that compiles ten times as fast."""
-
-    def __init__(self, trainer, folder, **settings):
-        self.summary, self.rate = ot.export_c(trainer, folder, **settings), trainer.optimizer.learning_rate
-        self._c = ctypes.CDLL(str(QUICKEST.build(folder, flags="-O0 -shared -fPIC -pthread")))
-        # Bytes before and behind the arena must stay as they are.
-        self._memory = np.full(self.summary.arena_bytes + 256, 0x5A, np.uint8)
-        start = 64 + -self._memory.ctypes.data % 64
-        self.arena = self._memory[start : start + self.summary.arena_bytes]
-        self._fences = self._memory[:start], self._memory[start + len(self.arena) :]
-        assert self.call("init", len(self.arena)) == OK
-
-    def call(self, function, *arguments, arena=None):
-        def converted(x):
-            return (
-                x.ctypes
-                if isinstance(x, np.ndarray)
-                else (ctypes.c_float if isinstance(x, float) else ctypes.c_size_t)(x)
-            )
-
-        result = getattr(self._c, f"model_{function}")(
-            *map(converted, (self.arena if arena is None else arena, *arguments))
-        )
-        assert all((fence == 0x5A).all() for fence in self._fences)
-        return result
-
-    def step(self, *arrays):
-        loss = np.zeros(1, "float32")
-        assert self.call("train_step", *arrays, self.rate, loss) == OK
-        return loss[0]
-
-    def state(self):
-        address = np.zeros(1, np.uintp)
-        assert self.call("save_state", address) == OK
-        return ctypes.string_at(int(address[0]), self.summary.state_bytes)
 
 
 def smallest_budget(trainer, folder, **settings):
@@ -277,7 +237,6 @@ def test_what_cannot_be_exported_is_refused_by_name(tmp_path):
             {},
             r"CumSum.*operator 1.*no kernel",
         ),
-        (classifier_trainer(int8_model(tmp_path)), {}, "would saturate"),
         (classifier_trainer(optimizer=optax.sgd(0.1)), {}, "optax"),
         (classifier_trainer(optimizer=ot.optimizers.SGD(accumulate=2)), {}, "does not accumulate"),
         (classifier_trainer(small_classifier(batch=3)), {}, "multiple of that"),
@@ -377,9 +336,42 @@ def test_a_damaged_or_foreign_state_leaves_a_trainer_as_it_was(tmp_path):
     assert_identical(other.weights, trainer.weights)
 
 
-def test_the_header_has_every_name_and_value_whole(tmp_path):
-    model = small_classifier().with_classes(["猫", "C*", "C?"]).with_preprocessing({"mean": list(range(200))})
-    ot.export_c(classifier_trainer(model), tmp_path, name="bands")
-    header = (tmp_path / "bands_train.h").read_text("utf-8")
-    assert re.findall(r"Class \d: (.*)", header) == ["猫", "C<U+002A>", "C<U+003F>"]
-    assert str(list(range(200))) in re.sub(r"\n \* +", " ", header)
+def test_the_table_of_instruction_sets_is_what_the_kernels_say():
+    for name, own in load_kernels().isas.items():
+        assert ISAS[name][1:3] == own[1:3]
+
+
+def with_a_layer_on_constants(folder):
+    """Its set-up stage packs a weight and then multiplies by it."""
+    nodes = [
+        files.node("Gemm", "table v", "t", transB=1),
+        files.node("MatMul", "x w", "h"),
+        files.node("MatMul", "h t", "y"),
+    ]
+    weights = {"table": files.normal(50, 8), "v": files.normal(40, 8) / 8, "w": files.normal(4, 50) / 8}
+    return ot.load(files.save(folder / "m.onnx", files.graph(nodes, {"x": (1, 4)}, "y", **weights)))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("isa", ["neon", "avx2", "avx512"])
+@pytest.mark.parametrize(
+    ("make", "trainable"),
+    [
+        (lambda _: every_convolution(), "last:2"),
+        (lambda folder: ot.add_head(int8_model(folder), 3), "new"),
+        (with_a_layer_on_constants, "w"),
+        (lambda folder: ot.load(stacked(folder / "model.onnx", "LSTM", 5)), "last:1"),
+    ],
+    ids=["convolutions", "integers", "constants", "recurrent"],
+)
+def test_frozen_weights_are_packed_for_any_instruction_set(isa, make, trainable, tmp_path):
+    model = make(tmp_path)
+    trainer = classifier_trainer(model, trainable=trainable)
+    ot.export_c(trainer, folder := tmp_path / "c", isa=isa)
+    target = TARGETS["gcc" if isa in available_isas() else "aarch64"]
+    if not target.can_run or (isa != "neon" and isa not in available_isas()):
+        pytest.skip("it is exported, and cannot run here")
+    x = np.random.default_rng(0).random((8, *model.input_types[0].shape[1:]), "float32")
+    write_batches(folder / "batches", [(x, Y)] * 3)
+    found = losses(target.run(target.build(folder, flags="-O0"), "batches"))
+    assert found == pytest.approx([trainer.step(x, Y) for _ in range(3)], rel=1e-3)

@@ -9,13 +9,14 @@
 #endif
 
 /* As the public header's. */
-enum result { DONE, BAD_ARENA, BAD_ARGUMENT, NOT_FINITE, DAMAGED_STATE, FOREIGN_STATE, NO_THREADS };
+enum result { DONE, BAD_ARENA, BAD_ARGUMENT, NOT_FINITE, DAMAGED_STATE, FOREIGN_STATE, NO_THREADS, FOREIGN_MODEL };
 
-enum { IN_ARENA, IN_REPLICA, IN_CONSTANTS, IN_KEEP, IN_KEYS, IN_ARGUMENTS, REGION_COUNT = IN_ARGUMENTS + ARGUMENTS };
+enum { IN_ARENA, IN_REPLICA, IN_CONSTANTS, IN_KEEP, IN_KEYS, IN_VARIABLES, IN_ARGUMENTS };
 
 struct plan {
   const uint64_t *program;
   int64_t micro_batches, replica_offset, replica_bytes;
+  int arguments;
   int64_t strides[ARGUMENTS]; /* The bytes of a micro-batch in each of the caller's arrays. */
 };
 
@@ -54,16 +55,18 @@ static enum result initialise(void *arena, size_t bytes) {
 
 static int64_t address_of(const void *pointer) { return (int64_t)(uintptr_t)pointer; }
 
-static enum result execute(const struct plan *plan, void *arena, const void *const *arguments) {
+/* `state` holds the weights: it is the arena, or laid out like its start. */
+static enum result execute(const struct plan *plan, void *arena, const void *state, const void *const *arguments) {
   if (!is_ready(arena)) return BAD_ARENA;
-  struct ot_region regions[REGION_COUNT] = {
+  struct ot_region regions[IN_ARGUMENTS + ARGUMENTS] = {
       [IN_ARENA] = {address_of(arena), 0, 0},
       [IN_REPLICA] = {address_of(arena) + plan->replica_offset, plan->replica_bytes, 0},
       [IN_CONSTANTS] = {address_of(CONSTANTS), 0, 0},
       [IN_KEEP] = {address_of(CONSTANTS) + KEEP_OFFSET, 0, sizeof(float)},
       [IN_KEYS] = {address_of(arena) + KEYS_OFFSET, 0, MICRO_BATCH_KEYS * sizeof(uint32_t)},
+      [IN_VARIABLES] = {address_of(state), 0, 0},
   };
-  for (int i = 0; i < ARGUMENTS; i++) {
+  for (int i = 0; i < plan->arguments; i++) {
     if (!arguments[i]) return BAD_ARGUMENT;
     regions[IN_ARGUMENTS + i] = (struct ot_region){address_of(arguments[i]), 0, plan->strides[i]};
   }
@@ -88,7 +91,7 @@ static enum result train(const struct plan *plan, char *arena, const void *const
     uint32_t key = FIRST_KEY + (uint32_t)header.steps * 0x9E3779B1u + (uint32_t)i * 0x85EBCA77u;
     memcpy(arena + KEYS_OFFSET + i * sizeof key, &key, sizeof key);
   }
-  enum result result = execute(plan, arena, arguments);
+  enum result result = execute(plan, arena, arena, arguments);
   if (result != DONE) return result;
   header.steps++, header.updates++;
   memcpy(arena, &header, sizeof header);
@@ -102,13 +105,18 @@ static enum result train(const struct plan *plan, char *arena, const void *const
   return DONE;
 }
 
-static uint32_t checksum_of(const unsigned char *state) {
-  uint32_t crc = ~(uint32_t)0;
-  for (size_t at = offsetof(struct state_header, identity); at < STATE_BYTES; at++) {
-    crc ^= state[at];
+static uint32_t crc_after(uint32_t crc, const unsigned char *bytes, size_t count) {
+  crc = ~crc;
+  for (size_t at = 0; at < count; at++) {
+    crc ^= bytes[at];
     for (int bit = 0; bit < 8; bit++) crc = crc >> 1 ^ (0xEDB88320u & -(crc & 1));
   }
   return ~crc;
+}
+
+static uint32_t checksum_of(const unsigned char *state) {
+  const size_t start = offsetof(struct state_header, identity);
+  return crc_after(0, state + start, STATE_BYTES - start);
 }
 
 static uint64_t steps_of(const void *arena) {

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 import shlex
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import onert_train as ot
@@ -14,17 +16,29 @@ from onert_train.cli.commands.trial import (
 from onert_train.cli.flags.parser import Flags
 from onert_train.cli.output.display import say
 from onert_train.compiler import output_activation
+from onert_train.data import Dataset
+from onert_train.data.matching import sized_for
 from onert_train.ir.errors import OptionError
 from onert_train.ir.text import count, size
+from onert_train.tasks.classify import Classify
 from onert_train.tasks.job import facts, optimizer, setup
 from onert_train.tasks.job.job import Job
+from onert_train.tasks.job.options import names_in
+from onert_train.tasks.recipe.scaling import require_scaling
 from onert_train.tasks.task import loss_choices, named_losses
 from onert_train.training.default_losses import Choice, infer_losses
 
+_WITH_DATA = (
+    *("labels", "skip_bad", "force", "new_head", "add_classes"),
+    *names_in("preprocessing", "tables"),
+)
 FLAGS = Flags(
     "onert-train export-c MODEL --out DIR [options]",
     [
         *STEP_FLAGS,
+        "data",
+        *_WITH_DATA,
+        "class_names",
         "out",
         "name",
         "isa",
@@ -37,6 +51,9 @@ FLAGS = Flags(
         "learning_rate",
     ],
     help={
+        "data": "samples like the device's, which give the classes and the preprocessing; nothing is trained on them",
+        "new_head": "replace the last layer, for the data's classes; by default only it trains",
+        "force": "go on though the data's scaling seems wrong",
         "out": "a new folder for the library, or an earlier export's",
         "export": "write the model with the weights of `state`",
         "memory_budget": "the largest arena, such as 256KiB; frozen weights and your batch lie outside it "
@@ -52,16 +69,7 @@ def run(job: Job) -> int:
         raise OptionError("name a folder for the library with --out DIR.")
     if job.options.export and not job.options.state:
         raise OptionError("--export writes the weights of a saved state. Name it with --state FILE.")
-    model = open_without_data(job)
-    losses = loss_choices(job, model) if job.options.loss else _losses(model)
-    facts.state_losses(job, losses)
-    rate = optimizer.peak_rate(job.options)
-    job.fact(
-        "Optimizer", f"{job.options.optimizer}, learning rate {rate:g}, batches of {job.options.batch_size}"
-    )
-    made = named_losses(job, [loss.name for loss in losses])
-    trainer = setup.make_trainer(job, model, made, optimizer.make(job.options, rate))
-    facts.state_trained(job, trainer, ot.list_weights(model))
+    trainer = make_trainer(job)
     if job.options.state:
         trainer.load_checkpoint(job.options.state)
         job.fact("State", f"{job.options.state}, after {count(trainer.steps, 'step')}")
@@ -69,8 +77,44 @@ def run(job: Job) -> int:
         trainer.export(job.options.export)
         job.fact("Exported", str(job.options.export))
     if job.options.out:
-        _write_library(trainer, job.options.name or _identifier(model.name), job.options.out, job)
+        _write_library(
+            trainer, job.options.name or _identifier(trainer.engine.model.name), job.options.out, job
+        )
     return 0
+
+
+def make_trainer(job: Job, schedule: Callable[[int], float] | None = None) -> ot.Trainer:
+    """Makes the trainer whose step is exported. A `schedule` replaces the constant learning rate."""
+    model = open_without_data(job)
+    if job.options.data is not None:
+        model, data = _fitted_to_data(job, model)
+        losses = loss_choices(job, model, data)
+    else:
+        for name in (name for name in _WITH_DATA if name in job.options.given):
+            raise OptionError(f"`{name}` needs `data`, such as a folder with a sample or more of each class.")
+        losses = loss_choices(job, model) if job.options.loss else _losses(model)
+    facts.state_losses(job, losses)
+    rate = optimizer.peak_rate(job.options)
+    job.fact(
+        "Optimizer", f"{job.options.optimizer}, learning rate {rate:g}, batches of {job.options.batch_size}"
+    )
+    made = named_losses(job, [loss.name for loss in losses])
+    trainer = setup.make_trainer(job, model, made, optimizer.make(job.options, schedule or rate))
+    facts.state_trained(job, trainer, ot.list_weights(model))
+    return trainer
+
+
+def _fitted_to_data(job: Job, model: ot.Model) -> tuple[ot.Model, Dataset]:
+    """Gives the model the data's classes, shapes and preprocessing."""
+    task = Classify()
+    if job.options.new_head or job.options.add_classes:
+        model = task.change_head(job, model)
+        job.options = job.options.with_defaults({"trainable": "new"})
+    data = task.read(job, model)
+    model = sized_for(model, [x.shape for x in data.x])
+    if not job.options.force:
+        require_scaling(model, data, job.resources)
+    return replace(model, classes=data.classes or model.classes, preprocessing=data.preprocessing), data
 
 
 def _write_library(trainer: ot.Trainer, name: str, folder: Path, job: Job) -> None:
@@ -84,6 +128,10 @@ def _write_library(trainer: ot.Trainer, name: str, folder: Path, job: Job) -> No
         "Read-only",
         f"{size(library.constant_bytes)}, and the code of {count(len(library.kernels), 'kernel')}",
     )
+    if library.model_file:
+        job.fact("Deploy", str(library.model_file), f"{name}_patch_model writes the trained weights into it")
+    else:
+        job.fact("Deploy", "by `state` and `export`", f"not in place: {library.unpatched_because}")
     job.fact("Wrote", str(folder), f"{name}_train.h documents it")
     out, build = (shlex.quote(str(path)) for path in (folder, folder / "build"))
     say(f"\ncmake -S {out} -B {build} && cmake --build {build} && {build}/example")

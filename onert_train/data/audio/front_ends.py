@@ -73,7 +73,7 @@ class Features:
     first: str = _setting("time", _one_of("time", "bands"))  # The order of the axes.
 
     def __call__(self, waveform: Array, rate: int) -> Array:
-        x, size = waveform.astype(np.float64), self._fft
+        x, size = waveform.astype(np.float64), self.fft_size
         if self.normalize != "none" and (top := (x if self.normalize == "max" else abs(x)).max()) > 0:
             x /= top
         window = np.hanning(self.frame + 1)[:-1]
@@ -93,7 +93,7 @@ class Features:
         return y if self.first == "time" else y.T
 
     @property
-    def _fft(self) -> int:
+    def fft_size(self) -> int:
         return self.fft or 1 << (self.frame - 1).bit_length()
 
     @cached_property
@@ -102,7 +102,7 @@ class Features:
 
     def _bank(self, rate: int) -> Array:
         """Returns [bins, bands]. tf.signal's triangles are straight in mels, and the others' in hertz."""
-        hertz, is_slaney = np.fft.rfftfreq(self._fft, 1 / rate)[:, None], self.filters == "slaney"
+        hertz, is_slaney = np.fft.rfftfreq(self.fft_size, 1 / rate)[:, None], self.filters == "slaney"
         ends = _mels(np.array([self.low, self.high or rate / 2]), is_slaney)
         edges = np.linspace(ends[0], ends[1], self.bands + 2)
         bins, edges = (
@@ -126,11 +126,11 @@ class Features:
 
     @property
     def _overhang(self) -> int:
-        return self.frame if self.pad == "none" else self._fft % 2
+        return self.frame if self.pad == "none" else self.fft_size % 2
 
     def fitted(self, sample: Shape, rate: int, length: int | None) -> tuple[Features, int, Shape]:
         """Completes the settings from a model's input. Returns them, a waveform's length, and a sample's shape."""
-        if not self.low < (self.high or rate / 2) <= rate / 2 or self._fft < self.frame:
+        if not self.low < (self.high or rate / 2) <= rate / 2 or self.fft_size < self.frame:
             raise OptionError(
                 f"`front_end` needs low < high <= {rate / 2:g}, which is half of `sample_rate`, and fft >= frame. "
                 "Change those settings, as in `front_end='log-mel:low=60,high=3800'`."

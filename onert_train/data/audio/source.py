@@ -89,7 +89,7 @@ class _Sounds(Files):
         [tensor], pattern = tensor_specs(model, "x"), model.input_types[0].shape
         is_open = UNKNOWN in pattern[1:] or pattern == (UNKNOWN,)
         sample = pattern[1:] or pattern if is_open else tensor.sample_shape
-        front_end, shape, used = _fitted(SoundPreprocessing.of(preprocessing), sample)
+        front_end, shape, used = fitted_front_end(SoundPreprocessing.of(preprocessing), sample)
         if tensor.dtype.kind != "f":
             if front_end.features or tensor.dtype != np.int16:
                 raise DataError(
@@ -140,7 +140,7 @@ class _Sounds(Files):
         return [by_class[code] for code in labels.codes().tolist()]
 
 
-def _fitted(asked: SoundPreprocessing, sample: Shape) -> tuple[FrontEnd, Shape, SoundPreprocessing]:
+def fitted_front_end(asked: SoundPreprocessing, sample: Shape) -> tuple[FrontEnd, Shape, SoundPreprocessing]:
     """Returns the front end for a model's samples, their shape, and the settings to record."""
     asked = replace(asked, others={})
     if asked.front_end:

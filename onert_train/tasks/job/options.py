@@ -243,7 +243,7 @@ class Options:
     tolerance: float | None = _other(p.positive, "X", "the largest relative error (default: 0.001; 0.02 for float16 "
         "weights, 0.15 for a quantized file)")
     name: str | None = _other(p.text, "NAME", "begins the files' and functions' names (default: from the model's)")
-    isa: str = _other(p.text, "NAME", "baseline for any processor, or one that this machine runs: avx2, avx512 or "
+    isa: str = _other(p.text, "NAME", "the device's instruction set: baseline for any processor, avx2, avx512 or "
         "neon (default: baseline)", "baseline")
     state: Path | None = _other(p.path, "FILE", "start from a checkpoint, or a state that such a library saved")
     # fmt: on
