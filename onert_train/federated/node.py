@@ -52,16 +52,14 @@ def private() -> Iterator[None]:
 
 
 def answer_adjusted(node: Node, request: Request) -> RecordDict:
-    """Answers with a second trainer, if the request needs another step than the node's own."""
+    """Answers with a second trainer, if the request needs another optimizer than the node's own."""
     engine, optimizer = node.trainer.engine, request.optimizer(node.trainer.optimizer)
-    if optimizer is engine.optimizer and not request.rate_factors:
+    if optimizer is engine.optimizer:
         return answer(node, request)
-    arrays.require_names(node.trainer, request.arrays)
-    factors = {**(engine.settings.rate_factors or {}), **request.rate_factors}
     with engine.parked():
         other = copy(node.trainer)
         with private():
-            other.engine = engine.rebuilt(optimizer=optimizer, rate_factors=factors)
+            other.engine = engine.rebuilt(optimizer=optimizer)
         reply = answer(replace(node, trainer=other), request)
         del other  # Its room goes back to the node's own trainer.
     return reply

@@ -8,7 +8,6 @@ from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Context, RecordDict
 
-from onert_train.compiler.passes.low_rank import factor_names
 from onert_train.federated.proximal import Proximal
 from onert_train.federated.terms import Terms
 from onert_train.ir.arguments import whole_number
@@ -23,7 +22,6 @@ _MISSPELT = {
     "local-epochs": "epochs",
     "local_epochs": "epochs",
     "proximal_mu": "proximal-mu",
-    "lora_factors": "lora-factors",
 }
 _OWN_STATE = "onert_train"
 
@@ -37,7 +35,6 @@ class Request:
     epochs: int | None = None
     rate: float | None = None
     mu: float = 0
-    alternates: bool = False
 
     @staticmethod
     def to_evaluate(content: RecordDict, context: Context) -> Request:
@@ -46,32 +43,18 @@ class Request:
     @staticmethod
     def to_train(content: RecordDict, context: Context) -> Request:
         config = _config(content)
-        if (factors := config.get("lora-factors", "alternate")) not in ("alternate", "both"):
-            raise OptionError(f"lora-factors must be 'alternate' or 'both', but is {factors!r}")
         return Request(
             *_arrays(content),
             _round(config, context),
             whole_number("epochs", config["epochs"], 1) if "epochs" in config else None,
             number("learning-rate", config["learning-rate"]) if "learning-rate" in config else None,
             number("proximal-mu", config.get("proximal-mu", 0)),
-            factors == "alternate",
         )
 
     def optimizer(self, own: Optimizer) -> Optimizer:
         if self.rate is not None:
             own.learning_rate = self.rate
         return Proximal(own, self.mu) if self.mu else own
-
-    @property
-    def rate_factors(self) -> dict[str, float]:
-        """Holds one factor of each adapter still, so that the mean of the other gives the mean of the products.
-
-        B starts at zero, which leaves A no gradient, so B has the odd rounds.
-        """
-        if self.round is None or not self.alternates:
-            return {}
-        pairs = (factor_names(name.rpartition("/")[0]) for name in self.arrays)
-        return {b if self.round % 2 == 0 else a: 0 for a, b in pairs if a in self.arrays and b in self.arrays}
 
 
 def _arrays(content: RecordDict) -> tuple[str, ArrayRecord, Terms | None]:

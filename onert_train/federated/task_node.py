@@ -20,7 +20,7 @@ from onert_train.ir.text import printable
 from onert_train.optimizers import as_optimizer
 from onert_train.tasks import Fact, Job, Listener
 from onert_train.tasks.finetune import prepare
-from onert_train.tasks.job import limit, optimizer, reading, setup
+from onert_train.tasks.job import facts, limit, optimizer, reading, setup
 from onert_train.tasks.job.clock import Clock
 from onert_train.tasks.job.options import FINETUNE, Options, names_in
 
@@ -87,7 +87,6 @@ def _run(request: Request, terms: Terms, job: Job) -> RecordDict:
         rule = optimizer.make(options, rate)
     else:
         raise Refusal("the server chose no learning rate for Adam. Give the nodes `learning_rate`")
-    job.options = replace(options, lr_factor={**(options.lr_factor or {}), **request.rate_factors})
     trainer = setup.make_trainer(
         job,
         model,
@@ -95,6 +94,8 @@ def _run(request: Request, terms: Terms, job: Job) -> RecordDict:
         request.optimizer(as_optimizer(rule)),
         **setup.runtime_keywords(job, model, losses),
     )
+    facts.state_memory(job, trainer.plan)
+    limit.commit(job)
     node = Node(trainer, train, held_out, metrics=[*options.metrics, *task.metrics(job, model)])
     fitting = {**options.pick("epochs", "cache"), "time_limit": job.clock.for_training()}
     try:

@@ -1,6 +1,5 @@
 """Nodes that differ from the server, or from each other, are not averaged."""
 
-import numpy as np
 import pytest
 from flwr.app import ArrayRecord
 from flwr.clientapp.mod import LocalDpMod
@@ -10,7 +9,7 @@ from flwr.serverapp.strategy import FedAdam, FedAvg
 import onert_train as ot
 from onert_train.data import load_data
 from onert_train.federated import Node, client_app, get_arrays, set_arrays
-from tests.federated.fleets import Grid, ask, numbers, trained
+from tests.federated.fleets import Grid, ask, trained
 from tests.support import assert_close, classifier_data, classifier_trainer, small_classifier
 
 X, Y = classifier_data(24)
@@ -87,18 +86,3 @@ def test_no_error_of_the_users_own_code_is_sent():
 def test_another_alpha_is_refused():
     server, own = (ot.add_lora(PLAIN, rank=2, alpha=alpha) for alpha in (2, 4))
     assert "alpha" in ask(lambda _: node(own, trainable="auto"), arrays_of(server, "auto")).error.reason
-
-
-@pytest.mark.parametrize(("factors", "is_exact"), [("alternate", True), ("both", False)])
-def test_the_mean_of_adapters_factors_gives_the_mean_of_their_products(factors, is_exact):
-    model = ot.add_lora(PLAIN, rank=2)
-    server = classifier_trainer(model)
-    for number in (1, 2):
-        start, config = get_arrays(server), {"server__round": number, "lora__factors": factors}
-        found = [trained(lambda _, y=y: node(model, y, "auto"), start, **config) for y in (Y, (Y + 1) % 3)]
-        mean = {name: (found[0][name] + found[1][name]) / 2 for name in found[0]}
-        a, b = list(mean)[:2]
-        products = np.mean([each[b] @ each[a] for each in found], 0)
-        assert not np.allclose(products, numbers(start)[b] @ numbers(start)[a], atol=1e-5)
-        assert np.allclose(mean[b] @ mean[a], products, atol=1e-7) == is_exact
-        server.set_weights(mean)
