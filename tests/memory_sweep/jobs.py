@@ -179,13 +179,13 @@ def chats(folder):
 @job("models")
 def mobilenet(folder):
     return Job(
-        SHARED / "models/mobilenet_v2.tflite", _images(folder, "models/mobilenet_v2.tflite", 10), (2, 8)
+        SHARED / "models/mobilenet_v2.tflite", _images(folder, "models/mobilenet_v2.tflite", 10) + " --scale 1/255", (2, 8)
     )
 
 
 @job("public")
 def int8(folder):
-    return Job(SHARED / "public/resnet8_int8.tflite", _images(folder, "public/resnet8_int8.tflite", 60))
+    return Job(SHARED / "public/resnet8_int8.tflite", _images(folder, "public/resnet8_int8.tflite", 60) + " --scale 1")
 
 
 @job("public")
@@ -202,7 +202,7 @@ def recurrent(folder):
 
 def _images(folder, model, samples):
     shape = ot.load(SHARED / model).input_types[0].shape[1:]
-    return f"{arrays(folder, shape, samples, 2, np.uint8)} --scale 1/255 --validation-split 0.2"
+    return f"{arrays(folder, shape, samples, 2, np.uint8)} --validation-split 0.2"
 
 
 @job("jobs")
