@@ -45,6 +45,22 @@ def evict_pages(arrays: Iterable[Array | bytes | memoryview]) -> None:
             mapping.madvise(mmap.MADV_DONTNEED)
 
 
+class Reading:
+    """Evicts a mapped file as it is parsed. Its headers lie between its weights, so they would map it all."""
+
+    __slots__ = ("_folios", "_memory")
+
+    def __init__(self, memory: memoryview) -> None:
+        self._memory, self._folios = memory, set[int]()  # Those read since the last eviction.
+
+    def at(self, position: int) -> None:
+        if (folio := position // FOLIO_BYTES) not in self._folios:
+            if len(self._folios) == 2:
+                evict_pages([self._memory])
+                self._folios.clear()
+            self._folios.add(folio)
+
+
 def in_pieces(chunks: Iterable[bytes | memoryview]) -> Iterator[bytes | memoryview]:
     """Cuts chunks of bytes small, and evicts the mapped ones as they are used, or copying would make them resident."""
     used, nbytes = list[bytes | memoryview](), 0

@@ -122,9 +122,7 @@ class Session:
         factory = ExecutorFactory(within_limit(Target.parse(**runtime), graph))
         refuse(unrunnable(graph, factory.target), "run")
         check_placement(graph, model.layers, factory.target)
-        self._predictors = Specializations(
-            model, partial(_predictor, model, factory, keep_state), factory.shapes_kept
-        )
+        self._predictors = Specializations(model, partial(_predictor, model, factory, keep_state), factory)
         self._model = model
         self._state: list[Array] | None = None
         self._lock = Lock()

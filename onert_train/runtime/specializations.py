@@ -22,6 +22,7 @@ from onert_train.ir.types import MAX_ELEMENTS, UNKNOWN, fits, shown
 from onert_train.losses import Loss
 from onert_train.model.model import Model
 from onert_train.ops.batching import model_batch_size
+from onert_train.runtime.executor_factory import ExecutorFactory
 
 Built = TypeVar("Built")
 Shapes: TypeAlias = tuple[Shape, ...]
@@ -93,23 +94,36 @@ class Specializations(Generic[Built]):
         self,
         model: Model,
         build: Callable[[Specialization], Built],
-        keeps: Callable[[Graph], float] = lambda graph: MAX_SPECIALIZATIONS,
+        factory: ExecutorFactory | None = None,
+        lock: RLock | None = None,
     ) -> None:
+        """The `factory` that compiles for `build` says how many may be kept, and makes room for tracing.
+
+        Whoever runs its executors from another thread holds `lock`.
+        """
+        self._lock = turn = lock or RLock()
+
+        def traced(shapes: Shapes) -> Graph:
+            with turn:
+                if factory:
+                    factory.make_room()
+                return model.graph_at(shapes)
+
         graph = model.graph
         self._patterns = model.dynamic_shapes
         self._names = [graph.operands[operand].name for operand in graph.inputs]
         self._own_shapes = tuple([type.shape for type in graph.types(graph.inputs)])
-        self._graph_at = lru_cache(3)(model.graph_at)
+        self._graph_at = lru_cache(3)(traced)
         self._choice = cached_method(self._choose, _MAX_CHOICES)
-        self._build, self._keeps = build, keeps
+        self._build, self._factory = build, factory
         self._kept: dict[tuple[Shapes, bool], Built] = {}  # The most recently used comes last.
-        self._lock = RLock()
 
     def _built(self, shapes: Shapes, is_whole: bool) -> Built:
         with self._lock:
             if (built := self._kept.pop((shapes, is_whole), None)) is None:
                 graph = self._graph_at(shapes)
-                while len(self._kept) >= min(self._keeps(graph), MAX_SPECIALIZATIONS):
+                most = self._factory.shapes_kept(graph) if self._factory else MAX_SPECIALIZATIONS
+                while len(self._kept) >= min(most, MAX_SPECIALIZATIONS):
                     del self._kept[next(iter(self._kept))]
                 built = self._build(Specialization.of(graph, is_whole))
             self._kept[shapes, is_whole] = built

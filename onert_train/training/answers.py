@@ -117,7 +117,7 @@ def outputs(
     if isinstance(predictors := runtime, Mapping):
         factory = ExecutorFactory(within_limit(Target.parse(**predictors), model.graph))
         predictors = Specializations(
-            model, lambda each: Predictor(each._replace(graph=cut(each.graph)), factory), factory.shapes_kept
+            model, lambda each: Predictor(each._replace(graph=cut(each.graph)), factory), factory
         )
     starts = range(0, data.size, _BATCH)
     for start in tracked(starts, "running the model", data.size, lambda at: min(_BATCH, data.size - at)):

@@ -101,7 +101,7 @@ class Engine:
         self.factory = factory = ExecutorFactory(target, self.state.variables)
         modes = self.batch_size, settings.dropout, settings.saved_activations, self.state.full_update
         self.steps = Specializations(
-            model, lambda each: CompiledSteps(spec.at(each), factory, *modes), factory.shapes_kept
+            model, lambda each: CompiledSteps(spec.at(each), factory, *modes), factory, self.lock
         )
         self.calibration = Calibration(spec, self.state, factory, self.allowance)
         self._latest: CompiledSteps | None = None

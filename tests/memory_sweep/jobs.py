@@ -179,13 +179,18 @@ def chats(folder):
 @job("models")
 def mobilenet(folder):
     return Job(
-        SHARED / "models/mobilenet_v2.tflite", _images(folder, "models/mobilenet_v2.tflite", 10) + " --scale 1/255", (2, 8)
+        SHARED / "models/mobilenet_v2.tflite",
+        _images(folder, "models/mobilenet_v2.tflite", 10) + " --scale 1/255",
+        (2, 8),
     )
 
 
 @job("public")
 def int8(folder):
-    return Job(SHARED / "public/resnet8_int8.tflite", _images(folder, "public/resnet8_int8.tflite", 60) + " --scale 1")
+    return Job(
+        SHARED / "public/resnet8_int8.tflite",
+        _images(folder, "public/resnet8_int8.tflite", 60) + " --scale 1",
+    )
 
 
 @job("public")

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import onert_train as ot
+from onert_train.adapt.selectors import select_weights
 from onert_train.cli.commands.trial import (
     STEP_FLAGS,
     open_without_data,
@@ -16,12 +17,13 @@ from onert_train.cli.commands.trial import (
 from onert_train.cli.flags.parser import Flags
 from onert_train.cli.output.display import say
 from onert_train.compiler import output_activation
+from onert_train.compiler.memory.limit import c_export_bytes
 from onert_train.data import Dataset
 from onert_train.data.matching import sized_for
 from onert_train.ir.errors import OptionError
 from onert_train.ir.text import count, size
 from onert_train.tasks.classify import Classify
-from onert_train.tasks.job import facts, optimizer, setup
+from onert_train.tasks.job import facts, limit, optimizer, setup
 from onert_train.tasks.job.job import Job
 from onert_train.tasks.job.options import names_in
 from onert_train.tasks.recipe.scaling import require_scaling
@@ -45,6 +47,7 @@ FLAGS = Flags(
         "state",
         "adapter",
         "export",
+        "memory_limit",
         "memory_budget",
         "threads",
         "seed",
@@ -56,6 +59,7 @@ FLAGS = Flags(
         "force": "go on though the data's scaling seems wrong",
         "out": "a new folder for the library, or an earlier export's",
         "export": "write the model with the weights of `state`",
+        "memory_limit": "the most memory for this command itself (default: no limit)",
         "memory_budget": "the largest arena, such as 256KiB; frozen weights and your batch lie outside it "
         "(default: no limit)",
         "threads": "more than 1 needs pthreads (default: 1)",
@@ -65,6 +69,10 @@ FLAGS = Flags(
 
 
 def run(job: Job) -> int:
+    return limit.keep(job, _run) if job.options.memory_limit else _run(job)
+
+
+def _run(job: Job) -> int:
     if not (job.options.out or job.options.export):
         raise OptionError("name a folder for the library with --out DIR.")
     if job.options.export and not job.options.state:
@@ -98,6 +106,9 @@ def make_trainer(job: Job, schedule: Callable[[int], float] | None = None) -> ot
     job.fact(
         "Optimizer", f"{job.options.optimizer}, learning rate {rate:g}, batches of {job.options.batch_size}"
     )
+    if job.options.memory_limit:
+        trained = {weight.operand for weight in select_weights(model, job.trainable)}
+        limit.require(job, c_export_bytes(model.graph, trained), "writing the weights as C takes that much")
     made = named_losses(job, [loss.name for loss in losses])
     trainer = setup.make_trainer(job, model, made, optimizer.make(job.options, schedule or rate))
     facts.state_trained(job, trainer, ot.list_weights(model))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
@@ -17,7 +17,7 @@ from onert_train.files.resident import (
     limit_refused,
     resident_bytes,
 )
-from onert_train.ir import Graph
+from onert_train.ir import FLOAT32, FLOAT64, Graph
 from onert_train.ir.errors import LimitError, UnboundedError
 from onert_train.ir.types import round_up
 from onert_train.ops.batching import model_batch_size
@@ -31,6 +31,7 @@ _ROUNDING_COPIES = 3
 _ARRAY_COPIES = 2  # Of the one that is being encoded or decoded, beside a whole message.
 _for_messages = ContextVar("bytes for messages", default=0)
 _COPIES_TO_FIT = 16  # Of a linear model's kernel.
+_COPIES_FOR_C, _COPIES_TO_CHECK = 6, 12
 _FOLIO_BYTES = 2 * MIB  # Reading a piece of a large file may map this much more.
 _BYTES_PER_THREAD = MIB // 8
 # For each operation of the model: its compiled steps, and the holes that the search for them leaves in the heap.
@@ -119,6 +120,20 @@ def with_work(limit: MemoryLimit, nbytes: int, cause: str) -> MemoryLimit:
 def with_head_fit(limit: MemoryLimit, graph: Graph, kernel_bytes: int) -> MemoryLimit:
     nbytes = _compiled_bytes(graph) + _COPIES_TO_FIT * kernel_bytes
     return with_work(limit, nbytes, "fitting the new head takes that much")
+
+
+def c_export_bytes(graph: Graph, trained: Collection[int]) -> int:
+    """Bounds what a C export takes. It holds the constants and the state whole, as arrays and as text."""
+    sizes = (
+        x.type.size * (3 if at in trained else 1) for at, x in enumerate(graph.operands) if x.data is not None
+    )
+    return _COPIES_FOR_C * FLOAT32.itemsize * sum(sizes) + 3 * _compiled_bytes(graph)
+
+
+def gradient_check_bytes(graph: Graph) -> int:
+    """Bounds what finite differences take. They run in NumPy, on float64 copies of every tensor."""
+    values = sum(x.type.size for x in graph.operands if not x.type.is_dynamic)
+    return _COPIES_TO_CHECK * FLOAT64.itemsize * values + 3 * _compiled_bytes(graph)
 
 
 def _reserving(target: Target, limit: MemoryLimit, nbytes: int) -> Target:

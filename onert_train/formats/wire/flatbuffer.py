@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from onert_train.files.pages import FOLIO_BYTES, evict_pages
+from onert_train.files.pages import Reading
 from onert_train.ir import Array
 from onert_train.ir.errors import FileError, UnsupportedError
 
@@ -55,7 +55,7 @@ class Document:
         self.memory = data.data
         # Any number of offsets may point at one long vector, which would make reading quadratic.
         self._allowance = 16 * len(data) + 2**20
-        self._folios: set[int] = set()  # Those read since the last eviction.
+        self._reading = Reading(self.memory)
 
     def root(self, layout: TableLayout) -> Table:
         return Table(self, layout, self.follow(0, layout.name))
@@ -69,13 +69,7 @@ class Document:
         scalar = SCALARS[code]
         if not 0 <= position <= len(self.memory) - scalar.size:
             raise self._outside(position, what)
-        if (folio := position // FOLIO_BYTES) not in self._folios:
-            if (
-                len(self._folios) == 2
-            ):  # Tables lie between the weights, so reading them all would map the file.
-                evict_pages([self.memory])
-                self._folios.clear()
-            self._folios.add(folio)
+        self._reading.at(position)
         return scalar.unpack_from(self.memory, position)[0]
 
     def follow(self, position: int, what: str) -> int:

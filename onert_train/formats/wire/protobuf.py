@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from onert_train.files.pages import Reading
 from onert_train.ir import Array, DType
 from onert_train.ir.errors import FileError
 
@@ -31,15 +32,17 @@ class Field(NamedTuple):
 class Message:
     """Only its own fields are located. A child is parsed when it is asked for."""
 
-    __slots__ = ("_by_number", "data", "fields", "parent", "place")
+    __slots__ = ("_by_number", "data", "fields", "parent", "place", "reading")
 
     def __init__(self, data: memoryview, place: Field | None = None, parent: Message | None = None) -> None:
         self.data, self.parent = data, parent
         self.place = place or Field(0, BYTES, 0, 0, len(data))
+        self.reading: Reading = parent.reading if parent else Reading(data)
         self.fields: list[Field] = []
         self._by_number: dict[int, list[Field]] = {}
         position, stop = self.place.start, self.place.stop
         while position < stop:
+            self.reading.at(position)
             field = _field(data, position, stop)
             self.fields.append(field)
             self._by_number.setdefault(field.number, []).append(field)
@@ -51,6 +54,7 @@ class Message:
     def _all(self, number: int, *wire_types: int) -> list[Field]:
         fields = self._by_number.get(number, [])
         for field in fields:
+            self.reading.at(field.start)
             if field.wire_type not in wire_types:
                 raise FileError(f"the field at byte {field.tag} is of the wrong kind")
         return fields

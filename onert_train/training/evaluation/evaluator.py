@@ -38,7 +38,7 @@ class Evaluator:
         """Makes one for a model as it is, which need not be trainable."""
         spec = TrainingSpec(model, loss, (), factory.target, trains=False)
         steps = Specializations(
-            model, lambda each: CompiledSteps(spec.at(each), factory, batch_size), factory.shapes_kept
+            model, lambda each: CompiledSteps(spec.at(each), factory, batch_size), factory
         )
         allowance = Allowance(factory.target.memory_budget)
         return Evaluator(model, steps, spec.objective.losses, batch_size, allowance)
