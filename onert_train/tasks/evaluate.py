@@ -10,7 +10,7 @@ from warnings import warn
 
 import numpy as np
 
-from onert_train.compiler.memory.limit import within_limit
+from onert_train.compiler.memory.limit import values_at_a_time, with_outputs, within_limit
 from onert_train.compiler.target import Target
 from onert_train.data import SampleView
 from onert_train.data.buckets import batch_of
@@ -93,6 +93,9 @@ def _predict(job: Job, progress: bool) -> Predictions:
         job.fact("State", "reset for each sample", "`stream=True` carries it from one to the next")
     sized, total = sized_for(model, [x.shape for x in inputs.x]), len(inputs.x[0])
     limit.settle(job)
+    if job.limit:
+        values = sum(abs(prod(y.sample_shape)) for y in tensor_specs(sized, "y"))
+        job.limit = with_outputs(job.limit, values, are_spelt=task.is_general)
 
     def batches() -> Iterator[list[Array]]:
         return _outputs(Session(model, keep_state=given.stream, **job.resources), sized, inputs.x)
@@ -123,7 +126,9 @@ def _outputs(session: Session, model: Model, x: Sequence[SampleView]) -> Iterato
     elements = sum(prod(each.sample_shape) for each in x) + sum(abs(prod(y.sample_shape)) for y in outputs)
     is_dynamic = any(type.is_dynamic for type in graph.types(graph.outputs))
     invocations = (
-        1 if is_dynamic else max(1, min(_BATCH_SAMPLES, _BATCH_ELEMENTS // max(elements, 1)) // model_batch)
+        1
+        if is_dynamic
+        else max(1, min(_BATCH_SAMPLES, values_at_a_time(_BATCH_ELEMENTS) // max(elements, 1)) // model_batch)
     )
     shapes_of_first = None
     step = invocations * model_batch

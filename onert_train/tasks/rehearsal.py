@@ -23,6 +23,7 @@ from onert_train.observers.arena import Arena, ArenaLayout
 from onert_train.tasks.finetune import run_job
 from onert_train.tasks.job.job import Job, Listener
 from onert_train.tasks.job.saving import Judge
+from onert_train.tasks.recipe.probe import fit_bytes
 from onert_train.tasks.task import Task
 from onert_train.tasks.training import Training
 from onert_train.training.fit.loop import History
@@ -69,7 +70,8 @@ class _Rehearsal(Training):
         job.options = replace(job.options, force=True)  # The model learns nothing, and is still written.
 
     def _initial_weights(self, task: Task) -> Mapping[str, Array]:
-        """Leaves out the head's fit and the trials, which take long and hold less than the training."""
+        """Leaves out the trials, which hold what the training does, and only holds what a head's fit would."""
+        np.ones(fit_bytes(self._model, self._train), np.uint8)
         self._recipe = replace(self._recipe, rates=self._recipe.rates[:1])
         return {}
 

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from onert_train.compiler import output_activation
-from onert_train.compiler.memory.limit import within_limit
+from onert_train.compiler.memory.limit import values_at_a_time, within_limit
 from onert_train.compiler.target import Target
 from onert_train.data import Dataset
 from onert_train.data.batching import Samples
@@ -20,6 +20,7 @@ from onert_train.ir import Array, Graph
 from onert_train.ir.errors import BudgetError, DataError, UnsupportedError
 from onert_train.ir.progress import tracked
 from onert_train.model.model import Model
+from onert_train.ops.batching import model_batch_size
 from onert_train.runtime.executor_factory import ExecutorFactory
 from onert_train.runtime.session import Predictor
 from onert_train.runtime.specializations import Specializations
@@ -119,11 +120,14 @@ def outputs(
         predictors = Specializations(
             model, lambda each: Predictor(each._replace(graph=cut(each.graph)), factory), factory
         )
-    starts = range(0, data.size, _BATCH)
-    for start in tracked(starts, "running the model", data.size, lambda at: min(_BATCH, data.size - at)):
-        x = batch_of(data.x, slice(start, start + _BATCH))
+    graph = cut(model.graph)
+    values = max(abs(sum(y.size for y in graph.types(graph.outputs))) // model_batch_size(graph), 1)
+    step = max(values_at_a_time(_BATCH * values) // values, 1)
+    starts = range(0, data.size, step)
+    for start in tracked(starts, "running the model", data.size, lambda at: min(step, data.size - at)):
+        x = batch_of(data.x, slice(start, start + step))
         chosen = predictors.for_inputs(x)
-        y = chosen.run(Samples((chosen.inputs, x)), _BATCH)[0]
+        y = chosen.run(Samples((chosen.inputs, x)), step)[0]
         yield y.reshape(len(x[0]), -1, y.shape[-1])
 
 

@@ -3,7 +3,7 @@
 python -m tests.memory_sweep --seeds 0:100
 
 A mix's limit is the least that `plan` allows, or somewhat more. Every third mix also checks the peak that `plan`
-predicts, alternately under the limit and without one.
+predicts, alternately under the limit and without one. Another third gives its export to `evaluate` or `predict`.
 """
 
 import argparse
@@ -64,16 +64,25 @@ def mix(chance, job):
     return [str(job.model), *" ".join(flags).split()]
 
 
-def check(seed, chance, words, folder):
+def check(seed, chance, job, words, folder):
     """Returns the peak's ratio to the limit, the prediction's to the peak if there is one, and a description."""
-    refusal, _ = command(folder, ["plan", *words, "--memory-limit", "1MiB"])
-    least = int(found(r"would do is \D+(\d+)MiB", refusal)[1])
+    least = least_for(folder, ["plan", *words])
     limit = round(least * chance.choice((1, 1, 1, chance.uniform(1, 1.2), chance.uniform(1, 2))))
     limited = [*words, "--memory-limit", f"{limit}MiB"]
     peak = finished(folder, limited)
     if "--resume" in words:
         peak = max(peak, finished(folder, [*limited, "--epochs", "3"]))
     share, text = peak / limit, f"least {least}, limit {limit}, peak {peak:.1f}"
+    if seed % 3 == 1:
+        using = re.sub(r" --(new-head|validation-split \S+)", "", job.flags).split()
+        using = [
+            *(["evaluate"] if seed % 2 else ["predict", "--out", "rows.csv"]),
+            f"tuned{job.model.suffix}",
+            *using,
+        ]
+        using += ["--task", "embed"] * ("embed" in words)
+        peak = finished(folder, [*using, "--memory-limit", f"{(least := least_for(folder, using))}MiB"])
+        share, text = max(share, peak / least), f"{text}; {using[0]} {peak:.1f} of {least}"
     if seed % 3:
         return share, None, text
     if seed % 2:
@@ -87,6 +96,10 @@ def check(seed, chance, words, folder):
         predicted / peak,
         f"{text}; predicted {predicted:g}" + f" of {peak:.1f} unlimited" * (seed % 2),
     )
+
+
+def least_for(folder, words):
+    return int(found(r"would do is \D+(\d+)MiB", command(folder, [*words, "--memory-limit", "1MiB"])[0])[1])
 
 
 def finished(folder, words):
@@ -109,7 +122,7 @@ def main():
             words = mix(chance, made(name))
             with TemporaryDirectory() as folder:
                 try:
-                    share, ratio, text = check(seed, chance, words, folder)
+                    share, ratio, text = check(seed, chance, made(name), words, folder)
                     shares, ratios = [*shares, share], ratios + [ratio] * (ratio is not None)
                     is_good = share <= 1 and abs((ratio or 1) - 1) <= TOLERANCE
                 except RuntimeError as error:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
+from math import inf
 
 from onert_train.backends.memory import STREAMED_BYTES
 from onert_train.compiler.target import MemoryLimit, Target
@@ -15,6 +16,7 @@ from onert_train.files.resident import (
     give_back,
     keep_heap_small,
     limit_refused,
+    present_limit,
     resident_bytes,
 )
 from onert_train.ir import FLOAT32, FLOAT64, Graph
@@ -32,6 +34,7 @@ _ARRAY_COPIES = 2  # Of the one that is being encoded or decoded, beside a whole
 _for_messages = ContextVar("bytes for messages", default=0)
 _COPIES_TO_FIT = 16  # Of a linear model's kernel.
 _COPIES_FOR_C, _COPIES_TO_CHECK = 6, 12
+_VALUES_AT_A_TIME, _OUTPUT_COPIES, _BYTES_PER_CELL = 2**17, 4, 100
 _FOLIO_BYTES = 2 * MIB  # Reading a piece of a large file may map this much more.
 _BYTES_PER_THREAD = MIB // 8
 # For each operation of the model: its compiled steps, and the holes that the search for them leaves in the heap.
@@ -120,6 +123,17 @@ def with_work(limit: MemoryLimit, nbytes: int, cause: str) -> MemoryLimit:
 def with_head_fit(limit: MemoryLimit, graph: Graph, kernel_bytes: int) -> MemoryLimit:
     nbytes = _compiled_bytes(graph) + _COPIES_TO_FIT * kernel_bytes
     return with_work(limit, nbytes, "fitting the new head takes that much")
+
+
+def values_at_a_time(most: int) -> int:
+    """Bounds the values of a batch that is held whole, beside the step that reads or writes it."""
+    return most if present_limit() == inf else min(most, _VALUES_AT_A_TIME)
+
+
+def with_outputs(limit: MemoryLimit, values: int, are_spelt: bool) -> MemoryLimit:
+    """Counts as held a sample's outputs of so many values, and their text if they `are_spelt`."""
+    nbytes = values * (_OUTPUT_COPIES * FLOAT32.itemsize + are_spelt * _BYTES_PER_CELL)
+    return limit._replace(held=(limit.held or 0) + nbytes)
 
 
 def c_export_bytes(graph: Graph, trained: Collection[int]) -> int:

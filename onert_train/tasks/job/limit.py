@@ -22,6 +22,7 @@ from onert_train.files.resident import (
     postponed_bytes,
 )
 from onert_train.formats.exporting.editor import KERNEL
+from onert_train.ir import FLOAT32
 from onert_train.ir.errors import LimitError, UnboundedError
 from onert_train.ir.text import size
 from onert_train.model.model import Model
@@ -105,11 +106,16 @@ def settle(job: Job, model: Model | None = None) -> None:
         peak = max(_own_peak(job), postponed_bytes())
         limit = MemoryLimit(nbytes, peak=peak, is_devices=job.attempts.has_devices_limit)
         job.limit = steadied(measured(limit), _resumed_limit(job))
-        if model is not None and model.changes.head_calls:
-            new = (x for x in model.graph.operands if x.name in model.added and x.name.startswith(KERNEL))
-            job.limit = with_head_fit(job.limit, model.graph, max((x.type.nbytes for x in new), default=0))
+        if model is not None and (values := new_kernel_values(model)):
+            job.limit = with_head_fit(job.limit, model.graph, FLOAT32.itemsize * values)
     elif postponed_bytes():
         raise room.OutOfRoom(postponed_bytes())
+
+
+def new_kernel_values(model: Model) -> int:
+    """Counts the values of a new head's largest kernel."""
+    new = (x for x in model.graph.operands if x.name in model.added and x.name.startswith(KERNEL))
+    return max((x.type.size for x in new), default=0)
 
 
 def require(job: Job, nbytes: int, cause: str) -> None:

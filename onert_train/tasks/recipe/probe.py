@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from math import inf, prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,11 +16,13 @@ from onert_train.adapt.head_search import kernel_axis
 from onert_train.adapt.selectors import list_weights
 from onert_train.compiler import output_activation
 from onert_train.data import Dataset
+from onert_train.files.resident import present_limit
 from onert_train.formats.exporting.editor import BIAS, KERNEL
 from onert_train.ir import FLOAT32, Array, Graph, Operation
 from onert_train.model.model import Model
 from onert_train.ops.matmul import MatMul
 from onert_train.ops.window import Sliding
+from onert_train.tasks.job.limit import new_kernel_values
 from onert_train.tasks.recipe.logistic import fit_logistic
 from onert_train.tasks.recipe.one_vs_rest import sigmoid_offset
 from onert_train.tasks.recipe.pieces import Pieces
@@ -27,6 +30,8 @@ from onert_train.training.answers import few_of_each, outputs
 
 _MOST_VALUES = 1 << 21  # Of features and logits. Later epochs see any samples that this leaves out.
 _LEAST_PER_CLASS = 20
+MOST_PIXELS = 1 << 13
+_VECTORS, _VECTORS_IN_USE = 30, 10
 
 
 class FittedHead(NamedTuple):
@@ -72,6 +77,19 @@ def fit_head(
     weights = {kernel.name: np.moveaxis(fit.kernel.reshape(transposed.shape), 0, axis)}
     weights |= {name: (fit.bias / len(biases)).reshape(start[name].shape) for name in biases}
     return FittedHead(weights, fit.correct)
+
+
+def fit_bytes(model: Model, data: Dataset) -> int:
+    """Estimates the memory that fitting a new head holds: its features twice over, and the solver's vectors."""
+    if not (values := new_kernel_values(model)):
+        return 0
+    if present_limit() < inf:  # Most of both waits on disk.
+        return FLOAT32.itemsize * _VECTORS_IN_USE * values
+    classes, rows = len(model.classes) or 2, data.size
+    if data.class_numbers() is None:  # A segmenter's rows are some of its pixels.
+        rows = min(rows * prod(data.y[0].sample_shape), MOST_PIXELS)
+    features = min(rows * (values // classes + classes), _MOST_VALUES)
+    return FLOAT32.itemsize * (2 * features + _VECTORS * values)
 
 
 def _features(model: Model, kernel: str, data: Dataset, runtime: Mapping[str, Any]) -> Iterator[Array]:

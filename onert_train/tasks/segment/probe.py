@@ -22,8 +22,9 @@ from onert_train.ops.movement import Transpose
 from onert_train.runtime.session import Session
 from onert_train.tasks.recipe.logistic import fit_logistic
 from onert_train.tasks.recipe.pieces import Pieces
+from onert_train.tasks.recipe.probe import MOST_PIXELS
 
-_MOST_IMAGES, _MOST_PIXELS, _MOST_VALUES = 64, 1 << 13, 1 << 21
+_MOST_IMAGES, _MOST_VALUES = 64, 1 << 21
 _NEIGHBOURS = 8  # So many adjacent pixels tell little more than one.
 _ENOUGH = 0.8  # Of what is known of upright images must hold for changed ones.
 # Of [height, width, ...]. A quarter turn needs a square.
@@ -59,7 +60,7 @@ class Probe:
         """Draws labelled pixels from images that are spread over the data."""
         [x], [y], random, parts = data.x, data.y, np.random.default_rng(self._seed), []
         rows = range(0, data.size, ceil_div(data.size, _MOST_IMAGES))
-        each = max(min(_MOST_PIXELS, _MOST_VALUES // self._width) // len(rows), 1)
+        each = max(min(MOST_PIXELS, _MOST_VALUES // self._width) // len(rows), 1)
         each = min(each, ceil_div(prod(y.sample_shape), _NEIGHBOURS))
 
         def drawn() -> Iterator[Array]:
