@@ -19,7 +19,7 @@ from onert_train.files.resident import (
     present_limit,
     resident_bytes,
 )
-from onert_train.ir import FLOAT32, FLOAT64, Graph
+from onert_train.ir import FLOAT32, FLOAT64, Graph, Storage
 from onert_train.ir.errors import LimitError, UnboundedError
 from onert_train.ir.types import round_up
 from onert_train.ops.batching import model_batch_size
@@ -72,9 +72,9 @@ def likely_peak(target: Target, graph: Graph, held: int, step_bytes: int) -> int
     beside = _WORKING_BYTES + _compiled_bytes(graph)
     if target.memory_limit is not None:
         return min(held + beside + step_bytes, target.memory_limit.nbytes)
-    constants = sum(x.data.nbytes for x in graph.operands if x.data is not None)
-    # The best epoch's weights are kept. The guard maps both files, and packs their weights.
-    return held + beside + step_bytes + 2 * target.weight_bytes + 2 * constants
+    weights = (x for x in graph.operands if x.data is not None or x.storage is Storage.VARIABLE)
+    # The best epoch's weights are kept, and the guard opens the export.
+    return held + beside + step_bytes + target.weight_bytes + sum(x.type.nbytes for x in weights)
 
 
 def within_limit(target: Target, graph: Graph) -> Target:
