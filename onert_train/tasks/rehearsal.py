@@ -16,6 +16,7 @@ from onert_train.compiler.memory import room
 from onert_train.compiler.observer import Observer
 from onert_train.data import Dataset
 from onert_train.data.buckets import bucket, lengths_of
+from onert_train.files.scratch import scratch_folder
 from onert_train.ir import Array
 from onert_train.ir.types import ceil_div
 from onert_train.model.model import Model
@@ -43,7 +44,7 @@ def rehearse(job: Job) -> Step:
 
     The job gets its recipe's options.
     """
-    with TemporaryDirectory() as folder:
+    with TemporaryDirectory(dir=scratch_folder()) as folder:
         moved: dict[str, Any] = {}
         for name, path in job.options.pick(*_WRITTEN).items():
             Path(folder, name).mkdir()

@@ -8,7 +8,7 @@ from onert_train.cli.commands.trial import TRIAL_FLAGS, Trial, open_for_training
 from onert_train.cli.flags.parser import Flags
 from onert_train.cli.output.display import say
 from onert_train.compiler.memory.budget import shown_size
-from onert_train.compiler.memory.limit import likely_peak
+from onert_train.compiler.memory.limit import USUAL_READING_BYTES, likely_peak
 from onert_train.files.atomic import replacing
 from onert_train.files.resident import peak_resident_bytes, resident_bytes
 from onert_train.ir.errors import LimitError, OptionError
@@ -47,7 +47,7 @@ def run(job: Job) -> int:
         return limit.keep(job, _without_data)
     except LimitError as error:
         error.add_note(
-            "Reading data takes some more. `data` and the job's other flags give the whole figure."
+            "This allows for small data. `data` and the job's other flags give the whole figure."
         )
         raise
 
@@ -67,7 +67,9 @@ def _without_data(job: Job) -> int:
     limit.settle(job)
     arena, held = Arena(), 0
     with suppress(OptionError):
-        held = resident_bytes()
+        held = resident_bytes() + USUAL_READING_BYTES
+    if job.limit:
+        job.limit = job.limit._replace(held=held)
     trainer = Trial(job, model, losses).trainer([arena])
     step = Step(model, trainer.plan, arena.layout)
     peak = held and likely_peak(trainer.engine.factory.target, model.graph, held, step.plan.peak_bytes)

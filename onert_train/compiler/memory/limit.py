@@ -33,6 +33,7 @@ _ROUNDING_COPIES = 3
 _ARRAY_COPIES = 2  # Of the one that is being encoded or decoded, beside a whole message.
 _for_messages = ContextVar("bytes for messages", default=0)
 _COPIES_TO_FIT = 16  # Of a linear model's kernel.
+USUAL_READING_BYTES = 6 * MIB  # What the readers' code and a small table leave behind.
 _COPIES_FOR_C, _COPIES_TO_CHECK = 6, 12
 _VALUES_AT_A_TIME, _OUTPUT_COPIES, _BYTES_PER_CELL = 2**17, 4, 100
 _FOLIO_BYTES = 2 * MIB  # Reading a piece of a large file may map this much more.
@@ -53,6 +54,8 @@ def refuse_jax() -> None:
 
 def measured(limit: MemoryLimit) -> MemoryLimit:
     """Notes what the process holds, unless that is known. All who share the result take turns in what is left."""
+    import numpy.random  # noqa: F401 (shuffling loads it, and OpenSSL with it, most of which can then go)
+
     keep_heap_small()
     give_back()
     evict_finished_code()
@@ -167,7 +170,7 @@ def over_limit(limit: MemoryLimit, step_bytes: int, parts: str) -> LimitError:
     cause = (
         f"the process holds {(limit.held or 0) / MIB:.0f}MiB, {limit.reserved / MIB:.0f}MiB are reserved for "
         f"compiling, reading and writing, and the smallest step takes {step_bytes / MIB:.1f}MiB ({parts}). "
-        "To need less, train fewer layers or use an optimizer with less state"
+        "To need less, freeze the largest weights or use smaller inputs"
         if beside + step_bytes >= limit.peak
         else limit.peak_cause or "opening the model and reading the data took that much"
     )
