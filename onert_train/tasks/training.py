@@ -138,7 +138,8 @@ class Training:
         return "falling to zero" if self._recipe.updates else "lower when progress stalls"
 
     def _initial_weights(self, task: Task) -> Mapping[str, Array]:
-        if present_limit() < inf:
+        has_trials = len(self._recipe.rates) > 1 and not self._is_manual
+        if present_limit() < inf and (has_trials or type(task).initial_weights is not Task.initial_weights):
             # The step needs most, so its refusal comes before any long work, with a figure for the whole job.
             _ = self._trainer(optimizer.make(self._job.options, 1e-3)).plan
             give_back()
