@@ -305,7 +305,7 @@ class _Stages:
             graph = self._optional(save_in_16_bits, graph, candidate.roundable, target)
         room = goal - sum(fixed.values()) + fixed[GRADIENTS] + fixed[PACKED] + sum(target.pageable.values())
         in_place = self._optional(write_in_place, graph, candidate.contexts)
-        graph, paging = page(graph, in_place, target.pageable, candidate.micro_batches, room)
+        graph, paging = page(graph, in_place, candidate, target.pageable, room)
         candidate = replace(
             candidate,
             contexts={**candidate.contexts, "builtin": target.backends["builtin"].context(Team(1, 1))},

@@ -97,6 +97,7 @@ class Adam8BitUpdate(Op):
     """
 
     exact: AdamUpdate
+    position: int = 0  # Of the first element, if this is a piece of a weight.
     overwrites = 4
 
     def infer(

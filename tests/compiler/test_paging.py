@@ -68,7 +68,7 @@ def trained(one, steps=3, samples=4):
         (ot.optimizers.Adam(1e-3), {}),
         (ot.optimizers.Adam(1e-3, accumulate=2, clip_norm=0.5), {}),
         (ot.optimizers.SGD(1e-3, momentum=0.9), {"non_finite": "skip", "threads": 2}),
-        pytest.param(ot.optimizers.Adam(1e-3, state_bits=8), {}, marks=pytest.mark.thorough),
+        (ot.optimizers.Adam(1e-3, state_bits=8), {}),
         pytest.param(ot.optimizers.Lion(), {"saved_activations": "float16"}, marks=pytest.mark.thorough),
     ],
 )

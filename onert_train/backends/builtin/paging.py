@@ -7,13 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
 from onert_train.backends.memory import Memory
 from onert_train.files.scratch import ScratchFile
-from onert_train.ir import Op, Operation, TensorType
+from onert_train.ir import Op, Operation, Shape, TensorType
 from onert_train.ir.errors import ShapeError
 
 
@@ -47,16 +48,16 @@ class PageOut(Op):
 
 @dataclass(frozen=True)
 class Piece(Op):
-    """So many consecutive elements of a tensor, where they lie."""
+    """Consecutive elements of a tensor, where they lie."""
 
-    count: int = 0
+    shape: Shape = ()
     part_at: int = 0
     is_view = True
 
     def infer(self, x: TensorType) -> TensorType:
-        if self.part_at + self.count * x.dtype.itemsize > x.nbytes:
-            raise ShapeError(f"{x} has no {self.count} elements from byte {self.part_at} on")
-        return x.with_shape((self.count,))
+        if self.part_at + prod(self.shape) * x.dtype.itemsize > x.nbytes:
+            raise ShapeError(f"{x} has no {prod(self.shape)} elements from byte {self.part_at} on")
+        return x.with_shape(self.shape)
 
 
 def transfer(operation: Operation, memory: Memory) -> Callable[[int], None]:

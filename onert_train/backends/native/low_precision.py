@@ -22,5 +22,5 @@ def convert(op: To16Bits | From16Bits, site: Site) -> Iterator[Command]:
 @lowers(Adam8BitUpdate)
 def adam_8_bit(op: Adam8BitUpdate, site: Site) -> Iterator[Command]:
     size, adam = prod(site.out_shape), op.exact
-    parameters = integers(size) + reals(adam.beta1, adam.beta2, adam.epsilon, adam.decay)
+    parameters = integers(size, op.position) + reals(adam.beta1, adam.beta2, adam.epsilon, adam.decay)
     yield Command("adam_8_bit", site.whole_inputs(), parameters, size * op.overwrites, op.overwrites)

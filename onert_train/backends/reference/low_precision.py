@@ -33,9 +33,11 @@ def from_16_bits(xp: ArrayLibrary, op: From16Bits, bits: Array) -> Any:
     return (bits.astype(np.uint32) << 16).view(np.float32)
 
 
-def dither(xp: ArrayLibrary, count: int, t: Array) -> tuple[Any, Any]:
+def dither(xp: ArrayLibrary, first: int, count: int, t: Array) -> tuple[Any, Any]:
     """Returns two numbers in [0, 1) for each position, which differ from one update to the next."""
-    bits = xp.arange(count, dtype=np.uint32) + t.reshape(1).astype(np.uint32) * np.uint32(0x9E3779B9)
+    bits = xp.arange(first, first + count, dtype=np.uint32) + t.reshape(1).astype(np.uint32) * np.uint32(
+        0x9E3779B9
+    )
     for factor in (0x85EBCA6B, 0xC2B2AE35):
         bits = bits * np.uint32(factor)
         bits = bits ^ bits >> 15
@@ -68,7 +70,7 @@ def adam_8_bit(
     mean = scales[:, :1] * (blocks(m) / 127) * xp.abs(blocks(m) / 127)
     root = scales[:, 1:] * (blocks(v) / 255) ** 2
     weight, mean, square = adam(xp, op.exact, blocks(w), mean, root * root, blocks(g), rate, t)
-    m_noise, v_noise = dither(xp, w.size, t)
+    m_noise, v_noise = dither(xp, op.position, w.size, t)
     m_codes, m_scale = encode(xp.abs(mean), 127, m_noise)
     v_codes, v_scale = encode(xp.sqrt(square), 255, v_noise)
     return (

@@ -13,13 +13,15 @@ from typing import NamedTuple
 import numpy as np
 
 from onert_train.backends.builtin.paging import Extent, PageIn, PageOut, Piece
+from onert_train.backends.contract import BackendContext
 from onert_train.backends.memory import LEAST_PAGED_BYTES, PAGE_BYTES
-from onert_train.compiler.artifact import Paging
+from onert_train.compiler.artifact import Candidate, Paging
 from onert_train.compiler.liveness import live_bytes
 from onert_train.files.pages import mapping_of
 from onert_train.ir import Array, Graph, Op, Operand, Operation, Stage, Storage, TensorType
 from onert_train.ir.types import ceil_div, round_up
 from onert_train.ops import step
+from onert_train.ops.low_precision import BLOCK, Adam8BitUpdate
 from onert_train.ops.movement import Reshape
 
 _PIECE_BYTES = 2**20
@@ -36,6 +38,7 @@ _PIECEWISE = (
     step.AdamUpdate,
     step.RmsPropUpdate,
     step.LionUpdate,
+    Adam8BitUpdate,
 )
 
 
@@ -44,6 +47,7 @@ class _Visit(NamedTuple):
     last: int
     writes: bool
     in_pieces: bool  # It is one operation, which never holds the tensor whole.
+    gives_way: bool  # Its last operation can write its result over the copy, which then takes no more room.
 
 
 @dataclass(eq=False)
@@ -65,19 +69,21 @@ class _Tensor:
         saved = np.zeros(length, np.int64)
         saved[self.life[0] : self.life[1] + 1] = self.nbytes
         for visit in self.visits:
-            saved[visit.first : visit.last + 1] -= _PIECE_BYTES if visit.in_pieces else self.nbytes
+            held = min(_PIECE_BYTES, self.nbytes) if visit.in_pieces else self.nbytes
+            saved[visit.first : visit.last + 1 - visit.gives_way] -= held
         return saved
 
 
 def page(
-    graph: Graph, in_place: Graph, variables: Mapping[str, int], micro_batches: int, room: int
+    graph: Graph, in_place: Graph, start: Candidate, variables: Mapping[str, int], room: int
 ) -> tuple[Graph, Paging]:
     """Pages until the arena and these variables should fit in `room`, or until more would not help.
 
     What is saved on constants adds to that room. `in_place` is the same graph once its operations write over their
     inputs. There must be one replica.
     """
-    tensors, homes = _find_tensors(graph, variables)
+    tensors, homes = _find_tensors(graph, variables, _giving_way(in_place, start.contexts))
+    micro_batches = start.micro_batches
     length, repeats = len(graph.operations), [_repeats(each, micro_batches) for each in graph.operations]
     blocks = [(x.nbytes, *x.life) for x in tensors if x.storage is not Storage.CONSTANT]
     for at, each in enumerate(in_place.operations):
@@ -95,7 +101,8 @@ def page(
     moved = {PageIn: 0, PageOut: 0}
     for each in paged.operations:
         if isinstance(each.op, PageIn | PageOut):
-            moved[type(each.op)] += round_up(each.op.extent.nbytes, PAGE_BYTES) * _repeats(
+            _, start, nbytes = each.op.extent
+            moved[type(each.op)] += round_up(start % PAGE_BYTES + nbytes, PAGE_BYTES) * _repeats(
                 each, micro_batches
             )
     own, others = (
@@ -123,6 +130,17 @@ def _choose(candidates: list[_Tensor], live: Array, room: int) -> tuple[set[_Ten
     return chosen, room <= least
 
 
+def _giving_way(in_place: Graph, contexts: Mapping[str, BackendContext]) -> dict[int, int]:
+    """Finds, by position, an input that an operation would write its result over if it were a copy."""
+    return {
+        at: x
+        for at, each in enumerate(in_place.operations)
+        if each.op.has_kernel and each.outputs and not each.op.overwrites and each.reuses is None
+        for x in contexts[each.backend].overwritable(in_place, each)
+        if in_place.operands[x].type == in_place.operands[each.outputs[0]].type
+    }
+
+
 def _runs_in_pieces(graph: Graph, operation: Operation) -> bool:
     return (
         isinstance(operation.op, _PIECEWISE)
@@ -130,7 +148,9 @@ def _runs_in_pieces(graph: Graph, operation: Operation) -> bool:
     )
 
 
-def _find_tensors(graph: Graph, variables: Mapping[str, int]) -> tuple[list[_Tensor], dict[int, _Tensor]]:
+def _find_tensors(
+    graph: Graph, variables: Mapping[str, int], giving_way: Mapping[int, int]
+) -> tuple[list[_Tensor], dict[int, _Tensor]]:
     """Returns the arena's tensors and the variables, used or not, and the one that each operand stands for."""
     operations, end = graph.operations, len(graph.operations) - 1
     tensors = {name: _Tensor(name, nbytes, Storage.VARIABLE) for name, nbytes in variables.items()}
@@ -152,10 +172,13 @@ def _find_tensors(graph: Graph, variables: Mapping[str, int]) -> tuple[list[_Ten
         written = {homes.get(x) for x in (() if isinstance(op, step.SumReplicas) else operation.outputs)}
         in_pieces = _runs_in_pieces(graph, operation)
         for tensor in {homes[x] for x in (*operation.inputs, *made) if x in homes}:
-            visit, visits = _Visit(at, at, tensor in written, in_pieces), tensor.visits
+            visit, visits = (
+                _Visit(at, at, tensor in written, in_pieces, homes.get(giving_way.get(at, -1)) is tensor),
+                tensor.visits,
+            )
             is_near = visits and at - visits[-1].last <= _NEAR and not (in_pieces or visits[-1].in_pieces)
             if is_near and operations[visits[-1].last].stage is operation.stage:
-                visits[-1] = visits[-1]._replace(last=at, writes=visits[-1].writes or visit.writes)
+                visits[-1] = visit._replace(first=visits[-1].first, writes=visits[-1].writes or visit.writes)
             else:
                 visits.append(visit)
     results = {homes.get(x) for x in graph.outputs}
@@ -238,31 +261,39 @@ class _Rewriter:
                 self._emit(operation, PageOut(Extent(tensor.name, 0, tensor.nbytes)), x)
 
     def _in_pieces(self, operation: Operation, visits: Mapping[_Tensor, _Visit]) -> None:
-        whole = self._operands[operation.inputs[0]].type
-        width = whole.dtype.itemsize
-        nbytes = round_up(ceil_div(whole.nbytes, ceil_div(whole.nbytes, _PIECE_BYTES)), PAGE_BYTES)
-        for start in range(0, whole.nbytes, nbytes):
-            type = TensorType(whole.dtype, (min(nbytes, whole.nbytes - start) // width,))
-            extents = {x: Extent(x.name, start, type.nbytes) for x in visits}
-            pieces = {x: self._emit(operation, PageIn(extent, type))[0] for x, extent in extents.items()}
-            inputs = []
-            for x in operation.inputs:
+        types = [self._operands[x].type for x in operation.inputs]
+        size, op = types[0].size, operation.op
+        length = round_up(ceil_div(size, ceil_div(types[0].nbytes, _PIECE_BYTES)), PAGE_BYTES)
+        for start in range(0, size, length):
+            pieces: dict[int, int] = {}
+            extents: dict[int, Extent] = {}
+            for x, type in dict(zip(operation.inputs, types, strict=True)).items():
+                if type.size == 1:
+                    continue
+                piece = _piece(type, size, start, min(length, size - start))
                 if x in self._paged:
-                    x = pieces[self._paged[x]]
-                elif self._operands[x].type == whole:
-                    (x,) = self._emit(operation, Piece(type.size, start), x)
-                inputs.append(x)
-            for x, result in zip(
-                operation.inputs, self._emit(operation, operation.op, *inputs), strict=False
-            ):
+                    extents[x] = Extent(self._paged[x].name, piece.part_at, piece.infer(type).nbytes)
+                    (pieces[x],) = self._emit(operation, PageIn(extents[x], piece.infer(type)))
+                else:
+                    (pieces[x],) = self._emit(operation, piece, x)
+            op = replace(op, position=start) if isinstance(op, Adam8BitUpdate) else op
+            results = self._emit(operation, op, *(pieces.get(x, x) for x in operation.inputs))
+            for x, result in zip(operation.inputs, results, strict=False):
                 if (tensor := self._paged.get(x)) is not None and tensor.stores(visits[tensor]):
-                    self._emit(operation, PageOut(extents[tensor]), result)
-        for x, result in zip(operation.inputs, operation.outputs, strict=False):
+                    self._emit(operation, PageOut(extents[x]), result)
+        for x, type, result in zip(operation.inputs, types, operation.outputs, strict=False):
             if x not in self._paged:  # Its pieces were updated where they lie.
                 view = operation._replace(
-                    op=Reshape(whole.shape), inputs=(x,), outputs=(result,), scratch=None
+                    op=Reshape(type.shape), inputs=(x,), outputs=(result,), scratch=None
                 )
                 self._operations.append(view)
+
+
+def _piece(type: TensorType, size: int, start: int, count: int) -> Piece:
+    """Finds what an input has for some of an operation's `size` elements: as many, or their blocks' scales."""
+    if type.size == size:
+        return Piece((count,), start * type.dtype.itemsize)
+    return Piece((ceil_div(count, BLOCK), *type.shape[1:]), start // BLOCK * type.nbytes // type.shape[0])
 
 
 def _reading_ahead(operations: list[Operation]) -> Iterator[Operation]:

@@ -147,7 +147,7 @@ INLINE void adam_8_bit_block(const struct call *call, struct adam_rates r, vbits
 
 static void adam_8_bit_kernel(const struct call *call) {
   const struct {
-    int64_t count;
+    int64_t count, position; /* Of the first element in its whole weight. */
     double beta1, beta2, epsilon, decay;
   } *p = call->parameters;
   struct range own = share(call, p->count, MOMENT_BLOCK);
@@ -156,7 +156,8 @@ static void adam_8_bit_kernel(const struct call *call) {
                              (float)(1 - p->beta1), (float)(1 - p->beta2), (float)p->epsilon,
                              (float)(rate * p->decay)};
   vbits32 keys = {0};
-  UNROLL for (int i = 0; i < LANES; i++) keys[i] = (uint32_t)i + (uint32_t)fmin(t, UINT32_MAX) * 0x9e3779b9u;
+  uint32_t key = (uint32_t)p->position + (uint32_t)fmin(t, UINT32_MAX) * 0x9e3779b9u;
+  UNROLL for (int i = 0; i < LANES; i++) keys[i] = key + (uint32_t)i;
   isize first = own.first;
   for (; first + MOMENT_BLOCK <= own.end; first += MOMENT_BLOCK) {
     adam_8_bit_block(call, rates, keys, first, MOMENT_BLOCK);
