@@ -179,10 +179,12 @@ def mapped_copy(
     return file.mapped()
 
 
-def spilled(arrays: Mapping[str, Array], in_memory: int = 0) -> dict[str, Array]:
-    """Returns read-only copies that take no memory. It reads each array once, so a mapping may make them lazily."""
+def spilled(
+    arrays: Mapping[str, Array] | Iterable[tuple[str, Array]], in_memory: int = 0
+) -> dict[str, Array]:
+    """Returns read-only copies that take no memory. It reads each array once, so they may be made lazily."""
     file, places = ScratchFile("a copy of the weights", in_memory=in_memory), {}
-    for name, x in arrays.items():
+    for name, x in arrays.items() if isinstance(arrays, Mapping) else arrays:
         places[name] = x.shape, x.dtype, file.nbytes
         file.extend([np.ascontiguousarray(x).reshape(-1).view(np.uint8).data, bytes(8 - x.nbytes % 8)])
     data = file.mapped().data

@@ -87,7 +87,6 @@ class Engine:
         self.spec = spec = TrainingSpec(
             model, settings.loss, trainable, target, updates_statistics=settings.batch_norm == "update"
         )
-        spec.initial_weights = self.allowance.set_aside(spec.initial_weights)
         rounded = (spec.initial_weights[name].nbytes for name in spec.rounded_weights)
         target = with_rounding(target, max(rounded, default=0))
         self.losses = spec.objective.losses

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from copy import copy
 from typing import Any
 
 from onert_train.adapt.selectors import Trainable, refuse_empty, select_weights, selects_all
 from onert_train.compiler.lowering.placement import check_placement, refuse, unrunnable
+from onert_train.compiler.memory.allowance import Allowance
 from onert_train.compiler.passes.modes import stored_statistics
 from onert_train.compiler.passes.quantization import (
     integer_stretches,
@@ -22,6 +23,7 @@ from onert_train.compiler.training.autodiff import without_gradient
 from onert_train.compiler.training.ties import with_ties
 from onert_train.compiler.training.weights import find_weights, ties_of
 from onert_train.data.batching import Samples, TensorSpec, with_names
+from onert_train.files.pages import evict_pages
 from onert_train.ir import FLOAT32, Array, Graph, Op, Origin
 from onert_train.ir.errors import OptionError, UnsupportedError
 from onert_train.losses import Losses, resolve_losses
@@ -74,7 +76,6 @@ class TrainingSpec:
         check_placement(flattened(graph), model.layers, target)
         if trains and all(weight.role == "unreached" for weight in chosen):
             raise refuse_empty(model, trainable)
-        self.initial_weights = _contents(graph, weights)
         self.initial_statistics = _contents(
             graph, stored_statistics(graph, weights) if updates_statistics else ()
         )
@@ -87,12 +88,20 @@ class TrainingSpec:
         rounded = (x for x in map(graph.operands.__getitem__, weights) if rounds and is_rounded(x))
         self.rounded_weights = {x.name: x.quantization for x in rounded if x.quantization}
         self.ranges = movable_ranges(tied, weights, model.added) if rounds else {}
-        self.initial_scales = weight_parameters(self.rounded_weights, self.initial_weights)
-        for name, quantization in self.rounded_weights.items():
-            self.initial_weights[name] = quantization.dithered(self.initial_weights[name])
+        self.initial_scales: dict[str, Array] = {}
+        self.initial_weights = Allowance(target.memory_budget).set_aside(self._starting(graph, weights))
         for key, quantization in self.ranges.items():
             self.initial_scales |= quantization.named(key)
         self.specialize(Specialization.of(graph), weights)
+
+    def _starting(self, graph: Graph, weights: Sequence[int]) -> Iterator[tuple[str, Array]]:
+        """Yields the real values of one weight at a time, and notes the scales of those that are rounded."""
+        for weight in weights:
+            for name, real in _contents(graph, [weight]).items():
+                if (quantization := self.rounded_weights.get(name)) is not None:
+                    self.initial_scales |= weight_parameters({name: quantization}, {name: real})
+                yield name, real if quantization is None else quantization.dithered(real)
+            evict_pages(x for x in [graph.operands[weight].data] if x is not None)
 
     def at(self, specialization: Specialization) -> TrainingSpec:
         """Returns the same losses and weights, by name, on the model's graph for other input shapes."""

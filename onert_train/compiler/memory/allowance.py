@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 
 from onert_train.compiler.memory.room import spare_bytes
 from onert_train.files.pages import mapping_of
@@ -33,10 +34,23 @@ class Allowance:
             return {name: array.copy() for name, array in arrays.items()}
         return spilled(arrays)
 
-    def set_aside(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        """Returns arrays that are seldom read: under a budget, those in memory move to a scratch file."""
-        held = {} if self.is_unlimited else {name: x for name, x in arrays.items() if mapping_of(x) is None}
-        return {**arrays, **self.copies(held)}
+    def set_aside(self, arrays: Iterable[tuple[str, Array]]) -> dict[str, Array]:
+        """Collects arrays that are seldom read. Under a budget, those in memory move to a scratch file as they come."""
+        if self.is_unlimited:
+            return dict(arrays)
+        names, mapped = [], {}
+
+        def held() -> Iterator[tuple[str, Array]]:
+            for name, array in arrays:
+                names.append(name)
+                if mapping_of(array) is None:
+                    yield name, array
+                else:
+                    mapped[name] = array
+
+        first = next(rest := held(), None)
+        moved = spilled(chain([first], rest)) if first else {}
+        return {name: mapped[name] if name in mapped else moved[name] for name in names}
 
     def cache_bytes(self, step_bytes: Callable[[], int] | None) -> int:
         """Returns what cached features may take. `step_bytes` is None if the step's plan depends on the data."""
