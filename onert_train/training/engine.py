@@ -87,8 +87,7 @@ class Engine:
         self.spec = spec = TrainingSpec(
             model, settings.loss, trainable, target, updates_statistics=settings.batch_norm == "update"
         )
-        rounded = (spec.initial_weights[name].nbytes for name in spec.rounded_weights)
-        target = with_rounding(target, max(rounded, default=0))
+        target = with_rounding(target, [spec.initial_weights[name].nbytes for name in spec.rounded_weights])
         self.losses = spec.objective.losses
         self.state = TrainState(
             spec,

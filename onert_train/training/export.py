@@ -45,6 +45,7 @@ def export_model(
             with staged_file(target) as staged:
                 engine.model.write(staged, constants, metadata)
                 comparison = compare_file(engine, factory, staged, validation, metrics, monitor)
+            factory.make_room()
             if comparison.is_worse and not force:
                 raise WorseModelError(
                     f"{target} was not written: on the validation data it has {comparison}. Try a lower "

@@ -29,7 +29,7 @@ MIB = 2**20
 _WORKING_BYTES = 9 * MIB // 2
 # A sample is read, augmented and hashed beside those that the plan counts.
 _SAMPLE_COPIES = 5
-_ROUNDING_COPIES = 3
+_ROUNDING_COPIES, _QUANTIZING_COPIES = 4, 8  # A paged weight is mapped beside its copies.
 _ARRAY_COPIES = 2  # Of the one that is being encoded or decoded, beside a whole message.
 _for_messages = ContextVar("bytes for messages", default=0)
 _COPIES_TO_FIT = 16  # Of a linear model's kernel.
@@ -111,10 +111,15 @@ def shapes_to_keep(limit: MemoryLimit, graph: Graph, largest_step: int) -> int:
     return 1 + max(limit.left - largest_step, 0) // max(_compiled_bytes(graph), 1)
 
 
-def with_rounding(target: Target, largest_weight: int) -> Target:
-    """Also reserves what it takes to find a quantized weight's scales between steps."""
-    limit = target.memory_limit
-    return target if limit is None else _reserving(target, limit, _ROUNDING_COPIES * largest_weight)
+def with_rounding(target: Target, weight_bytes: Sequence[int]) -> Target:
+    """Also reserves what it takes to find quantized weights' scales between steps, and to export their integers."""
+    if (limit := target.memory_limit) is None:
+        return target
+    if largest := max(weight_bytes, default=0):
+        # An export holds a byte for each float, and quantizes a weight at a time.
+        nbytes = sum(weight_bytes) // 4 + _QUANTIZING_COPIES * largest + min(largest, 2 * _FOLIO_BYTES)
+        limit = with_work(limit, nbytes, "quantizing the trained weights takes that much")
+    return _reserving(target, limit, _ROUNDING_COPIES * largest)
 
 
 def with_work(limit: MemoryLimit, nbytes: int, cause: str) -> MemoryLimit:
