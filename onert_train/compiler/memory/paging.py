@@ -6,7 +6,7 @@ each visit, which is a run of uses that lie close together, it is read into the 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -101,8 +101,8 @@ def page(
     moved = {PageIn: 0, PageOut: 0}
     for each in paged.operations:
         if isinstance(each.op, PageIn | PageOut):
-            _, start, nbytes = each.op.extent
-            moved[type(each.op)] += round_up(start % PAGE_BYTES + nbytes, PAGE_BYTES) * _repeats(
+            _, offset, nbytes = each.op.extent
+            moved[type(each.op)] += round_up(offset % PAGE_BYTES + nbytes, PAGE_BYTES) * _repeats(
                 each, micro_batches
             )
     own, others = (
@@ -152,7 +152,7 @@ def _find_tensors(
     graph: Graph, variables: Mapping[str, int], giving_way: Mapping[int, int]
 ) -> tuple[list[_Tensor], dict[int, _Tensor]]:
     """Returns the arena's tensors and the variables, used or not, and the one that each operand stands for."""
-    operations, end = graph.operations, len(graph.operations) - 1
+    operations = graph.operations
     tensors = {name: _Tensor(name, nbytes, Storage.VARIABLE) for name, nbytes in variables.items()}
     homes: dict[int, _Tensor] = {}
     for at, operation in enumerate(operations):
@@ -181,10 +181,17 @@ def _find_tensors(
                 visits[-1] = visit._replace(first=visits[-1].first, writes=visits[-1].writes or visit.writes)
             else:
                 visits.append(visit)
+    _note_lives(graph, tensors.values(), homes)
+    return list(tensors.values()), homes
+
+
+def _note_lives(graph: Graph, tensors: Iterable[_Tensor], homes: Mapping[int, _Tensor]) -> None:
+    """Notes when each tensor takes memory if it is not paged, and whether it may be."""
+    operations, end = graph.operations, len(graph.operations) - 1
     results = {homes.get(x) for x in graph.outputs}
     kept = results | {homes.get(x) for each in operations for x in each.op.streamed(each.inputs)}
     body = next((at for at, each in enumerate(operations) if each.stage is Stage.BODY), 0)
-    for x in tensors.values():
+    for x in tensors:
         x.life = 0, end
         if x.storage is not Storage.VARIABLE and x.visits:
             first, last = x.visits[0].first, end if x in results else x.visits[-1].last
@@ -192,7 +199,6 @@ def _find_tensors(
             x.may_page = x.nbytes >= LEAST_PAGED_BYTES and x not in kept and stage is not Stage.SETUP
             if x.storage is not Storage.CONSTANT and (stage >= Stage.BODY or stage is operations[last].stage):
                 x.life = body if x.storage is Storage.ACCUMULATOR else first, last
-    return list(tensors.values()), homes
 
 
 def _add_tensor(
