@@ -298,7 +298,7 @@ class _Stages:
         from onert_train.compiler.memory.paging import page
 
         graph, target = candidate.graph, self._target
-        fixed = with_paging(candidate.fixed_bytes, target, Paging())
+        fixed = with_paging(candidate.fixed_bytes, graph, target, Paging())
         if schedule:
             graph = self._optional(recompute, graph, schedule, candidate.choices.scheduled_stages)
         if candidate.roundable:
@@ -309,7 +309,9 @@ class _Stages:
         candidate = replace(
             candidate,
             contexts={**candidate.contexts, "builtin": target.backends["builtin"].context(Team(1, 1))},
-            fixed_bytes=with_paging(fixed_bytes(graph, target, 1, candidate.micro_batches), target, paging),
+            fixed_bytes=with_paging(
+                fixed_bytes(graph, target, 1, candidate.micro_batches), graph, target, paging
+            ),
         )
         return self._artifact(candidate, *self._allot(graph, candidate), paging)
 

@@ -17,6 +17,7 @@ WEIGHTS, FROZEN, STATE = "trainable weights", "frozen weights", "optimizer state
 OUTSIDE = "outside the arena"
 # Samples are gathered from the caller's array, and may then be converted or padded.
 _STAGING_COPIES = 2
+_BYTES_PER_PAGED_OPERATION = 3 * 2**10  # Transfers and pieces make a compiled step much longer.
 
 
 def fixed_bytes(graph: Graph, target: Target, replicas: int, micro_batches: int) -> dict[str, int]:
@@ -77,11 +78,13 @@ def large_constants(graph: Graph) -> list[int]:
     ]
 
 
-def with_paging(fixed: Mapping[str, int], target: Target, paging: Paging) -> dict[str, int]:
-    """Takes the paged variables out of `fixed_bytes`, and adds the mapped pages through which weights are read."""
+def with_paging(fixed: Mapping[str, int], graph: Graph, target: Target, paging: Paging) -> dict[str, int]:
+    """Takes the paged variables out of `fixed_bytes`, and adds what paging itself takes of a limit."""
     state = sum(nbytes for name, nbytes in paging.variables.items() if name.startswith("\0"))
     weights = sum(paging.variables.values()) - state
-    outside = fixed[OUTSIDE] + (2 * FOLIO_BYTES if target.memory_limit else 0)
+    # Between steps, weights are read through mapped pages.
+    own = 2 * FOLIO_BYTES + _BYTES_PER_PAGED_OPERATION * len(graph.operations)
+    outside = fixed[OUTSIDE] + (own if target.memory_limit else 0)
     return {**fixed, WEIGHTS: fixed[WEIGHTS] - weights, STATE: fixed[STATE] - state, OUTSIDE: outside}
 
 
