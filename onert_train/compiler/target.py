@@ -33,6 +33,7 @@ class MemoryLimit(NamedTuple):
     held: int | None = None  # By the process, apart from mapped files, before any step.
     peak: int = 0  # The most that the run has taken up to then.
     reserved: int = 0
+    for_paging: int = 0  # Is reserved too once a step pages, whose search and plan are larger.
     peak_cause: str = ""
     is_devices: bool = False  # Nobody gave it: it follows from the memory that was free.
 

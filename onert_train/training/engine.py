@@ -134,7 +134,8 @@ class Engine:
 
     def cache_bytes(self) -> int:
         """Returns the memory that cached features may take."""
-        return self.allowance.cache_bytes(None if self.model.dynamic_shapes else lambda: self.plan.peak_bytes)
+        step = None if self.model.dynamic_shapes or self.allowance.is_unlimited else self.plan.peak_bytes
+        return Allowance(self.factory.target.memory_budget).cache_bytes(step)
 
     @cached_property
     def evaluator(self) -> Evaluator:

@@ -46,9 +46,7 @@ def run(job: Job) -> int:
     try:
         return limit.keep(job, _without_data)
     except LimitError as error:
-        error.add_note(
-            "This allows for small data. `data` and the job's other flags give the whole figure."
-        )
+        error.add_note("This allows for small data. `data` and the job's other flags give the whole figure.")
         raise
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 
@@ -52,12 +52,12 @@ class Allowance:
         moved = spilled(chain([first], rest)) if first else {}
         return {name: mapped[name] if name in mapped else moved[name] for name in names}
 
-    def cache_bytes(self, step_bytes: Callable[[], int] | None) -> int:
+    def cache_bytes(self, step_bytes: int | None) -> int:
         """Returns what cached features may take. `step_bytes` is None if the step's plan depends on the data."""
         most = int(min(_MAX_CACHE_BYTES, spare_bytes()))
         if self.budget is None:
             return most
-        return min(most, self.budget - step_bytes()) if step_bytes else 0
+        return min(most, self.budget - step_bytes) if step_bytes else 0
 
     def reserve_features(self, batch_bytes: int) -> tuple[int, int | None]:
         """Returns what reading a batch of cached features takes, and the budget that this leaves to the step."""
