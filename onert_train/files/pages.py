@@ -17,6 +17,7 @@ PIECE = 2**20
 # Linux may answer one fault by mapping this much of a file, at a multiple of this offset.
 FOLIO_BYTES = 2**21
 ADVISED_BYTES = 2**17  # For one request, Linux reads no more than the disk's own read-ahead.
+LIBC = ctypes.CDLL(None)  # Each such object stays until cycles are collected.
 _mappings = WeakSet[mmap.mmap]()
 
 

@@ -13,7 +13,7 @@ from functools import cache
 from math import inf
 from pathlib import Path
 
-from onert_train.files.pages import evict_all_pages
+from onert_train.files.pages import LIBC, evict_all_pages
 from onert_train.ir.errors import LimitError, OptionError
 from onert_train.ir.types import ceil_div
 
@@ -62,7 +62,7 @@ def give_back(collects: bool = True) -> None:
         gc.collect()
     evict_all_pages()
     with suppress(AttributeError):  # Only glibc has it, and only glibc keeps so much.
-        ctypes.CDLL(None).malloc_trim(0)
+        LIBC.malloc_trim(0)
 
 
 def evict_finished_code() -> None:
@@ -80,9 +80,7 @@ def evict_libraries() -> None:
 
 def _evict(start: str, end: str) -> None:
     address = int(start, 16)
-    ctypes.CDLL(None).madvise(
-        ctypes.c_void_p(address), ctypes.c_size_t(int(end, 16) - address), mmap.MADV_DONTNEED
-    )
+    LIBC.madvise(ctypes.c_void_p(address), ctypes.c_size_t(int(end, 16) - address), mmap.MADV_DONTNEED)
 
 
 @cache
@@ -90,7 +88,7 @@ def keep_heap_small() -> None:
     """Has glibc keep one heap for all threads from now on, and only small blocks in it."""
     _map_apart(2**18)
     with suppress(AttributeError):
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+        LIBC.mallopt(_M_ARENA_MAX, 1)
 
 
 @contextmanager
@@ -110,7 +108,7 @@ def _map_apart(nbytes: int) -> None:
     """Gives each block from this size on its own mapping, so that freeing it gives it back."""
     with suppress(AttributeError):
         for setting in ((_M_MMAP_THRESHOLD, nbytes), (_M_TRIM_THRESHOLD, 2 * nbytes)):
-            ctypes.CDLL(None).mallopt(*setting)
+            LIBC.mallopt(*setting)
 
 
 @contextmanager

@@ -91,17 +91,9 @@ def _permutes(graph: Graph) -> Iterator[str]:
 
 def _rewrites(graph: Graph, earlier: Graph) -> Iterator[str]:
     """Describes the fusions: an operation has absorbed those whose results no longer exist."""
-
-    def absorbed(operand: int) -> Iterator[Operation]:
-        if (operation := earlier.definition(operand)) is not None:
-            for each in operation.inputs:
-                if each not in graph.producer:
-                    yield from absorbed(each)
-            yield operation
-
     for operation in graph.operations:
         for output in operation.outputs[:1]:
-            names = [each.op.name for each in absorbed(output)]
+            names = [each.op.name for each in _absorbed(graph, earlier, output)]
             if len(names) > 1:
                 yield f"{operation.backend} fuses {' + '.join(names)}, in {_purpose(operation)}"
             elif not names:
@@ -137,3 +129,11 @@ def _layers(operations: Iterable[Operation]) -> str:
     spans = [f"@{a}" if a == b else f"@{a}-{b}" for a, b in zip(firsts, lasts, strict=True)]
     others = sorted({origin.kind for origin in origins if origin.position < 0})
     return ", ".join([*spans, *others]) or "no layer"
+
+
+def _absorbed(graph: Graph, earlier: Graph, operand: int) -> Iterator[Operation]:
+    if (operation := earlier.definition(operand)) is not None:
+        for each in operation.inputs:
+            if each not in graph.producer:
+                yield from _absorbed(graph, earlier, each)
+        yield operation

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from statistics import median
+import numpy as np
 
 from onert_train.ir.text import size
 from onert_train.report.axes import epoch_axis, is_drawable, linear_axis
@@ -49,7 +49,7 @@ def _time(run: Run) -> str:
     totals = [("Total", _duration(total))]
     if len(points) > 1:
         # The median, because the first epoch may also fill the cache of the frozen layers.
-        totals.append(("Median epoch", _duration(median(seconds for _, seconds in points))))
+        totals.append(("Median epoch", _duration(float(np.median([seconds for _, seconds in points])))))
     if run.samples:
         totals.append(("Samples a second", f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"))
     if len(points) == 1:

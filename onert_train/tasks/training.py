@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from math import inf
 from typing import Any, get_args
+from weakref import ref
 
 import numpy as np
 
@@ -186,7 +187,8 @@ class Training:
         self._job.fact("Optimizer", description, f"{source}; `learning_rate` sets it")
         trainer = self._trainer(optimizer.make(options, plateaus), observers)
         trainer.engine.choices = {_CHOSEN_RATE: repr(rate)}
-        plateaus.history, self._callbacks = lambda: trainer.history, [plateaus]
+        owner = ref(trainer)  # It holds the schedule, and a cycle would keep its memory.
+        plateaus.history, self._callbacks = lambda: getattr(owner(), "history", []), [plateaus]
         return trainer
 
     def _trainer(self, rule: Any, observers: Sequence[Observer] = ()) -> Trainer:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from operator import attrgetter
 
@@ -34,6 +34,14 @@ def linearize(graph: Graph) -> Graph:
     return graph.with_operations(sorted(operations, key=attrgetter("stage")))
 
 
+def _taken(waiting: dict[int, Operation], operands: Iterable[int]) -> Iterator[Operation]:
+    """Takes out the operations that these operands wait for, each after those that it needs."""
+    for operand in operands:
+        if (operation := waiting.pop(operand, None)) is not None:
+            yield from _taken(waiting, operation.inputs)
+            yield operation
+
+
 def prepare_in_body(graph: Graph, is_one_micro_batch: bool, frozen: Iterable[int] = ()) -> Graph:
     """Moves what the prologue makes of the weights, such as packed copies, to just before its first use.
 
@@ -52,10 +60,7 @@ def prepare_in_body(graph: Graph, is_one_micro_batch: bool, frozen: Iterable[int
     operations: list[Operation] = []
 
     def make(operands: Iterable[int], stage: Stage) -> None:
-        for operand in operands:
-            if (operation := waiting.pop(operand, None)) is not None:
-                make(operation.inputs, stage)
-                operations.append(operation._replace(stage=stage))
+        operations.extend(each._replace(stage=stage) for each in _taken(waiting, operands))
 
     def made_from(weight: int) -> list[int]:
         return [output for at in graph.users[weight] for output in graph.operations[at].outputs]

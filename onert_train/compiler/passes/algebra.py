@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from math import isclose, pow, prod
 from typing import TypeAlias
+from weakref import proxy
 
 Powers: TypeAlias = tuple[tuple[int, float], ...]  # Atoms by number, in order, each with its exponent.
 
@@ -29,7 +30,8 @@ class Algebra:
     def atom(self, function: str, argument: Formula | None = None, exponent: float = 1) -> Formula:
         """Makes a symbol if there is no argument."""
         if (function, argument) not in self.atoms:
-            self.atoms.append((function, argument))
+            # Without a reference back, which would make a cycle.
+            self.atoms.append((function, argument and Formula(proxy(self), argument.terms.items())))
         return Formula(self, [(((self.atoms.index((function, argument)), exponent),), 1)])
 
     def varies(self, atom: int) -> bool:

@@ -74,13 +74,6 @@ def _dequantize_for_each_use(graph: Graph) -> Graph:
         return graph
     recipes: dict[int, Operation] = {}
 
-    def remade(rewriter: Rewriter, operand: int) -> int:
-        if (recipe := recipes.get(operand)) is None:
-            return operand
-        (copy,) = rewriter.add_operation(recipe.op, [remade(rewriter, x) for x in recipe.inputs])
-        rewriter.operands[copy] = graph.operands[operand]
-        return copy
-
     def read(rewriter: Rewriter, match: Match) -> Replacement:
         op, inputs, outputs, *_ = match.operation
         varying = [x for x in inputs if graph.operands[x].data is None]
@@ -88,7 +81,17 @@ def _dequantize_for_each_use(graph: Graph) -> Graph:
         if (isinstance(op, Dequantize | Decode) and not varying) or (moves and varying[0] in recipes):
             recipes[outputs[0]] = match.operation
         elif not recipes.keys().isdisjoint(varying):
-            return match.operation._replace(inputs=tuple([remade(rewriter, x) for x in inputs]))
+            return match.operation._replace(
+                inputs=tuple([_remade(rewriter, graph, recipes, x) for x in inputs])
+            )
         return None
 
     return rewrite(graph, [Rule(Op, read)]).pruned()
+
+
+def _remade(rewriter: Rewriter, graph: Graph, recipes: dict[int, Operation], operand: int) -> int:
+    if (recipe := recipes.get(operand)) is None:
+        return operand
+    (copy,) = rewriter.add_operation(recipe.op, [_remade(rewriter, graph, recipes, x) for x in recipe.inputs])
+    rewriter.operands[copy] = graph.operands[operand]
+    return copy

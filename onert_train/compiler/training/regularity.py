@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from copy import copy
-from functools import cache, cached_property, lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from itertools import islice, starmap, tee
 from math import prod
 from operator import sub
@@ -272,7 +272,7 @@ def _obey_recurrences(lines: list[tuple[Line, float]]) -> list[int | None]:
     return verdicts
 
 
-@cache
+@lru_cache(256)
 def _window_indices(count: int, width: int) -> Array:
     return np.arange(count)[:, None] + np.arange(width)
 

@@ -312,7 +312,8 @@ def labels_found(tables: Sequence[Path], index: Index, reading: Mapping[str, Any
             )
             parts = table.read() if table.names_samples and is_relevant else {}
         except Error as error:
-            failures += [error] if split == "train" else []  # A test table often has no labels.
+            # A test table often has no labels. A traceback would hold this frame, in a cycle.
+            failures += [error.with_traceback(None)] if split == "train" else []
             continue
         for part, labelled in parts.items():
             if part == "train" and split != "train":  # One folder of images, and a table for each split.

@@ -178,20 +178,19 @@ def _strays(root: Folder, tables: Collection[str] = ()) -> list[str]:
 
 
 def _unused(root: Folder, used: Collection[str]) -> list[str]:
+    if not (count := len(root.all_samples()) - len(used)):
+        return []
+    reason, names = "that have no label or are in a further split", _left_out(root, root, used)
+    return [f"Left out {count:,} {root.medium.noun}(s) {reason}: {listed(names, 4)}"]
+
+
+def _left_out(folder: Folder, root: Folder, used: Collection[str]) -> list[str]:
     """Names the files that are in neither split: a whole folder at a time, where it is all left out."""
-
-    def left_out(folder: Folder) -> list[str]:
-        if not any(path in used for path in folder.all_samples()):
-            return [f"{folder.path.relative_to(root.path)}/"]
-        own = [folder.path / name for name in folder.samples if f"{folder.path}/{name}" not in used]
-        names = [str(path.relative_to(root.path)) for path in own]
-        return [*(name for below in folder.filled.values() for name in left_out(below)), *names]
-
-    count = len(root.all_samples()) - len(used)
-    reason = "that have no label or are in a further split"
-    return (
-        [f"Left out {count:,} {root.medium.noun}(s) {reason}: {listed(left_out(root), 4)}"] if count else []
-    )
+    if not any(path in used for path in folder.all_samples()):
+        return [f"{folder.path.relative_to(root.path)}/"]
+    own = [folder.path / name for name in folder.samples if f"{folder.path}/{name}" not in used]
+    names = [str(path.relative_to(root.path)) for path in own]
+    return [*(name for below in folder.filled.values() for name in _left_out(below, root, used)), *names]
 
 
 @dataclass

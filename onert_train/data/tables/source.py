@@ -199,7 +199,7 @@ class Tables:
                 # With the label column found by name, another choice could only hide the fault.
                 if isinstance(choice.label_column, str) and not _lacks_column(error) and choice == choices[0]:
                     raise
-                failures.append(error)
+                failures.append(error.with_traceback(None))  # Or it would hold this frame, in a cycle.
                 continue
             if _fits(table, choice, given, columns, model, self.asked.window):
                 return Sheet(file, table, choice, True)
@@ -216,7 +216,8 @@ class Tables:
                 f"{file.path} has only the model's inputs, and no labels. Add a column of them."
             )
         if not misfits:
-            raise min(failures, key=_lacks_column)  # That a remembered column is absent explains the least.
+            # That a remembered column is absent explains the least.
+            raise failures.pop(failures.index(min(failures, key=_lacks_column)))
         if _is_doubtful(misfits[0].table, misfits[0].choice, given, columns):
             raise DataError(
                 f"{file.path} has other columns than the training table, or another order, so positions may mislead. "

@@ -71,7 +71,7 @@ class FileEditor(ABC, Generic[Key]):
         layers: Iterable[tuple[Role, Sequence[Key], Sequence[Key]]],
     ) -> None:
         self.graph, self._tracer = outlined(graph), tracer
-        operands = {key: value.index for key, value in tracer.scope.items() if value is not None}
+        operands = dict(tracer.scope)
         self._keys: dict[int, Key] = {operands[key]: key for key in inputs}
         varying: dict[Key, int | None] = dict.fromkeys(inputs)
         self.nodes: list[FileOperator] = []

@@ -17,13 +17,11 @@ def trace_at_any_size(
     trace: Callable[[Sequence[Shape]], Graph], declared: Sequence[Shape], signatures: Sequence[Shape]
 ) -> Graph:
     """Traces at the first sizes that fit. `signatures` have UNKNOWN on the dynamic dimensions."""
-    errors: list[ShapeError] = []
     hollow: list[Graph] = []
     for shapes in dict.fromkeys(_candidates(declared, signatures)):
         try:
             graph = trace(shapes)
-        except ShapeError as error:
-            errors.append(error)
+        except ShapeError:
             continue
         if all(type.size for type in graph.types(graph.outputs)):
             return graph
@@ -31,7 +29,7 @@ def trace_at_any_size(
     if hollow:
         return hollow[0]
     if not any(UNKNOWN in signature[1:] or signature == (UNKNOWN,) for signature in signatures):
-        raise errors[0]
+        return trace(next(_candidates(declared, signatures)))  # It fails again, and says why.
     return trace(signatures)
 
 

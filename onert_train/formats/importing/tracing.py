@@ -46,14 +46,15 @@ class FileTracer(Tracer):
 
     def __init__(self, evaluate: HostEvaluator) -> None:
         super().__init__()
-        self.scope: Mapping[Any, Value | None] = {}  # The tensors of the graph whose walk ended last.
+        # It holds operands and no values, which refer to it, so that it lets go of the file as soon as it is dropped.
+        self.scope: Mapping[Any, int] = {}  # The tensors of the graph whose walk ended last.
         self.stored_tensors: dict[int, object] = {}  # The file's own, by the operands that stand for them.
         self.unsalted = 0  # Operands that must not move the dropout masks of stored checkpoints.
         self._evaluate = evaluate
         self._definitions: dict[int, Operation] = {}  # Of the operands that depend on constants alone.
         self._computed: dict[int, Array] = {}
         self._guessed: set[int] = set()
-        self._named: dict[tuple[str, str], Value] = {}
+        self._named: dict[tuple[str, str], int] = {}
         self._scopes: list[str] = []
         self._work = 0
         self._emitted = 0  # Operations, with those that were set aside.
@@ -72,8 +73,11 @@ class FileTracer(Tracer):
     def named_constant(self, name: str, read: Callable[[], Array], form: str = "") -> Value:
         """Returns the one operand of this name and form, however often its subgraph is traced."""
         if (name, form) not in self._named:
-            self._named[name, form] = self.constant(read(), name)
-        return self._named[name, form]
+            self._named[name, form] = self.constant(read(), name).index
+        return self.value(self._named[name, form])
+
+    def end_walk(self, values: Mapping[Any, Value | None]) -> None:
+        self.scope = {key: value.index for key, value in values.items() if value is not None}
 
     def add_operation(self, op: Op, inputs: Sequence[int]) -> tuple[int, ...]:
         if isinstance(op, Composite) and all(map(self._is_static, inputs)):

@@ -245,7 +245,7 @@ class _Walk:
         outputs = [value for value in map(self._value, self.body.outputs) if value is not None]
         if len(outputs) != len(self.body.outputs):
             raise FileError(f"an output of {self.body.label} has no value")
-        self.tracer.scope = self.values
+        self.tracer.end_walk(self.values)
         return outputs
 
     def _relay(self, layer: Layer) -> None:

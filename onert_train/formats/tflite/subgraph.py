@@ -116,7 +116,7 @@ class _Walk:
         for layer in subgraph.layers:
             with self.tracer.operator(layer.origin) as place:
                 self._trace_layer(layer, place)
-        self.tracer.scope = self.values
+        self.tracer.end_walk(self.values)
         return [self._value(index) for index in subgraph.outputs]
 
     def _trace_layer(self, layer: Layer, place: str) -> None:

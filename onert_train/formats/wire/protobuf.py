@@ -191,16 +191,16 @@ def spliced(root: Message, replacements: Iterable[tuple[Message, Chunks]]) -> Ch
         while message.parent is not None:
             message = message.parent
             ancestors[message.place] = message
+    return _content(root, fields, ancestors)
 
-    def content(message: Message) -> Chunks:
-        chunks = Chunks()
-        for field in message.fields:
-            if field in fields:
-                chunks += fields[field]
-            elif field in ancestors:
-                chunks += bytes_field(field.number, content(ancestors[field]))
-            else:
-                chunks.append(message.data[field.tag : field.stop])
-        return chunks
 
-    return content(root)
+def _content(message: Message, fields: dict[Field, Chunks], ancestors: dict[Field, Message]) -> Chunks:
+    chunks = Chunks()
+    for field in message.fields:
+        if field in fields:
+            chunks += fields[field]
+        elif field in ancestors:
+            chunks += bytes_field(field.number, _content(ancestors[field], fields, ancestors))
+        else:
+            chunks.append(message.data[field.tag : field.stop])
+    return chunks

@@ -113,6 +113,7 @@ class VariableTracer(FileTracer):
         pairs = zip(
             (before.index for before, _ in state.values()), graph.outputs[len(results) :], strict=True
         )
+        self._initial, self._before, self._assigned = {}, {}, {}  # Values refer to their tracer.
         return replace(graph, outputs=graph.outputs[: len(results)], state=tuple(pairs))
 
 
