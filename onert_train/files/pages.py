@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import mmap
 from collections.abc import Iterable, Iterator
-from functools import cache
 from typing import Any
 from weakref import WeakSet
 
@@ -118,12 +117,7 @@ class MappedArray:
 
 
 def _advise(address: int, length: int, advice: int) -> None:
-    _libc().madvise(ctypes.c_void_p(address), ctypes.c_size_t(length), advice)
-
-
-@cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
+    LIBC.madvise(ctypes.c_void_p(address), ctypes.c_size_t(length), advice)
 
 
 def discard_content(array: Array) -> None:
