@@ -20,6 +20,7 @@ _KINDS = {
     "AVERAGE_POOL_2D": "average_pool",
     "MEAN": "global_mean",
     "RESHAPE": "flatten",
+    "SQUEEZE": "flatten",
     "SOFTMAX": "softmax",
 }
 _ACTIVATIONS = {
