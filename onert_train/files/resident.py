@@ -37,6 +37,10 @@ def resident_bytes() -> int:
     return _status("VmRSS")
 
 
+def mapped_bytes() -> int:
+    return _status("RssFile")
+
+
 def peak_resident_bytes() -> int:
     return max([_status("VmHWM"), *_peaks_with_children])
 

@@ -50,7 +50,8 @@ def rehearse(job: Job) -> Step:
             Path(folder, name).mkdir()
             moved[name] = Path(folder, name, path.name)
         options = replace(job.options, resume=False, time_limit=None, **moved)
-        run_job(short := replace(job, options=options, listener=Listener(), facts=[]), False, _Rehearsal)
+        short = replace(job, options=options, listener=Listener(), facts=[], is_rehearsal=True)
+        run_job(short, False, _Rehearsal)
     job.options = short.options
     step: Step = short.memo[Step]
     return step

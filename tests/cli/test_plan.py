@@ -75,3 +75,16 @@ def test_the_flags_that_round_shrink_the_plan(cli, tmp_path, flags):
         return float(number) * {"KiB": 1, "MiB": 1024}[unit]
 
     assert planned(*flags) < planned()
+
+
+def test_with_data_the_job_is_rehearsed_and_writes_nothing(cli, model, data, tmp_path):
+    before = set(tmp_path.iterdir())
+    files = ("--export", tmp_path / "tuned.tflite", "--report", tmp_path / "run.html")
+    outcome = cli("plan", model, "--data", data, "--new-head", "--batch-size", 8, *files)
+    assert outcome.status == 0 and "batches of 8" in outcome.field("Step")
+    assert "epoch" not in outcome.out and set(tmp_path.iterdir()) == before
+    assert "--data" in cli("plan", model, "--new-head").err
+
+
+def test_verify_refuses_a_limit(cli, model):
+    assert "another runtime" in cli("verify", model, "--memory-limit", "1GiB").err

@@ -3,11 +3,13 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import onert_train as ot
+from onert_train.files import resident
 from onert_train.ir.errors import OptionError
 
 MIB = 2**20
@@ -111,3 +113,16 @@ def test_a_limit_is_refused_with_jax_loaded_or_without_a_unit(tmp_path, monkeypa
     monkeypatch.setitem(sys.modules, "jax", sys)
     with pytest.raises(OptionError, match="JAX"):
         ot.Session(model, memory_limit="1GiB")
+
+
+@pytest.mark.thorough
+def test_plan_predicts_the_peak_of_a_chat_job_with_its_tokenizer():
+    sweep = [sys.executable, "-m", "tests.memory_sweep", "--jobs", "chats", "--seeds", "3:4"]
+    run = subprocess.run(sweep, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+
+
+def test_a_childs_peak_counts_beside_what_the_process_holds(monkeypatch):
+    monkeypatch.setattr(resident, "_peaks_with_children", [])
+    resident.note_child(2**40)
+    assert 10 * MIB < resident.peak_resident_bytes() - 2**40 <= resident.resident_bytes()

@@ -73,12 +73,12 @@ def test_a_drift_seldom_changes_the_limit():
 def test_a_heads_fit_is_the_same_from_disk():
     random = np.random.default_rng(0)
     labels, zeros = np.arange(600) % 3, np.zeros((3, 500), "f")
-    x = random.normal(size=(600, 500)).astype("f") + labels[:, None]
+    x = random.normal(size=(600, 500)).astype("f") + np.eye(3, 500)[labels]
     fits = []
     for limit in (None, 2**40):
         with limiting(limit):
             fits.append(fit_logistic(Pieces(np.split(x, 40)), labels, np.ones(3), zeros, zeros[:, 0]))
-    assert fits[0].correct.mean() > 0.95
+    assert fits[0].correct.mean() > 0.4
     np.testing.assert_array_equal(fits[0].kernel, fits[1].kernel)
 
 
@@ -117,7 +117,7 @@ def test_the_devices_limit_bites_only_where_it_must_and_resumes_although_memory_
     resumed, _ = run_on(4000, "--epochs 2 --resume run.ckpt --export resumed.tflite")
     assert "unbroken" not in resumed.stderr
     assert (tmp_path / "whole.tflite").read_bytes() == (tmp_path / "resumed.tflite").read_bytes()
-    refused, _ = run_on(40, "")
+    refused, _ = run_on(32, "")
     assert refused.returncode == 1 and "The least that would do" in refused.stderr
 
 

@@ -90,6 +90,7 @@ class Job:
     listener: Listener
     purpose: str = "train"  # Or "evaluate", or "predict", whose data has no labels.
     is_node: bool = False  # Of a federated fleet, so that its data is only a part, and may lack classes.
+    is_rehearsal: bool = False  # Nothing that it learns is worth keeping.
     classes: Sequence[str] = ()  # A new head's, if they are not for the data to decide.
     facts: list[Fact] = field(default_factory=list)
     cautions: list[str] = field(default_factory=list)

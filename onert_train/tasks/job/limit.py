@@ -18,6 +18,7 @@ from onert_train.files.resident import (
     keep_heap_small,
     limit_refused,
     limiting,
+    mapped_bytes,
     peak_resident_bytes,
     postponed_bytes,
 )
@@ -59,7 +60,8 @@ def _within_device(job: Job, run: Callable[[Job], Outcome], nbytes: int, free: f
         try:
             return _limited(job, run, nbytes)
         except LimitError as error:
-            if not nbytes < error.smallest_bytes <= free or job.attempts.is_committed:
+            # A limit counts the libraries' code too, which the system can drop before it kills.
+            if not nbytes < error.smallest_bytes <= free + mapped_bytes() or job.attempts.is_committed:
                 error.add_note(
                     f"The device has {size(int(free))} free. Free more, or give a limit to try anyway."
                 )

@@ -163,7 +163,7 @@ def rescuing(job: Job, trainer: Trainer) -> Iterator[None]:
         with Signals().watching():
             yield
     except BaseException as reason:
-        if trainer.engine.state.updates and (path := _rescue(job, trainer)):
+        if trainer.engine.state.updates and not job.is_rehearsal and (path := _rescue(job, trainer)):
             aim, more = "go on", ""
             if isinstance(reason, WorseModelError):
                 aim, more = "write it anyway", f" `epochs={len(trainer.history) or 1}` `force=True`"
