@@ -13,7 +13,7 @@ import numpy as np
 from onert_train.data.batching import TensorSpec, distinct_texts
 from onert_train.data.matching import NEW_CLASSES, as_labels, counting_from_one
 from onert_train.data.naming import ClassIndex, folded, listed, natural_order
-from onert_train.data.rows import Rows, Spool, stretches, take
+from onert_train.data.rows import Rows, Spool, joined, stretches, take
 from onert_train.data.view import SampleView
 from onert_train.ir import FLOAT32, FLOAT64, INT32, Array
 from onert_train.ir.errors import DataError
@@ -78,7 +78,9 @@ class Labels:
 
 def named_labels(origin: str, texts: Sequence[str], codes: Array, place: Callable[[int], str]) -> Labels:
     """Merges the spellings of each class under the commonest. `codes` are positions in `texts`."""
-    counts, spellings = np.bincount(codes, minlength=len(texts)), dict[str, str]()
+    counts, spellings = np.zeros(len(texts), np.int64), dict[str, str]()
+    for each in stretches(codes.shape):
+        counts += np.bincount(take(codes, each, codes.dtype), minlength=len(texts))
     for code in np.argsort(-counts, kind="stable").tolist():
         spellings.setdefault(folded(texts[code]), texts[code].strip())
     names = sorted(spellings.values(), key=natural_order)
@@ -87,7 +89,8 @@ def named_labels(origin: str, texts: Sequence[str], codes: Array, place: Callabl
     cautions = [
         f"Read the label {text!r} as {spellings[folded(text)]!r}." for text in merged[:_LISTED_MERGES]
     ]
-    stored = np.array([ranks[folded(text)] for text in texts], INT32)[codes]
+    ranked = np.array([ranks[folded(text)] for text in texts], INT32)
+    stored = joined((ranked[take(codes, each, codes.dtype)] for each in stretches(codes.shape)), INT32)
     return Labels(origin, stored, place, tuple(names), cautions=cautions)
 
 

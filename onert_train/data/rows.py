@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Iterator
-from math import prod
+from collections.abc import Iterable, Iterator
+from math import inf, prod
 from typing import IO, TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from onert_train.files.pages import evict_pages
+from onert_train.files.pages import evict_pages, mapping_of
+from onert_train.files.resident import present_limit
 from onert_train.files.scratch import ScratchFile
 from onert_train.ir import Array, DType, Shape
 from onert_train.ir.errors import FileError
@@ -20,7 +21,12 @@ if TYPE_CHECKING:
 
 # Up to this size an array may be resident, which makes its batches faster to gather.
 SMALL_BYTES = 4 << 20
-_CHUNK_ELEMENTS = 1 << 18
+_CHUNK_ELEMENTS = 1 << 16
+
+
+def small_table_bytes() -> int:
+    """Returns the size up to which each of a table's several arrays may be resident."""
+    return SMALL_BYTES // (2 if present_limit() == inf else 16)
 
 
 class FileRows:
@@ -128,7 +134,7 @@ class Spool:
     """A flat array that grows at its end, and moves to a scratch file once it is large."""
 
     def __init__(self, dtype: DTypeLike) -> None:
-        self._dtype, self._file = np.dtype(dtype), ScratchFile("the table", in_memory=SMALL_BYTES // 2)
+        self._dtype, self._file = np.dtype(dtype), ScratchFile("the table", in_memory=small_table_bytes())
 
     def append(self, values: ArrayLike) -> None:
         self._file.write(np.asarray(values, self._dtype).tobytes())
@@ -144,14 +150,29 @@ def take(stored: Rows, index: Array | slice, dtype: DType) -> Array:
         if not isinstance(stored, np.ndarray):
             return stored[index].astype(dtype, copy=False)
         batch = stored[index].astype(dtype, order="C")
-    if stored.nbytes > SMALL_BYTES:
+    if len(mapping_of(stored) or ()) > small_table_bytes():
         evict_pages([stored])
     return batch
 
 
-def stretches(shape: Shape) -> Iterator[slice]:
-    """Yields slices that cover axis 0 of such an array, a megabyte or so at a time."""
-    step = max(1, _CHUNK_ELEMENTS // max(1, prod(shape[1:])))
+def picked(stored: Rows, rows: Array) -> Array:
+    """Takes rows in rising order. They may lie all over a mapped file, so it goes through that in stretches."""
+    ends = np.searchsorted(rows, [each.stop for each in stretches(stored.shape)])
+    return np.concatenate([take(stored, part, stored.dtype) for part in np.split(rows, ends[:-1])])
+
+
+def joined(parts: Iterable[Rows], dtype: DTypeLike) -> Array:
+    """Concatenates flat arrays, into a mapped file if they are long."""
+    spool = Spool(dtype)
+    for part in parts:
+        for each in stretches(part.shape):
+            spool.append(take(part, each, part.dtype))
+    return spool.array()
+
+
+def stretches(shape: Shape, chunks: int = 1) -> Iterator[slice]:
+    """Yields slices that cover axis 0 of such an array, so many chunks of about 256 KiB at a time."""
+    step = max(1, chunks * _CHUNK_ELEMENTS // max(1, prod(shape[1:])))
     return (slice(start, start + step) for start in range(0, shape[0], step))
 
 

@@ -29,6 +29,7 @@ _LEAST_DIMENSIONS = 8
 _NEAR, _NEAR_IN_ORDER = 0.1, 0.5
 _MOST_PAIRS, _LEAST_WINDOW, _BLOCK = 1 << 25, 16, 256
 _PAIRS_FOR_USUAL = 1024
+_LINK_PARTS = 8  # Joining the points of some links takes several copies of them.
 
 
 def choose_held_out(
@@ -165,8 +166,8 @@ def clusters(x: Sequence[SampleView], classes: Sequence[Array], originals: Array
     if sum(np.prod(view.sample_shape) for view in measured) >= _LEAST_DIMENSIONS:
         for rows in classes:
             if len(distinct := rows[originals[rows] == rows]) > 2:
-                sketches = np.concatenate([_sketches(view.subset(distinct)) for view in measured], axis=1)
-                first[distinct] = distinct[components(len(distinct), _links(sketches))]
+                links = _links(_sketches([view.subset(distinct) for view in measured]))
+                first[distinct] = distinct[components(len(distinct), links)]
     return first[originals]
 
 
@@ -175,9 +176,16 @@ def _stored(view: SampleView, part: slice) -> Array:
     return rows.reshape(len(rows), -1)
 
 
-def _sketches(view: SampleView) -> Array:
+def _sketches(views: Sequence[SampleView]) -> Array:
+    sketches = np.empty((len(views[0]), len(views), _SKETCH), FLOAT32)
+    for at, view in enumerate(views):
+        _sketch(view, sketches[:, at])
+    return sketches.reshape(len(sketches), -1)
+
+
+def _sketch(view: SampleView, sketches: Array) -> None:
     """Projects each sample, or an image's thumbnail, on a few fixed random directions."""
-    sketches, layout, signs = np.empty((len(view), _SKETCH), FLOAT32), view.layout, None
+    layout, signs = view.layout, None
     for part in stretches(view.shape):
         values = _stored(view, part)
         if layout and min(layout[:2]) >= 2 * _THUMBNAIL:
@@ -191,7 +199,7 @@ def _sketches(view: SampleView) -> Array:
             signs = np.random.default_rng(0).choice(np.array([-1, 1], FLOAT32), values.shape[1])
         with np.errstate(all="ignore"):
             sketches[part] = (values * signs).reshape(len(values), -1, _SKETCH).sum(1)
-    return np.nan_to_num(sketches, posinf=0, neginf=0, copy=False)
+        np.nan_to_num(sketches[part], posinf=0, neginf=0, copy=False)
 
 
 @np.errstate(all="ignore")
@@ -202,20 +210,25 @@ def _links(points: Array) -> Array:
     a, b = np.random.default_rng(0).integers(count, size=(2, _PAIRS_FOR_USUAL))
     usual = np.median(_squares(points[a] - points[b])[a != b])
     usual = np.exp2(np.round(np.log2(usual)))  # So that a few more samples change no link.
-    is_next = _squares(np.diff(points, axis=0)) < _NEAR_IN_ORDER**2 * usual
+    steps = (points[1:][part] - points[:-1][part] for part in stretches(points.shape))
+    is_next = np.concatenate([_squares(each) < _NEAR_IN_ORDER**2 * usual for each in steps])
     # Unless most samples follow closely, the data is no recording, and those that do are chance.
-    follows = np.flatnonzero(is_next & (is_next.mean() > 0.5))
+    follows = np.flatnonzero(is_next & (is_next.mean() > 0.5)).astype(np.int32)
     links = [np.stack([follows, follows + 1])]
     # Near points are near along one axis too, so a large set is compared within a sliding window.
-    order, window = np.argsort(points[:, points.var(0).argmax()]), max(_MOST_PAIRS // count, _LEAST_WINDOW)
+    widest = np.einsum("ij,ij->j", points, points).argmax()
+    order, window = np.argsort(points[:, widest]).astype(np.int32), max(_MOST_PAIRS // count, _LEAST_WINDOW)
     for start in range(0, count, _BLOCK):
         these, others = order[start : start + _BLOCK], order[start : start + _BLOCK + window]
-        ours, theirs = points[these], points[others]
-        is_near = _squares(ours)[:, None] + _squares(theirs) - 2 * ours @ theirs.T < _NEAR**2 * usual
-        is_near = np.triu(is_near, 1)
+        theirs, is_near = points[others], np.empty((len(these), len(others)), bool)
+        squares = _squares(theirs)
+        for part in stretches(is_near.shape):
+            ours = points[these[part]]
+            distances = _squares(ours)[:, None] + squares - 2 * ours @ theirs.T
+            is_near[part] = np.triu(distances < _NEAR**2 * usual, 1 + part.start)
         # Each point's next neighbour in either direction keeps the links as few as the points.
         rows, columns = np.flatnonzero(is_near.any(1)), np.flatnonzero(is_near.any(0))
-        links.append(np.stack([these[rows], others[is_near[rows].argmax(1)]]))
+        links.append(np.stack([these[rows], others[is_near.argmax(1)[rows]]]))
         links.append(np.stack([these[is_near[:, columns].argmax(0)], others[columns]]))
     return np.concatenate(links, axis=1)
 
@@ -227,9 +240,10 @@ def _squares(vectors: Array) -> Array:
 def components(count: int, links: Array) -> Array:
     """Returns the lowest point that each point is connected to."""
     roots = np.arange(count)
-    while (apart := (ends := roots[links])[0] != ends[1]).any():
-        links, ends = links[:, apart], ends[:, apart]
-        np.minimum.at(roots, ends.max(0), ends.min(0))
-        while (roots != (higher := roots[roots])).any():
-            roots = higher
+    for some in np.array_split(links, _LINK_PARTS, axis=1):
+        while (apart := (ends := roots[some])[0] != ends[1]).any():
+            ends = ends[:, apart]
+            np.minimum.at(roots, ends.max(0), ends.min(0))
+            while (roots != (higher := roots[roots])).any():
+                roots = higher
     return roots

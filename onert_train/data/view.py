@@ -97,7 +97,7 @@ class SampleView:
     def __getitem__(self, index: Array | slice) -> Array:
         if self.transform:  # Waveforms are many times their features, so only a few are read at a time.
             asked = np.arange(len(self))[index]
-            if len(parts := list(stretches((len(asked), *self.stored.shape[1:])))) > 1:
+            if len(parts := list(stretches((len(asked), *self.stored.shape[1:]), chunks=4))) > 1:
                 return np.concatenate([self[asked[part]] for part in parts])
         rows = index if self.rows is None else self.rows[index]
         is_stored = self.transform or (self.augment and self.key)

@@ -1,9 +1,12 @@
+import tracemalloc
+
 import numpy as np
 import pandas as pd
 import pytest
 
 import onert_train as ot
 from onert_train.data import load_data
+from onert_train.files.resident import limiting
 from onert_train.ir.errors import DataError, OptionError
 
 
@@ -91,3 +94,25 @@ def test_without_recordings_no_step_is_on_both_sides(seed, in_order):
     train, held = data.split(0.2, seed, in_order=in_order)
     assert abs(np.subtract.outer(firsts(train), firsts(held))).min() == 8
     assert set(held.class_numbers()) == {0, 1} and train.size > data.size / 2
+
+
+@pytest.mark.thorough
+def test_a_folder_of_many_recordings_is_not_held_in_memory(tmp_path):
+    def held(recordings):
+        (folder := tmp_path / str(recordings)).mkdir()
+        for at in range(recordings):
+            rows = "".join(f"{at},{step},{'ab'[at % 2]}\n" for step in range(2000))
+            (folder / f"{at}.csv").write_text(f"u,v,label\n{rows}")
+        tracemalloc.start()
+        with limiting(2**30):
+            data, _ = load_data(folder, model, window=200, hop=200)
+        nbytes = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+        assert np.array_equal(data.x[0][:][:, 0, 0], np.repeat(range(recordings), 10))
+        assert np.array_equal(data.class_numbers(), np.repeat(np.arange(recordings) % 2, 10))
+        return nbytes
+
+    net = ot.Builder()
+    model = net.finish(net.dense(net.flatten(net.input([1, 200, 2])), 2))
+    held(2)  # Imports.
+    assert held(40) < 40 * 2000 * 4  # The rows alone take 20 bytes each.

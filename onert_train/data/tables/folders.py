@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +15,12 @@ from onert_train.data.classes import Labels
 from onert_train.data.files import contents, innermost, stem
 from onert_train.data.kinds import NoLabelError, Request, Split, Splits
 from onert_train.data.naming import SPLITS, Catalogue, ClassIndex, SplitName, listed, natural_order, words_in
+from onert_train.data.rows import small_table_bytes
 from onert_train.data.tables.columns import NoColumnError
 from onert_train.data.tables.formats import holds_table, is_table
 from onert_train.data.tables.source import Sheet, Tables
+from onert_train.files.scratch import ScratchFile
+from onert_train.ir import Array, DType, Shape
 from onert_train.ir.errors import DataError, OptionError
 
 _MAX_DEPTH = 4
@@ -73,7 +78,7 @@ def _open_folder(root: Path, paths: list[Path], tables: Tables, has_labels: bool
     pair = _pair(main)
     if not has_labels:
         return _split(
-            tables, root, [tables.sheet(path, False) for path in (pair[:1] if pair else main)]
+            tables, root, (tables.sheet(path, False) for path in (pair[:1] if pair else main))
         ), None
     if pair:
         held = next(filter(None, map(_pair, others)), None)
@@ -85,22 +90,42 @@ def _open_folder(root: Path, paths: list[Path], tables: Tables, has_labels: bool
             _split(
                 tables,
                 root,
-                [tables.sheet(path, False) for path in each],
+                (tables.sheet(path, False) for path in each),
                 _classes(root, each, tables, checks=True),
             )
             for each in [main, *others[:1]]
         )
         return train, held_out[0] if held_out else None
-    train = _split(tables, root, [first, *(tables.sheet(path, True) for path in main[1:])])
+    train = _split(tables, root, chain([first], (tables.sheet(path, True) for path in main[1:])))
     for each in others:
         # A competition's test table has no labels.
         if first := _labelled(tables, each[0], must_fit=False):
-            return train, _split(tables, root, [first, *(tables.sheet(path, True) for path in each[1:])])
+            return train, _split(
+                tables, root, chain([first], (tables.sheet(path, True) for path in each[1:]))
+            )
     return train, None
 
 
-def _split(tables: Tables, root: Path, sheets: list[Sheet], classes: list[str] | None = None) -> Split:
+def _split(tables: Tables, root: Path, read: Iterable[Sheet], classes: list[str] | None = None) -> Split:
+    sheets = _in_one_file(read)
     return tables.split(sheets, root.resolve().name if sheets[1:] else sheets[0].file.name, classes or ())
+
+
+def _in_one_file(sheets: Iterable[Sheet]) -> list[Sheet]:
+    """Moves each table to one scratch file as soon as it is read. Small tables in memory would add up."""
+    file = ScratchFile("the tables", in_memory=small_table_bytes())
+
+    def stored(array: Array) -> tuple[Shape, DType, int]:
+        start = file.nbytes
+        file.extend([array.reshape(-1).view(np.uint8).data, bytes(-array.nbytes % 8)])
+        return array.shape, array.dtype, start
+
+    places = [sheet._replace(table=sheet.table.with_arrays(stored)) for sheet in sheets]
+    content = file.mapped()
+    return [
+        sheet._replace(table=sheet.table.with_arrays(lambda at: np.ndarray(at[0], at[1], content, at[2])))
+        for sheet in places
+    ]
 
 
 def _labelled(tables: Tables, path: Path, must_fit: bool = True) -> Sheet | None:

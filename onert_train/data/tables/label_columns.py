@@ -12,7 +12,7 @@ import numpy as np
 from onert_train.data.classes import Labels, named_labels
 from onert_train.data.matching import tensor_specs
 from onert_train.data.naming import ClassIndex, column_key, folded, listed, natural_order
-from onert_train.data.rows import Spool, stretches, take
+from onert_train.data.rows import Spool, joined, stretches, take
 from onert_train.data.tables.label_files import MARKS
 from onert_train.data.tables.labels import ColumnLabels, column_labels
 from onert_train.data.tables.reader import Table
@@ -61,14 +61,19 @@ def _joined(parts: Sequence[ColumnLabels], origin: str, place: Callable[[int], s
         return column_labels(origin, parts[0], place)
     numbers = [each.numbers for each in parts if each.numbers is not None]
     if len(numbers) == len(parts):
-        return Labels(origin, np.concatenate(numbers), place)
+        return Labels(origin, joined(numbers, np.float64), place)
     starts = accumulate((len(each.names) for each in parts), initial=0)
-    codes = [each.codes + start for each, start in zip(parts, starts, strict=False) if each.codes is not None]
-    if len(codes) < len(parts):
+    coded = [
+        (each.codes, start) for each, start in zip(parts, starts, strict=False) if each.codes is not None
+    ]
+    if len(coded) < len(parts):
         raise DataError(
             f"some tables in {origin} have words as labels, and others measurements. Label all alike."
         )
-    return named_labels(origin, [name for each in parts for name in each.names], np.concatenate(codes), place)
+    codes = joined(
+        (take(x, at, x.dtype) + start for x, start in coded for at in stretches(x.shape)), np.int32
+    )
+    return named_labels(origin, [name for each in parts for name in each.names], codes, place)
 
 
 def _stacked(columns: Sequence[Labels], headings: Sequence[str]) -> Labels:

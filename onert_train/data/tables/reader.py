@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from onert_train.data.naming import folded, require_few_bad
 from onert_train.data.rows import Spool
@@ -49,6 +49,17 @@ class Table:
     def line_of(self, row: int) -> int:
         """Returns the line of the file, counted from 1, on which a row starts."""
         return int(self.lines[row])
+
+    def with_arrays(self, change: Callable[[Any], Any]) -> Table:
+        """Applies a function to each of the arrays."""
+
+        def changed(array: Array | None) -> Any:
+            return None if array is None else change(array)
+
+        columns = [x._replace(codes=changed(x.codes), numbers=changed(x.numbers)) for x in self.label_columns]
+        first = next(iter(columns), ColumnLabels())
+        own = {name: changed(getattr(self, name)) for name in ("features", "lines", "groups")}
+        return replace(self, labels=first.codes, numeric_labels=first.numbers, label_columns=columns, **own)
 
 
 class Dialect(NamedTuple):

@@ -20,7 +20,7 @@ from onert_train.data.kinds import Inputs, NoLabelError, Request, Split, require
 from onert_train.data.matching import sized_for, tensor_specs
 from onert_train.data.naming import column_key, listed
 from onert_train.data.preprocessing import Preprocessing, setting, several, text, whole
-from onert_train.data.rows import SMALL_BYTES, FileRows, Rows, stretches, take
+from onert_train.data.rows import FileRows, Rows, joined, small_table_bytes, stretches, take
 from onert_train.data.tables import windows
 from onert_train.data.tables.columns import Choice, Known, NoColumnError, as_one_text, window_order
 from onert_train.data.tables.formats import open_table
@@ -135,7 +135,7 @@ class Tables:
 
         def own_labels() -> list[Labels]:
             if classes:
-                codes = np.repeat(np.arange(len(sheets)), np.diff(starts))
+                codes = joined((np.broadcast_to(at, len(x.lines)) for at, x in enumerate(tables)), np.int32)
                 is_flat = len({Path(sheet.file.path).parent for sheet in sheets}) == 1
                 return [replace(named_labels(origin, classes, codes, place), are_file_names=is_flat)]
             separator = self.asked.label_separator
@@ -338,7 +338,7 @@ def _inputs(
     among = f" in {len(sheets):,} tables" if sheets[1:] else ""
     description = f"{len(x):,} row{'s' * (len(x) != 1)} of {width:,}{among} ({found})"
     groups = [each.table.groups for each in sheets if each.table.groups is not None]
-    grouping = np.concatenate(groups) if len(groups) == len(sheets) else None
+    grouping = joined(groups, np.int64) if len(groups) == len(sheets) else None
     return Inputs([x], used, name_of, description, cautions, _skipped(sheets), grouping)
 
 
@@ -415,7 +415,7 @@ def _column_order(
 def _joined(tables: Sequence[Table], orders: Sequence[list[int] | None], origin: str) -> Rows:
     """Gives a file that is read and not mapped, unless the rows are few and in order already."""
     features = tables[0].features
-    if list(orders) == [None] and features.nbytes <= SMALL_BYTES:
+    if list(orders) == [None] and features.nbytes <= small_table_bytes():
         return features
 
     def chunks() -> Iterator[bytes]:

@@ -13,7 +13,7 @@ import numpy as np
 from onert_train.data.classes import Labels
 from onert_train.data.kinds import Inputs
 from onert_train.data.matching import tensor_specs
-from onert_train.data.rows import Rows, Windows, stretches, take, value_range
+from onert_train.data.rows import Rows, Windows, picked, stretches, take, value_range
 from onert_train.data.tables.reader import Table
 from onert_train.ir import FLOAT32, Array, Shape
 from onert_train.ir.errors import DataError, OptionError
@@ -40,8 +40,8 @@ class Cuts(NamedTuple):
         last = self.starts + self.window - 1
         return replace(
             of_rows,
-            stored=_picked(of_rows.stored, last),
-            values=None if of_rows.values is None else _picked(of_rows.values, last),
+            stored=picked(of_rows.stored, last),
+            values=None if of_rows.values is None else picked(of_rows.values, last),
             place=lambda sample: of_rows.place(int(last[sample])),
         )
 
@@ -105,10 +105,6 @@ def _changes(values: Rows) -> Array:
     return np.concatenate(found)
 
 
-def _picked(values: Rows, rows: Array) -> Array:
-    return take(values, rows, values.dtype)
-
-
 def window_shapes(model: Model, window: int, channels: int) -> dict[str, Shape]:
     """Gives the model's sample shape under each layout in which such a window fills it."""
     pattern = model.input_types[0].shape[1:] if model.graph.inputs else ()
@@ -151,7 +147,7 @@ def windowed(steps: Inputs, cuts: Cuts, labels: Sequence[Labels], files: Mapping
         numbers = np.array([crc32(name.encode(errors="replace")) for name in files.values()])
         recordings = numbers[np.searchsorted(list(files), cuts.starts, "right") - 1]
     else:
-        recordings = steps.groups[cuts.starts]
+        recordings = picked(steps.groups, cuts.starts)
     units = _held_out_units(stored, cuts, recordings, labels, are_named=steps.groups is not None)
     return steps._replace(
         x=[replace(rows, stored=stored)],
