@@ -113,10 +113,10 @@ class MappedArray:
     def read_ahead(self, position: int, nbytes: int) -> None:
         first = self._bytes.ctypes.data + position
         for start in range(first - first % mmap.PAGESIZE, first + nbytes, ADVISED_BYTES):
-            _advise(start, min(ADVISED_BYTES, first + nbytes - start), mmap.MADV_WILLNEED)
+            advise(start, min(ADVISED_BYTES, first + nbytes - start), mmap.MADV_WILLNEED)
 
 
-def _advise(address: int, length: int, advice: int) -> None:
+def advise(address: int, length: int, advice: int) -> None:
     LIBC.madvise(ctypes.c_void_p(address), ctypes.c_size_t(length), advice)
 
 
@@ -124,4 +124,4 @@ def discard_content(array: Array) -> None:
     """Frees the whole pages within a contiguous array that NumPy allocated. It stays at its address."""
     start = -(-array.ctypes.data // mmap.PAGESIZE) * mmap.PAGESIZE
     if (length := (array.ctypes.data + array.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
-        _advise(start, length, mmap.MADV_DONTNEED)
+        advise(start, length, mmap.MADV_DONTNEED)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import mmap
 import re
@@ -13,19 +12,19 @@ from functools import cache
 from math import inf
 from pathlib import Path
 
-from onert_train.files.pages import LIBC, evict_all_pages
+from onert_train.files.pages import LIBC, advise, evict_all_pages
 from onert_train.ir.errors import LimitError, OptionError
 from onert_train.ir.types import ceil_div
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # From glibc's malloc.h.
-# Neither code nor the linker's tables at a library's start are ever written, so their pages come back from the file.
-# NumPy's generators load OpenSSL, and its linear algebra loads Fortran's libraries.
-_FINISHED_CODE = re.compile(
-    r"(\w+)-(\w+) (?:r--p 0+ .*\.so[.\d]*|r-xp .*/(?:libcrypto|libgfortran|libquadmath|tokenizers)[^/]*)$"
-)
+# A part of a library that was never written comes back from its file. Its permissions alone do not tell: the linker
+# makes addresses read-only once it has written them.
 _UNWRITTEN = re.compile(
-    r"^(\w+)-(\w+) r-.p .*\.so[.\d]*\n(?:\w+:.*\n)*?Anonymous: +0 kB\n(?:\w+:.*\n)*?Swap: +0 kB", re.MULTILINE
+    r"^(\w+)-(\w+) (r-.p .*\.so[.\d]*)\n(?:\w+:.*\n)*?Anonymous: +0 kB\n(?:\w+:.*\n)*?Swap: +0 kB",
+    re.MULTILINE,
 )
+# The linker's tables lie at a library's start. NumPy's generators load OpenSSL, and its linear algebra Fortran's.
+_FINISHED_CODE = r"r--p 0+ |r-xp .*/(?:libcrypto|libgfortran|libquadmath|tokenizers)[^/]*$"
 _MIB = 2**20
 _SPREAD = _MIB  # What the process holds differs by this much between two runs.
 _limit = ContextVar[float]("memory limit", default=inf)
@@ -71,20 +70,14 @@ def give_back(collects: bool = True) -> None:
 
 def evict_finished_code() -> None:
     """Evicts the code of libraries that importing and reading have used, and training does not."""
-    for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
-        if found := _FINISHED_CODE.match(line):
-            _evict(*found.groups())
+    evict_libraries(_FINISHED_CODE)
 
 
-def evict_libraries() -> None:
-    """Evicts every part of a library that was never written, before a long call that uses little of them."""
-    for found in _UNWRITTEN.finditer(Path("/proc/self/smaps").read_text(errors="replace")):
-        _evict(*found.groups())
-
-
-def _evict(start: str, end: str) -> None:
-    address = int(start, 16)
-    LIBC.madvise(ctypes.c_void_p(address), ctypes.c_size_t(int(end, 16) - address), mmap.MADV_DONTNEED)
+def evict_libraries(parts: str = "") -> None:
+    """Evicts the unwritten parts of libraries whose line in /proc matches, before work that uses little of them."""
+    for start, end, line in _UNWRITTEN.findall(Path("/proc/self/smaps").read_text(errors="replace")):
+        if re.match(parts, line):
+            advise(int(start, 16), int(end, 16) - int(start, 16), mmap.MADV_DONTNEED)
 
 
 @cache

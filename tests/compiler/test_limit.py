@@ -1,6 +1,7 @@
 """A limit on the whole process. Peaks are those of a child process, as the kernel counts them."""
 
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -126,3 +127,19 @@ def test_a_childs_peak_counts_beside_what_the_process_holds(monkeypatch):
     monkeypatch.setattr(resident, "_peaks_with_children", [])
     resident.note_child(2**40)
     assert 10 * MIB < resident.peak_resident_bytes() - 2**40 <= resident.resident_bytes()
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="it builds a library")
+def test_evicting_code_spares_the_addresses_that_the_linker_wrote(tmp_path):
+    (tmp_path / "tiny.c").write_text('int atoi(const char *); int seven(void) { return atoi("7"); }')
+    # In so small a library, they are mapped from the file's first page.
+    command = "cc -shared -fPIC -Wl,-z,noseparate-code,-z,relro,-z,now tiny.c -o tiny.so"
+    subprocess.run(command.split(), cwd=tmp_path, check=True)
+    program = """
+import ctypes
+from onert_train.files.resident import evict_finished_code
+library = ctypes.CDLL("./tiny.so")
+evict_finished_code()
+print(library.seven())
+"""
+    assert child(tmp_path, program)[0].stdout.startswith("7\n")
