@@ -72,7 +72,7 @@ class ScratchFile:
     def __init__(self, what: str, nbytes: int = 0, in_memory: int = 0) -> None:
         import tempfile
 
-        self.nbytes = 0
+        self.nbytes, self._process = 0, os.getpid()
         self._what, self._checked = what, max(nbytes, in_memory)
         self._in_memory = in_memory if nbytes <= in_memory else 0
         with self._explained():
@@ -95,6 +95,7 @@ class ScratchFile:
 
     def write(self, data: bytes | memoryview, position: int | None = None) -> None:
         """Writes bytes at `position`, or at the end."""
+        self._require_own()
         position = self.nbytes if position is None else position
         end = position + memoryview(data).nbytes
         with self._explained():
@@ -118,6 +119,7 @@ class ScratchFile:
             return self._file.read(nbytes)
 
     def read_into(self, data: memoryview, position: int) -> None:
+        self._require_own()
         with self._explained():
             while data:
                 if not (count := os.preadv(self._file.fileno(), [data], position)):
@@ -149,6 +151,14 @@ class ScratchFile:
             return np.frombuffer(self.read(0, self.nbytes), np.uint8)
         with self._explained():
             return np.frombuffer(map_for_reading(self.fileno()), np.uint8)
+
+    def _require_own(self) -> None:
+        """Refuses a forked child, which has a copy of its parent's memory but the same file."""
+        if os.getpid() != self._process and not self._in_memory:
+            raise FileError(
+                f"the process that this one was forked from keeps {self._what} in a file, which two cannot share. "
+                "Make the trainer or session after the fork."
+            )
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

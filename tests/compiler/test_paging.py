@@ -122,6 +122,21 @@ def test_paged_state_is_saved_resumed_scored_and_left_alone_by_a_skipped_step(tm
     np.testing.assert_allclose(exported, plain.predict(X[:1]), rtol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_leaves_its_parents_paged_weights_alone():
+    paged = trainer(memory_budget=least())
+    before = trained(paged, 1)
+    if not (child := os.fork()):
+        try:
+            with pytest.raises(FileError, match="after the fork"):
+                paged.step(X, Y)
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    assert_identical({"losses": before["losses"], **paged.weights}, before)
+
+
 def test_a_budget_alone_never_pages(monkeypatch):
     paged = least()
     monkeypatch.undo()
