@@ -43,8 +43,8 @@ def memory_bytes(root: Path = Path("/")) -> float:
     return min(limits) + sizes.get("SwapTotal", 0)
 
 
-def free_bytes(root: Path = Path("/")) -> float:
-    """Returns what the process can hold without swapping: its own, and what nobody needs. Infinite if unknown."""
+def free_bytes(root: Path = Path("/"), *, with_swap: bool = False) -> float:
+    """Returns what the process can hold: its own, and what nobody needs. Infinite if unknown."""
     own = _sizes(root / "proc/self/status")
     if not {"RssAnon", "VmHWM"} <= own.keys():
         return inf
@@ -58,7 +58,16 @@ def free_bytes(root: Path = Path("/")) -> float:
                 cached = sum(counts.get(prefix + name, 0) for name in _RECLAIMABLE)
                 # Groups count in batches, so the use that they state may be below the process's own.
                 free.append(most - max(used - cached, own["RssAnon"]))
-    return max(min(free), 0) + own["RssAnon"]
+    return max(min(free), 0) + own["RssAnon"] + (_free_swap(root) if with_swap else 0)
+
+
+def _free_swap(root: Path) -> int:
+    free = [_sizes(root / "proc/meminfo").get("SwapFree", 0)]
+    for folder, _ in control_groups("memory", root):
+        with suppress(OSError, ValueError):
+            most, used = (int((folder / f"memory.swap.{name}").read_text()) for name in ("max", "current"))
+            free.append(max(most - used, 0))
+    return min(free)
 
 
 def _sizes(path: Path) -> dict[str, int]:

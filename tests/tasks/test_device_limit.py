@@ -9,8 +9,12 @@ import pytest
 
 import onert_train as ot
 from onert_train.backends.machine import free_bytes
+from onert_train.compiler.memory import room
 from onert_train.compiler.memory.room import steady_limit
 from onert_train.files.resident import limiting
+from onert_train.ir.errors import LimitError
+from onert_train.tasks import Listener
+from onert_train.tasks.job import limit
 from onert_train.tasks.recipe.logistic import fit_logistic
 from onert_train.tasks.recipe.pieces import Pieces
 from tests.compiler.test_limit import MIB, child, write_dense
@@ -67,7 +71,42 @@ def test_a_system_that_does_not_say_has_no_limit(tmp_path):
 
 
 def test_a_drift_seldom_changes_the_limit():
-    assert {steady_limit(free * MIB) // MIB for free in range(96, 200)} == {96, 112, 128, 160, 192}
+    assert {steady_limit(free * MIB, 0) // MIB for free in range(96, 200)} == {96, 112, 128, 160, 192}
+    assert steady_limit(10_200 * MIB, 10_000 * MIB) == 10_176 * MIB
+
+
+def test_swap_counts_only_if_asked_for_and_as_far_as_the_group_allows(tmp_path):
+    root = device(tmp_path, 70, "0::/a", a={"swap.max": 300, "swap.current": 100})
+    with (root / "proc/meminfo").open("a") as file:
+        file.write(f"SwapFree: {1000 << 10} kB\n")
+    assert (free_bytes(root), free_bytes(root, with_swap=True)) == (100 * MIB, 300 * MIB)
+
+
+@linux
+@pytest.mark.parametrize(("own", "mapped"), [(10_000, 30), (30, 10_000)])
+def test_a_small_job_in_a_large_process_runs_unchanged(tmp_path, monkeypatch, own, mapped):
+    write_dense(tmp_path / "model.tflite", (4,), 2)
+    monkeypatch.setattr(limit, "free_bytes", lambda: (own + 200) * MIB)
+    monkeypatch.setattr(room, "resident_bytes", lambda: (own + mapped) * MIB)
+    monkeypatch.setattr(room, "mapped_bytes", lambda: mapped * MIB)
+    data = np.ones((8, 4), "f"), np.arange(8) % 2
+    result = ot.finetune(tmp_path / "model.tflite", data, learning_rate=0.1, progress=False)
+    assert result.trainer.engine.factory.target.memory_limit is None
+
+
+def test_a_job_that_has_trained_never_starts_again(tmp_path):
+    class Refusing(Listener):
+        results = 0
+
+        def on_result(self, result):
+            self.results += 1
+            raise LimitError("from a session of the caller's own", MIB)
+
+    write_dense(tmp_path / "model.tflite", (4,), 2)
+    data, listener = (np.ones((8, 4), "f"), np.arange(8) % 2), Refusing()
+    with pytest.raises(LimitError, match="caller's own"):
+        ot.finetune(tmp_path / "model.tflite", data, learning_rate=0.1, progress=False, listener=listener)
+    assert listener.results == 1
 
 
 def test_a_heads_fit_is_the_same_from_disk():
@@ -75,8 +114,8 @@ def test_a_heads_fit_is_the_same_from_disk():
     labels, zeros = np.arange(600) % 3, np.zeros((3, 500), "f")
     x = random.normal(size=(600, 500)).astype("f") + np.eye(3, 500)[labels]
     fits = []
-    for limit in (None, 2**40):
-        with limiting(limit):
+    for nbytes in (None, 2**40):
+        with limiting(nbytes):
             fits.append(fit_logistic(Pieces(np.split(x, 40)), labels, np.ones(3), zeros, zeros[:, 0]))
     assert fits[0].correct.mean() > 0.4
     np.testing.assert_array_equal(fits[0].kernel, fits[1].kernel)

@@ -10,10 +10,11 @@ from math import inf
 
 from onert_train.compiler.memory.limit import MIB, likely_peak
 from onert_train.compiler.target import Target
-from onert_train.files.resident import resident_bytes
+from onert_train.files.resident import mapped_bytes, resident_bytes
 from onert_train.ir import Graph
 
-_MARGIN = 1.1  # For the estimate's error, and the system's page tables.
+_MARGIN = 0.1  # For the estimate's error, and the system's page tables.
+_OWN_BYTES = 64 * MIB  # What the process holds or maps beyond this is data, or its caller's.
 
 
 class OutOfRoom(Exception):
@@ -50,7 +51,12 @@ def is_watched() -> bool:
 
 def note_held() -> None:
     if (room := _room.get()) and room.nbytes < inf:
-        room.held = resident_bytes()
+        room.held = _held()
+
+
+def _held() -> int:
+    """Leaves out mapped data, which the system drops when it needs the room."""
+    return resident_bytes() - max(mapped_bytes() - _OWN_BYTES, 0)
 
 
 def commit() -> None:
@@ -61,9 +67,9 @@ def commit() -> None:
 
 def require_room(target: Target, graph: Graph, step_bytes: int) -> None:
     if (room := _room.get()) and room.nbytes < inf and not room.is_committed:
-        held = room.held or resident_bytes()
+        held = room.held or _held()
         peak = likely_peak(target, graph, held, step_bytes)
-        room.taken = max(room.taken, int(_MARGIN * peak))
+        room.taken = max(room.taken, peak + int(_MARGIN * (peak - max(held - _OWN_BYTES, 0))))
         if room.taken > room.nbytes:
             raise OutOfRoom(peak)
 
@@ -74,7 +80,7 @@ def spare_bytes() -> float:
     return inf if room is None else max(room.nbytes - room.taken, 0)
 
 
-def steady_limit(free: int) -> int:
-    """Rounds down to 64, 80, 96, 112, 128, 160 MiB and so on, so that a drift in free memory seldom changes a run."""
-    step = max(1 << max(free.bit_length() - 3, 0), MIB)
+def steady_limit(free: int, held: int) -> int:
+    """Rounds down by at most a quarter of what is not `held` yet, so that a drift seldom changes a run."""
+    step = max(1 << max(max(free - held, 0).bit_length() - 3, 0), MIB)
     return max(free // step * step, MIB)

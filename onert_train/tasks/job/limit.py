@@ -21,6 +21,7 @@ from onert_train.files.resident import (
     mapped_bytes,
     peak_resident_bytes,
     postponed_bytes,
+    resident_bytes,
 )
 from onert_train.formats.exporting.editor import KERNEL
 from onert_train.ir import FLOAT32
@@ -42,15 +43,19 @@ def keep(job: Job, run: Callable[[Job], Outcome]) -> Outcome:
     if (nbytes := job.options.memory_limit) is not None:
         return _limited(job, run, nbytes)
     free = free_bytes()
-    if (earlier := _resumed_limit(job)) and earlier.is_devices and earlier.nbytes <= free:
+    if (earlier := _resumed_limit(job)) and earlier.is_devices and earlier.nbytes <= free < inf:
         return _within_device(job, run, earlier.nbytes, free, "the run that is resumed had little memory")
     try:
         with room.watching(free), limiting(int(free) if free < _ROOMY else None):
             return _attempt(job, run, None)
     except (room.OutOfRoom, LimitError) as error:
+        if job.attempts.is_committed:
+            raise
         needed = size(error.smallest_bytes)
     cause = f"this job would take about {needed}, and the device has {size(int(free))} free"
-    return _within_device(job, run, room.steady_limit(int(free)), free, cause)
+    give_back()
+    nbytes = room.steady_limit(int(free), resident_bytes() - mapped_bytes())
+    return _within_device(job, run, nbytes, free, cause)
 
 
 def _within_device(job: Job, run: Callable[[Job], Outcome], nbytes: int, free: float, cause: str) -> Outcome:
@@ -61,13 +66,16 @@ def _within_device(job: Job, run: Callable[[Job], Outcome], nbytes: int, free: f
             return _limited(job, run, nbytes)
         except LimitError as error:
             # A limit counts the libraries' code too, which the system can drop before it kills.
-            if not nbytes < error.smallest_bytes <= free + mapped_bytes() or job.attempts.is_committed:
+            most = free_bytes(with_swap=True) + mapped_bytes()
+            if not nbytes < error.smallest_bytes <= most or job.attempts.is_committed:
                 error.add_note(
                     f"The device has {size(int(free))} free. Free more, or give a limit to try anyway."
                 )
                 raise
             nbytes = error.smallest_bytes
         except UnboundedError:
+            if job.attempts.is_committed:
+                raise
             break
     warn(
         "no limit can be kept with JAX, or with this model's control flow, so the job has none", stacklevel=4
