@@ -80,6 +80,17 @@ def test_an_orientation_behind_the_pixels_is_found_without_decoding_them(tmp_pat
     assert read_frame(str(path)) == (30, 20, 6)
 
 
+def test_the_header_need_not_come_first_but_must_be_the_only_one(tmp_path):
+    good, other = random_png(20, 30, 2, 8, 0), random_png(20, 15, 2, 16, 0)
+    contents = good, good[:8] + chunk(b"tEXt", b"Title\0first") + good[8:], other[:33] + good[8:]
+    paths = [tmp_path / f"{at}.png" for at in range(3)]
+    for path, content in zip(paths, contents, strict=True):
+        path.write_bytes(content)
+    rows, found = read_images(paths, Decoding(ImageLayout(8, 8, 3), "crop"), "")
+    np.testing.assert_array_equal(*rows[:])
+    assert "headers disagree" in found.faults[2]
+
+
 def test_damaged_pngs_are_named(tmp_path):
     good = random_png(20, 30, 2, 8, 1)
     contents = (

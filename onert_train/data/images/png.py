@@ -124,12 +124,25 @@ class _Pass:
         return data.reshape(rows, self._width, -1)
 
 
+def _header(stream: BinaryIO, end: int) -> tuple[int, ...]:
+    """Reads the header wherever it lies before `end`, as Pillow does, which has checked its sizes."""
+    found, position = [], len(_SIGNATURE)
+    while position < end:
+        stream.seek(position)
+        length, kind = struct.unpack(">I4s", _read(stream, 8))
+        if kind == b"IHDR":
+            found.append(_HEADER.unpack(_read(stream, _HEADER.size)))
+        position += length + 12
+    if len(set(found)) != 1:
+        raise ValueError("it is damaged: its headers disagree")
+    return found[0]
+
+
 def strips(stream: BinaryIO, file: ImageFile, rows: int) -> Iterator[Image]:
     """Yields what Pillow would load, so many rows at a time. That must be a multiple of 8."""
     from PIL.Image import frombytes
 
-    stream.seek(len(_SIGNATURE) + 8)
-    width, height, depth, colour, _, _, is_interlaced = _HEADER.unpack(_read(stream, _HEADER.size))
+    width, height, depth, colour, _, _, is_interlaced = _header(stream, file.tile[0].offset - 8)
     bits, inflater = depth * _CHANNELS[colour], _Inflater(stream, file.tile[0].offset - 8)
     passes: list[tuple[_Pass, slice, slice]] = []
     for top, left, down, across in _ADAM7 if is_interlaced else [(0, 0, 1, 1)]:
