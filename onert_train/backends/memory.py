@@ -125,7 +125,9 @@ class Variables:
         array = self.host[name]
         if name not in self._paged:
             return array
-        return np.ndarray(array.shape, array.dtype, self._mapped, self.slots[name][1])
+        file, start = self.slots[name]
+        file.require_own()
+        return np.ndarray(array.shape, array.dtype, self._mapped, start)
 
     def assign(self, name: str, value: Array) -> None:
         array = self.host[name]

@@ -95,7 +95,7 @@ class ScratchFile:
 
     def write(self, data: bytes | memoryview, position: int | None = None) -> None:
         """Writes bytes at `position`, or at the end."""
-        self._require_own()
+        self.require_own()
         position = self.nbytes if position is None else position
         end = position + memoryview(data).nbytes
         with self._explained():
@@ -119,7 +119,7 @@ class ScratchFile:
             return self._file.read(nbytes)
 
     def read_into(self, data: memoryview, position: int) -> None:
-        self._require_own()
+        self.require_own()
         with self._explained():
             while data:
                 if not (count := os.preadv(self._file.fileno(), [data], position)):
@@ -152,7 +152,7 @@ class ScratchFile:
         with self._explained():
             return np.frombuffer(map_for_reading(self.fileno()), np.uint8)
 
-    def _require_own(self) -> None:
+    def require_own(self) -> None:
         """Refuses a forked child, which has a copy of its parent's memory but the same file."""
         if os.getpid() != self._process and not self._in_memory:
             raise FileError(

@@ -104,9 +104,7 @@ class Engine:
         self.calibration = Calibration(spec, self.state, factory, self.allowance)
         self._latest: CompiledSteps | None = None
         self._has_skipped = False
-        self.choices: dict[
-            str, str
-        ] = {}  # What a recipe chose. Checkpoints keep it among the run's settings.
+        self.choices: dict[str, str] = {}  # A recipe's, which checkpoints keep among the settings.
         self._checked_data: set[str] = set()
         has_fixed_samples = all(UNKNOWN not in shape[1:] for shape in model.dynamic_shapes)
         is_too_large = factory.target.memory_limit and (

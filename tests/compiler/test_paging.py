@@ -128,8 +128,9 @@ def test_a_forked_child_leaves_its_parents_paged_weights_alone():
     before = trained(paged, 1)
     if not (child := os.fork()):
         try:
-            with pytest.raises(FileError, match="after the fork"):
-                paged.step(X, Y)
+            for use in (lambda: paged.step(X, Y), lambda: paged.weights):
+                with pytest.raises(FileError, match="after the fork"):
+                    use()
             os._exit(0)
         finally:
             os._exit(1)
