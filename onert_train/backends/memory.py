@@ -12,7 +12,7 @@ import numpy as np
 
 from onert_train.backends.machine import memory_bytes
 from onert_train.files.pages import MappedArray, copy_into, discard_content, evict_pages, pieces_of
-from onert_train.files.resident import give_back
+from onert_train.files.resident import give_back, trim_heap
 from onert_train.files.scratch import ScratchFile
 from onert_train.ir import Array, DType, Graph, Shape
 from onert_train.ir.errors import OptionError
@@ -267,6 +267,7 @@ class Workspace:
         self.vacate()
         if self._bytes.size < (needed := shared_bytes + replica_bytes * replicas):
             self._bytes = aligned_bytes(0)  # The old one goes first.
+            trim_heap()  # And the holes that compiling has left.
             self._bytes = aligned_bytes(needed)
         memory.bind(SHARED, self._bytes[:shared_bytes])
         memory.bind(REPLICA, self._bytes[shared_bytes:], replica_stride=replica_bytes)

@@ -51,12 +51,10 @@ from onert_train.compiler.memory.footprint import (
 from onert_train.compiler.memory.half_precision import describe_format, roundable, save_in_16_bits
 from onert_train.compiler.memory.plan import plan_memory
 from onert_train.compiler.memory.planners import PLANNERS
-from onert_train.compiler.memory.recompute import recompute
 from onert_train.compiler.memory.verifier import verify_no_races, verify_paging, verify_plan
 from onert_train.compiler.passes.attention import recognise_attention, stop_blind_gradients
 from onert_train.compiler.passes.constants import make_variables
 from onert_train.compiler.passes.frozen import Halves, cut_off_frozen
-from onert_train.compiler.passes.integers import run_in_integers
 from onert_train.compiler.passes.modes import inference_mode, with_batch_statistics, with_dropout
 from onert_train.compiler.passes.output_layer import fuse_output_layer
 from onert_train.compiler.passes.outputs import separate_outputs
@@ -80,6 +78,7 @@ from onert_train.ir.errors import DataError
 from onert_train.ir.quantization import Quantization
 from onert_train.ir.types import ceil_div
 from onert_train.ops.composite import Composite
+from onert_train.ops.quantization import FakeQuantize
 
 Arguments = ParamSpec("Arguments")
 
@@ -168,7 +167,11 @@ def compile(
         graph = _whole_batch(graph, batch, "a loss that relates samples needs")
         batch = batch._replace(model_batch_size=batch.size)
 
-    if run_in_integers.__name__ not in target.skipped:
+    if "run_in_integers" not in target.skipped and any(
+        isinstance(x.op, FakeQuantize) for x in graph.operations
+    ):
+        from onert_train.compiler.passes.integers import run_in_integers
+
         accepts = integer_support(graph, target)
         graph = run_in_integers(
             graph, trained, accepts, is_watched=target.shows_values, refuses_nan=objective is not None
@@ -284,6 +287,8 @@ class _Stages:
         """Plans a candidate's memory. A `schedule` lists its operations with those to recompute repeated."""
         graph, choices, target = candidate.graph, candidate.choices, self._target
         if schedule:
+            from onert_train.compiler.memory.recompute import recompute
+
             graph = self._optional(recompute, graph, schedule, choices.scheduled_stages)
         lowered, memory = self._allot(graph, candidate)
         if candidate.roundable:
@@ -300,6 +305,8 @@ class _Stages:
         graph, target = candidate.graph, self._target
         fixed = with_paging(candidate.fixed_bytes, graph, target, Paging())
         if schedule:
+            from onert_train.compiler.memory.recompute import recompute
+
             graph = self._optional(recompute, graph, schedule, candidate.choices.scheduled_stages)
         if candidate.roundable:
             graph = self._optional(save_in_16_bits, graph, candidate.roundable, target)

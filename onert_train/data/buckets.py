@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from onert_train.data.view import SampleView
 from onert_train.ir import Array
 from onert_train.ir.types import round_up
+
+if TYPE_CHECKING:
+    from onert_train.data.view import SampleView
 
 _SHORTEST = 8
 
@@ -44,4 +46,8 @@ def batch_of(x: Sequence[SampleView], rows: Array | slice) -> list[SampleView]:
 
 
 def _may_be_cut(column: Any) -> bool:
+    if isinstance(column, np.ndarray):
+        return False
+    from onert_train.data.view import SampleView
+
     return isinstance(column, SampleView) and column.lengths is not None

@@ -64,6 +64,10 @@ def give_back(collects: bool = True) -> None:
     if collects:
         gc.collect()
     evict_all_pages()
+    trim_heap()
+
+
+def trim_heap() -> None:
     with suppress(AttributeError):  # Only glibc has it, and only glibc keeps so much.
         LIBC.malloc_trim(0)
 

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onert_train.files.atomic import replacing
 from onert_train.files.pages import in_pieces
 from onert_train.files.snapshots import map_file
 from onert_train.ir import Array
@@ -39,6 +38,8 @@ class TensorFormat(NamedTuple):
     ) -> None:
         """Writes and hashes in one pass. `save_file` orders metadata at random and replaces the file by itself."""
         from hashlib import sha256  # It loads OpenSSL, which takes 3 MiB.
+
+        from onert_train.files.atomic import replacing
 
         # The widest elements first, so that every tensor is aligned.
         ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)

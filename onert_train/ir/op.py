@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from enum import Enum, IntEnum
 from typing import Any, ClassVar, TypeAlias, cast
 
@@ -51,6 +51,14 @@ class Op:
     earliest_stage: ClassVar[Stage] = Stage.SETUP
     # With fewer rows along axis 0 of its result, it runs well below its full speed.
     least_rows: ClassVar[int] = 1
+
+    def __init_subclass__(cls) -> None:
+        # `dataclass` leaves a class's own method alone. Its method for each kind would take a quarter of a MiB.
+        cls.__repr__ = vars(cls).get("__repr__", Op.__repr__)  # type: ignore[method-assign]
+
+    def __repr__(self) -> str:
+        shown = (f"{each.name}={getattr(self, each.name)!r}" for each in fields(self) if each.repr)
+        return f"{type(self).__qualname__}({', '.join(shown)})"
 
     @property
     def name(self) -> str:

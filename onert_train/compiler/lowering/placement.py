@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from onert_train.backends.memory import STREAMED_BYTES
-from onert_train.compiler.passes.integers import Accepts
 from onert_train.compiler.passes.modes import inference_mode
 from onert_train.compiler.target import Target
 from onert_train.ir import Graph, Op, Operation, Origin, Phase, TensorType
 from onert_train.ir.errors import OptionError, UnsupportedError
 from onert_train.ops.base import Unsupported
 from onert_train.ops.composite import Composite, decompose
+
+if TYPE_CHECKING:
+    from onert_train.compiler.passes.integers import Accepts
 
 _LAYERS_LISTED = 4
 

@@ -12,7 +12,6 @@ from onert_train.compiler.costs import READ_COST, WRITE_COST, cost, stage_weight
 from onert_train.compiler.lowering.micro_batches import Choices
 from onert_train.compiler.memory.footprint import ACTIVATIONS, BATCH, FROZEN, GRADIENTS, PACKED
 from onert_train.compiler.memory.limit import MIB, over_limit
-from onert_train.compiler.memory.recompute import Recomputation
 from onert_train.compiler.target import Target
 from onert_train.ir import Stage
 from onert_train.ir.errors import BudgetError, UnboundedError
@@ -125,6 +124,8 @@ class _Search:
         base, weights = self._cost(start)
         if base >= self._least_cost:
             return
+        from onert_train.compiler.memory.recompute import Recomputation
+
         search, fixed = (
             Recomputation(graph, choices.scheduled_stages, start.contexts),
             sum(start.fixed_bytes.values()),
@@ -146,6 +147,8 @@ class _Search:
 
     def try_paging(self, start: Candidate, page: PageMemory) -> None:
         """Weighs recomputation against writing, and then pages no more than it must."""
+        from onert_train.compiler.memory.recompute import Recomputation
+
         base, weights = self._cost(start)
         search = Recomputation(start.graph, start.choices.scheduled_stages, start.contexts)
         variables = sum(self._fastest.target.pageable.values())
