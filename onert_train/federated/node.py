@@ -21,6 +21,7 @@ from onert_train.metrics.base import MetricList
 from onert_train.training.trainer import Callback, Trainer
 
 LOG = getLogger("flwr")
+_DRIFT = 4 * 2**20  # What Flower holds differs from one message to the next.
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def private() -> Iterator[None]:
     except Exception as error:
         LOG.error("%s", error, exc_info=not isinstance(error, Error))
         least = error.smallest_bytes if isinstance(error, BudgetError) else 0
-        needs = f". Its bound on memory must be {size(least)} at least" if least else ""
+        needs = f". It needs a bound on memory of {size(least + _DRIFT)}" if least else ""
         raise Refusal(
             f"the node failed with {type(error).__name__}, which its own log explains{needs}"
         ) from None

@@ -1,6 +1,8 @@
 """The tasks on fleets whose nodes lack classes, judged by the exported file."""
 
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
@@ -11,6 +13,7 @@ from PIL import Image
 import onert_train as ot
 from onert_train.federated import TaskNode, client_app, finetune_fleet, get_arrays, set_arrays
 from tests.federated.fleets import Grid, ask
+from tests.formats.gguf_files import write_model
 from tests.support import classifier_trainer
 from tests.tasks import test_chat as chat
 from tests.tasks import test_segment as segment
@@ -185,3 +188,62 @@ def test_chat(path, tmp_path):  # noqa: F811
     fleet(path, data, [chat.CHATS[20:70], chat.CHATS[70:]], 6, server={"save_adapter": adapter}, epochs=15)
     answers = ot.predict(path, ["777a", "1000b"], adapter=adapter, progress=False).rows()
     assert [row[2] for row in answers][1:] == ["<c>", "de"]
+
+
+@pytest.mark.parametrize("storage", ["F32", "Q8_0"])
+def test_a_language_model_with_other_weights_is_refused(tmp_path, storage):
+    settings = {"vocabulary": len(chat.TOKENS), "blocks": 1, "metadata": chat.METADATA, "storage": storage}
+    ours = write_model(tmp_path / "a.gguf", **settings)
+    theirs = write_model(
+        tmp_path / "b.gguf", tensors={"blk.0.ffn_up.weight": np.ones((64, 32), "f")}, **settings
+    )
+
+    def run(arrays):
+        assert "other frozen weights" in ask(lambda _: TaskNode(theirs, chat.CHATS[:9]), arrays).error.reason
+        return arrays
+
+    finetune_fleet(ours, chat.CHATS[9:20], run, progress=False)
+
+
+NODE = """
+import re, sys
+import numpy as np
+from flwr.app import Array, ArrayRecord
+from flwr.supercore.task_identity import TaskIdentity
+from onert_train.federated import TaskNode
+from onert_train.files.resident import peak_resident_bytes
+from tests.federated.fleets import client_app, context, Message, RecordDict
+
+TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
+folder, limit = sys.argv[1:]
+data = np.ones((8, 512), "f"), np.arange(8)
+app = client_app(lambda _: TaskNode(f"{folder}/a.tflite", data, learning_rate=1e-4, threads=1, memory_limit=limit))
+for _ in range(3):
+    with np.load(f"{folder}/arrays.npz") as saved:
+        arrays = ArrayRecord({name: Array(saved[name]) for name in saved})
+    if (reply := app(Message(RecordDict({"arrays": arrays}), 2, "train"), context())).has_error():
+        sys.exit(print(re.search(r"([\\d.]+) MiB", reply.error.reason)[1], "refused"))
+    del arrays, reply
+print(peak_resident_bytes() / 2**20, "kept")
+"""
+
+
+@pytest.mark.thorough
+def test_the_limit_that_a_node_asks_for_holds_over_rounds(tmp_path):
+    net = ot.Builder()
+    x = net.input([1, 512])
+    for _ in range(24):
+        x = net.dense(x, 512, activation="relu")
+    net.finish(net.dense(x, 8, activation="softmax")).write(tmp_path / "a.tflite")
+    arrays = get_arrays(classifier_trainer(ot.load(tmp_path / "a.tflite")))
+    np.savez(tmp_path / "arrays.npz", **{name: x.numpy() for name, x in arrays.items()})
+
+    def run(limit):
+        figure, outcome = subprocess.check_output(
+            [sys.executable, "-c", NODE, tmp_path, f"{limit}MiB"]
+        ).split()
+        return float(figure), outcome
+
+    least, first = run(32)
+    peak, second = run(least)
+    assert (first, second) == (b"refused", b"kept") and peak <= least

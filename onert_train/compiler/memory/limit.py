@@ -32,6 +32,8 @@ _SAMPLE_COPIES = 5
 _ROUNDING_COPIES, _QUANTIZING_COPIES = 4, 8  # A paged weight is mapped beside its copies.
 _ARRAY_COPIES = 2  # Of the one that is being encoded or decoded, beside a whole message.
 _for_messages = ContextVar("bytes for messages", default=0)
+_held_in_first_round: list[int] = []
+_LEFT_BY_ROUNDS = 12 * MIB  # At most. Any more is the caller's.
 _COPIES_TO_FIT = 16  # Of a linear model's kernel.
 USUAL_READING_BYTES = 6 * MIB  # What the readers' code and a small table leave behind.
 _COPIES_FOR_C, _COPIES_TO_CHECK = 6, 12
@@ -59,7 +61,16 @@ def measured(limit: MemoryLimit) -> MemoryLimit:
     keep_heap_small()
     give_back()
     evict_finished_code()
-    return limit._replace(held=limit.held or resident_bytes())
+    return limit._replace(held=limit.held or _held())
+
+
+def _held() -> int:
+    """Leaves out the code and heap that a node's earlier rounds have left, since each round's reserve has them."""
+    held = resident_bytes()
+    if not _for_messages.get():
+        return held
+    _held_in_first_round[:] = _held_in_first_round or [held]
+    return max(min(held, *_held_in_first_round), held - _LEFT_BY_ROUNDS)
 
 
 def steadied(limit: MemoryLimit, resumed: MemoryLimit | None) -> MemoryLimit:

@@ -8,7 +8,7 @@ import onert_train as ot
 from onert_train.data import load_data
 from onert_train.federated import Node, client_app
 
-from .task import make_trainer
+from .task import make_trainer, open_model
 
 
 class Progress(ot.Callback):
@@ -18,8 +18,8 @@ class Progress(ot.Callback):
 
 
 def make_node(context: Context) -> Node:
-    model = ot.load(str(context.node_config["model"]))
-    data, validation = load_data(str(context.node_config["data"]), model, scale=1 / 255)
+    model = open_model(context.node_config["model"])
+    data, validation = load_data(str(context.node_config["data"]), model)
     return Node(make_trainer(model), data, validation, callbacks=[Progress()])
 
 

@@ -6,10 +6,9 @@ from flwr.app import ConfigRecord, Context
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
 
-import onert_train as ot
 from onert_train.federated import get_arrays, set_arrays
 
-from .task import make_trainer
+from .task import make_trainer, open_model
 
 app = ServerApp()
 
@@ -17,7 +16,7 @@ app = ServerApp()
 @app.main()
 def main(grid: Grid, context: Context) -> None:
     config = context.run_config
-    trainer = make_trainer(ot.load(str(config["model"])))
+    trainer = make_trainer(open_model(config["model"]))
     # The strategy's own minimum holds for every round, so one lost node would stall the run.
     while len(list(grid.get_node_ids())) < int(config["nodes"]):
         time.sleep(0.2)
