@@ -64,6 +64,7 @@ def test_nodes_follow_the_servers_classes_columns_and_rate(tmp_path):
     assert len(errors) == 4 and all("has a class that" in x and "secret" not in x for x in errors)
 
 
+@pytest.mark.thorough
 def test_a_server_without_data_states_the_classes_itself(tmp_path):
     model, out = sensors.network([4], 5, activation="softmax"), tmp_path / "a.tflite"
     server, shares = (
@@ -190,7 +191,7 @@ def test_chat(path, tmp_path):  # noqa: F811
     assert [row[2] for row in answers][1:] == ["<c>", "de"]
 
 
-@pytest.mark.parametrize("storage", ["F32", "Q8_0"])
+@pytest.mark.parametrize("storage", [pytest.param("F32", marks=pytest.mark.thorough), "Q8_0"])
 def test_a_language_model_with_other_weights_is_refused(tmp_path, storage):
     settings = {"vocabulary": len(chat.TOKENS), "blocks": 1, "metadata": chat.METADATA, "storage": storage}
     ours = write_model(tmp_path / "a.gguf", **settings)
