@@ -33,7 +33,7 @@ class MemoryLimit(NamedTuple):
     held: int | None = None  # By the process, apart from mapped files, before any step.
     peak: int = 0  # The most that the run has taken up to then.
     reserved: int = 0
-    for_paging: int = 0  # Is reserved too once a step pages, whose search and plan are larger.
+    for_paging: int = 0  # What a paged step has left in the heap, which later steps count too.
     peak_cause: str = ""
     is_devices: bool = False  # Nobody gave it: it follows from the memory that was free.
 

@@ -11,7 +11,8 @@ from onert_train.backends.builtin.backend import BuiltinBackend
 from onert_train.backends.builtin.services import Services
 from onert_train.backends.memory import Variables, Workspace
 from onert_train.compiler.artifact import Artifact, Plan
-from onert_train.compiler.memory.limit import after_paging, shapes_to_keep
+from onert_train.compiler.memory.footprint import after_paging
+from onert_train.compiler.memory.limit import shapes_to_keep
 from onert_train.compiler.memory.room import require_room
 from onert_train.compiler.pipeline import Batch, compile
 from onert_train.compiler.target import Target
@@ -77,7 +78,7 @@ class ExecutorFactory:
         artifact = compile(graph, objective, self.target, batch)
         require_room(self.target, graph, artifact.peak_bytes)
         if artifact.choices.sets_up_late:  # As only paged steps do.
-            self.target = after_paging(self.target)
+            self.target = after_paging(self.target, artifact.lowered.graph)
         self._largest_step = max(self._largest_step, artifact.peak_bytes)
         return artifact
 

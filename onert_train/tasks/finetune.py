@@ -75,9 +75,9 @@ def run_job(job: Job, progress: bool, begin: Callable[..., Training] = Training)
             )
             if path := job.options.report:
                 trainer.engine.factory.make_room()
-                write_report(
-                    job, result, training.curve, task.illustrate(job, model, trainer, judge.data), path
-                )
+                illustration = task.illustrate(job, model, trainer, judge.data)
+                trainer.engine.factory.make_room()
+                write_report(job, result, training.curve, illustration, path)
             limit.state_peak(job)
             job.listener.on_result(result)
             if not_written:

@@ -67,8 +67,6 @@ def fit_budget(
                 search.try_schedules(late)
         if search.cheapest is not None:
             return search.cheapest
-    if pages and target.memory_limit:
-        search.set_aside(target.memory_limit.for_paging)
     for start in filter(None, map(lower, _choices_to_page(fastest, invocations, budget) if pages else ())):
         search.try_paging(start, page)
     if search.cheapest is None:
@@ -112,11 +110,7 @@ class _Search:
         self._fastest, self._plan, self._budget = fastest, plan, budget
         self._least_cost = inf
         self.cheapest: Artifact | None = None
-        self.smallest, self._beside = fastest, 0
-
-    def set_aside(self, nbytes: int) -> None:
-        """Counts so much more for every plan from now on."""
-        self._budget, self._beside = max(self._budget - nbytes, 1), nbytes
+        self.smallest = fastest
 
     def try_schedules(self, start: Candidate) -> None:
         """Finds the least recomputation with which a candidate fits."""
@@ -199,8 +193,7 @@ class _Search:
         return True
 
     def _pass_over(self, artifact: Artifact) -> None:
-        summary = _Summary.of(artifact)._replace(peak_bytes=artifact.peak_bytes + self._beside)
-        self.smallest = min(self.smallest, summary, key=lambda each: each.peak_bytes)
+        self.smallest = min(self.smallest, _Summary.of(artifact), key=lambda each: each.peak_bytes)
 
     def _keep(self, artifact: Artifact, repeats: int, price: float) -> None:
         savings = (*artifact.savings, *_savings(artifact, self._fastest, repeats))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 
 from onert_train.backends.memory import LEAST_PAGED_BYTES, STREAMED_BYTES
 from onert_train.compiler.artifact import MemoryPlan, Paging
@@ -32,7 +33,7 @@ def fixed_bytes(graph: Graph, target: Target, replicas: int, micro_batches: int)
         is_held = index in read_later or operand.data is None or mapping_of(operand.data) is None
         if operand.storage is not Storage.COMPUTED and operand.is_planned and is_held:
             by_storage[operand.storage] += operand.type.nbytes
-    if target.memory_limit:  # Set-up holds one weight at a time.
+    if limit := target.memory_limit:  # Set-up holds one weight at a time.
         early = (operands[x] for x in read_early - read_later if operands[x].data is not None)
         by_storage[Storage.CONSTANT] += max((x.type.nbytes for x in early), default=0)
     by_storage[Storage.CONSTANT] -= _evicted_bytes(graph, target, replicas)
@@ -53,7 +54,7 @@ def fixed_bytes(graph: Graph, target: Target, replicas: int, micro_batches: int)
         STATE: target.state_bytes,
         GRADIENTS: by_storage[Storage.ACCUMULATOR] * replicas,
         ACTIVATIONS: 0,
-        OUTSIDE: max(filter(None, allocated), default=0),
+        OUTSIDE: max(filter(None, allocated), default=0) + (limit.for_paging if limit else 0),
         BATCH: by_storage[Storage.INPUT] * staged if target.pads else 0,
     }
 
@@ -82,10 +83,21 @@ def with_paging(fixed: Mapping[str, int], graph: Graph, target: Target, paging: 
     """Takes the paged variables out of `fixed_bytes`, and adds what paging itself takes of a limit."""
     state = sum(nbytes for name, nbytes in paging.variables.items() if name.startswith("\0"))
     weights = sum(paging.variables.values()) - state
-    # Between steps, weights are read through mapped pages.
-    own = 2 * FOLIO_BYTES + _BYTES_PER_PAGED_OPERATION * len(graph.operations)
-    outside = fixed[OUTSIDE] + (own if target.memory_limit else 0)
+    outside = fixed[OUTSIDE]
+    if limit := target.memory_limit:  # Between steps, weights are read through mapped pages.
+        outside += 2 * FOLIO_BYTES + max(_paged_heap(graph) - limit.for_paging, 0)
     return {**fixed, WEIGHTS: fixed[WEIGHTS] - weights, STATE: fixed[STATE] - state, OUTSIDE: outside}
+
+
+def after_paging(target: Target, paged: Graph) -> Target:
+    """Has later steps leave room for a paged one, which stays compiled beside them."""
+    if (limit := target.memory_limit) is None:
+        return target
+    return replace(target, memory_limit=limit._replace(for_paging=max(limit.for_paging, _paged_heap(paged))))
+
+
+def _paged_heap(graph: Graph) -> int:
+    return _BYTES_PER_PAGED_OPERATION * len(graph.operations)
 
 
 def with_arena(fixed: Mapping[str, int], memory: MemoryPlan, replicas: int) -> dict[str, int]:

@@ -41,7 +41,7 @@ _VALUES_AT_A_TIME, _OUTPUT_COPIES, _BYTES_PER_CELL = 2**17, 4, 100
 _FOLIO_BYTES = 2 * MIB  # Reading a piece of a large file may map this much more.
 _BYTES_PER_THREAD = MIB // 8
 # For each operation of the model: its compiled steps, and the holes that the search for them leaves in the heap.
-_BYTES_PER_OPERATION, _MORE_IF_PAGED = 11 * 2**10, 6 * 2**10
+_BYTES_PER_OPERATION = 11 * 2**10
 _FOR_OTHER_SHAPES = 3 * MIB
 _DRIFT, _STEADY_BYTES = MIB, 4 * MIB
 
@@ -100,14 +100,7 @@ def within_limit(target: Target, graph: Graph) -> Target:
     reserved = _WORKING_BYTES + _BYTES_PER_THREAD * target.threads + _SAMPLE_COPIES * sample
     reserved += _compiled_bytes(graph) + min(_compiled_bytes(graph), _FOR_OTHER_SHAPES)
     reserved += min(sum(x.data.nbytes for x in graph.operands if x.data is not None), _FOLIO_BYTES)
-    limit = measured(target.memory_limit)._replace(for_paging=_MORE_IF_PAGED * len(graph.operations))
-    return _reserving(target, limit, reserved + _for_messages.get())
-
-
-def after_paging(target: Target) -> Target:
-    """Reserves for the later steps what a paged one has left in the heap."""
-    limit = target.memory_limit
-    return target if limit is None else _reserving(target, limit._replace(for_paging=0), limit.for_paging)
+    return _reserving(target, measured(target.memory_limit), reserved + _for_messages.get())
 
 
 @contextmanager
