@@ -39,7 +39,9 @@ USUAL_READING_BYTES = 6 * MIB  # What the readers' code and a small table leave 
 _COPIES_FOR_C, _COPIES_TO_CHECK = 6, 12
 _VALUES_AT_A_TIME, _OUTPUT_COPIES, _BYTES_PER_CELL = 2**17, 4, 100
 _FOLIO_BYTES = 2 * MIB  # Reading a piece of a large file may map this much more.
-_BYTES_PER_THREAD = MIB // 8
+_BYTES_PER_THREAD = MIB // 4
+BYTES_PER_SAMPLE = 88  # Its place in the order, and the digests by which a checkpoint knows it.
+_FOR_REPORT, _FOR_OBSERVERS = 4 * MIB, 2 * MIB  # Mostly their code.
 # For each operation of the model: its compiled steps, and the holes that the search for them leaves in the heap.
 _BYTES_PER_OPERATION = 11 * 2**10
 _FOR_OTHER_SHAPES = 3 * MIB
@@ -71,6 +73,11 @@ def _held() -> int:
         return held
     _held_in_first_round[:] = _held_in_first_round or [held]
     return max(min(held, *_held_in_first_round), held - _LEFT_BY_ROUNDS)
+
+
+def held_later(samples: int, has_report: bool, is_observed: bool) -> int:
+    """Counts what a job comes to hold beside its steps, after it is measured."""
+    return BYTES_PER_SAMPLE * samples + _FOR_REPORT * has_report + _FOR_OBSERVERS * is_observed
 
 
 def steadied(limit: MemoryLimit, resumed: MemoryLimit | None) -> MemoryLimit:
