@@ -59,6 +59,7 @@ class Training:
         self._initial = self._initial_weights(task)
         self._callbacks: list[Callback] = []
         self._keep: Any = None
+        self._scales: dict[str, Array] = {}
         self.rate = optimizer.peak_rate(options)  # Until the recipe chooses.
         self.curve = Curve(train.size, {})
 
@@ -199,7 +200,11 @@ class Training:
     def _initialized(self, trainer: Trainer) -> Trainer:
         if self._initial:
             trainer.set_weights(self._initial)
-            trainer.engine.calibrate(self._train)
+            state = trainer.engine.state
+            if not self._scales:  # Every trial would measure the same.
+                trainer.engine.calibrate(self._train)
+                self._scales = {name: array.copy() for name, array in state.scales.items()}
+            state.set_weights(self._scales)
         return trainer
 
 
