@@ -40,6 +40,11 @@ def mapped_bytes() -> int:
     return _status("RssFile")
 
 
+def anonymous_bytes() -> int:
+    """Returns the resident memory that no file backs, and that so cannot be evicted."""
+    return _status("RssAnon")
+
+
 def peak_resident_bytes() -> int:
     return max([_status("VmHWM"), *_peaks_with_children])
 
@@ -47,7 +52,7 @@ def peak_resident_bytes() -> int:
 def note_child(peak: int) -> None:
     """Counts the peak of a child that this process has waited for. They share their libraries."""
     with suppress(OptionError):
-        _peaks_with_children.append(peak + _status("RssAnon"))
+        _peaks_with_children.append(peak + anonymous_bytes())
 
 
 def _status(key: str) -> int:

@@ -20,6 +20,7 @@ from onert_train.data.images.resizing import resized
 from onert_train.data.rows import FileRows
 from onert_train.data.view import ImageLayout
 from onert_train.files.resident import (
+    anonymous_bytes,
     evict_libraries,
     give_back,
     large_blocks_apart,
@@ -43,8 +44,8 @@ _SUFFIXES = (
 _MOST_THREADS = 4  # Each may hold a whole photograph.
 _FILES_PER_TASK, _BYTES_PER_TASK, _TASKS_PER_THREAD = 8, 1 << 18, 2
 _SMALL_BYTES = 8 << 20  # To decode. The step that follows needs more, so this much is never refused.
-_LIBRARY_BYTES = 3 << 20  # The codecs' code, and the threads' stacks.
-_CODE_BYTES = 8 << 20  # Of libraries, which come back as they run. An image that needs this room runs alone.
+_CODEC_BYTES = 6 << 20  # The code that decoding brings in, and the threads' stacks.
+_RUNNING_BYTES = 11 << 20  # All the code that one decoder runs, with the interpreter's.
 _FULL_16_BITS = 0xFFFF
 _BITS_PER_SAMPLE, _PHOTOMETRIC = 0x102, 0x106  # TIFF tags.
 _FAINT = 176  # White strokes are never darker on white, even if their edges were blended with black.
@@ -88,18 +89,22 @@ class Room:
     """The memory that the process's limit leaves to decoders. Images wait their turn for it."""
 
     def __init__(self, reserved: int = 0) -> None:
-        self._limit, self._held = present_limit(), reserved + _LIBRARY_BYTES
+        self._limit, self._held, self._least_held = (
+            present_limit(),
+            reserved + _CODEC_BYTES,
+            reserved + _RUNNING_BYTES,
+        )
         if self._limit < inf:
             import PIL.Image  # noqa: F401 (it counts as held)
 
             give_back()
-            evict_libraries()
             self._held += resident_bytes()
+            self._least_held += anonymous_bytes()
         self._taken, self._changed = 0, Condition()
         self.largest = 0, ""  # The bytes and the path of the largest image that does not fit.
 
     def admits(self, nbytes: int, path: str) -> bool:
-        if nbytes <= max(self._limit - self._held, _SMALL_BYTES):
+        if nbytes <= max(self._limit - self._least_held, _SMALL_BYTES):
             return True
         with self._changed:
             self.largest = max(self.largest, (nbytes, path))
@@ -107,11 +112,11 @@ class Room:
 
     @contextmanager
     def taking(self, nbytes: int) -> Iterator[None]:
-        shared = self._limit - self._held - _CODE_BYTES
+        shared = self._limit - self._held
         with self._changed:
             self._changed.wait_for(lambda: not self._taken or self._taken + nbytes <= shared)
             self._taken += nbytes
-        if nbytes > max(shared, _SMALL_BYTES):
+        if nbytes > max(shared, _SMALL_BYTES):  # It runs alone, in the place of code that it does not use.
             give_back(collects=False)
             evict_libraries()
         try:
@@ -125,7 +130,7 @@ class Room:
         nbytes, path = self.largest
         if nbytes:
             cause = f"{path} takes {size(nbytes)} to decode. Save it smaller, or as a PNG or a baseline JPEG"
-            postpone_refusal(self._held + nbytes, cause)
+            postpone_refusal(self._least_held + nbytes, cause)
 
 
 def read_images(paths: Sequence[str], decoding: Decoding, origin: str) -> tuple[FileRows, Findings]:
