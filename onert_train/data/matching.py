@@ -149,8 +149,10 @@ def lost_levels(x: Sequence[SampleView], used: Preprocessing, model: Model) -> s
         quantization = tensor.quantization
         if not (used.has_scaling and quantization and samples.dtype.kind == "f" and len(samples)):
             continue
-        values = samples[:: ceil_div(len(samples), _SAMPLES)].ravel()
-        values = np.unique(values[:: len(values) // _VALUES | 1])
+        rows = range(0, len(samples), ceil_div(len(samples), _SAMPLES))
+        stride = len(rows) * prod(samples.sample_shape) // _VALUES | 1
+        # One at a time, since an image as floats may take megabytes.
+        values = np.unique(np.concatenate([samples[at : at + 1].ravel()[::stride].copy() for at in rows]))
         values = values[np.isfinite(values)]
         if quantization.scale.size != 1 or len(values) < 2 * _FEW_LEVELS:
             continue
