@@ -96,7 +96,7 @@ except ot.BudgetError as error:
 def test_an_image_that_cannot_be_decoded_within_the_limit_is_refused_before_it_is(tmp_path):
     image = pytest.importorskip("PIL.Image")
     write_dense(tmp_path / "model.tflite", (8, 8, 3), 2)
-    image.new("RGB", (4000, 3000), "teal").save(tmp_path / "large.jpg", progressive=True)
+    image.new("RGB", (4000, 3000), "teal").save(tmp_path / "large.jpg", progressive=True, subsampling=0)
     words = "predict", "model.tflite", "--data", "large.jpg", "--scale", "1/255", "--memory-limit"
     refused, peak = child(tmp_path, COMMAND, *words, "72MiB")
     assert "large.jpg takes" in refused.stderr

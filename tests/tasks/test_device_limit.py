@@ -94,7 +94,7 @@ def test_a_small_job_in_a_large_process_runs_unchanged(tmp_path, monkeypatch, ow
     assert result.trainer.engine.factory.target.memory_limit is None
 
 
-def test_a_job_that_has_trained_never_starts_again(tmp_path):
+def test_a_job_that_has_trained_never_starts_again(tmp_path, monkeypatch):
     class Refusing(Listener):
         results = 0
 
@@ -103,6 +103,7 @@ def test_a_job_that_has_trained_never_starts_again(tmp_path):
             raise LimitError("from a session of the caller's own", MIB)
 
     write_dense(tmp_path / "model.tflite", (4,), 2)
+    monkeypatch.chdir(tmp_path)  # The run is saved there.
     data, listener = (np.ones((8, 4), "f"), np.arange(8) % 2), Refusing()
     with pytest.raises(LimitError, match="caller's own"):
         ot.finetune(tmp_path / "model.tflite", data, learning_rate=0.1, progress=False, listener=listener)

@@ -28,7 +28,8 @@ class Span(NamedTuple):
         from PIL.Image import Resampling, fromarray
 
         ramp = fromarray(np.arange(side, dtype=INT32)[None])
-        return np.asarray(ramp.resize((self.size, 1), Resampling.NEAREST, (self.start, 0, self.end, 1)))[0]
+        row = ramp.resize((self.size, 1), Resampling.NEAREST, (self.start, 0, self.end, 1))
+        return np.asarray(row).ravel()
 
 
 def spans(frame: Frame, height: int, width: int, resize: str) -> tuple[Span, Span]:
