@@ -21,6 +21,7 @@ from onert_train.ir.errors import OptionError
 from onert_train.model.metadata import warn
 
 MAX_THREADS = 256
+_MOST_THREADS_IN_LIMIT = 8  # Each takes memory.
 PRECISIONS = ("float32", "bf16")
 EXECUTORS = ("linear", "dataflow", "parallel")
 PLANNERS = ("wic", "firstfit", "bump", "squeeze")
@@ -108,7 +109,7 @@ class Target:
             placement=placed,
             backends=loaded,
             executor=_one_of("executor", executor, EXECUTORS),
-            threads=min(usable_cores(), MAX_THREADS)
+            threads=min(usable_cores(), MAX_THREADS if memory_limit is None else _MOST_THREADS_IN_LIMIT)
             if threads is None
             else whole_number("threads", threads, 1, MAX_THREADS),
             planner=_one_of("planner", planner, PLANNERS),

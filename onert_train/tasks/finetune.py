@@ -94,7 +94,7 @@ def prepare(job: Job, model: Model) -> tuple[Task, Model, Dataset, Dataset | Non
         model = replace(model, changes=model.changes._replace(head_calls=()))
     model, train, held_out = _read(job, task, task.attach(job, model))
     model = setup.with_adapters(job, model)
-    limit.settle(job, model)
+    limit.settle(job, model, train.size + (held_out.size if held_out else 0))
     return task, model, train, held_out
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from onert_train.compiler.artifact import Plan
 from onert_train.compiler.memory import room
+from onert_train.compiler.memory.limit import BYTES_PER_SAMPLE
 from onert_train.compiler.observer import Observer
 from onert_train.data import Dataset
 from onert_train.data.buckets import bucket, lengths_of
@@ -85,10 +86,10 @@ class _Rehearsal(Training):
         return super().start()
 
     def fit(self, progress: bool) -> History:
-        # As much is held as all the samples' cached features would take, and those of the few go to disk.
-        self._ballast: Array | None = np.ones(
-            self._cached_bytes() if self._job.options.cache else 0, np.uint8
-        )
+        # As much is held as all the samples and their cached features would take. Those of the few go to disk.
+        nbytes = BYTES_PER_SAMPLE * sum(data.size for data in self._whole if data)
+        nbytes += self._cached_bytes() if self._job.options.cache else 0
+        self._ballast: Array | None = np.ones(nbytes, np.uint8)
         with room.watching(0):
             room.commit()
             history = super().fit(progress)

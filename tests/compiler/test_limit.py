@@ -98,12 +98,12 @@ def test_an_image_that_cannot_be_decoded_within_the_limit_is_refused_before_it_i
     write_dense(tmp_path / "model.tflite", (8, 8, 3), 2)
     image.new("RGB", (4000, 3000), "teal").save(tmp_path / "large.jpg", progressive=True, subsampling=0)
     words = "predict", "model.tflite", "--data", "large.jpg", "--scale", "1/255", "--memory-limit"
-    refused, peak = child(tmp_path, COMMAND, *words, "72MiB")
+    refused, peak = child(tmp_path, COMMAND, *words, "64MiB")
     assert "large.jpg takes" in refused.stderr
-    assert peak < 72 * MIB
+    assert peak < 64 * MIB
     run, peak = child(tmp_path, COMMAND, *words, f"{least_in(refused.stderr)}MiB")
     assert run.returncode == 0, run.stderr
-    assert 72 * MIB < peak <= least_in(refused.stderr) * MIB
+    assert 64 * MIB < peak <= least_in(refused.stderr) * MIB
 
 
 def test_a_limit_is_refused_with_jax_loaded_or_without_a_unit(tmp_path, monkeypatch):

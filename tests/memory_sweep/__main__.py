@@ -32,6 +32,7 @@ EXTRAS = (
     "--non-finite skip",
     "--clip-norm 1",
     "--no-cache",
+    "--trace trace.json",
 )
 TOLERANCE = 0.1
 
@@ -57,7 +58,7 @@ def found(pattern, text):
 
 def mix(chance, job):
     flags = [job.flags, chance.choice(job.variants), *chance.sample(EXTRAS, chance.randrange(3))]
-    flags += [f"--batch-size {chance.choice(job.batch_sizes)} --threads {chance.choice((1, 1, 2, 4))}"]
+    flags += [f"--batch-size {chance.choice(job.batch_sizes)} --threads {chance.choice((1, 1, 2, 8))}"]
     if not job.is_light or chance.random() < 0.5:
         flags += ["--learning-rate 1e-4 --patience 2"]
     flags += [f"--epochs {1 + job.is_light} --force --export tuned{job.model.suffix}"]

@@ -49,9 +49,9 @@ def is_watched() -> bool:
     return _room.get() is not None
 
 
-def note_held() -> None:
+def note_held(later: int) -> None:
     if (room := _room.get()) and room.nbytes < inf:
-        room.held = _held()
+        room.held = _held() + later
 
 
 def _held() -> int:

@@ -10,7 +10,14 @@ from warnings import warn
 
 from onert_train.backends.machine import free_bytes
 from onert_train.compiler.memory import room
-from onert_train.compiler.memory.limit import measured, refuse_jax, steadied, with_head_fit, with_work
+from onert_train.compiler.memory.limit import (
+    held_later,
+    measured,
+    refuse_jax,
+    steadied,
+    with_head_fit,
+    with_work,
+)
 from onert_train.compiler.target import MemoryLimit
 from onert_train.files.resident import (
     evict_finished_code,
@@ -77,9 +84,7 @@ def _within_device(job: Job, run: Callable[[Job], Outcome], nbytes: int, free: f
             if job.attempts.is_committed:
                 raise
             break
-    warn(
-        "no limit can be kept with JAX, or with this model's control flow, so the job has none", stacklevel=4
-    )
+    warn("no limit can be kept with JAX, control flow or `minmax`, so the job has none", stacklevel=4)
     job.attempts.has_devices_limit = False
     with room.watching(inf):
         return _attempt(job, run, None)
@@ -109,13 +114,19 @@ def _attempt(job: Job, run: Callable[[Job], Outcome], nbytes: int | None) -> Out
         job.attempts.told |= {*fresh.facts, *fresh.cautions}
 
 
-def settle(job: Job, model: Model | None = None) -> None:
+def settle(job: Job, model: Model | None = None, samples: int = 0) -> None:
     """Measures once for all the job's steps, so that the figure in a refusal serves every later stage too."""
-    room.note_held()
+    options = job.options
+    later = held_later(samples, bool(options.report), bool(options.trace or options.minmax))
+    room.note_held(later)
     if (nbytes := job.options.memory_limit) is not None:
+        if samples and options.minmax:
+            raise UnboundedError(
+                "`memory_limit` cannot be kept with `minmax`, which holds every step's ranges. Leave one out."
+            )
         peak = max(_own_peak(job), postponed_bytes())
-        limit = MemoryLimit(nbytes, peak=peak, is_devices=job.attempts.has_devices_limit)
-        job.limit = steadied(measured(limit), _resumed_limit(job))
+        limit = measured(MemoryLimit(nbytes, peak=peak, is_devices=job.attempts.has_devices_limit))
+        job.limit = steadied(limit._replace(held=(limit.held or 0) + later), _resumed_limit(job))
         if model is not None and (values := new_kernel_values(model)):
             job.limit = with_head_fit(job.limit, model.graph, FLOAT32.itemsize * values)
     elif postponed_bytes():

@@ -207,7 +207,8 @@ class Options:
         "exit, such as 192MiB (default: the device's free memory, if the job would not fit that)", is_common=True)
     memory_budget: int | None = _runtime(p.memory_size, "SIZE", "the most memory for weights, optimizer state and a "
         "step alone, such as 64MiB (default: what `memory_limit` leaves)")
-    threads: int | None = _runtime(p.at_least(1), "N", "threads for the kernels (default: one for each fast core)")
+    threads: int | None = _runtime(p.at_least(1), "N", "threads for the kernels (default: one for each fast core; "
+        "at most 8 under `memory_limit`)")
     backends: Sequence[Any] | None = _runtime(p.several, "NAME,...", "native, reference, xla or xla:nchw, in order "
         "of preference (default: native,reference)")
 
