@@ -18,7 +18,7 @@ class Job(NamedTuple):
     model: Path
     flags: str
     batch_sizes: tuple = (4, 16, 32)
-    variants: tuple = ("", "--trainable last:3", "--lora 4 --save-adapter adapter.safetensors")
+    variants: tuple = ("", "--trainable last:2", "--lora 4 --save-adapter adapter.safetensors")
     is_light: bool = False  # The trials of the learning rate take little time.
 
 
@@ -220,7 +220,9 @@ def photos(folder):
 def keywords(folder):
     flags = f"{some(SHARED / 'jobs/keywords/train', folder, 5)} --new-head --front-end mlperf-kws"
     return Job(
-        SHARED / "public/dscnn_kws.tflite", f"{flags} --validation-split 0.2", variants=("", "--task embed")
+        SHARED / "public/dscnn_kws.tflite",
+        f"{flags} --validation-split 0.2",
+        variants=("", "--trainable last:6"),
     )
 
 

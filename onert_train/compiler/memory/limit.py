@@ -106,7 +106,7 @@ def within_limit(target: Target, graph: Graph) -> Target:
     sample = sum(x.nbytes for x in graph.types(graph.inputs) if not x.is_dynamic) // model_batch_size(graph)
     reserved = _WORKING_BYTES + _BYTES_PER_THREAD * target.threads + _SAMPLE_COPIES * sample
     reserved += _compiled_bytes(graph) + min(_compiled_bytes(graph), _FOR_OTHER_SHAPES)
-    reserved += min(sum(x.data.nbytes for x in graph.operands if x.data is not None), _FOLIO_BYTES)
+    reserved += min(sum(x.data.nbytes for x in graph.operands if x.data is not None), 2 * _FOLIO_BYTES)
     return _reserving(target, measured(target.memory_limit), reserved + _for_messages.get())
 
 
