@@ -41,7 +41,7 @@ _VALUES_AT_A_TIME, _OUTPUT_COPIES, _BYTES_PER_CELL = 2**17, 4, 100
 _FOLIO_BYTES = 2 * MIB  # Reading a piece of a large file may map this much more.
 _BYTES_PER_THREAD = MIB // 4
 BYTES_PER_SAMPLE = 88  # Its place in the order, and the digests by which a checkpoint knows it.
-_FOR_REPORT, _FOR_OBSERVERS = 4 * MIB, 2 * MIB  # Mostly their code.
+_FOR_REPORT, _FOR_OBSERVERS = 7 * MIB, 2 * MIB  # Their code, and the samples that a report draws.
 # For each operation of the model: its compiled steps, and the holes that the search for them leaves in the heap.
 _BYTES_PER_OPERATION = 11 * 2**10
 _FOR_OTHER_SHAPES = 3 * MIB
