@@ -208,6 +208,13 @@ def _kernels(model: Model, names: Collection[str]) -> Kernels:
     return Kernels(with_ties(model.graph, ties_of(model.graph, names)))
 
 
+def largest_kernel(model: Model) -> int:
+    """Counts the values of the largest kernel that an export merges."""
+    return max(
+        (layout.shape[0] * layout.shape[1] for layout in _adapted_source(model).layouts.values()), default=0
+    )
+
+
 def adapter_scale(model: Model) -> float:
     source = _adapted_source(model)
     return source.alpha / source.rank

@@ -34,7 +34,7 @@ _ARRAY_COPIES = 2  # Of the one that is being encoded or decoded, beside a whole
 _for_messages = ContextVar("bytes for messages", default=0)
 _held_in_first_round: list[int] = []
 _LEFT_BY_ROUNDS = 12 * MIB  # At most. Any more is the caller's.
-_COPIES_TO_FIT = 16  # Of a linear model's kernel.
+_COPIES_TO_FIT, _COPIES_TO_MERGE = 16, 4  # Of a layer's kernel.
 USUAL_READING_BYTES = 6 * MIB  # What the readers' code and a small table leave behind.
 _COPIES_FOR_C, _COPIES_TO_CHECK = 6, 12
 _VALUES_AT_A_TIME, _OUTPUT_COPIES, _BYTES_PER_CELL = 2**17, 4, 100
@@ -149,6 +149,14 @@ def with_work(limit: MemoryLimit, nbytes: int, cause: str) -> MemoryLimit:
 def with_head_fit(limit: MemoryLimit, graph: Graph, kernel_bytes: int) -> MemoryLimit:
     nbytes = _compiled_bytes(graph) + _COPIES_TO_FIT * kernel_bytes
     return with_work(limit, nbytes, "fitting the new head takes that much")
+
+
+def with_merging(limit: MemoryLimit, graph: Graph, kernel_values: int) -> MemoryLimit:
+    """Notes that an export merges adapters into one kernel at a time."""
+    is_quantized = any(x.quantization and x.data is not None for x in graph.operands)
+    nbytes = (_COPIES_TO_MERGE + is_quantized * _QUANTIZING_COPIES) * FLOAT32.itemsize * kernel_values
+    nbytes += _compiled_bytes(graph) + min(nbytes, 2 * _FOLIO_BYTES)
+    return with_work(limit, nbytes, "merging the adapters into the export takes that much")
 
 
 def values_at_a_time(most: int) -> int:

@@ -16,6 +16,7 @@ from onert_train.compiler.memory.limit import (
     refuse_jax,
     steadied,
     with_head_fit,
+    with_merging,
     with_work,
 )
 from onert_train.compiler.target import MemoryLimit
@@ -129,6 +130,10 @@ def settle(job: Job, model: Model | None = None, samples: int = 0) -> None:
         job.limit = steadied(limit._replace(held=(limit.held or 0) + later), _resumed_limit(job))
         if model is not None and (values := new_kernel_values(model)):
             job.limit = with_head_fit(job.limit, model.graph, FLOAT32.itemsize * values)
+        if model is not None and model.is_adapted and options.export:
+            from onert_train.adapt.lora import largest_kernel
+
+            job.limit = with_merging(job.limit, model.graph, largest_kernel(model))
     elif postponed_bytes():
         raise room.OutOfRoom(postponed_bytes())
 
