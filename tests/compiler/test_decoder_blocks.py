@@ -82,6 +82,7 @@ def test_a_step_is_that_of_the_parts(decoder, trainable, smoothing, present, abs
     assert scores["accuracy"] == pytest.approx(0.7)
 
 
+@pytest.mark.thorough
 def test_the_smallest_plan_keeps_about_one_activation_for_each_adapted_block(tmp_path):
     length, width = 64, 32
     tokens = np.arange(length, dtype=np.int32)[None] % 7

@@ -33,7 +33,9 @@ class Graphs(Observer):
         ]
 
 
-@pytest.mark.parametrize("seed", range(len(SETTINGS)))
+@pytest.mark.parametrize(
+    "seed", [pytest.param(x, marks=[pytest.mark.thorough] * (x % 2)) for x in range(len(SETTINGS))]
+)
 def test_any_placement_gives_the_references_outputs_and_gradients(seed):
     case, (xla, planner, executor) = RandomModel(100 + seed, layers=5), SETTINGS[seed]
     backends = [str(name) for name in case.random.permutation(["native", "reference", xla])]

@@ -23,7 +23,9 @@ def test_the_sound_networks_run(campaign):
     assert tally.total["clean"] == len(cases), str(tally)
 
 
-@pytest.mark.parametrize(("count", "sanitize"), [(200, False), (100, True)])
+@pytest.mark.parametrize(
+    ("count", "sanitize"), [(200, False), pytest.param(100, True, marks=pytest.mark.thorough)]
+)
 def test_a_damaged_model_runs_or_is_refused(campaign, count, sanitize):
     if sanitize and not sanitizers.runtime():
         pytest.skip("needs clang and libclang-rt-dev")

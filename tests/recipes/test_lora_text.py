@@ -12,6 +12,7 @@ import onert_train as ot
 RECIPE = runpy.run_path(str(Path(__file__).parents[2] / "recipes" / "lora_text.py"))
 
 
+@pytest.mark.thorough
 def test_two_epochs_teach_minilm_the_example(monkeypatch, capsys, tmp_path):
     try:
         original, _ = (hf_hub_download(RECIPE["MODEL"], name) for name in RECIPE["FILES"])
