@@ -38,6 +38,7 @@ SECTIONS = {
     "budget": Section(
         "benchmarks.memory curves --curves-of mobilenet_v2 --models={models}", chart="budget.svg"
     ),
+    "limit": Section("benchmarks.memory budget limit --models={models}", 2),
     "tradeoffs": Section("memory_tradeoffs"),
     "lora": Section("benchmarks.lora"),
     "language": Section("benchmarks.language {gguf}"),
