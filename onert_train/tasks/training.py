@@ -23,7 +23,7 @@ from onert_train.tasks.job import facts, limit, optimizer, setup
 from onert_train.tasks.job.job import Job
 from onert_train.tasks.job.reporting import Curve
 from onert_train.tasks.job.saving import Judge
-from onert_train.tasks.recipe.rates import Plateaus, choose_rate, keeps_within_noise
+from onert_train.tasks.recipe.rates import Plateaus, choose_rate, keeps_within_noise, untried_rate
 from onert_train.tasks.task import DecidingScore, Task
 from onert_train.training.evaluation.scores import Scorer
 from onert_train.training.fit.loop import History
@@ -169,7 +169,7 @@ class Training:
     def _recipe_trainer(self, observers: Sequence[Observer]) -> Trainer:
         options, rates = self._job.options, self._recipe.rates
         samples = options.batch_size * options.accumulate
-        self.rate = rate = _saved_rate(self._job, rates) or choose_rate(
+        chosen = _saved_rate(self._job, rates) or choose_rate(
             lambda schedule: self._initialized(self._trainer(optimizer.make(options, schedule))),
             rates,
             self._train,
@@ -177,6 +177,7 @@ class Training:
             options.seed,
             self._job.clock.end_of_trials(),
         )
+        self.rate = rate = chosen or untried_rate(rates)
         ends_run = not (options.epochs or options.patience)
         updates = ceil_div(self._train.size, samples)
         plateaus = Plateaus(rate, [self._watched, self._monitor], self._metrics, updates, ends_run)
@@ -185,6 +186,7 @@ class Training:
             plateaus.warmup = max(self._recipe.warmup * updates * self._epochs, 1)
         description = optimizer.description(options, f"learning rate {rate:g}, {self._course()}")
         source = "chosen in short trials" if len(rates) > 1 else "the task's own"
+        source = source if chosen else "a gentle one, since `time_limit` leaves no time for trials"
         self._job.fact("Optimizer", description, f"{source}; `learning_rate` sets it")
         trainer = self._trainer(optimizer.make(options, plateaus), observers)
         trainer.engine.choices = {_CHOSEN_RATE: repr(rate)}

@@ -61,6 +61,9 @@ def test_a_job_ends_in_time_with_its_files(steps, tmp_path, limit):
     assert 0.9 * limit <= len(steps) <= limit
     assert result.trainer.engine.state.steps >= 0.7 * limit
     assert result.written == [files["export"]] and "Stopped" in files["report"].read_text()
+    assert ("1e-05" in (said := files["report"].read_text()) and "no time for trials" in said) == (
+        limit == 20
+    )
     assert result.comparison.after["loss"] < result.comparison.before["loss"]
 
 

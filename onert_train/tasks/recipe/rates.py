@@ -36,15 +36,16 @@ def choose_rate(
     batch_size: int,
     seed: int,
     deadline: float = inf,
-) -> float:
+) -> float | None:
     """Finds the gentlest rate that, in a short trial, lowers the training loss nearly as much as any.
 
     Good rates differ a hundredfold between models. The held-out data has no say, so that it can judge the result.
-    A trial that `time.monotonic` finds unfinished at the deadline does not count.
+    A trial that `time.monotonic` finds unfinished at the deadline does not count. None means that no
+    rate was seen to help by then.
     """
     if len(rates) == 1:
         return rates[0]
-    first = int(np.abs(np.log(np.divide(rates, _FIRST_RATE))).argmin())
+    first = _nearest(rates, _FIRST_RATE)
     rows = np.random.default_rng(seed).permutation(data.size)[: _TRIAL_BATCHES * batch_size]
     sample = data.subset(np.sort(rows))
     # The trials are judged on augmented samples too, or those that learn them best would seem to do harm.
@@ -78,15 +79,24 @@ def choose_rate(
         for at in range(first, len(rates)):
             if not trial(at) <= 1.1 * min([*losses.values(), *start], default=0):
                 break
-        if not losses:
-            return rates[first]
-        for at in reversed(range(first)):
+        for at in reversed(range(first if losses else 0)):
             if min(losses, key=lambda each: (losses[each], each)) > at + 1:
                 break
             trial(at)
-    best = min(losses.values())
+    best = min(losses.values(), default=inf)
+    if monotonic() >= deadline and not (start and best < start[0]):
+        return None
     enough = best + (1 - _ENOUGH) * max(start[0] - best, 0)
     return rates[min((at for at, loss in losses.items() if loss <= enough), default=first)]
+
+
+def untried_rate(rates: Sequence[float]) -> float:
+    """Returns a rate that is safe without a trial. The first that is tried can wreck a transformer."""
+    return rates[_nearest(rates, _FIRST_RATE / 10)]
+
+
+def _nearest(rates: Sequence[float], rate: float) -> int:
+    return int(np.abs(np.log(np.divide(rates, rate))).argmin())
 
 
 class _StepCounter(Callback):
