@@ -42,7 +42,6 @@ SECTIONS = {
     "tradeoffs": Section("memory_tradeoffs"),
     "lora": Section("benchmarks.lora"),
     "language": Section("benchmarks.language {gguf}"),
-    "c": Section("benchmarks.c_export --models={models}"),
 }
 
 
