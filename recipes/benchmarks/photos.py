@@ -6,7 +6,7 @@ import argparse
 import re
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
@@ -38,28 +38,13 @@ def scaled(x: Any) -> Any:
     return x / 127.5 - 1
 
 
-def _stock_runtime(export: Path) -> Callable[[Array], Any]:
-    if export.suffix == ".onnx":
-        from onnxruntime import InferenceSession
-
-        session = InferenceSession(export)
-        return lambda x: session.run(None, {"x": x})[0]
-    from ai_edge_litert.interpreter import Interpreter
-
-    interpreter = Interpreter(str(export))
-    interpreter.allocate_tensors()
-
-    def run(x: Array) -> Any:
-        interpreter.set_tensor(interpreter.get_input_details()[0]["index"], x)
-        interpreter.invoke()
-        return interpreter.get_tensor(interpreter.get_output_details()[0]["index"])
-
-    return run
-
-
 def _accuracy(export: Path, folder: Path, shape: Sequence[int]) -> str:
-    run, (paths, labels) = _stock_runtime(export), labelled(folder)
-    answers = [run(scaled(pixels(path, shape)[None].astype(np.float32))).argmax() for path in paths]
+    # The peer imports this module, and must not pay for ours.
+    from onert_train import load
+    from onert_train.cli.commands.stock import open_runtime
+
+    run, (paths, labels) = open_runtime(export, load(export), None, export.parent).run, labelled(folder)
+    answers = [run([scaled(pixels(path, shape)[None].astype(np.float32))])[0].argmax() for path in paths]
     return f"{np.equal(answers, labels).mean():.1%}"
 
 
